@@ -8,6 +8,7 @@ from torch import nn
 
 from snn.errors import InputError, check_positive, check_range, suggest
 from snn.layers.norms import Norm
+from snn.train.muon import Muon
 
 
 def adamw(
@@ -19,11 +20,33 @@ def adamw(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
 ) -> torch.optim.Optimizer:
-    check_positive("eps", eps)
-    for beta in betas:
-        check_range("betas", beta, 0, 0.999999)
+    _check_adam(betas, eps)
     groups = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales)
     return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
+
+
+def muon(
+    model: nn.Module,
+    lr: float = 2e-3,
+    threshold_lr: float | None = None,
+    weight_decay: float = 0.05,
+    decay_norm_scales: bool = False,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    conv_lr_factor: float = 5.0,
+    precision: str = "fp32",
+) -> torch.optim.Optimizer:
+    """Muon for the convolutions, at ``conv_lr_factor`` times the rate, and AdamW for all else."""
+    _check_adam(betas, eps)
+    check_positive("conv_lr_factor", conv_lr_factor)
+    filters = {layer.weight for layer in model.modules() if isinstance(layer, nn.Conv2d)}
+    groups, own = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales), []
+    for group in groups:
+        own += [p for p in group["params"] if p in filters]
+        group["params"] = [p for p in group["params"] if p not in filters]
+    groups.append({"params": own, "lr": lr * conv_lr_factor, "weight_decay": weight_decay, "momentum": betas[0]})
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    return Muon([group for group in groups if group["params"]], dtype, betas=betas, eps=eps, fused=True)
 
 
 def sgd(
@@ -42,6 +65,12 @@ def sgd(
         for parameter in group["params"]:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def _check_adam(betas: tuple[float, float], eps: float) -> None:
+    check_positive("eps", eps)
+    for beta in betas:
+        check_range("betas", beta, 0, 0.999999)
 
 
 def _groups(

@@ -62,7 +62,7 @@ PARTS: dict[str, dict[str, Callable[..., Any]]] = {
         "tet": losses.TET,
         "mse": losses.RateMSE,
     },
-    "optimizer": {"adamw": optimizers.adamw, "sgd": optimizers.sgd},
+    "optimizer": {"adamw": optimizers.adamw, "muon": optimizers.muon, "sgd": optimizers.sgd},
     "scheduler": {
         "onecycle": schedules.OneCycle,
         "cosine": schedules.Cosine,
@@ -75,6 +75,6 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "model": ("in_channels", "image_size", "input_shape", "num_classes", "timesteps", "neuron", "norm", "encoder"),
     "neuron": ("norm", "channels", "timesteps", "surrogate", "backend"),
     "norm": ("channels", "timesteps"),
-    "optimizer": ("model",),
+    "optimizer": ("model", "precision"),
 }
 """The arguments that the trainer passes to a group's function where it takes them. They are no config keys."""

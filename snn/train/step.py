@@ -30,7 +30,7 @@ class Stepper:
         self._penalty, self._decay = config.loss.shared["rate_penalty"], config.trainer.ema_decay
         self.scored = model if self._decay is None else copy.deepcopy(model)
         """The model that is validated and saved: the one that trains, or the average of its weights."""
-        self.optimizer: torch.optim.Optimizer = config.optimizer.build(model=model)
+        self.optimizer: torch.optim.Optimizer = config.optimizer.build(model=model, precision=precision)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         reproducible = config.deterministic or device.type == "cpu"
