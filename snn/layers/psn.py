@@ -33,7 +33,8 @@ class PSN(UnfusedNeuron):
         check_count("timesteps", timesteps)
         super().__init__(threshold, (timesteps,), learn_threshold, norm, surrogate, min_threshold, relative)
         bound = timesteps**-0.5
-        self.weight = nn.Parameter(torch.empty(timesteps, timesteps).uniform_(-bound, bound))
+        # The paper starts from the noise alone. A static input then meets its rows' sums, which may all be near 0.
+        self.weight = nn.Parameter(torch.eye(timesteps) + torch.empty(timesteps, timesteps).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         if carry is not None and carry.streaming:
