@@ -8,7 +8,7 @@ defaults:
   - norm: bntt
   - encoder: direct
   - loss: cross_entropy
-  - optimizer: adamw
+  - optimizer: muon
   - scheduler: onecycle
   - experiment: null
 
@@ -53,6 +53,7 @@ trainer:
   accumulate: 1 # batches for each update
   clip_grad_norm: null
   ema_decay: null # such as 0.999, to score an average of the weights
+  calibration_batches: 0 # such as 16, to measure the norms' statistics anew before each validation
   train_only: [] # such as [threshold]
   sync_norm: false # norm statistics over all processes
   log_every: 20 # steps

@@ -1,4 +1,4 @@
-"""The error for a user's mistake, and the checks that raise it."""
+"""The errors that commands print without a traceback, and the checks of a user's values."""
 
 import difflib
 import math
@@ -8,6 +8,10 @@ from numbers import Integral, Real
 
 class InputError(ValueError):
     """A bad argument, key or file. Its message gives the cause and the cure, so commands print it alone."""
+
+
+class NotFiniteError(ArithmeticError):
+    """A model gave a NaN or an infinity."""
 
 
 def check_range(

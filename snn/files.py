@@ -1,5 +1,7 @@
-"""Writing a file so that nobody ever sees half of it, and reading one so that no code in it runs."""
+"""Files: written so that nobody ever sees half of one, and read so that no code in them runs."""
 
+import glob
+import json
 import os
 import re
 import uuid
@@ -14,13 +16,13 @@ import torch
 
 from snn.errors import InputError
 
-PARTIAL_SUFFIX = ".partial"
+_PARTIAL = ".partial"
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces ``path`` once it is whole and on disk. On an error ``path`` stays as it was."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
     try:
         with partial.open("wb") as file:
             yield file
@@ -31,9 +33,25 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials(folder: Path, name: str | None = None) -> None:
+    """Delete what killed writes left of the file ``name``, or of any file. Hold a lock against other writers."""
+    for partial in folder.glob(f".{'*' if name is None else glob.escape(name)}.*{_PARTIAL}"):
+        partial.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    path = path.expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snn"
 
 
 def read_tensors(path: Path, allowed: Sequence[Any] = ()) -> dict[str, Any]:

@@ -1,2 +1,2 @@
 name: onecycle
-warmup: 0.3 # share of the run
+warmup: 0.1 # share of the run

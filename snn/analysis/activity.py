@@ -33,7 +33,7 @@ class LayerActivity:
     saturated: float
     """The share that fired at every step of every sample."""
     thresholds: list[float]
-    """One, one for each channel, or none."""
+    """One, one for each channel (in a PSN, for each step), or none."""
     raster: list[list[int]]
     """For some neurons, the steps at which they fired on the first sample, counted from 1."""
     membranes: list[list[float]]

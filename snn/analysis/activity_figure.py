@@ -119,8 +119,8 @@ def _thresholds(axes: Axes, activity: Activity) -> None:
     for row, values in enumerate(thresholds.values()):
         axes.hlines(row, min(values), max(values), **DARK)
         axes.plot(np.mean(values), row, "o", **DARK)
-    by_channel = any(len(values) > 1 for values in thresholds.values())
-    axes.set(title="Thresholds", xlabel="Mean and range over the channels" if by_channel else "Threshold")
+    several = any(len(values) > 1 for values in thresholds.values())
+    axes.set(title="Thresholds", xlabel="Mean and range within the layer" if several else "Threshold")
     axes.ticklabel_format(axis="x", useOffset=False)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.grid()

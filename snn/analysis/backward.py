@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.backward_pass import run_pass
-from snn.analysis.backward_report import BackwardReport, CustomBackward, Difference
+from snn.analysis.backward_report import BackwardReport, Difference
 from snn.analysis.backward_state import loose_numbers, loose_tensors, walk, why_loose
 from snn.errors import InputError, check_range
-
-__all__ = ["BackwardReport", "CustomBackward", "Difference", "check_backward"]
 
 
 def check_backward(

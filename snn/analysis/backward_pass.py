@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from snn.analysis.backward_report import CustomBackward
 from snn.analysis.backward_state import copy_to, loose_tensors, walk
-from snn.analysis.backward_trace import Trace
+from snn.analysis.backward_trace import FunctionWatcher
 from snn.seeds import derive_seed
 
 
@@ -38,7 +38,7 @@ def run_pass(module: nn.Module, arguments: Any, device: torch.device, seed: int)
                 sources[name] = value.requires_grad_()
         args, kwargs = tree_map_only(Tensor, Tensor.clone, arguments)  # a leaf cannot be changed in place
 
-        loose, state, trace = loose_tensors(module), _random_state(device), Trace()
+        loose, state, trace = loose_tensors(module), _random_state(device), FunctionWatcher()
         with trace.watching():
             result = module(*args, **kwargs)
         drew, after = _random_state(device) != state, loose_tensors(module)

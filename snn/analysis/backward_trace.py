@@ -20,7 +20,7 @@ from snn.analysis.backward_report import CustomBackward
 _ENTRIES = tuple(name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name))
 
 
-class Trace:
+class FunctionWatcher:
     """Counts the forwards and backwards of custom Functions. It hooks graph nodes, and changes no class."""
 
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Horowitz (2014), 32-bit floats at 45 nm: an addition takes 0.9 pJ, and a multiplication 3.7.
 ACCUMULATE_PJ, MULTIPLY_ACCUMULATE_PJ = 0.9, 4.6
+_UNITS = (("mJ", 1e9), ("µJ", 1e6), ("nJ", 1e3))
 
 
 @dataclass(frozen=True)
@@ -90,5 +91,4 @@ def cost_per_sample(
 
 def energy_unit(picojoules: float) -> tuple[str, float]:
     """The unit that suits this energy, and its size in pJ."""
-    units = (("mJ", 1e9), ("µJ", 1e6), ("nJ", 1e3))
-    return next((unit for unit in units if picojoules >= unit[1]), ("pJ", 1.0))
+    return next((unit for unit in _UNITS if picojoules >= unit[1]), ("pJ", 1.0))

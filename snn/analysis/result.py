@@ -1,13 +1,12 @@
 """What the results of all analyses can do."""
 
 import dataclasses
-import json
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snn.files import write_text
+from snn.files import write_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,8 +29,7 @@ class Result(ABC):
         from snn.analysis.style import save_figure
 
         stem = Path(stem).expanduser()
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        write_text(stem.with_name(f"{stem.name}.json"), json.dumps(self.to_json(), indent=2) + "\n")
+        write_json(stem.with_name(f"{stem.name}.json"), self.to_json())
         save_figure(self.figure(), stem)
 
 

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from snn import __version__
-from snn.errors import InputError, suggest
-from snn.train.monitor import NotFiniteError
+from snn.errors import InputError, NotFiniteError, suggest
 
 _COMMANDS = {
     "train": "train a model, continue a run, or run a sweep",

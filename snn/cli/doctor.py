@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from snn.analysis import kernel_checks
+from snn.cli import kernel_checks
 from snn.data import Augment, Batches
 from snn.data.fashion import load_fashion_sample
 from snn.models import vgg9_bntt
 from snn.train import hardware
-from snn.train.optimizers import adamw
+from snn.train.optimizers import muon
 
 _TYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STEPS, _BATCH = 30, 32
@@ -88,7 +88,7 @@ def _train(device: torch.device) -> tuple[bool, str]:
     dataset, precision = load_fashion_sample(Path()), hardware.choose_precision("auto", device)
     batches = Batches(dataset.train, dataset.preprocess, batch_size=_BATCH, device=device).train(0, 0, Augment())
     model = vgg9_bntt(1, 28, width=0.25).to(device)
-    optimizer, losses, clock = adamw(model), [], []
+    optimizer, losses, clock = muon(model, precision=precision), [], []
     for images, labels in itertools.islice(batches, _STEPS):
         with hardware.autocast(device, precision):
             loss = F.cross_entropy(model(images), labels)
@@ -99,6 +99,5 @@ def _train(device: torch.device) -> tuple[bool, str]:
         clock.append(time.perf_counter())
     last, speed = sum(losses[-5:]) / 5, _BATCH * (_STEPS - 2) / (clock[-1] - clock[1])
     setup = f"VGG9 at a quarter width, {precision}, {hardware.backend_in_use(model, device)} back end"
-    return last < 0.75 * losses[
-        0
-    ], f"loss {losses[0]:.2f} to {last:.2f} in {_STEPS} steps, {speed:.0f} images/s ({setup})"
+    learnt = last < 0.75 * losses[0]
+    return learnt, f"loss {losses[0]:.2f} to {last:.2f} in {_STEPS} steps, {speed:.0f} images/s ({setup})"

@@ -1,13 +1,12 @@
 """``snn eval``: score a saved run on a test set, and analyse it."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from snn.cli.eval_analyses import add_analysis_arguments, chosen_analyses, output_folder, run_analyses
 from snn.cli.saved import add_run_arguments, open_from
-from snn.files import write_text
+from snn.files import write_json
 from snn.train.evaluation import final_scores
 from snn.train.hardware import algorithms, backend_in_use
 from snn.train.processes import Processes
@@ -36,10 +35,8 @@ def main(arguments: Sequence[str]) -> None:
             "backend": backend_in_use(run.model, run.device),
             **final_scores(run.model, batches, run.precision, Processes()),
         }
-    print(_SUMMARY.format(**scores))
-    if flags.json:
-        flags.json.parent.mkdir(parents=True, exist_ok=True)
-        write_text(flags.json, json.dumps(scores, indent=2) + "\n")
-    if folder:
-        with algorithms(run.device, run.config.deterministic), advising(run.config, training=False):
+        print(_SUMMARY.format(**scores))
+        if flags.json:
+            write_json(flags.json, scores)
+        if folder:
             run_analyses(run, batches, chosen, folder)

@@ -12,6 +12,7 @@ from snn.analysis import cost, latency, robustness
 from snn.analysis.result import Result
 from snn.data import Batches
 from snn.errors import InputError
+from snn.train.checkpoint import BEST
 from snn.train.evaluation import seeded
 from snn.train.hardware import autocast
 from snn.train.saved import SavedRun
@@ -51,7 +52,7 @@ _ANALYSES = {
             "pgd_steps": (robustness.PGD_STEPS, "PGD's iterations"),
             "drops": (robustness.DROPS, "the probabilities that a spike is lost"),
             "bits": (robustness.BITS, "the sizes of a weight"),
-            "input_range": ((), "the lowest and the highest valid input, for data that are no pixels"),
+            "input_range": ((), "for data that are no pixels, the range after normalising: --input-range=-3,3"),
         },
     ),
     "errors": _Analysis(analysis.measure_errors, "accuracy by class, and the confusion matrix", {}),
@@ -100,7 +101,7 @@ def chosen_analyses(flags: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
     """Made before any work is done. By default each checkpoint and each set of changes has one of its own."""
-    parts = ["analysis", *([] if run.path.name == "best.pt" else [run.path.stem]), *flags.changes]
+    parts = ["analysis", *([] if run.path.name == BEST else [run.path.stem]), *flags.changes]
     name = "".join(letter if letter.isalnum() or letter in "=._-" else "_" for letter in "-".join(parts))
     folder = (flags.output or run.path.parent / name).expanduser()
     try:

@@ -21,8 +21,8 @@ from snn.files import atomic_write
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare
 from snn.models import Network
 from snn.train.checkpoint import BEST, LAST
-from snn.train.run import load_splits
 from snn.train.saved import SavedRun
+from snn.train.splits import load_splits
 
 _PACKAGES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",)}
 _RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "a simulator of NIR's equations"}

@@ -6,8 +6,8 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,13 +19,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from snn.cli.sweep import cell_name, free_device
-from snn.errors import InputError
+from snn.errors import InputError, NotFiniteError
 from snn.train.building import rehearse
 from snn.train.config import Config, neutral_keys, parse_config
 from snn.train.folder import CONFIG, write_error
 from snn.train.hardware import choose_device
 from snn.train.messages import log_to_console
-from snn.train.monitor import NotFiniteError
 from snn.train.processes import started_together
 from snn.train.transfer import given_state
 
@@ -50,10 +49,11 @@ def run_job(node: DictConfig) -> float | None:
         raise InputError("All cells of a sweep would share run_dir. Give sweep_dir, and each gets a folder under it.")
     if not sweeping and all(override.key_or_group != "sweep_dir" for override in overrides):
         values["sweep_dir"] = None
-    elif not values.get("run_dir"):
+    if values.get("sweep_dir") and not values.get("run_dir"):
         values["run_dir"] = str(Path(str(values["sweep_dir"]), cell_name(overrides, neutral_keys(values))))
     try:
-        return _run(_check(values, overrides), sweeping=sweeping)
+        with _own_device(_check(values, overrides)) as config:
+            return _run_cell(config) if sweeping else _run(config)
     except Exception as error:
         if not sweeping:
             raise Failure(error) from None
@@ -65,14 +65,8 @@ def _check(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
     try:
         config = parse_config(values, trust=True)
         if config.init_from is not None:
-            parameters = inspect.signature(config.neuron.function).parameters
-            given = [override.key_or_group for override in overrides]
-            # A config file gives a value by departing from the default.
-            options = (config.neuron.options | config.neuron.shared).items()
-            given += [
-                f"neuron.{key}" for key, value in options if key in parameters and value != parameters[key].default
-            ]
-            config = parse_config(values | {"init_skip": sorted({*config.init_skip, *given_state(given)})}, trust=True)
+            skip = {*config.init_skip, *given_state(config, _given_keys(config, overrides))}
+            config = parse_config(values | {"init_skip": sorted(skip)}, trust=True)
         with log_to_console(os.environ.get("RANK", "0") == "0"):
             rehearse(config)
     except InputError as error:
@@ -80,29 +74,47 @@ def _check(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
     return config
 
 
-def _run(config: Config, *, sweeping: bool) -> float | None:
-    from snn.train.run import train  # TensorBoard is slow to import, and a refusal should be quick.
+def _given_keys(config: Config, overrides: Sequence[Override]) -> list[str]:
+    """The overrides' keys, and those of the neuron and the norm that a config file gives by leaving their defaults."""
+    keys = [override.key_or_group for override in overrides]
+    for part in (config.neuron, config.norm):
+        values = part.options | part.shared
+        parameters = inspect.signature(part.function).parameters.values()
+        keys += [f"{part.group}.{p.name}" for p in parameters if values.get(p.name, p.default) != p.default]
+    return keys
 
-    with ExitStack() as stack:
-        if config.devices:
-            if config.sweep_dir is None or config.device not in ("auto", "cuda"):
-                raise InputError("devices shares GPUs among the cells of a sweep. For one run, give device=cuda:N.")
-            for index in config.devices:
-                choose_device(f"cuda:{index}")
-            index = stack.enter_context(free_device(Path(config.sweep_dir).expanduser(), config.devices))
-            config = dataclasses.replace(config, device=f"cuda:{index}")
-        if not sweeping:
-            return train(config)["val_accuracy"]
-        try:
-            score = train(config)["val_accuracy"]
-        except Exception as error:
-            failure = _without_frames(error)
-        else:
-            if torch.cuda.is_initialized():
-                _free_memory(config)
-            return score
-        _free_memory(config)
-        raise failure
+
+@contextmanager
+def _own_device(config: Config) -> Iterator[Config]:
+    """With ``devices``, the config on one of them, which no other cell has meanwhile."""
+    if not config.devices:
+        yield config
+        return
+    if config.sweep_dir is None or config.device not in ("auto", "cuda"):
+        raise InputError("devices shares GPUs among the cells of a sweep. For one run, give device=cuda:N.")
+    for index in config.devices:
+        choose_device(f"cuda:{index}")
+    with free_device(Path(config.sweep_dir).expanduser(), config.devices) as index:
+        yield dataclasses.replace(config, device=f"cuda:{index}")
+
+
+def _run(config: Config) -> float | None:
+    from snn.train.run import train  # TensorBoard imports TensorFlow if that is there, and a refusal should be quick.
+
+    return train(config)["val_accuracy"]
+
+
+def _run_cell(config: Config) -> float | None:
+    try:
+        score = _run(config)
+    except Exception as error:
+        failure = _without_frames(error)
+    else:
+        if torch.cuda.is_initialized():
+            _free_memory(config)
+        return score
+    _free_memory(config)
+    raise failure
 
 
 def _without_frames(error: Exception) -> Exception:

@@ -53,11 +53,12 @@ def refuse_flag(flag: str, value: str) -> InputError:
     return InputError(f"{flag} is not an option: settings are written as KEY=VALUE, as in {hint}")
 
 
-def unknown_key(key: str, others: Collection[str]) -> InputError:
-    """The error for a key that the composed config lacks. ``others`` are the keys that it has."""
+def unknown_key(key: str) -> InputError:
+    """The error for a key that the composed config lacks."""
     owners = [f"{path.parent.name}={path.stem}" for path, keys in _files() if key in keys and path.parent != CONFIGS]
     if owners:
         return InputError(f"{key} is not a key of the chosen options. It belongs to {' and '.join(owners[:3])}.")
+    others = known_keys()
     last = next((other for other in others if other.endswith(f".{key}")), None)
     hint = f"Did you mean {last}?" if last else suggest(key, others, list_all=False)
     return InputError(f"{key} is not a key. {hint or 'snn train --help lists them all.'}")

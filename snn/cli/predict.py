@@ -1,37 +1,35 @@
 """``snn predict``: classify image files with a saved run."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from snn.cli.saved import add_run_arguments
 from snn.data.images import read_image
-from snn.errors import InputError, check_count
-from snn.files import write_text
+from snn.errors import InputError, NotFiniteError, check_count
+from snn.files import write_json
 from snn.train.evaluation import seed_noise
 from snn.train.hardware import algorithms, autocast
-from snn.train.monitor import NotFiniteError
 from snn.train.saved import SavedRun, open_run
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("snn predict", description="Classify image files.", allow_abbrev=False)
-    parser.add_argument("run", metavar="RUN", help="a run folder, for its best epoch, or a .pt file")
+    add_run_arguments(parser, changes=False)
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="of any size, in grey or in colour")
     parser.add_argument("--top", type=int, default=3, metavar="K", help="how many classes to print (default: 3)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every class's probability to this file")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    parser.add_argument("--trust", action="store_true", help="let the checkpoint import the code that it names")
     flags = parser.parse_intermixed_args(arguments)
     check_count("--top", flags.top)
     run = open_run(flags.run, {"device": flags.device}, trust=flags.trust)
     classes = list(run.model.classes or ())
     if len(run.model.input_shape) != 3 or not getattr(run.model.preprocess, "pixels", True):
         raise InputError(
-            f"{run.path} was trained on data={run.config.dataset.name}, whose samples are no images. "
+            f"{run.path} was trained on data={run.config.dataset.name}, whose samples are not 8-bit images. "
             "Call the model from snn.load on your own tensors instead."
         )
     channels, height, width = run.model.input_shape
@@ -45,8 +43,7 @@ def main(arguments: Sequence[str]) -> None:
             print(f"{name}: " + ", ".join(f"{label} {probability:.1%}" for label, probability in ranked[: flags.top]))
             predictions.append({"image": name, "class": ranked[0][0], "probabilities": dict(ranked)})
     if flags.json:
-        flags.json.parent.mkdir(parents=True, exist_ok=True)
-        write_text(flags.json, json.dumps(predictions, indent=2) + "\n")
+        write_json(flags.json, predictions)
 
 
 @torch.no_grad()

@@ -12,9 +12,10 @@ from snn.errors import InputError, check_choice, suggest
 from snn.train.saved import SavedRun, open_run
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, for its best epoch, or a .pt file")
-    parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as timesteps=2 or data=fashion_mnist")
+    if changes:
+        parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as timesteps=2 or data=fashion_mnist")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint import the code that it names")
 
 

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from snn.cli.config_files import check_folder, diagnose
 from snn.cli.job import ConfigError, Failure, run_job
-from snn.cli.overrides import CONFIGS, known_keys, options, read_override, refuse_flag, unknown_key
+from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag, unknown_key
 from snn.errors import InputError, suggest
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
@@ -51,8 +51,9 @@ def _split(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--config-name", "-cn", default="train")
     for names in (("--multirun", "-m"), ("--help", "-h"), ("--hydra-help",), ("--resolve",), ("--run", "-r")):
         parser.add_argument(*names, dest="hydra", action="append_const", const=names[0], default=[])
-    for names in (("--cfg", "-c"), ("--package", "-p"), ("--info", "-i")):
+    for names in (("--cfg", "-c"), ("--package", "-p")):
         parser.add_argument(*names, dest="hydra", action="append", type=f"{names[0]}={{}}".format)
+    parser.add_argument("--info", "-i", dest="hydra", action="append", type="--info={}".format, nargs="?", const="all")
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         flag, _, value = word.partition("=")
         if flag.startswith("-") and flag not in parser._option_string_actions:
@@ -65,17 +66,13 @@ def _split(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 @contextmanager
 def _as_hydra_expects(argv: list[str]) -> Iterator[None]:
     """Hydra reads ``sys.argv``, and hands its errors on only when asked. On Python 3.14 argparse refuses its help."""
-    before = os.environ.get("HYDRA_FULL_ERROR")
-    os.environ["HYDRA_FULL_ERROR"] = "1"
+    verbose = mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1")
     lenient = mock.patch.object(argparse.ArgumentParser, "_check_help", create=True)
     try:
-        with mock.patch.object(sys, "argv", ["snn", *argv]), lenient:
+        with mock.patch.object(sys, "argv", ["snn", *argv]), verbose, lenient:
             yield
     except Failure as failure:
         raise failure.args[0] from None
-    finally:
-        if before is None:
-            del os.environ["HYDRA_FULL_ERROR"]
 
 
 def _explain(error: Any, folders: list[Path]) -> InputError:
@@ -88,6 +85,6 @@ def _explain(error: Any, folders: list[Path]) -> InputError:
         hint = suggest(name, error.options or options(group, folders))
         return InputError(f"{group or '--config-name'}={name} is not an option. {hint}")
     if key := re.match(r"Could not override '([^']+)'", str(error)):
-        return unknown_key(key[1], known_keys())
+        return unknown_key(key[1])
     cause = f" {error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
     return InputError(" ".join(f"{error}{cause}".split()))

@@ -14,7 +14,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from snn.errors import InputError
-from snn.files import PARTIAL_SUFFIX, atomic_write
+from snn.files import atomic_write, remove_partials
 
 CONNECT_SECONDS = 8.0
 STALL_SECONDS = 30.0
@@ -48,8 +48,7 @@ def download(remotes: Sequence[Remote], folder: Path) -> None:
         log.info("Downloading %s to %s", ", ".join(remote.name for remote in missing()), folder)
         with FileLock(folder / ".download.lock"):
             for remote in missing():
-                for leftover in folder.glob(f".{remote.name}.*{PARTIAL_SUFFIX}"):  # of a run that was killed
-                    leftover.unlink()
+                remove_partials(folder, remote.name)
                 _fetch(remote, folder / remote.name)
     except (OSError, HTTPException) as error:
         urls = "".join(f"\n  {remote.url}" for remote in missing())

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -18,10 +17,10 @@ from tqdm import tqdm
 
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.events import Binning
-from snn.data.labels import hold_out, number_labels
+from snn.data.labels import check_test_fraction, hold_out, number_labels
 from snn.data.stream import Stream
 from snn.errors import InputError
-from snn.files import PARTIAL_SUFFIX, atomic_write
+from snn.files import atomic_write, cache_root, remove_partials
 
 VERSION = 1  # Raise it when the same files and options would give other frames.
 
@@ -40,7 +39,7 @@ class Recordings:
 
 def cache_folder() -> Path:
     """Not under ``data.root``, which may be read-only."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snn"
+    folder = cache_root()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -52,6 +51,7 @@ def from_recordings(
     splits: Sequence[Recordings], binning: Binning, classes: Sequence[str] | None = None, test_fraction: float = 0.2
 ) -> Dataset:
     """``splits`` has the training recordings, then the test ones if there are any."""
+    check_test_fraction(test_fraction)
     streams, labels = zip(*(_cached(recordings, binning) for recordings in splits), strict=True)
     train_labels, test_labels, classes = number_labels(labels[0], labels[-1], classes)
     train, test, note = Split(streams[0], train_labels, True), Split(streams[-1], test_labels, True), ""
@@ -66,9 +66,8 @@ def _cached(recordings: Recordings, binning: Binning) -> tuple[Stream, np.ndarra
     path = cache_folder() / f"frames-{hashlib.sha256(key).hexdigest()[:24]}.npy"
     try:
         with FileLock(path.with_suffix(".lock")):  # Of several processes, one bins and the others wait.
-            with suppress(
-                OSError, ValueError, EOFError, BadZipFile
-            ):  # A cache that is missing or damaged is made again.
+            # A cache that is missing or damaged is made again.
+            with suppress(OSError, ValueError, EOFError, BadZipFile):
                 return _open(path)
             _write(path, recordings, binning)
             return _open(path)
@@ -81,17 +80,15 @@ def _open(path: Path) -> tuple[Stream, np.ndarray]:
     with np.load(path.with_suffix(".npz")) as index:
         labels, identity = index["labels"], int(index["checksum"])
     ids = torch.arange(len(frames), device="cpu")
-    return Stream(
-        lambda row: torch.from_numpy(np.array(frames[row])), ids, frames.shape[1:], torch.int16, identity
-    ), labels
+    stream = Stream(lambda row: torch.from_numpy(np.array(frames[row])), ids, frames.shape[1:], torch.int16, identity)
+    return stream, labels
 
 
 def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
     log.info(
         "Binning %s recordings into %d frames each, cached in %s", f"{len(recordings.names):,}", binning.timesteps, path
     )
-    for leftover in path.parent.glob(f".{path.stem}.*{PARTIAL_SUFFIX}"):  # of a run that was killed
-        leftover.unlink()
+    remove_partials(path.parent, path.stem)
     labels, checksum = [], 0
     with atomic_write(path) as file:
         header = {

@@ -51,9 +51,12 @@ def _flat(values: Any, split: str) -> np.ndarray:
     )
 
 
+def check_test_fraction(test_fraction: float) -> None:
+    check_range("data.test_fraction", test_fraction, 0, 0.9, exclude_low=True)
+
+
 def hold_out(split: Split, test_fraction: float) -> tuple[Split, Split, str]:
     """A training and a test split, the same under every seed, and a note that says so."""
-    check_range("data.test_fraction", test_fraction, 0, 0.9, exclude_low=True)
     generator = torch.Generator().manual_seed(derive_seed(0, "test"))
     order = torch.randperm(len(split), generator=generator, device="cpu")
     tested = torch.zeros(len(split), dtype=torch.bool, device="cpu")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.images import open_image, read_image, to_pixels
-from snn.data.labels import hold_out, number_labels
+from snn.data.labels import check_test_fraction, hold_out, number_labels
 from snn.data.stream import Stream, spread
 from snn.errors import InputError, check_count
 
@@ -37,6 +37,7 @@ def from_samples(
     Images are brought to ``image_size`` and ``channels``, which by default follow the data. Without ``test``,
     ``test_fraction`` of each class is held out.
     """
+    check_test_fraction(test_fraction)
     train_labels, train_identity = _scan(train)
     test_labels, test_identity = (train_labels, 0) if test is None else _scan(test)
     train_numbers, test_numbers, classes = number_labels(train_labels, test_labels, classes)

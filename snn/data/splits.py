@@ -3,23 +3,18 @@
 import torch
 
 from snn.data.dataset import Dataset, Split
-from snn.errors import InputError, check_count, check_range
+from snn.data.settings import DataSettings
+from snn.errors import InputError
 from snn.seeds import derive_seed
 
 
-def make_splits(
-    dataset: Dataset, *, val_fraction: float, split_seed: int, train_limit: int | None, test_limit: int | None
-) -> tuple[Split, Split | None, Split]:
+def make_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split | None, Split]:
     """The training, validation and test splits. ``val_fraction=0`` gives no validation split.
 
     ``train_limit`` caps training and validation together, as a random subset. ``test_limit`` keeps the first samples.
     """
-    check_range("data.val_fraction", val_fraction, 0, 1)
-    for key, limit in (("data.train_limit", train_limit), ("data.test_limit", test_limit)):
-        if limit is not None:
-            check_count(key, limit)
-
-    generator = torch.Generator().manual_seed(derive_seed(split_seed, "split"))
+    val_fraction, train_limit = settings.val_fraction, settings.train_limit
+    generator = torch.Generator().manual_seed(derive_seed(settings.split_seed, "split"))
     chosen = torch.randperm(len(dataset.train), generator=generator, device="cpu")[:train_limit]
     held_out = max(1, round(val_fraction * len(chosen))) if val_fraction else 0
     if len(chosen) - held_out < 2:
@@ -31,4 +26,4 @@ def make_splits(
 
     train = dataset.train.select(chosen[held_out:].sort().values)
     val = dataset.train.select(chosen[:held_out].sort().values) if held_out else None
-    return train, val, dataset.test.select(slice(test_limit))
+    return train, val, dataset.test.select(slice(settings.test_limit))

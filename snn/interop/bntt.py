@@ -14,7 +14,8 @@ from torch import Tensor
 from snn.errors import InputError, check_positive, check_range
 from snn.files import read_tensors
 from snn.layers.encoders import PoissonEncoder
-from snn.layers.lif import LIF, MIN_THRESHOLD
+from snn.layers.lif import LIF
+from snn.layers.threshold import MIN_THRESHOLD
 from snn.models import Network, vgg9_bntt, vgg11_bntt
 from snn.ops.backend import Backend
 

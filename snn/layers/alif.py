@@ -16,6 +16,7 @@ class ALIF(StepNeuron):
     """
 
     variables = 2
+    __constants__ = ("adaptation_leak",)
 
     def __init__(
         self, threshold: float = 1.0, *, adaptation: float = 0.2, adaptation_leak: float = 0.9, **options: Any

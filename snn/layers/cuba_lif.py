@@ -15,6 +15,7 @@ class CubaLIF(StepNeuron):
     """
 
     variables = 2
+    __constants__ = ("synaptic_leak",)
 
     def __init__(self, threshold: float = 1.0, *, synaptic_leak: float = 0.5, **options: Any) -> None:
         super().__init__(threshold, **options)

@@ -62,6 +62,8 @@ class DeltaEncoder(Stateful):
     It maps a sequence to a sequence, from a start at 0. A static input therefore fires only at the first step.
     """
 
+    __constants__ = ("threshold",)
+
     def __init__(self, threshold: float = 0.5) -> None:
         super().__init__()
         check_positive("threshold", threshold)

@@ -12,6 +12,8 @@ from snn.surrogate import working_dtype
 class LeakyIntegrator(Stateful):
     """``u[t] = leak * u[t-1] + x[t]``, in float32 at least (Cramer et al., 2022). It is no neuron layer."""
 
+    __constants__ = ("leak",)
+
     def __init__(self, leak: float = 0.9) -> None:
         super().__init__()
         check_range("leak", leak, 0, 1)

@@ -1,26 +1,24 @@
 """The leaky integrate-and-fire neuron."""
 
-import math
 from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_choice, check_count, check_positive, check_range
-from snn.layers.neuron import Neuron
+from snn.errors import InputError, check_choice, check_range
+from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Affine, Norm
 from snn.layers.parameters import bounded, register
 from snn.layers.streaming import Carry, has_hooks
+from snn.layers.threshold import MIN_THRESHOLD, ThresholdNeuron
 from snn.ops import dispatch, reference, saving
 from snn.ops.backend import Backend, choose_backend
 from snn.ops.lowering import lower
 from snn.ops.rule import Reset, Rule, Shortcuts
 from snn.surrogate import Surrogate, Triangle, check_surrogate, working_dtype
 
-MIN_THRESHOLD = 0.01
 
-
-class LIF(Neuron):
+class LIF(ThresholdNeuron):
     """Leaky integrate-and-fire neurons: currents ``[T, B, C, ...]`` in, spikes of the same shape and type out.
 
     At each step the membrane is multiplied by ``leak`` and charged with the normalised current. It fires where it
@@ -41,7 +39,6 @@ class LIF(Neuron):
         relative: Whether the surrogate sees ``h / threshold - 1``, as in BNTT, or ``h - threshold``.
     """
 
-    threshold: Tensor
     leak: Tensor
 
     def __init__(
@@ -60,25 +57,13 @@ class LIF(Neuron):
         detach_reset: bool = True,
         relative: bool = True,
     ) -> None:
-        super().__init__(norm)
-        check_positive("min_threshold", min_threshold)
-        check_range("threshold", threshold, min_threshold)
+        super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
         check_range("leak", leak, 0, 1)
         check_choice("reset", reset, get_args(Reset))
         check_choice("backend", backend, get_args(Backend))
-        check_surrogate(surrogate)
-        if channels is not None:
-            check_count("channels", channels)
-        register(self, "threshold", torch.full((channels,) if channels else (), float(threshold)), learn_threshold)
         register(self, "leak", torch.tensor(float(leak)), learn_leak)
-        self.reset, self.detach_reset, self.relative = reset, detach_reset, relative
-        self.surrogate, self.backend, self.min_threshold = surrogate, backend, min_threshold
+        self.reset, self.detach_reset, self.backend = reset, detach_reset, backend
         self._derivative = lower(surrogate)  # Here and not in forward, where it would break a compiled graph.
-        if isinstance(norm, Norm):
-            norm.adopt_threshold(threshold)
-
-    def effective_threshold(self) -> Tensor:
-        return self._threshold(working_dtype(self.threshold))
 
     def backend_for(self, x: Tensor) -> str:
         """The back end that runs this layer on ``x``."""
@@ -115,9 +100,6 @@ class LIF(Neuron):
             saving.note_spikes(spikes, backend, 4 if carry.shortcuts.pool else 1)
         return spikes
 
-    def _threshold(self, dtype: torch.dtype) -> Tensor:
-        return bounded(self.threshold.to(dtype), self.min_threshold, math.inf)
-
     def _fuses_norm(self) -> bool:
         return isinstance(self.norm, Norm) and type(self.norm).forward is Norm.forward and not has_hooks(self.norm)
 
@@ -135,20 +117,14 @@ class LIF(Neuron):
         if carry.state is None:
             return torch.zeros_like(x[0], dtype=working_dtype(x)), Carry(streaming=True)
         membrane, norm_state = carry.state
-        if membrane.shape != x.shape[1:] or membrane.device != x.device:
-            raise InputError(
-                f"The state is for steps of shape {list(membrane.shape)} on {membrane.device}, but these have the "
-                f"shape {list(x.shape[1:])} on {x.device}. Start a new batch with state=None."
-            )
+        check_state(membrane, x)
         return membrane.to(working_dtype(x)), Carry(streaming=True, state=norm_state)
 
     def _check_input(self, x: Tensor) -> None:
-        channels = self.threshold.shape[0] if self.threshold.dim() else None
-        if x.dim() < 2 or len(x) == 0 or (channels and (x.dim() < 3 or x.shape[2] != channels)):
-            expected = f"[T, B, {channels}, ...]" if channels else "[T, B, ...]"
-            raise InputError(f"LIF expects {expected} with T of 1 or more, but got the shape {list(x.shape)}.")
-        if x.device != self.threshold.device:
-            raise InputError(f"LIF is on {self.threshold.device}, but its input is on {x.device}: move one with .to().")
+        check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)
+        if x.device != (device := self.threshold.device):
+            name = type(self).__name__
+            raise InputError(f"{name} is on {device}, but its input is on {x.device}: move one with .to().")
 
     def extra_repr(self) -> str:
         return f"reset={self.reset}, surrogate={self.surrogate}, backend={self.backend}"

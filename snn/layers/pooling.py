@@ -34,5 +34,5 @@ class Halve(nn.AvgPool2d):
 
     def forward(self, input: Tensor) -> Tensor:
         pooled = _Halve.apply(input)
-        saving.note_pooled(pooled, input, 4)
+        saving.note_pooled(pooled, input)
         return pooled

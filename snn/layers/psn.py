@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence
-from snn.layers.lif import MIN_THRESHOLD
 from snn.layers.step_neuron import UnfusedNeuron
 from snn.layers.streaming import Carry
+from snn.layers.threshold import MIN_THRESHOLD
 from snn.surrogate import Surrogate, Triangle
 
 
@@ -31,7 +31,7 @@ class PSN(UnfusedNeuron):
         relative: bool = True,
     ) -> None:
         check_count("timesteps", timesteps)
-        super().__init__(threshold, (timesteps,), learn_threshold, norm, surrogate, min_threshold, relative)
+        super().__init__(threshold, timesteps, learn_threshold, norm, surrogate, min_threshold, relative)
         bound = timesteps**-0.5
         # The paper starts from the noise alone. A static input then meets its rows' sums, which may all be near 0.
         self.weight = nn.Parameter(torch.eye(timesteps) + torch.empty(timesteps, timesteps).uniform_(-bound, bound))

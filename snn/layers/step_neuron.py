@@ -1,56 +1,30 @@
 """Neurons in plain PyTorch, each written as one step."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_choice, check_count, check_positive, check_range
+from snn.errors import InputError, check_choice, check_range
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.lif import MIN_THRESHOLD
-from snn.layers.neuron import Neuron
 from snn.layers.norms import Norm
 from snn.layers.parameters import bounded, register
 from snn.layers.streaming import Carry
+from snn.layers.threshold import MIN_THRESHOLD, ThresholdNeuron
+from snn.ops import reference
 from snn.ops.rule import Reset
-from snn.surrogate import Surrogate, Triangle, check_surrogate, spike, working_dtype
+from snn.surrogate import Surrogate, Triangle, working_dtype
 
 Variables = tuple[Tensor, ...]
 
 
-class UnfusedNeuron(Neuron):
-    """A threshold with its floor, and a surrogate, for neurons that have no kernel."""
-
-    threshold: Tensor
-
-    def __init__(
-        self,
-        threshold: float,
-        shape: tuple[int, ...],
-        learn_threshold: bool,
-        norm: nn.Module | None,
-        surrogate: Surrogate,
-        min_threshold: float,
-        relative: bool,
-    ) -> None:
-        super().__init__(norm)
-        check_positive("min_threshold", min_threshold)
-        check_range("threshold", threshold, min_threshold)
-        check_surrogate(surrogate)
-        register(self, "threshold", torch.full(shape, float(threshold)), learn_threshold)
-        self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
-        if isinstance(norm, Norm):
-            norm.adopt_threshold(threshold)
-
-    def effective_threshold(self) -> Tensor:
-        return bounded(self.threshold.to(working_dtype(self.threshold)), self.min_threshold, math.inf)
+class UnfusedNeuron(ThresholdNeuron):
+    """The base of the neurons that have no kernel."""
 
     def fire(self, charge: Tensor, threshold: Tensor) -> Tensor:
         """1 where ``charge`` exceeds ``threshold``, with this layer's surrogate as its derivative."""
-        distance = charge - threshold
-        return spike(distance / threshold if self.relative else distance, self.surrogate)
+        return reference.fire(charge, threshold, self.surrogate, self.relative)
 
     def _currents(self, x: Tensor, norm_carry: Carry | None) -> tuple[Tensor, torch.dtype]:
         """The normalised input in float32 at least, and the type that the spikes are to have."""
@@ -85,10 +59,7 @@ class StepNeuron(UnfusedNeuron, ABC):
         detach_reset: bool = True,
         relative: bool = True,
     ) -> None:
-        if channels is not None:
-            check_count("channels", channels)
-        shape = (channels,) if channels else ()
-        super().__init__(threshold, shape, learn_threshold, norm, surrogate, min_threshold, relative)
+        super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
         check_range("leak", leak, 0, 1)
         check_choice("reset", reset, get_args(Reset))
         register(self, "leak", torch.tensor(float(leak)), learn_leak)
@@ -100,10 +71,7 @@ class StepNeuron(UnfusedNeuron, ABC):
 
     def discharge(self, charge: Tensor, spikes: Tensor, threshold: Tensor) -> Tensor:
         """The membrane that this layer's reset leaves."""
-        fired = spikes.detach() if self.detach_reset else spikes
-        if self.reset == "soft":
-            return charge - threshold * fired
-        return charge * (1 - fired) if self.reset == "hard" else charge
+        return reference.discharge(charge, spikes, threshold, self.reset, self.detach_reset)
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)

@@ -34,8 +34,8 @@ class Derivative:
             return False
         if torch.compiler.is_compiling():  # Reading the attributes makes the compiler watch them.
             return all(getattr(surrogate, name) == value for name, value in self.attributes.items())
-        frozen = type(surrogate).__module__ == Surrogate.__module__
-        return frozen or _calls(surrogate) == self.calls
+        built_in = type(surrogate).__module__ == Surrogate.__module__  # These are frozen dataclasses.
+        return built_in or _calls(surrogate) == self.calls
 
 
 class _CallLog(TorchFunctionMode):

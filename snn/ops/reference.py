@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from snn.ops.rule import Rule
-from snn.surrogate import spike
+from snn.ops.rule import Reset, Rule
+from snn.surrogate import Surrogate, spike
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,17 +19,18 @@ def normalize(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x.to(scale.dtype) * scale.reshape(shape) + shift.reshape(shape)
 
 
-def lif_step(charge: Tensor, threshold: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    """Fire and reset: from the charged membrane to the spikes and the membrane that is left."""
+def fire(charge: Tensor, threshold: Tensor, surrogate: Surrogate, relative: bool) -> Tensor:
     # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
     distance = charge - threshold
-    spikes = spike(distance / threshold if rule.relative else distance, rule.derivative.surrogate)
-    fired = spikes.detach() if rule.detach_reset else spikes
-    if rule.reset == "soft":
-        return spikes, charge - threshold * fired
-    if rule.reset == "hard":
-        return spikes, charge * (1 - fired)
-    return spikes, charge
+    return spike(distance / threshold if relative else distance, surrogate)
+
+
+def discharge(charge: Tensor, spikes: Tensor, threshold: Tensor, reset: Reset, detach: bool) -> Tensor:
+    """The membrane that the reset leaves."""
+    fired = spikes.detach() if detach else spikes
+    if reset == "soft":
+        return charge - threshold * fired
+    return charge * (1 - fired) if reset == "hard" else charge
 
 
 def lif(
@@ -49,7 +50,8 @@ def lif(
     spikes, charges = [], []
     for current in currents.unbind():
         charge = leak * membrane + current
-        fired, membrane = lif_step(charge, threshold, rule)
+        fired = fire(charge, threshold, rule.derivative.surrogate, rule.relative)
+        membrane = discharge(charge, fired, threshold, rule.reset, rule.detach_reset)
         spikes.append(fired)
         charges.append(charge)
     return spikes, charges, membrane

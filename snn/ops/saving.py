@@ -38,10 +38,10 @@ def note_spikes(spikes: Tensor, backend: str, window: int = 1) -> None:
         _leave(spikes, _Note(spikes._version, backend, window))
 
 
-def note_pooled(pooled: Tensor, x: Tensor, window: int) -> None:
-    """If ``x`` holds spikes, ``pooled`` holds means of ``window`` of them, which must be 15 or fewer."""
+def note_pooled(pooled: Tensor, x: Tensor) -> None:
+    """If ``x`` holds spikes, ``pooled`` holds means of 4 of them."""
     if (note := _find(x)) and note.window == 1:
-        note_spikes(pooled, note.backend, window)
+        note_spikes(pooled, note.backend, 4)
 
 
 def note_origin(y: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None) -> None:

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-from snn.files import write_text
+from snn.files import cache_root, write_text
 
 
 @functools.cache
@@ -37,7 +37,7 @@ def specialize(kernels: str, derivative: str = "") -> ModuleType:
 
 def _store(filename: str, source: str) -> Path:
     try:
-        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snn" / filename
+        path = cache_root() / filename
         path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(path.parent, os.W_OK):
             raise PermissionError(path.parent)

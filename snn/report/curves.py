@@ -8,7 +8,7 @@ import numpy as np
 
 from snn.errors import InputError
 from snn.report.groups import Group
-from snn.train.logs import EPOCHS
+from snn.train.folder import EPOCHS
 
 Curves = dict[str, np.ndarray]
 """Columns from epoch 1 on."""

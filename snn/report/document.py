@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from snn.analysis.cost import energy_unit
 from snn.report.baseline import Baseline
 from snn.report.groups import Group, Sweep
 from snn.report.runs import CONDITIONS, Run
@@ -61,12 +62,11 @@ def compose(title: str, sweep: Sweep, baseline: Baseline, notes: Sequence[str]) 
     return Document(title, _summary(sweep), tables, {heading: items for heading, items in lists.items() if items})
 
 
-def energy_unit(sweep: Sweep) -> tuple[str, float]:
+def energy_scale(sweep: Sweep) -> tuple[str, float]:
     """The largest unit in which every energy is 0.1 or more, and the factor from picojoules."""
     least = min((value for group in sweep.groups for value in group.values("energy_pj").values() if value), default=1e6)
-    return next(
-        ((unit, 1 / pj) for unit, pj in (("mJ", 1e9), ("µJ", 1e6), ("nJ", 1e3)) if least >= pj / 10), ("pJ", 1.0)
-    )
+    unit, picojoules = energy_unit(10 * least)
+    return unit, 1 / picojoules
 
 
 def printable(text: str) -> str:
@@ -88,7 +88,7 @@ def _count(number: int, noun: str) -> str:
 
 def _metrics(sweep: Sweep, percent: str) -> list[_Metric]:
     """Those that both tables show."""
-    unit, factor = energy_unit(sweep)
+    unit, factor = energy_scale(sweep)
     names = {"test_accuracy": "Test accuracy", "val_accuracy": "Val. accuracy", "firing_rate": "Firing rate"}
     fractions = [_Metric(key, f"{name} ({percent})", 100, 2) for key, name in names.items()]
     return [*fractions, _Metric("energy_pj", f"Energy ({unit})", factor, 3)]
@@ -100,7 +100,7 @@ def _names(groups: Sequence[Group], keys: Sequence[str]) -> list[Column]:
 
 
 def _results(sweep: Sweep) -> Table:
-    groups, (unit, factor) = sweep.groups, energy_unit(sweep)
+    groups, (unit, factor) = sweep.groups, energy_scale(sweep)
     columns = [*_names(groups, sweep.keys), Column("n", [str(len(group.runs)) for group in groups], numeric=True)]
     for metric in [*_metrics(sweep, "%"), _Metric("energy_without_spikes_pj", f"Non-spiking ({unit})", factor, 3)]:
         cells = [_spread(estimate(group.values(metric.key)), metric, len(group.runs)) for group in groups]

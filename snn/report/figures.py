@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from snn.analysis.style import paper_style, save_figure, series_style
 from snn.report.curves import THRESHOLD, Curves
-from snn.report.document import energy_unit, printable
+from snn.report.document import energy_scale, printable
 from snn.report.groups import Group, Sweep
 from snn.report.settings import label
 from snn.report.statistics import estimate
@@ -176,7 +176,7 @@ def _accuracy_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     groups = [group for group in sweep.groups if group.values("energy_pj")]
     if not groups:
         return None
-    unit, factor = energy_unit(sweep)
+    unit, factor = energy_scale(sweep)
     figure = palette.figure(3.2, groups, lines=False)
     axes, means = figure.subplots(), {}
     for group in groups:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from snn.data import DATASETS, DataSettings
-from snn.train.config import Config, TrainerSettings, flatten, neutral_keys
+from snn.train.config import SHARED_KEYS, Config, TrainerSettings, flatten, neutral_keys
 from snn.train.options import TARGET
 from snn.train.parts import PARTS, SUPPLIED
 
@@ -40,6 +40,9 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
     for group, schema in (("data", DataSettings), ("trainer", TrainerSettings)):
         if isinstance(completed.get(group), dict):
             completed[group] = _defaults(schema) | completed[group]
+    for group, keys in SHARED_KEYS.items():
+        if isinstance(completed.get(group), dict):
+            completed[group] = {key: default for key, (_, default) in keys.items()} | completed[group]
     return completed
 
 

@@ -33,7 +33,7 @@ def _group(group: Group, keys: list[str], base: Group | None) -> Row:
     for metric in METRICS:
         value = estimate(group.values(metric))
         row |= {f"{metric}_mean": value.mean, f"{metric}_std": value.std, f"{metric}_n": value.n}
-    row |= {key: " ".join(group.conditions(key)) for key in CONDITIONS}
+    row |= {f"{key}_used" if key in keys else key: " ".join(group.conditions(key)) for key in CONDITIONS}
     row["flags"] = group.flags
     if base is not None:
         row["baseline_group"] = base.number

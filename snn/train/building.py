@@ -15,8 +15,8 @@ from snn.layers.streaming import Stateful
 from snn.models import Network
 from snn.train.config import Config
 from snn.train.hardware import backend_in_use, choose_device
-from snn.train.optimizers import select, train_only
 from snn.train.options import TARGET, Part
+from snn.train.selection import select, train_only
 
 
 def build_model(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
@@ -62,7 +62,11 @@ def _build(config: Config, input_shape: Sequence[int], num_classes: int, neuron:
         norm=lambda channels, timesteps: config.norm.build(channels=channels, timesteps=timesteps),
         encoder=encoder,
     )
-    return model if isinstance(model, Network) else Network({"body": model}, input_shape, config.timesteps, encoder)
+    if not isinstance(model, Network):
+        model = Network({"body": model}, input_shape, config.timesteps, encoder)
+    if config.backend == "reference":
+        model.use_reference()
+    return model
 
 
 def _at_threshold(config: Config, threshold: float) -> Any:

@@ -17,7 +17,7 @@ _NEUTRAL_KEYS = {
     *("run_dir", "sweep_dir", "device", "devices", "recompute"),
     *("trainer.log_every", "trainer.checkpoint_minutes"),
 }
-_SHARED_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
+SHARED_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
     "neuron": {"per_channel": (bool, False)},
     "surrogate": {"sharpness": (tuple[float, float] | None, None)},
     "loss": {"rate_penalty": (float, 0.0)},
@@ -31,6 +31,7 @@ class TrainerSettings:
     accumulate: int = 1
     clip_grad_norm: float | None = None
     ema_decay: float | None = None
+    calibration_batches: int = 0
     train_only: tuple[str, ...] = ()
     sync_norm: bool = False
     log_every: int = 20
@@ -39,7 +40,8 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         for name in ("epochs", "accumulate", "log_every"):
             check_count(name, getattr(self, name))
-        check_range("checkpoint_minutes", self.checkpoint_minutes, 0)
+        for name in ("calibration_batches", "checkpoint_minutes"):
+            check_range(name, getattr(self, name), 0)
         if self.clip_grad_norm is not None:
             check_positive("clip_grad_norm", self.clip_grad_norm)
         if self.ema_decay is not None:
@@ -129,7 +131,7 @@ def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
 
 
 def _read(group: str, node: dict[str, Any], trust: bool) -> Part:
-    keys = _SHARED_KEYS.get(group, {})
+    keys = SHARED_KEYS.get(group, {})
     if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
         keys = keys | {"threshold": (list[float], None)}
     shared = {key: convert(f"{group}.{key}", node.get(key, default), kind) for key, (kind, default) in keys.items()}

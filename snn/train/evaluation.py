@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from snn.analysis.cost import cost_per_sample
 from snn.analysis.operations import count_operations
 from snn.data import Batches
+from snn.errors import NotFiniteError
 from snn.seeds import derive_seed
 from snn.train.hardware import autocast
-from snn.train.monitor import NotFiniteError, first_not_finite, watch
+from snn.train.monitor import first_not_finite, watch
 from snn.train.processes import Processes
 
 
@@ -49,21 +50,21 @@ def evaluate(model: nn.Module, batches: Batches, precision: str, processes: Proc
     model.eval()
     totals: Counter[str] = Counter()
     losses = []
-    with watch(model) as activity:
+    with watch(model) as readings:
         for inputs, labels in seeded(batches):
             with autocast(batches.device, precision):
                 logits = model(inputs)
             losses.append(F.cross_entropy(logits, labels, reduction="sum"))
-            activity.peaks.append(("the logits", logits.abs().amax().float()))
+            readings.peaks.append(("the logits", logits.abs().amax().float()))
             totals["correct"] += (logits.argmax(1) == labels).sum()
             totals["samples"] += len(labels)
     spikes: Counter[str] = Counter()
     places: Counter[str] = Counter()
-    for name, count, size in activity.counts:
+    for name, count, size in readings.counts:
         spikes[name] += int(count)
         places[name] += size
 
-    own = (first_not_finite(activity.peaks), int(totals["correct"]), totals["samples"], float(sum(losses)))
+    own = (first_not_finite(readings.peaks), int(totals["correct"]), totals["samples"], float(sum(losses)))
     faults, correct, samples, loss = zip(*processes.gather(own), strict=True)
     if fault := next(filter(None, faults), None):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")

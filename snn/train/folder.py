@@ -12,14 +12,13 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from snn.errors import InputError
-from snn.files import PARTIAL_SUFFIX, write_text
+from snn.errors import InputError, NotFiniteError
+from snn.files import remove_partials, write_text
 from snn.train.checkpoint import BEST, LAST, read_checkpoint, saved_config
 from snn.train.config import Config, differences
-from snn.train.monitor import NotFiniteError
 from snn.train.options import TARGET
 
-CONFIG, RESULTS, ERROR = "config.yaml", "results.json", "error.txt"
+CONFIG, EPOCHS, RESULTS, ERROR = "config.yaml", "metrics.csv", "results.json", "error.txt"
 HEADER = "# The config of this snn run.\n"
 
 
@@ -56,8 +55,7 @@ def claim(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to run_dir={folder}: {error.strerror}. Give another folder.") from None
     with lock:
-        for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill
-            partial.unlink()
+        remove_partials(folder)
         yield
 
 

@@ -14,8 +14,8 @@ from torch.utils.tensorboard.summary import hparams
 
 from snn.files import write_text
 from snn.train.config import flatten
+from snn.train.folder import EPOCHS
 
-EPOCHS = "metrics.csv"
 _EVENTS = "events.out.tfevents.*"
 
 

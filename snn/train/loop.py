@@ -17,11 +17,13 @@ from tqdm import tqdm
 
 from snn.analysis.snapshot import snapshot
 from snn.data import Batches
+from snn.errors import NotFiniteError
+from snn.train.calibration import calibrate
 from snn.train.checkpoint import BEST, LAST, describe, write_checkpoint
 from snn.train.config import Config
 from snn.train.evaluation import evaluate, seed_noise, seeded
 from snn.train.logs import Board, write_epochs
-from snn.train.monitor import Activity, NotFiniteError, first_not_finite, thresholds, watch
+from snn.train.monitor import Readings, first_not_finite, thresholds, watch
 from snn.train.processes import Processes
 from snn.train.sharpness import sharpen
 from snn.train.signals import Signals
@@ -69,13 +71,13 @@ class Loop:
 
     def fit(self) -> None:
         # The hooks stay for the whole run, since new ones would have a compiled model compile again.
-        with Signals() as signals, watch(self.stepper.model) as activity:
+        with Signals() as signals, watch(self.stepper.model) as readings:
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
             while len(self.progress.epochs) < self.config.trainer.epochs:
-                self._end_epoch(self._train_epoch(signals, activity))
+                self._end_epoch(self._train_epoch(signals, readings))
                 self._pause(signals)
 
-    def _train_epoch(self, signals: Signals, activity: Activity) -> dict[str, float]:
+    def _train_epoch(self, signals: Signals, readings: Readings) -> dict[str, float]:
         """Train to the end of the epoch under way. Returns the last batch's firing rates."""
         progress, settings, schedule = self.progress, self.config.trainer, self.config.scheduler.build()
         epoch, done = len(progress.epochs), progress.step % self._steps
@@ -92,11 +94,11 @@ class Loop:
                 factor = schedule(progress.step, self._steps, settings.epochs)
                 progress.step += 1
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
-                activity.counting = logs or self.config.compile  # one graph for all steps
-                self.stepper.step(itertools.islice(batches, count), count, progress.step, factor, activity)
+                readings.counting = logs or self.config.compile  # one graph for all steps
+                self.stepper.step(itertools.islice(batches, count), count, progress.step, factor, readings)
                 bar.update()
                 if logs:
-                    rates = self._log_step(activity, bar)
+                    rates = self._log_step(readings, bar)
                 if step < self._steps:
                     self._pause(signals)
         return rates
@@ -126,12 +128,12 @@ class Loop:
                 "trainer.clip_grad_norm=1 or precision=fp32."
             )
 
-    def _log_step(self, activity: Activity, bar: tqdm) -> dict[str, float]:
+    def _log_step(self, readings: Readings, bar: tqdm) -> dict[str, float]:
         self._collect()
         progress = self.progress
         loss, hits, samples, seconds = (now - then for now, then in zip(progress.sums, progress.logged, strict=True))
         progress.logged = progress.sums
-        rates = {name: int(spikes) / places for name, spikes, places in activity.counts}
+        rates = {name: int(spikes) / places for name, spikes, places in readings.counts}
         if not progress.epochs:
             self._warn_of(rates)
         if self.board:
@@ -162,6 +164,8 @@ class Loop:
         loss, hits, samples, seconds = progress.sums
         row = {"epoch": len(progress.epochs) + 1, "train_loss": loss / samples, "train_accuracy": hits / samples}
         line = f"{self._title()}: loss {loss / samples:.4f}, accuracy {hits / samples:.2%}"
+        if count := self.config.trainer.calibration_batches:
+            calibrate(model, self.train, count, self.setup["precision"])
         self.processes.share_buffers(model)
         self._check_weights()
         if self.val:

@@ -13,12 +13,8 @@ from snn.layers.neuron import Neuron, neurons
 from snn.layers.streaming import Observer
 
 
-class NotFiniteError(ArithmeticError):
-    """Training met a NaN or an infinity."""
-
-
 @dataclass
-class Activity:
+class Readings:
     """What the neuron layers gave since the last ``clear``. The tensors stay on their device."""
 
     listening: bool = True
@@ -55,12 +51,12 @@ class Activity:
 
 
 @contextmanager
-def watch(model: nn.Module) -> Iterator[Activity]:
-    activity = Activity()
+def watch(model: nn.Module) -> Iterator[Readings]:
+    readings = Readings()
     with ExitStack() as hooks:
         for name, layer in neurons(model).items():
-            hooks.enter_context(layer.register_forward_hook(Observer(activity._see, name), with_kwargs=True))
-        yield activity
+            hooks.enter_context(layer.register_forward_hook(Observer(readings._see, name), with_kwargs=True))
+        yield readings
 
 
 def first_not_finite(values: list[tuple[str, Tensor]]) -> str | None:

@@ -21,8 +21,6 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        if getattr(self, "found_inf", False):  # fp16's scaler leaves it to a fused optimiser to skip an overflow.
-            return
         taken = {}
         for group in self.param_groups:
             for parameter in group["params"] if "momentum" in group else ():
@@ -37,10 +35,16 @@ class Muon(torch.optim.AdamW):
         state = self.state[parameter]
         if not state:  # AdamW loads no state that lacks a step.
             state |= {"step": torch.zeros(()), "momentum_buffer": torch.zeros_like(parameter)}
-        average = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
+        average = state["momentum_buffer"]
+        # fp16's scaler leaves it to a fused optimiser to skip an overflow. Reading its flag would make the host wait.
+        overflow = getattr(self, "found_inf", None)
+        before = [] if overflow is None else [(tensor, tensor.clone()) for tensor in (parameter, average)]
+        average.lerp_(grad, 1 - group["momentum"])
         update = _orthogonalize(grad.lerp(average, group["momentum"]).flatten(1), self._dtype)
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(update.reshape(parameter.shape), alpha=-group["lr"] * _ADAM_RMS * max(update.shape) ** 0.5)
+        for tensor, old in before:
+            tensor.copy_(old.where(overflow > 0, tensor))  # type: ignore[operator]
 
 
 def _orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,11 @@
 """The optimisers, and which parameters train at which rate and decay."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
-from snn.errors import InputError, check_positive, check_range, suggest
+from snn.errors import check_positive, check_range
 from snn.layers.norms import Norm
 from snn.train.muon import Muon
 
@@ -39,12 +38,12 @@ def muon(
     """Muon for the convolutions, at ``conv_lr_factor`` times the rate, and AdamW for all else."""
     _check_adam(betas, eps)
     check_positive("conv_lr_factor", conv_lr_factor)
-    filters = {layer.weight for layer in model.modules() if isinstance(layer, nn.Conv2d)}
-    groups, own = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales), []
+    convolutions = nn.ModuleList(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    filters = [p for p in convolutions.parameters() if p.dim() > 1 and p.requires_grad]
+    groups, taken = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales), set(filters)
     for group in groups:
-        own += [p for p in group["params"] if p in filters]
-        group["params"] = [p for p in group["params"] if p not in filters]
-    groups.append({"params": own, "lr": lr * conv_lr_factor, "weight_decay": weight_decay, "momentum": betas[0]})
+        group["params"] = [p for p in group["params"] if p not in taken]
+    groups.append({"params": filters, "lr": lr * conv_lr_factor, "weight_decay": weight_decay, "momentum": betas[0]})
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     return Muon([group for group in groups if group["params"]], dtype, betas=betas, eps=eps, fused=True)
 
@@ -76,7 +75,7 @@ def _check_adam(betas: tuple[float, float], eps: float) -> None:
 def _groups(
     model: nn.Module, lr: float, threshold_lr: float | None, weight_decay: float, decay_norm_scales: bool
 ) -> list[dict[str, Any]]:
-    """Synapses decay. Thresholds, leaks, slopes and shifts never do, and norm scales only on request."""
+    """Matrices and filters decay. Thresholds, leaks, slopes and shifts never do, and norm scales only on request."""
     check_range("lr", lr, 0)
     check_range("weight_decay", weight_decay, 0)
     threshold_lr = lr if threshold_lr is None else threshold_lr
@@ -93,23 +92,3 @@ def _groups(
         if parameter.requires_grad:
             (thresholds if name.endswith("threshold") else decayed if decays else spared)["params"].append(parameter)
     return [group for group in (decayed, spared, thresholds) if group["params"]]
-
-
-def select(option: str, patterns: Collection[str], keys: Collection[str]) -> set[str]:
-    """The ``keys`` that hold one of ``patterns`` as whole dotted parts: ``threshold``, ``fc2``, ``norm.weight``."""
-    chosen: set[str] = set()
-    for pattern in patterns:
-        matches = {key for key in keys if f".{pattern}." in f".{key}."}
-        if not matches:
-            names = {part for key in keys for part in key.split(".") if not part.isdigit()}
-            raise InputError(f"{option} names {pattern}, but the model has none to choose. {suggest(pattern, names)}")
-        chosen |= matches
-    return chosen
-
-
-def train_only(model: nn.Module, patterns: Collection[str]) -> None:
-    """Freeze every parameter that ``patterns`` do not name. With none, all train."""
-    parameters = dict(model.named_parameters())
-    if patterns:
-        for key in parameters.keys() - select("trainer.train_only", patterns, parameters):
-            parameters[key].requires_grad_(False)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from torch import nn
 
 from snn.errors import InputError, check_choice, suggest
 
@@ -89,11 +90,12 @@ def check_options(
     parameters = inspect.signature(function).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     keys = [name for name in named if name not in supplied]
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    bare_module = getattr(function, "__init__", None) is nn.Module.__init__  # It declares **kwargs, and takes none.
+    takes_any_key = not bare_module and any(p.kind is p.VAR_KEYWORD for p in parameters)
     for key in options:
         if key in supplied:
             raise InputError(f"{prefix}{key} cannot be set here: the trainer supplies it. Leave it out.")
-        if key not in keys and not open_ended:
+        if key not in keys and not takes_any_key:
             known = [prefix + name for name in (*keys, *siblings)]
             raise InputError(f"{prefix}{key} is not a key. {suggest(f'{prefix}{key}', known)}")
     for key in keys:

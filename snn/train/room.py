@@ -29,16 +29,17 @@ def advising(config: Config, *, training: bool = True) -> Iterator[None]:
             cures = _cures(config) if training else f"Try a data.batch_size under {config.data.batch_size}."
             message = f"Out of memory ({cause or 'in Python'}). {cures}"
             if training and config.run_dir and not config.sweep_dir:  # A run is saved before its first step.
-                message += f" {'Each needs' if config.compile else 'All but recompute=true need'} another run_dir."
+                each = config.compile or config.recompute
+                message += f" {'Each needs' if each else 'All but recompute=true need'} another run_dir."
             raise InputError(message) from None
         raise
 
 
 def check_room(model: Network, config: Config, precision: str, batch_size: int) -> None:
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
-    with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval()) as activity:
+    with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval()) as readings:
         model(torch.zeros(config.timesteps, 1, *model.input_shape))
-    sizes = [places for _, _, places in activity.counts] or [0]
+    sizes = [places for _, _, places in readings.counts] or [0]
     # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
     values = max(2 * max(sizes[1:], default=0), 0 if config.recompute else sum(sizes[1:]))
     need, limit = values * batch_size * (4 if precision == "fp32" else 2), _host_memory()

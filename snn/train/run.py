@@ -1,6 +1,5 @@
 """One run, from a config to its results: start it, continue it, or find it finished."""
 
-import json
 import logging
 import shlex
 import shutil
@@ -13,10 +12,10 @@ from typing import Any
 
 import torch
 
-from snn.data import Batches, Dataset, Split, make_splits, read_from
+from snn.data import Batches
 from snn.errors import InputError
-from snn.files import write_text
-from snn.layers.streaming import Stateful
+from snn.files import write_json
+from snn.layers.neuron import neurons
 from snn.models import Network
 from snn.seeds import derive_seed
 from snn.train import folder as folders
@@ -29,9 +28,10 @@ from snn.train.logs import Board
 from snn.train.loop import Loop, Progress
 from snn.train.messages import log_to_console, log_to_file
 from snn.train.monitor import thresholds
-from snn.train.optimizers import train_only
 from snn.train.processes import Processes, join
 from snn.train.room import advising, check_room
+from snn.train.selection import train_only
+from snn.train.splits import load_splits
 from snn.train.step import Stepper
 from snn.train.transfer import transfer
 
@@ -63,21 +63,6 @@ def train(config: Config) -> dict[str, Any]:
                 results = _train(config, device, processes, folder, saved)
         _conclude(config, folder, results)
         return results
-
-
-def load_splits(config: Config) -> tuple[Dataset, Split, Split | None, Split]:
-    """The dataset, with its training, validation and test splits."""
-    data = config.data
-    dataset = read_from(
-        data.root, lambda root: config.dataset.build(root=root, timesteps=config.timesteps), config.timesteps
-    )
-    if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
-        raise InputError(
-            f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "
-            "holds sequences already. Give encoder=direct or encoder=delta."
-        )
-    limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
-    return dataset, *make_splits(dataset, val_fraction=data.val_fraction, split_seed=data.split_seed, **limits)
 
 
 @contextmanager
@@ -155,7 +140,7 @@ def _train(
             }
             board.conclude(config.values, {tag: v for tag, v in scores.items() if v is not None}, progress.step)
     if processes.leads:  # Last of all, since this file says that the run is finished.
-        write_text(folder / folders.RESULTS, json.dumps(results, indent=2) + "\n")
+        write_json(folder / folders.RESULTS, results)
     return results
 
 
@@ -163,8 +148,10 @@ def _choose(config: Config, model: Network, device: torch.device, saved: Mapping
     """The precision and the back end. What ``auto`` chose at a run's start holds while the device can do it."""
     before = saved["setup"] if saved else {}
     precision = hardware.precision_again(before, config.precision, device)
-    if config.backend == "reference" or (before.get("device") == device.type and before["backend"] == "reference"):
-        model.use_reference()
+    if before.get("device") == device.type and before["backend"] == "reference":
+        for layer in neurons(model).values():  # The convolutions choose for themselves, as they did at the start.
+            if hasattr(layer, "backend"):
+                layer.backend = "reference"  # type: ignore[assignment]
     return {"device": device.type, "precision": precision, "backend": hardware.backend_in_use(model, device)}
 
 

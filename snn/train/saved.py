@@ -16,7 +16,7 @@ from snn.models import Network
 from snn.train import hardware
 from snn.train.checkpoint import empty_model, find_checkpoint, read_checkpoint, saved_config
 from snn.train.config import Config, parse_config
-from snn.train.run import load_splits
+from snn.train.splits import load_splits
 from snn.train.transfer import given_state, transfer
 
 _log = logging.getLogger(__name__)
@@ -55,21 +55,24 @@ def open_run(source: str | os.PathLike[str], changes: Mapping[str, Any], *, trus
     values = copy.deepcopy(saved_config(path, contents["config"], trust=trust).values)
     values |= {"device": "auto", "backend": "auto"}
     for key, value in changes.items():
-        group, _, leaf = key.partition(".")
-        if group not in _CHANGEABLE:
+        *owners, leaf = key.split(".")
+        if key.partition(".")[0] not in _CHANGEABLE:
             raise InputError(f"{key} cannot change in a trained model. These can: {', '.join(_CHANGEABLE)}.")
         if key == "data":
             value = value | {"root": values["data"]["root"]}
-        if leaf and not isinstance(values[group], dict):
-            raise InputError(f"{key} is not a key. Did you mean {group}?")
-        (values[group] if leaf else values)[leaf or group] = value
-    config = parse_config(
-        values, trust=True
-    )  # What the checkpoint imports has passed above, and the rest is the user's.
+        node = values
+        for depth, owner in enumerate(owners, 1):
+            if node.get(owner) is None:
+                node[owner] = {}
+            if not isinstance(node := node[owner], dict):
+                raise InputError(f"{key} is not a key. Did you mean {'.'.join(owners[:depth])}?")
+        node[leaf] = value
+    # What the checkpoint imports has passed above, and the rest is the user's.
+    config = parse_config(values, trust=True)
 
     device = hardware.choose_device(config.device)
     model = empty_model(contents, config)
-    transfer(model, config, contents, path, given_state(changes))
+    transfer(model, config, contents, path, given_state(config, changes))
     # As in the run itself where that can be, so that the score is the same.
     setup = contents.get("setup", {}) if "precision" not in changes else {}
     precision = hardware.precision_again(setup, config.precision, device)

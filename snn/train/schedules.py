@@ -62,7 +62,7 @@ class Cosine:
 class OneCycle:
     """The rates of PyTorch's ``OneCycleLR``: up from 1/25 over the share ``warmup``, then down to nearly 0."""
 
-    warmup: float = 0.3
+    warmup: float = 0.1
 
     def __post_init__(self) -> None:
         check_range("warmup", self.warmup, 0, 1)

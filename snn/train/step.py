@@ -15,7 +15,7 @@ from snn.models import Network
 from snn.train.average import update_average
 from snn.train.config import Config
 from snn.train.hardware import autocast
-from snn.train.monitor import Activity, first_not_finite, gradient_norms, thresholds
+from snn.train.monitor import Readings, first_not_finite, gradient_norms, thresholds
 from snn.train.processes import Processes
 
 
@@ -51,13 +51,13 @@ class Stepper:
         self._norms: dict[str, Tensor] = {}
 
     def step(
-        self, batches: Iterable[tuple[Tensor, Tensor]], count: int, step: int, factor: float, activity: Activity
+        self, batches: Iterable[tuple[Tensor, Tensor]], count: int, step: int, factor: float, readings: Readings
     ) -> None:
         """Make update number ``step`` on the mean gradient of ``count`` batches, at ``factor`` times the rates."""
-        activity.listening, activity.keeping = True, self._penalty > 0
+        readings.listening, readings.keeping = True, self._penalty > 0
         self.optimizer.zero_grad(set_to_none=not self._graphs)
         for number, (inputs, labels) in enumerate(batches, 1):
-            activity.clear()
+            readings.clear()
             if self._graphs:
                 torch.compiler.cudagraph_mark_step_begin()
             waits = number < count and isinstance(self._parallel, nn.parallel.DistributedDataParallel)
@@ -66,14 +66,14 @@ class Stepper:
                     steps = self._forward(inputs, per_step=True)
                 loss = self._loss(steps, labels)
                 if self._penalty:
-                    loss = loss + self._penalty * activity.firing_rate()
+                    loss = loss + self._penalty * readings.firing_rate()
                 self._scaler.scale(loss / count).backward()
             steps, loss = steps.detach(), loss.detach()
-            peaks = [(name, peak.clone()) for name, peak in activity.peaks] if self._graphs else activity.peaks
+            peaks = [(name, peak.clone()) for name, peak in readings.peaks] if self._graphs else readings.peaks
             self._checks += [*peaks, ("the logits", steps.abs().amax().float()), ("the loss", loss.float())]
             truth = labels if labels.dim() == 1 else labels.argmax(1)  # A mixed image counts as its larger share.
             self._sums.append((loss, (steps.mean(0).argmax(1) == truth).sum(), len(labels)))
-        activity.listening = False
+        readings.listening = False
 
         self._scaler.unscale_(self.optimizer)
         self._norms = gradient_norms(self.model)

@@ -8,29 +8,32 @@ from typing import Any
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.layers.norms import Norm
+from snn.layers.norms import Norm, TdBN
 from snn.models import Network
 from snn.train.config import Config, differences
-from snn.train.optimizers import select
+from snn.train.selection import select
 
 _log = logging.getLogger(__name__)
 
 
-def given_state(keys: Collection[str]) -> list[str]:
+def given_state(config: Config, keys: Collection[str]) -> list[str]:
     """Of config keys that the user gave, those that are in a ``state_dict`` too, where the user's value must win."""
-    names = {name: name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")} | {"tau": "leak_logit"}
-    return [state for key, state in names.items() if f"neuron.{key}" in keys]
+    names = {f"neuron.{name}": name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")}
+    names["neuron.tau"] = "leak_logit"
+    if config.norm.function is TdBN:
+        names |= {"norm.alpha": "gain", "norm.threshold": "gain"}
+    return [state for key, state in names.items() if key in keys]
 
 
 def transfer(model: Network, config: Config, contents: Mapping[str, Any], path: Path, skip: Collection[str]) -> None:
     """Load a checkpoint's weights, except those that ``skip`` names and a readout for another number of classes."""
     saved, state = contents["state_dict"], model.state_dict()
-    kept = select("init_skip", skip, state)
+    skipped = select("init_skip", skip, state.keys() | saved.keys())
     if model.classes is not None and len(model.classes) != len(contents["classes"]):
         readout = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
-        kept |= select("model", [readout], state)
+        skipped |= select("model", [readout], state)
         _log.info("%s has %d classes, so the readout %s starts anew.", path, len(contents["classes"]), readout)
-    for key in sorted((state.keys() | saved.keys()) - kept, key=[*state, *saved].index):
+    for key in sorted((state.keys() | saved.keys()) - skipped, key=[*state, *saved].index):
         fitted = _fit(model, key, saved[key], state[key], path) if key in state and key in saved else None
         if fitted is None:
             shapes = [list(tensors[key].shape) if key in tensors else "absent" for tensors in (saved, state)]

@@ -13,10 +13,12 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
+import snn
 from snn.activations import LeakyReLU, QuantizedReLU, Step, TopKTanh
 from snn.analysis.backward import check_backward
 from snn.analysis.backward_pass import _without_tf32
-from snn.analysis.backward_trace import Trace
+from snn.analysis.backward_state import loose_numbers
+from snn.analysis.backward_trace import FunctionWatcher
 from snn.errors import InputError
 from snn.layers.lif import LIF
 from snn.layers.norms import BNTT
@@ -115,7 +117,7 @@ def test_a_lif_layer_is_sound(x, learn_threshold):
 
 
 def test_names_the_thread_that_ran_the_backward(x):
-    trace = Trace()
+    trace = FunctionWatcher()
     with trace.watching():
         y = Double.apply(x.requires_grad_())
     worker = threading.Thread(target=trace.backward, args=([y], [torch.ones_like(y)]), name="worker")
@@ -387,3 +389,8 @@ def test_cuda_runs_backward_on_another_thread_and_agrees_with_the_cpu(x):
 def test_cuda_gradients_that_differ_are_caught_despite_a_loose_tensor(x):
     report = check_backward(Net(lambda self, x: x * self.loose * (2 if x.is_cuda else 1), loose=torch.ones(4)), x)
     assert report.differences["inputs[0]"].relative == pytest.approx(1)
+
+
+@pytest.mark.parametrize("base", [snn.ALIF, snn.CubaLIF, snn.LeakyIntegrator, snn.DeltaEncoder])
+def test_a_subclass_is_not_blamed_for_its_bases_constants(base):
+    assert not loose_numbers(type("Mine", (base,), {})())

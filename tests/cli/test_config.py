@@ -29,6 +29,10 @@ def no_data(monkeypatch):
         ("+data.batchsize=3", "Did you mean data.batch_size?"),
         ("+neuron.treshold=3", "Did you mean neuron.threshold?"),
         ("+timestep=3", "Did you mean timesteps?"),
+        ("+encoder.typo=1", "encoder.typo is not a key"),
+        ("optimizer.conv_lr_factor=0", "optimizer.conv_lr_factor=0.0 is out of range"),
+        ("trainer.calibration_batches=-1", "trainer.calibration_batches=-1 is out of range"),
+        ("-m seed=0,1 sweep_dir=null", "${sweep_dir}"),
         ("optimiser=sgd", "Did you mean optimizer?"),
         ("model=vgg9", "Did you mean vgg9_bntt?"),
         ("model=VGG9_BNTT", "Did you mean vgg9_bntt?"),
@@ -178,3 +182,18 @@ def test_a_runs_config_repeats_it_but_only_when_trusted(train, refusal):
     main([*again, "--trust"])
     assert yaml.safe_load(Path("again/results.json").read_text())["test_loss"] == first["test_loss"]
     assert sorted(path.name for path in Path().iterdir()) == ["again", "run"]
+
+
+def test_no_sweep_dir_means_a_single_run(train):
+    train("sweep_dir=null", run_dir=None)
+    assert [path.parts[0] for path in Path().rglob("results.json")] == ["checkpoints"]
+
+
+def test_hydras_info_needs_no_value(capsys):
+    main(["train", "--info"])
+    assert "Defaults List" in capsys.readouterr().out
+
+
+def test_a_test_limit_that_drops_classes_warns(train, capsys):
+    train("data.test_limit=1", "trainer.epochs=1")
+    assert "hold 1 of 10 classes" in "".join(capsys.readouterr())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from snn.data import Dataset, Preprocess, Split, make_splits
+from snn.data import Dataset, DataSettings, Preprocess, Split, make_splits
 from snn.errors import InputError
 
 
@@ -10,11 +10,9 @@ def numbered(samples):
     return Split(labels.to(torch.uint8).view(-1, 1, 1, 1), labels)
 
 
-def cut(val_fraction=0.1, split_seed=0, train_limit=None, test_limit=None):
+def cut(val_fraction=0.1, **settings):
     dataset = Dataset(numbered(200), numbered(50), ("a",), Preprocess((0.0,), (1.0,)))
-    splits = make_splits(
-        dataset, val_fraction=val_fraction, split_seed=split_seed, train_limit=train_limit, test_limit=test_limit
-    )
+    splits = make_splits(dataset, DataSettings(val_fraction=val_fraction, **settings))
     assert all(split is None or split.inputs.flatten().tolist() == split.labels.tolist() for split in splits)
     return [None if split is None else split.labels.tolist() for split in splits]
 

@@ -230,3 +230,10 @@ def test_dropout_keeps_its_mask_over_steps_and_pieces():
     assert not torch.equal(layer(x), layer(x))
     assert layer(x * math.nan).isnan().all()
     assert layer.eval()(x) is x
+
+
+def test_a_new_psn_fires_on_a_static_input_whatever_the_seed():
+    x = torch.linspace(-3, 3, 100).expand(4, -1)
+    for seed in range(200):
+        torch.manual_seed(seed)
+        assert snn.PSN(4)(x).mean() > 0.1

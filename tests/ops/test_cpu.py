@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import snn
-from snn.analysis import kernel_checks
+from snn.cli import kernel_checks
 from snn.ops import cpu, specialize
 
 

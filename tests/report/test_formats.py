@@ -58,3 +58,9 @@ def test_latex_compiles_and_a_long_table_fits_its_pages(odd_sweep, make_run, rep
     done = subprocess.run(command, cwd="sweep", capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout
     assert "Overfull" not in done.stdout
+
+
+def test_csv_keeps_a_swept_precision_beside_the_one_used(make_run, report):
+    for precision in ("auto", "fp32"):
+        make_run(precision=precision)
+    assert [(row["precision"], row["precision_used"]) for row in report()] == [("auto", "fp32"), ("fp32", "fp32")]

@@ -113,3 +113,9 @@ def test_wrong_folders_are_refused(make_run, refusal):
     assert "absent is not a folder" in refusal(main, ["report", "absent"])
     assert "empty holds no runs" in refusal(main, ["report", "sweep", "empty"])
     assert "another --output" in refusal(main, ["report", "sweep", "--output", str(run / "config.yaml")])
+
+
+def test_a_run_from_before_a_shared_key_groups_with_one_at_its_default(make_run, report):
+    make_run(0, loss={"name": "tet"})
+    make_run(1, loss={"name": "tet", "rate_penalty": 0.0})
+    assert [row["n"] for row in report()] == ["2"]

@@ -12,11 +12,12 @@ import torch
 import snn
 from snn.cli import main
 from snn.errors import InputError
+from snn.train.saved import open_run
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_1_RUN = (
     "model=mlp model.hidden=[8] timesteps=2 data.train_limit=200 data.test_limit=100 data.val_fraction=0.2 "
-    "data.batch_size=16 scheduler=constant optimizer.lr=0.02 precision=fp32 device=cpu run_dir=run"
+    "data.batch_size=16 scheduler=constant optimizer=adamw optimizer.lr=0.02 precision=fp32 device=cpu run_dir=run"
 )
 
 
@@ -151,3 +152,19 @@ def test_eval_takes_fewer_steps_other_data_and_another_neuron(run, refusal):
     assert "timesteps=1" in refusal(main, ["eval", "run", "--timesteps", "1"])
     assert "model.width cannot change" in refusal(main, ["eval", "run", "model.width=2"])
     assert "Did you mean cifar10?" in refusal(main, ["eval", "run", "data=cifar-10"])
+
+
+def test_eval_writes_under_the_home_folder_and_refuses_a_key_of_no_encoder(run, refusal, monkeypatch):
+    monkeypatch.setenv("HOME", str(run))
+    main(["eval", "run", "--json=~/new/scores.json"])
+    assert (run / "new/scores.json").is_file()
+    assert "encoder.rescale is not a key" in refusal(main, ["eval", "run", "encoder.rescale=1"])
+    assert "Did you mean neuron.leak?" in refusal(main, ["eval", "run", "neuron.leak.x=1"])
+
+
+def test_a_saved_run_takes_a_nested_key_and_the_reference_for_all_layers(train):
+    train("model=vgg9_bntt", "neuron=alif", "trainer.epochs=1")
+    changes = {"data": {"name": "torchvision", "dataset": "EMNIST"}, "data.options.split": "digits"}
+    opened = open_run("run", changes | {"backend": "reference"}, trust=False)
+    assert opened.config.dataset.options["options"] == {"split": "digits"}
+    assert opened.model.conv2[0].backend == "reference"

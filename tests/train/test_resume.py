@@ -213,3 +213,25 @@ def test_init_from_another_network_says_what_it_had(train, refusal):
     assert "That run had model.width=0.05" in refusal(train, *FROZEN, "model.width=0.1")
     assert "That run had norm=bntt" in refusal(train, *FROZEN, "norm=tdbn")
     assert "statistics for 4 steps" in refusal(train, *FROZEN, "timesteps=5")
+
+
+@pytest.mark.parametrize("neuron", ["lif", "alif"])
+def test_a_convolutional_run_resumes_on_the_same_convolutions(train, folder, before_step, neuron):
+    options = ("model=vgg9_bntt", f"neuron={neuron}", "timesteps=2", "trainer.calibration_batches=2")
+    train(*options, run_dir="alone")
+    before_step(7, kill)
+    with pytest.raises(Killed):
+        train(*options)
+    backends = []
+    before_step(1, lambda stepper: backends.append(stepper.model.conv2[0].backend))
+    train(*options)
+    assert backends == ["auto"]
+    folder("run").assert_same_as("alone")
+
+
+def test_init_from_yields_to_a_given_alpha_and_skips_keys_that_only_the_old_run_has(train, folder):
+    train("norm=tdbn", run_dir="old")
+    train(*FROZEN, "norm=tdbn", "norm.alpha=2")
+    assert folder("run").weights()["neuron1.norm.gain"] == 2
+    train(*FROZEN, "init_skip=[norm]", run_dir="bntt")
+    assert torch.equal(folder("bntt").weights()["fc1.0.weight"], folder("old").weights("best.pt")["fc1.0.weight"])

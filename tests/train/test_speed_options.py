@@ -157,7 +157,9 @@ def no_waiting():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("options", ["precision=bf16 data.mixup=0.2", "precision=fp16 optimizer=sgd data.cutmix=1"])
+@pytest.mark.parametrize(
+    "options", ["precision=bf16 data.mixup=0.2", "precision=fp16", "precision=fp16 optimizer=sgd data.cutmix=1"]
+)
 def test_a_step_reads_nothing_from_the_device(train, monkeypatch, device, options):
     original, guarded = Stepper.step, []
 

@@ -1,4 +1,4 @@
-"""How far a back end lies from the reference. Each check gives its errors as shares of a tensor's largest value."""
+"""How far a back end lies from the reference. Errors are shares of a tensor's largest value, or of 1 if more."""
 
 import copy
 import functools
