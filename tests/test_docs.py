@@ -2,12 +2,15 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
 
+import snn
 from snn.cli import main
 from snn.cli.overrides import CONFIGS
 from snn.train.config import flatten
@@ -16,12 +19,16 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
-def run_python(page, **names):
+def python_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     assert blocks
+    return blocks
+
+
+def run_python(page, **names):
     torch.manual_seed(0)
     names["__name__"] = __name__
-    exec(compile("\n".join(blocks), page, "exec"), names)
+    exec(compile("\n".join(python_blocks(page)), page, "exec"), names)
     return names
 
 
@@ -34,12 +41,34 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_example_of_loading_a_run(train):
-    import snn
-
     train(run_dir="checkpoints/my-run")
     names = run_python("runs", snn=snn, images=torch.zeros(2, 1, 28, 28, dtype=torch.uint8))["names"]
     assert len(names) == 2
     assert set(names) <= set(snn.load("checkpoints/my-run").classes)
+
+
+def test_the_examples_of_running_exports(train, monkeypatch):
+    for package in ("onnxscript", "nir", "snntorch", "spikingjelly"):
+        pytest.importorskip(package)
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    train("experiment=deployable", run_dir="checkpoints/deployable")
+    for line in re.findall(r"^snn (export checkpoints/deployable .*)", PAGES["export"], re.MULTILINE):
+        main(line.split())
+    expected, names = snn.load("checkpoints/deployable")(torch.zeros(5, 1, 28, 28)), {}
+    assert expected.any()
+    for block in python_blocks("export"):
+        exec(block, names)
+        torch.testing.assert_close(torch.as_tensor(names.pop("logits")), expected, atol=1e-5, rtol=0)
+
+
+def test_the_example_of_a_reader(train, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("my_data.py").write_text(*python_blocks("data"))
+    Path("recordings").mkdir()
+    np.save("recordings/readings.npy", np.random.default_rng(0).normal(size=(260, 10, 12)))
+    np.save("recordings/activities.npy", np.arange(260) % 3)
+    train(*re.search(r"train.py (.*my_data.readings.*)", PAGES["data"])[1].split())
+    assert snn.load("run", trust=True).input_shape == (6,)
 
 
 def commands():

@@ -18,6 +18,7 @@ from snn.analysis.backward_report import CustomBackward
 
 # The methods of a node by which the autograd engine enters Python.
 _ENTRIES = tuple(name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name))
+_CHECKPOINT_STUB = "_NoopSaveInputs"  # PyTorch 2.9 holds a checkpoint's inputs in a node that never runs.
 
 
 class FunctionWatcher:
@@ -81,7 +82,7 @@ class FunctionWatcher:
             self._hook(frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None)
 
     def _hook(self, node: Any) -> None:
-        if isinstance(node, BackwardCFunction) and node not in self._nodes:
+        if isinstance(node, BackwardCFunction) and node not in self._nodes and _name(node) != _CHECKPOINT_STUB:
             self._nodes[node] = name = _name(node)
             # Hooks from register_hook miss a Function that works in place on a view.
             for entry in _ENTRIES:

@@ -70,9 +70,9 @@ class _Tapped(nn.Module):
         super().__init__()
         self.model, self.body = model, body
 
-    def forward(self, *inputs: Any) -> tuple[Any, dict[str, Tensor]]:
-        with tapping(self.model) as spikes:
-            return self.body(*inputs), spikes
+    def forward(self, x: Tensor, state: list[Tensor] | None = None) -> tuple[Any, dict[str, Tensor]]:
+        with tapping(self.model) as spikes:  # The arguments are named, since PyTorch 2.9 cannot export *inputs.
+            return self.body(x) if state is None else self.body(x, state), spikes
 
 
 def _convert(
@@ -93,7 +93,7 @@ def _convert(
         example,
         input_names=inputs,
         output_names=names,
-        dynamic_shapes=(axes,),
+        dynamic_shapes=axes,
         opset_version=_OPSET,
         dynamo=True,
     )

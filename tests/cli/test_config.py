@@ -54,6 +54,16 @@ def no_data(monkeypatch):
         ("norm.momentum=2", "norm.momentum=2.0 is out of range"),
         ("loss.label_smoothing=2", "loss.label_smoothing=2.0 is out of range"),
         ("data.batch_size=0", "data.batch_size=0 is out of range"),
+        *(
+            (f"data.{setting}", f"data.{setting} is out of range")
+            for setting in (
+                "train_limit=-5",
+                "test_limit=0",
+                "val_fraction=1.0",
+                "val_fraction=-0.1",
+                "val_fraction=nan",
+            )
+        ),
         ("trainer.epochs=0", "trainer.epochs=0 is out of range"),
         ("trainer.train_only=[treshold]", "Did you mean threshold?"),
         ("precision=float16", "precision=float16 is not an option"),

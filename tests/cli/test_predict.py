@@ -54,4 +54,4 @@ def test_mistakes(train, pixels, refusal):
     contents = torch.load("run/best.pt", weights_only=True)
     contents["preprocess"]["pixels"] = False
     torch.save(contents, "events.pt")
-    assert "no images" in refusal(main, ["predict", "events.pt", "grey.png"])
+    assert "not 8-bit images" in refusal(main, ["predict", "events.pt", "grey.png"])

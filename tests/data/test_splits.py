@@ -48,18 +48,7 @@ def test_a_small_fraction_still_holds_out_one_image():
     assert [len(split) for split in cut(train_limit=3)[:2]] == [2, 1]
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"train_limit": 2},
-        {"train_limit": 1, "val_fraction": 0},
-        {"train_limit": -5},
-        {"test_limit": 0},
-        {"val_fraction": 1},
-        {"val_fraction": -0.1},
-        {"val_fraction": float("nan")},
-    ],
-)
-def test_a_bad_value_names_its_key(options):
-    with pytest.raises(InputError, match=f"data.{next(iter(options))}="):
+@pytest.mark.parametrize("options", [{"train_limit": 2}, {"train_limit": 1, "val_fraction": 0}])
+def test_too_few_samples_to_train_on_are_refused(options):
+    with pytest.raises(InputError, match=r"data\.train_limit="):
         cut(**options)

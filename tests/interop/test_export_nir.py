@@ -20,7 +20,8 @@ EXPORT = ["export", "run", "--format", "nir", "--output", "model.nir"]
 @pytest.fixture
 def deployed(train):
     """Images, and the scores that the exported VGG must give at each step."""
-    train("experiment=deployable", "model=vgg9_bntt", "model.width=0.05", "neuron.per_channel=true", "trainer.epochs=4")
+    # So few steps leave the moving averages near their start, and the deep layers silent.
+    train("experiment=deployable", "model=vgg9_bntt", "neuron.per_channel=true", "trainer.calibration_batches=2")
     main(EXPORT)
     images = torch.randn(4, 1, 28, 28, generator=torch.Generator().manual_seed(0))
     steps = snn.load("run")(images, per_step=True).detach()

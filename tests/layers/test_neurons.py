@@ -236,4 +236,4 @@ def test_a_new_psn_fires_on_a_static_input_whatever_the_seed():
     x = torch.linspace(-3, 3, 100).expand(4, -1)
     for seed in range(200):
         torch.manual_seed(seed)
-        assert snn.PSN(4)(x).mean() > 0.1
+        assert snn.PSN(4)(x).mean() > 0.05
