@@ -1,0 +1,17 @@
+# @package _global_
+# experiment=fashion_mnist for more epochs. See docs/results.md.
+defaults:
+  - override /data: fashion_mnist
+  - override /optimizer: muon
+
+model:
+  width: 0.5
+data:
+  batch_size: 128
+  crop_padding: 1
+optimizer:
+  weight_decay: 0.1
+scheduler:
+  warmup: 0.05
+trainer:
+  epochs: 15
