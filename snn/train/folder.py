@@ -85,6 +85,9 @@ def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
     changes = targets or differences(saved_config(folder, saved, trust=True).values, config.values)
     if not changes:
         return True
+    # Another option brings other keys, so only its group is named.
+    groups = {key.removesuffix(".name"): change for key, change in changes.items() if key.partition(".")[2] == "name"}
+    changes = groups | {key: change for key, change in changes.items() if key.partition(".")[0] not in groups}
     listed = ", ".join(f"{key} ({old} there, {new} here)" for key, (old, new) in changes.items())
     cure = "Give the same values to continue it, or another run_dir."
     if changes.keys() == {"trainer.epochs"} and config.trainer.epochs > changes["trainer.epochs"][0]:

@@ -41,6 +41,7 @@ class Muon(torch.optim.AdamW):
         before = [] if overflow is None else [(tensor, tensor.clone()) for tensor in (parameter, average)]
         average.lerp_(grad, 1 - group["momentum"])
         update = _orthogonalize(grad.lerp(average, group["momentum"]).flatten(1), self._dtype)
+        update *= grad.any()  # With no eps, a silent layer's stale momentum would go on taking full steps.
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(update.reshape(parameter.shape), alpha=-group["lr"] * _ADAM_RMS * max(update.shape) ** 0.5)
         for tensor, old in before:

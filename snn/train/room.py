@@ -35,14 +35,16 @@ def advising(config: Config, *, training: bool = True) -> Iterator[None]:
         raise
 
 
-def check_room(model: Network, config: Config, precision: str, batch_size: int) -> None:
+def check_room(model: Network, config: Config, precision: str, samples: int, processes: int) -> None:
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
     with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval()) as readings:
         model(torch.zeros(config.timesteps, 1, *model.input_shape))
     sizes = [places for _, _, places in readings.counts] or [0]
     # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
-    values = max(2 * max(sizes[1:], default=0), 0 if config.recompute else sum(sizes[1:]))
-    need, limit = values * batch_size * (4 if precision == "fp32" else 2), _host_memory()
+    largest, size = max(sizes[1:], default=0), config.data.batch_size
+    step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
+    calibration = largest * (min(samples, size * config.trainer.calibration_batches) // processes)
+    need, limit = max(step, calibration) * (4 if precision == "fp32" else 2), _host_memory()
     if limit and need > limit:
         raise InputError(
             f"Out of memory: a step needs at least {need / 1e9:,.1f} GB, and this machine has {limit / 1e9:,.1f} GB. "
@@ -63,6 +65,8 @@ def _host_memory() -> int | None:
 def _cures(config: Config) -> str:
     size, count = config.data.batch_size, config.trainer.accumulate
     cures = [] if config.recompute else [f"recompute=true{' without compile' if config.compile else ''}"]
+    if config.trainer.calibration_batches > 1:  # They are joined into one batch.
+        cures.insert(0, "fewer trainer.calibration_batches")
     if size > 1:
         cures.append(f"a smaller batch with accumulation (data.batch_size={size // 2} trainer.accumulate={2 * count})")
     return f"Try {', '.join([*cures, 'fewer timesteps'])}, or a narrower model."

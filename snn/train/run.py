@@ -112,7 +112,7 @@ def _train(
     setup["data"] = [split.fingerprint() if split else None for split in splits]
     model.recompute = config.recompute
     if device.type == "cpu":
-        check_room(model, config, setup["precision"], min(train.samples, config.data.batch_size) // processes.count)
+        check_room(model, config, setup["precision"], train.samples, processes.count)
     progress = Progress() if saved is None else _resume(config, model, folder, saved, setup)
     stepper = Stepper(model, config, device, setup["precision"], processes)
     if saved is not None:

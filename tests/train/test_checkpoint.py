@@ -51,6 +51,12 @@ def test_a_format_1_run_opens_scores_the_same_and_goes_on(run, capsys, folder):
     assert [step for step, _ in folder(run).curves()["val/accuracy"]] == [10, 20, 30]
 
 
+def test_a_format_1_run_goes_on_from_its_own_config_whatever_the_defaults(run, folder):
+    main(["train", "--config-dir", "run", "--config-name", "config", "run_dir=run", "trainer.epochs=3", "--trust"])
+    assert folder(run).epochs()[:2] == folder(FORMAT_1).epochs()
+    assert len(folder(run).epochs()) == 3
+
+
 def test_loading_needs_neither_hydra_nor_tensorboard_and_draws_nothing():
     script = (
         "import sys, torch, snn; assert not {'numba', 'matplotlib'} & set(sys.modules); state = torch.get_rng_state();"

@@ -107,6 +107,17 @@ def test_muons_step_has_the_same_size_in_every_direction_for_any_gradient(scale)
     assert sizes == (pytest.approx([0.95] * 6, abs=0.3) if scale else [0] * 6)
 
 
+def test_muon_leaves_a_layer_alone_once_its_gradient_is_gone():
+    layer = torch.nn.Conv2d(4, 6, 3, bias=False)
+    optimizer = optimizers.muon(layer, weight_decay=0)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    optimizer.step()
+    before = layer.weight.clone()
+    layer.weight.grad.zero_()
+    optimizer.step()
+    assert torch.equal(layer.weight, before)
+
+
 def test_muon_skips_a_step_that_overflowed():
     model, scaler = small_vgg(), torch.amp.GradScaler("cpu")
     optimizer = optimizers.muon(model)

@@ -123,6 +123,7 @@ def test_a_change_is_refused_by_its_keys(train, refusal):
     assert "seed (0 there, 1 here)" in message
     assert "neuron.leak (0.95 there, 0.5 here)" in message
     assert "init_from=run" in refusal(train, "trainer.epochs=3")
+    assert "differs in optimizer (muon there, sgd here). " in refusal(train, "optimizer=sgd")
     assert "trainer.epochs (2 there, 1 here)" in refusal(train, "trainer.epochs=1")
     assert contents() == before
 

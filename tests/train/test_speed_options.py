@@ -71,6 +71,8 @@ def test_a_step_that_cannot_fit_a_container_is_refused_before_it_is_killed(train
     assert train(*VGG, "trainer.epochs=1", "recompute=true")["epochs"] == 1
     limit.write_text("3513344\n")
     assert train(*VGG, "trainer.epochs=1", run_dir="fits")["epochs"] == 1
+    # Calibration joins 3 batches, whose 6·28² inputs to layer 2 take 3,612,672 bytes.
+    assert "Try fewer trainer.calibration_batches" in refusal(train, *VGG, "trainer.calibration_batches=3", run_dir="c")
 
 
 @pytest.fixture
