@@ -8,10 +8,8 @@ model:
   width: 0.5
 data:
   batch_size: 128
-  crop_padding: 2
-optimizer:
-  weight_decay: 0.1
+  cutout: 8
 scheduler:
   warmup: 0.05
 trainer:
-  epochs: 10
+  epochs: 32
