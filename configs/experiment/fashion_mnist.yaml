@@ -14,4 +14,4 @@ optimizer:
 scheduler:
   warmup: 0.05
 trainer:
-  epochs: 15
+  epochs: 11
