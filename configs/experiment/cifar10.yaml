@@ -8,9 +8,10 @@ model:
   width: 0.5
 data:
   batch_size: 128
+  cutout: 8
 optimizer:
   weight_decay: 0.1
 scheduler:
   warmup: 0.05
 trainer:
-  epochs: 21
+  epochs: 30
