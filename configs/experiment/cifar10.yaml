@@ -14,4 +14,4 @@ optimizer:
 scheduler:
   warmup: 0.05
 trainer:
-  epochs: 30
+  epochs: 28
