@@ -1,0 +1,54 @@
+"""``checkpoints/cifar10.pt`` is what its recipe trains, and keeps giving the same answers."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import snn
+from snn.cli import main
+from snn.train.config import flatten
+
+WEIGHTS = Path(__file__).parents[1] / "checkpoints" / "cifar10.pt"
+LOGITS = [0.7902, -2.35214, -0.61929, -1.44128, -1.47456, -2.04167, -2.03307, -2.25916, -1.25825, -2.21415]
+"""Of ``pixels``, recorded when the weights were made. In float64, so that no processor's rounding flips a spike."""
+
+
+@pytest.fixture
+def pixels():
+    """A dark bar on a sky that pales downwards."""
+    image = torch.tensor([90, 140, 190]).view(3, 1, 1) + 2 * torch.arange(32).view(32, 1).expand(32, 32)
+    image[:, 14:18, 4:28] = 40
+    return image.to(torch.uint8)
+
+
+def test_the_file_is_small_and_comes_from_the_recipe(tmp_path, monkeypatch):
+    assert WEIGHTS.stat().st_size < 8e6
+    configs = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("snn.cli.job._run", lambda config, **_: configs.append(config))
+    saved = dict(flatten(torch.load(WEIGHTS, weights_only=True)["config"]))
+    main(["train", "experiment=cifar10", f"run_dir={saved['run_dir']}"])
+    recipe = dict(flatten(configs[0].values))
+    assert {key: recipe[key] for key in saved} == saved
+
+
+def test_the_logits_stay_the_same(pixels):
+    model = snn.load(WEIGHTS).double()
+    model.use_reference()
+    logits = model(model.preprocess(pixels[None]).double())
+    assert logits[0].tolist() == pytest.approx(LOGITS, abs=1e-4)
+
+
+def test_predicting_and_exporting_need_no_data_and_no_run_folder(pixels, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(pixels.permute(1, 2, 0).numpy()).save("sky.png")
+    main(["predict", str(WEIGHTS), "sky.png", "--device", "cpu", "--json", "answers.json"])
+    probabilities = json.loads(Path("answers.json").read_text())[0]["probabilities"]
+    assert max(probabilities, key=probabilities.get) == "airplane"
+
+    main(["export", str(WEIGHTS), "--format", "pt2", "--output", "model.pt2"])
+    logits = torch.export.load("model.pt2").module()(snn.load(WEIGHTS).preprocess(pixels[None]))
+    assert list(probabilities)[logits.argmax()] == "airplane"
