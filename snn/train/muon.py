@@ -44,8 +44,9 @@ class Muon(torch.optim.AdamW):
         update *= grad.any()  # With no eps, a silent layer's stale momentum would go on taking full steps.
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(update.reshape(parameter.shape), alpha=-group["lr"] * _ADAM_RMS * max(update.shape) ** 0.5)
-        for tensor, old in before:
-            tensor.copy_(old.where(overflow > 0, tensor))  # type: ignore[operator]
+        if overflow is not None:
+            for tensor, old in before:
+                tensor.copy_(old.where(overflow > 0, tensor))
 
 
 def _orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
