@@ -79,3 +79,12 @@ def before_step(monkeypatch):
         monkeypatch.setattr(Stepper, "step", step)
 
     return arrange
+
+
+@pytest.fixture
+def configs(tmp_path, monkeypatch):
+    """The configs that ``snn train`` composes, collected here in place of being trained."""
+    configs = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("snn.cli.job._run", lambda config, **_: configs.append(config))
+    return configs

@@ -80,10 +80,7 @@ def commands():
 
 
 @pytest.mark.parametrize("arguments", list(commands()))
-def test_a_training_command_passes_the_schema(arguments, tmp_path, monkeypatch):
-    configs = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snn.cli.job._run", lambda config, **_: configs.append(config))
+def test_a_training_command_passes_the_schema(arguments, configs):
     # A sweep's first values stand for all.
     main(["train", *(word if "[" in word else word.partition(",")[0] for word in arguments)])
     assert len(configs) == 1

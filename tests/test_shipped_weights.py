@@ -24,11 +24,8 @@ def pixels():
     return image.to(torch.uint8)
 
 
-def test_the_file_is_small_and_comes_from_the_recipe(tmp_path, monkeypatch):
+def test_the_file_is_small_and_comes_from_the_recipe(configs):
     assert WEIGHTS.stat().st_size < 8e6
-    configs = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snn.cli.job._run", lambda config, **_: configs.append(config))
     saved = dict(flatten(torch.load(WEIGHTS, weights_only=True)["config"]))
     main(["train", "experiment=cifar10", f"run_dir={saved['run_dir']}"])
     recipe = dict(flatten(configs[0].values))
