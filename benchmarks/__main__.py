@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import contenders, measure, tables, trainer
 from benchmarks.worker import Case
+from snn import hardware
 from snn.errors import InputError
-from snn.train import hardware
 
 CASES = {
     "train4": Case("train", 4, 64),

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import snn
 from benchmarks import contenders
-from snn.train.hardware import autocast
+from snn.hardware import autocast
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,24 @@
 from snn import activations, analysis, data, losses, models, surrogate
 from snn.analysis.backward import check_backward
 from snn.interop.bntt import from_bntt
-from snn.layers.alif import ALIF
 from snn.layers.batch_norms import TAB, TEBN, BatchNorm
-from snn.layers.cuba_lif import CubaLIF
 from snn.layers.dropout import Dropout
 from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from snn.layers.integrator import LeakyIntegrator
-from snn.layers.lif import LIF
-from snn.layers.lif_variants import IF, PLIF
-from snn.layers.neuron import Activation
 from snn.layers.norms import BNTT, Norm, TdBN
 from snn.layers.over_time import OverTime
-from snn.layers.psn import PSN
-from snn.layers.recording import record
-from snn.layers.recurrent import Recurrent
-from snn.layers.step_neuron import StepNeuron
-from snn.layers.streaming import scan
+from snn.layers.state import scan
+from snn.neurons.alif import ALIF
+from snn.neurons.base import Activation
+from snn.neurons.cuba_lif import CubaLIF
+from snn.neurons.lif import LIF
+from snn.neurons.lif_variants import IF, PLIF
+from snn.neurons.psn import PSN
+from snn.neurons.recording import record
+from snn.neurons.recurrent import Recurrent
+from snn.neurons.step import StepNeuron
+from snn.runs.checkpoint import load
 from snn.surrogate import spike
-from snn.train.checkpoint import load
 
 __version__ = "0.1.0"
 

@@ -6,6 +6,7 @@ import torch
 
 from snn.cli import main
 from snn.train.step import Stepper
+from tests.run_folder import Folder
 
 TINY = (
     "model=mlp model.width=0.05 data.train_limit=100 data.test_limit=50 data.val_fraction=0.2 data.batch_size=16 "
@@ -20,6 +21,21 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def folder():
+    return Folder
 
 
 @pytest.fixture

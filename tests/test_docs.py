@@ -13,7 +13,7 @@ import yaml
 import snn
 from snn.cli import main
 from snn.cli.overrides import CONFIGS
-from snn.train.config import flatten
+from snn.config.schema import flatten
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -9,7 +9,7 @@ import yaml
 
 import snn
 from snn.cli.overrides import CONFIGS
-from snn.train.parts import PARTS
+from snn.config.parts import PARTS
 from tests.data import test_cifar, test_events, test_fashion, test_folder, test_libraries
 from tests.data.conftest import cache, refused_hosts  # noqa: F401
 
@@ -117,7 +117,7 @@ def test_options_combine_on_sequences(train, tmp_path, overrides):
     ],
 )
 def test_what_cannot_go_together_is_refused_before_data_loads(train, refusal, monkeypatch, overrides, reason):
-    monkeypatch.setattr("snn.train.run.load_splits", lambda config: pytest.fail("data was loaded"))
+    monkeypatch.setattr("snn.train.fit.load_splits", lambda config: pytest.fail("data was loaded"))
     assert reason in refusal(train, *overrides.split(), run_dir=None)
     assert not list(Path().glob("checkpoints/*"))
 

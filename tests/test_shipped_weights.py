@@ -9,7 +9,7 @@ from PIL import Image
 
 import snn
 from snn.cli import main
-from snn.train.config import flatten
+from snn.config.schema import flatten
 
 WEIGHTS = Path(__file__).parents[1] / "checkpoints" / "cifar10.pt"
 LOGITS = [0.7902, -2.35214, -0.61929, -1.44128, -1.47456, -2.04167, -2.03307, -2.25916, -1.25825, -2.21415]

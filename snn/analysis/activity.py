@@ -14,8 +14,8 @@ from snn.analysis.running import LabelledBatches, add_by_step, evaluating, on_de
 from snn.analysis.snapshot import some_neurons, trace_samples
 from snn.analysis.spikes import sum_rows
 from snn.errors import InputError
-from snn.layers.neuron import Neuron, neurons
-from snn.layers.recording import Trace
+from snn.neurons.base import Neuron, neuron_layers
+from snn.neurons.recording import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,7 +64,7 @@ class Activity(Result):
 
 def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     """Firing rates, and silent and saturated neurons, over all samples. Rasters and membranes show the first one."""
-    layers = neurons(model)
+    layers = neuron_layers(model)
     if not layers:
         raise InputError("The model has no neuron layer, such as snn.LIF, so there is no activity to measure.")
     counts: dict[str, Tensor] = {}

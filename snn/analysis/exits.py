@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 from snn.analysis.running import evaluating, is_static
 from snn.errors import check_range
 from snn.layers.norms import BNTT
-from snn.layers.streaming import State
+from snn.layers.state import State
 from snn.models import Network
 
 

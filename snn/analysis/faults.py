@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from snn.analysis.synapses import synapses
-from snn.layers.neuron import neurons
+from snn.neurons.base import neuron_layers
 
 
 def with_dropped_spikes(model: nn.Module, inputs: Tensor, probability: float, generator: torch.Generator) -> Tensor:
@@ -18,7 +18,7 @@ def with_dropped_spikes(model: nn.Module, inputs: Tensor, probability: float, ge
         return spikes * (draws >= probability)
 
     with ExitStack() as hooks:
-        for layer in neurons(model).values():
+        for layer in neuron_layers(model).values():
             hooks.enter_context(layer.register_forward_hook(drop))
         return model(inputs)
 

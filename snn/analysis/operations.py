@@ -15,7 +15,7 @@ from snn.analysis.running import is_static
 from snn.analysis.spikes import is_spiking, sum_rows
 from snn.analysis.synapses import Synapse, fan_out, synapses
 from snn.layers.encoders import DirectEncoder
-from snn.layers.neuron import Neuron, neurons
+from snn.neurons.base import Neuron, neuron_layers
 
 
 @dataclass
@@ -148,7 +148,7 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
     with ExitStack() as hooks:
         hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would ignore the hooks.
         hooks.enter_context(model.register_forward_pre_hook(operations._start))
-        for neuron in neurons(model).values():
+        for neuron in neuron_layers(model).values():
             hooks.enter_context(neuron.register_forward_pre_hook(operations._see_neuron))
         for module in model.modules():
             if isinstance(module, nn.AvgPool2d | nn.AdaptiveAvgPool2d):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.running import evaluating, is_static, same_noise
-from snn.layers.neuron import neurons
-from snn.layers.recording import Trace, record
+from snn.neurons.base import neuron_layers
+from snn.neurons.recording import Trace, record
 
 _SAMPLES, _RASTER_NEURONS, _HISTOGRAM_VALUES, _IMAGE_WIDTH = 8, 64, 50_000, 256
 
@@ -38,7 +38,7 @@ def snapshot(model: nn.Module, inputs: Tensor) -> tuple[dict[str, Tensor], dict[
     for name, membranes in trace.membranes.items():
         count = max(1, _HISTOGRAM_VALUES // membranes.shape[:2].numel())
         histograms[f"membrane/{name}"] = some_neurons(membranes, count).flatten()
-    for name, layer in neurons(model).items():
+    for name, layer in neuron_layers(model).items():
         if (threshold := layer.effective_threshold()) is not None and threshold.numel() > 1:
             histograms[f"channel_threshold/{name}"] = threshold.detach().float().flatten().cpu()
     # TensorBoard raises on a histogram with no finite value.

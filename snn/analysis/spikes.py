@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from snn.layers.neuron import Activation, Neuron
+from snn.neurons.base import Activation, Neuron
 
 
 def sum_rows(spikes: Tensor) -> Tensor:

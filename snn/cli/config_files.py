@@ -9,7 +9,7 @@ import yaml
 
 from snn.cli.overrides import CONFIGS
 from snn.errors import InputError
-from snn.train.checkpoint import BEST, LAST
+from snn.runs.checkpoint import BEST, LAST
 
 
 def check_folder(folder: Path, *, added: bool, trust: bool) -> None:

@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from snn import hardware
 from snn.cli import kernel_checks
 from snn.data import Augment, Batches
 from snn.data.fashion import load_fashion_sample
 from snn.models import vgg9_bntt
-from snn.train import hardware
-from snn.train.optimizers import muon
+from snn.neurons.base import backend_in_use
+from snn.optim.optimizers import muon
 
 _TYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STEPS, _BATCH = 30, 32
@@ -98,6 +99,6 @@ def _train(device: torch.device) -> tuple[bool, str]:
         losses.append(loss.item())
         clock.append(time.perf_counter())
     last, speed = sum(losses[-5:]) / 5, _BATCH * (_STEPS - 2) / (clock[-1] - clock[1])
-    setup = f"VGG9 at a quarter width, {precision}, {hardware.backend_in_use(model, device)} back end"
+    setup = f"VGG9 at a quarter width, {precision}, {backend_in_use(model, device)} back end"
     learnt = last < 0.75 * losses[0]
     return learnt, f"loss {losses[0]:.2f} to {last:.2f} in {_STEPS} steps, {speed:.0f} images/s ({setup})"

@@ -7,10 +7,11 @@ from pathlib import Path
 from snn.cli.eval_analyses import add_analysis_arguments, chosen_analyses, output_folder, run_analyses
 from snn.cli.saved import add_run_arguments, open_from
 from snn.files import write_json
+from snn.hardware import algorithms
+from snn.neurons.base import backend_in_use
+from snn.train.distributed import Processes
 from snn.train.evaluation import final_scores
-from snn.train.hardware import algorithms, backend_in_use
-from snn.train.processes import Processes
-from snn.train.room import advising
+from snn.train.memory_check import explaining_out_of_memory
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
 Test accuracy {test_accuracy:.2%} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
     flags, run = open_from(parser, arguments)
     chosen, batches = chosen_analyses(flags), run.test_batches()
     folder = output_folder(flags, run) if chosen else None
-    with algorithms(run.device, run.config.deterministic), advising(run.config, training=False):
+    with algorithms(run.device, run.config.deterministic), explaining_out_of_memory(run.config, training=False):
         scores = {
             "checkpoint": str(run.path),
             "data": run.config.dataset.name,

@@ -12,10 +12,10 @@ from snn.analysis import cost, latency, robustness
 from snn.analysis.result import Result
 from snn.data import Batches
 from snn.errors import InputError
-from snn.train.checkpoint import BEST
+from snn.hardware import autocast
+from snn.runs.checkpoint import BEST
+from snn.runs.saved import SavedRun
 from snn.train.evaluation import seeded
-from snn.train.hardware import autocast
-from snn.train.saved import SavedRun
 
 
 class _Analysis(NamedTuple):

@@ -15,14 +15,14 @@ from pathlib import Path
 
 from snn import __version__
 from snn.cli.saved import add_run_arguments, open_from
+from snn.config.splits import load_splits
 from snn.data import Preprocess
 from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare
 from snn.models import Network
-from snn.train.checkpoint import BEST, LAST
-from snn.train.saved import SavedRun
-from snn.train.splits import load_splits
+from snn.runs.checkpoint import BEST, LAST
+from snn.runs.saved import SavedRun
 
 _PACKAGES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",)}
 _RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "a simulator of NIR's equations"}

@@ -19,14 +19,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from snn.cli.sweep import cell_name, free_device
+from snn.config.building import validate_config
+from snn.config.schema import Config, neutral_keys, parse_config
 from snn.errors import InputError, NotFiniteError
-from snn.train.building import rehearse
-from snn.train.config import Config, neutral_keys, parse_config
-from snn.train.folder import CONFIG, write_error
-from snn.train.hardware import choose_device
+from snn.hardware import choose_device
+from snn.runs.folder import CONFIG, write_error
+from snn.runs.transfer import given_state
+from snn.train.distributed import started_together
 from snn.train.messages import log_to_console
-from snn.train.processes import started_together
-from snn.train.transfer import given_state
 
 
 class ConfigError(InputError):
@@ -68,7 +68,7 @@ def _check(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
             skip = {*config.init_skip, *given_state(config, _given_keys(config, overrides))}
             config = parse_config(values | {"init_skip": sorted(skip)}, trust=True)
         with log_to_console(os.environ.get("RANK", "0") == "0"):
-            rehearse(config)
+            validate_config(config)
     except InputError as error:
         raise ConfigError(str(error)) from None
     return config
@@ -99,7 +99,7 @@ def _own_device(config: Config) -> Iterator[Config]:
 
 
 def _run(config: Config) -> float | None:
-    from snn.train.run import train  # TensorBoard imports TensorFlow if that is there, and a refusal should be quick.
+    from snn.train.fit import train  # TensorBoard imports TensorFlow if that is there, and a refusal should be quick.
 
     return train(config)["val_accuracy"]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.layers.convolution import ChannelsLastConv2d
-from snn.layers.lif import LIF
 from snn.layers.norms import BNTT
-from snn.layers.recording import record
 from snn.models import vgg9_bntt
+from snn.neurons.lif import LIF
+from snn.neurons.recording import record
 from snn.ops.backend import Backend
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

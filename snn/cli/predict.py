@@ -11,9 +11,9 @@ from snn.cli.saved import add_run_arguments
 from snn.data.images import read_image
 from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import write_json
+from snn.hardware import algorithms, autocast
+from snn.runs.saved import SavedRun, open_run
 from snn.train.evaluation import seed_noise
-from snn.train.hardware import algorithms, autocast
-from snn.train.saved import SavedRun, open_run
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag
 from snn.errors import InputError, check_choice, suggest
-from snn.train.saved import SavedRun, open_run
+from snn.runs.saved import SavedRun, open_run
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True) -> None:

@@ -14,9 +14,9 @@ from torch import Tensor
 from snn.errors import InputError, check_positive, check_range
 from snn.files import read_tensors
 from snn.layers.encoders import PoissonEncoder
-from snn.layers.lif import LIF
-from snn.layers.threshold import MIN_THRESHOLD
 from snn.models import Network, vgg9_bntt, vgg11_bntt
+from snn.neurons.lif import LIF
+from snn.neurons.threshold import MIN_THRESHOLD
 from snn.ops.backend import Backend
 
 

@@ -13,12 +13,12 @@ from snn.errors import InputError
 from snn.layers.convolution import ChannelsLastConv2d
 from snn.layers.dropout import Dropout
 from snn.layers.encoders import DirectEncoder
-from snn.layers.lif import LIF
-from snn.layers.lif_variants import IF, PLIF
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.layers.pooling import Halve
 from snn.models import Network
+from snn.neurons.lif import LIF
+from snn.neurons.lif_variants import IF, PLIF
 
 DT = 1e-4
 """Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 from snn.layers.encoders import PoissonEncoder
-from snn.layers.neuron import neurons
 from snn.models import Network
+from snn.neurons.base import neuron_layers
 
 ENCODER = "encoder"
 
@@ -18,7 +18,7 @@ Run = Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]
 def tapped_layers(model: Network) -> dict[str, nn.Module]:
     """A random encoder, and every neuron layer."""
     encoder = {ENCODER: model.encoder} if isinstance(model.encoder, PoissonEncoder) else {}
-    return {**encoder, **neurons(model)}
+    return {**encoder, **neuron_layers(model)}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from snn.ops.convolution import convolve, winograd_wins
+from snn.ops.winograd.convolution import convolve, winograd_wins
 
 
 class ChannelsLastConv2d(nn.Conv2d):

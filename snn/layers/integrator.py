@@ -5,7 +5,7 @@ from torch import Tensor
 
 from snn.errors import check_range
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.streaming import Carry, Stateful
+from snn.layers.state import Carry, Stateful
 from snn.surrogate import working_dtype
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.parameters import register
-from snn.layers.streaming import Carry, Stateful, first_step
+from snn.layers.state import Carry, Stateful, first_step
 from snn.ops import dispatch, reference
 from snn.surrogate import working_dtype
 

@@ -7,7 +7,7 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from snn.errors import InputError
 from snn.layers.convolution import ChannelsLastConv2d
-from snn.layers.streaming import Stateful, has_hooks
+from snn.layers.state import Stateful, has_hooks
 from snn.ops import saving
 
 

@@ -9,9 +9,9 @@ from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.convolution import ChannelsLastConv2d
 from snn.layers.dropout import Dropout, check_dropout
 from snn.layers.integrator import LeakyIntegrator
-from snn.layers.neuron import Activation, neurons
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
+from snn.neurons.base import Activation, neuron_layers
 
 NeuronFactory = Callable[..., nn.Module]
 """Called as ``neuron(norm=norm)``. ``norm.channels`` is the layer's width."""
@@ -91,7 +91,7 @@ def finished(layers: dict[str, nn.Module], init_gain: float | None, readout_leak
 @torch.no_grad()
 def _strengthen_where_no_norm_follows(layers: nn.Module) -> None:
     """At a gain of 1 the spikes die out within a few such layers, and then no gradient passes."""
-    spiking = [layer for layer in neurons(layers).values() if not isinstance(layer, Activation)]
+    spiking = [layer for layer in neuron_layers(layers).values() if not isinstance(layer, Activation)]
     before = None
     for module in layers.modules():
         if isinstance(module, OverTime) and isinstance(module[0], nn.Conv2d | nn.Linear):

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from torch import nn
 
 from snn.errors import check_count
-from snn.layers.lif import LIF
 from snn.layers.norms import BNTT
 from snn.layers.over_time import OverTime
-from snn.layers.recurrent import Recurrent
 from snn.models.blocks import (
     NeuronFactory,
     NormFactory,
@@ -21,6 +19,8 @@ from snn.models.blocks import (
     synapse,
 )
 from snn.models.network import Network
+from snn.neurons.lif import LIF
+from snn.neurons.recurrent import Recurrent
 
 
 def mlp(

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
 from snn.layers.encoders import DirectEncoder
-from snn.layers.neuron import neurons
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
-from snn.layers.streaming import State, Stateful, has_hooks, scan
+from snn.layers.state import State, Stateful, has_hooks, scan
 from snn.models.shortcuts import run_layers, same_at_every_step
+from snn.neurons.base import neuron_layers
 
 
 class Network(nn.Module):
@@ -46,7 +46,7 @@ class Network(nn.Module):
             if hasattr(self, name):
                 raise InputError(f"A layer cannot be named {name!r}: the network has an attribute of that name.")
             self.add_module(name, layer)
-        if {getattr(layer, "backend", None) for layer in neurons(self).values()} == {"reference"}:
+        if {getattr(layer, "backend", None) for layer in neuron_layers(self).values()} == {"reference"}:
             self.use_reference()
 
     def use_reference(self) -> None:

@@ -6,7 +6,6 @@ from typing import Literal, get_args
 from torch import Tensor, nn
 
 from snn.errors import check_choice, check_count
-from snn.layers.lif import LIF
 from snn.layers.norms import BNTT
 from snn.layers.over_time import OverTime
 from snn.models.blocks import (
@@ -21,6 +20,7 @@ from snn.models.blocks import (
     synapse,
 )
 from snn.models.network import Network
+from snn.neurons.lif import LIF
 
 VOTERS = 10
 """The output neurons of each class."""

@@ -8,10 +8,8 @@ from typing import Literal, get_args
 from torch import nn
 
 from snn.errors import check_choice, check_count
-from snn.layers.lif import LIF
 from snn.layers.norms import BNTT, Norm
 from snn.layers.over_time import OverTime
-from snn.layers.residual import Residual
 from snn.models.blocks import (
     NeuronFactory,
     NormFactory,
@@ -23,6 +21,8 @@ from snn.models.blocks import (
     synapse,
 )
 from snn.models.network import Network
+from snn.models.residual import Residual
+from snn.neurons.lif import LIF
 
 Stem = Literal["auto", "small", "imagenet"]
 BLOCKS = (64, 64, 128, 128, 256, 256, 512, 512)

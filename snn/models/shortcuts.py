@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.layers.convolution import ChannelsLastConv2d
-from snn.layers.lif import LIF
 from snn.layers.over_time import OverTime
 from snn.layers.pooling import Halve
-from snn.layers.streaming import Carry, has_hooks
+from snn.layers.state import Carry, has_hooks
+from snn.neurons.lif import LIF
 from snn.ops.rule import Shortcuts
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import nn
 
 from snn.errors import check_count
-from snn.layers.lif import LIF
 from snn.layers.norms import BNTT
 from snn.layers.over_time import OverTime
 from snn.layers.pooling import Halve
@@ -22,6 +21,7 @@ from snn.models.blocks import (
     synapse,
 )
 from snn.models.network import Network
+from snn.neurons.lif import LIF
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor
 
 from snn.errors import InputError, check_choice
 from snn.ops import dispatch
-from snn.ops.lowering import Derivative, lower
+from snn.ops.codegen.lowering import Derivative, lower
 from snn.ops.rule import Rule
 from snn.surrogate import Triangle
 

@@ -78,10 +78,10 @@ def _stored(x: Tensor) -> Tensor:
 def kernels(backend: str) -> ModuleType:
     """Imported on first use: Numba and Triton are slow to load, and a machine may have only one."""
     if backend == "cpu":
-        from snn.ops import cpu
+        from snn.ops.cpu import launch as cpu
 
         return cpu
-    from snn.ops import triton
+    from snn.ops.triton import launch as triton
 
     return triton
 

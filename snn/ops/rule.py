@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from snn.ops.lowering import Derivative
+from snn.ops.codegen.lowering import Derivative
 
 Reset = Literal["soft", "hard", "none"]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from snn.errors import InputError
 from snn.report.groups import Group
-from snn.train.folder import EPOCHS
+from snn.runs.folder import EPOCHS
 
 Curves = dict[str, np.ndarray]
 """Columns from epoch 1 on."""

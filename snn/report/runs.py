@@ -10,8 +10,8 @@ from typing import Any
 
 from snn.errors import InputError
 from snn.report.settings import Settings, read_settings
-from snn.train.checkpoint import LAST
-from snn.train.folder import CONFIG, ERROR, RESULTS, read_config, read_results
+from snn.runs.checkpoint import LAST
+from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_results
 
 FINISHED = "finished"
 FRACTIONS = ("test_accuracy", "val_accuracy", "firing_rate")

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from snn.config.options import TARGET
+from snn.config.parts import PARTS, SUPPLIED
+from snn.config.schema import SHARED_KEYS, Config, TrainerSettings, flatten, neutral_keys
 from snn.data import DATASETS, DataSettings
-from snn.train.config import SHARED_KEYS, Config, TrainerSettings, flatten, neutral_keys
-from snn.train.options import TARGET
-from snn.train.parts import PARTS, SUPPLIED
 
 Settings = dict[str, str]
 

@@ -1,1 +1,1 @@
-"""The training loop, its config, its checkpoints and its logs. Nothing here knows Hydra."""
+"""The training loop, with its evaluation and its logs."""

@@ -10,10 +10,10 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from snn.data import Augment, Batches
+from snn.hardware import autocast
 from snn.layers.norms import StatisticsNorm
 from snn.models import Network
 from snn.train.evaluation import seed_noise
-from snn.train.hardware import autocast
 
 
 @torch.no_grad()

@@ -13,10 +13,10 @@ from snn.analysis.cost import cost_per_sample
 from snn.analysis.operations import count_operations
 from snn.data import Batches
 from snn.errors import NotFiniteError
+from snn.hardware import autocast
 from snn.seeds import derive_seed
-from snn.train.hardware import autocast
+from snn.train.distributed import Processes
 from snn.train.monitor import first_not_finite, watch
-from snn.train.processes import Processes
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from snn.analysis.snapshot import snapshot
+from snn.config.schema import Config
 from snn.data import Batches
 from snn.errors import NotFiniteError
+from snn.runs.checkpoint import BEST, LAST, describe, write_checkpoint
+from snn.train.board import Board, write_epochs
 from snn.train.calibration import calibrate
-from snn.train.checkpoint import BEST, LAST, describe, write_checkpoint
-from snn.train.config import Config
+from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
-from snn.train.logs import Board, write_epochs
 from snn.train.monitor import Readings, first_not_finite, thresholds, watch
-from snn.train.processes import Processes
 from snn.train.sharpness import sharpen
 from snn.train.signals import Signals
 from snn.train.step import Stepper

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.spikes import count_spikes, is_spiking
-from snn.layers.neuron import Neuron, neurons
-from snn.layers.streaming import Observer
+from snn.layers.state import Observer
+from snn.neurons.base import Neuron, neuron_layers
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Readings:
 def watch(model: nn.Module) -> Iterator[Readings]:
     readings = Readings()
     with ExitStack() as hooks:
-        for name, layer in neurons(model).items():
+        for name, layer in neuron_layers(model).items():
             hooks.enter_context(layer.register_forward_hook(Observer(readings._see, name), with_kwargs=True))
         yield readings
 
@@ -67,7 +67,7 @@ def first_not_finite(values: list[tuple[str, Tensor]]) -> str | None:
 
 def thresholds(model: nn.Module) -> dict[str, Tensor]:
     """The thresholds in effect, by layer."""
-    values = {name: layer.effective_threshold() for name, layer in neurons(model).items()}
+    values = {name: layer.effective_threshold() for name, layer in neuron_layers(model).items()}
     return {name: value.detach() for name, value in values.items() if value is not None}
 
 

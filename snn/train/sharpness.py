@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from snn.layers.neuron import neurons
+from snn.neurons.base import neuron_layers
 from snn.surrogate import Surrogate
 
 
@@ -23,7 +23,7 @@ def sharpen(model: nn.Module, ends: tuple[float, float], epoch: int, epochs: int
     """Set the factor for ``epoch``, counted from 0. It moves geometrically, as in IR-Net (Qin et al., 2020)."""
     start, end = ends
     factor = start * (end / start) ** (epoch / max(1, epochs - 1))
-    for layer in neurons(model).values():
+    for layer in neuron_layers(model).values():
         if isinstance(surrogate := getattr(layer, "surrogate", None), Surrogate):
             base = surrogate.base if isinstance(surrogate, Sharpened) else surrogate
             setattr(layer, "surrogate", Sharpened(base, factor))  # noqa: B010

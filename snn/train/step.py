@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from snn.config.schema import Config
+from snn.hardware import autocast
 from snn.models import Network
-from snn.train.average import update_average
-from snn.train.config import Config
-from snn.train.hardware import autocast
+from snn.optim.average import update_average
+from snn.train.distributed import Processes
 from snn.train.monitor import Readings, first_not_finite, gradient_norms, thresholds
-from snn.train.processes import Processes
 
 
 class Stepper:

@@ -20,8 +20,8 @@ from snn.analysis.backward_pass import _without_tf32
 from snn.analysis.backward_state import loose_numbers
 from snn.analysis.backward_trace import FunctionWatcher
 from snn.errors import InputError
-from snn.layers.lif import LIF
 from snn.layers.norms import BNTT
+from snn.neurons.lif import LIF
 
 
 class Double(torch.autograd.Function):

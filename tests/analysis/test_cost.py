@@ -13,8 +13,8 @@ from snn.analysis.cost import cost_per_sample
 from snn.analysis.operations import count_operations
 from snn.analysis.spikes import count_spikes
 from snn.errors import InputError
-from snn.layers.neuron import Neuron
 from snn.models import Network
+from snn.neurons.base import Neuron
 
 LIF = partial(snn.LIF, threshold=0.5, leak=0.0, reset="hard", backend="reference")  # It passes spikes on as they are.
 

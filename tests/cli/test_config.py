@@ -8,15 +8,15 @@ import pytest
 import torch
 import yaml
 
-import snn.train.run
+import snn.train.fit
 from snn.cli import main
 from snn.cli.overrides import CONFIGS
-from snn.train.parts import PARTS
+from snn.config.parts import PARTS
 
 
 @pytest.fixture
 def no_data(monkeypatch):
-    monkeypatch.setattr(snn.train.run, "load_splits", lambda config: pytest.fail("data was loaded"))
+    monkeypatch.setattr(snn.train.fit, "load_splits", lambda config: pytest.fail("data was loaded"))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from snn.cli import doctor, main
-from snn.ops import cpu
+from snn.ops.cpu import launch as cpu
 
 
 def test_a_sound_installation_passes(capsys):

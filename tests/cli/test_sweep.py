@@ -12,7 +12,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import snn.cli.job
-import snn.train.run
+import snn.train.fit
 from snn.cli import main
 from snn.cli.sweep import cell_name, free_device
 
@@ -123,7 +123,7 @@ def test_running_cells_hold_a_device_each(tmp_path):
 def test_a_cell_trains_on_the_device_that_it_holds(train, monkeypatch):
     seen = []
     monkeypatch.setattr(snn.cli.job, "choose_device", lambda name: None)
-    monkeypatch.setattr(snn.train.run, "train", lambda config: seen.append(config.device) or {"val_accuracy": 0})
+    monkeypatch.setattr(snn.train.fit, "train", lambda config: seen.append(config.device) or {"val_accuracy": 0})
     with free_device(Path("sweep"), [2, 7]):
         sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
     assert seen == ["cuda:7", "cuda:7"]
@@ -131,9 +131,9 @@ def test_a_cell_trains_on_the_device_that_it_holds(train, monkeypatch):
 
 def test_a_cell_touches_no_gpu_before_it_holds_one(train, monkeypatch):
     monkeypatch.setattr(snn.cli.job, "choose_device", lambda name: None)
-    monkeypatch.setattr("snn.train.building.choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr("snn.train.building.backend_in_use", lambda model, device: pytest.fail(f"{device} was used"))
-    monkeypatch.setattr(snn.train.run, "train", lambda config: {"val_accuracy": 0})
+    monkeypatch.setattr("snn.config.building.choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("snn.config.building.backend_in_use", lambda model, device: pytest.fail(f"{device} was used"))
+    monkeypatch.setattr(snn.train.fit, "train", lambda config: {"val_accuracy": 0})
     sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
 
 

@@ -81,8 +81,3 @@ def undecided():
     backend._decide_once.cache_clear()
     yield
     backend._decide_once.cache_clear()
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)

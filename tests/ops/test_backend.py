@@ -7,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.errors import InputError
-from snn.ops import backend, cpu, fused
+from snn.ops import backend, fused
+from snn.ops.cpu import launch as cpu
 
 pytestmark = pytest.mark.usefixtures("undecided")
 X = torch.linspace(0, 2, 24).view(2, 4, 3)

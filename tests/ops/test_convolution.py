@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from snn.layers.convolution import ChannelsLastConv2d
-from snn.ops import convolution
+from snn.ops.winograd import convolution
 
 
 def results(convolve, x, weight, upstream):

@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader
 
 import snn
 from snn.cli import kernel_checks
-from snn.ops import cpu, specialize
+from snn.ops.codegen import specialize
+from snn.ops.cpu import launch as cpu
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from torch.nn import functional
 import snn
 from snn import surrogate
 from snn.errors import InputError
-from snn.ops import lowering
-from snn.ops.specialize import specialize
+from snn.ops.codegen import lowering
+from snn.ops.codegen.specialize import specialize
 from snn.surrogate import Surrogate
 
 X = torch.arange(-40, 41) / 16

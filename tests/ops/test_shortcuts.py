@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.layers.pooling import Halve
-from snn.layers.streaming import Carry
+from snn.layers.state import Carry
 from snn.ops import fused, saving
 from snn.ops.rule import Shortcuts
 

@@ -15,7 +15,7 @@ from torch.torch_version import TorchVersion
 
 import snn
 from snn.ops import dispatch, fused
-from snn.ops.lowering import lower
+from snn.ops.codegen.lowering import lower
 from snn.ops.rule import Rule, Shortcuts
 
 triton = pytest.importorskip("triton")

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from snn.cli import main
-from snn.train.folder import HEADER
+from snn.runs.folder import HEADER
 
 EPOCHS = """epoch,train_loss,train_accuracy,val_accuracy,threshold/neuron1,threshold/neuron2
 1,1.5,0.5,0.25,1.0,1.25

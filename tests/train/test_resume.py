@@ -9,7 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-import snn.train.hardware
+import snn.hardware
 import snn.train.loop
 
 NOISY = ("encoder=poisson", "data.crop_padding=2", "data.flip=true", "trainer.epochs=3", "trainer.log_every=2")
@@ -160,7 +160,7 @@ def test_other_hardware_goes_on_with_what_auto_chose_and_a_warning(train, before
     with pytest.raises(Killed):
         train("precision=auto")
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    monkeypatch.setattr(snn.train.hardware, "_processor", lambda: "a newer one")
+    monkeypatch.setattr(snn.hardware, "_processor", lambda: "a newer one")
     results = train("precision=auto")
     assert results["precision"] == "fp32"
     (warning,) = results["warnings"]

@@ -90,7 +90,7 @@ def test_without_validation_the_last_epoch_is_scored_and_odd_sizes_lose_no_test_
 
 
 def test_two_runs_in_one_second_get_two_folders(train, monkeypatch):
-    monkeypatch.setattr("snn.train.folder.time.strftime", lambda *_: "now")
+    monkeypatch.setattr("snn.runs.folder.time.strftime", lambda *_: "now")
     for _ in range(2):
         train("trainer.epochs=1", run_dir=None)
     assert len(list(Path("checkpoints").glob("now-*/results.json"))) == 2

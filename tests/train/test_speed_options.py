@@ -9,8 +9,9 @@ import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from snn.cli import main
-from snn.train import optimizers, room
-from snn.train.parts import PARTS
+from snn.config.parts import PARTS
+from snn.optim import optimizers
+from snn.train import memory_check
 from snn.train.step import Stepper
 
 VGG = ("model=vgg9_bntt", "model.width=0.1")
@@ -65,7 +66,7 @@ def test_eval_has_advice_of_its_own(train, refusal, monkeypatch):
 
 def test_a_step_that_cannot_fit_a_container_is_refused_before_it_is_killed(train, refusal, tmp_path, monkeypatch):
     # Layers 2 to 8 have 6·28² + 2·13·14² + 3·26·7² + 102 = 13,724 neurons: 3,513,344 bytes at T=4 and batch 16.
-    monkeypatch.setattr(room, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
+    monkeypatch.setattr(memory_check, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
     limit.write_text("3513343\n")
     assert "a step needs at least" in refusal(train, *VGG)
     assert train(*VGG, "trainer.epochs=1", "recompute=true")["epochs"] == 1

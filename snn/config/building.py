@@ -1,0 +1,91 @@
+"""A model from a config."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from snn.config.options import TARGET, Part
+from snn.config.schema import Config
+from snn.config.selection import select, train_only
+from snn.errors import InputError
+from snn.hardware import choose_device
+from snn.layers.state import Stateful
+from snn.models import Network
+from snn.neurons.base import Activation, backend_in_use, neuron_layers
+from snn.neurons.step import UnfusedNeuron
+
+
+def build_model(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
+    """The network that ``config`` describes, on the CPU, with weights from PyTorch's generator."""
+    thresholds = config.neuron.shared.get("threshold")
+    if thresholds is None:
+        return _build(config, input_shape, num_classes, partial(_neuron, config, config.neuron))
+    with torch.device("meta"):
+        layers = len(neuron_layers(_build(config, input_shape, num_classes, _at_threshold(config, 1.0))))
+    if len(thresholds) != layers:
+        raise InputError(
+            f"neuron.threshold has {len(thresholds)} values, but model={config.model.name} has {layers} neuron "
+            f"layers: give one number, or a list of {layers}."
+        )
+    factories = iter([_at_threshold(config, threshold) for threshold in thresholds])
+    return _build(config, input_shape, num_classes, lambda norm: next(factories)(norm=norm))
+
+
+def validate_config(config: Config) -> None:
+    """Build every part once, with no memory behind it, so that a bad value is refused before any data loads."""
+    config.loss.build()
+    config.scheduler.build()
+    config.optimizer.build(model=nn.Linear(1, 1))
+    if TARGET not in config.values["model"]:  # A user's model need not take the shape that is made up here.
+        with torch.device("meta"):
+            model = build_model(config, (3, 32, 32), 10)
+        train_only(model, config.trainer.train_only)
+        select("init_skip", config.init_skip, model.state_dict())
+        device = choose_device(config.device)
+        if not config.devices:  # Such a cell holds no GPU yet, and the default one may be somebody else's.
+            backend_in_use(model, device)
+
+
+def _build(config: Config, input_shape: Sequence[int], num_classes: int, neuron: Any) -> Network:
+    encoder = config.encoder.build()
+    model = config.model.build(
+        input_shape=tuple(input_shape),
+        in_channels=input_shape[0],
+        image_size=tuple(input_shape[1:]),
+        num_classes=num_classes,
+        timesteps=config.timesteps,
+        neuron=neuron,
+        norm=lambda channels, timesteps: config.norm.build(channels=channels, timesteps=timesteps),
+        encoder=encoder,
+    )
+    if not isinstance(model, Network):
+        model = Network({"body": model}, input_shape, config.timesteps, encoder)
+    if config.backend == "reference":
+        model.use_reference()
+    return model
+
+
+def _at_threshold(config: Config, threshold: float) -> Any:
+    options = config.neuron.options | {"threshold": threshold}
+    return partial(_neuron, config, dataclasses.replace(config.neuron, options=options))
+
+
+def _neuron(config: Config, part: Part, norm: Any) -> nn.Module:
+    neuron = part.build(
+        norm=norm,
+        channels=norm.channels if part.shared["per_channel"] else None,
+        timesteps=config.timesteps,
+        surrogate=config.surrogate.build(),
+        backend=config.backend,
+    )
+    if isinstance(neuron, UnfusedNeuron) and config.backend not in ("auto", "reference"):
+        raise InputError(f"backend={config.backend} has no kernel for neuron={part.name}: give backend=auto.")
+    if part.takes("norm"):
+        return neuron
+    if isinstance(neuron, Stateful):  # It would pass for an elementwise function.
+        raise InputError(f"neuron={part.name} takes no norm: give its __init__ **options, and pass them to its parent.")
+    return Activation(neuron, norm)

@@ -1,0 +1,175 @@
+"""The typed config: what the keys are, their ranges, and which of them decide a run's result."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from snn.config.options import TARGET, Part, as_node, check_options, convert, read_part
+from snn.config.parts import PARTS, SUPPLIED
+from snn.data import DATASETS, FOUND_BY_PATH, DataSettings
+from snn.errors import InputError, check_count, check_positive, check_range
+from snn.ops.backend import Backend
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+_NEUTRAL_KEYS = {
+    *("run_dir", "sweep_dir", "device", "devices", "recompute"),
+    *("trainer.log_every", "trainer.checkpoint_minutes"),
+}
+SHARED_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
+    "neuron": {"per_channel": (bool, False)},
+    "surrogate": {"sharpness": (tuple[float, float] | None, None)},
+    "loss": {"rate_penalty": (float, 0.0)},
+}
+"""Keys that go with every option of a group, with their types and defaults."""
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    epochs: int
+    accumulate: int = 1
+    clip_grad_norm: float | None = None
+    ema_decay: float | None = None
+    calibration_batches: int = 0
+    train_only: tuple[str, ...] = ()
+    sync_norm: bool = False
+    log_every: int = 20
+    checkpoint_minutes: float = 5.0
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "accumulate", "log_every"):
+            check_count(name, getattr(self, name))
+        for name in ("calibration_batches", "checkpoint_minutes"):
+            check_range(name, getattr(self, name), 0)
+        if self.clip_grad_norm is not None:
+            check_positive("clip_grad_norm", self.clip_grad_norm)
+        if self.ema_decay is not None:
+            check_range("ema_decay", self.ema_decay, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A checked config. ``values`` is the same as plain data: what ``config.yaml`` and checkpoints hold."""
+
+    values: dict[str, Any]
+    model: Part
+    neuron: Part
+    surrogate: Part
+    norm: Part
+    encoder: Part
+    loss: Part
+    optimizer: Part
+    scheduler: Part
+    dataset: Part
+    data: DataSettings
+    trainer: TrainerSettings
+    timesteps: int
+    seed: int = 0
+    device: str = "auto"
+    devices: tuple[int, ...] = ()
+    precision: Precision = "auto"
+    backend: Backend = "auto"
+    recompute: bool = False
+    compile: bool = False
+    cuda_graphs: bool = False
+    deterministic: bool = False
+    run_dir: str | None = None
+    sweep_dir: str | None = None
+    init_from: str | None = None
+    init_skip: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_count("timesteps", self.timesteps)
+        check_range("loss.rate_penalty", self.loss.shared["rate_penalty"], 0)
+        for factor in self.surrogate.shared["sharpness"] or ():
+            check_positive("surrogate.sharpness", factor)
+        needs = {
+            "neuron.per_channel": (self.neuron.shared["per_channel"], "channels"),
+            "neuron.threshold": (self.neuron.shared.get("threshold") is not None, "threshold"),
+            "surrogate.sharpness": (self.surrogate.shared["sharpness"], "surrogate"),
+            "loss.rate_penalty": (self.loss.shared["rate_penalty"], "surrogate"),
+        }
+        for key, (given, argument) in needs.items():
+            if given and not self.neuron.takes(argument):
+                raise InputError(f"{key} does not go with neuron={self.neuron.name}, which takes no {argument}.")
+        if self.cuda_graphs and not self.compile:
+            raise InputError("cuda_graphs=true needs compile=true, which captures them.")
+        if self.compile and self.recompute:
+            raise InputError("compile=true does not go with recompute=true: the compiler plans memory. Choose one.")
+        if self.compile and self.surrogate.shared["sharpness"]:
+            raise InputError("compile=true does not go with surrogate.sharpness: each epoch would compile anew.")
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether more epochs leave the earlier ones as they were, so that a run can be extended."""
+        return getattr(self.scheduler.build(), "open_ended", False) and not self.surrogate.shared["sharpness"]
+
+
+def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
+    """Check every key and type. Only with ``trust`` may the config import code through ``_target_``."""
+    groups = [*PARTS, "data", "trainer"]
+    top = {key: value for key, value in values.items() if key not in groups}
+    top = check_options("", Config, top, supplied=["dataset", "values"], siblings=groups)
+    nodes = {group: dict(as_node(group, values.get(group))) for group in groups}
+
+    parts: dict[str, Any] = {group: _read(group, nodes[group], trust) for group in PARTS}
+    # The keys under data that all datasets share are the trainer's; any others go to the dataset's reader.
+    shared = {field.name for field in dataclasses.fields(DataSettings)}
+    own = {key: value for key, value in nodes["data"].items() if key not in shared}
+    dataset = read_part("data", own, DATASETS, trust=trust, supplied=["root", "timesteps"], siblings=shared)
+    data = _settings("data", DataSettings, {key: value for key, value in nodes["data"].items() if key in shared})
+    trainer = _settings("trainer", TrainerSettings, nodes["trainer"])
+
+    for group, part in [*parts.items(), ("data", dataset)]:
+        nodes[group] |= part.options | part.shared
+    nodes["data"] |= dataclasses.asdict(data)
+    nodes["trainer"] = dataclasses.asdict(trainer)
+    defaults = {f.name: f.default for f in dataclasses.fields(Config) if f.default is not dataclasses.MISSING}
+    top = defaults | top
+    return Config(values=_plain(top | nodes), **parts, dataset=dataset, data=data, trainer=trainer, **top)
+
+
+def _read(group: str, node: dict[str, Any], trust: bool) -> Part:
+    keys = SHARED_KEYS.get(group, {})
+    if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
+        keys = keys | {"threshold": (list[float], None)}
+    shared = {key: convert(f"{group}.{key}", node.get(key, default), kind) for key, (kind, default) in keys.items()}
+    rest = {key: value for key, value in node.items() if key not in shared}
+    part = read_part(group, rest, PARTS[group], trust=trust, supplied=SUPPLIED.get(group, ()), siblings=shared)
+    return dataclasses.replace(part, shared=shared)
+
+
+def _settings(group: str, schema: type, node: Mapping[str, Any]) -> Any:
+    return Part(group, group, schema, check_options(group, schema, node)).build()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf of a config with its dotted key."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def neutral_keys(values: Mapping[str, Any]) -> set[str]:
+    """The keys that say where and how a run is kept, and not what it computes."""
+    data = values.get("data")
+    named = isinstance(data, Mapping) and TARGET not in data and data.get("name") not in FOUND_BY_PATH
+    return _NEUTRAL_KEYS | ({"data.root"} if named else set())
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys that affect the result and differ, with both values."""
+    before, after, neutral = dict(flatten(old)), dict(flatten(new)), neutral_keys(new)
+    changed = {key: (before.get(key), after.get(key)) for key in before | after if key not in neutral}
+    return {key: pair for key, pair in changed.items() if repr(pair[0]) != repr(pair[1])}

@@ -1,0 +1,116 @@
+"""Choosing the device and the precision, and recording what a run ran on."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snn.errors import InputError
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    """``auto`` is CUDA where there is one. A device that was named and is missing is refused."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError:
+        raise InputError(f"device={name} is not a device: give auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise InputError(
+            f"device={name} would put all of torchrun's processes on one device. Give device={device.type}, "
+            "and choose the cards with CUDA_VISIBLE_DEVICES."
+        )
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module is not None and module.is_available() else 0
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= count:
+        raise InputError(
+            f"device={name} needs {device.type}:{index}, but PyTorch {torch.__version__} finds {count} "
+            f"{device.type.upper()} devices here. Check the driver and the PyTorch build, or give device=cpu."
+        )
+    return torch.device(device.type, index)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """``auto`` is bf16 only where the hardware has instructions for it: emulated, it is slower than fp32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
+    fast = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if fast else "fp32"
+
+
+def precision_again(setup: Mapping[str, Any], name: str, device: torch.device) -> str:
+    """The precision in a checkpoint's ``setup``, unless the device is of another kind, or a GPU too old for it."""
+    fresh = choose_precision(name, device)
+    same = setup.get("device") == device.type and (device.type == "cpu" or fresh == "bf16")
+    return setup["precision"] if same else fresh
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
+
+
+@contextmanager
+def algorithms(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """Let cuDNN search for its fastest algorithms, or hold PyTorch to reproducible ones."""
+    before = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, at its first use.
+        torch.set_deterministic_debug_mode("error")
+    torch.backends.cudnn.benchmark = not deterministic
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
+def environment(device: torch.device, processes: int) -> dict[str, Any]:
+    """All that must stay the same for a run to repeat bit for bit."""
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("snn", "numba", "triton"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    hardware = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "cpu": _processor(),
+        "threads": torch.get_num_threads(),
+        "processes": processes,
+    }
+    return {"versions": versions, "hardware": hardware, "git_commit": _commit()}
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _commit() -> str | None:
+    """The commit of snn's own code: a clone's, marked when it has changes, or the one that pip installed."""
+    root = Path(__file__).parents[1]
+    try:
+        if (root / ".git").exists():
+            command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        origin = importlib.metadata.distribution("snn").read_text("direct_url.json")
+    except (OSError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
+        return None
+    return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")

@@ -1,0 +1,1 @@
+"""Layers of neurons: the base classes, then one family a file."""

@@ -1,0 +1,33 @@
+"""The neuron with an adaptive threshold."""
+
+from typing import Any
+
+from torch import Tensor
+
+from snn.errors import check_range
+from snn.neurons.step import StepNeuron, Variables
+
+
+class ALIF(StepNeuron):
+    """LIF neurons whose threshold rises by ``adaptation`` with each spike (Bellec et al., 2020).
+
+    Each step keeps the share ``adaptation_leak`` of the rise. As in the paper, the reset and the relative surrogate
+    use the threshold without it. The other arguments are those of ``StepNeuron``.
+    """
+
+    variables = 2
+    __constants__ = ("adaptation_leak",)
+
+    def __init__(
+        self, threshold: float = 1.0, *, adaptation: float = 0.2, adaptation_leak: float = 0.9, **options: Any
+    ) -> None:
+        super().__init__(threshold, **options)
+        check_range("adaptation", adaptation, 0)
+        check_range("adaptation_leak", adaptation_leak, 0, 1)
+        self.adaptation, self.adaptation_leak = adaptation, adaptation_leak
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        membrane, trace = state
+        charge = leak * membrane + x
+        spikes = self.fire(charge - self.adaptation * trace, threshold)
+        return spikes, charge, (self.discharge(charge, spikes, threshold), self.adaptation_leak * trace + spikes)

@@ -1,0 +1,83 @@
+"""What all of a network's nonlinear layers share, and the one that does not spike."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snn.errors import InputError
+from snn.layers.state import Carry, Stateful, scan
+
+
+class Neuron(Stateful):
+    """A layer of neurons with the norm before it. ``snn.record`` and the trainer's logs follow these."""
+
+    norm: nn.Module | None
+    streams = True
+    """Whether each step's output depends only on the steps so far."""
+
+    def __init_subclass__(cls, without: Collection[str] = (), **keywords: Any) -> None:
+        """Spell out an ``__init__``'s ``**options`` as its parent's arguments: a signature gives the config's keys."""
+        super().__init_subclass__(**keywords)
+        if (init := vars(cls).get("__init__")) is None:
+            return
+        *own, last = inspect.signature(init).parameters.values()
+        if last.kind is last.VAR_KEYWORD:
+            taken = {*without, *(parameter.name for parameter in own)}
+            _, *parents = inspect.signature(cls.__mro__[1].__init__).parameters.values()  # type: ignore[misc]
+            inherited = [p.replace(kind=p.KEYWORD_ONLY) for p in parents if p.name not in taken]
+            init.__signature__ = inspect.Signature([*own, *inherited])
+
+    def __init__(self, norm: nn.Module | None) -> None:
+        super().__init__()
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.GroupNorm):
+            name = type(norm).__name__
+            raise InputError(f"{name} would take the batch axis for the channels: give snn.OverTime({name}(...)).")
+        self.register_module("norm", norm)
+
+    def effective_threshold(self) -> Tensor | None:
+        """The threshold that the forward pass uses, or ``None`` for a layer that has none."""
+        return None
+
+    def _apply_norm(self, x: Tensor, carry: Carry | None) -> Tensor:
+        """Call the norm as a module of its own. ``carry`` holds its state alone."""
+        if self.norm is None:
+            return x
+        if carry is None or not carry.streaming:
+            return self.norm(x)
+        x, carry.state = scan(self.norm, x, carry.state)
+        return x
+
+
+class Activation(Neuron):
+    """An elementwise ``function`` such as ``nn.ReLU()`` in a neuron's place, for a baseline without spikes."""
+
+    def __init__(self, function: nn.Module, norm: nn.Module | None = None) -> None:
+        super().__init__(norm)
+        self.function = function
+
+    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        if carry is not None and carry.streaming and self.norm is None:
+            carry.state = ()
+        return self.function(self._apply_norm(x, carry))
+
+
+def neuron_layers(model: nn.Module) -> dict[str, Neuron]:
+    """The neuron layers of ``model`` by name, in the order in which they were registered.
+
+    A neuron inside another, as in ``Recurrent``, is a part of that layer.
+    """
+    found: dict[str, Neuron] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Neuron) and not any(not outer or name.startswith(f"{outer}.") for outer in found):
+            found[name] = module
+    return found
+
+
+def backend_in_use(model: nn.Module, device: torch.device) -> str:
+    """The back end that the neurons run on ``device``. Layers with no kernel count as ``reference``."""
+    sample = torch.zeros(1, 1, 1, device=device)
+    used = {getattr(layer, "backend_for", lambda _: "reference")(sample) for layer in neuron_layers(model).values()}
+    return min(used - {"reference"}, default="reference")

@@ -1,0 +1,56 @@
+"""The parallel spiking neuron."""
+
+import torch
+from torch import Tensor, nn
+
+from snn.errors import InputError, check_count
+from snn.layers.checks import check_sequence
+from snn.layers.state import Carry
+from snn.neurons.step import UnfusedNeuron
+from snn.neurons.threshold import MIN_THRESHOLD
+from snn.surrogate import Surrogate, Triangle
+
+
+class PSN(UnfusedNeuron):
+    """Parallel spiking neurons (Fang et al., 2023): ``h = weight @ x`` over the steps, and no reset.
+
+    Each step has a threshold of its own. The other arguments are as for ``LIF``.
+    """
+
+    streams = False
+
+    def __init__(
+        self,
+        timesteps: int,
+        threshold: float = 1.0,
+        *,
+        learn_threshold: bool = True,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        min_threshold: float = MIN_THRESHOLD,
+        relative: bool = True,
+    ) -> None:
+        check_count("timesteps", timesteps)
+        super().__init__(threshold, timesteps, learn_threshold, norm, surrogate, min_threshold, relative)
+        bound = timesteps**-0.5
+        # The paper starts from the noise alone. A static input then meets its rows' sums, which may all be near 0.
+        self.weight = nn.Parameter(torch.eye(timesteps) + torch.empty(timesteps, timesteps).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        if carry is not None and carry.streaming:
+            raise InputError("neuron=psn cannot stream, since each step sees the later ones: give whole sequences.")
+        check_sequence(self, x)
+        if len(x) != len(self.weight):
+            raise InputError(f"timesteps={len(x)}, but this PSN has weights for exactly {len(self.weight)} steps.")
+        x, dtype = self._currents(x, None)
+        weight, threshold = self.weight.to(x.dtype), self.effective_threshold().to(x.dtype)
+        # A NaN in one step's parameters must show at the last step too, which is where the trainer looks.
+        threshold = threshold + 0 * (weight.sum() + threshold.sum()).detach()
+        with torch.autocast(x.device.type, enabled=False):
+            charge = torch.tensordot(weight, x, dims=1)
+        if carry is not None and carry.wants_membranes:
+            carry.membranes = charge
+        return self.fire(charge, threshold.view(-1, *(1,) * (x.dim() - 1))).to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"timesteps={len(self.weight)}, surrogate={self.surrogate}"

@@ -1,0 +1,55 @@
+"""Watching the neurons of a model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snn.layers.state import Carry
+from snn.neurons.base import neuron_layers
+
+
+@dataclass
+class Trace:
+    """Each neuron layer's latest call, by the layer's name. The tensors are ``[T, B, C, ...]`` and differentiable."""
+
+    spikes: dict[str, Tensor] = field(default_factory=dict)
+    membranes: dict[str, Tensor] = field(default_factory=dict)
+    """The charge that is compared with the threshold, before the reset."""
+
+    def firing_rates(self) -> dict[str, Tensor]:
+        """Spikes over neurons, steps and samples."""
+        return {
+            name: spikes.mean(dtype=torch.promote_types(spikes.dtype, torch.float32))
+            for name, spikes in self.spikes.items()
+        }
+
+
+@contextmanager
+def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
+    """Record the spikes of every neuron layer in ``model``, and on request the membranes, inside a ``with`` block."""
+    trace = Trace()
+
+    def ask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        carry = kwargs.get("carry") or Carry()
+        carry.wants_membranes = True
+        return args, {**kwargs, "carry": carry}
+
+    def keep(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any], spikes: Tensor) -> None:
+        trace.spikes[name] = spikes
+        if membrane and kwargs["carry"].membranes is not None:
+            trace.membranes[name] = kwargs["carry"].membranes
+
+    with ExitStack() as hooks:
+        if not torch.compiler.is_compiling():  # Code that is already compiled would ignore the hooks.
+            with suppress(RuntimeError):  # Raised after a graph break, where the compiler does see them.
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        for name, layer in neuron_layers(model).items():
+            if membrane:
+                hooks.enter_context(layer.register_forward_pre_hook(ask, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(partial(keep, name), with_kwargs=True))
+        yield trace

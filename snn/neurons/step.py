@@ -1,0 +1,107 @@
+"""Neurons in plain PyTorch, each written as one step."""
+
+from abc import ABC, abstractmethod
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+
+from snn.errors import InputError, check_choice, check_range
+from snn.layers.checks import check_sequence, check_state
+from snn.layers.norms import Norm
+from snn.layers.parameters import bounded, register
+from snn.layers.state import Carry
+from snn.neurons.threshold import MIN_THRESHOLD, ThresholdNeuron
+from snn.ops import reference
+from snn.ops.rule import Reset
+from snn.surrogate import Surrogate, Triangle, working_dtype
+
+Variables = tuple[Tensor, ...]
+
+
+class UnfusedNeuron(ThresholdNeuron):
+    """The base of the neurons that have no kernel."""
+
+    def fire(self, charge: Tensor, threshold: Tensor) -> Tensor:
+        """1 where ``charge`` exceeds ``threshold``, with this layer's surrogate as its derivative."""
+        return reference.fire(charge, threshold, self.surrogate, self.relative)
+
+    def _currents(self, x: Tensor, norm_carry: Carry | None) -> tuple[Tensor, torch.dtype]:
+        """The normalised input in float32 at least, and the type that the spikes are to have."""
+        dtype = x.dtype if x.is_floating_point() else self.threshold.dtype
+        x = x.to(dtype)
+        working = working_dtype(x)
+        return self._apply_norm(x.to(working) if isinstance(self.norm, Norm) else x, norm_carry).to(working), dtype
+
+
+class StepNeuron(UnfusedNeuron, ABC):
+    """Subclass this and write ``step``: the time loop, streaming and recording follow.
+
+    The arguments are those of ``snn.LIF``, without ``backend``.
+    """
+
+    variables = 1
+    """The number of tensors in the state. Each has the shape of one step, and starts at 0."""
+    leak: Tensor
+
+    def __init__(
+        self,
+        threshold: float = 1.0,
+        leak: float = 0.95,
+        reset: Reset = "soft",
+        *,
+        learn_threshold: bool = True,
+        learn_leak: bool = False,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        relative: bool = True,
+    ) -> None:
+        super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
+        check_range("leak", leak, 0, 1)
+        check_choice("reset", reset, get_args(Reset))
+        register(self, "leak", torch.tensor(float(leak)), learn_leak)
+        self.reset, self.detach_reset = reset, detach_reset
+
+    @abstractmethod
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        """From one step's normalised input and the state, to the spikes, the charge that fired, and the next state."""
+
+    def discharge(self, charge: Tensor, spikes: Tensor, threshold: Tensor) -> Tensor:
+        """The membrane that this layer's reset leaves."""
+        return reference.discharge(charge, spikes, threshold, self.reset, self.detach_reset)
+
+    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)
+        carry = carry or Carry()
+        state, norm_state = (None, None) if carry.state is None else carry.state
+        norm_carry = Carry(streaming=carry.streaming, state=norm_state)
+        x, dtype = self._currents(x, norm_carry)
+        threshold, leak = self.effective_threshold().to(x.dtype), bounded(self.leak.to(x.dtype), 0.0, 1.0)
+        if threshold.dim():
+            threshold = threshold.view(-1, *(1,) * (x.dim() - 3))
+        if state is None:
+            state = tuple(torch.zeros_like(x[0]) for _ in range(self.variables))
+        check_state(state[0], x)
+
+        spikes, charges = [], []
+        for current in x.unbind():
+            fired, charge, state = self.step(current, state, threshold, leak)
+            if not isinstance(state, tuple) or len(state) != self.variables:
+                raise InputError(
+                    f"variables={self.variables}, so {type(self).__name__}.step must return its state as a tuple of "
+                    f"{self.variables}. For another number, set the class attribute."
+                )
+            spikes.append(fired.to(dtype))
+            if carry.wants_membranes:
+                charges.append(charge)
+        if carry.streaming:
+            carry.state = (state, () if norm_carry.state is None else norm_carry.state)
+        if carry.wants_membranes:
+            carry.membranes = torch.stack(charges)
+        return torch.stack(spikes)
+
+    def extra_repr(self) -> str:
+        return f"reset={self.reset}, surrogate={self.surrogate}"

@@ -1,0 +1,47 @@
+"""What all neurons with a threshold share."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from snn.errors import check_count, check_positive, check_range
+from snn.layers.norms import Norm
+from snn.layers.parameters import bounded, register
+from snn.neurons.base import Neuron
+from snn.surrogate import Surrogate, check_surrogate, working_dtype
+
+MIN_THRESHOLD = 0.01
+
+
+class ThresholdNeuron(Neuron):
+    """A threshold with its floor, and a surrogate. ``channels`` is the number of thresholds, or ``None`` for one."""
+
+    threshold: Tensor
+
+    def __init__(
+        self,
+        threshold: float,
+        channels: int | None,
+        learn_threshold: bool,
+        norm: nn.Module | None,
+        surrogate: Surrogate,
+        min_threshold: float,
+        relative: bool,
+    ) -> None:
+        super().__init__(norm)
+        check_positive("min_threshold", min_threshold)
+        check_range("threshold", threshold, min_threshold)
+        check_surrogate(surrogate)
+        if channels is not None:
+            check_count("channels", channels)
+        register(self, "threshold", torch.full((channels,) if channels else (), float(threshold)), learn_threshold)
+        self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
+        if isinstance(norm, Norm):
+            norm.adopt_threshold(threshold)
+
+    def effective_threshold(self) -> Tensor:
+        return self._threshold(working_dtype(self.threshold))
+
+    def _threshold(self, dtype: torch.dtype) -> Tensor:
+        return bounded(self.threshold.to(dtype), self.min_threshold, math.inf)

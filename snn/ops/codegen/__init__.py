@@ -1,0 +1,1 @@
+"""From a user's formula to the source of a kernel."""

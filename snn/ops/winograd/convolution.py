@@ -1,0 +1,106 @@
+"""A 3 x 3 convolution with padding 1 on the CPU, by Winograd's method, and the rule for when it is the faster."""
+
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from snn.ops.backend import needs_plain_operations
+
+# The least channels, tiles, and tiles times channels in and out, from which the method saves more than its transforms
+# and calls cost. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
+_LEAST = {torch.float32: (32, 192, 1 << 19), torch.bfloat16: (64, 512, 1 << 24)}
+_LEAST_FILL = 0.7  # the share of the 4 x 4 tiles that the image covers
+
+
+def winograd_wins(x: Tensor, weight: Tensor) -> bool:
+    """It goes by shapes, types and the instruction set alone, never by a timing, so that a seed still fixes a run."""
+    if x.dim() != 4 or not (x.is_cpu and weight.is_cpu) or needs_plain_operations(x):
+        return False
+    (images, channels, height, width), outputs = x.shape, len(weight)
+    rows, columns = (height + 3) // 4, (width + 3) // 4
+    if not (x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")) or not _suits_processor(_computed_in(x)):
+        return False
+    least_channels, least_tiles, least_work = _LEAST[_computed_in(x)]
+    return (
+        channels == weight.shape[1]
+        and channels % 32 == 0
+        and outputs % 32 == 0
+        and min(channels, outputs) >= least_channels
+        and images * height * width >= 16 * least_tiles
+        and images * rows * columns * channels * outputs >= least_work
+        and height * width >= _LEAST_FILL * 16 * rows * columns
+    )
+
+
+def convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """``conv2d(x, weight, padding=1)``, channels-last, where ``winograd_wins``. Sums are in float32."""
+    dtype = _computed_in(x)
+    with torch.autocast("cpu", enabled=False):
+        return _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype)).movedim(-1, 1)
+
+
+def _computed_in(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") and x.dtype != torch.float64 else x.dtype
+
+
+@torch.compiler.assume_constant_result
+def _suits_processor(dtype: torch.dtype) -> bool:
+    """It is tuned for x86 vectors. In bfloat16, matrix units (AMX) are faster than any of them."""
+    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    types = (torch.float32,) if torch.cpu._is_amx_tile_supported() else (torch.float32, torch.bfloat16)
+    return vectors and dtype in types and importlib.util.find_spec("numba") is not None
+
+
+@custom_op("snn::convolve", mutates_args=())
+def _convolve(x: Tensor, weight: Tensor) -> Tensor:
+    from snn.ops.winograd import launch
+
+    with torch.autocast("cpu", enabled=False):
+        return launch.convolve(x.contiguous(), weight)
+
+
+@_convolve.register_fake
+def _(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:3], len(weight))
+
+
+@custom_op("snn::convolve_weight_gradient", mutates_args=())
+def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
+    from snn.ops.winograd import launch
+
+    with torch.autocast("cpu", enabled=False):
+        return launch.weight_gradient(x.contiguous(), grad.contiguous())
+
+
+@_weight_gradient.register_fake
+def _(x: Tensor, grad: Tensor) -> Tensor:
+    return x.new_empty(grad.shape[3], x.shape[3], 3, 3)
+
+
+def _reversed(weight: Tensor) -> Tensor:
+    """The weights with which a convolution carries a gradient back."""
+    return weight.flip(2, 3).transpose(0, 1)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    x, weight = ctx.saved_tensors
+    grad = grad.contiguous()
+    grad_weight = _weight_gradient(x, grad) if ctx.needs_input_grad[1] else None
+    del x  # If it was unpacked for this, it is gone before its gradient takes as much again.
+    return _convolve(grad, _reversed(weight)) if ctx.needs_input_grad[0] else None, grad_weight
+
+
+def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    x, grad = ctx.saved_tensors
+    return _convolve(grad, _reversed(upstream)), _convolve(x, upstream)
+
+
+_convolve.register_autograd(_convolve_backward, setup_context=_save)
+_weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save)

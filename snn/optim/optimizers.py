@@ -1,0 +1,94 @@
+"""The optimisers, and which parameters train at which rate and decay."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from snn.errors import check_positive, check_range
+from snn.layers.norms import Norm
+from snn.optim.muon import Muon
+
+
+def adamw(
+    model: nn.Module,
+    lr: float = 2e-3,
+    threshold_lr: float | None = None,
+    weight_decay: float = 0.05,
+    decay_norm_scales: bool = False,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+) -> torch.optim.Optimizer:
+    _check_adam(betas, eps)
+    groups = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales)
+    return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
+
+
+def muon(
+    model: nn.Module,
+    lr: float = 2e-3,
+    threshold_lr: float | None = None,
+    weight_decay: float = 0.05,
+    decay_norm_scales: bool = False,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    conv_lr_factor: float = 5.0,
+    precision: str = "fp32",
+) -> torch.optim.Optimizer:
+    """Muon for the convolutions, at ``conv_lr_factor`` times the rate, and AdamW for all else."""
+    _check_adam(betas, eps)
+    check_positive("conv_lr_factor", conv_lr_factor)
+    convolutions = nn.ModuleList(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    filters = [p for p in convolutions.parameters() if p.dim() > 1 and p.requires_grad]
+    groups, taken = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales), set(filters)
+    for group in groups:
+        group["params"] = [p for p in group["params"] if p not in taken]
+    groups.append({"params": filters, "lr": lr * conv_lr_factor, "weight_decay": weight_decay, "momentum": betas[0]})
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    return Muon([group for group in groups if group["params"]], dtype, betas=betas, eps=eps, fused=True)
+
+
+def sgd(
+    model: nn.Module,
+    lr: float = 0.1,
+    threshold_lr: float | None = None,
+    weight_decay: float = 1e-4,
+    decay_norm_scales: bool = False,
+    momentum: float = 0.9,
+    nesterov: bool = False,
+) -> torch.optim.Optimizer:
+    check_range("momentum", momentum, 0, 1, exclude_low=nesterov)
+    groups = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales)
+    optimizer = torch.optim.SGD(groups, momentum=momentum, nesterov=nesterov, fused=True)
+    for group in groups if momentum else ():  # The fused form leaves these unset if fp16's scaler skips its first step.
+        for parameter in group["params"]:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _check_adam(betas: tuple[float, float], eps: float) -> None:
+    check_positive("eps", eps)
+    for beta in betas:
+        check_range("betas", beta, 0, 0.999999)
+
+
+def _groups(
+    model: nn.Module, lr: float, threshold_lr: float | None, weight_decay: float, decay_norm_scales: bool
+) -> list[dict[str, Any]]:
+    """Matrices and filters decay. Thresholds, leaks, slopes and shifts never do, and norm scales only on request."""
+    check_range("lr", lr, 0)
+    check_range("weight_decay", weight_decay, 0)
+    threshold_lr = lr if threshold_lr is None else threshold_lr
+    check_range("threshold_lr", threshold_lr, 0)
+    decayed: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": weight_decay}
+    spared: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": 0.0}
+    thresholds: dict[str, Any] = {"params": [], "lr": threshold_lr, "weight_decay": 0.0}
+    for key, parameter in model.named_parameters():
+        owner, _, name = key.rpartition(".")
+        if isinstance(model.get_submodule(owner), Norm):  # BNTT's scales are matrices too.
+            decays = decay_norm_scales and name == "weight"
+        else:
+            decays = parameter.dim() > 1
+        if parameter.requires_grad:
+            (thresholds if name.endswith("threshold") else decayed if decays else spared)["params"].append(parameter)
+    return [group for group in (decayed, spared, thresholds) if group["params"]]

@@ -1,0 +1,133 @@
+"""The run folder: claiming it, and finding out whether it holds this very run."""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from snn.config.options import TARGET
+from snn.config.schema import Config, differences
+from snn.errors import InputError, NotFiniteError
+from snn.files import remove_partials, write_text
+from snn.runs.checkpoint import BEST, LAST, read_checkpoint, saved_config
+
+CONFIG, EPOCHS, RESULTS, ERROR = "config.yaml", "metrics.csv", "results.json", "error.txt"
+HEADER = "# The config of this snn run.\n"
+
+
+def choose_folder(config: Config) -> Path:
+    """``run_dir``, or else a new folder under ``checkpoints``, which a torchrun restart finds again."""
+    if config.run_dir is not None:
+        return Path(config.run_dir).expanduser()
+    # That file is <the agent's folder>/attempt_N/<rank>/error.json.
+    attempt = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    note = Path(attempt).parents[2] / "snn_run_dir" if attempt and len(Path(attempt).parents) > 3 else None
+    if note and note.exists():
+        return Path(note.read_text(encoding="utf-8"))
+    stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{config.model.name}-{config.dataset.name}"
+    for copy in itertools.count(1):
+        folder = Path("checkpoints", stem if copy == 1 else f"{stem}-{copy}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    if note:
+        write_text(note, str(folder))
+    return folder
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Hold the folder against other runs. The system lets go of it however the process ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"run_dir={folder} is in use by another run. Wait for it, or give another.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to run_dir={folder}: {error.strerror}. Give another folder.") from None
+    with lock:
+        remove_partials(folder)
+        yield
+
+
+def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The results if this run is finished, or else the checkpoint to go on from, if any. Another run is refused."""
+    finished = (folder / RESULTS).exists()
+    checkpoint = read_checkpoint(folder / LAST) if (folder / LAST).exists() else None
+    if checkpoint is None and not finished and not (folder / BEST).exists():
+        if (folder / CONFIG).exists():
+            read_config(folder)  # It may be replaced only if it is a run's.
+        return None, None
+    saved = checkpoint["config"] if checkpoint else read_config(folder)
+    if _check_same(folder, saved, config) and finished:
+        return read_results(folder), None
+    if checkpoint is None or "training" not in checkpoint:
+        raise InputError(
+            f"run_dir={folder} cannot go on without the {LAST} that it wrote. Give another run_dir, "
+            f"with init_from={folder} to keep the weights."
+        )
+    return None, checkpoint
+
+
+def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
+    """Whether the configs agree. False means that the run is extended; any other difference raises."""
+    # Parsing fills in keys that are newer than the run. It imports no code but what the user's own config names.
+    targets = {key: change for key, change in differences(saved, config.values).items() if key.endswith(TARGET)}
+    changes = targets or differences(saved_config(folder, saved, trust=True).values, config.values)
+    if not changes:
+        return True
+    # Another option brings other keys, so only its group is named.
+    groups = {key.removesuffix(".name"): change for key, change in changes.items() if key.partition(".")[2] == "name"}
+    changes = groups | {key: change for key, change in changes.items() if key.partition(".")[0] not in groups}
+    listed = ", ".join(f"{key} ({old} there, {new} here)" for key, (old, new) in changes.items())
+    cure = "Give the same values to continue it, or another run_dir."
+    if changes.keys() == {"trainer.epochs"} and config.trainer.epochs > changes["trainer.epochs"][0]:
+        if config.open_ended:
+            return False
+        cure = (
+            f"Its schedule depends on the number of epochs, so it cannot be extended. "
+            f"To train its weights further, give another run_dir and init_from={folder}."
+        )
+    raise InputError(f"run_dir={folder} holds a run that differs in {listed}. {cure}")
+
+
+def write_config(folder: Path, values: Mapping[str, Any]) -> None:
+    write_text(folder / CONFIG, HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+
+def write_error(folder: Path, error: Exception) -> None:
+    kind = "" if isinstance(error, InputError | NotFiniteError) else f"{type(error).__name__}: "
+    write_text(folder / ERROR, f"{kind}{error}\n")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The run's config as plain data: nothing in it is resolved or imported."""
+    path = folder / CONFIG
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        values = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if HEADER in text else None
+    except (OSError, ValueError, yaml.YAMLError):
+        values = None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is missing, damaged, or no run's config. Give another folder.")
+    return values
+
+
+def read_results(folder: Path) -> dict[str, Any]:
+    path = folder / RESULTS
+    try:
+        results = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError):
+        results = None
+    if not isinstance(results, dict) or not {"test_accuracy", "test_samples", "val_accuracy"} <= results.keys():
+        raise InputError(f"{path} is damaged. Delete it, and the same command scores the run again.")
+    return results

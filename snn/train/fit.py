@@ -1,0 +1,209 @@
+"""One run, from a config to its results: start it, continue it, or find it finished."""
+
+import logging
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snn import hardware
+from snn.config.building import build_model
+from snn.config.schema import Config, differences
+from snn.config.selection import train_only
+from snn.config.splits import load_splits
+from snn.data import Batches
+from snn.errors import InputError
+from snn.files import write_json
+from snn.models import Network
+from snn.neurons.base import backend_in_use, neuron_layers
+from snn.runs import folder as folders
+from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.transfer import transfer
+from snn.seeds import derive_seed
+from snn.train.board import Board
+from snn.train.distributed import Processes, join
+from snn.train.evaluation import final_scores
+from snn.train.loop import Loop, Progress
+from snn.train.memory_check import check_memory, explaining_out_of_memory
+from snn.train.messages import log_to_console, log_to_file
+from snn.train.monitor import thresholds
+from snn.train.step import Stepper
+
+_log = logging.getLogger(__name__)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train to the end, score the best epoch on the test set, and return what ``results.json`` holds."""
+    device = hardware.choose_device(config.device)
+    if config.cuda_graphs and device.type != "cuda":
+        raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
+    with ExitStack() as stack:
+        stack.enter_context(hardware.algorithms(device, config.deterministic))
+        processes = stack.enter_context(join(device))
+        stack.enter_context(log_to_console(processes.leads))
+
+        def open_folder() -> tuple[Path, dict[str, Any] | None, dict[str, Any] | None]:
+            folder = folders.choose_folder(config)
+            stack.enter_context(folders.claim(folder))
+            return folder, *folders.inspect(folder, config)
+
+        folder, results, saved = processes.ask_leader(open_folder)
+        if results is not None:
+            _log.info("This run is already finished, so there is nothing to do.")
+        else:
+            if processes.leads:
+                stack.enter_context(_recording(folder, config))
+            with explaining_out_of_memory(config):
+                results = _train(config, device, processes, folder, saved)
+        _conclude(config, folder, results)
+        return results
+
+
+@contextmanager
+def _recording(folder: Path, config: Config) -> Iterator[None]:
+    """Keep the run's config and log in its folder, and the reason if it fails."""
+    (folder / folders.ERROR).unlink(missing_ok=True)
+    try:
+        with log_to_file(folder):
+            if not (folder / LAST).exists():
+                folders.write_config(folder, config.values)
+            yield
+    except Exception as error:
+        with suppress(OSError):  # The disk may be full, and the first error is the one to show.
+            if config.run_dir is None and not (folder / LAST).exists():
+                shutil.rmtree(folder)  # It was made for this run, which never began.
+            else:
+                folders.write_error(folder, error)
+        raise
+
+
+def _train(
+    config: Config, device: torch.device, processes: Processes, folder: Path, saved: dict[str, Any] | None
+) -> dict[str, Any]:
+    source = None
+    if config.init_from is not None and saved is None:
+        source = processes.ask_leader(lambda: (path := find_checkpoint(str(config.init_from)), read_checkpoint(path)))
+    dataset, *splits = load_splits(config)
+    config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
+    if dataset.note:
+        _log.info(dataset.note)
+    batched = partial(Batches, batch_size=config.data.batch_size, rank=processes.rank, world_size=processes.count)
+    train, val, test = (
+        None if split is None else batched(split, dataset.preprocess, device=device) for split in splits
+    )
+    assert train is not None
+    assert test is not None
+
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    model = build_model(config, dataset.input_shape, len(dataset.classes))
+    model.classes, model.preprocess = dataset.classes, dataset.preprocess
+    if source is not None:
+        transfer(model, config, source[1], source[0], config.init_skip)
+        _log.info("The weights come from %s%s.", source[0], "".join(f", not its {key}" for key in config.init_skip))
+    train_only(model.to(device), config.trainer.train_only)
+
+    setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
+    setup["data"] = [split.fingerprint() if split else None for split in splits]
+    model.recompute = config.recompute
+    if device.type == "cpu":
+        check_memory(model, config, setup["precision"], train.samples, processes.count)
+    progress = Progress() if saved is None else _resume(config, model, folder, saved, setup)
+    stepper = Stepper(model, config, device, setup["precision"], processes)
+    if saved is not None:
+        stepper.load_state_dict(saved["training"])
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    _log.info(
+        f"{config.model.name} ({parameters:,} parameters) on {config.dataset.name} ({train.samples:,} to train on): "
+        f"T={config.timesteps}, {device}, {setup['precision']}, {setup['backend']} back end. Run folder: {folder}"
+    )
+
+    with ExitStack() as stack:
+        board = None
+        if processes.leads:
+            (folder / folders.RESULTS).unlink(missing_ok=True)  # An extended run is no longer finished.
+            folders.write_config(folder, config.values)
+            events = saved["training"]["events"] if saved else {}
+            board = stack.enter_context(closing(Board(folder, events, progress.step)))
+        Loop(config, stepper, train, val, processes, folder, board, setup, progress).fit()
+
+        load_weights(model, processes.ask_leader(lambda: read_checkpoint(folder / BEST)["state_dict"]), folder / BEST)
+        results = _results(model, test, setup, progress, processes) | {"parameters": parameters}
+        if board is not None:
+            scores = {
+                f"final/{key}": results[key] for key in ("test_accuracy", "val_accuracy", "firing_rate", "energy_pj")
+            }
+            board.conclude(config.values, {tag: v for tag, v in scores.items() if v is not None}, progress.step)
+    if processes.leads:  # Last of all, since this file says that the run is finished.
+        write_json(folder / folders.RESULTS, results)
+    return results
+
+
+def _choose(config: Config, model: Network, device: torch.device, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The precision and the back end. What ``auto`` chose at a run's start holds while the device can do it."""
+    before = saved["setup"] if saved else {}
+    precision = hardware.precision_again(before, config.precision, device)
+    if before.get("device") == device.type and before["backend"] == "reference":
+        for layer in neuron_layers(model).values():  # The convolutions choose for themselves, as they did at the start.
+            if hasattr(layer, "backend"):
+                layer.backend = "reference"  # type: ignore[assignment]
+    return {"device": device.type, "precision": precision, "backend": backend_in_use(model, device)}
+
+
+def _resume(config: Config, model: Network, folder: Path, saved: Mapping[str, Any], setup: dict[str, Any]) -> Progress:
+    if saved["setup"]["data"] != setup["data"]:
+        raise InputError(
+            f"The data under data.root={config.data.root} is not the data that run_dir={folder} began with. "
+            f"Give the same data, or another run_dir and init_from={folder}."
+        )
+    load_weights(model, saved["state_dict"], folder / LAST)
+    progress = Progress(**saved["training"]["progress"])
+    _log.info("Resuming %s at step %d, in epoch %d.", folder, progress.step, len(progress.epochs) + 1)
+    if changes := differences(saved["setup"], setup):
+        listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in changes.items())
+        progress.warnings.append(f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
+        _log.warning(progress.warnings[-1])
+    return progress
+
+
+def _results(
+    model: Network, test: Batches, setup: Mapping[str, Any], progress: Progress, processes: Processes
+) -> dict[str, Any]:
+    return {
+        **final_scores(model, test, setup["precision"], processes),
+        "val_accuracy": progress.epochs[progress.best_epoch - 1].get("val_accuracy"),
+        "best_epoch": progress.best_epoch,
+        "epochs": len(progress.epochs),
+        "train_seconds": sum(row["seconds"] for row in progress.epochs),
+        "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
+        **{key: value for key, value in setup.items() if key != "data"},
+        "warnings": progress.warnings,
+    }
+
+
+def _conclude(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
+    chosen = "the last" if results["val_accuracy"] is None else f"validation accuracy {results['val_accuracy']:.2%}"
+    _log.info(
+        f"Test accuracy {results['test_accuracy']:.2%} on {results['test_samples']:,} samples "
+        f"(epoch {results['best_epoch']}, {chosen})."
+    )
+    _log.info("Run folder:  %s", folder)
+    if config.sweep_dir is not None:
+        _log.info("Report:      %s report %s\n", _command("snn"), shlex.quote(config.sweep_dir))
+        return
+    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shlex.quote(str(folder)))
+    if config.dataset.name == "fashion_sample":
+        _log.info("This was a sample. For the full dataset: %s train data=fashion_mnist", _command("snn"))
+
+
+def _command(name: str) -> str:
+    """How to call one of this environment's programs, also when the environment is not activated."""
+    own, found = Path(sys.executable).with_name(name), shutil.which(name)
+    if not own.exists() or (found and own.samefile(found)):
+        return name
+    return shlex.quote(str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own))
