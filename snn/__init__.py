@@ -9,7 +9,8 @@ from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, Poi
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.norms import BNTT, Norm, TdBN
 from snn.layers.over_time import OverTime
-from snn.layers.state import scan
+from snn.layers.state import Stateful, scan
+from snn.models.container import Sequential
 from snn.neurons.alif import ALIF
 from snn.neurons.base import Activation
 from snn.neurons.cuba_lif import CubaLIF
@@ -45,6 +46,8 @@ __all__ = [
     "OverTime",
     "PoissonEncoder",
     "Recurrent",
+    "Sequential",
+    "Stateful",
     "StepNeuron",
     "TdBN",
     "activations",

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
+from snn.registry import register
 
 __all__ = ["LeakyReLU", "QuantizedReLU", "Step", "TopKTanh"]
 
+register("neuron", "relu")(nn.ReLU)
 
+
+@register("neuron", "leaky_relu")
 class LeakyReLU(nn.Module):
     """``x`` where it is positive, else ``slope * x``. ``slope`` is a parameter, or a buffer when it is fixed."""
 
@@ -46,6 +50,7 @@ class _LeakyReLU(torch.autograd.Function):
         return torch.where(positive, grad, (wide * slope).to(grad.dtype)), grad_slope
 
 
+@register("neuron", "step")
 class Step(nn.Module):
     """1 where ``x > threshold``, else 0.
 
@@ -76,6 +81,7 @@ class _Step(torch.autograd.Function):
         return torch.where(positive, grad, 0), None
 
 
+@register("neuron", "quantized_relu")
 class QuantizedReLU(nn.Module):
     """Rounds ``x`` to the nearest of ``2**bits`` evenly spaced levels from 0 to ``clip``.
 
@@ -121,6 +127,7 @@ class _QuantizedReLU(torch.autograd.Function):
         return torch.where(between, grad, 0), None, None, None
 
 
+@register("neuron", "topk_tanh")
 class TopKTanh(nn.Module):
     """``tanh``, whose backward keeps the fraction ``keep`` of the input's gradients, the largest by magnitude.
 

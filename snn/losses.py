@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snn.errors import check_range
+from snn.registry import register
 
 __all__ = ["TET", "CrossEntropy", "MaxCrossEntropy", "RateMSE"]
 
@@ -21,6 +22,7 @@ class _Smoothed:
         return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing)
 
 
+@register("loss", "cross_entropy")
 class CrossEntropy(_Smoothed):
     """Cross-entropy on the mean of the steps."""
 
@@ -28,6 +30,7 @@ class CrossEntropy(_Smoothed):
         return self._cross_entropy(steps.mean(0), labels)
 
 
+@register("loss", "max_cross_entropy")
 class MaxCrossEntropy(_Smoothed):
     """Cross-entropy on each class's largest score over the steps (Cramer et al., 2022)."""
 
@@ -35,6 +38,7 @@ class MaxCrossEntropy(_Smoothed):
         return self._cross_entropy(steps.amax(0), labels)
 
 
+@register("loss", "tet")
 @dataclass(frozen=True)
 class TET(_Smoothed):
     """Temporal efficient training (Deng et al., 2022): cross-entropy at every step.
@@ -55,6 +59,7 @@ class TET(_Smoothed):
         return (1 - self.mse_weight) * each + self.mse_weight * (steps - self.target).square().mean()
 
 
+@register("loss", "mse")
 class RateMSE(_Smoothed):
     """Mean squared error between the output's mean over the steps and the one-hot label (Wu et al., 2018)."""
 

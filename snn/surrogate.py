@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import InputError, check_positive
+from snn.registry import register
 
 __all__ = [
     "ArcTan",
@@ -40,6 +41,7 @@ class _PositiveFields(Surrogate):
             check_positive(field.name, getattr(self, field.name))
 
 
+@register("surrogate", "triangle")
 @dataclass(frozen=True)
 class Triangle(_PositiveFields):
     """``scale * max(0, 1 - |x| / width)``, as in Bellec et al. (2018)."""
@@ -51,6 +53,7 @@ class Triangle(_PositiveFields):
         return self.scale * (1 - x.abs() / self.width).clamp_min(0)
 
 
+@register("surrogate", "arctan")
 @dataclass(frozen=True)
 class ArcTan(_PositiveFields):
     """The derivative of ``arctan(pi * alpha * x / 2) / pi``, as in Fang et al. (2021)."""
@@ -61,6 +64,7 @@ class ArcTan(_PositiveFields):
         return self.alpha / 2 / (1 + (math.pi / 2 * self.alpha * x).square())
 
 
+@register("surrogate", "sigmoid")
 @dataclass(frozen=True)
 class Sigmoid(_PositiveFields):
     """The derivative of ``sigmoid(alpha * x)``."""
@@ -73,6 +77,7 @@ class Sigmoid(_PositiveFields):
         return self.alpha * tail * (1 - tail)
 
 
+@register("surrogate", "fast_sigmoid")
 @dataclass(frozen=True)
 class FastSigmoid(_PositiveFields):
     """``1 / (1 + slope * |x|)^2``, the derivative of ``x / (1 + slope * |x|)``."""
@@ -83,6 +88,7 @@ class FastSigmoid(_PositiveFields):
         return 1 / (1 + self.slope * x.abs()).square()
 
 
+@register("surrogate", "rectangle")
 @dataclass(frozen=True)
 class Rectangle(_PositiveFields):
     """``1 / width`` where ``|x| < width / 2``, as in Wu et al. (2018)."""
@@ -93,6 +99,7 @@ class Rectangle(_PositiveFields):
         return (x.abs() < self.width / 2).to(x.dtype) / self.width
 
 
+@register("surrogate", "gaussian")
 @dataclass(frozen=True)
 class Gaussian(_PositiveFields):
     """The normal density with deviation ``sigma``."""
@@ -103,6 +110,7 @@ class Gaussian(_PositiveFields):
         return _normal(x, self.sigma)
 
 
+@register("surrogate", "multi_gaussian")
 @dataclass(frozen=True)
 class MultiGaussian(_PositiveFields):
     """A normal density less two wide ones at ``±sigma``, so that its tails are negative (Yin et al., 2021)."""
@@ -121,6 +129,7 @@ def _normal(x: Tensor, sigma: float) -> Tensor:
     return torch.exp(-0.5 * (x / sigma).square()) / (sigma * math.sqrt(2 * math.pi))
 
 
+@register("surrogate", "superspike")
 @dataclass(frozen=True)
 class SuperSpike(_PositiveFields):
     """``1 / (1 + beta * |x|)^2`` (Zenke and Ganguli, 2018): ``FastSigmoid`` under its paper's names."""
@@ -131,6 +140,7 @@ class SuperSpike(_PositiveFields):
         return 1 / (1 + self.beta * x.abs()).square()
 
 
+@register("surrogate", "piecewise_exp")
 @dataclass(frozen=True)
 class PiecewiseExp(_PositiveFields):
     """``alpha / 2 * exp(-alpha * |x|)``, the shape in SLAYER (Shrestha and Orchard, 2018)."""
@@ -141,6 +151,7 @@ class PiecewiseExp(_PositiveFields):
         return self.alpha / 2 * torch.exp(-self.alpha * x.abs())
 
 
+@register("surrogate", "straight_through")
 @dataclass(frozen=True)
 class StraightThrough(Surrogate):
     """1 everywhere: the gradient passes the spike unchanged."""

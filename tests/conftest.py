@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from snn.cli import main
-from snn.train.step import Stepper
+from snn.train.step import TrainingStep
 from tests.run_folder import Folder
 
 TINY = (
@@ -81,10 +81,10 @@ def refusal(capsys):
 
 @pytest.fixture
 def before_step(monkeypatch):
-    """Have ``action(stepper)`` happen once, before this process's update number ``number`` from now on."""
+    """Have ``action(step)`` happen once, before this process's update number ``number`` from now on."""
 
     def arrange(number, action):
-        original, calls = Stepper.step, []
+        original, calls = TrainingStep.run, []
 
         def step(self, *args):
             calls.append(None)
@@ -92,7 +92,7 @@ def before_step(monkeypatch):
                 action(self)
             return original(self, *args)
 
-        monkeypatch.setattr(Stepper, "step", step)
+        monkeypatch.setattr(TrainingStep, "run", step)
 
     return arrange
 

@@ -1,8 +1,7 @@
 # @package _global_
+defaults: [/registered_data_nmnist]
 data:
   name: nmnist
-  bin_by: time # or count
-  downsample: 1
   batch_size: 32
   crop_padding: 2
 trainer:

@@ -1,9 +1,8 @@
 # @package _global_
+defaults: [/registered_data_tonic]
 data:
   name: tonic
   dataset: SHD
-  bin_by: time # or count
-  downsample: 1
   batch_size: 64
 trainer:
   epochs: 50

@@ -1,2 +1,2 @@
+defaults: [/registered_encoder_delta]
 name: delta
-threshold: 0.5

@@ -1,2 +1,2 @@
+defaults: [/registered_encoder_latency]
 name: latency
-rescale: 2.0

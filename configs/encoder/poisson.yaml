@@ -1,2 +1,2 @@
+defaults: [/registered_encoder_poisson]
 name: poisson
-rescale: 2.0

@@ -1,2 +1,2 @@
+defaults: [/registered_loss_mse]
 name: mse
-label_smoothing: 0.0

@@ -1,7 +1,2 @@
-defaults:
-  - lif
-  - _self_
-
+defaults: [/registered_neuron_alif]
 name: alif
-adaptation: 0.2 # what a spike adds to the threshold
-adaptation_leak: 0.9

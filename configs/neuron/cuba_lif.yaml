@@ -1,6 +1,2 @@
-defaults:
-  - lif
-  - _self_
-
+defaults: [/registered_neuron_cuba_lif]
 name: cuba_lif
-synaptic_leak: 0.5

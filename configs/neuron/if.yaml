@@ -1,8 +1,2 @@
+defaults: [/registered_neuron_if]
 name: if
-threshold: 1.0 # or a list with one for each layer
-learn_threshold: true
-per_channel: false
-min_threshold: 0.01
-reset: soft # hard, none
-detach_reset: true
-relative: true # the surrogate sees h / threshold - 1, or else h - threshold

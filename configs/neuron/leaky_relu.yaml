@@ -1,6 +1,5 @@
 # @package _global_
+defaults: [/registered_neuron_leaky_relu]
 timesteps: 1
 neuron:
   name: leaky_relu
-  slope: 0.01
-  learn_slope: true

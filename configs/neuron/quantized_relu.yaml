@@ -1,7 +1,5 @@
 # @package _global_
+defaults: [/registered_neuron_quantized_relu]
 timesteps: 1
 neuron:
   name: quantized_relu
-  clip: 6.0
-  bits: 8
-  inplace: false

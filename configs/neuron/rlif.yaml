@@ -1,5 +1,2 @@
-defaults:
-  - lif
-  - _self_
-
+defaults: [/registered_neuron_rlif]
 name: rlif

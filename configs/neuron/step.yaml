@@ -1,5 +1,5 @@
 # @package _global_
+defaults: [/registered_neuron_step]
 timesteps: 1
 neuron:
   name: step
-  threshold: 0.5

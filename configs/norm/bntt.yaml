@@ -1,4 +1,2 @@
+defaults: [/registered_norm_bntt]
 name: bntt
-learn_scale: true
-eps: 1.0e-4
-momentum: 0.1

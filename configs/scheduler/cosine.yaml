@@ -1,2 +1,2 @@
+defaults: [/registered_scheduler_cosine]
 name: cosine
-warmup: 0.0 # share of the run

@@ -1,2 +1,2 @@
+defaults: [/registered_scheduler_onecycle]
 name: onecycle
-warmup: 0.1 # share of the run

@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_arctan]
 name: arctan
-alpha: 2.0

@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_fast_sigmoid]
 name: fast_sigmoid
-slope: 5.0

@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_gaussian]
 name: gaussian
-sigma: 0.5

@@ -1,4 +1,2 @@
+defaults: [/registered_surrogate_multi_gaussian]
 name: multi_gaussian
-sigma: 0.5
-height: 0.15
-spread: 6.0

@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_piecewise_exp]
 name: piecewise_exp
-alpha: 2.0

@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_rectangle]
 name: rectangle
-width: 1.0

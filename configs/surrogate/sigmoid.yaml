@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_sigmoid]
 name: sigmoid
-alpha: 4.0

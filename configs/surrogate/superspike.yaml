@@ -1,2 +1,2 @@
+defaults: [/registered_surrogate_superspike]
 name: superspike
-beta: 10.0

@@ -1,3 +1,2 @@
+defaults: [/registered_surrogate_triangle]
 name: triangle
-scale: 0.3
-width: 1.0

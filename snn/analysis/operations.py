@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from snn.analysis.running import is_static
 from snn.analysis.spikes import is_spiking, sum_rows
 from snn.analysis.synapses import Synapse, fan_out, synapses
 from snn.layers.encoders import DirectEncoder
+from snn.layers.hooks import Observer
 from snn.neurons.base import Neuron, neuron_layers
 
 
@@ -154,6 +154,6 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
             if isinstance(module, nn.AvgPool2d | nn.AdaptiveAvgPool2d):
                 hooks.enter_context(module.register_forward_hook(operations._see_pool))
         for name, layer in layers.items():
-            hook = partial(operations._see_synapse, operations._tallies[name])
+            hook = Observer(operations._see_synapse, operations._tallies[name])
             hooks.enter_context(layer.register_forward_hook(hook))
         yield operations

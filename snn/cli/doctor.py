@@ -21,7 +21,8 @@ from snn.optim.optimizers import muon
 _TYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STEPS, _BATCH = 30, 32
 
-Check = Callable[[], tuple[bool, str]]
+Check = Callable[[], tuple[bool | None, str]]
+"""Whether it passed, or ``None`` where there is nothing to check, and what to say."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -71,14 +72,17 @@ def _report(title: str, check: Check) -> bool:
         passed, text = check()
     except Exception as error:  # Whatever broke, the other checks still tell something.
         passed, text = False, f"{type(error).__name__}: {error}"
-    print(f"  {'ok' if passed else 'FAILED':7}{title:22}{text}", flush=True)
-    return passed
+    verdict = {True: "ok", False: "FAILED", None: "unused"}[passed]
+    print(f"  {verdict:7}{title:22}{text}", flush=True)
+    return passed is not False
 
 
 def _compare(
     measure: Callable[..., dict[str, float]], backend: str, device: torch.device, dtype: torch.dtype
-) -> tuple[bool, str]:
+) -> tuple[bool | None, str]:
     errors, tolerance = measure(backend, device, dtype), kernel_checks.TOLERANCES[dtype]
+    if not errors:
+        return None, "PyTorch's own runs on this processor, so there is nothing to compare"
     if wrong := [f"{name} by {error:.0e}" for name, error in errors.items() if not error <= tolerance]:
         return False, f"differs from the reference in {', '.join(wrong)} ({tolerance:.0e} allowed)"
     return True, f"outputs and gradients within {max(errors.values()):.0e} ({tolerance:.0e} allowed)"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import inspect
 import os
 import sys
 import traceback
@@ -19,8 +18,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from snn.cli.sweep import cell_name, free_device
-from snn.config.building import validate_config
+from snn.config.building import build_task, validate_config
 from snn.config.schema import Config, neutral_keys, parse_config
+from snn.config.signatures import parameters
 from snn.errors import InputError, NotFiniteError
 from snn.hardware import choose_device
 from snn.runs.folder import CONFIG, write_error
@@ -38,7 +38,7 @@ class Failure(BaseException):
 
 
 def run_job(node: DictConfig) -> float | None:
-    """Train, and return the validation accuracy for a sweeper to maximise."""
+    """Train, and return the task's first metric on the validation split, for a sweeper."""
     job = HydraConfig.get()
     overrides = OverridesParser.create().parse_overrides(list(job.overrides.task))
     values = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
@@ -79,8 +79,8 @@ def _given_keys(config: Config, overrides: Sequence[Override]) -> list[str]:
     keys = [override.key_or_group for override in overrides]
     for part in (config.neuron, config.norm):
         values = part.options | part.shared
-        parameters = inspect.signature(part.function).parameters.values()
-        keys += [f"{part.group}.{p.name}" for p in parameters if values.get(p.name, p.default) != p.default]
+        declared = parameters(part.function).values()
+        keys += [f"{part.group}.{p.name}" for p in declared if values.get(p.name, p.default) != p.default]
     return keys
 
 
@@ -101,7 +101,7 @@ def _own_device(config: Config) -> Iterator[Config]:
 def _run(config: Config) -> float | None:
     from snn.train.fit import train  # TensorBoard imports TensorFlow if that is there, and a refusal should be quick.
 
-    return train(config)["val_accuracy"]
+    return train(config)[f"val_{build_task(config).metrics[0].name}"]
 
 
 def _run_cell(config: Config) -> float | None:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from snn.layers.convolution import ChannelsLastConv2d
 from snn.layers.norms import BNTT
 from snn.models import vgg9_bntt
 from snn.neurons.lif import LIF
 from snn.neurons.recording import record
 from snn.ops.backend import Backend
+from snn.ops.winograd.convolution import convolve, winograd_wins
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -42,12 +42,17 @@ def network(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[
 
 
 def convolution(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """A size that takes Winograd's method on the processors where it wins."""
+    """Winograd's method against PyTorch's convolution. Empty where this processor would never take it."""
     torch.manual_seed(0)
-    ours = ChannelsLastConv2d(128, 128, 3, padding=1, bias=False).to(device, dtype)
-    plain = copy.deepcopy(ours)
-    ours.backend, plain.backend = backend, "reference"
-    return _errors(ours, plain, torch.randn(64, 128, 14, 16).to(device, dtype))
+    ours, plain = (kind(128, 128, 3, padding=1, bias=False).to(device, dtype) for kind in (_Winograd, nn.Conv2d))
+    plain.load_state_dict(ours.state_dict())
+    x = torch.randn(64, 128, 14, 16).to(device, dtype)
+    return _errors(ours, plain, x) if winograd_wins(x, ours.weight) else {}
+
+
+class _Winograd(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return convolve(input, self.weight)
 
 
 def _errors(

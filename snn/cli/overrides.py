@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from snn.cli.defaults import registered
 from snn.config.schema import flatten
 from snn.errors import InputError, suggest
 
@@ -29,6 +30,8 @@ def read_override(argument: str, *, sweeping: bool) -> Override:
     if path and value not in ("", "null") and not re.search(r"""^['"]|[=()]""", value):
         pieces = value.split(",") if sweeping or "," not in value else []
         argument = f"{key}={','.join(map(_quoted, pieces)) or value}"
+    if re.fullmatch(r"\+\w+(\.\w+)+", key):  # Hydra would refuse to add a key that a later release has listed.
+        argument = f"+{argument}"
     try:
         (override,) = OverridesParser.create().parse_overrides([argument])
     except HydraException:
@@ -75,6 +78,7 @@ def options(group: str, folders: Collection[Path] = ()) -> list[str]:
 
 def _files() -> Iterator[tuple[Path, list[str]]]:
     """Each built-in config file, with the keys that it sets."""
+    defaults = {f"/{name}": config for name, config in registered().items()}
     for path in [CONFIGS / "train.yaml", *sorted(CONFIGS.glob("*/*.yaml"))]:
         if path.parent.name == "experiment":
             continue
@@ -82,4 +86,6 @@ def _files() -> Iterator[tuple[Path, list[str]]]:
         node: dict[str, Any] = yaml.safe_load(text)
         prefix = "" if path.parent == CONFIGS or "@package _global_" in text else f"{path.parent.name}."
         kept = {key: value for key, value in node.items() if key not in ("defaults", "hydra")}
-        yield path, [key for key, _ in flatten(kept, prefix)]
+        included = [defaults.get(str(entry), {}) for entry in node.get("defaults", ())]
+        leaves = [*flatten(kept, prefix), *(leaf for config in included for leaf in flatten(config))]
+        yield path, [key for key, _ in leaves]

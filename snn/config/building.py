@@ -1,4 +1,4 @@
-"""A model from a config."""
+"""A model and a task from a config."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from snn.layers.state import Stateful
 from snn.models import Network
 from snn.neurons.base import Activation, backend_in_use, neuron_layers
 from snn.neurons.step import UnfusedNeuron
+from snn.tasks.base import Task
 
 
 def build_model(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
@@ -35,9 +36,14 @@ def build_model(config: Config, input_shape: Sequence[int], num_classes: int) ->
     return _build(config, input_shape, num_classes, lambda norm: next(factories)(norm=norm))
 
 
+def build_task(config: Config) -> Task:
+    return config.task.build(loss=config.loss.build())
+
+
 def validate_config(config: Config) -> None:
     """Build every part once, with no memory behind it, so that a bad value is refused before any data loads."""
-    config.loss.build()
+    build_task(config)
+    config.rule.build()
     config.scheduler.build()
     config.optimizer.build(model=nn.Linear(1, 1))
     if TARGET not in config.values["model"]:  # A user's model need not take the shape that is made up here.

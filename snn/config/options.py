@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn
 
+from snn.config.signatures import parameters
 from snn.errors import InputError, check_choice, suggest
 
 TARGET = "_target_"
@@ -29,7 +30,7 @@ class Part:
     """The group's keys that the trainer reads itself, whichever the option."""
 
     def takes(self, argument: str) -> bool:
-        return argument in inspect.signature(self.function).parameters
+        return argument in parameters(self.function)
 
     def build(self, **context: Any) -> Any:
         """Call the function with the options, and with those arguments in ``context`` that it takes."""
@@ -57,13 +58,7 @@ def read_part(
     if target is None:
         check_choice(group, name, table)
     function = table[name] if target is None else _import_target(group, str(target), trust)
-    options = check_options(group, function, options, supplied, siblings)
-    if target is None:
-        # A saved config spells out every default, so that a key which a later release adds is no difference.
-        for key, parameter in inspect.signature(function).parameters.items():
-            if key not in (*supplied, *siblings) and parameter.default is not parameter.empty:
-                options.setdefault(key, parameter.default)
-    return Part(group, str(target or name), function, options)
+    return Part(group, str(target or name), function, check_options(group, function, options, supplied, siblings))
 
 
 def as_node(group: str, node: Any) -> Mapping[str, Any]:
@@ -87,11 +82,11 @@ def check_options(
     ``supplied`` are the arguments that the trainer passes. ``siblings`` are the group's keys that are read elsewhere.
     """
     prefix = f"{group}." if group else ""
-    parameters = inspect.signature(function).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    declared = parameters(function).values()
+    named = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     keys = [name for name in named if name not in supplied]
     bare_module = getattr(function, "__init__", None) is nn.Module.__init__  # It declares **kwargs, and takes none.
-    takes_any_key = not bare_module and any(p.kind is p.VAR_KEYWORD for p in parameters)
+    takes_any_key = not bare_module and any(p.kind is p.VAR_KEYWORD for p in declared)
     for key in options:
         if key in supplied:
             raise InputError(f"{prefix}{key} cannot be set here: the trainer supplies it. Leave it out.")
@@ -101,7 +96,8 @@ def check_options(
     for key in keys:
         if key not in (*options, *siblings) and named[key].default is inspect.Parameter.empty:
             raise InputError(f"{prefix}{key} has no value: add it to the config file, or give +{prefix}{key}=VALUE.")
-    types = _types(function, named)
+    types = {name: bool for name, p in named.items() if isinstance(p.default, bool)}
+    types |= {name: p.annotation for name, p in named.items() if p.annotation is not p.empty}
     return {key: convert(prefix + str(key), value, types.get(key, Any)) for key, value in options.items()}
 
 
@@ -117,15 +113,6 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
     except ValidationError as error:
         reason = error.errors()[0]["msg"].partition(",")[0].replace("Input should be", "give")
         raise InputError(f"{key}={value!r} is refused: {reason}.") from None
-
-
-def _types(function: Callable[..., Any], parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
-    try:
-        declared = inspect.signature(function, eval_str=True).parameters
-    except NameError:  # A user's annotation that only a type checker can resolve.
-        declared = {}  # type: ignore[assignment]
-    types = {name: bool for name, p in parameters.items() if isinstance(p.default, bool)}
-    return types | {name: p.annotation for name, p in declared.items() if p.annotation is not p.empty}
 
 
 def _import_target(group: str, target: str, trust: bool) -> Callable[..., Any]:

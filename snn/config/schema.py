@@ -1,15 +1,18 @@
 """The typed config: what the keys are, their ranges, and which of them decide a run's result."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from snn.config.options import TARGET, Part, as_node, check_options, convert, read_part
-from snn.config.parts import PARTS, SUPPLIED
-from snn.data import DATASETS, FOUND_BY_PATH, DataSettings
+from snn.config.parts import DEFAULT_OPTIONS, SHARED_KEYS, SUPPLIED
+from snn.config.signatures import parameters
+from snn.data import FOUND_BY_PATH, DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.ops.backend import Backend
+from snn.registry import PARTS
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -17,12 +20,6 @@ _NEUTRAL_KEYS = {
     *("run_dir", "sweep_dir", "device", "devices", "recompute"),
     *("trainer.log_every", "trainer.checkpoint_minutes"),
 }
-SHARED_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
-    "neuron": {"per_channel": (bool, False)},
-    "surrogate": {"sharpness": (tuple[float, float] | None, None)},
-    "loss": {"rate_penalty": (float, 0.0)},
-}
-"""Keys that go with every option of a group, with their types and defaults."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,8 @@ class Config:
     loss: Part
     optimizer: Part
     scheduler: Part
+    task: Part
+    rule: Part
     dataset: Part
     data: DataSettings
     trainer: TrainerSettings
@@ -106,18 +105,46 @@ class Config:
         return getattr(self.scheduler.build(), "open_ended", False) and not self.surrogate.shared["sharpness"]
 
 
+def part_defaults(group: str, name: str) -> dict[str, Any]:
+    """The keys of a built-in option, with their defaults."""
+    return _plain(_defaults(PARTS[group][name], SUPPLIED.get(group, ())))
+
+
+def shared_defaults() -> dict[str, Any]:
+    """The keys that go with any options, with their defaults."""
+    nodes = {group: {key: default for key, (_, default) in keys.items()} for group, keys in SHARED_KEYS.items()}
+    return _plain(_defaults(Config) | {"data": _defaults(DataSettings), "trainer": _defaults(TrainerSettings)} | nodes)
+
+
+def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """``values`` with every default spelt out, so that a key which a later release adds makes no difference.
+
+    Nothing is checked or imported, and so a part of the user's own gets only its group's shared keys.
+    """
+    shared = shared_defaults()
+    completed = {key: default for key, default in shared.items() if not isinstance(default, dict)} | dict(values)
+    for group, option in DEFAULT_OPTIONS.items():
+        completed.setdefault(group, {"name": option})
+    for group in (*PARTS, "trainer"):
+        if isinstance(node := completed.get(group), Mapping):
+            built_in = node.get(TARGET) is None and (name := str(node.get("name"))) in PARTS.get(group, ())
+            defaults = (part_defaults(group, name) if built_in else {}) | shared.get(group, {})
+            completed[group] = dict(node) | {key: value for key, value in defaults.items() if key not in node}
+    return completed
+
+
 def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
     """Check every key and type. Only with ``trust`` may the config import code through ``_target_``."""
-    groups = [*PARTS, "data", "trainer"]
+    values, groups = with_defaults(values), [*PARTS, "trainer"]
     top = {key: value for key, value in values.items() if key not in groups}
     top = check_options("", Config, top, supplied=["dataset", "values"], siblings=groups)
     nodes = {group: dict(as_node(group, values.get(group))) for group in groups}
 
-    parts: dict[str, Any] = {group: _read(group, nodes[group], trust) for group in PARTS}
+    parts: dict[str, Any] = {group: _read(group, nodes[group], trust) for group in PARTS if group != "data"}
     # The keys under data that all datasets share are the trainer's; any others go to the dataset's reader.
     shared = {field.name for field in dataclasses.fields(DataSettings)}
     own = {key: value for key, value in nodes["data"].items() if key not in shared}
-    dataset = read_part("data", own, DATASETS, trust=trust, supplied=["root", "timesteps"], siblings=shared)
+    dataset = read_part("data", own, PARTS["data"], trust=trust, supplied=SUPPLIED["data"], siblings=shared)
     data = _settings("data", DataSettings, {key: value for key, value in nodes["data"].items() if key in shared})
     trainer = _settings("trainer", TrainerSettings, nodes["trainer"])
 
@@ -125,16 +152,21 @@ def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
         nodes[group] |= part.options | part.shared
     nodes["data"] |= dataclasses.asdict(data)
     nodes["trainer"] = dataclasses.asdict(trainer)
-    defaults = {f.name: f.default for f in dataclasses.fields(Config) if f.default is not dataclasses.MISSING}
-    top = defaults | top
     return Config(values=_plain(top | nodes), **parts, dataset=dataset, data=data, trainer=trainer, **top)
+
+
+@functools.cache
+def _defaults(function: Callable[..., Any], supplied: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {
+        name: p.default for name, p in parameters(function).items() if p.default is not p.empty and name not in supplied
+    }
 
 
 def _read(group: str, node: dict[str, Any], trust: bool) -> Part:
     keys = SHARED_KEYS.get(group, {})
     if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
         keys = keys | {"threshold": (list[float], None)}
-    shared = {key: convert(f"{group}.{key}", node.get(key, default), kind) for key, (kind, default) in keys.items()}
+    shared = {key: convert(f"{group}.{key}", node[key], kind) for key, (kind, _) in keys.items()}
     rest = {key: value for key, value in node.items() if key not in shared}
     part = read_part(group, rest, PARTS[group], trust=trust, supplied=SUPPLIED.get(group, ()), siblings=shared)
     return dataclasses.replace(part, shared=shared)

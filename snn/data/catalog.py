@@ -28,6 +28,9 @@ DATASETS: dict[str, Callable[..., Dataset]] = {
     "tonic": load_tonic,
 }
 
+from snn.registry import PARTS
+
+PARTS["data"].update(DATASETS)
 FOUND_BY_PATH: tuple[str, ...] = ("folder", "arrays")
 """The options for which ``data.root`` says which data it is, and not only where it lies."""
 

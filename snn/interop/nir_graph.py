@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.layers.convolution import ChannelsLastConv2d
 from snn.layers.dropout import Dropout
 from snn.layers.encoders import DirectEncoder
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
-from snn.layers.pooling import Halve
 from snn.models import Network
+from snn.models.container import Sequential
 from snn.neurons.lif import LIF
 from snn.neurons.lif_variants import IF, PLIF
 
@@ -52,7 +51,7 @@ def _chain(layers: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     for name, layer in layers.items():
         if type(layer) is OverTime and len(layer) == 1:
             yield from _chain({name: layer[0]})
-        elif type(layer) in (OverTime, nn.Sequential):
+        elif type(layer) in (OverTime, Sequential, nn.Sequential):
             yield from _chain({f"{name}_{key}": child for key, child in layer.named_children()})
         else:
             yield name, layer
@@ -62,10 +61,10 @@ def _stateless(name: str, layer: Any, x: Tensor) -> Any:
     kind = type(layer)
     if kind is nn.Linear:
         return nir.Linear(_array(layer.weight)) if layer.bias is None else nir.Affine(*_weights(layer))
-    if kind in (nn.Conv2d, ChannelsLastConv2d) and layer.padding_mode == "zeros" and layer.groups == 1:
+    if kind is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == 1:
         weight, bias = _weights(layer)
         return nir.Conv2d(tuple(x.shape[2:]), weight, layer.stride, layer.padding, layer.dilation, 1, bias)
-    if kind in (nn.AvgPool2d, Halve):
+    if kind is nn.AvgPool2d:
         return nir.AvgPool2d(*(np.full(2, size) for size in (layer.kernel_size, layer.stride, layer.padding)))
     if kind is nn.AdaptiveAvgPool2d and layer.output_size in (1, (1, 1)):
         return nir.AvgPool2d(np.array(x.shape[2:]), np.array(x.shape[2:]), np.full(2, 0))

@@ -5,9 +5,11 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
 from snn.layers.norms import Affine, StatisticsNorm, Steps
-from snn.layers.parameters import register
+from snn.layers.parameters import parameter_or_buffer
+from snn.registry import register
 
 
+@register("norm", "bn")
 class BatchNorm(StatisticsNorm):
     """Batch norm (Ioffe and Szegedy, 2015) that takes the steps for more samples."""
 
@@ -29,6 +31,7 @@ class BatchNorm(StatisticsNorm):
         return x, (scale, self.bias.to(inverse.dtype) - mean * scale)
 
 
+@register("norm", "tebn")
 class TEBN(BatchNorm):
     """Temporal effective batch norm (Duan et al., 2022): batch norm, times a learnt weight for each step."""
 
@@ -40,7 +43,7 @@ class TEBN(BatchNorm):
         check_count("timesteps", timesteps)
         super().__init__(channels, learn_scale=learn_scale, eps=eps, momentum=momentum)
         self.max_steps = timesteps
-        register(self, "step_weight", torch.ones(timesteps), learn_scale)
+        parameter_or_buffer(self, "step_weight", torch.ones(timesteps), learn_scale)
 
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
         x, (scale, shift) = super()._affine(x, steps, backend)
@@ -48,6 +51,7 @@ class TEBN(BatchNorm):
         return x, (factor * scale, factor * shift)
 
 
+@register("norm", "tab")
 class TAB(StatisticsNorm):
     """Temporal accumulated batch norm (Jiang et al., 2024): each step's statistics cover the steps up to it.
 
@@ -62,7 +66,7 @@ class TAB(StatisticsNorm):
         check_count("timesteps", timesteps)
         super().__init__(channels, timesteps, learn_scale, eps, momentum)
         self.bias = nn.Parameter(torch.zeros(timesteps, channels))
-        register(self, "step_weight", torch.ones(timesteps), learn_scale)
+        parameter_or_buffer(self, "step_weight", torch.ones(timesteps), learn_scale)
 
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
         if self.training and (isinstance(steps, Tensor) or steps.start > 0):

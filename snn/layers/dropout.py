@@ -5,11 +5,11 @@ from torch import Tensor
 
 from snn.errors import InputError, check_range
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.state import Carry, Stateful
+from snn.layers.state import Carry, Streaming
 from snn.surrogate import working_dtype
 
 
-class Dropout(Stateful):
+class Dropout(Streaming):
     """Drops the same units of a sample at every step (Lee et al., 2020), also from one piece of a stream to the next.
 
     With a new mask at each step, the mean over the steps would average the dropout away.

@@ -5,10 +5,12 @@ from torch import Tensor, nn
 
 from snn.errors import check_positive
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.state import Carry, Stateful
+from snn.layers.state import Carry, Streaming
+from snn.registry import register
 from snn.surrogate import spike, working_dtype
 
 
+@register("encoder", "direct")
 class DirectEncoder(nn.Module):
     """The input itself at every step, as a view that takes no memory."""
 
@@ -16,6 +18,7 @@ class DirectEncoder(nn.Module):
         return x.expand(timesteps, *x.shape)
 
 
+@register("encoder", "poisson")
 class PoissonEncoder(nn.Module):
     """``sign(x)`` with probability ``|x| / rescale``, else 0, drawn anew at each step (Kim and Panda, 2021).
 
@@ -35,6 +38,7 @@ class PoissonEncoder(nn.Module):
         return f"rescale={self.rescale}"
 
 
+@register("encoder", "latency")
 class LatencyEncoder(nn.Module):
     """``sign(x)`` once, and the earlier the larger ``|x|`` is (Thorpe, Delorme and Van Rullen, 2001).
 
@@ -55,7 +59,8 @@ class LatencyEncoder(nn.Module):
         return f"rescale={self.rescale}"
 
 
-class DeltaEncoder(Stateful):
+@register("encoder", "delta")
+class DeltaEncoder(Streaming):
     """1 where a sequence rises by more than ``threshold`` from one step to the next, and -1 where it so falls.
 
     This is an event camera's code (Lichtsteiner, Posch and Delbruck, 2008), but measured from the step before.
@@ -74,7 +79,7 @@ class DeltaEncoder(Stateful):
         values = x.to(working_dtype(x))
         before = torch.zeros_like(values[0]) if carry is None or carry.state is None else carry.state
         check_state(before, x)
-        if carry is not None and carry.streaming:
+        if carry is not None:
             carry.state = values[-1].clone()  # The caller may fill its buffer anew.
         change = (values - torch.cat([before[None], values[:-1]])) / self.threshold
         spikes = spike(change - 1) - spike(-change - 1)

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from snn.errors import check_range
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.state import Carry, Stateful
+from snn.layers.state import Carry, Streaming
 from snn.surrogate import working_dtype
 
 
-class LeakyIntegrator(Stateful):
+class LeakyIntegrator(Streaming):
     """``u[t] = leak * u[t-1] + x[t]``, in float32 at least (Cramer et al., 2022). It is no neuron layer."""
 
     __constants__ = ("leak",)
@@ -28,7 +28,7 @@ class LeakyIntegrator(Stateful):
         for current in x.unbind():
             membrane = self.leak * membrane + current
             membranes.append(membrane)
-        if carry is not None and carry.streaming:
+        if carry is not None:
             carry.state = membrane
         return torch.stack(membranes)
 

@@ -1,22 +1,24 @@
 """Norms for sequences. Each comes down to a scale and a shift of shape ``[T, C]``, which a neuron's kernel applies."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
-from snn.layers.parameters import register
-from snn.layers.state import Carry, Stateful, first_step
+from snn.layers.parameters import parameter_or_buffer
+from snn.layers.state import Carry, Streaming, first_step
 from snn.ops import dispatch, reference
+from snn.registry import register
 from snn.surrogate import working_dtype
 
 Affine = tuple[Tensor, Tensor]
 Steps = slice | Tensor
 
 
-class Norm(Stateful):
+@register("norm", "none")
+class Norm(Streaming):
     """The base of all norms. By itself it is no norm at all: ``Norm(channels)`` leaves its input as it is."""
 
     max_steps: int | None = None
@@ -27,6 +29,11 @@ class Norm(Stateful):
         super().__init__()
         check_count("channels", channels)
         self.channels = channels
+
+    @property
+    def skips_weight_decay(self) -> Sequence[str]:
+        """Its own parameters: BNTT's scales are matrices, but no synapses."""
+        return [name for name, _ in self.named_parameters(recurse=False)]
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         passed, affine = self.coefficients(x, "reference", carry)
@@ -42,7 +49,7 @@ class Norm(Stateful):
                 f"{type(self).__name__} expects [T, B, {self.channels}, ...], but got the shape {list(x.shape)}."
             )
         start = 0 if carry is None or carry.state is None else carry.state
-        if carry is not None and carry.streaming:
+        if carry is not None:
             carry.state = (first_step() if carry.state is None else carry.state) + len(x)
         return self._affine(x, self._steps(x, start), backend)
 
@@ -91,7 +98,7 @@ class StatisticsNorm(Norm):
         check_range("momentum", momentum, 0, 1)
         self.max_steps, self.eps, self.momentum = steps, eps, momentum
         shape = (channels,) if steps is None else (steps, channels)
-        register(self, "weight", torch.ones(shape), learn_scale)
+        parameter_or_buffer(self, "weight", torch.ones(shape), learn_scale)
         self.register_buffer("running_mean", torch.zeros(shape))
         self.register_buffer("running_var", torch.ones(shape))
 
@@ -128,6 +135,7 @@ def _pooled(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
     return overall, (var + (mean - overall).square()).mean(0)
 
 
+@register("norm", "bntt")
 class BNTT(StatisticsNorm):
     """Batch norm through time (Kim and Panda, 2021): statistics and a scale for each step, and no shift."""
 
@@ -143,6 +151,7 @@ class BNTT(StatisticsNorm):
         return x, (scale, -mean * scale)
 
 
+@register("norm", "tdbn")
 class TdBN(StatisticsNorm):
     """Threshold-dependent batch norm (Zheng et al., 2021): statistics over all steps, scaled to ``alpha * threshold``.
 

@@ -1,44 +1,50 @@
 """Ordinary PyTorch layers on sequences."""
 
+import warnings
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
 
 from snn.errors import InputError
-from snn.layers.convolution import ChannelsLastConv2d
-from snn.layers.state import Stateful, has_hooks
-from snn.ops import saving
+from snn.layers.hooks import has_hooks
+from snn.layers.state import has_state
 
 
 class OverTime(nn.Sequential):
     """Apply ordinary layers to every step of ``[T, B, ...]``, as one batch of ``T * B`` samples."""
 
     recompute = False
-    """Whether backward computes a lone convolution or linear layer again, where a neuron would keep its output."""
+    """Inside ``snn.Sequential``: whether backward computes a synapse again, where a neuron would keep its output."""
+    backend = "auto"
+    """Inside ``snn.Sequential``: ``reference`` keeps its convolutions to PyTorch's own."""
 
     def __init__(self, *layers: Any) -> None:
         super().__init__(*layers)
         for layer in self.modules():
-            if isinstance(layer, Stateful):
+            if has_state(layer):
                 raise InputError(
                     f"{type(layer).__name__} takes the whole sequence, and inside OverTime it would take the samples "
-                    "for steps. Put it beside OverTime, in an nn.Sequential."
+                    "for steps. Put it beside OverTime, in an snn.Sequential."
                 )
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() < 2:
-            raise InputError(f"OverTime needs a sequence [T, B, ...], but got the shape {list(input.shape)}.")
-        x = input.flatten(0, 1)
-        watched = any(has_hooks(module, harmless=(BasePruningMethod,)) for module in self.modules())
-        if watched:
-            saving.forget(x)
-        with saving.compactly(x):
-            y = super().forward(x)
-        if len(self) == 1 and not watched and not has_hooks(layer := self[0]):
-            # A convolution of an image's few channels is always cheaper to repeat than to keep.
-            if type(layer) in (nn.Conv2d, ChannelsLastConv2d) and (self.recompute or x.shape[-3] <= 3):
-                saving.note_origin(y, layer._conv_forward, x, layer.weight, layer.bias)  # type: ignore[arg-type]
-            elif type(layer) is nn.Linear and self.recompute:
-                saving.note_origin(y, nn.functional.linear, x, layer.weight, layer.bias)
-        return y.unflatten(0, input.shape[:2])
+        if self.recompute and not torch.compiler.is_compiling():
+            self._warn_of_recompute()
+        return super().forward(as_batch(input)).unflatten(0, input.shape[:2])
+
+    def _warn_of_recompute(self) -> None:
+        """A container runs these layers by itself, and so comes here only for the sake of a hook."""
+        synapses = any(isinstance(layer, nn.Conv2d | nn.Linear) for layer in self)
+        if synapses and torch.is_grad_enabled() and not has_hooks(self):
+            warnings.warn(
+                "recompute saves no memory in layers that a forward method of your own calls. "
+                "Put each run of synapses, neurons and pools in an snn.Sequential, and call that.",
+                stacklevel=1,
+            )
+
+
+def as_batch(x: Tensor) -> Tensor:
+    if x.dim() < 2:
+        raise InputError(f"OverTime needs a sequence [T, B, ...], but got the shape {list(x.shape)}.")
+    return x.flatten(0, 1)

@@ -1,12 +1,14 @@
-"""Values that are learnt or fixed, and that stay within bounds."""
+"""Values that are learnt or fixed, that stay within bounds, and that take no weight decay."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snn.errors import InputError
 
-def register(module: nn.Module, name: str, value: Tensor, learn: bool) -> None:
+
+def parameter_or_buffer(module: nn.Module, name: str, value: Tensor, learn: bool) -> None:
     """A parameter, or else a buffer under the same key, so that checkpoints move between the two."""
     if learn:
         module.register_parameter(name, nn.Parameter(value))
@@ -35,3 +37,19 @@ class _Bounded(torch.autograd.Function):
 def bounded(value: Tensor, low: float, high: float) -> Tensor:
     """``value`` clamped. At or past a bound only a gradient that leads back passes, so that it can leave again."""
     return _Bounded.apply(value, low, high)
+
+
+def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that ``model`` and its modules name in their ``skips_weight_decay``, alone or by their module."""
+    found = set()
+    for module in model.modules():
+        for name in getattr(module, "skips_weight_decay", ()):
+            keys = module.named_parameters(remove_duplicate=False)
+            named = {parameter for key, parameter in keys if f"{key}.".startswith(f"{name}.")}
+            if not named and name not in dict(module.named_buffers()):  # A fixed value is a buffer.
+                raise InputError(
+                    f"skips_weight_decay names {name!r}, but {type(module).__name__} has no parameter or module with "
+                    "parameters of that name. Give a list of names as named_parameters() shows them."
+                )
+            found |= named
+    return found

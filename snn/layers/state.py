@@ -1,71 +1,125 @@
-"""Running a layer on one piece of a sequence, with its state passed in and out."""
+"""Layers with state, and streaming: running a piece of a sequence, with the state passed in and out."""
 
+import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
 from snn.errors import InputError
-from snn.ops.rule import Shortcuts
 
 State = Any
-"""An opaque pytree of tensors. ``None`` is the state before the first step."""
+"""A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
 
 
 @dataclass
 class Carry:
-    """What passes in and out of one call besides the sequence.
+    """Takes the state into a call of ``forward``, and the next state out. A call without one is no part of a stream.
 
-    It rides along as a keyword, so that the module's hooks run, and see a plain tensor, when it streams too.
+    So a stream passes through hooks, ``DistributedDataParallel`` and ``torch.compile``, which all see a plain tensor.
     """
 
-    streaming: bool = False
     state: State = None
-    wants_membranes: bool = False
-    membranes: Tensor | None = None
-    shortcuts: Shortcuts = Shortcuts()
-    """Going in, those that the network allows. Coming out, those that the neuron took."""
 
 
 class Stateful(nn.Module):
-    """A layer whose output depends on earlier steps. Its ``forward`` takes a keyword ``carry``."""
+    """The base of a layer whose output depends on earlier steps. Write ``scan``, and ``forward`` follows.
+
+    Example:
+        ```python
+        class Delay(snn.Stateful):
+            def scan(self, x, state=None):
+                before = torch.zeros_like(x[:1]) if state is None else state
+                return torch.cat([before, x[:-1]]), x[-1:].clone()
+        ```
+    """
+
+    def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
+        """Run the steps ``[T, B, ...]`` after those that gave ``state``. Returns the output and the next state.
+
+        ``None`` is the state before the first step. Nothing is kept on ``self``.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method scan(x, state).")
+
+    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        if carry is None:
+            return self.scan(x, None)[0]
+        y, carry.state = self.scan(x, carry.state)
+        return y
+
+
+class Streaming(Stateful):
+    """The other way round: ``forward`` is written and ``scan`` follows, so a whole sequence makes no final state."""
 
     def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Run the steps in ``x`` after those that gave ``state``. Returns the output and the next state."""
-        carry = Carry(streaming=True, state=state)
-        return self(x, carry=carry), carry.state
+        return _through_forward(self, x, state)
+
+
+def has_state(module: nn.Module) -> bool:
+    """The protocol is the method, with or without the base class."""
+    return callable(getattr(module, "scan", None))
 
 
 def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, State]:
-    """Stream through any layer, or through an ``nn.Sequential`` of them. Returns the output and the next state."""
-    if callable(own := getattr(module, "scan", None)):
-        return own(x, state)
-    if not any(isinstance(layer, Stateful) for layer in module.modules()):
+    """Stream ``x``, ``[T, B, ...]``, through a layer or a container. Returns the output and the next state.
+
+    ``module`` may be an ``nn.Sequential``, or a model inside ``DistributedDataParallel`` or ``torch.compile``.
+    """
+    inner = _unwrapped(module)
+    wrapped = inner is not module and isinstance(inner, Stateful)
+    if type(module).forward is Stateful.forward or (wrapped and "carry" in inspect.signature(inner.forward).parameters):
+        return _through_forward(module, x, state)
+    if has_state(module):
+        return module.scan(x, state)  # type: ignore[operator]
+    if not any(has_state(layer) for layer in module.modules()):
         return module(x), ()
     if type(module).forward is not nn.Sequential.forward:
         raise InputError(f"{type(module).__name__} holds layers with state: give it a method scan(x, state).")
     assert isinstance(module, nn.Sequential)
-    states = []
-    for layer, before in zip(module, [None] * len(module) if state is None else state, strict=True):
-        x, after = scan(layer, x, before)
-        states.append(after)
-    return x, tuple(states)
+    carry = Carry(state)
+    parts = split(carry, len(module))
+    for layer, part in zip(module, parts, strict=True):
+        x = call(layer, x, part)
+    join(carry, parts)
+    return x, carry.state
 
 
-class Observer(partial[None]):
-    """A forward hook that changes nothing, and reads ``carry.shortcuts`` to know what it sees. Fast paths stay on."""
+def call(module: nn.Module, x: Tensor, carry: Carry | None) -> Tensor:
+    """``module`` on a whole sequence, or with a ``carry`` on a piece of one."""
+    if carry is None:
+        return module(x)
+    y, carry.state = scan(module, x, carry.state)
+    return y
 
 
-def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
-    """Whether someone watches or changes this module's calls, so that no fast path may go around it."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    watched = any(not isinstance(hook, (Observer, *harmless)) for table in hooks for hook in table.values())
-    return watched or bool(_has_any_global_hook()) or "forward" in module.__dict__
+def split(carry: Carry | None, count: int) -> list[Carry | None]:
+    """A carry for each of a layer's ``count`` parts."""
+    if carry is None:
+        return [None] * count
+    if carry.state is not None and not (isinstance(carry.state, tuple | list) and len(carry.state) in (0, count)):
+        raise InputError("The state is not that of this model or layer. Start a new stream with state=None.")
+    return [Carry(state) for state in carry.state or [None] * count]
+
+
+def join(carry: Carry | None, parts: Sequence[Carry | None]) -> None:
+    """Collect the next states of the parts that ``split`` gave."""
+    if carry is not None:
+        carry.state = tuple(part.state for part in parts if part is not None)
 
 
 def first_step() -> Tensor:
     """The time index of a new stream. It stays on the host, where reading it costs a GPU no wait."""
     return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
+    carry = Carry(state)
+    return module(x, carry=carry), carry.state
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+    return _unwrapped(module.module) if isinstance(module, nn.parallel.DistributedDataParallel) else module

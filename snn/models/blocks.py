@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
-from snn.layers.convolution import ChannelsLastConv2d
 from snn.layers.dropout import Dropout, check_dropout
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
+from snn.models.network import Network
 from snn.neurons.base import Activation, neuron_layers
 
 NeuronFactory = Callable[..., nn.Module]
@@ -71,7 +71,7 @@ def synapse(layer: nn.Conv2d | nn.Linear, init_gain: float | None) -> OverTime:
 
 
 def convolution(before: int, channels: int, init_gain: float | None, kernel: int = 3, stride: int = 1) -> OverTime:
-    return synapse(ChannelsLastConv2d(before, channels, kernel, stride, padding=kernel // 2, bias=False), init_gain)
+    return synapse(nn.Conv2d(before, channels, kernel, stride, padding=kernel // 2, bias=False), init_gain)
 
 
 def dropped(name: str, dropout: float) -> dict[str, nn.Module]:
@@ -86,6 +86,14 @@ def finished(layers: dict[str, nn.Module], init_gain: float | None, readout_leak
     if init_gain is None:
         _strengthen_where_no_norm_follows(nn.Sequential(*layers.values()))
     return layers | ({"integrator": LeakyIntegrator(readout_leak)} if readout_leak else {})
+
+
+def network(
+    layers: dict[str, nn.Module], shape: Sequence[int], timesteps: int, encoder: nn.Module | None, readout: str
+) -> Network:
+    model = Network(layers, shape, timesteps, encoder, readout_name=readout)
+    model._any_layout = True  # Activations then stay channels-last throughout, whichever the neuron.
+    return model
 
 
 @torch.no_grad()

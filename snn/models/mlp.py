@@ -13,6 +13,7 @@ from snn.models.blocks import (
     NormFactory,
     dropped,
     finished,
+    network,
     neuron_maker,
     sample_shape,
     scaled,
@@ -21,8 +22,10 @@ from snn.models.blocks import (
 from snn.models.network import Network
 from snn.neurons.lif import LIF
 from snn.neurons.recurrent import Recurrent
+from snn.registry import register
 
 
+@register("model", "mlp")
 def mlp(
     in_channels: int = 3,
     image_size: int | Sequence[int] = 32,
@@ -45,9 +48,10 @@ def mlp(
     shape = sample_shape(in_channels, image_size)
     next_neuron = neuron_maker(neuron, norm, timesteps, len(hidden))
     layers = _layers(math.prod(shape), hidden, num_classes, width, next_neuron, dropout, init_gain)
-    return Network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder)
+    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, f"fc{len(hidden) + 1}")
 
 
+@register("model", "rsnn")
 def rsnn(
     in_channels: int = 3,
     image_size: int | Sequence[int] = 32,
@@ -72,7 +76,7 @@ def rsnn(
         return layer if isinstance(layer, Recurrent) else Recurrent(layer, channels)
 
     layers = _layers(math.prod(shape), hidden, num_classes, width, recurrent, dropout, init_gain)
-    return Network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder)
+    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, f"fc{len(hidden) + 1}")
 
 
 def _layers(

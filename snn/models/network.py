@@ -7,22 +7,33 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
 from snn.layers.encoders import DirectEncoder
+from snn.layers.hooks import has_hooks
 from snn.layers.norms import Norm
-from snn.layers.over_time import OverTime
-from snn.layers.state import State, Stateful, has_hooks, scan
-from snn.models.shortcuts import run_layers, same_at_every_step
+from snn.layers.parameters import without_weight_decay
+from snn.layers.state import Carry, State, Stateful
+from snn.models.container import Container, run_chain
+from snn.models.flow import Flow
 from snn.neurons.base import neuron_layers
 
 
-class Network(nn.Module):
-    """Runs ``layers`` in order. Each maps ``[T, B, ...]`` to another sequence, and the last gives class scores.
+class Network(Container):
+    """Runs ``layers`` as ``snn.Sequential`` does, behind an encoder. The last gives class scores at every step.
 
-    Attributes:
+    Args:
+        layers: By name. Each maps ``[T, B, ...]`` to another sequence.
         input_shape: The shape of one sample at one step.
         timesteps: The number of steps that a static input is encoded to.
+        encoder: From ``[B, ...]`` to ``[T, B, ...]``; by default the input itself at every step.
+        readout_name: The module whose size is the number of classes, which ``init_from`` starts anew when that
+            changes. By default the last ``nn.Linear`` or ``nn.Conv2d``.
+        skips_weight_decay: The names of parameters or modules that take no weight decay.
+
+    Attributes:
         classes: The class names, on a model from ``snn.load``.
         preprocess: From uint8 images to this model's input, on a model from ``snn.load``.
     """
+
+    _any_layout = False
 
     def __init__(
         self,
@@ -30,6 +41,9 @@ class Network(nn.Module):
         input_shape: Sequence[int],
         timesteps: int,
         encoder: nn.Module | None = None,
+        *,
+        readout_name: str | None = None,
+        skips_weight_decay: Sequence[str] = (),
     ) -> None:
         super().__init__()
         check_count("timesteps", timesteps)
@@ -38,6 +52,7 @@ class Network(nn.Module):
         if isinstance(encoder, Stateful):  # It codes a sequence, as delta coding does, so it runs as the first layer.
             layers, encoder = {"coding": encoder, **layers}, None
         self.input_shape, self.timesteps = tuple(input_shape), timesteps
+        self.readout_name, self.skips_weight_decay = readout_name, skips_weight_decay
         self.classes: tuple[str, ...] | None = None
         self.preprocess: Callable[[Tensor], Tensor] | None = None
         self.encoder = DirectEncoder() if encoder is None else encoder
@@ -46,25 +61,11 @@ class Network(nn.Module):
             if hasattr(self, name):
                 raise InputError(f"A layer cannot be named {name!r}: the network has an attribute of that name.")
             self.add_module(name, layer)
+        without_weight_decay(self)  # A wrong name is refused now.
+        if readout_name is not None:
+            find_readout(self)
         if {getattr(layer, "backend", None) for layer in neuron_layers(self).values()} == {"reference"}:
             self.use_reference()
-
-    def use_reference(self) -> None:
-        """Run every layer in plain PyTorch from now on, the convolutions too."""
-        for module in self.modules():
-            if hasattr(module, "backend"):
-                module.backend = "reference"  # type: ignore[assignment]
-
-    @property
-    def recompute(self) -> bool:
-        """Set it to keep only bit-packed spikes for backward, which then computes each synapse's output again."""
-        return any(layer.recompute for layer in self.modules() if isinstance(layer, OverTime))
-
-    @recompute.setter
-    def recompute(self, value: bool) -> None:
-        for layer in self.modules():
-            if isinstance(layer, OverTime):
-                layer.recompute = value
 
     @property
     def max_steps(self) -> int | None:
@@ -72,31 +73,25 @@ class Network(nn.Module):
         limits = [norm.max_steps for norm in self.modules() if isinstance(norm, Norm) and norm.max_steps is not None]
         return min(limits) if limits else None
 
-    def forward(self, x: Tensor, per_step: bool = False) -> Tensor:
+    def forward(self, x: Tensor, per_step: bool = False, *, carry: Carry | None = None) -> Tensor:
         """Logits ``[B, classes]``, or ``[T, B, classes]`` with ``per_step``, for a static batch or a sequence."""
-        layers, static = self._layers(), False
-        if self._is_static(x):
-            if type(self.encoder) is DirectEncoder and not has_hooks(self.encoder):
-                static = True
-                while layers and same_at_every_step(layers[0]):
-                    x = layers.pop(0)(x[None]).squeeze(0)
-            x = self.encoder(x, self.timesteps)
-        x = run_layers(layers, x, static)
-        steps = self._widen(x)
-        return steps if per_step else steps.mean(0)
+        steps = self._steps(x, carry)
+        return steps if per_step or carry is not None else steps.mean(0)
 
     def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Run a piece of a sequence after the steps that gave ``state``: ``[T, B, classes]`` and the next state."""
-        if self._is_static(x):
-            x = self.encoder(x, self.timesteps)
-        layers, states = self._layers(), []
-        for layer, before in zip(layers, [None] * len(layers) if state is None else state, strict=True):
-            x, after = scan(layer, x, before)
-            states.append(after)
-        return self._widen(x), tuple(states)
+        carry = Carry(state)
+        return self._steps(x, carry), carry.state
 
-    def _layers(self) -> list[nn.Module]:
-        return [getattr(self, name) for name in self._layer_names]
+    def _steps(self, x: Tensor, carry: Carry | None) -> Tensor:
+        if not self._is_static(x):
+            flow = Flow(x, self._any_layout)
+        elif type(self.encoder) is DirectEncoder and not has_hooks(self.encoder):
+            flow = Flow(x[None], self._any_layout, steps=self.timesteps)
+        else:
+            flow = Flow(self.encoder(x, self.timesteps), self._any_layout)
+        run_chain([getattr(self, name) for name in self._layer_names], flow, carry, None)
+        return self._widen(flow.release())
 
     def _widen(self, x: Tensor) -> Tensor:
         """To the weights' type, so that under autocast the steps are not averaged in the lower precision."""
@@ -117,3 +112,21 @@ class Network(nn.Module):
                 f"{list(x.shape)}. Use {limit} steps or fewer, or train with tdBN, which serves any number."
             )
         return leading == 1
+
+
+def find_readout(model: nn.Module) -> str:
+    """The name of the module that ``model``, or a part of it, declares as its readout, or else the last synapse's."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, module in modules.items():
+        if (declared := getattr(module, "readout_name", None)) is not None:
+            name = f"{path}.{declared}".removeprefix(".")
+            if name not in modules:
+                raise InputError(
+                    f"readout_name={declared!r}, but {type(module).__name__} has no module of that name. "
+                    "Give one as named_modules() shows it."
+                )
+            return name
+    synapses = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    if not synapses:
+        raise InputError("The model has no nn.Linear or nn.Conv2d: give it the name of its readout as readout_name.")
+    return synapses[-1]

@@ -15,12 +15,14 @@ from snn.models.blocks import (
     dropped,
     finished,
     image_shape,
+    network,
     neuron_maker,
     scaled,
     synapse,
 )
 from snn.models.network import Network
 from snn.neurons.lif import LIF
+from snn.registry import register
 
 VOTERS = 10
 """The output neurons of each class."""
@@ -40,6 +42,7 @@ class _Vote(nn.Module):
         return spikes.unflatten(-1, (-1, VOTERS)).sum(-1) / self.divisor
 
 
+@register("model", "plif_net")
 def plif_net(
     in_channels: int = 3,
     image_size: int | Sequence[int] = 32,
@@ -85,4 +88,4 @@ def plif_net(
         layers[f"neuron{index}"] = next_neuron(size, normalized=False)
         before, index = size, index + 1
     layers["vote"] = OverTime(_Vote(votes))
-    return Network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder)
+    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc2")

@@ -1,22 +1,23 @@
 """Two paths side by side."""
 
-from torch import Tensor, nn
+from torch import nn
 
-from snn.layers.state import Carry, Stateful, scan
+from snn.layers.state import Carry, join, split
+from snn.models.container import Container, Sequential, run
+from snn.models.flow import Flow
 
 
-class Residual(Stateful):
-    """``branch(x) + shortcut(x)``. An empty ``nn.Sequential`` is the identity."""
+class Residual(Container):
+    """``branch(x) + shortcut(x)``. An empty ``Sequential`` is the identity."""
 
-    def __init__(self, branch: nn.Sequential, shortcut: nn.Sequential) -> None:
+    def __init__(self, branch: Sequential, shortcut: Sequential) -> None:
         super().__init__()
         self.branch, self.shortcut = branch, shortcut
 
-    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        if carry is None or not carry.streaming:
-            return self.branch(x) + self.shortcut(x)
-        before = (None, None) if carry.state is None else carry.state
-        branch, branch_state = scan(self.branch, x, before[0])
-        shortcut, shortcut_state = scan(self.shortcut, x, before[1])
-        carry.state = (branch_state, shortcut_state)
-        return branch + shortcut
+    def _run(self, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+        parts, other = split(carry, 2), flow.fork()
+        run(self.branch, flow, parts[0])
+        run(self.shortcut, other, parts[1])
+        join(carry, parts)
+        flow.put(flow.expand() + other.expand())
+        flow.rearranged = flow.rearranged or other.rearranged

@@ -16,13 +16,16 @@ from snn.models.blocks import (
     convolution,
     finished,
     image_shape,
+    network,
     neuron_maker,
     scaled,
     synapse,
 )
+from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.models.residual import Residual
 from snn.neurons.lif import LIF
+from snn.registry import register
 
 Stem = Literal["auto", "small", "imagenet"]
 BLOCKS = (64, 64, 128, 128, 256, 256, 512, 512)
@@ -77,7 +80,7 @@ class ResNet:
             shortcut = OrderedDict[str, nn.Module]()
             if stride > 1:
                 shortcut |= {"conv": convolution(before, channels, init_gain, 1, stride), **end("", channels)}
-            return Residual(nn.Sequential(branch), nn.Sequential(shortcut))
+            return Residual(Sequential(branch), Sequential(shortcut))
 
         channels = scaled(BLOCKS[0], width)
         first = convolution(in_channels, channels, init_gain, *((7, 2) if large else (3, 1)))
@@ -91,8 +94,8 @@ class ResNet:
             layers["neuron"] = next_neuron(channels, normalized=False)
         layers["pool"] = OverTime(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         layers["fc"] = synapse(nn.Linear(channels, num_classes), init_gain)
-        return Network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder)
+        return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc")
 
 
-sew_resnet18 = ResNet("spikes")
-ms_resnet18 = ResNet("membranes")
+sew_resnet18 = register("model", "sew_resnet18")(ResNet("spikes"))
+ms_resnet18 = register("model", "ms_resnet18")(ResNet("membranes"))

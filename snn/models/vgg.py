@@ -8,7 +8,6 @@ from torch import nn
 from snn.errors import check_count
 from snn.layers.norms import BNTT
 from snn.layers.over_time import OverTime
-from snn.layers.pooling import Halve
 from snn.models.blocks import (
     NeuronFactory,
     NormFactory,
@@ -16,12 +15,14 @@ from snn.models.blocks import (
     dropped,
     finished,
     image_shape,
+    network,
     neuron_maker,
     scaled,
     synapse,
 )
 from snn.models.network import Network
 from snn.neurons.lif import LIF
+from snn.registry import register
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class VGG:
             if self.global_pool and number == len(self.stages):
                 layers[f"pool{number}"], rows, columns = OverTime(nn.AdaptiveAvgPool2d(1)), 1, 1
             elif min(rows, columns) > 1:  # A small image runs out of pixels to pool.
-                layers[f"pool{number}"], rows, columns = OverTime(Halve()), rows // 2, columns // 2
+                layers[f"pool{number}"], rows, columns = OverTime(nn.AvgPool2d(2)), rows // 2, columns // 2
         layers["flatten"], features = OverTime(nn.Flatten()), channels * rows * columns
         for number, size in enumerate(self.hidden, 1):
             before, features = features, scaled(size, width)
@@ -71,10 +72,15 @@ class VGG:
             layers[f"neuron{index}"] = next_neuron(features)
             layers |= dropped(f"dropout{number}", dropout)
             index += 1
-        layers[f"fc{len(self.hidden) + 1}"] = synapse(nn.Linear(features, num_classes, bias=False), init_gain)
-        return Network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder)
+        readout = f"fc{len(self.hidden) + 1}"
+        layers[readout] = synapse(nn.Linear(features, num_classes, bias=False), init_gain)
+        return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, readout)
 
 
-vgg9_bntt = VGG(((64, 64), (128, 128), (256, 256, 256)), hidden=(1024,))
-vgg11_bntt = VGG(((64,), (128,), (256, 256), (512, 512), (512, 512)), hidden=(4096,), global_pool=True)
-vgg16 = VGG(((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)), hidden=(4096, 4096))
+vgg9_bntt = register("model", "vgg9_bntt")(VGG(((64, 64), (128, 128), (256, 256, 256)), hidden=(1024,)))
+vgg11_bntt = register("model", "vgg11_bntt")(
+    VGG(((64,), (128,), (256, 256), (512, 512), (512, 512)), hidden=(4096,), global_pool=True)
+)
+vgg16 = register("model", "vgg16")(
+    VGG(((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)), hidden=(4096, 4096))
+)

@@ -1,13 +1,16 @@
 """The neuron with an adaptive threshold."""
 
-from typing import Any
-
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn.errors import check_range
 from snn.neurons.step import StepNeuron, Variables
+from snn.neurons.threshold import LEAK, MIN_THRESHOLD
+from snn.ops.rule import Reset
+from snn.registry import register
+from snn.surrogate import Surrogate, Triangle
 
 
+@register("neuron", "alif")
 class ALIF(StepNeuron):
     """LIF neurons whose threshold rises by ``adaptation`` with each spike (Bellec et al., 2020).
 
@@ -19,9 +22,35 @@ class ALIF(StepNeuron):
     __constants__ = ("adaptation_leak",)
 
     def __init__(
-        self, threshold: float = 1.0, *, adaptation: float = 0.2, adaptation_leak: float = 0.9, **options: Any
+        self,
+        threshold: float = 1.0,
+        *,
+        adaptation: float = 0.2,
+        adaptation_leak: float = 0.9,
+        leak: float = LEAK,
+        reset: Reset = "soft",
+        learn_threshold: bool = True,
+        learn_leak: bool = False,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        relative: bool = True,
     ) -> None:
-        super().__init__(threshold, **options)
+        super().__init__(
+            threshold,
+            leak=leak,
+            reset=reset,
+            learn_threshold=learn_threshold,
+            learn_leak=learn_leak,
+            channels=channels,
+            norm=norm,
+            surrogate=surrogate,
+            min_threshold=min_threshold,
+            detach_reset=detach_reset,
+            relative=relative,
+        )
         check_range("adaptation", adaptation, 0)
         check_range("adaptation_leak", adaptation_leak, 0, 1)
         self.adaptation, self.adaptation_leak = adaptation, adaptation_leak

@@ -1,34 +1,21 @@
 """What all of a network's nonlinear layers share, and the one that does not spike."""
 
-import inspect
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.layers.state import Carry, Stateful, scan
+from snn.layers.state import Carry, Streaming, call, join
 
 
-class Neuron(Stateful):
+class Neuron(Streaming):
     """A layer of neurons with the norm before it. ``snn.record`` and the trainer's logs follow these."""
 
     norm: nn.Module | None
     streams = True
     """Whether each step's output depends only on the steps so far."""
-
-    def __init_subclass__(cls, without: Collection[str] = (), **keywords: Any) -> None:
-        """Spell out an ``__init__``'s ``**options`` as its parent's arguments: a signature gives the config's keys."""
-        super().__init_subclass__(**keywords)
-        if (init := vars(cls).get("__init__")) is None:
-            return
-        *own, last = inspect.signature(init).parameters.values()
-        if last.kind is last.VAR_KEYWORD:
-            taken = {*without, *(parameter.name for parameter in own)}
-            _, *parents = inspect.signature(cls.__mro__[1].__init__).parameters.values()  # type: ignore[misc]
-            inherited = [p.replace(kind=p.KEYWORD_ONLY) for p in parents if p.name not in taken]
-            init.__signature__ = inspect.Signature([*own, *inherited])
 
     def __init__(self, norm: nn.Module | None) -> None:
         super().__init__()
@@ -36,6 +23,7 @@ class Neuron(Stateful):
             name = type(norm).__name__
             raise InputError(f"{name} would take the batch axis for the channels: give snn.OverTime({name}(...)).")
         self.register_module("norm", norm)
+        self._membrane_watchers: list[Callable[[Tensor], None]] = []
 
     def effective_threshold(self) -> Tensor | None:
         """The threshold that the forward pass uses, or ``None`` for a layer that has none."""
@@ -43,12 +31,14 @@ class Neuron(Stateful):
 
     def _apply_norm(self, x: Tensor, carry: Carry | None) -> Tensor:
         """Call the norm as a module of its own. ``carry`` holds its state alone."""
-        if self.norm is None:
-            return x
-        if carry is None or not carry.streaming:
-            return self.norm(x)
-        x, carry.state = scan(self.norm, x, carry.state)
+        if self.norm is not None:
+            return call(self.norm, x, carry)
+        join(carry, [])
         return x
+
+    def _show_membranes(self, membranes: Tensor) -> None:
+        for watcher in self._membrane_watchers:
+            watcher(membranes)
 
 
 class Activation(Neuron):
@@ -59,9 +49,17 @@ class Activation(Neuron):
         self.function = function
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        if carry is not None and carry.streaming and self.norm is None:
-            carry.state = ()
         return self.function(self._apply_norm(x, carry))
+
+
+@contextmanager
+def watch_membranes(layer: Neuron, watcher: Callable[[Tensor], None]) -> Iterator[None]:
+    """Inside, each call of ``layer`` shows ``watcher`` its membrane potentials ``[T, B, ...]``, before the reset."""
+    layer._membrane_watchers.append(watcher)
+    try:
+        yield
+    finally:
+        layer._membrane_watchers.remove(watcher)
 
 
 def neuron_layers(model: nn.Module) -> dict[str, Neuron]:

@@ -1,13 +1,16 @@
 """The current-based neuron."""
 
-from typing import Any
-
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn.errors import check_range
 from snn.neurons.step import StepNeuron, Variables
+from snn.neurons.threshold import LEAK, MIN_THRESHOLD
+from snn.ops.rule import Reset
+from snn.registry import register
+from snn.surrogate import Surrogate, Triangle
 
 
+@register("neuron", "cuba_lif")
 class CubaLIF(StepNeuron):
     """LIF neurons that are charged by a synaptic current (Neftci, Mostafa and Zenke, 2019).
 
@@ -17,8 +20,35 @@ class CubaLIF(StepNeuron):
     variables = 2
     __constants__ = ("synaptic_leak",)
 
-    def __init__(self, threshold: float = 1.0, *, synaptic_leak: float = 0.5, **options: Any) -> None:
-        super().__init__(threshold, **options)
+    def __init__(
+        self,
+        threshold: float = 1.0,
+        *,
+        synaptic_leak: float = 0.5,
+        leak: float = LEAK,
+        reset: Reset = "soft",
+        learn_threshold: bool = True,
+        learn_leak: bool = False,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        relative: bool = True,
+    ) -> None:
+        super().__init__(
+            threshold,
+            leak=leak,
+            reset=reset,
+            learn_threshold=learn_threshold,
+            learn_leak=learn_leak,
+            channels=channels,
+            norm=norm,
+            surrogate=surrogate,
+            min_threshold=min_threshold,
+            detach_reset=detach_reset,
+            relative=relative,
+        )
         check_range("synaptic_leak", synaptic_leak, 0, 1)
         self.synaptic_leak = synaptic_leak
 

@@ -8,9 +8,11 @@ from snn.layers.checks import check_sequence
 from snn.layers.state import Carry
 from snn.neurons.step import UnfusedNeuron
 from snn.neurons.threshold import MIN_THRESHOLD
+from snn.registry import register
 from snn.surrogate import Surrogate, Triangle
 
 
+@register("neuron", "psn")
 class PSN(UnfusedNeuron):
     """Parallel spiking neurons (Fang et al., 2023): ``h = weight @ x`` over the steps, and no reset.
 
@@ -37,7 +39,7 @@ class PSN(UnfusedNeuron):
         self.weight = nn.Parameter(torch.eye(timesteps) + torch.empty(timesteps, timesteps).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        if carry is not None and carry.streaming:
+        if carry is not None:
             raise InputError("neuron=psn cannot stream, since each step sees the later ones: give whole sequences.")
         check_sequence(self, x)
         if len(x) != len(self.weight):
@@ -48,8 +50,7 @@ class PSN(UnfusedNeuron):
         threshold = threshold + 0 * (weight.sum() + threshold.sum()).detach()
         with torch.autocast(x.device.type, enabled=False):
             charge = torch.tensordot(weight, x, dims=1)
-        if carry is not None and carry.wants_membranes:
-            carry.membranes = charge
+        self._show_membranes(charge)
         return self.fire(charge, threshold.view(-1, *(1,) * (x.dim() - 1))).to(dtype)
 
     def extra_repr(self) -> str:

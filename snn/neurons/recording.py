@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.layers.state import Carry
-from snn.neurons.base import neuron_layers
+from snn.neurons.base import neuron_layers, watch_membranes
 
 
 @dataclass
@@ -34,15 +33,8 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
     """Record the spikes of every neuron layer in ``model``, and on request the membranes, inside a ``with`` block."""
     trace = Trace()
 
-    def ask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        carry = kwargs.get("carry") or Carry()
-        carry.wants_membranes = True
-        return args, {**kwargs, "carry": carry}
-
-    def keep(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any], spikes: Tensor) -> None:
+    def keep(name: str, module: nn.Module, args: Any, spikes: Tensor) -> None:
         trace.spikes[name] = spikes
-        if membrane and kwargs["carry"].membranes is not None:
-            trace.membranes[name] = kwargs["carry"].membranes
 
     with ExitStack() as hooks:
         if not torch.compiler.is_compiling():  # Code that is already compiled would ignore the hooks.
@@ -50,6 +42,6 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in neuron_layers(model).items():
             if membrane:
-                hooks.enter_context(layer.register_forward_pre_hook(ask, with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(partial(keep, name), with_kwargs=True))
+                hooks.enter_context(watch_membranes(layer, partial(trace.membranes.__setitem__, name)))
+            hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
         yield trace

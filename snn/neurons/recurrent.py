@@ -1,6 +1,6 @@
 """Recurrent connections within a layer of neurons."""
 
-from functools import wraps
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Norm
-from snn.layers.state import Carry
-from snn.neurons.base import Activation, Neuron
+from snn.layers.state import Carry, join, split
+from snn.neurons.base import Activation, Neuron, watch_membranes
 from snn.neurons.lif import LIF
+from snn.registry import register
 from snn.surrogate import working_dtype
 
 
@@ -47,9 +48,8 @@ class Recurrent(Neuron):
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         check_sequence(self, x, self.channels)
-        carry = carry or Carry()
-        fired, state, norm_state = (None, None, None) if carry.state is None else carry.state
-        norm_carry = Carry(streaming=carry.streaming, state=norm_state)
+        own, norm_carry = parts = split(carry, 2)
+        fired, state = (None, None) if own is None or own.state is None else own.state
         weights = next(self.feedback.parameters()).dtype
         x = x if x.is_floating_point() else x.to(weights)
         dtype, working = x.dtype, working_dtype(x)
@@ -57,21 +57,26 @@ class Recurrent(Neuron):
         fired = torch.zeros_like(x[0]) if fired is None else fired
         check_state(fired, x)
 
-        spikes, charges = [], []
-        for current in x.unbind():
-            feedback = self.feedback(fired.movedim(1, -1).to(weights)).movedim(-1, 1)
-            inner = Carry(streaming=True, state=state, wants_membranes=carry.wants_membranes)
-            fired, state = self.neuron((current + feedback)[None], carry=inner).squeeze(0), inner.state
-            spikes.append(fired.to(dtype))
-            if inner.membranes is not None:
-                charges.append(inner.membranes)
-        if carry.streaming:
-            carry.state = (fired, state, () if norm_carry.state is None else norm_carry.state)
+        spikes, inner = [], Carry(state)
+        charges: list[Tensor] = []
+        with watch_membranes(self.neuron, charges.append) if self._membrane_watchers else nullcontext():
+            for current in x.unbind():
+                feedback = self.feedback(fired.movedim(1, -1).to(weights)).movedim(-1, 1)
+                fired = self.neuron((current + feedback)[None], carry=inner).squeeze(0)
+                spikes.append(fired.to(dtype))
+        if own is not None:
+            own.state = (fired, inner.state)
+        join(carry, parts)
         if charges:
-            carry.membranes = torch.cat(charges)
+            self._show_membranes(torch.cat(charges))
         return torch.stack(spikes)
 
 
-@wraps(LIF, assigned=(), updated=())  # The config takes its keys from the signature, which so is LIF's.
-def recurrent_lif(*, norm: Norm, **options: Any) -> Recurrent:
-    return Recurrent(LIF(norm=norm, **options), norm.channels)
+@register("neuron", "rlif")
+class RecurrentLIF(Recurrent):
+    """``Recurrent`` around a ``LIF`` of these ``options``, as wide as its norm."""
+
+    options_of = LIF
+
+    def __init__(self, *, norm: Norm, **options: Any) -> None:
+        super().__init__(LIF(norm=norm, **options), norm.channels)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_choice, check_range
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Norm
-from snn.layers.parameters import bounded, register
-from snn.layers.state import Carry
-from snn.neurons.threshold import MIN_THRESHOLD, ThresholdNeuron
+from snn.layers.parameters import bounded, parameter_or_buffer
+from snn.layers.state import Carry, join, split
+from snn.neurons.threshold import LEAK, MIN_THRESHOLD, ThresholdNeuron
 from snn.ops import reference
 from snn.ops.rule import Reset
 from snn.surrogate import Surrogate, Triangle, working_dtype
@@ -47,7 +47,7 @@ class StepNeuron(UnfusedNeuron, ABC):
     def __init__(
         self,
         threshold: float = 1.0,
-        leak: float = 0.95,
+        leak: float = LEAK,
         reset: Reset = "soft",
         *,
         learn_threshold: bool = True,
@@ -62,7 +62,7 @@ class StepNeuron(UnfusedNeuron, ABC):
         super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
         check_range("leak", leak, 0, 1)
         check_choice("reset", reset, get_args(Reset))
-        register(self, "leak", torch.tensor(float(leak)), learn_leak)
+        parameter_or_buffer(self, "leak", torch.tensor(float(leak)), learn_leak)
         self.reset, self.detach_reset = reset, detach_reset
 
     @abstractmethod
@@ -75,9 +75,8 @@ class StepNeuron(UnfusedNeuron, ABC):
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)
-        carry = carry or Carry()
-        state, norm_state = (None, None) if carry.state is None else carry.state
-        norm_carry = Carry(streaming=carry.streaming, state=norm_state)
+        own, norm_carry = parts = split(carry, 2)
+        state = None if own is None else own.state
         x, dtype = self._currents(x, norm_carry)
         threshold, leak = self.effective_threshold().to(x.dtype), bounded(self.leak.to(x.dtype), 0.0, 1.0)
         if threshold.dim():
@@ -95,12 +94,13 @@ class StepNeuron(UnfusedNeuron, ABC):
                     f"{self.variables}. For another number, set the class attribute."
                 )
             spikes.append(fired.to(dtype))
-            if carry.wants_membranes:
+            if self._membrane_watchers:
                 charges.append(charge)
-        if carry.streaming:
-            carry.state = (state, () if norm_carry.state is None else norm_carry.state)
-        if carry.wants_membranes:
-            carry.membranes = torch.stack(charges)
+        if own is not None:
+            own.state = state
+        join(carry, parts)
+        if charges:
+            self._show_membranes(torch.stack(charges))
         return torch.stack(spikes)
 
     def extra_repr(self) -> str:

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from snn.errors import check_count, check_positive, check_range
 from snn.layers.norms import Norm
-from snn.layers.parameters import bounded, register
+from snn.layers.parameters import bounded, parameter_or_buffer
 from snn.neurons.base import Neuron
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 MIN_THRESHOLD = 0.01
+LEAK = 0.95
 
 
 class ThresholdNeuron(Neuron):
@@ -35,7 +36,9 @@ class ThresholdNeuron(Neuron):
         check_surrogate(surrogate)
         if channels is not None:
             check_count("channels", channels)
-        register(self, "threshold", torch.full((channels,) if channels else (), float(threshold)), learn_threshold)
+        parameter_or_buffer(
+            self, "threshold", torch.full((channels,) if channels else (), float(threshold)), learn_threshold
+        )
         self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
         if isinstance(norm, Norm):
             norm.adopt_threshold(threshold)

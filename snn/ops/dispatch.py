@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from snn.ops import fused, reference
-from snn.ops.rule import Rule, Shortcuts
+from snn.ops.rule import Fusion, Rule
 from snn.surrogate import working_dtype
 
 
@@ -24,10 +24,10 @@ def lif(
     membrane: Tensor | None,
     rule: Rule,
     backend: str,
-    shortcuts: Shortcuts = Shortcuts(),
+    fusion: Fusion = Fusion(),
 ) -> tuple[Tensor, Tensor | None]:
     """Scale and shift, charge, fire and reset: the spikes, and the last membrane if a first one was given."""
     if backend != "reference":
-        return fused.lif(x, affine, threshold, leak, membrane, rule, backend, shortcuts)
+        return fused.lif(x, affine, threshold, leak, membrane, rule, backend, fusion)
     spikes, _, last = reference.lif(x, affine, threshold, leak, membrane, rule)
     return torch.stack(spikes), None if membrane is None else last

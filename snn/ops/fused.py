@@ -16,7 +16,7 @@ from torch.library import custom_op
 
 from snn.errors import InputError
 from snn.ops.memory import allocate
-from snn.ops.rule import Rule, Shortcuts
+from snn.ops.rule import Fusion, Rule
 from snn.surrogate import working_dtype
 
 
@@ -41,7 +41,7 @@ def lif(
     membrane: Tensor | None,
     rule: Rule,
     backend: str,
-    shortcuts: Shortcuts,
+    fusion: Fusion,
 ) -> tuple[Tensor, Tensor | None]:
     """As ``reference.lif``: the spikes, and the last membrane if a first one was given."""
     alike = affine is None and threshold.dim() == 0  # Then a contiguous input need not go channels-last.
@@ -49,9 +49,9 @@ def lif(
     rows = _to_rows(x, channels, backend)
     scale, shift = affine or (leak.new_ones(len(x), channels), leak.new_zeros(len(x), channels))
     initial = leak.new_empty(0, channels) if membrane is None else _to_rows(membrane[None], channels, backend)[0]
-    width, shape = (x.shape[4], (*x.shape[:3], x.shape[3] // 2, x.shape[4] // 2)) if shortcuts.pool else (0, x.shape)
+    width, shape = (x.shape[4], (*x.shape[:3], x.shape[3] // 2, x.shape[4] // 2)) if fusion.pool else (0, x.shape)
     spikes, final = _lif(
-        rows, scale, shift, threshold.expand(channels), leak, initial, backend, shortcuts.static, rule.reset, width,
+        rows, scale, shift, threshold.expand(channels), leak, initial, backend, fusion.static, rule.reset, width,
         rule.detach_reset, rule.relative, rule.derivative.source, list(rule.derivative.numbers),
     )  # fmt: skip
     return _from_rows(spikes, shape), None if membrane is None else _from_rows(final[None], (1, *membrane.shape))[0]
@@ -129,7 +129,7 @@ class _MomentsInPlace(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor, None]:
         x, mean = ctx.saved_tensors
         offset, slope = grad_mean / x.shape[1], grad_var * (2 / x.shape[1])
-        if grad.stride(0) == x.stride(0) == 0:  # the shortcut for a static input
+        if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
             grad, mean, offset, slope = grad[:1], mean[:1], offset.mean(0, True), slope.mean(0, True)
         grad = grad.contiguous()
         _add_moments_gradient(grad, x, mean, offset, slope, ctx.backend)

@@ -14,10 +14,15 @@ class Rule(NamedTuple):
     derivative: Derivative
 
 
-class Shortcuts(NamedTuple):
-    """What a kernel may do besides, where a network knows that nobody looks at the tensors in between."""
+class Fusion(NamedTuple):
+    """What a kernel may do besides, where a container knows that nobody looks at the tensors in between."""
 
     pool: bool = False
     """Give the mean of each 2 x 2 window of spikes. The height and the width are even."""
     static: bool = False
     """The input is one step, expanded. Give every step the mean of their gradients, as their sum is all that counts."""
+
+    @property
+    def window(self) -> int:
+        """The number of spikes behind each value of the output."""
+        return 4 if self.pool else 1

@@ -7,9 +7,12 @@ from torch import nn
 
 from snn.errors import check_positive, check_range
 from snn.layers.norms import Norm
+from snn.layers.parameters import without_weight_decay
 from snn.optim.muon import Muon
+from snn.registry import register
 
 
+@register("optimizer", "adamw")
 def adamw(
     model: nn.Module,
     lr: float = 2e-3,
@@ -24,6 +27,7 @@ def adamw(
     return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
 
 
+@register("optimizer", "muon")
 def muon(
     model: nn.Module,
     lr: float = 2e-3,
@@ -43,11 +47,15 @@ def muon(
     groups, taken = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales), set(filters)
     for group in groups:
         group["params"] = [p for p in group["params"] if p not in taken]
-    groups.append({"params": filters, "lr": lr * conv_lr_factor, "weight_decay": weight_decay, "momentum": betas[0]})
+    skipped = without_weight_decay(model)
+    for skips, decay in ((False, weight_decay), (True, 0.0)):
+        chosen = [p for p in filters if (p in skipped) == skips]
+        groups.append({"params": chosen, "lr": lr * conv_lr_factor, "weight_decay": decay, "momentum": betas[0]})
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     return Muon([group for group in groups if group["params"]], dtype, betas=betas, eps=eps, fused=True)
 
 
+@register("optimizer", "sgd")
 def sgd(
     model: nn.Module,
     lr: float = 0.1,
@@ -75,7 +83,7 @@ def _check_adam(betas: tuple[float, float], eps: float) -> None:
 def _groups(
     model: nn.Module, lr: float, threshold_lr: float | None, weight_decay: float, decay_norm_scales: bool
 ) -> list[dict[str, Any]]:
-    """Matrices and filters decay. Thresholds, leaks, slopes and shifts never do, and norm scales only on request."""
+    """Matrices and filters decay, unless their module declares otherwise. Norms' scales decay on request."""
     check_range("lr", lr, 0)
     check_range("weight_decay", weight_decay, 0)
     threshold_lr = lr if threshold_lr is None else threshold_lr
@@ -83,12 +91,11 @@ def _groups(
     decayed: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": weight_decay}
     spared: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": 0.0}
     thresholds: dict[str, Any] = {"params": [], "lr": threshold_lr, "weight_decay": 0.0}
-    for key, parameter in model.named_parameters():
-        owner, _, name = key.rpartition(".")
-        if isinstance(model.get_submodule(owner), Norm):  # BNTT's scales are matrices too.
-            decays = decay_norm_scales and name == "weight"
-        else:
-            decays = parameter.dim() > 1
+    skipped = without_weight_decay(model)
+    norms = [norm for norm in model.modules() if isinstance(norm, Norm)] if decay_norm_scales else []
+    scales = {norm._parameters.get("weight") for norm in norms}
+    for name, parameter in model.named_parameters():
+        decays = parameter in scales or (parameter.dim() > 1 and parameter not in skipped)
         if parameter.requires_grad:
             (thresholds if name.endswith("threshold") else decayed if decays else spared)["params"].append(parameter)
     return [group for group in (decayed, spared, thresholds) if group["params"]]

@@ -8,12 +8,14 @@ import math
 from dataclasses import dataclass
 
 from snn.errors import check_positive, check_range
+from snn.registry import register
 
 
 def _anneal(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
+@register("scheduler", "constant")
 @dataclass(frozen=True)
 class Constant:
     open_ended = True
@@ -22,6 +24,7 @@ class Constant:
         return 1.0
 
 
+@register("scheduler", "step")
 @dataclass(frozen=True)
 class Step:
     """Multiply by ``gamma`` at each milestone: a number of epochs, or under 1 a share of them."""
@@ -43,6 +46,7 @@ class Step:
         return self.gamma ** sum(step >= round(end * steps_per_epoch) for end in ends)
 
 
+@register("scheduler", "cosine")
 @dataclass(frozen=True)
 class Cosine:
     """A linear rise over the share ``warmup`` of the run, then half a cosine down to 0."""
@@ -58,6 +62,7 @@ class Cosine:
         return (step + 1) / rise if step < rise else _anneal(1, 0, (step - rise) / (total - rise))
 
 
+@register("scheduler", "onecycle")
 @dataclass(frozen=True)
 class OneCycle:
     """The rates of PyTorch's ``OneCycleLR``: up from 1/25 over the share ``warmup``, then down to nearly 0."""

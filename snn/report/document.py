@@ -37,14 +37,14 @@ class Document:
 
 
 @dataclass(frozen=True)
-class _Metric:
+class _Quantity:
     key: str
     heading: str
     factor: float
-    decimals: int
+    digits: str
 
     def format(self, value: float, sign: str = "") -> str:
-        return f"{value * self.factor:{sign}.{self.decimals}f}"
+        return f"{value * self.factor:{sign}{self.digits}}"
 
 
 def compose(title: str, sweep: Sweep, baseline: Baseline, notes: Sequence[str]) -> Document:
@@ -86,12 +86,20 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _metrics(sweep: Sweep, percent: str) -> list[_Metric]:
+def _quantities(sweep: Sweep, percent: str) -> list[_Quantity]:
     """Those that both tables show."""
     unit, factor = energy_scale(sweep)
-    names = {"test_accuracy": "Test accuracy", "val_accuracy": "Val. accuracy", "firing_rate": "Firing rate"}
-    fractions = [_Metric(key, f"{name} ({percent})", 100, 2) for key, name in names.items()]
-    return [*fractions, _Metric("energy_pj", f"Energy ({unit})", factor, 3)]
+    scores = []
+    for metric in sweep.metrics:
+        for split, word in (("test", "Test"), ("val", "Val.")):
+            key, heading = f"{split}_{metric.name}", f"{word} {metric.name}"
+            scores.append(
+                _Quantity(key, f"{heading} ({percent})", 100, ".2f")
+                if metric.fraction
+                else _Quantity(key, heading, 1, "#.4g")
+            )
+    rate = _Quantity("firing_rate", f"Firing rate ({percent})", 100, ".2f")
+    return [*scores, rate, _Quantity("energy_pj", f"Energy ({unit})", factor, ".3f")]
 
 
 def _names(groups: Sequence[Group], keys: Sequence[str]) -> list[Column]:
@@ -102,9 +110,12 @@ def _names(groups: Sequence[Group], keys: Sequence[str]) -> list[Column]:
 def _results(sweep: Sweep) -> Table:
     groups, (unit, factor) = sweep.groups, energy_scale(sweep)
     columns = [*_names(groups, sweep.keys), Column("n", [str(len(group.runs)) for group in groups], numeric=True)]
-    for metric in [*_metrics(sweep, "%"), _Metric("energy_without_spikes_pj", f"Non-spiking ({unit})", factor, 3)]:
-        cells = [_spread(estimate(group.values(metric.key)), metric, len(group.runs)) for group in groups]
-        columns.append(Column(metric.heading, cells, numeric=True))
+    for quantity in [
+        *_quantities(sweep, "%"),
+        _Quantity("energy_without_spikes_pj", f"Non-spiking ({unit})", factor, ".3f"),
+    ]:
+        cells = [_spread(estimate(group.values(quantity.key)), quantity, len(group.runs)) for group in groups]
+        columns.append(Column(quantity.heading, cells, numeric=True))
     if any(group.flags for group in groups):
         columns.append(Column("Flags", [group.flags for group in groups]))
     caption = (
@@ -122,10 +133,12 @@ def _differences(sweep: Sweep, baseline: Baseline) -> Table:
         Column("Baseline", [str(base.number) for _, base in pairs], numeric=True),
         Column("n", list(map(str, shared)), numeric=True),
     ]
-    for metric in _metrics(sweep, "points"):
-        differences = [paired_difference(group.values(metric.key), base.values(metric.key)) for group, base in pairs]
-        cells = [_interval(difference, metric, n) for difference, n in zip(differences, shared, strict=True)]
-        columns.append(Column(metric.heading, cells, numeric=True))
+    for quantity in _quantities(sweep, "points"):
+        differences = [
+            paired_difference(group.values(quantity.key), base.values(quantity.key)) for group, base in pairs
+        ]
+        cells = [_interval(difference, quantity, n) for difference, n in zip(differences, shared, strict=True)]
+        columns.append(Column(quantity.heading, cells, numeric=True))
     caption = (
         f"Each group minus its baseline group, which has {label(baseline.settings, baseline.settings)}: the mean and "
         f"its {CONFIDENCE:.0%} paired t-interval, over the n seeds that both have. † marks an interval that excludes "
@@ -134,19 +147,19 @@ def _differences(sweep: Sweep, baseline: Baseline) -> Table:
     return Table("Differences from the baseline", caption, columns)
 
 
-def _spread(value: Estimate, metric: _Metric, n: int) -> str:
+def _spread(value: Estimate, quantity: _Quantity, n: int) -> str:
     if value.mean is None:
         return MISSING
-    spread = "" if value.std is None else f" ± {metric.format(value.std)}"
-    return f"{metric.format(value.mean)}{spread}{'' if value.n == n else f' (n={value.n})'}"
+    spread = "" if value.std is None else f" ± {quantity.format(value.std)}"
+    return f"{quantity.format(value.mean)}{spread}{'' if value.n == n else f' (n={value.n})'}"
 
 
-def _interval(value: Estimate, metric: _Metric, n: int) -> str:
+def _interval(value: Estimate, quantity: _Quantity, n: int) -> str:
     if value.mean is None:
         return MISSING
-    ends = ", ".join(metric.format(end, "+") for end in value.interval or ()) or "no interval"
+    ends = ", ".join(quantity.format(end, "+") for end in value.interval or ()) or "no interval"
     mark = "† " if value.excludes_zero else ""
-    return f"{mark}{metric.format(value.mean, '+')} ({ends}{'' if value.n == n else f'; n={value.n}'})"
+    return f"{mark}{quantity.format(value.mean, '+')} ({ends}{'' if value.n == n else f'; n={value.n}'})"
 
 
 def _left_out(run: Run, keys: Sequence[str]) -> str:

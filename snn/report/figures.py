@@ -21,6 +21,7 @@ from snn.report.document import energy_scale, printable
 from snn.report.groups import Group, Sweep
 from snn.report.settings import label
 from snn.report.statistics import estimate
+from snn.tasks.base import Metric
 
 _WIDTH = 7.0  # inches: the text of a two-column paper
 _COLOURED, _PANELS, _GREY = 8, 12, "0.82"
@@ -57,29 +58,32 @@ def draw_figures(sweep: Sweep, curves: Mapping[Group, list[Curves]], folder: Pat
 
 def _figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> Iterator[tuple[Plot, Figure | None]]:
     palette = _Palette(sweep)
-    yield Plot("Learning curves", _BANDS), _learning_curves(palette, curves)
+    yield Plot("Learning curves", _BANDS), _learning_curves(palette, sweep.metrics[0], curves)
     caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {_BANDS}"
     yield Plot("Thresholds by depth", caption), _thresholds_by_depth(palette, sweep)
     caption = f"Each layer's mean threshold at the end of each epoch. {_BANDS}"
     yield Plot("Thresholds by epoch", caption), _thresholds_by_epoch(palette, curves)
     caption = "Points are means over seeds, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED else ""
-    yield Plot("Accuracy against energy", caption), _accuracy_against_energy(palette, sweep)
+    yield Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption), _score_against_energy(palette, sweep)
 
 
 class _Palette:
     """Which groups are coloured, so that each looks the same in every figure."""
 
     def __init__(self, sweep: Sweep) -> None:
-        # Not by test accuracy, which would be choosing on the test set.
-        scores = {group: estimate(group.values("val_accuracy")).mean for group in sweep.groups}
-        best = sorted(sweep.groups, key=lambda group: -(scores[group] or 0))[:_COLOURED]
+        metric = sweep.metrics[0]
+        # Not by the test score, which would be choosing on the test set.
+        means = {group: estimate(group.values(f"val_{metric.name}")).mean for group in sweep.groups}
+        scores = {group: metric.merit(mean) for group, mean in means.items() if mean is not None}
+        best = sorted(sweep.groups, key=lambda group: -scores.get(group, -math.inf))[:_COLOURED]
         best.sort(key=lambda group: group.number)
         # Hollow markers let groups that coincide, as fixed thresholds do, show through each other.
         hollow: dict[str, Any] = {"fillstyle": "none", "markersize": 5}
         self.styles: dict[Group, dict[str, Any]] = {group: series_style(i) | hollow for i, group in enumerate(best)}
         self._keys = sweep.keys
-        self._others = "with lower validation accuracy" if all(scores.values()) else "see the table"
+        worse = f"with {'lower' if metric.maximize else 'higher'} validation {metric.name}"
+        self._others = worse if len(scores) == len(means) else "see the table"
 
     def figure(self, height: float, groups: Sequence[Group], *, lines: bool = True) -> Figure:
         """An empty figure with the legend of ``groups`` below, and as much taller as that needs."""
@@ -122,12 +126,12 @@ class _Palette:
         axes.grid(axis="y")
 
 
-def _learning_curves(palette: _Palette, curves: Mapping[Group, list[Curves]]) -> Figure | None:
-    panels = {}
+def _learning_curves(palette: _Palette, metric: Metric, curves: Mapping[Group, list[Curves]]) -> Figure | None:
+    panels, (quantity, scale) = {}, _axis(metric)
     for column, name, factor in (
         ("train_loss", "Training loss", 1),
-        ("train_accuracy", "Training accuracy (%)", 100),
-        ("val_accuracy", "Validation accuracy (%)", 100),
+        (f"train_{metric.name}", f"Training {quantity}", scale),
+        (f"val_{metric.name}", f"Validation {quantity}", scale),
     ):
         series = {group: [run[column] * factor for run in runs if column in run] for group, runs in curves.items()}
         if drawn := _with_data(series):
@@ -172,23 +176,25 @@ def _thresholds_by_epoch(palette: _Palette, curves: Mapping[Group, list[Curves]]
     return figure
 
 
-def _accuracy_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
-    groups = [group for group in sweep.groups if group.values("energy_pj")]
+def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
+    metric = sweep.metrics[0]
+    key, (quantity, scale) = f"test_{metric.name}", _axis(metric)
+    groups = [group for group in sweep.groups if group.values("energy_pj") and group.values(key)]
     if not groups:
         return None
     unit, factor = energy_scale(sweep)
     figure = palette.figure(3.2, groups, lines=False)
     axes, means = figure.subplots(), {}
     for group in groups:
-        accuracies = group.values("test_accuracy")
-        points = np.array([(pj * factor, accuracies[seed] * 100) for seed, pj in group.values("energy_pj").items()])
+        scores = group.values(key)
+        points = np.array([(pj * factor, scores[seed] * scale) for seed, pj in group.values("energy_pj").items()])
         x, y = means[group] = tuple(points.mean(axis=0))
         if group not in palette.styles:
             axes.plot(x, y, "o", color=_GREY, markersize=3.5, zorder=0.8)
             continue
         dx, dy = points.std(axis=0, ddof=1) if len(points) > 1 else (None, None)
         axes.errorbar(x, y, dy, dx, capsize=2, elinewidth=0.8, **_unjoined(palette.styles[group]))
-    _number_the_front(axes, {group: mean for group, mean in means.items() if group not in palette.styles})
+    _number_the_front(axes, metric, {group: mean for group, mean in means.items() if group not in palette.styles})
     energies = [x for x, _ in means.values()]
     logarithmic = 0 < 20 * min(energies) < max(energies)
     if logarithmic:
@@ -198,22 +204,27 @@ def _accuracy_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.ticklabel_format(axis="y" if logarithmic else "both", useOffset=False)
     axes.set_xlabel(f"Estimated energy per sample ({unit}{', log scale' if logarithmic else ''})")
-    axes.set_ylabel("Test accuracy (%)")
+    axes.set_ylabel(f"Test {quantity}")
     axes.grid()
     return figure
 
 
-def _number_the_front(axes: Axes, points: Mapping[Group, tuple[float, ...]]) -> None:
-    """From the cheapest on, name each grey group that is clearly more accurate than the last one named."""
+def _number_the_front(axes: Axes, metric: Metric, points: Mapping[Group, tuple[float, ...]]) -> None:
+    """From the cheapest on, name each grey group that is clearly better than the last one named."""
     low, high = axes.get_ylim()
     best = -math.inf
     for group, (x, y) in sorted(points.items(), key=lambda item: item[1]):
-        if y > best + (high - low) / 25:
+        if metric.merit(y) > best + (high - low) / 25:
             axes.plot(x, y, "o", color="0.35", markersize=3.5, zorder=0.9)
             axes.annotate(
                 str(group.number), (x, y), (-4, 0), textcoords="offset points", ha="right", va="center", size=7
             )
-            best = y
+            best = metric.merit(y)
+
+
+def _axis(metric: Metric) -> tuple[str, float]:
+    """Its label, and the factor on its values."""
+    return (f"{metric.name} (%)", 100) if metric.fraction else (metric.name, 1)
 
 
 def _unjoined(style: dict[str, Any]) -> dict[str, Any]:

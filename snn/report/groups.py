@@ -4,10 +4,13 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from snn.report.runs import CONDITIONS, FINISHED, Run
 from snn.report.settings import Settings, natural_order, varying_keys
 from snn.report.statistics import BySeed
+from snn.tasks.base import Metric
+from snn.tasks.classification import Classification
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +24,8 @@ class Group:
     def settings(self) -> Settings:
         return self.runs[0].settings
 
-    def values(self, metric: str) -> BySeed:
-        return {run.seed: run.metrics[metric] for run in self.runs if metric in run.metrics}
+    def values(self, key: str) -> BySeed:
+        return {run.seed: run.scores[key] for run in self.runs if key in run.scores}
 
     def conditions(self, key: str) -> list[str]:
         return sorted({run.conditions[key] for run in self.runs})
@@ -38,6 +41,12 @@ class Sweep:
     """Those that vary."""
     groups: list[Group]
     left_out: list[Run]
+
+    @cached_property
+    def metrics(self) -> tuple[Metric, ...]:
+        """Those of the runs' tasks. The first ranks the groups."""
+        found = {metric.name: metric for group in self.groups for run in group.runs for metric in run.metrics}
+        return tuple(found.values()) or Classification.metrics
 
 
 def group_runs(runs: Sequence[Run]) -> Sweep:

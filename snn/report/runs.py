@@ -11,11 +11,12 @@ from typing import Any
 from snn.errors import InputError
 from snn.report.settings import Settings, read_settings
 from snn.runs.checkpoint import LAST
-from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_results
+from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_results, recorded_metrics
+from snn.tasks.base import Metric, score_keys
 
 FINISHED = "finished"
-FRACTIONS = ("test_accuracy", "val_accuracy", "firing_rate")
-METRICS = (*FRACTIONS, "energy_pj", "energy_without_spikes_pj", "accumulates", "multiply_accumulates")
+COSTS = ("firing_rate", "energy_pj", "energy_without_spikes_pj", "accumulates", "multiply_accumulates")
+"""What every run measures, whatever its task."""
 CONDITIONS = {"git_commit": "commits", "precision": "precisions", "test_samples": "test set sizes"}
 """What the runs of a group should have in common, though no config holds it."""
 
@@ -28,7 +29,9 @@ class Run:
     """Why it is in no average."""
     settings: Settings = field(default_factory=dict)
     seed: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: tuple[Metric, ...] = ()
+    """Its task's."""
+    scores: dict[str, float] = field(default_factory=dict)
     """Only those that it recorded."""
     thresholds: list[float] = field(default_factory=list)
     """Each layer's mean, from input to output."""
@@ -87,21 +90,26 @@ def _seed(folder: Path, config: Mapping[str, Any]) -> int:
 
 def _measurements(folder: Path) -> dict[str, Any]:
     results = read_results(folder)
+    metrics = recorded_metrics(results)
+    fractions = [*score_keys(metric for metric in metrics if metric.fraction), "firing_rate"]
 
     def number(key: str, value: Any) -> float:
         if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
             cause = "is no finite number"
-        elif key in FRACTIONS and not 0 <= value <= 1:
+        elif key in fractions and not 0 <= value <= 1:
             cause = "is not from 0 to 1"
         else:
             return float(value)
         raise InputError(f"{RESULTS} has {key}={value!r}, which {cause}. Delete it, and repeat the run's command.")
 
-    recorded = [key for key in METRICS if key == "test_accuracy" or results.get(key) is not None]
+    recorded = [
+        key for key in (*score_keys(metrics), *COSTS) if key.startswith("test_") or results.get(key) is not None
+    ]
     layers = results.get("thresholds") or {}
     channels = layers.values() if isinstance(layers, dict) else [layers]
     return {
-        "metrics": {key: number(key, results[key]) for key in recorded},
+        "metrics": metrics,
+        "scores": {key: number(key, results[key]) for key in recorded},
         "thresholds": [
             fmean(number("thresholds", value) for value in (layer if layer and isinstance(layer, list) else [layer]))
             for layer in channels

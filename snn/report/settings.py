@@ -1,20 +1,17 @@
 """A config as the overrides that a user would type, and which of them vary among runs."""
 
-import functools
-import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from snn.config.options import TARGET
-from snn.config.parts import PARTS, SUPPLIED
-from snn.config.schema import SHARED_KEYS, Config, TrainerSettings, flatten, neutral_keys
-from snn.data import DATASETS, DataSettings
+from snn.config.schema import flatten, neutral_keys, with_defaults
+from snn.registry import PARTS
 
 Settings = dict[str, str]
 
-OPTIONS = ("data", *PARTS)
+OPTIONS = ("data", *(group for group in PARTS if group != "data"))
 """The keys whose value is an option of a config group."""
 _SET_FROM_OUTSIDE = {"timesteps": "neuron", "trainer.epochs": "data"}
 
@@ -22,34 +19,12 @@ _SET_FROM_OUTSIDE = {"timesteps": "neuron", "trainer.epochs": "data"}
 def read_settings(config: Mapping[str, Any]) -> Settings:
     """All that decides a run's result, but for the seed. ``optimizer.name`` becomes ``optimizer``."""
     skipped = neutral_keys(config) | {"seed"}
-    leaves = {key: value for key, value in flatten(_completed(config)) if key not in skipped}
+    leaves = {key: value for key, value in flatten(with_defaults(config)) if key not in skipped}
     for group in OPTIONS:
         name, target = leaves.pop(f"{group}.name", None), leaves.pop(f"{group}.{TARGET}", None)
         if target or name:
             leaves[group] = target or name
     return {key: spell(value) for key, value in leaves.items()}
-
-
-def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With the defaults of keys that are newer than the run. ``parse_config`` is too slow for a thousand runs."""
-    completed = _defaults(Config) | dict(config)
-    for group, table in (*PARTS.items(), ("data", DATASETS)):
-        node = completed.get(group)
-        if isinstance(node, dict) and TARGET not in node and str(node.get("name")) in table:
-            completed[group] = _defaults(table[node["name"]], SUPPLIED.get(group, ("root", "timesteps"))) | node
-    for group, schema in (("data", DataSettings), ("trainer", TrainerSettings)):
-        if isinstance(completed.get(group), dict):
-            completed[group] = _defaults(schema) | completed[group]
-    for group, keys in SHARED_KEYS.items():
-        if isinstance(completed.get(group), dict):
-            completed[group] = {key: default for key, (_, default) in keys.items()} | completed[group]
-    return completed
-
-
-@functools.cache
-def _defaults(function: Callable[..., Any], supplied: tuple[str, ...] = ()) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name: p.default for p in parameters if p.default is not p.empty and p.name not in supplied}
 
 
 def spell(value: Any) -> str:

@@ -7,14 +7,15 @@ import re
 from snn.report.baseline import Baseline
 from snn.report.document import printable
 from snn.report.groups import Group, Sweep
-from snn.report.runs import CONDITIONS, FINISHED, METRICS
+from snn.report.runs import CONDITIONS, COSTS, FINISHED
 from snn.report.statistics import estimate, paired_difference
+from snn.tasks.base import score_keys
 
 Row = dict[str, str | float | None]
 
 
 def to_csv(sweep: Sweep, baseline: Baseline) -> str:
-    rows = [_group(group, sweep.keys, baseline.counterparts.get(group)) for group in sweep.groups]
+    rows = [_group(group, sweep, baseline.counterparts.get(group)) for group in sweep.groups]
     for run in sweep.left_out:
         row: Row = {"status": run.status, "seeds": run.seed, "folder": str(run.folder), "reason": run.reason}
         rows.append(row | {key: run.settings.get(key) for key in sweep.keys})
@@ -27,17 +28,18 @@ def to_csv(sweep: Sweep, baseline: Baseline) -> str:
     return text.getvalue()
 
 
-def _group(group: Group, keys: list[str], base: Group | None) -> Row:
+def _group(group: Group, sweep: Sweep, base: Group | None) -> Row:
+    keys, metrics = sweep.keys, [*score_keys(sweep.metrics), *COSTS]
     row: Row = {"group": group.number, "status": FINISHED, **{key: group.settings.get(key) for key in keys}}
     row |= {"n": len(group.runs), "seeds": " ".join(str(run.seed) for run in group.runs)}
-    for metric in METRICS:
+    for metric in metrics:
         value = estimate(group.values(metric))
         row |= {f"{metric}_mean": value.mean, f"{metric}_std": value.std, f"{metric}_n": value.n}
     row |= {f"{key}_used" if key in keys else key: " ".join(group.conditions(key)) for key in CONDITIONS}
     row["flags"] = group.flags
     if base is not None:
         row["baseline_group"] = base.number
-        for metric in METRICS:
+        for metric in metrics:
             difference = paired_difference(group.values(metric), base.values(metric))
             low, high = difference.interval or (None, None)
             parts = {"diff": difference.mean, "diff_low": low, "diff_high": high, "diff_n": difference.n}

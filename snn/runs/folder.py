@@ -17,8 +17,12 @@ from snn.config.schema import Config, differences
 from snn.errors import InputError, NotFiniteError
 from snn.files import remove_partials, write_text
 from snn.runs.checkpoint import BEST, LAST, read_checkpoint, saved_config
+from snn.tasks.base import Metric, score_keys
+from snn.tasks.classification import Classification
 
 CONFIG, EPOCHS, RESULTS, ERROR = "config.yaml", "metrics.csv", "results.json", "error.txt"
+METRICS = "metrics"
+"""The key in the results that describes the task's metrics."""
 HEADER = "# The config of this snn run.\n"
 
 
@@ -126,8 +130,15 @@ def read_results(folder: Path) -> dict[str, Any]:
     path = folder / RESULTS
     try:
         results = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
-        results = None
-    if not isinstance(results, dict) or not {"test_accuracy", "test_samples", "val_accuracy"} <= results.keys():
+        scores = score_keys(recorded_metrics(results))
+        whole = bool(scores) and {"test_samples", *scores} <= results.keys()
+    except (OSError, ValueError, TypeError, AttributeError):
+        whole = False
+    if not whole:
         raise InputError(f"{path} is damaged. Delete it, and the same command scores the run again.")
     return results
+
+
+def recorded_metrics(results: Mapping[str, Any]) -> tuple[Metric, ...]:
+    """Those of the run's task, which need not be imported. Results that name none are older than any other task."""
+    return tuple(Metric(**fields) for fields in results[METRICS]) if METRICS in results else Classification.metrics

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from snn.config.schema import Config, differences
 from snn.config.selection import select
 from snn.errors import InputError
 from snn.layers.norms import Norm, TdBN
-from snn.models import Network
+from snn.models.network import Network, find_readout
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ def transfer(model: Network, config: Config, contents: Mapping[str, Any], path: 
     saved, state = contents["state_dict"], model.state_dict()
     skipped = select("init_skip", skip, state.keys() | saved.keys())
     if model.classes is not None and len(model.classes) != len(contents["classes"]):
-        readout = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
-        skipped |= select("model", [readout], state)
+        readout = find_readout(model)
+        skipped |= {key for key in state if key.startswith(f"{readout}.")}
         _log.info("%s has %d classes, so the readout %s starts anew.", path, len(contents["classes"]), readout)
     for key in sorted((state.keys() | saved.keys()) - skipped, key=[*state, *saved].index):
         fitted = _fit(model, key, saved[key], state[key], path) if key in state and key in saved else None

@@ -1,12 +1,12 @@
 """Scoring a model on a whole split."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snn.analysis.cost import cost_per_sample
@@ -15,15 +15,16 @@ from snn.data import Batches
 from snn.errors import NotFiniteError
 from snn.hardware import autocast
 from snn.seeds import derive_seed
+from snn.tasks.base import Task
 from snn.train.distributed import Processes
-from snn.train.monitor import first_not_finite, watch
+from snn.train.monitor import Readings, first_not_finite, watch
+from snn.train.progress import Totals
 
 
 @dataclass(frozen=True)
 class Score:
-    accuracy: float
-    loss: float
-    """Plain cross-entropy, whatever the training loss, so that it compares across runs."""
+    means: dict[str, float]
+    """The loss and the task's metrics, by name."""
     samples: int
     firing_rate: float
     firing_rates: dict[str, float]
@@ -46,41 +47,35 @@ def seeded(batches: Batches) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, batches: Batches, precision: str, processes: Processes) -> Score:
+def evaluate(model: nn.Module, task: Task, batches: Batches, precision: str, processes: Processes) -> Score:
     model.eval()
-    totals: Counter[str] = Counter()
-    losses = []
-    with watch(model) as readings:
+    sums, samples = [], 0
+    with watch(model, Readings()) as readings:
         for inputs, labels in seeded(batches):
             with autocast(batches.device, precision):
-                logits = model(inputs)
-            losses.append(F.cross_entropy(logits, labels, reduction="sum"))
-            readings.peaks.append(("the logits", logits.abs().amax().float()))
-            totals["correct"] += (logits.argmax(1) == labels).sum()
-            totals["samples"] += len(labels)
-    spikes: Counter[str] = Counter()
-    places: Counter[str] = Counter()
-    for name, count, size in readings.counts:
-        spikes[name] += int(count)
-        places[name] += size
-
-    own = (first_not_finite(readings.peaks), int(totals["correct"]), totals["samples"], float(sum(losses)))
-    faults, correct, samples, loss = zip(*processes.gather(own), strict=True)
-    if fault := next(filter(None, faults), None):
+                predictions = task.predict(model, inputs)
+            targets, samples = task.targets(labels), samples + len(labels)
+            readings.peaks.append(("the logits", predictions.abs().amax().float()))
+            sums.append((task.evaluation_loss(predictions, targets), *task.tally(predictions, targets)))
+    if fault := next(filter(None, processes.gather(first_not_finite(readings.peaks))), None):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")
-    spikes, places = (sum(processes.gather(counter), Counter[str]()) for counter in (spikes, places))
+
+    added = [functools.reduce(torch.add, column).item() for column in zip(*sums, strict=True)]
+    loss, *tallies = added or [0.0]  # A process may get no batch.
+    totals = sum(processes.gather(Totals(loss, tuple(tallies), samples)), Totals())
+    spikes, places = (sum(processes.gather(counter), Counter[str]()) for counter in readings.spike_counts())
     rates = {name: spikes[name] / size for name, size in places.items()}
-    overall = spikes.total() / max(1, places.total())
-    return Score(sum(correct) / sum(samples), sum(loss) / sum(samples), sum(samples), overall, rates)
+    return Score(totals.means(task), totals.samples, spikes.total() / max(1, places.total()), rates)
 
 
-def final_scores(model: nn.Module, batches: Batches, precision: str, processes: Processes) -> dict[str, Any]:
+def final_scores(
+    model: nn.Module, task: Task, batches: Batches, precision: str, processes: Processes
+) -> dict[str, Any]:
     """A test split's scores and a sample's cost, from one pass, under the keys of ``results.json``."""
     with count_operations(model) as operations:
-        score = evaluate(model, batches, precision, processes)
+        score = evaluate(model, task, batches, precision, processes)
     return {
-        "test_accuracy": score.accuracy,
-        "test_loss": score.loss,
+        **{f"test_{name}": score.means[name] for name in (*(metric.name for metric in task.metrics), "loss")},
         "test_samples": score.samples,
         "firing_rate": score.firing_rate,
         "firing_rates": score.firing_rates,

@@ -1,5 +1,6 @@
 """One run, from a config to its results: start it, continue it, or find it finished."""
 
+import dataclasses
 import logging
 import shlex
 import shutil
@@ -26,14 +27,16 @@ from snn.runs import folder as folders
 from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
 from snn.runs.transfer import transfer
 from snn.seeds import derive_seed
+from snn.tasks.base import Task, score_keys, spell_scores
 from snn.train.board import Board
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
-from snn.train.loop import Loop, Progress
+from snn.train.loop import Loop
 from snn.train.memory_check import check_memory, explaining_out_of_memory
 from snn.train.messages import log_to_console, log_to_file
 from snn.train.monitor import thresholds
-from snn.train.step import Stepper
+from snn.train.progress import Progress
+from snn.train.step import TrainingStep
 
 _log = logging.getLogger(__name__)
 
@@ -114,9 +117,9 @@ def _train(
     if device.type == "cpu":
         check_memory(model, config, setup["precision"], train.samples, processes.count)
     progress = Progress() if saved is None else _resume(config, model, folder, saved, setup)
-    stepper = Stepper(model, config, device, setup["precision"], processes)
+    step = TrainingStep(model, config, device, setup["precision"], processes)
     if saved is not None:
-        stepper.load_state_dict(saved["training"])
+        step.update.load_state_dict(saved["training"])
     parameters = sum(parameter.numel() for parameter in model.parameters())
     _log.info(
         f"{config.model.name} ({parameters:,} parameters) on {config.dataset.name} ({train.samples:,} to train on): "
@@ -130,14 +133,13 @@ def _train(
             folders.write_config(folder, config.values)
             events = saved["training"]["events"] if saved else {}
             board = stack.enter_context(closing(Board(folder, events, progress.step)))
-        Loop(config, stepper, train, val, processes, folder, board, setup, progress).fit()
+        Loop(config, step, train, val, processes, folder, board, setup, progress).fit()
 
         load_weights(model, processes.ask_leader(lambda: read_checkpoint(folder / BEST)["state_dict"]), folder / BEST)
-        results = _results(model, test, setup, progress, processes) | {"parameters": parameters}
+        results = _results(model, step.task, test, setup, progress, processes) | {"parameters": parameters}
         if board is not None:
-            scores = {
-                f"final/{key}": results[key] for key in ("test_accuracy", "val_accuracy", "firing_rate", "energy_pj")
-            }
+            keys = [*score_keys(step.task.metrics), "firing_rate", "energy_pj"]
+            scores = {f"final/{key}": results[key] for key in keys}
             board.conclude(config.values, {tag: v for tag, v in scores.items() if v is not None}, progress.step)
     if processes.leads:  # Last of all, since this file says that the run is finished.
         write_json(folder / folders.RESULTS, results)
@@ -162,7 +164,7 @@ def _resume(config: Config, model: Network, folder: Path, saved: Mapping[str, An
             f"Give the same data, or another run_dir and init_from={folder}."
         )
     load_weights(model, saved["state_dict"], folder / LAST)
-    progress = Progress(**saved["training"]["progress"])
+    progress = Progress.from_state_dict(saved["training"]["progress"])
     _log.info("Resuming %s at step %d, in epoch %d.", folder, progress.step, len(progress.epochs) + 1)
     if changes := differences(saved["setup"], setup):
         listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in changes.items())
@@ -172,11 +174,13 @@ def _resume(config: Config, model: Network, folder: Path, saved: Mapping[str, An
 
 
 def _results(
-    model: Network, test: Batches, setup: Mapping[str, Any], progress: Progress, processes: Processes
+    model: Network, task: Task, test: Batches, setup: Mapping[str, Any], progress: Progress, processes: Processes
 ) -> dict[str, Any]:
+    best = progress.epochs[progress.best_epoch - 1]
     return {
-        **final_scores(model, test, setup["precision"], processes),
-        "val_accuracy": progress.epochs[progress.best_epoch - 1].get("val_accuracy"),
+        **final_scores(model, task, test, setup["precision"], processes),
+        **{f"val_{metric.name}": best.get(f"val_{metric.name}") for metric in task.metrics},
+        folders.METRICS: [dataclasses.asdict(metric) for metric in task.metrics],
         "best_epoch": progress.best_epoch,
         "epochs": len(progress.epochs),
         "train_seconds": sum(row["seconds"] for row in progress.epochs),
@@ -187,9 +191,11 @@ def _results(
 
 
 def _conclude(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
-    chosen = "the last" if results["val_accuracy"] is None else f"validation accuracy {results['val_accuracy']:.2%}"
+    metrics = folders.recorded_metrics(results)
+    validated = results[f"val_{metrics[0].name}"] is not None
+    chosen = f"validation {spell_scores(metrics[:1], results, 'val_')}" if validated else "the last"
     _log.info(
-        f"Test accuracy {results['test_accuracy']:.2%} on {results['test_samples']:,} samples "
+        f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples "
         f"(epoch {results['best_epoch']}, {chosen})."
     )
     _log.info("Run folder:  %s", folder)

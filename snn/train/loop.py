@@ -1,14 +1,13 @@
 """The training loop: epochs of steps, each ending where the run can be saved and taken up again."""
 
-import dataclasses
 import itertools
 import logging
 import math
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,16 @@ from snn.config.schema import Config
 from snn.data import Batches
 from snn.errors import NotFiniteError
 from snn.runs.checkpoint import BEST, LAST, describe, write_checkpoint
+from snn.tasks.base import spell_scores
 from snn.train.board import Board, write_epochs
 from snn.train.calibration import calibrate
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
-from snn.train.monitor import Readings, first_not_finite, thresholds, watch
+from snn.train.monitor import by_layer, first_not_finite, thresholds, watch
+from snn.train.progress import Progress, Totals
 from snn.train.sharpness import sharpen
 from snn.train.signals import Signals
-from snn.train.step import Stepper
+from snn.train.step import TrainingStep
 
 _log = logging.getLogger(__name__)
 
@@ -37,24 +38,9 @@ class Stopped(SystemExit):
 
 
 @dataclass
-class Progress:
-    """Where a run stands. With the weights and the optimiser, it is all that resuming needs."""
-
-    step: int = 0
-    epochs: list[dict[str, float]] = field(default_factory=list)
-    """The CSV's row for each finished epoch."""
-    best_epoch: int = 0
-    sums: list[float] = field(default_factory=lambda: [0.0, 0, 0, 0.0])
-    """The loss, hits, samples and seconds of the epoch under way."""
-    logged: list[float] = field(default_factory=lambda: [0.0, 0, 0, 0.0])
-    """The same when they were last logged."""
-    warnings: list[str] = field(default_factory=list)
-
-
-@dataclass
 class Loop:
     config: Config
-    stepper: Stepper
+    step: TrainingStep
     train: Batches
     val: Batches | None
     processes: Processes
@@ -71,13 +57,13 @@ class Loop:
 
     def fit(self) -> None:
         # The hooks stay for the whole run, since new ones would have a compiled model compile again.
-        with Signals() as signals, watch(self.stepper.model) as readings:
+        with Signals() as signals, watch(self.step.model, self.step.readings):
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
             while len(self.progress.epochs) < self.config.trainer.epochs:
-                self._end_epoch(self._train_epoch(signals, readings))
+                self._end_epoch(self._train_epoch(signals))
                 self._pause(signals)
 
-    def _train_epoch(self, signals: Signals, readings: Readings) -> dict[str, float]:
+    def _train_epoch(self, signals: Signals) -> dict[str, float]:
         """Train to the end of the epoch under way. Returns the last batch's firing rates."""
         progress, settings, schedule = self.progress, self.config.trainer, self.config.scheduler.build()
         epoch, done = len(progress.epochs), progress.step % self._steps
@@ -85,8 +71,8 @@ class Loop:
         hidden = not (self.processes.leads and sys.stderr.isatty())
         bar = tqdm(desc=self._title(), initial=done, total=self._steps, unit="step", leave=False, disable=hidden)
         if ends := self.config.surrogate.shared["sharpness"]:
-            sharpen(self.stepper.model, ends, epoch, settings.epochs)
-        self.stepper.model.train()
+            sharpen(self.step.model, ends, epoch, settings.epochs)
+        self.step.model.train()
         self._clock = time.monotonic()
         with bar:
             for step in range(done + 1, self._steps + 1):
@@ -94,17 +80,17 @@ class Loop:
                 factor = schedule(progress.step, self._steps, settings.epochs)
                 progress.step += 1
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
-                readings.counting = logs or self.config.compile  # one graph for all steps
-                self.stepper.step(itertools.islice(batches, count), count, progress.step, factor, readings)
+                self.step.readings.counting = logs or self.config.compile  # one graph for all steps
+                self.step.run(itertools.islice(batches, count), count, progress.step, factor)
                 bar.update()
                 if logs:
-                    rates = self._log_step(readings, bar)
+                    rates = self._log_step(bar)
                 if step < self._steps:
                     self._pause(signals)
         return rates
 
     def _batches(self, epoch: int, start: int) -> Iterator[tuple[Tensor, Tensor]]:
-        augment = self.config.data.augment(len(self.stepper.model.classes or ()))
+        augment = self.config.data.augment(len(self.step.model.classes or ()))
         for number, batch in enumerate(self.train.train(self.config.seed, epoch, augment, start), start):
             seed_noise(self.train.device, self.config.seed, epoch, number, self.processes.rank)
             yield batch
@@ -114,11 +100,11 @@ class Loop:
 
     def _collect(self) -> None:
         """Add what the steps measured to the epoch's sums, and stop if any of it was not finite."""
-        faults, *totals = zip(*self.processes.gather(self.stepper.read()), strict=True)
+        faults, totals = zip(*self.processes.gather(self.step.read()), strict=True)
         self._refuse(next(filter(None, faults), None))
         now = time.monotonic()
-        added = [*map(sum, totals), now - self._clock]
-        self.progress.sums, self._clock = [a + b for a, b in zip(self.progress.sums, added, strict=True)], now
+        self.progress.sums += sum(totals, Totals(seconds=now - self._clock))
+        self._clock = now
 
     def _refuse(self, fault: str | None) -> None:
         if fault:
@@ -128,27 +114,27 @@ class Loop:
                 "trainer.clip_grad_norm=1 or precision=fp32."
             )
 
-    def _log_step(self, readings: Readings, bar: tqdm) -> dict[str, float]:
+    def _log_step(self, bar: tqdm) -> dict[str, float]:
         self._collect()
-        progress = self.progress
-        loss, hits, samples, seconds = (now - then for now, then in zip(progress.sums, progress.logged, strict=True))
-        progress.logged = progress.sums
-        rates = {name: int(spikes) / places for name, spikes, places in readings.counts}
+        progress, task, update = self.progress, self.step.task, self.step.update
+        recent, progress.logged = progress.sums - progress.logged, progress.sums
+        means, speed = recent.means(task), recent.samples / recent.seconds
+        spikes, places = self.step.readings.spike_counts()
+        rates = {name: spikes[name] / size for name, size in places.items()}
         if not progress.epochs:
             self._warn_of(rates)
         if self.board:
-            values = {"loss": loss / samples, "accuracy": hits / samples, "images_per_second": samples / seconds}
-            values["learning_rate"] = self.stepper.optimizer.param_groups[0]["lr"]
-            layers = self.stepper.by_layer() | {f"firing_rate/{name}": rate for name, rate in rates.items()}
-            self.board.scalars({f"train/{tag}": value for tag, value in values.items()} | layers, progress.step)
-        line = f"loss {loss / samples:.4f}, accuracy {hits / samples:.1%}, {samples / seconds:.0f} images/s"
+            values = means | {"images_per_second": speed, "learning_rate": update.learning_rate}
+            layers = by_layer(self.step.model, update.gradient_norms) | _prefixed("firing_rate/", rates)
+            self.board.scalars(_prefixed("train/", values) | layers, progress.step)
+        line = f"loss {means['loss']:.4f}, {spell_scores(task.metrics, means, decimals=1)}, {speed:.0f} images/s"
         bar.set_postfix_str(line, refresh=False)
         if bar.disable:
             _log.info("%s, step %d/%d: %s", self._title(), (progress.step - 1) % self._steps + 1, self._steps, line)
         return rates
 
     def _warn_of(self, rates: dict[str, float]) -> None:
-        for name in filter(rates.__contains__, thresholds(self.stepper.model)):
+        for name in filter(rates.__contains__, thresholds(self.step.model)):
             if rates[name] == 0:
                 text = f"{name} never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
             elif rates[name] == 1:
@@ -160,30 +146,27 @@ class Loop:
                 _log.warning(text)
 
     def _end_epoch(self, rates: dict[str, float]) -> None:
-        progress, model = self.progress, self.stepper.scored
-        loss, hits, samples, seconds = progress.sums
-        row = {"epoch": len(progress.epochs) + 1, "train_loss": loss / samples, "train_accuracy": hits / samples}
-        line = f"{self._title()}: loss {loss / samples:.4f}, accuracy {hits / samples:.2%}"
+        progress, task, model = self.progress, self.step.task, self.step.update.scored
+        means, seconds = progress.sums.means(task), progress.sums.seconds
+        row = {"epoch": len(progress.epochs) + 1, **_prefixed("train_", means)}
+        line = f"{self._title()}: loss {means['loss']:.4f}, {spell_scores(task.metrics, means)}"
         if count := self.config.trainer.calibration_batches:
             calibrate(model, self.train, count, self.setup["precision"])
         self.processes.share_buffers(model)
         self._check_weights()
         if self.val:
-            score = evaluate(model, self.val, self.setup["precision"], self.processes)
-            row |= {"val_loss": score.loss, "val_accuracy": score.accuracy}
-            rates, line = score.firing_rates, f"{line}, validation accuracy {score.accuracy:.2%}"
+            score = evaluate(model, task, self.val, self.setup["precision"], self.processes)
+            row |= _prefixed("val_", score.means)
+            rates, line = score.firing_rates, f"{line}, validation {spell_scores(task.metrics, score.means)}"
             if self.board:
-                self.board.scalars({"val/loss": score.loss, "val/accuracy": score.accuracy}, progress.step)
+                self.board.scalars(_prefixed("val/", score.means), progress.step)
         if self.board:
             self.board.pictures(*snapshot(model, next(seeded(self.val or self.train))[0]), progress.step)
-        row |= {"learning_rate": self.stepper.optimizer.param_groups[0]["lr"], "seconds": seconds}
+        row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
         row |= {f"threshold/{name}": float(value.mean()) for name, value in thresholds(model).items()}
-        row |= {f"firing_rate/{name}": rate for name, rate in rates.items()}
-        # A tie goes to the later epoch, and so with no validation split the last one wins.
-        if all(row.get("val_accuracy", 0) >= earlier.get("val_accuracy", 0) for earlier in progress.epochs):
-            progress.best_epoch = len(progress.epochs) + 1
-        progress.epochs.append(row)
-        progress.sums, progress.logged = Progress().sums, Progress().logged
+        progress.epochs.append(row | _prefixed("firing_rate/", rates))
+        progress.best_epoch = task.best_epoch(progress.epochs)
+        progress.sums = progress.logged = Totals()
         self._save()
         _log.info("%s, %.0f s", line, seconds)
 
@@ -202,7 +185,7 @@ class Loop:
                 raise Stopped(128 + number)
 
     def _check_weights(self) -> None:
-        state = self.stepper.model.state_dict()
+        state = self.step.model.state_dict()
         peaks = [(key, tensor.abs().amax().float()) for key, tensor in state.items() if tensor.numel()]
         self._refuse(next(filter(None, self.processes.gather(first_not_finite(peaks))), None))
 
@@ -213,10 +196,14 @@ class Loop:
     def _write(self) -> None:
         assert self.board is not None
         progress = self.progress
-        contents = describe(self.stepper.scored, self.config) | {"setup": self.setup, "step": progress.step}
-        training = {"progress": dataclasses.asdict(progress), "events": self.board.sizes(), **self.stepper.state_dict()}
+        contents = describe(self.step.update.scored, self.config) | {"setup": self.setup, "step": progress.step}
+        training = {"progress": progress.state_dict(), "events": self.board.sizes(), **self.step.update.state_dict()}
         # In this order, the other files can always be written again from the first.
         write_checkpoint(self.folder / LAST, contents | {"training": training})
         if progress.epochs and progress.step == progress.best_epoch * self._steps:
             write_checkpoint(self.folder / BEST, contents)
         write_epochs(self.folder, progress.epochs)
+
+
+def _prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {prefix + name: value for name, value in values.items()}

@@ -11,7 +11,7 @@ from snn.config.schema import Config
 from snn.errors import InputError
 from snn.hardware import autocast
 from snn.models import Network
-from snn.train.monitor import watch
+from snn.train.monitor import Readings, watch
 
 _GROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _SIGNS = ("out of memory", "defaultcpuallocator", "_alloc_failed", "_allocation_failed")  # The last two: cuBLAS, cuDNN.
@@ -37,7 +37,7 @@ def explaining_out_of_memory(config: Config, *, training: bool = True) -> Iterat
 
 def check_memory(model: Network, config: Config, precision: str, samples: int, processes: int) -> None:
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
-    with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval()) as readings:
+    with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval(), Readings()) as readings:
         model(torch.zeros(config.timesteps, 1, *model.input_shape))
     sizes = [places for _, _, places in readings.counts] or [0]
     # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.

@@ -1,5 +1,7 @@
 """Watching the layers of a model while it runs, without making the device wait."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -9,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.spikes import count_spikes, is_spiking
-from snn.layers.state import Observer
+from snn.layers.hooks import Observer
 from snn.neurons.base import Neuron, neuron_layers
+from snn.ops.rule import Fusion
 
 
 @dataclass
@@ -36,10 +39,18 @@ class Readings:
         spikes, places = zip(*self.sums, strict=True)
         return torch.stack(spikes).sum() / sum(places)
 
+    def spike_counts(self) -> tuple[Counter[str], Counter[str]]:
+        """The spikes and the places, by layer. This waits for the device."""
+        spikes, places = Counter[str](), Counter[str]()
+        for name, count, size in self.counts:
+            spikes[name] += int(count)
+            places[name] += size
+        return spikes, places
+
     def _see(self, name: str, layer: Neuron, args: object, kwargs: dict[str, Any], output: Tensor) -> None:
         if not self.listening:
             return
-        window = 4 if (carry := kwargs.get("carry")) and carry.shortcuts.pool else 1  # spikes behind each value
+        window = kwargs.get("fusion", Fusion()).window
         if self.keeping:
             self.sums.append((window * output.sum(dtype=torch.float32), window * output.numel()))
         output, spiking = output.detach(), is_spiking(layer)
@@ -51,8 +62,7 @@ class Readings:
 
 
 @contextmanager
-def watch(model: nn.Module) -> Iterator[Readings]:
-    readings = Readings()
+def watch(model: nn.Module, readings: Readings) -> Iterator[Readings]:
     with ExitStack() as hooks:
         for name, layer in neuron_layers(model).items():
             hooks.enter_context(layer.register_forward_hook(Observer(readings._see, name), with_kwargs=True))
@@ -75,3 +85,19 @@ def gradient_norms(model: nn.Module) -> dict[str, Tensor]:
     """The norm of each parameter's gradient, from the input to the output."""
     grads = {key: parameter.grad for key, parameter in model.named_parameters() if parameter.grad is not None}
     return dict(zip(grads, torch._foreach_norm(list(grads.values())), strict=True))
+
+
+def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
+    """The parameters' gradient ``norms`` joined by layer, and the thresholds, under TensorBoard's tags."""
+    squares: dict[str, float] = defaultdict(float)
+    for key, norm in norms.items():
+        squares[_layer(key)] += float(norm) ** 2
+    values = {f"gradient_norm/{name}": math.sqrt(square) for name, square in squares.items()}
+    values |= {f"threshold/{name}": float(value.mean()) for name, value in thresholds(model).items()}
+    return {tag: value for tag, value in values.items() if math.isfinite(value)}
+
+
+def _layer(key: str) -> str:
+    """``conv1`` for ``conv1.0.weight``, and ``neuron1`` for both its threshold and its norm's scale."""
+    owner = key.rpartition(".")[0] or key
+    return owner.removesuffix(".0").removesuffix(".norm").removesuffix(".function")

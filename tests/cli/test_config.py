@@ -1,7 +1,6 @@
 """What users type, and what they are told."""
 
 import codecs
-import inspect
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,6 @@ import yaml
 
 import snn.train.fit
 from snn.cli import main
-from snn.cli.overrides import CONFIGS
-from snn.config.parts import PARTS
 
 
 @pytest.fixture
@@ -133,16 +130,6 @@ def test_groups_yield_to_an_experiment_and_both_to_the_command_line(capsys):
     assert (mine["timesteps"], mine["optimizer"]["lr"], mine["data"]["batch_size"]) == (5, 2e-3, 256)
     assert composed(capsys, "neuron=relu")["timesteps"] == 1
     assert composed(capsys, "neuron=relu", "timesteps=3")["timesteps"] == 3
-
-
-def test_neuron_files_hold_the_defaults_of_their_classes():
-    """``init_from`` takes a value that departs from the class's default for one that the user gave."""
-    for path in (CONFIGS / "neuron").glob("*.yaml"):
-        node = yaml.safe_load(path.read_text())
-        node = node.get("neuron", node)
-        parameters = inspect.signature(PARTS["neuron"][node["name"]]).parameters
-        for key in node.keys() & parameters.keys() & {"threshold", "leak", "slope", "clip", "bits", "keep"}:
-            assert node[key] == parameters[key].default, f"{path.name}: {key}"
 
 
 EXPERIMENT = (

@@ -1,10 +1,18 @@
 import pytest
+import torch
 
 from snn.cli import doctor, main
 from snn.ops.cpu import launch as cpu
+from snn.ops.winograd import launch as winograd
 
 
-def test_a_sound_installation_passes(capsys):
+@pytest.fixture
+def avx2(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+
+
+def test_a_sound_installation_passes(capsys, avx2):
     main(["doctor", "--device", "cpu"])
     text = capsys.readouterr().out
     assert text.count("\n  ok ") == 8
@@ -25,3 +33,16 @@ def test_a_wrong_gradient_fails_and_is_named(capsys, monkeypatch, factor):
     text = capsys.readouterr().out
     assert text.count("the gradient of threshold by") == 4
     assert "ZeroDivisionError" in text
+
+
+@pytest.mark.parametrize(("vectors", "verdict"), [("AVX2", "FAILED"), ("DEFAULT", "unused")])
+def test_winograd_is_never_called_ok_unless_it_ran(capsys, monkeypatch, avx2, vectors, verdict):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(winograd, "convolve", lambda *args, right=winograd.convolve: 1.1 * right(*args))
+    passed = [
+        doctor._report(title, check)
+        for title, check in doctor._checks(torch.device("cpu")).items()
+        if "convolution" in title
+    ]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [verdict] * 2
+    assert passed == [verdict == "unused"] * 2

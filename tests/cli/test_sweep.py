@@ -57,7 +57,7 @@ def test_without_sweep_dir_the_cells_share_a_new_folder(train):
 
 
 def test_a_failed_cell_spares_the_others_and_alone_runs_again(train, before_step, refusal):
-    before_step(7, lambda stepper: stepper.model.fc1[0].weight.data.fill_(float("nan")))
+    before_step(7, lambda training: training.model.fc1[0].weight.data.fill_(float("nan")))
     assert "not finite" in refusal(sweep, train, "seed=0,1,2", status=1)
     first, (error,) = cells(), Path("sweep").glob("*/error.txt")
     assert len(first) == 2
@@ -76,8 +76,8 @@ def test_a_failed_cell_leaves_its_memory_to_the_next(train, before_step, capsys,
         held.extend(weakref.ref(tensor.untyped_storage()) for tensor in (layer.weight, output))
         raise error
 
-    before_step(1, lambda stepper: stepper.model.fc2[0].register_forward_hook(fail))
-    before_step(2, lambda stepper: alive.extend(ref() is not None for ref in held))
+    before_step(1, lambda training: training.model.fc2[0].register_forward_hook(fail))
+    before_step(2, lambda training: alive.extend(ref() is not None for ref in held))
     with pytest.raises(SystemExit if error is MemoryError else error):
         sweep(train, "seed=0,1")
     assert alive == [False, False]

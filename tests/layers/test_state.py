@@ -61,3 +61,69 @@ def test_the_state_of_another_batch_is_refused():
 def test_an_unknown_container_needs_its_own_scan():
     with pytest.raises(InputError, match="ModuleList holds layers with state"):
         snn.scan(nn.ModuleList([snn.LIF()]), torch.ones(1, 1))
+
+
+class Delay(snn.Stateful):
+    def scan(self, x, state=None):
+        before = torch.zeros_like(x[:1]) if state is None else state
+        return torch.cat([before, x[:-1]]), x[-1:].clone()
+
+
+class PlainDelay(nn.Module):
+    """The protocol without the base class."""
+
+    scan = Delay.scan
+
+    def forward(self, x):
+        return self.scan(x)[0]
+
+
+def in_pieces(module, x):
+    state, pieces = None, []
+    for piece in x.split(2):
+        y, state = snn.scan(module, piece, state)
+        pieces.append(y)
+    return torch.cat(pieces)
+
+
+@pytest.mark.parametrize("delay", [Delay, PlainDelay])
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda delay: nn.Sequential(snn.OverTime(nn.Identity()), delay),
+        lambda delay: snn.Sequential(nn.Sequential(snn.OverTime(nn.Identity()), delay)),
+        lambda delay: snn.Activation(nn.Identity(), norm=delay),
+        lambda delay: snn.models.Network({"body": nn.Sequential(delay)}, (1,), 5),
+    ],
+    ids=["nn.Sequential", "snn.Sequential", "as a norm", "Network"],
+)
+def test_a_users_layer_streams(delay, hold):
+    x = torch.arange(1.0, 6).view(5, 1, 1)
+    assert delay()(x).flatten().tolist() == in_pieces(hold(delay()), x).flatten().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_the_hooks_of_a_users_layer_see_each_piece():
+    delay, seen = Delay(), []
+    delay.register_forward_hook(lambda module, args, y: seen.append(y.flatten().tolist()))
+    in_pieces(snn.Sequential(delay), torch.arange(1.0, 5).view(4, 1, 1))
+    assert seen == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("delay", [Delay, PlainDelay])
+def test_a_users_layer_is_refused_where_its_state_would_be_lost(delay):
+    with pytest.raises(InputError, match="beside OverTime"):
+        snn.OverTime(delay())
+    with pytest.raises(InputError, match="give it a method scan"):
+        snn.scan(nn.ModuleList([delay()]), torch.ones(1, 1))
+
+
+def test_a_stream_passes_through_a_compiled_model():
+    torch.compiler.reset()
+    model, graphs = snn.models.mlp(4, (), timesteps=4, hidden=[32], readout_leak=0.5).eval(), []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    x = 3 * torch.randn(4, 6, 4)
+    with torch.no_grad():
+        expected = model(x, per_step=True)
+        torch.testing.assert_close(in_pieces(compiled, x), expected)
+    assert expected.any()
+    assert len(graphs) == 2  # the first piece, and any later one

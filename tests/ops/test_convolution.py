@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snn.layers.convolution import ChannelsLastConv2d
+import snn
+from snn.layers.hooks import Observer
 from snn.ops.winograd import convolution
 
 
@@ -79,14 +80,20 @@ def chosen(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
 
-    def run(shape=(128, 32, 8, 8), dtype=torch.float32, backend="auto", **options):
+    def run(shape=(128, 32, 8, 8), dtype=torch.float32, backend="auto", hook=None, **options):
         options = {"out_channels": 32, "kernel_size": 3, "padding": 1, "bias": False} | options
-        layer, x = ChannelsLastConv2d(shape[1], **options).to(dtype), torch.randn(shape, dtype=dtype)
-        layer.backend = backend
-        y, expected = layer(x), torch.nn.Conv2d._conv_forward(layer, x, layer.weight, layer.bias)
-        torch.testing.assert_close(y, expected, rtol=0, atol=2e-2 if y.dtype == torch.bfloat16 else 1e-4)
-        assert y.is_contiguous(memory_format=torch.channels_last)
-        return "Convolution" not in y.grad_fn.name()
+        layer, x = torch.nn.Conv2d(shape[1], **options).to(dtype), torch.randn(shape, dtype=dtype)
+        net, seen = snn.Sequential(snn.OverTime(layer), snn.LIF().to(dtype)), []
+        net[0].backend = backend
+        if hook:
+            layer.register_forward_hook(hook)
+        net[1].register_forward_hook(Observer(lambda module, args, spikes: seen.extend(args)))
+        with torch.profiler.profile() as profile:
+            net(x[None])
+        y = seen[0][0]
+        torch.testing.assert_close(y, layer(x), rtol=0, atol=2e-2 if y.dtype == torch.bfloat16 else 1e-4)
+        assert hook or y.is_contiguous(memory_format=torch.channels_last)
+        return "snn::convolve" in [event.name for event in profile.events()]
 
     return run
 
@@ -94,6 +101,11 @@ def chosen(monkeypatch):
 def test_it_is_chosen_only_where_it_applies_and_wins(chosen, monkeypatch):
     assert chosen()
     assert chosen((128, 32, 7, 7))
+    assert chosen(padding="same")
+    assert not chosen(hook=lambda *_: None)
+    outputs = []
+    assert chosen(hook=Observer(lambda module, args, y: outputs.append(y)))
+    assert len(outputs) == 2  # the container's call, and the plain one
     assert not any(chosen(shape) for shape in [(127, 32, 8, 8), (128, 3, 8, 8), (256, 32, 5, 5), (1024, 32, 2, 2)])
     others = [{"stride": 2}, {"bias": True}, {"groups": 2}, {"padding_mode": "reflect"}, {"out_channels": 48}]
     assert not any(chosen(**options) for options in [*others, {"backend": "reference"}, {"dtype": torch.float64}])

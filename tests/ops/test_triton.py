@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 import snn
 from snn.ops import dispatch, fused
 from snn.ops.codegen.lowering import lower
-from snn.ops.rule import Rule, Shortcuts
+from snn.ops.rule import Fusion, Rule
 
 triton = pytest.importorskip("triton")
 
@@ -28,7 +28,7 @@ triton = pytest.importorskip("triton")
 def test_the_kernel_tests_pass_in_the_interpreter():
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "interpreter"]
-    command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in ("fused", "lowering", "shortcuts"))]
+    command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in ("fused", "lowering", "fusions"))]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -55,9 +55,9 @@ def build(monkeypatch):
         working = torch.promote_types(dtype, torch.float32)
         x, mean, var = dispatch.moments(torch.ones(shape, dtype=dtype, requires_grad=True), "triton")
         one, membrane = torch.ones((), dtype=working), torch.ones(shape[1:], dtype=working) if state else None
-        shortcuts = Shortcuts(pool=len(shape) == 5, static=len(shape) == 5)
-        dispatch.lif(x, (mean, var), one, one, membrane, rule, "triton", shortcuts)[0].sum().backward()
-        launcher, bits = fused.kernels("triton"), (4, 4) if shortcuts.pool else (1, 1)
+        fusion = Fusion(pool=len(shape) == 5, static=len(shape) == 5)
+        dispatch.lif(x, (mean, var), one, one, membrane, rule, "triton", fusion)[0].sum().backward()
+        launcher, bits = fused.kernels("triton"), (4, 4) if fusion.pool else (1, 1)
         launcher.unpack(launcher.pack(torch.ones(8 // bits[1], shape[0], dtype=dtype), *bits), *bits, dtype)
         names = ["moments", "lif", "lif_backward", "moments_backward", "pack", "unpack"]
         assert [kernel.name for kernel in built] == names
@@ -88,7 +88,7 @@ TRIANGLE = snn.surrogate.Triangle()
         # Triton turns every integer argument of 1 into a constant, which has no methods.
         (80, (1, 1, 1), torch.float64, ("soft", True, True, Everything()), True),
     ],
-    ids=["sm75", "sm80", "sm90", "sm100", "sm75 with shortcuts", "sm100 with shortcuts", "sizes of 1"],
+    ids=["sm75", "sm80", "sm90", "sm100", "sm75 with fusions", "sm100 with fusions", "sizes of 1"],
 )
 def test_the_kernels_compile_without_spills(build, tmp_path, capability, shape, dtype, rule, state):
     for kernel in build(capability, shape, dtype, Rule(*rule[:3], lower(rule[3])), state):

@@ -16,9 +16,9 @@ import torch
 SCRIPT = """
 import json, os, signal, sys
 from snn.cli import main
-from snn.train.step import Stepper
+from snn.train.step import TrainingStep
 
-step, calls, (fatal, number) = Stepper.step, [], json.loads(sys.argv[2])
+step, calls, (fatal, number) = TrainingStep.run, [], json.loads(sys.argv[2])
 
 def counted(self, *args):
     calls.append(None)
@@ -27,7 +27,7 @@ def counted(self, *args):
         os.kill(os.getpid(), number)
     step(self, *args)
 
-Stepper.step = counted
+TrainingStep.run = counted
 for arguments in json.loads(sys.argv[1]):
     main(["train", *arguments])
 """

@@ -224,7 +224,7 @@ def test_a_convolutional_run_resumes_on_the_same_convolutions(train, folder, bef
     with pytest.raises(Killed):
         train(*options)
     backends = []
-    before_step(1, lambda stepper: backends.append(stepper.model.conv2[0].backend))
+    before_step(1, lambda training: backends.append(training.model.conv2.backend))
     train(*options)
     assert backends == ["auto"]
     folder("run").assert_same_as("alone")

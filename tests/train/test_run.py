@@ -69,9 +69,9 @@ def test_the_best_epoch_is_chosen_on_validation_data(train, folder, monkeypatch)
     scores = iter([0.2, 0.9, 0.5])
     seen = []
 
-    def validate(model, batches, *args):
+    def validate(model, task, batches, *args):
         seen.append(batches.samples)
-        return Score(next(scores), 1.0, batches.samples, 0.1, {})
+        return Score({"loss": 1.0, "accuracy": next(scores)}, batches.samples, 0.1, {})
 
     monkeypatch.setattr(snn.train.loop, "evaluate", validate)
     results = train("trainer.epochs=3")
@@ -148,20 +148,20 @@ def test_a_silent_layer_is_named_in_a_warning(train, capsys):
 
 
 def test_so_is_one_that_always_fires(train, before_step):
-    before_step(1, lambda stepper: nn.init.constant_(stepper.model.neuron1.norm.bias, 100))
+    before_step(1, lambda training: nn.init.constant_(training.model.neuron1.norm.bias, 100))
     assert train("norm=tdbn")["warnings"][0].startswith("neuron1 always fires")
 
 
-def poison_a_weight(stepper):
-    stepper.model.fc2[0].weight.data[0, 0] = math.nan
+def poison_a_weight(training):
+    training.model.fc2[0].weight.data[0, 0] = math.nan
 
 
-def poison_a_gradient(stepper):
-    stepper.model.fc2[0].weight.register_hook(lambda grad: grad * math.inf)
+def poison_a_gradient(training):
+    training.model.fc2[0].weight.register_hook(lambda grad: grad * math.inf)
 
 
-def poison_a_statistic(stepper):
-    stepper.model.neuron1.norm.running_var[0, 0] = math.inf
+def poison_a_statistic(training):
+    training.model.neuron1.norm.running_var[0, 0] = math.inf
 
 
 @pytest.mark.parametrize(
@@ -183,8 +183,8 @@ def test_a_value_that_is_not_finite_stops_the_run_and_is_traced(train, folder, b
 
 
 def test_a_step_that_the_loss_scaler_skips_is_no_failure(train, folder, before_step):
-    def overflow_once(stepper):
-        handle = stepper.model.fc1[0].weight.register_hook(lambda grad: (handle.remove(), grad * math.inf)[1])
+    def overflow_once(training):
+        handle = training.model.fc1[0].weight.register_hook(lambda grad: (handle.remove(), grad * math.inf)[1])
 
     before_step(3, overflow_once)
     train("precision=fp16")
@@ -218,7 +218,7 @@ def test_the_rate_penalty_is_added_to_the_loss_and_lowers_the_rate(train, folder
 def test_the_average_of_the_weights_is_what_is_scored_and_saved(train, folder, before_step):
     seen = []
     for step in range(1, 11):
-        before_step(step, lambda stepper: seen.append(stepper.model.fc1[0].weight.detach().clone()))
+        before_step(step, lambda training: seen.append(training.model.fc1[0].weight.detach().clone()))
     results = train("trainer.ema_decay=0.4", "data.val_fraction=0", "data.train_limit=80")
     average = seen[0]
     for step, weight in enumerate([*seen[1:], folder("run").checkpoint()["training"]["weights"]["fc1.0.weight"]], 1):
@@ -232,6 +232,8 @@ def test_the_average_of_the_weights_is_what_is_scored_and_saved(train, folder, b
 def test_the_surrogate_sharpens_by_epoch(train, before_step):
     slopes = []
     for step in (1, 6, 11):
-        before_step(step, lambda stepper: slopes.append(stepper.model.neuron2.surrogate.derivative(torch.tensor(0.2))))
+        before_step(
+            step, lambda training: slopes.append(training.model.neuron2.surrogate.derivative(torch.tensor(0.2)))
+        )
     assert train("surrogate.sharpness=[1,4]", "trainer.epochs=3")["backend"] == "cpu"
     assert slopes == pytest.approx([0.3 * 0.8, 0.6 * 0.6, 1.2 * 0.2])

@@ -9,16 +9,16 @@ import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from snn.cli import main
-from snn.config.parts import PARTS
 from snn.optim import optimizers
+from snn.registry import PARTS
 from snn.train import memory_check
-from snn.train.step import Stepper
+from snn.train.step import TrainingStep
 
 VGG = ("model=vgg9_bntt", "model.width=0.1")
 
 
 def test_a_run_may_go_on_with_recomputing_and_ends_the_same(train, folder, before_step, refusal):
-    def fail(stepper):
+    def fail(training):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity")
 
     train(*VGG, "trainer.log_every=1", run_dir="plain")
@@ -27,14 +27,14 @@ def test_a_run_may_go_on_with_recomputing_and_ends_the_same(train, folder, befor
     assert "Tried to allocate 2.00 GiB). Try recompute=true" in message
     assert "data.batch_size=8 trainer.accumulate=2" in message
     seen = []
-    before_step(1, lambda stepper: seen.append(stepper.model.recompute))
+    before_step(1, lambda training: seen.append(training.model.recompute))
     train(*VGG, "trainer.log_every=1", "recompute=true")
     assert seen == [True]
     folder("run").assert_same_as("plain")
 
 
 def test_the_hosts_refusal_to_allocate_gets_the_same_advice(train, before_step, refusal):
-    before_step(1, lambda stepper: torch.empty(1 << 60, dtype=torch.uint8))
+    before_step(1, lambda training: torch.empty(1 << 60, dtype=torch.uint8))
     message = refusal(train, "recompute=true")
     assert "Out of memory" in message
     assert "Try a smaller batch" in message
@@ -49,7 +49,7 @@ def test_the_hosts_refusal_to_allocate_gets_the_same_advice(train, before_step, 
     ids=["cuBLAS", "cuDNN"],
 )
 def test_so_does_a_cuda_librarys_and_the_advice_can_be_followed(train, before_step, refusal, text):
-    def fail(stepper):
+    def fail(training):
         raise RuntimeError(text)
 
     before_step(1, fail)
@@ -164,7 +164,7 @@ def no_waiting():
     "options", ["precision=bf16 data.mixup=0.2", "precision=fp16", "precision=fp16 optimizer=sgd data.cutmix=1"]
 )
 def test_a_step_reads_nothing_from_the_device(train, monkeypatch, device, options):
-    original, guarded = Stepper.step, []
+    original, guarded = TrainingStep.run, []
 
     def step(self, batches, count, number, *args):
         if number == 1:  # An epoch's first batch moves that epoch's draws to the device.
@@ -173,7 +173,7 @@ def test_a_step_reads_nothing_from_the_device(train, monkeypatch, device, option
             guarded.append(number)
             return original(self, batches, count, number, *args)
 
-    monkeypatch.setattr(Stepper, "step", step)
+    monkeypatch.setattr(TrainingStep, "run", step)
     extras = "trainer.clip_grad_norm=1 trainer.ema_decay=0.9 loss.rate_penalty=0.1 data.crop_padding=2 data.flip=true"
     train(*VGG, *options.split(), *extras.split(), "trainer.epochs=1", "trainer.log_every=2", f"device={device}")
     assert guarded == [2, 3, 4, 5]

@@ -12,45 +12,13 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import snn
-from snn.layers.pooling import Halve
-from snn.layers.state import Carry
-from snn.ops import fused, saving
-from snn.ops.rule import Shortcuts
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("channels", "height", "width"), [(1, 2, 2), (3, 4, 14), (37, 2, 6), (1100, 4, 4)])
-@pytest.mark.parametrize("shortcuts", [Shortcuts(pool=True), Shortcuts(static=True), Shortcuts(True, True)], ids=str)
-def test_the_pool_and_the_static_input_in_the_kernel(kernels, shortcuts, channels, height, width, dtype):
-    lif = kernels.lif(0.5, norm=snn.BNTT(channels, 3), learn_leak=True).to(torch.promote_types(dtype, torch.float32))
-    x = torch.randn(1 if shortcuts.static else 3, 2, channels, height, width).to(kernels.device, dtype).requires_grad_()
-
-    def results(spikes):
-        upstream = torch.arange(spikes.numel()).sin().view(spikes.shape).to(spikes)
-        return spikes, *torch.autograd.grad(spikes, [x, *lif.parameters()], upstream)
-
-    pool = snn.OverTime(nn.AvgPool2d(2)) if shortcuts.pool else nn.Identity()
-    expected = results(pool(lif(x.expand(3, -1, -1, -1, -1))))
-    ours = results(lif(x.expand(3, -1, -1, -1, -1), carry=Carry(shortcuts=shortcuts)))
-    assert torch.equal(ours[0], expected[0])
-    for grad, plain in zip(ours[1:], expected[1:], strict=True):
-        tolerance = {torch.float64: 1e-11, torch.float32: 5e-5, torch.bfloat16: 2e-2}[plain.dtype]
-        torch.testing.assert_close(grad, plain, rtol=0, atol=tolerance * max(1, plain.abs().max().item()))
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("window", "bits"), [(1, 1), (4, 4)])
-def test_packing_is_exact(kernels, window, bits, dtype):
-    planes = (torch.randint(window + 1, (8 // bits, 5000)) / window).to(kernels.device, dtype)
-    backend = fused.kernels(kernels.backend)
-    packed = backend.pack(planes, window, bits)
-    assert packed.nbytes == planes.numel() * bits / 8
-    assert torch.equal(backend.unpack(packed, window, bits, dtype), planes)
+from snn.layers.hooks import Observer
+from snn.ops import compact
 
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(saving, "_LEAST", 0)
+    monkeypatch.setattr(compact, "_LEAST", 0)
     return snn.models.vgg9_bntt(2, (8, 12), 5, 3, 1 / 16).double()
 
 
@@ -116,15 +84,16 @@ def test_what_stays_alive_until_backward(model, images, monkeypatch, recompute):
 
 
 def test_pooled_spikes_are_packed_also_after_an_odd_size_and_before_a_pruned_layer(monkeypatch):
-    monkeypatch.setattr(saving, "_LEAST", 0)
-    lif, pool, conv = snn.LIF(0.5), snn.OverTime(Halve()), snn.OverTime(nn.Conv2d(4, 4, 1))
-    prune.l1_unstructured(conv[0], "weight", 0.5)
-    pooled = pool(lif(torch.randn(2, 2, 4, 7, 7)))
-    storage, expected, y = weakref.ref(pooled.untyped_storage()), pooled.detach().sum((0, 1, 3, 4)), conv(pooled)
-    del pooled
-    assert storage() is None
+    monkeypatch.setattr(compact, "_LEAST", 0)
+    net = snn.Sequential(snn.LIF(0.5), snn.OverTime(nn.AvgPool2d(2), conv := nn.Conv2d(4, 4, 1)))
+    prune.l1_unstructured(conv, "weight", 0.5)
+    x, storages = torch.randn(2, 2, 4, 7, 7), []
+    conv.register_forward_hook(Observer(lambda _, args, y: storages.append(weakref.ref(args[0].untyped_storage()))))
+    y = net(x)
+    assert storages[0]() is None
     y.sum().backward()
-    torch.testing.assert_close(conv[0].weight_orig.grad, expected[:, None, None] * conv[0].weight_mask)
+    expected = snn.OverTime(nn.AvgPool2d(2))(net[0](x)).detach().sum((0, 1, 3, 4))
+    torch.testing.assert_close(conv.weight_orig.grad, expected[:, None, None] * conv.weight_mask)
 
 
 @pytest.mark.parametrize("change", [lambda y: y.mul_(0.3), lambda y: y * 0.3], ids=["in place", "anew"])
@@ -156,7 +125,9 @@ def test_so_is_one_that_writes_through_data_which_no_version_shows(model, images
     reference.use_reference()
     model.recompute = True
     ours = step(model, images)
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):  # This turns every note off.
+    with torch.autograd.graph.saved_tensors_hooks(
+        torch.clone, lambda x: x
+    ):  # Autograd then keeps every tensor as it is.
         expected = step(reference, images)
     torch.testing.assert_close(ours, expected, rtol=1e-9, atol=1e-11)
 

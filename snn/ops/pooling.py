@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.ops import saving
 
-
-class _Halve(torch.autograd.Function):
+class _AvgPool2x2(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -26,13 +24,6 @@ class _Halve(torch.autograd.Function):
         return nn.functional.pad(spread, (0, width % 2, 0, height % 2)) if width % 2 or height % 2 else spread
 
 
-class Halve(nn.AvgPool2d):
-    """2 x 2 average pooling. PyTorch's own holds on to its whole input, only to read its shape in backward."""
-
-    def __init__(self) -> None:
-        super().__init__(2)
-
-    def forward(self, input: Tensor) -> Tensor:
-        pooled = _Halve.apply(input)
-        saving.note_pooled(pooled, input)
-        return pooled
+def avg_pool_2x2(x: Tensor) -> Tensor:
+    """Of ``[N, C, H, W]``. PyTorch's own holds on to its whole input, only to read its shape in backward."""
+    return _AvgPool2x2.apply(x)

@@ -1,0 +1,99 @@
+"""The container that streams, and that holds every fusion."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from snn.layers.over_time import OverTime
+from snn.layers.state import Carry, Streaming, call, join, split
+from snn.models.flow import Flow
+from snn.models.fusions import behaves_as, is_neuron, run_neuron, run_over_time
+from snn.ops.backend import needs_plain_operations
+
+
+class Container(Streaming):
+    """A module that runs its layers itself, with no code of a user's in between."""
+
+    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        flow = Flow(x[:1], steps=len(x)) if _is_static(x) else Flow(x)
+        self._run(flow, carry, None)
+        return flow.release()
+
+    def _run(self, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+        """Take ``flow`` through the layers. ``following`` is the layer that gets the result, if that is known."""
+        raise NotImplementedError
+
+    def use_reference(self) -> None:
+        """Run every layer in plain PyTorch from now on, the convolutions too."""
+        for module in self.modules():
+            if hasattr(module, "backend"):
+                module.backend = "reference"  # type: ignore[assignment]
+
+    @property
+    def recompute(self) -> bool:
+        """Set it to keep only bit-packed spikes for backward, which then computes each synapse's output again."""
+        return any(layer.recompute for layer in self.modules() if isinstance(layer, OverTime))
+
+    @recompute.setter
+    def recompute(self, value: bool) -> None:
+        for layer in self.modules():
+            if isinstance(layer, OverTime):
+                layer.recompute = value
+
+
+class Sequential(Container, nn.Sequential):
+    """An ``nn.Sequential`` of layers on sequences ``[T, B, ...]`` that streams, and is as fast as the shipped models.
+
+    A static input passes the first synapse once, a 2 x 2 average pool runs in the kernel of the neuron before it,
+    backward keeps spikes as bits, and 3 x 3 convolutions on the CPU take Winograd's method. None of that changes a
+    result by more than rounding. A layer with a hook, or one that ``snn`` does not know, is called as it is.
+
+    Example:
+        ```python
+        net = snn.Sequential(
+            snn.OverTime(nn.Conv2d(3, 32, 3, padding=1, bias=False)),
+            snn.LIF(norm=snn.BNTT(32, timesteps=4)),
+            snn.OverTime(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(32 * 16 * 16, 10)),
+        )
+        steps = net(images.expand(4, *images.shape))  # [T, B, classes]
+        ```
+    """
+
+    def _run(self, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+        run_chain(list(self), flow, carry, following)
+
+
+def run_chain(layers: Sequence[nn.Module], flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+    parts = split(carry, len(layers))
+    for index, layer in enumerate(layers):
+        run(layer, flow, parts[index], _first(layers[index + 1]) if index + 1 < len(layers) else following)
+    join(carry, parts)
+
+
+def run(layer: nn.Module, flow: Flow, carry: Carry | None, following: nn.Module | None = None) -> None:
+    """Take ``flow`` through any layer. Nested containers, PyTorch's too, are opened, so that fusions reach across."""
+    if is_neuron(layer):
+        run_neuron(layer, flow, carry, following)  # type: ignore[arg-type]
+    elif isinstance(layer, OverTime) and behaves_as(layer, OverTime):
+        run_over_time(layer, flow, following)
+        join(carry, [])
+    elif isinstance(layer, Container) and behaves_as(layer, Container):
+        layer._run(flow, carry, following)
+    elif isinstance(layer, nn.Sequential) and behaves_as(layer, nn.Sequential):
+        run_chain(list(layer), flow, carry, following)
+    else:
+        flow.x = call(layer, flow.release(), carry)
+
+
+def _first(layer: nn.Module) -> nn.Module:
+    """The layer that gets ``layer``'s input, and that alone."""
+    if isinstance(layer, nn.Sequential) and len(layer) > 0 and not isinstance(layer, OverTime):
+        return _first(layer[0]) if behaves_as(layer, nn.Sequential) or behaves_as(layer, Container) else layer
+    return layer
+
+
+def _is_static(x: Tensor) -> bool:
+    """Whether ``x`` is one step, expanded. If it needs a gradient, each step's own may be wanted."""
+    if not isinstance(x, Tensor) or needs_plain_operations(x):
+        return False
+    return x.dim() > 1 and len(x) > 1 and x.stride(0) == 0 and not x.requires_grad

@@ -1,0 +1,146 @@
+"""The fusions: work that a container skips, or keeps in less space, between layers that it knows.
+
+It knows a layer by its exact ``forward``, and only while no hook could tell. Any other layer is called as it is.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.prune import BasePruningMethod
+
+from snn.layers.hooks import Observer, has_hooks
+from snn.layers.over_time import OverTime, as_batch
+from snn.layers.state import Carry, Streaming
+from snn.models.flow import Flow
+from snn.neurons.lif import LIF
+from snn.ops.compact import Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
+from snn.ops.pooling import avg_pool_2x2
+from snn.ops.rule import Fusion
+from snn.ops.winograd.convolution import convolve, winograd_wins
+
+# Each acts on every sample alone, draws nothing, takes any strides, and leaves its input as it is.
+_PLAIN = (nn.Conv2d, nn.Linear, nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Identity)
+_IMAGE_CHANNELS = 3  # A convolution of so few is always cheaper to repeat than to keep.
+
+Synapse = nn.Conv2d | nn.Linear
+
+
+def behaves_as(layer: nn.Module | None, kind: type[nn.Module], harmless: tuple[type, ...] = ()) -> bool:
+    """Whether a call of ``layer``, whole or in a stream, runs ``kind``'s code and nobody else's."""
+    if layer is None or type(layer).forward is not kind.forward:
+        return False
+    return getattr(type(layer), "scan", Streaming.scan) is Streaming.scan and not has_hooks(layer, harmless)
+
+
+def is_neuron(layer: nn.Module | None) -> bool:
+    return behaves_as(layer, LIF, (Observer,))
+
+
+def run_neuron(lif: LIF, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+    """The kernel takes a static input as one step, and pools if ``following`` would. Its spikes can be packed."""
+    backend, fusion = lif.backend_for(flow.x), Fusion()
+    if backend != "reference" and lif._fuses_norm():
+        even = flow.x.dim() == 5 and flow.x.shape[3] % 2 == 0 and flow.x.shape[4] % 2 == 0
+        static = flow.steps > 0 and not torch.compiler.is_compiling()
+        fusion = Fusion(even and _begins_with_pool(following), static)
+    x = flow.expand() if lif._fuses_norm() else flow.release()
+    with saving(flow.compact):
+        flow.x = lif(x, carry=carry, fusion=fusion)
+    flow.compact, flow.pooled = as_spikes(flow.x, backend, fusion.window), fusion.pool
+
+
+def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
+    """``block``'s layers, on one step for as long as the input is static."""
+    layers, flow.pooled = list(block)[1 if flow.pooled else 0 :], False
+    if not all(type(layer) in _PLAIN and _keeps_samples(layer) and not has_hooks(layer) for layer in layers):
+        flow.expand()
+    steps, flow.steps, leading = flow.steps, 0, flow.x.shape[:2]
+    flow.put(as_batch(flow.x))
+    for number, layer in enumerate(layers, 1):
+        _run_layer(layer, block, flow, feeds_neuron=number == len(layers) and is_neuron(following))
+    flow.x, flow.steps = flow.x.unflatten(0, leading), steps
+    flow.rearranged = flow.rearranged or (steps > 0 and not flow.any_layout)
+
+
+def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool) -> None:
+    convolves = isinstance(layer, nn.Conv2d) and flow.x.dim() == 4
+    if type_before_parametrizations(layer) not in _PLAIN or has_hooks(layer, (Observer, BasePruningMethod)):
+        x = flow.release()
+        flow.x = layer(_channels_last(x) if convolves and flow.any_layout else x)
+        return
+    if _is_pool(layer) and flow.x.dim() == 4:
+        spikes, flow.x = flow.compact, avg_pool_2x2(flow.x)
+        flow.compact = None
+        if isinstance(spikes, Spikes) and spikes.window == 1 and spikes.intact:
+            flow.compact = as_spikes(flow.x, spikes.backend, 4)
+        return
+    # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
+    rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron)
+    if rearranges:
+        flow.rearranged = flow.rearranged or (flow.x.is_contiguous() and not flow.any_layout)
+        flow.put(_channels_last(flow.x))
+    if (type(layer) is nn.Conv2d or type(layer) is nn.Linear) and not has_hooks(layer, (Observer,)):
+        winograd = rearranges and block.backend != "reference" and _suits_winograd(layer, flow.x)
+        few_channels = convolves and flow.x.shape[1] <= _IMAGE_CHANNELS
+        _run_synapse(layer, flow, winograd, recompute=feeds_neuron and (block.recompute or few_channels))
+    else:
+        with saving(flow.compact):
+            flow.put(layer(flow.x))
+
+
+def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool) -> None:
+    recompute = recompute and may_save_less(flow.x)
+    packed = flow.compact is not None and flow.compact.holds(flow.x)
+    # Autograd guards an input that it keeps itself. Any other may be the user's buffer, to be filled anew.
+    guarded = layer.weight.requires_grad and not torch.is_autocast_enabled(flow.x.device.type)
+    x = flow.x.clone() if recompute and not packed and not guarded else flow.x
+    with saving(flow.compact):
+        y = convolve(x, layer.weight) if winograd else layer(x)
+    for observer in layer._forward_hooks.values() if winograd else ():
+        observer(layer, (x,), y)
+    if recompute and worth_it(y):
+        # Copies, since a user may put other weights back through .data, as BinaryConnect does.
+        weights = [None if tensor is None else tensor.detach().clone() for tensor in (layer.weight, layer.bias)]
+        function, restore = _function_of(layer, winograd), keep(x, flow.compact)
+        flow.x, flow.compact = y, Recomputed(y, lambda: function(restore(), *weights))
+    else:
+        flow.put(y)
+
+
+def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
+    """``layer`` as a function of its input, its weight and its bias."""
+    if winograd:
+        return lambda x, weight, bias: convolve(x, weight)
+    return layer._conv_forward if isinstance(layer, nn.Conv2d) else nn.functional.linear
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """The layout comes from the input, because ``torch.nn.utils.prune`` and its kin fail on a channels-last weight."""
+    pixels = x.movedim(1, -1)
+    # Going through one axis sets every stride, also that of a single channel, which .contiguous() leaves alone.
+    return pixels.flatten().view(pixels.shape).movedim(-1, 1)
+
+
+def _suits_winograd(conv: nn.Module, x: Tensor) -> bool:
+    assert isinstance(conv, nn.Conv2d)
+    geometry = (conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
+    usual = geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros") and conv.padding in ((1, 1), "same")
+    return usual and conv.bias is None and winograd_wins(x, conv.weight)
+
+
+def _keeps_samples(layer: nn.Module) -> bool:
+    return not isinstance(layer, nn.Flatten) or layer.start_dim > 0
+
+
+def _is_pool(layer: nn.Module) -> bool:
+    """Whether it is the 2 x 2 average pool."""
+    if type(layer) is not nn.AvgPool2d or has_hooks(layer):
+        return False
+    halves = layer.kernel_size in (2, (2, 2)) and layer.stride in (2, (2, 2)) and layer.padding in (0, (0, 0))
+    return halves and not layer.ceil_mode and layer.divisor_override is None
+
+
+def _begins_with_pool(block: nn.Module | None) -> bool:
+    return isinstance(block, OverTime) and behaves_as(block, OverTime) and len(block) > 0 and _is_pool(block[0])

@@ -1,0 +1,125 @@
+"""Keeping less for backward: spikes as bits, and a synapse's output as the way to compute it again.
+
+Whoever makes such a tensor describes it by a ``Compact``, and runs the layer that takes it inside ``saving``. That is
+sound only while no other code has seen the tensor, since a write through ``.data`` leaves no trace. So the
+description travels beside the tensor, inside a container, and is never attached to it.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from snn.ops.backend import needs_plain_operations
+from snn.ops.fused import kernels
+
+_LEAST = 1 << 16  # elements that are worth the calls
+
+Restore = Callable[[], Tensor]
+
+
+class Compact:
+    """A tensor that fills its storage, and the way to get a storage like it back."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor: Tensor | None = tensor.detach()
+        self._version = tensor._version
+
+    @property
+    def intact(self) -> bool:
+        return self._tensor is not None and self._tensor._version == self._version
+
+    def holds(self, x: Tensor) -> bool:
+        """Whether ``x`` is the tensor or a view of it, unchanged."""
+        if self._tensor is None or not self.intact or x.layout != torch.strided:
+            return False
+        return x.untyped_storage().data_ptr() == self._tensor.untyped_storage().data_ptr()
+
+    def revoke(self) -> None:
+        """For a tensor that other code is about to see."""
+        self._tensor = None
+
+    def restorer(self) -> Restore:
+        raise NotImplementedError
+
+
+class Spikes(Compact):
+    """One bit for a spike, and four for a mean of ``window`` spikes. A NaN is lost, but has reached the loss."""
+
+    def __init__(self, tensor: Tensor, backend: str, window: int) -> None:
+        super().__init__(tensor)
+        self.backend, self.window = backend, window
+        self._restore: Restore | None = None
+
+    def restorer(self) -> Restore:
+        assert self._tensor is not None
+        if self._restore is None:
+            launch, bits = kernels(self.backend), 1 if self.window == 1 else 4
+            flat = self._tensor.as_strided([self._tensor.numel()], [1], 0)
+            packed = launch.pack(flat.view(8 // bits, -1), self.window, bits)
+            self._restore = functools.partial(launch.unpack, packed, self.window, bits, flat.dtype)
+        return self._restore
+
+
+class Recomputed(Compact):
+    """Exact wherever the synapse is deterministic. The norm's statistics are saved, and so never computed twice."""
+
+    def __init__(self, tensor: Tensor, compute: Restore) -> None:
+        super().__init__(tensor)
+        device = tensor.device.type
+        autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+
+        @functools.cache  # The statistics and the neuron both ask. The result goes when the last of them is done.
+        def restore() -> Tensor:
+            with torch.no_grad(), torch.autocast(*autocast):
+                return compute()
+
+        self._restore = restore
+
+    def restorer(self) -> Restore:
+        return self._restore
+
+
+def as_spikes(spikes: Tensor, backend: str, window: int) -> Spikes | None:
+    no_half = backend == "cpu" and spikes.dtype == torch.float16  # Numba has no float16.
+    packs = backend != "reference" and worth_it(spikes) and spikes.numel() % 8 == 0 and not no_half
+    return Spikes(spikes, backend, window) if packs else None
+
+
+def may_save_less(x: Tensor) -> bool:
+    """The compiler plans memory by itself, and so does a caller with hooks of its own, such as ``checkpoint``."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or needs_plain_operations(x):
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return not x.is_inference() and not x.is_meta and hooks is None
+
+
+def worth_it(x: Tensor) -> bool:
+    return may_save_less(x) and x.numel() >= _LEAST and x.untyped_storage().nbytes() == x.nbytes
+
+
+def saving(compact: Compact | None) -> AbstractContextManager[object]:
+    """Inside, autograd saves ``compact``'s tensor and its views in the compact form."""
+    if compact is None:
+        return nullcontext()
+    alive = weakref.ref(compact)  # Autograd keeps the hook until backward, and must not keep the tensor through it.
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: keep(x, alive()), lambda restore: restore())
+
+
+def keep(x: Tensor, compact: Compact | None) -> Restore:
+    """A function that gives ``x`` back in backward."""
+    if compact is None or not compact.holds(x):
+        return functools.partial(_unchanged, x.detach(), x._version)
+    restore, view = compact.restorer(), (x.shape, x.stride(), x.storage_offset())
+    return lambda: restore().as_strided(*view)
+
+
+def _unchanged(x: Tensor, version: int) -> Tensor:
+    if x._version != version:  # Autograd leaves this check to whoever sets hooks.
+        raise RuntimeError(
+            f"A tensor of shape {list(x.shape)} that backward needs was modified by an inplace operation."
+        )
+    return x

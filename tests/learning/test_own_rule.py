@@ -1,0 +1,39 @@
+"""A learning rule is one class, and gets accumulation, the rate penalty and the logs from the trainer."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+# tdBN would take its statistics from each piece alone, and the mean over the steps is no sum over pieces.
+OPTIONS = ("loss=tet", "optimizer=sgd", "trainer.epochs=1", "trainer.accumulate=2", "loss.rate_penalty=0.5")
+OWN = f"+rule._target_={__name__}.Truncated"
+
+
+@dataclass
+class Truncated:
+    window: int = 2
+
+    def __call__(self, learner, inputs, targets):
+        sequence, state, pieces = learner.model.encoder(inputs, learner.model.timesteps), None, []
+        for piece in sequence.split(self.window):
+            steps, state = learner.scan(piece, state)
+            learner.backward(learner.loss(steps, targets) * len(piece) / len(sequence))
+            state = tree_map(torch.Tensor.detach, state)
+            pieces.append(steps.detach())
+        return torch.cat(pieces)
+
+
+def one_update(train, folder, *options, run_dir):
+    train(*OPTIONS, "data.train_limit=40", *options, run_dir=run_dir)
+    row = folder(run_dir).epochs()[0]
+    return folder(run_dir).weights(), {key: row[key] for key in ("train_loss", "train_accuracy")}
+
+
+@pytest.mark.parametrize(("window", "leak", "same"), [(4, 0.95, True), (1, 0, True), (1, 0.95, False)])
+def test_truncating_is_bptt_just_where_no_gradient_is_cut(train, folder, window, leak, same):
+    bptt, expected = one_update(train, folder, f"neuron.leak={leak}", run_dir="bptt")
+    ours, logged = one_update(train, folder, f"neuron.leak={leak}", OWN, f"+rule.window={window}", run_dir="own")
+    assert logged == pytest.approx(expected, rel=1e-5)
+    assert all(torch.allclose(ours[key], bptt[key], rtol=0, atol=1e-6) for key in bptt) == same

@@ -1,0 +1,107 @@
+"""A task is one class: the loop, the run folder, ``snn eval`` and the report follow its metrics."""
+
+import csv
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import snn
+from snn.cli import main
+from snn.errors import InputError
+from snn.tasks.base import Metric, Task
+from snn.tasks.classification import Classification
+
+OWN = f"+task._target_={__name__}.LabelAsNumber"
+
+
+class LabelAsNumber(Task):
+    """Two metrics from three tallies, and less is better."""
+
+    metrics = (Metric("rmse", maximize=False), Metric("bias", maximize=False))
+
+    def targets(self, labels):
+        return labels / 10
+
+    def loss(self, steps, targets):
+        return (self.read_out(steps) - targets).square().mean()
+
+    def read_out(self, steps):
+        return steps[-1, :, 0]
+
+    def evaluation_loss(self, predictions, targets):
+        return (predictions - targets).square().sum()
+
+    def tally(self, predictions, targets):
+        return self.evaluation_loss(predictions, targets), predictions.sum(), targets.sum()
+
+    def scores(self, tallies, samples):
+        return {"rmse": math.sqrt(tallies[0] / samples), "bias": (tallies[1] - tallies[2]) / samples}
+
+
+def test_the_run_folder_and_eval_give_its_metrics(train, folder, capsys):
+    results = train(OWN, "trainer.epochs=4")
+    rows = folder("run").epochs()
+    best = min(rows, key=lambda row: row["val_rmse"])
+    assert (results["best_epoch"], results["val_rmse"]) == (best["epoch"], best["val_rmse"])
+    assert rows[-1]["train_rmse"] == pytest.approx(math.sqrt(rows[-1]["train_loss"]))
+    assert rows[-1]["train_rmse"] < rows[0]["train_rmse"]
+    assert {"train/rmse", "val/bias", "final/test_rmse"} <= folder("run").curves().keys()
+
+    model, test = snn.load("run", trust=True), snn.data.DATASETS["fashion_sample"](Path()).test
+    errors = model(model.preprocess(test.inputs[:50]), per_step=True)[-1, :, 0].detach() - test.labels[:50] / 10
+    expected = {"test_rmse": float(errors.square().mean().sqrt()), "test_bias": float(errors.mean())}
+    main(["eval", "run", "--trust", "--json", "scores.json"])
+    for scores in (results, json.loads(Path("scores.json").read_text())):
+        assert {key: scores[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+    text = capsys.readouterr().out + Path("run/results.json").read_text() + Path("run/metrics.csv").read_text()
+    assert text.count("Test rmse") == 2
+    assert "accuracy" not in text
+
+
+def test_it_resumes_in_the_middle_of_an_epoch(train, folder, before_step):
+    options = (OWN, "trainer.checkpoint_minutes=0", "trainer.log_every=2")
+    train(*options, run_dir="alone")
+    before_step(9, lambda step: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(*options)
+    train(*options)
+    folder("run").assert_same_as("alone")
+
+
+def test_the_report_gives_its_metrics_and_imports_nothing(train):
+    scores = [train(OWN, f"seed={seed}", run_dir=f"sweep/{seed}")["test_rmse"] for seed in (0, 1)]
+    for path in Path("sweep").glob("*/config.yaml"):
+        path.write_text(path.read_text().replace(__name__, "no_such_module"))
+    main(["report", "sweep"])
+    (row,) = csv.DictReader(Path("sweep/report.csv").read_text().splitlines())
+    assert float(row["test_rmse_mean"]) == pytest.approx(sum(scores) / 2)
+    assert "accuracy" not in Path("sweep/report.md").read_text().lower()
+    assert Path("sweep/report-rmse-against-energy.png").exists()
+
+    shutil.copytree(Path(__file__).parents[1] / "train" / "format_1", "sweep/classifier")
+    main(["report", "sweep"])
+    rows = csv.DictReader(Path("sweep/report.csv").read_text().splitlines())
+    assert sorted((row["test_accuracy_n"], row["test_rmse_n"]) for row in rows) == [("0", "2"), ("1", "0")]
+
+
+@pytest.mark.parametrize(
+    ("values", "largest", "least"), [([1, 3, 2], 2, 1), ([2, 1, 2, 1, 1.5], 3, 4), ([None] * 3, 3, 3)]
+)
+def test_the_best_epoch_is_the_later_one_in_a_tie(values, largest, least):
+    rows = [{} if value is None else {"val_accuracy": value, "val_rmse": value} for value in values]
+    assert (Classification(None).best_epoch(rows), LabelAsNumber(None).best_epoch(rows)) == (largest, least)
+
+
+def test_a_mixed_image_counts_as_its_larger_share():
+    logits, shares = torch.tensor([[2.0, 1], [2, 1], [0, 1]]), torch.tensor([[0.6, 0.4], [0.3, 0.7], [0.1, 0.9]])
+    assert Classification(None).tally(logits, shares) == [2]
+
+
+@pytest.mark.parametrize("name", ["../x", "<b>", "", "loss"])
+def test_a_metrics_name_must_suit_a_key_and_a_file(name):
+    with pytest.raises(InputError, match="cannot be named"):
+        Metric(name, maximize=True)
