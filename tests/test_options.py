@@ -10,8 +10,8 @@ import yaml
 import snn
 from snn.cli.overrides import CONFIGS
 from snn.config.parts import PARTS
-from tests.data import test_cifar, test_events, test_fashion, test_folder, test_libraries
 from tests.data.conftest import cache, refused_hosts  # noqa: F401
+from tests.data.sources import test_cifar, test_fashion, test_folder, test_nmnist, test_tonic
 
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml"))
 SHORT = (
@@ -42,11 +42,11 @@ def write_data(data, root, monkeypatch):
             "cifar10": lambda: test_cifar.write(root, "cifar-10-binary"),
             "cifar100": lambda: test_cifar.write(root, "cifar-100-binary"),
             "folder": lambda: test_folder.write(root),
-            "nmnist": lambda: test_events.write(root),
-            "NMNIST": lambda: test_events.write(root / "NMNIST"),
-            "DVSGesture": lambda: test_libraries.write_dvs_gesture(root),
-            "SHD": lambda: test_libraries.write_shd(root),
-            "CIFAR10DVS": lambda: test_libraries.write_cifar10_dvs(root, monkeypatch),
+            "nmnist": lambda: test_nmnist.write(root),
+            "NMNIST": lambda: test_nmnist.write(root / "NMNIST"),
+            "DVSGesture": lambda: test_tonic.write_dvs_gesture(root),
+            "SHD": lambda: test_tonic.write_shd(root),
+            "CIFAR10DVS": lambda: test_tonic.write_cifar10_dvs(root, monkeypatch),
         }
         assert name in writers, f"Add a writer of a few samples of {name} here."
         writers[name]()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from snn import hardware
 from snn.cli import kernel_checks
 from snn.data import Augment, Batches
-from snn.data.fashion import load_fashion_sample
+from snn.data.sources.fashion import load_fashion_sample
 from snn.models import vgg9_bntt
 from snn.neurons.base import backend_in_use
 from snn.optim.optimizers import muon

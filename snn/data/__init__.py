@@ -3,14 +3,21 @@
 from snn.data.arrays import from_arrays
 from snn.data.augment import Augment as Augment
 from snn.data.batches import Batches as Batches
-from snn.data.catalog import DATASETS as DATASETS
-from snn.data.catalog import FOUND_BY_PATH as FOUND_BY_PATH
-from snn.data.catalog import read_from as read_from
 from snn.data.dataset import Dataset as Dataset
 from snn.data.dataset import Preprocess as Preprocess
 from snn.data.dataset import Split as Split
+from snn.data.readers import read_from as read_from
 from snn.data.samples import from_samples
 from snn.data.settings import DataSettings as DataSettings
 from snn.data.splits import make_splits as make_splits
+from snn.registry import PARTS, discover
 
 __all__ = ["from_arrays", "from_samples"]
+
+discover("snn.data.sources")
+
+DATASETS = PARTS["data"]
+"""The built-in readers, by name."""
+
+FOUND_BY_PATH = tuple(name for name, reader in DATASETS.items() if hasattr(reader, "found_by_path"))
+"""The options whose data is known by ``data.root``, and not by their name."""

@@ -10,6 +10,7 @@ from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.labels import number_labels
 from snn.errors import InputError, check_choice
 
+KEYS = ("x_train", "y_train", "x_test", "y_test")
 Layout = Literal["auto", "NF", "NHW", "NCHW", "NHWC", "NTF", "NTCHW", "NTHWC"]
 MEANINGS = {
     "NF": "feature vectors",

@@ -62,6 +62,7 @@ def from_recordings(
 
 def _cached(recordings: Recordings, binning: Binning) -> tuple[Stream, np.ndarray]:
     files = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in recordings.files]
+    # The key holds Binning's repr, so renaming that class or a field would orphan every existing cache.
     key = ascii((VERSION, binning, recordings.options, recordings.names, files)).encode()
     path = cache_folder() / f"frames-{hashlib.sha256(key).hexdigest()[:24]}.npy"
     try:

@@ -5,11 +5,15 @@ from pathlib import Path
 
 from snn.data.dataset import Dataset
 from snn.data.images import SUFFIXES
+from snn.data.io.tree import entries, files_under, labelled_files, subfolder
+from snn.data.readers import found_by_path
 from snn.data.samples import ImageSize, from_samples
-from snn.data.tree import entries, files_under, labelled_files, subfolder
 from snn.errors import InputError
+from snn.registry import register
 
 
+@register("data", "folder")
+@found_by_path
 def load_folder(
     root: Path, image_size: ImageSize = None, channels: int | None = None, test_fraction: float = 0.2
 ) -> Dataset:

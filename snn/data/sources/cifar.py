@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from snn.data.archive import read_members
-from snn.data.checks import check_not_web_page, checked_split, damaged
-from snn.data.cifar_binary import check_lengths, read_records
-from snn.data.cifar_classes import CIFAR10_CLASSES, CIFAR100_CLASSES
-from snn.data.cifar_pickle import read_pickle
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.download import Remote, download
+from snn.data.io.archive import read_members
+from snn.data.io.checks import check_not_web_page, checked_split, damaged
+from snn.data.io.cifar_binary import check_lengths, read_records
+from snn.data.io.cifar_pickle import read_pickle
+from snn.data.io.download import Remote, download
 from snn.data.stream import loaded
+from snn.registry import register
 
 URL = "https://www.cs.toronto.edu/~kriz"
 # The numbers of the BNTT recipe, which takes CIFAR-10's for CIFAR-100 too.
@@ -81,6 +81,20 @@ def _read_archive(root: Path, layout: Layout) -> dict[str, bytes]:
     return {f"{name} in {archive}": content for name, content in zip(layout.files, contents, strict=True)}
 
 
+# In label order, so that a copy without its metadata files loads too.
+CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+CIFAR100_CLASSES = (
+    "apple", "aquarium_fish", "baby", "bear", "beaver", "bed", "bee", "beetle", "bicycle", "bottle", "bowl", "boy",
+    "bridge", "bus", "butterfly", "camel", "can", "castle", "caterpillar", "cattle", "chair", "chimpanzee", "clock",
+    "cloud", "cockroach", "couch", "crab", "crocodile", "cup", "dinosaur", "dolphin", "elephant", "flatfish", "forest",
+    "fox", "girl", "hamster", "house", "kangaroo", "keyboard", "lamp", "lawn_mower", "leopard", "lion", "lizard",
+    "lobster", "man", "maple_tree", "motorcycle", "mountain", "mouse", "mushroom", "oak_tree", "orange", "orchid",
+    "otter", "palm_tree", "pear", "pickup_truck", "pine_tree", "plain", "plate", "poppy", "porcupine", "possum",
+    "rabbit", "raccoon", "ray", "road", "rocket", "rose", "sea", "seal", "shark", "shrew", "skunk", "skyscraper",
+    "snail", "snake", "spider", "squirrel", "streetcar", "sunflower", "sweet_pepper", "table", "tank", "telephone",
+    "television", "tiger", "tractor", "train", "trout", "tulip", "turtle", "wardrobe", "whale", "willow_tree", "wolf",
+    "woman", "worm",
+)  # fmt: skip
 _BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 
 CIFAR10 = Cifar(
@@ -104,3 +118,13 @@ CIFAR100 = Cifar(
     ),
     remote=Remote(f"{URL}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
 )
+
+
+@register("data", "cifar10")
+def load_cifar10(root: Path) -> Dataset:
+    return CIFAR10.load(root)
+
+
+@register("data", "cifar100")
+def load_cifar100(root: Path) -> Dataset:
+    return CIFAR100.load(root)

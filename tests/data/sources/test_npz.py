@@ -5,11 +5,9 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from torch.utils.data import TensorDataset
 
-from snn.data import Batches, Preprocess, from_arrays, read_from
-from snn.data.npz import load_arrays
+from snn.data import Batches, Preprocess
+from snn.data.sources.npz import load_arrays
 from snn.errors import InputError
 
 X = np.random.default_rng(0).integers(256, size=(6, 3, 5, 7), dtype=np.uint8)
@@ -108,44 +106,3 @@ def test_files_that_are_incomplete_or_claim_a_vast_shape(tmp_path):
     file.write_bytes(file.read_bytes()[:500])
     with pytest.raises(InputError, match=r"a\.npz is cut short"):
         load_arrays(file, 4)
-
-
-PICTURES = [(Image.fromarray(x.transpose(1, 2, 0)), y) for x, y in zip(X, Y, strict=True)]
-TENSORS = TensorDataset(torch.from_numpy(X), torch.from_numpy(Y))
-
-
-@pytest.mark.parametrize(
-    "returned",
-    [
-        from_arrays(X, Y, X, Y),
-        {"x_train": X, "y_train": Y, "x_test": X, "y_test": Y},
-        ((X, Y), (X, Y)),
-        (TENSORS.tensors, TENSORS.tensors),
-        (TENSORS, TENSORS),
-        (PICTURES, PICTURES),
-    ],
-)
-def test_a_users_reader_may_return_plain_things(returned):
-    dataset = read_from(".", lambda root: returned)
-    expected = (X - X.mean((0, 2, 3), keepdims=True)) / X.std((0, 2, 3), keepdims=True)
-    torch.testing.assert_close(first_batch(dataset), torch.from_numpy(expected).float())
-    assert dataset.test.labels.tolist() == Y.tolist()
-
-
-class Noisy(TensorDataset):
-    def __getitem__(self, index):
-        return torch.rand(4), index % 2
-
-
-@pytest.mark.parametrize(
-    ("returned", "message"),
-    [
-        (None, "returned a NoneType"),
-        ((X, Y), "give each as a pair"),
-        ((Noisy(*TENSORS.tensors), TENSORS), "random transforms"),
-        (from_arrays(X[:, 0], Y, X[:, 0], Y, layout="NTF"), "give timesteps=5"),
-    ],
-)
-def test_what_a_users_reader_may_not_return(returned, message):
-    with pytest.raises(InputError, match=message):
-        read_from(".", lambda root: returned, timesteps=4)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from snn.data.dataset import Dataset
-from snn.data.libraries import fetching, find_class, parameters, split_arguments
+from snn.data.io.libraries import fetching, find_class, parameters, split_arguments
 from snn.data.samples import ImageSize, from_samples
+from snn.registry import register
 
 UNFIT = """
     CelebA Cityscapes CLEVRClassification CocoCaptions CocoDetection DatasetFolder FakeData Flickr8k Flickr30k
@@ -16,6 +17,7 @@ UNFIT = """
 TESTED_ON_VAL = ("ImageNet", "Imagenette", "Places365")
 
 
+@register("data", "torchvision")
 def load_torchvision(
     root: Path,
     dataset: str,

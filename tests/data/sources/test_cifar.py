@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from snn.data import DATASETS, read_from
-from snn.data.cifar import CIFAR10
-from snn.data.cifar_binary import check_lengths
-from snn.data.cifar_pickle import read_pickle
-from snn.data.download import Remote
+from snn.data.io.cifar_binary import check_lengths
+from snn.data.io.cifar_pickle import read_pickle
+from snn.data.io.download import Remote
+from snn.data.sources.cifar import CIFAR10
 from snn.errors import InputError
 
 BATCHES = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]

@@ -4,17 +4,19 @@ from pathlib import Path
 
 import numpy as np
 
-from snn.data.checks import WEB_PAGE
 from snn.data.dataset import Dataset
 from snn.data.events import BinBy, Binning
 from snn.data.frames import Recordings, from_recordings
-from snn.data.tree import labelled_files, subfolder
+from snn.data.io.checks import WEB_PAGE
+from snn.data.io.tree import labelled_files, subfolder
 from snn.errors import InputError
+from snn.registry import register
 
 SENSOR = (34, 34, 2)
 OVERFLOW = 240  # A record with this y is no event: it says that the clock has passed another 2 ** 13 microseconds.
 
 
+@register("data", "nmnist")
 def load_nmnist(root: Path, timesteps: int, bin_by: BinBy = "time", downsample: int = 1) -> Dataset:
     binning = Binning(SENSOR, timesteps, bin_by, downsample)
     for folder in (subfolder(root, "n-mnist", "nmnist", "n_mnist") or root, root):

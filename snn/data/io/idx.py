@@ -1,25 +1,43 @@
-"""MNIST (LeCun et al., 1998), and the layout of four IDX files that its relatives share."""
+"""The IDX format, gzipped or not, and the folder of four such files that MNIST and its relatives share."""
 
+import gzip
+import math
+import struct
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from snn.data.checks import checked_split, damaged
+import numpy as np
+
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.download import Remote, download
-from snn.data.idx import read_idx
+from snn.data.io.checks import check_not_web_page, checked_split, damaged
+from snn.data.io.download import Remote, download
 
-URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
-MD5 = {  # of each file's .gz
-    "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-    "train-labels-idx1-ubyte": "d53e105ee54ea40749a09fcbcd1e9432",
-    "t10k-images-idx3-ubyte": "9fb629c4189551a2d022fa330f9573f3",
-    "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
-}
-PREPROCESS = Preprocess(mean=(0.1307,), std=(0.3081,))
+GZIP_MAGIC = b"\x1f\x8b"
+UINT8_MAGIC = b"\x00\x00\x08"
 
 
-def load_mnist(root: Path) -> Dataset:
-    return read_folder(find_folder(root, "MNIST", "mnist", URL, MD5), tuple("0123456789"), PREPROCESS)
+def read_idx(path: Path, ndim: int) -> np.ndarray:
+    """The uint8 array in ``path``, which must have ``ndim`` axes."""
+    content = path.read_bytes()
+    if content.startswith(GZIP_MAGIC):  # not by the name: browsers unpack a file and keep its .gz
+        try:
+            content = gzip.decompress(content)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise damaged(path, f"is cut short or corrupt ({error})") from error
+    check_not_web_page(path, content)
+
+    header = struct.Struct(f">4s{ndim}I")
+    if len(content) < header.size:
+        raise damaged(path, f"is cut short: it has only {len(content)} bytes")
+    magic, *shape = header.unpack_from(content)
+    if magic != UINT8_MAGIC + bytes([ndim]):
+        raise damaged(path, f"is not an IDX file of bytes in {ndim} dimension(s)")
+    found, promised = len(content) - header.size, math.prod(shape)
+    if found != promised:
+        fault = "cut short" if found < promised else "too long"
+        raise damaged(path, f"is {fault}: it has {found:,} bytes of data, and its header says {promised:,}")
+    return np.frombuffer(content, np.uint8, offset=header.size).reshape(shape)
 
 
 def find_folder(root: Path, name: str, alias: str, url: str, md5: Mapping[str, str]) -> Path:

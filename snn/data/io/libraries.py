@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from snn.data.download import STALL_SECONDS
 from snn.data.frames import cache_folder
+from snn.data.io.download import STALL_SECONDS
 from snn.errors import InputError, suggest
 
 SUPPLIED = {"root", "save_to", "train", "download", "loader", "kwargs", "transform", "target_transform", "transforms"}

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from snn.data.arrays import Layout, from_arrays
+from snn.data.arrays import KEYS, Layout, from_arrays
 from snn.data.dataset import Dataset
+from snn.data.readers import found_by_path
 from snn.errors import InputError, check_positive
+from snn.registry import register
 
-KEYS = ("x_train", "y_train", "x_test", "y_test")
 HOW = "numpy.savez(FILE, x_train=..., y_train=..., x_test=..., y_test=...)"
 
 
+@register("data", "arrays")
+@found_by_path
 def load_arrays(root: Path, timesteps: int, layout: Layout = "auto", max_gib: float = 16.0) -> Dataset:
     check_positive("data.max_gib", max_gib)
     if not root.is_file():

@@ -1,22 +1,41 @@
-"""The plain things that a user's own reader may return in place of a ``Dataset``."""
+"""Calling a dataset's reader. The user's own may return plain arrays or PyTorch datasets in place of a ``Dataset``."""
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from snn.data.arrays import check_steps, from_arrays
+from snn.data.arrays import KEYS, check_steps, from_arrays
 from snn.data.dataset import Dataset
-from snn.data.npz import KEYS
 from snn.data.samples import from_samples, pairs
 from snn.errors import InputError
+from snn.registry import Builder
 
 
-def as_dataset(value: object, timesteps: int | None) -> Dataset:
+def found_by_path(reader: Builder) -> Builder:
+    """Mark a reader for which ``data.root`` says which data it is, and not only where it lies."""
+    vars(reader)["found_by_path"] = True
+    return reader
+
+
+def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int | None = None) -> Dataset:
+    """Call a reader, ours or the user's. Sequences of another length than ``timesteps`` are refused."""
+    try:
+        folder = Path(root).expanduser().absolute()
+    except RuntimeError as error:
+        raise InputError(f"data.root={root} names a home folder that does not exist: give the full path.") from error
+    try:
+        return _as_dataset(reader(folder), timesteps)
+    except OSError as error:
+        raise InputError(f"Cannot read data.root={root}: {error}. Fix that, or give another data.root.") from error
+
+
+def _as_dataset(value: object, timesteps: int | None) -> Dataset:
     match value:
         case Dataset():
             if value.train.sequence:

@@ -7,14 +7,16 @@ from typing import Any
 from snn.data.dataset import Dataset
 from snn.data.events import BinBy, Binning
 from snn.data.frames import Recordings, from_recordings
-from snn.data.libraries import fetching, find_class, split_arguments
-from snn.data.tree import files_under
+from snn.data.io.libraries import fetching, find_class, split_arguments
+from snn.data.io.tree import files_under
 from snn.errors import InputError
+from snn.registry import register
 
 UNFIT = ("DAVISDATA", "DSEC", "EBSSA", "MVSEC", "NERDD", "ThreeET_Eyetracking", "TUMVIE", "VPR")
 LARGEST_RECORDING = (240, 180, 2)  # of N-Caltech101, the one dataset whose recordings differ in size
 
 
+@register("data", "tonic")
 def load_tonic(
     root: Path,
     timesteps: int,

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from snn.data.checks import damaged
-from snn.data.cifar_binary import PIXELS
+from snn.data.io.checks import damaged
+from snn.data.io.cifar_binary import PIXELS
 
 
 class _Dtype:

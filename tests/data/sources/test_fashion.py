@@ -9,7 +9,8 @@ import pytest
 import torch
 from torchvision.datasets import MNIST, FashionMNIST
 
-from snn.data import DATASETS, fashion, mnist, read_from
+from snn.data import DATASETS, read_from
+from snn.data.sources import fashion, mnist
 from snn.errors import InputError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(7, 28, 28), dtype=np.uint8)

@@ -10,10 +10,10 @@ import pytest
 from torchvision import datasets
 
 from snn.data import DATASETS, read_from
-from snn.data import download as module
-from snn.data.cifar import CIFAR10, CIFAR100
-from snn.data.download import Remote, download
-from snn.data.fashion import MD5
+from snn.data.io import download as module
+from snn.data.io.download import Remote, download
+from snn.data.sources.cifar import CIFAR10, CIFAR100
+from snn.data.sources.fashion import MD5
 from snn.errors import InputError
 
 CONTENT = bytes(range(256)) * 1000
