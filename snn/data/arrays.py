@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.labels import number_labels
+from snn.data.labels import encode_labels
 from snn.errors import InputError, check_choice
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 Layout = Literal["auto", "NF", "NHW", "NCHW", "NHWC", "NTF", "NTCHW", "NTHWC"]
-MEANINGS = {
+LAYOUT_NAMES = {
     "NF": "feature vectors",
     "NHW": "grey images",
     "NCHW": "images with channels first",
@@ -40,7 +40,7 @@ def from_arrays(
     """
     check_choice("layout", layout, get_args(Layout))
     x_train, x_test = _numbers("x_train", x_train), _numbers("x_test", x_test)
-    train_labels, test_labels, classes = number_labels(y_train, y_test, classes)
+    train_labels, test_labels, classes = encode_labels(y_train, y_test, classes)
     for split, x, labels in (("train", x_train, train_labels), ("test", x_test, test_labels)):
         if len(x) != len(labels):
             raise InputError(f"x_{split} has {len(x):,} samples but y_{split} has {len(labels):,}: put samples first.")
@@ -60,7 +60,7 @@ def from_arrays(
     test = Split(_tensor(x_test, axes, as_bytes), test_labels, sequence)
     spikes = sequence and all(((sample == 0) | (sample == 1)).all() for sample in x_train)
     preprocess = Preprocess.unchanged(train.input_shape) if spikes else Preprocess.fitted(train, pixels=pixels)
-    note = f"x_train {list(x_train.shape)} is read as {MEANINGS[axes]} ({axes})." if layout == "auto" else ""
+    note = f"x_train {list(x_train.shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
     return Dataset(train, test, classes, preprocess, note)
 
 
@@ -83,13 +83,13 @@ def _numbers(name: str, values: Any) -> np.ndarray:
 
 
 def _choose_axes(x: np.ndarray, layout: str, timesteps: int | None) -> str:
-    possible = [axes for axes in MEANINGS if len(axes) == x.ndim]
+    possible = [axes for axes in LAYOUT_NAMES if len(axes) == x.ndim]
     if layout in possible:
         return layout
     if layout == "auto" and len(likely := [axes for axes in possible if _is_likely(x, axes, timesteps)]) == 1:
         return likely[0]
     cause = "which can be read in more than one way" if layout == "auto" else f"which does not fit the layout {layout}"
-    choices = ", or ".join(f"data.layout={axes} for {MEANINGS[axes]}" for axes in possible)
+    choices = ", or ".join(f"data.layout={axes} for {LAYOUT_NAMES[axes]}" for axes in possible)
     raise InputError(
         f"x_train has the shape {list(x.shape)}, {cause}. Give {choices}. In Python, that is from_arrays(layout=...)."
     )

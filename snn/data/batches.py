@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snn.data.augment import Augment
 from snn.data.dataset import Preprocess, Split
-from snn.data.stream import held, loaded
+from snn.data.stream import cached, materialize
 from snn.errors import InputError, check_count
 from snn.seeds import derive_seed
 
@@ -38,8 +38,8 @@ class Batches:
         self.batch_size, self.device, self.rank, self.world_size = batch_size, torch.device(device), rank, world_size
         self.samples = len(split)
         self.steps = max(1, self.samples // batch_size)
-        inputs, labels = held(split.inputs), split.labels
-        if isinstance(inputs, Tensor) and _fits(inputs, self.device):
+        inputs, labels = cached(split.inputs), split.labels
+        if isinstance(inputs, Tensor) and _fits_on_device(inputs, self.device):
             inputs, labels = inputs.to(self.device), labels.to(self.device)
         self._split, self._preprocess = Split(inputs, labels, split.sequence), preprocess
         self._normalise = preprocess.on(self.device)
@@ -81,14 +81,14 @@ class Batches:
 
     def _fetch(self, index: Tensor | slice) -> tuple[Tensor, Tensor]:
         batch = self._split.select(index)
-        inputs = loaded(batch.inputs).to(self.device)
+        inputs = materialize(batch.inputs).to(self.device)
         return inputs if self._preprocess.pixels else inputs.float(), batch.labels.to(self.device)
 
     def _time_first(self, inputs: Tensor) -> Tensor:
         return inputs.transpose(0, 1).contiguous() if self._split.sequence else inputs
 
 
-def _fits(inputs: Tensor, device: torch.device) -> bool:
+def _fits_on_device(inputs: Tensor, device: torch.device) -> bool:
     """Whether the inputs leave most of the device's memory to the network."""
-    room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
-    return inputs.nbytes <= room
+    budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
+    return inputs.nbytes <= budget

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.data.stream import Stream, held, loaded, spread
+from snn.data.stream import Stream, cached, evenly_spaced, materialize
 from snn.errors import InputError
 
 
@@ -34,7 +34,7 @@ class Split:
 
     def fingerprint(self) -> int:
         """A checksum by which a resumed run knows its data, wherever the files now lie."""
-        inputs, labels = held(self.inputs), zlib.crc32(self.labels.contiguous().numpy().data)
+        inputs, labels = cached(self.inputs), zlib.crc32(self.labels.contiguous().numpy().data)
         if isinstance(inputs, Stream):
             return inputs.checksum() ^ labels
         return zlib.crc32(inputs.contiguous().numpy().data, labels)
@@ -56,7 +56,8 @@ class Preprocess:
     def fitted(cls, split: Split, *, pixels: bool) -> "Preprocess":
         """With the mean and the deviation of up to 1,024 samples. A constant channel is only centred."""
         count = min(1024, 1 + (1 << 24) // math.prod(split.inputs.shape[1:]))
-        values = loaded(split.inputs[spread(len(split), count)]).numpy().astype(np.float64) / (255 if pixels else 1)
+        samples = materialize(split.inputs[evenly_spaced(len(split), count)])
+        values = samples.numpy().astype(np.float64) / (255 if pixels else 1)
         axes = len(split.input_shape) - 1
         values = np.moveaxis(values, -1 - axes, 0).reshape(split.input_shape[0], -1)
         std = np.where(np.ptp(values, axis=1) > 0, values.std(1), 1)

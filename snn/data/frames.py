@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.events import Binning
-from snn.data.labels import check_test_fraction, hold_out, number_labels
+from snn.data.labels import check_test_fraction, encode_labels, hold_out
 from snn.data.stream import Stream
 from snn.errors import InputError
 from snn.files import atomic_write, cache_root, remove_partials
@@ -53,7 +53,7 @@ def from_recordings(
     """``splits`` has the training recordings, then the test ones if there are any."""
     check_test_fraction(test_fraction)
     streams, labels = zip(*(_cached(recordings, binning) for recordings in splits), strict=True)
-    train_labels, test_labels, classes = number_labels(labels[0], labels[-1], classes)
+    train_labels, test_labels, classes = encode_labels(labels[0], labels[-1], classes)
     train, test, note = Split(streams[0], train_labels, True), Split(streams[-1], test_labels, True), ""
     if len(splits) == 1:
         train, test, note = hold_out(train, test_fraction)

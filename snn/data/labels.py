@@ -12,7 +12,7 @@ from snn.errors import InputError, check_range
 from snn.seeds import derive_seed
 
 
-def number_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+def encode_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> tuple[Tensor, Tensor, tuple[str, ...]]:
     """Both splits' class numbers, and the classes: ``names``, or else the distinct training labels in order."""
     train, test = _flat(train, "training"), _flat(test, "test")
     if names is None:

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.images import open_image, read_image, to_pixels
-from snn.data.labels import check_test_fraction, hold_out, number_labels
-from snn.data.stream import Stream, spread
+from snn.data.labels import check_test_fraction, encode_labels, hold_out
+from snn.data.stream import Stream, evenly_spaced
 from snn.errors import InputError, check_count
 
 ImageSize = int | tuple[int, int] | None
-LARGEST_KEPT = 96  # Larger images are scaled down unless a size is given: a net for photos would not fit in memory.
-SCALED = 64
+MAX_NATIVE_SIDE = 96  # Larger images are scaled down unless a size is given: a net for photos would not fit in memory.
+DEFAULT_SIDE = 64
 
 
 def from_samples(
@@ -40,7 +40,7 @@ def from_samples(
     check_test_fraction(test_fraction)
     train_labels, train_identity = _scan(train)
     test_labels, test_identity = (train_labels, 0) if test is None else _scan(test)
-    train_numbers, test_numbers, classes = number_labels(train_labels, test_labels, classes)
+    train_numbers, test_numbers, classes = encode_labels(train_labels, test_labels, classes)
     shape = _choose_shape(train, image_size, channels)
     first = Split(_stream(train, shape, train_identity), train_numbers)
     if test is None:
@@ -88,16 +88,16 @@ def _choose_shape(source: Any, image_size: ImageSize, channels: int | None) -> t
         raise InputError(f"data.channels={channels} is out of range: give 1 for grey or 3 for colour.")
     sizes: Counter[tuple[int, int]] = Counter()
     coloured = False
-    for index in spread(len(source), 64).tolist() if image_size is None or channels is None else ():
+    for index in evenly_spaced(len(source), 64).tolist() if image_size is None or channels is None else ():
         item = source[index][0]
         with nullcontext(item) if isinstance(item, Image.Image) else open_image(Path(item)) as image:
             upright = ImageOps.exif_transpose(image) or image
             sizes[upright.height, upright.width] += 1
-            pixels = to_pixels(upright, (3, SCALED, SCALED))
+            pixels = to_pixels(upright, (3, DEFAULT_SIDE, DEFAULT_SIDE))
             coloured |= bool((pixels != pixels[0]).any())
     if image_size is None:
         [(common, _)] = sizes.most_common(1)
-        image_size = common if max(common) <= LARGEST_KEPT else SCALED
+        image_size = common if max(common) <= MAX_NATIVE_SIDE else DEFAULT_SIDE
     height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
     for side in (height, width):
         check_count("data.image_size", side)

@@ -43,25 +43,26 @@ class Stream:
         return samples
 
     @cached_property
-    def held(self) -> "Tensor | Stream":
+    def cached(self) -> "Tensor | Stream":
         """The samples, read once, if they fit in memory; else this stream."""
         return self.load() if math.prod(self.shape) * self.dtype.itemsize <= MEMORY_BYTES else self
 
     def checksum(self) -> int:
         """Of which samples these are, and of the contents of a few: reading all would take an epoch."""
-        probes = self[spread(len(self.ids), 64)].load()
+        probes = self[evenly_spaced(len(self.ids), 64)].load()
         return zlib.crc32(probes.numpy().data, zlib.crc32(self.ids.contiguous().numpy().data, self.identity))
 
 
-def loaded(inputs: Tensor | Stream) -> Tensor:
+def materialize(inputs: Tensor | Stream) -> Tensor:
     return inputs.load() if isinstance(inputs, Stream) else inputs
 
 
-def held(inputs: Tensor | Stream) -> Tensor | Stream:
-    return inputs.held if isinstance(inputs, Stream) else inputs
+def cached(inputs: Tensor | Stream) -> Tensor | Stream:
+    """As a tensor if it fits in memory. A stream is read for that only once."""
+    return inputs.cached if isinstance(inputs, Stream) else inputs
 
 
-def spread(total: int, most: int) -> Tensor:
+def evenly_spaced(total: int, most: int) -> Tensor:
     """At most ``most`` indices, evenly spaced, since samples are often sorted by class."""
     count = min(total, most)
     return torch.arange(count, device="cpu") * total // count

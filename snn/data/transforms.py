@@ -32,12 +32,12 @@ def rand_augment(images: Tensor, seeds: Tensor, operations: int, magnitude: int)
 def cut_out(inputs: Tensor, centres: Tensor, size: int) -> Tensor:
     """Zero a square, which may reach over the edge (DeVries and Taylor, 2017)."""
     first = _pixel(inputs, centres) - size // 2
-    return inputs.masked_fill(_each(_box(inputs, first, first + size), inputs), 0)
+    return inputs.masked_fill(_broadcast(_box(inputs, first, first + size), inputs), 0)
 
 
 def mix_up(inputs: Tensor, others: Tensor, shares: Tensor) -> Tensor:
     """``share * input + (1 - share) * other`` (Zhang et al., 2018)."""
-    return others.lerp(inputs, _each(shares, inputs))
+    return others.lerp(inputs, _broadcast(shares, inputs))
 
 
 def cut_mix(inputs: Tensor, others: Tensor, shares: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +45,7 @@ def cut_mix(inputs: Tensor, others: Tensor, shares: Tensor, centres: Tensor) -> 
     half = torch.stack([(0.5 * (1 - shares).sqrt() * side).long() for side in inputs.shape[-2:]], 1)
     centre = _pixel(inputs, centres)
     box = _box(inputs, centre - half, centre + half)
-    return torch.where(_each(box, inputs), others, inputs), 1 - box.float().mean((1, 2))
+    return torch.where(_broadcast(box, inputs), others, inputs), 1 - box.float().mean((1, 2))
 
 
 def _pixel(inputs: Tensor, points: Tensor) -> Tensor:
@@ -61,6 +61,6 @@ def _box(inputs: Tensor, first: Tensor, end: Tensor) -> Tensor:
     return rows[:, :, None] & columns[:, None, :]
 
 
-def _each(values: Tensor, inputs: Tensor) -> Tensor:
+def _broadcast(values: Tensor, inputs: Tensor) -> Tensor:
     """``[B]`` or ``[B, H, W]``, shaped to broadcast against ``inputs``."""
     return values.view(len(values), *[1] * (inputs.dim() - values.dim()), *values.shape[1:])

@@ -43,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content[: self.server.cut])
+        self.server.hang_up.wait(10)
 
     def log_message(self, *args):
         pass
@@ -50,13 +51,18 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    """Serves ``files``, only their first ``cut`` bytes if that is set, and answers only while ``gate`` is set."""
+    """Serves ``files``, only their first ``cut`` bytes if that is set.
+
+    It answers only while ``gate`` is set, and closes a connection only while ``hang_up`` is.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.files, server.requests, server.cut = {}, [], None
-        server.asked, server.gate = threading.Event(), threading.Event()
+        server.asked, server.gate, server.hang_up = (threading.Event() for _ in range(3))
         server.gate.set()
+        server.hang_up.set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.gate.set()
+        server.hang_up.set()
         server.shutdown()

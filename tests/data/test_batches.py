@@ -93,7 +93,7 @@ def test_what_cannot_be_shared_names_its_key():
 
 @pytest.mark.parametrize("resident", [True, False])
 def test_batches_arrive_on_the_device(monkeypatch, resident):
-    monkeypatch.setattr("snn.data.batches._fits", lambda split, device: resident)
+    monkeypatch.setattr("snn.data.batches._fits_on_device", lambda split, device: resident)
     source = batches(device="meta")
     tensors = [*next(source.train(0, 0, AUGMENT)), *next(source.evaluate())[1:]]
     assert [tensor.device.type for tensor in tensors] == ["meta"] * 4

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from snn.data.io.checks import check_not_web_page, damaged
+from snn.data.io.integrity import check_not_web_page, damaged
 
 
 def read_members(archive: Path, names: Sequence[str]) -> list[bytes]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snn.data.io.checks import damaged
+from snn.data.io.integrity import damaged
 
 PIXELS = 3 * 32 * 32
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from snn.data.io.checks import damaged
 from snn.data.io.cifar_binary import PIXELS
+from snn.data.io.integrity import damaged
 
 
 class _Dtype:

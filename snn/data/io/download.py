@@ -2,13 +2,12 @@
 
 import hashlib
 import logging
-import queue
-import threading
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPException
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from urllib.request import build_opener
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     url: str
     md5: str
 
@@ -32,10 +31,10 @@ class Remote:
         return self.url.rpartition("/")[2]
 
 
-def download(remotes: Sequence[Remote], folder: Path) -> None:
+def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
     """Fetch those of ``remotes`` that ``folder`` lacks. A second process waits for the first, and uses its files."""
 
-    def missing() -> list[Remote]:
+    def missing() -> list[RemoteFile]:
         return [remote for remote in remotes if not (folder / remote.name).is_file()]
 
     if not missing():
@@ -58,36 +57,21 @@ def download(remotes: Sequence[Remote], folder: Path) -> None:
         ) from error
 
 
-def _fetch(remote: Remote, path: Path) -> None:
+def _fetch(remote: RemoteFile, path: Path) -> None:
+    # On a thread, since a socket's timeout leaves out the name lookup, and starts anew for each address.
+    with ThreadPool(1) as pool:
+        opening = pool.apply_async(build_opener().open, (remote.url, None, STALL_SECONDS))
+        opening.wait(CONNECT_SECONDS)
+    if not opening.ready():
+        raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds")
     digest = hashlib.md5(usedforsecurity=False)
-    with _connect(remote.url) as response, atomic_write(path) as file:
+    with opening.get() as response, atomic_write(path) as file:
         size = response.length
-        with tqdm(desc=remote.name, total=size, unit="B", unit_scale=True, disable=None) as bar:
-            while chunk := response.read(1 << 16):
+        with tqdm.wrapattr(response, "read", total=size, desc=remote.name, disable=None) as body:
+            while chunk := body.read(1 << 16):
                 file.write(chunk)
                 digest.update(chunk)
-                bar.update(len(chunk))
         if size is not None and file.tell() < size:
             raise OSError(f"{remote.name} broke off after {file.tell():,} of {size:,} bytes")
         if digest.hexdigest() != remote.md5:
             raise OSError(f"what came as {remote.name} has the MD5 checksum {digest.hexdigest()}, not {remote.md5}")
-
-
-def _connect(url: str) -> HTTPResponse:
-    """Open ``url`` on a thread: a socket's timeout leaves out the name lookup, and starts anew for each address."""
-    outcome: queue.SimpleQueue[HTTPResponse | Exception] = queue.SimpleQueue()
-
-    def attempt() -> None:
-        try:
-            outcome.put(urllib.request.build_opener().open(url, timeout=STALL_SECONDS))
-        except Exception as error:
-            outcome.put(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    try:
-        response = outcome.get(timeout=CONNECT_SECONDS)
-    except queue.Empty:
-        raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds") from None
-    if isinstance(response, Exception):
-        raise response
-    return response

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.io.checks import check_not_web_page, checked_split, damaged
-from snn.data.io.download import Remote, download
+from snn.data.io.download import RemoteFile, download
+from snn.data.io.integrity import check_not_web_page, checked_split, damaged
 
 GZIP_MAGIC = b"\x1f\x8b"
 UINT8_MAGIC = b"\x00\x00\x08"
@@ -52,7 +52,7 @@ def find_folder(root: Path, name: str, alias: str, url: str, md5: Mapping[str, s
     missing = {folder: [file for file in md5 if not _path(folder, file).is_file()] for folder in folders}
     # The fullest folder wins. A tie goes to the first, so a download lands where torchvision would put it.
     folder = min(folders, key=lambda folder: len(missing[folder]))
-    download([Remote(f"{url}/{file}.gz", md5[file]) for file in missing[folder]], folder)
+    download([RemoteFile(f"{url}/{file}.gz", md5[file]) for file in missing[folder]], folder)
     return folder
 
 

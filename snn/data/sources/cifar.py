@@ -10,11 +10,11 @@ import torch
 
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.io.archive import read_members
-from snn.data.io.checks import check_not_web_page, checked_split, damaged
 from snn.data.io.cifar_binary import check_lengths, read_records
 from snn.data.io.cifar_pickle import read_pickle
-from snn.data.io.download import Remote, download
-from snn.data.stream import loaded
+from snn.data.io.download import RemoteFile, download
+from snn.data.io.integrity import check_not_web_page, checked_split, damaged
+from snn.data.stream import materialize
 from snn.registry import register
 
 URL = "https://www.cs.toronto.edu/~kriz"
@@ -39,7 +39,7 @@ class Cifar:
     classes: tuple[str, ...]
     binary: Layout
     python: Layout
-    remote: Remote
+    remote: RemoteFile
 
     def load(self, root: Path) -> Dataset:
         layout, contents = self._find(root)
@@ -51,7 +51,7 @@ class Cifar:
         if layout is self.binary:
             check_lengths({file: len(part) for file, part in parts.items()})
         *batches, test = parts.values()
-        images = torch.cat([loaded(part.inputs) for part in batches])
+        images = torch.cat([materialize(part.inputs) for part in batches])
         train = Split(images, torch.cat([part.labels for part in batches]))
         return Dataset(train, test, self.classes, PREPROCESS)
 
@@ -106,7 +106,7 @@ CIFAR10 = Cifar(
         partial(read_records, label_bytes=1),
     ),
     python=Layout("cifar-10-python.tar.gz", "cifar-10-batches-py", _BATCHES, partial(read_pickle, label_key="labels")),
-    remote=Remote(f"{URL}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
+    remote=RemoteFile(f"{URL}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
 )
 CIFAR100 = Cifar(
     CIFAR100_CLASSES,
@@ -116,7 +116,7 @@ CIFAR100 = Cifar(
     python=Layout(
         "cifar-100-python.tar.gz", "cifar-100-python", ("train", "test"), partial(read_pickle, label_key="fine_labels")
     ),
-    remote=Remote(f"{URL}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
+    remote=RemoteFile(f"{URL}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
 )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from snn.data.dataset import Dataset
 from snn.data.images import SUFFIXES
-from snn.data.io.tree import entries, files_under, labelled_files, subfolder
+from snn.data.io.class_folders import entries, files_under, labelled_files, subfolder
 from snn.data.readers import found_by_path
 from snn.data.samples import ImageSize, from_samples
 from snn.errors import InputError

@@ -7,8 +7,8 @@ import numpy as np
 from snn.data.dataset import Dataset
 from snn.data.events import BinBy, Binning
 from snn.data.frames import Recordings, from_recordings
-from snn.data.io.checks import WEB_PAGE
-from snn.data.io.tree import labelled_files, subfolder
+from snn.data.io.class_folders import labelled_files, subfolder
+from snn.data.io.integrity import WEB_PAGE
 from snn.errors import InputError
 from snn.registry import register
 

@@ -7,12 +7,12 @@ from typing import Any
 from snn.data.dataset import Dataset
 from snn.data.events import BinBy, Binning
 from snn.data.frames import Recordings, from_recordings
-from snn.data.io.libraries import fetching, find_class, split_arguments
-from snn.data.io.tree import files_under
+from snn.data.io.class_folders import files_under
+from snn.data.io.libraries import download_guard, find_class, split_arguments
 from snn.errors import InputError
 from snn.registry import register
 
-UNFIT = ("DAVISDATA", "DSEC", "EBSSA", "MVSEC", "NERDD", "ThreeET_Eyetracking", "TUMVIE", "VPR")
+NOT_CLASSIFICATION = ("DAVISDATA", "DSEC", "EBSSA", "MVSEC", "NERDD", "ThreeET_Eyetracking", "TUMVIE", "VPR")
 LARGEST_RECORDING = (240, 180, 2)  # of N-Caltech101, the one dataset whose recordings differ in size
 
 
@@ -27,14 +27,14 @@ def load_tonic(
     test_fraction: float = 0.2,
 ) -> Dataset:
     """``dataset`` is a class of ``tonic.datasets``, and ``options`` are further arguments to it."""
-    kind = find_class(_require("tonic.datasets", 'pip install ".[events]"'), dataset, UNFIT)
-    if kind.__name__ == "CIFAR10DVS":  # Tonic would find this out only after a long download.
+    cls = find_class(_require("tonic.datasets", 'pip install ".[events]"'), dataset, NOT_CLASSIFICATION)
+    if cls.__name__ == "CIFAR10DVS":  # Tonic would find this out only after a long download.
         _require("aedat", "pip install aedat")
-    if root.name == kind.__name__ and not (root / root.name).is_dir():
+    if root.name == cls.__name__ and not (root / root.name).is_dir():
         root = root.parent
-    arguments = split_arguments(kind, options or {})
-    with fetching(kind, root):
-        splits = [kind(str(root), **each) for each in arguments]
+    arguments = split_arguments(cls, options or {})
+    with download_guard(cls, root):
+        splits = [cls(str(root), **each) for each in arguments]
     width, height, polarities = splits[0].sensor_size or LARGEST_RECORDING
     binning = Binning((width, height, polarities), timesteps, bin_by, downsample)
     recordings = [_recordings(split, each) for split, each in zip(splits, arguments, strict=True)]

@@ -11,7 +11,7 @@ from torchvision import datasets
 
 from snn.data import DATASETS, read_from
 from snn.data.io import download as module
-from snn.data.io.download import Remote, download
+from snn.data.io.download import RemoteFile, download
 from snn.data.sources.cifar import CIFAR10, CIFAR100
 from snn.data.sources.fashion import MD5
 from snn.errors import InputError
@@ -22,7 +22,7 @@ CONTENT = bytes(range(256)) * 1000
 @pytest.fixture
 def remote(server):
     server.files["set.gz"] = CONTENT
-    return Remote(f"{server.url}/set.gz", hashlib.md5(CONTENT).hexdigest())
+    return RemoteFile(f"{server.url}/set.gz", hashlib.md5(CONTENT).hexdigest())
 
 
 def names(folder):
@@ -60,6 +60,25 @@ def test_a_name_lookup_that_hangs_is_given_up(tmp_path, remote, monkeypatch):
     with pytest.raises(InputError, match="no answer within"):
         download([remote], tmp_path)
     release.set()
+
+
+def test_a_server_that_never_answers_is_given_up(tmp_path, server, remote, monkeypatch):
+    server.gate.clear()
+    monkeypatch.setattr(module, "CONNECT_SECONDS", 0.05)
+    start = time.monotonic()
+    with pytest.raises(InputError, match="no answer within"):
+        download([remote], tmp_path)
+    assert time.monotonic() - start < 5
+    assert names(tmp_path) == set()
+
+
+def test_a_download_that_stalls_is_given_up(tmp_path, server, remote, monkeypatch):
+    server.cut = 100_000
+    server.hang_up.clear()
+    monkeypatch.setattr(module, "STALL_SECONDS", 0.2)
+    with pytest.raises(InputError, match="timed out"):
+        download([remote], tmp_path)
+    assert names(tmp_path) == set()
 
 
 def test_a_download_that_breaks_off_leaves_nothing_and_the_next_try_works(tmp_path, server, remote):

@@ -11,7 +11,7 @@ import pytest
 from snn.data import DATASETS, read_from
 from snn.data.io.cifar_binary import check_lengths
 from snn.data.io.cifar_pickle import read_pickle
-from snn.data.io.download import Remote
+from snn.data.io.download import RemoteFile
 from snn.data.sources.cifar import CIFAR10
 from snn.errors import InputError
 
@@ -92,7 +92,7 @@ def test_a_missing_set_is_downloaded_once(tmp_path, server):
     folder, labels = write(tmp_path / "publisher", "cifar-10-python")
     archive = pack(folder, "cifar-10-python")
     server.files[archive.name] = archive.read_bytes()
-    remote = Remote(f"{server.url}/{archive.name}", hashlib.md5(archive.read_bytes()).hexdigest())
+    remote = RemoteFile(f"{server.url}/{archive.name}", hashlib.md5(archive.read_bytes()).hexdigest())
     for _ in range(2):
         assert replace(CIFAR10, remote=remote).load(tmp_path / "new").test.labels.tolist() == labels[-3:]
     assert server.requests == [archive.name]
@@ -187,3 +187,12 @@ def test_a_pickle_cannot_call_a_function(tmp_path):
     with pytest.raises(InputError, match=r"asks for _?io\.open"):
         read_pickle("batch", pickle.dumps({"data": Call()}), "labels")
     assert not (tmp_path / "called").exists()
+
+
+def test_an_archive_with_a_wrong_checksum_is_named(tmp_path):
+    archive = pack(write(tmp_path, "cifar-10-binary")[0], "cifar-10-binary")
+    content = bytearray(archive.read_bytes())
+    content[-8] ^= 1  # gzip's CRC, which lies beyond the last byte that tarfile reads
+    archive.write_bytes(content)
+    with pytest.raises(InputError, match=r"binary\.tar\.gz is cut short or corrupt \(CRC"):
+        read_from(tmp_path, DATASETS["cifar10"])

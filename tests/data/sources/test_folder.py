@@ -113,7 +113,7 @@ def test_a_streamed_folder_gives_the_same_batches_and_knows_its_data(tmp_path, m
     _, expected = epoch()
     monkeypatch.setattr("snn.data.stream.MEMORY_BYTES", 0)
     split, batches = epoch()
-    assert isinstance(split.inputs.held, Stream)
+    assert isinstance(split.inputs.cached, Stream)
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)
 
     shutil.copytree(tmp_path / "a", tmp_path / "b")

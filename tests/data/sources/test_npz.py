@@ -101,7 +101,7 @@ def test_files_that_are_incomplete_or_claim_a_vast_shape(tmp_path):
     np.lib.format.write_array_header_1_0(header, {"descr": "<i8", "fortran_order": False, "shape": (10**13,)})
     with zipfile.ZipFile(file, "a") as archive:
         archive.writestr("y_test.npy", header.getvalue())
-    with pytest.raises(InputError, match="too small for its shape"):
+    with pytest.raises(InputError, match=r"a\.npz: y_test is damaged, too large"):
         load_arrays(file, 4)
     file.write_bytes(file.read_bytes()[:500])
     with pytest.raises(InputError, match=r"a\.npz is cut short"):

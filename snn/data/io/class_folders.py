@@ -6,12 +6,12 @@ from pathlib import Path
 
 from snn.errors import InputError
 
-LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__")
+IGNORED = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__")
 
 
 def entries(folder: Path) -> list[Path]:
     """In an order that is the same on every system."""
-    paths = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in LITTER)
+    paths = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in IGNORED)
     return sorted(paths, key=_name)
 
 
