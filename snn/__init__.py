@@ -1,7 +1,7 @@
 """Spiking neural networks in PyTorch, on fused kernels."""
 
 from snn import activations, analysis, data, losses, models, surrogate
-from snn.analysis.backward import check_backward
+from snn.analysis.backward_check import check_backward
 from snn.interop.bntt import from_bntt
 from snn.layers.batch_norms import TAB, TEBN, BatchNorm
 from snn.layers.dropout import Dropout

@@ -1,23 +1,37 @@
 """What the neurons do: how often they fire, and which never or always do."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from snn.analysis.exits import bntt_scales
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, add_by_step, evaluating, on_device
-from snn.analysis.snapshot import some_neurons, trace_samples
+from snn.analysis.snapshot import sample_neurons, trace_samples
 from snn.analysis.spikes import sum_rows
+from snn.analysis.style import (
+    DARK,
+    LIGHT,
+    REFERENCE,
+    integer_ticks,
+    legend_below,
+    name_rows,
+    new_figure,
+    paper_style,
+    series_style,
+)
 from snn.errors import InputError
 from snn.neurons.base import Neuron, neuron_layers
 from snn.neurons.recording import Trace
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _RASTER_NEURONS = 24
@@ -57,9 +71,7 @@ class Activity(Result):
         return "Activity:\n" + table(("layer", "neurons", "firing rate", "silent", "saturated"), *rows)
 
     def figure(self) -> "Figure":
-        from snn.analysis.activity_figure import activity_figure
-
-        return activity_figure(self)
+        return _plot_activity(self)
 
 
 def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
@@ -94,7 +106,7 @@ def _describe(name: str, layer: Neuron, counts: Tensor, samples: int, trace: Tra
     """``counts`` is ``[T, neurons]``: on how many samples each neuron fired."""
     rates = counts.double() / samples
     threshold, membranes = layer.effective_threshold(), trace.membranes.get(name)
-    raster = some_neurons(trace.spikes[name], _RASTER_NEURONS)[:, 0].T
+    raster = sample_neurons(trace.spikes[name], _RASTER_NEURONS)[:, 0].T
     return LayerActivity(
         neurons=counts.shape[1],
         firing_rate=rates.mean().item(),
@@ -103,5 +115,122 @@ def _describe(name: str, layer: Neuron, counts: Tensor, samples: int, trace: Tra
         saturated=counts.eq(samples).all(0).double().mean().item(),
         thresholds=[] if threshold is None else threshold.flatten().tolist(),
         raster=[(row.nonzero().flatten() + 1).tolist() for row in raster],
-        membranes=[] if membranes is None else some_neurons(membranes, _RASTER_NEURONS)[:, 0].T.tolist(),
+        membranes=[] if membranes is None else sample_neurons(membranes, _RASTER_NEURONS)[:, 0].T.tolist(),
     )
+
+
+@paper_style()
+def _plot_activity(activity: Activity) -> "Figure":
+    """A model without BNTT, thresholds or membranes gets no panel for them."""
+    layers = activity.layers.values()
+    wanted: dict[Callable[[Axes, Activity], None], bool] = {
+        _plot_rates: True,
+        _plot_idle: True,
+        _plot_raster: True,
+        _plot_membranes: any(layer.membranes for layer in layers),
+        _plot_thresholds: any(layer.thresholds for layer in layers),
+        _plot_scales: bool(activity.bntt_scales),
+    }
+    panels = [panel for panel, present in wanted.items() if present]
+    rows = (len(panels) + 1) // 2
+    figure = new_figure(9, rows * max(3.4, 1.5 + 0.17 * len(layers)))
+    figure.set_layout_engine("constrained", h_pad=0.12, w_pad=0.12)
+    for number, panel in enumerate(panels, 1):
+        panel(figure.add_subplot(rows, 2, number), activity)
+    return figure
+
+
+def _step_axis(axes: "Axes", steps: int) -> None:
+    axes.set(xlabel="Step", xlim=(0.5, steps + 0.5))
+    integer_ticks(axes.xaxis)
+
+
+def _heatmap(axes: "Axes", rows: dict[str, list[float]], factor: float, label: str, digits: int) -> None:
+    values = factor * np.array(list(rows.values()))
+    layers, steps = values.shape
+    top = values.max() or 1
+    extent = (0.5, steps + 0.5, layers - 0.5, -0.5)
+    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=top, extent=extent, aspect="auto", interpolation="none")
+    axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.04, 1)), label=label)
+    if steps <= 8:
+        for (row, step), value in np.ndenumerate(values):
+            colour = "white" if value > 0.6 * top else "black"
+            axes.text(step + 1, row, f"{value:.{digits}f}", ha="center", va="center", size=7, color=colour)
+    name_rows(axes, list(rows))
+    _step_axis(axes, steps)
+
+
+def _plot_rates(axes: "Axes", activity: Activity) -> None:
+    rates = {name: layer.firing_rate_by_step for name, layer in activity.layers.items()}
+    _heatmap(axes, rates, 100, "Firing rate (%)", 1)
+    axes.set_title(f"Firing rate: {activity.firing_rate:.1%} over {activity.samples:,} samples")
+
+
+def _plot_scales(axes: "Axes", activity: Activity) -> None:
+    _heatmap(axes, activity.bntt_scales, 1, "Mean absolute scale", 2)
+    axes.set_title("BNTT's scales")
+
+
+def _plot_idle(axes: "Axes", activity: Activity) -> None:
+    rows = np.arange(len(activity.layers))
+    silent, saturated = 100 * np.array([(layer.silent, layer.saturated) for layer in activity.layers.values()]).T
+    for offset, values, label, style in (
+        (-0.2, silent, "Silent: never fire", DARK),
+        (0.2, saturated, "Saturated: always fire", LIGHT),
+    ):
+        bars = axes.barh(rows + offset, values, 0.4, label=label, **style)
+        if len(rows) <= 10:
+            axes.bar_label(bars, fmt="%.2f", padding=2, size=7)
+    limit = max(1, 1.15 * silent.max(), 1.15 * saturated.max())
+    axes.set(title="Silent and saturated neurons", xlabel="Share of the layer's neurons (%)", xlim=(0, limit))
+    name_rows(axes, list(activity.layers))
+    legend_below(axes)
+
+
+def _plot_raster(axes: "Axes", activity: Activity) -> None:
+    for row, layer in enumerate(activity.layers.values()):
+        heights = row + np.linspace(-0.45, 0.45, len(layer.raster) + 2)[1:-1]
+        spikes = [(step, height) for height, steps in zip(heights, layer.raster, strict=True) for step in steps]
+        steps, levels = np.array(spikes).reshape(-1, 2).T
+        axes.hlines(levels, steps - 0.3, steps + 0.3, color="black", linewidth=0.6)
+        if row % 2 == 0:
+            axes.axhspan(row - 0.5, row + 0.5, color="0.92", linewidth=0, zorder=0)
+    shown = max(len(layer.raster) for layer in activity.layers.values())
+    axes.set_title(f"Spikes on the first sample, {shown} neurons a layer")
+    name_rows(axes, list(activity.layers))
+    _step_axis(axes, len(layer.firing_rate_by_step))
+
+
+def _plot_membranes(axes: "Axes", activity: Activity) -> None:
+    """The first, the middle and the last layer each show one neuron: of those that fired, the least busy."""
+    names = [name for name, layer in activity.layers.items() if layer.membranes]
+    key = "filled: spike"
+    for index, name in enumerate(dict.fromkeys([names[0], names[len(names) // 2], names[-1]])):
+        layer = activity.layers[name]
+        counts = [len(steps) or np.inf for steps in layer.raster]
+        neuron = int(np.argmin(counts))
+        charge, fired = np.array(layer.membranes[neuron]), np.array(layer.raster[neuron], dtype=int)
+        style = series_style(index)
+        axes.plot(range(1, len(charge) + 1), charge, label=name, markerfacecolor="white", **style)
+        axes.plot(fired, charge[fired - 1], style["marker"], color=style["color"], markersize=7)
+        if len(layer.thresholds) == 1:
+            axes.axhline(layer.thresholds[0], **REFERENCE | {"color": style["color"]})
+            key = "filled: spike, dotted: threshold"
+    axes.set(title=f"One neuron's membrane ({key})", ylabel="Charge before the reset")
+    _step_axis(axes, len(charge))
+    legend_below(axes, 3)
+
+
+def _plot_thresholds(axes: "Axes", activity: Activity) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    thresholds = {name: layer.thresholds for name, layer in activity.layers.items() if layer.thresholds}
+    for row, values in enumerate(thresholds.values()):
+        axes.hlines(row, min(values), max(values), **DARK)
+        axes.plot(np.mean(values), row, "o", **DARK)
+    several = any(len(values) > 1 for values in thresholds.values())
+    axes.set(title="Thresholds", xlabel="Mean and range within the layer" if several else "Threshold")
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.grid()
+    name_rows(axes, list(thresholds))

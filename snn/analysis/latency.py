@@ -7,12 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from snn.analysis.exits import bntt_scales, early_exit, encoded, steps_by_scales
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, decide, evaluating, on_device, same_noise
+from snn.analysis.running import LabelledBatches, add_by_step, evaluating, fork_rng, on_device, predicted_class
+from snn.analysis.style import (
+    REFERENCE,
+    integer_ticks,
+    new_figure,
+    paper_style,
+    series_style,
+)
 from snn.errors import InputError, check_positive, check_range
 from snn.models import Network
 
@@ -58,9 +66,7 @@ class Latency(Result):
         return "\n".join([f"Latency: {curve} steps.", exits, *(f"  {note}" for note in self.notes)])
 
     def figure(self) -> "Figure":
-        from snn.analysis.figures import latency_figure
-
-        return latency_figure(self)
+        return _plot_latency(self)
 
 
 def measure_latency(
@@ -83,18 +89,18 @@ def measure_latency(
                 rules, notes = _choose_rules(model, inputs, confidences, scale_threshold)
                 passes: list[Callable[[Tensor], object]] = [model, *rules.values()]
                 for warm_up in passes:  # A first call compiles kernels, and must not be timed.
-                    with same_noise(inputs.device):
+                    with fork_rng(inputs.device):
                         warm_up(inputs)
             for key, rule in rules.items():
-                with same_noise(inputs.device):
+                with fork_rng(inputs.device):
                     start = _now(inputs.device)
                     logits, steps = rule(inputs)
                     times[key] += _now(inputs.device) - start
-                totals[key].update(correct=int((decide(logits) == labels).sum()), steps=int(steps.sum()))
+                totals[key].update(correct=int((predicted_class(logits) == labels).sum()), steps=int(steps.sum()))
             start = _now(inputs.device)
             scores = model(inputs, per_step=True)
             seconds += _now(inputs.device) - start
-            correct = add_by_step(correct, (decide(scores.cumsum(0)) == labels).sum(1))
+            correct = add_by_step(correct, (predicted_class(scores.cumsum(0)) == labels).sum(1))
             samples += len(labels)
     assert correct is not None
     exits = [
@@ -110,7 +116,7 @@ def _choose_rules(
     model: Network, inputs: Tensor, confidences: Sequence[float], scale_threshold: float
 ) -> tuple[dict[tuple[str, float], _Rule], list[str]]:
     """The early exits that serve this model, and why the others do not."""
-    with same_noise(inputs.device):
+    with fork_rng(inputs.device):
         sequence = encoded(model, inputs)
         try:
             model.scan(sequence[:1])
@@ -138,3 +144,27 @@ def _now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+@paper_style()
+def _plot_latency(latency: Latency) -> "Figure":
+    figure = new_figure(8 if latency.exits else 4.5, 3.5)
+    by_step, *others = figure.subplots(1, 2 if latency.exits else 1, sharey=True, squeeze=False)[0]
+    accuracy = 100 * np.array(latency.accuracy_by_step)
+    by_step.plot(range(1, len(accuracy) + 1), accuracy, label="Fixed number of steps", **series_style(0))
+    by_step.set(title="Accuracy against steps", xlabel="Mean steps per sample", ylabel="Accuracy (%)")
+    integer_ticks(by_step.xaxis)
+    for by_time in others:
+        by_time.axvline(100, **REFERENCE)
+        by_time.plot(100, accuracy[-1], **series_style(0))
+        for index, way in enumerate(latency.exits, 1):
+            style = series_style(index) | {"linestyle": "none", "markersize": 6}
+            name = "confidence ≥" if way.rule == "confidence" else "BNTT scales <"
+            by_step.plot(way.mean_steps, 100 * way.accuracy, label=f"Exit at {name} {way.threshold:g}", **style)
+            by_time.plot(100 * (1 - way.time_saved), 100 * way.accuracy, **style)
+        by_time.set(title="Accuracy against measured time", xlabel="Time (% of the pass over all steps)")
+        by_time.set_xlim(0, 1.05 * by_time.get_xlim()[1])
+        figure.legend(loc="outside lower center", ncols=2 if len(latency.exits) == 3 else 3)
+    for axes in figure.axes:
+        axes.grid()
+    return figure

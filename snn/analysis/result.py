@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from snn.analysis import style
 from snn.files import write_json
 
 if TYPE_CHECKING:
@@ -26,11 +27,9 @@ class Result(ABC):
 
     def save(self, stem: str | os.PathLike[str]) -> None:
         """Write ``stem`` with ``.json``, ``.pdf`` and ``.png`` added."""
-        from snn.analysis.style import save_figure
-
         stem = Path(stem).expanduser()
         write_json(stem.with_name(f"{stem.name}.json"), self.to_json())
-        save_figure(self.figure(), stem)
+        style.save_figure(self.figure(), stem)
 
 
 def table(*rows: tuple[str, ...]) -> str:

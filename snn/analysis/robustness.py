@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from snn.analysis.attacks import PixelRange, loss_gradient, pgd
 from snn.analysis.faults import with_dropped_spikes, with_quantized_weights
-from snn.analysis.pixels import PixelRange, loss_gradient, pgd
 from snn.analysis.result import Result
-from snn.analysis.running import LabelledBatches, decide, evaluating, is_static, on_device, same_noise
+from snn.analysis.running import LabelledBatches, evaluating, fork_rng, is_static, on_device, predicted_class
+from snn.analysis.style import (
+    REFERENCE,
+    integer_ticks,
+    new_figure,
+    paper_style,
+    series_style,
+)
 from snn.errors import check_count, check_range
 from snn.models import Network
 from snn.seeds import derive_seed
@@ -52,9 +59,7 @@ class Robustness(Result):
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
     def figure(self) -> "Figure":
-        from snn.analysis.figures import robustness_figure
-
-        return robustness_figure(self)
+        return _plot_robustness(self)
 
 
 def measure_robustness(
@@ -99,7 +104,7 @@ def measure_robustness(
             for size in noise:
                 trials["noise", size] = partial(model, pixels.move(inputs, gaussian * size))
             if epsilons:
-                with same_noise(inputs.device):
+                with fork_rng(inputs.device):
                     torch.rand(1, device=inputs.device)  # The attacker must not know the encoder's draws in the test.
                     direction = loss_gradient(model, inputs, labels).sign()
                     for size in epsilons:
@@ -113,9 +118,9 @@ def measure_robustness(
                 trials["bits", size] = partial(with_quantized_weights, model, inputs, size)
             hits = {}
             for key, trial in trials.items():
-                with same_noise(inputs.device):
-                    hits[key] = decide(trial()) == labels
-            right = decide(model(inputs)) == labels
+                with fork_rng(inputs.device):
+                    hits[key] = predicted_class(trial()) == labels
+            right = predicted_class(model(inputs)) == labels
             for key, hit in hits.items():  # An attacker leaves alone what is already wrong.
                 correct[key] += int((hit & right if key[0] in ("fgsm", "pgd") else hit).sum())
             clean += int(right.sum())
@@ -140,3 +145,36 @@ def _check_sizes(
             check_range(name, size, low, high)
     for size in bits:
         check_count("bits", size)
+
+
+@paper_style()
+def _plot_robustness(result: Robustness) -> "Figure":
+    attacks = {"FGSM": result.fgsm, f"PGD, {result.pgd_steps} steps": result.pgd}
+    panels = [
+        ("Gaussian noise", "Standard deviation (levels of 255)", {"": result.noise}),
+        ("Adversarial attacks", "Largest change (levels of 255)", attacks),
+        ("Dropped spikes", "Probability that a spike is lost", {"": result.dropped_spikes}),
+        ("Quantised weights", "Bits per weight", {"": result.weight_bits}),
+    ]
+    panels = [panel for panel in panels if any(panel[2].values())] or panels[:1]
+    rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
+    figure = new_figure(3.5 * columns, 2.7 * rows + 0.3)
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    for axes, (title, label, curves) in zip(grid.flat, panels, strict=True):
+        counts_bits = curves.get("") is result.weight_bits
+        clean = axes.axhline(100 * result.accuracy, **REFERENCE)
+        for index, (name, curve) in enumerate(curves.items()):
+            points = sorted((curve if counts_bits else {0: result.accuracy} | curve).items())
+            axes.plot([x for x, _ in points], [100 * y for _, y in points], label=name, **series_style(index))
+        axes.set(title=title, xlabel=label, ylim=(-2, 102))
+        axes.grid()
+        if counts_bits:
+            integer_ticks(axes.xaxis)
+            axes.invert_xaxis()  # So that the damage grows to the right, as in the other panels.
+        if curves is attacks:
+            axes.legend()
+    for axes in grid[:, 0]:
+        axes.set_ylabel("Accuracy (%)")
+    label = f"Undisturbed: {result.accuracy:.1%} of {result.samples:,} samples"
+    figure.legend([clean], [label], loc="outside lower center")
+    return figure

@@ -50,14 +50,14 @@ def is_static(model: nn.Module, inputs: Tensor) -> bool:
     return isinstance(model, Network) and inputs.dim() == len(model.input_shape) + 1
 
 
-def same_noise(device: torch.device) -> AbstractContextManager[None]:
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
     """Rewind PyTorch's generator afterwards, so that the next pass gets the same noise from a random encoder."""
     if device.type == "cpu":
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
-def decide(logits: Tensor) -> Tensor:
+def predicted_class(logits: Tensor) -> Tensor:
     """The class with the highest score. ``argmax`` alone would take a NaN for an answer."""
     if not logits.isfinite().all():
         raise InputError("The model's class scores are not finite: look for a NaN in its input or its weights.")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from snn.analysis.running import evaluating, is_static, same_noise
+from snn.analysis.running import evaluating, fork_rng, is_static
 from snn.neurons.base import neuron_layers
 from snn.neurons.recording import Trace, record
 
@@ -12,12 +12,12 @@ _SAMPLES, _RASTER_NEURONS, _HISTOGRAM_VALUES, _IMAGE_WIDTH = 8, 64, 50_000, 256
 
 def trace_samples(model: nn.Module, inputs: Tensor, samples: int) -> Trace:
     """Spikes and membranes for a batch's first samples, in eval mode. PyTorch's generator stays where it was."""
-    with evaluating(model), same_noise(inputs.device), record(model, membrane=True) as trace:
+    with evaluating(model), fork_rng(inputs.device), record(model, membrane=True) as trace:
         model(inputs[:samples] if is_static(model, inputs) else inputs[:, :samples])
     return trace
 
 
-def some_neurons(sequence: Tensor, count: int) -> Tensor:
+def sample_neurons(sequence: Tensor, count: int) -> Tensor:
     """``[T, B, count]``, on the CPU, of a layer's ``[T, B, ...]``: always the same neurons, in their order."""
     flat = sequence.reshape(*sequence.shape[:2], -1)
     # Drawn, since even strides would hit the same pixel of every channel.
@@ -33,11 +33,11 @@ def snapshot(model: nn.Module, inputs: Tensor) -> tuple[dict[str, Tensor], dict[
     trace = trace_samples(model, inputs, _SAMPLES)
     images, histograms = {}, {}
     for name, output in trace.spikes.items():
-        images[f"raster/{name}"] = _raster_image(some_neurons(output, _RASTER_NEURONS))
+        images[f"raster/{name}"] = _raster_image(sample_neurons(output, _RASTER_NEURONS))
         histograms[f"neuron_firing_rate/{name}"] = output.ne(0).float().mean((0, 1)).flatten().cpu()
     for name, membranes in trace.membranes.items():
         count = max(1, _HISTOGRAM_VALUES // membranes.shape[:2].numel())
-        histograms[f"membrane/{name}"] = some_neurons(membranes, count).flatten()
+        histograms[f"membrane/{name}"] = sample_neurons(membranes, count).flatten()
     for name, layer in neuron_layers(model).items():
         if (threshold := layer.effective_threshold()) is not None and threshold.numel() > 1:
             histograms[f"channel_threshold/{name}"] = threshold.detach().float().flatten().cpu()

@@ -1,19 +1,28 @@
-"""The look that all of ``snn``'s figures share. Build a ``matplotlib.figure.Figure`` inside ``paper_style``."""
+"""The look that all of ``snn``'s figures share. Build a figure inside ``paper_style``.
 
-from collections.abc import Iterator
+Matplotlib is imported where it is used, here and in each analysis, so that ``import snn`` does not wait for it.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import matplotlib.style
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any
 
 from snn.files import atomic_write
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, without the yellow that is too pale for a line, ordered so that neighbours differ in grey.
 _COLOURS = ("#0072B2", "#E69F00", "#000000", "#56B4E9", "#D55E00", "#009E73", "#CC79A7")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 _LINES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+
+DARK: dict[str, Any] = {"color": _COLOURS[0]}
+LIGHT: dict[str, Any] = {"color": _COLOURS[1], "hatch": "////", "edgecolor": "white", "linewidth": 0}
+REFERENCE: dict[str, Any] = {"color": "0.45", "linestyle": ":", "linewidth": 1}
 
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,
@@ -41,6 +50,8 @@ def paper_style() -> Iterator[None]:
 
     Text is never read as mathematics, so give a log axis a plain formatter: the default one writes ``$10^{2}$``.
     """
+    import matplotlib.style
+
     with matplotlib.style.context(["default", _SETTINGS]):
         yield
 
@@ -54,7 +65,31 @@ def series_style(index: int) -> dict[str, Any]:
     }
 
 
-def save_figure(figure: Figure, stem: Path) -> None:
+def new_figure(width: float, height: float) -> "Figure":
+    """In inches. Pyplot does not know of it, so it opens no window and needs no closing."""
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height))
+
+
+def integer_ticks(axis: "Axis") -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def name_rows(axes: "Axes", names: Sequence[str]) -> None:
+    """Names down the y axis, the first at the top."""
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def legend_below(axes: "Axes", columns: int = 2) -> None:
+    """At a fixed distance under the axis label, where it covers no data whatever the panel's height."""
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4.2, ncols=columns, handlelength=2.2)
+
+
+def save_figure(figure: "Figure", stem: Path) -> None:
     """Write ``stem`` with ``.pdf`` and with ``.png`` added."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     with paper_style():  # Ticks are made when the figure is drawn.

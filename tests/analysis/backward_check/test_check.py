@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.activations import LeakyReLU, QuantizedReLU, Step, TopKTanh
-from snn.analysis.backward import check_backward
-from snn.analysis.backward_pass import _without_tf32
-from snn.analysis.backward_state import loose_numbers
-from snn.analysis.backward_trace import FunctionWatcher
+from snn.analysis.backward_check import check_backward
+from snn.analysis.backward_check.run import _without_tf32
+from snn.analysis.backward_check.state import unregistered_numbers
+from snn.analysis.backward_check.watcher import FunctionWatcher
 from snn.errors import InputError
 from snn.layers.norms import BNTT
 from snn.neurons.lif import LIF
@@ -393,4 +393,4 @@ def test_cuda_gradients_that_differ_are_caught_despite_a_loose_tensor(x):
 
 @pytest.mark.parametrize("base", [snn.ALIF, snn.CubaLIF, snn.LeakyIntegrator, snn.DeltaEncoder])
 def test_a_subclass_is_not_blamed_for_its_bases_constants(base):
-    assert not loose_numbers(type("Mine", (base,), {})())
+    assert not unregistered_numbers(type("Mine", (base,), {})())

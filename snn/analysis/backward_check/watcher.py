@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
-from snn.analysis.backward_report import CustomBackward
+from snn.analysis.backward_check.report import CustomBackward
 
 # The methods of a node by which the autograd engine enters Python.
 _ENTRIES = tuple(name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name))

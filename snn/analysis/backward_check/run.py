@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from snn.analysis.backward_report import CustomBackward
-from snn.analysis.backward_state import copy_to, loose_tensors, walk
-from snn.analysis.backward_trace import FunctionWatcher
+from snn.analysis.backward_check.report import CustomBackward
+from snn.analysis.backward_check.state import copy_to, unregistered_tensors, walk
+from snn.analysis.backward_check.watcher import FunctionWatcher
 from snn.seeds import derive_seed
 
 
@@ -24,7 +24,7 @@ class Pass:
     gradients: dict[str, Tensor | None]  # of parameters and floating inputs, on the CPU
     backwards: tuple[CustomBackward, ...]
     direct: set[str]
-    replaced: set[str]  # loose tensors that forward writes anew: state or caches, not something to learn
+    replaced: set[str]  # unregistered tensors that forward writes anew: state or caches, nothing to learn
     random: bool
     differentiable: bool
 
@@ -38,10 +38,10 @@ def run_pass(module: nn.Module, arguments: Any, device: torch.device, seed: int)
                 sources[name] = value.requires_grad_()
         args, kwargs = tree_map_only(Tensor, Tensor.clone, arguments)  # a leaf cannot be changed in place
 
-        loose, state, trace = loose_tensors(module), _random_state(device), FunctionWatcher()
+        before, state, trace = unregistered_tensors(module), _random_state(device), FunctionWatcher()
         with trace.watching():
             result = module(*args, **kwargs)
-        drew, after = _random_state(device) != state, loose_tensors(module)
+        drew, after = _random_state(device) != state, unregistered_tensors(module)
 
         outputs = [value for _, value in walk(result) if isinstance(value, Tensor) and value.requires_grad]
         # A cotangent of ones gives zero through batch norm or softmax, and so would one drawn like the input.
@@ -57,7 +57,7 @@ def run_pass(module: nn.Module, arguments: Any, device: torch.device, seed: int)
         gradients={name: None if grad is None else grad.detach().to_dense().cpu() for name, grad in grads.items()},
         backwards=backwards,
         direct=trace.direct,
-        replaced={path for path, tensor in loose.items() if after.get(path) is not tensor},
+        replaced={path for path, tensor in before.items() if after.get(path) is not tensor},
         random=drew,
         differentiable=bool(outputs),
     )

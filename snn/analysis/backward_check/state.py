@@ -44,7 +44,7 @@ def walk(value: object, path: str = "", seen: set[int] | None = None) -> Iterato
         yield from walk(child, child_path, seen)
 
 
-def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
+def unregistered_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Floating tensors that the module holds but its ``state_dict`` does not."""
     known = {id(tensor) for tensor in (*module.parameters(), *module.state_dict(keep_vars=True).values())}
     known |= {id(buffer) for buffer in module.buffers() if not buffer.requires_grad}  # left out on purpose
@@ -55,7 +55,7 @@ def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def why_loose(tensor: Tensor) -> str:
+def why_unregistered(tensor: Tensor) -> str:
     if isinstance(tensor, nn.Parameter):
         return "a parameter in a Python container; use nn.ParameterList, nn.ModuleList or their Dict forms"
     if not tensor.is_leaf:
@@ -63,7 +63,7 @@ def why_loose(tensor: Tensor) -> str:
     return "a plain tensor; make it an nn.Parameter, or a buffer if it is fixed"
 
 
-def loose_numbers(module: nn.Module) -> dict[str, str]:
+def unregistered_numbers(module: nn.Module) -> dict[str, str]:
     """Python numbers on the user's own modules that are named like something to learn."""
     found = {}
     for path, part in walk(module):

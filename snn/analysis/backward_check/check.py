@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.analysis.backward_pass import run_pass
-from snn.analysis.backward_report import BackwardReport, Difference
-from snn.analysis.backward_state import loose_numbers, loose_tensors, walk, why_loose
+from snn.analysis.backward_check.report import BackwardReport, Difference
+from snn.analysis.backward_check.run import run_pass
+from snn.analysis.backward_check.state import unregistered_numbers, unregistered_tensors, walk, why_unregistered
 from snn.errors import InputError, check_range
 
 
@@ -71,8 +71,12 @@ def check_backward(
             n for n, grad in run.gradients.items() if grad is not None and not grad.isfinite().all()
         ),
         unregistered={
-            **{path: why_loose(tensor) for path, tensor in loose_tensors(module).items() if path not in run.replaced},
-            **loose_numbers(module),
+            **{
+                path: why_unregistered(tensor)
+                for path, tensor in unregistered_tensors(module).items()
+                if path not in run.replaced
+            },
+            **unregistered_numbers(module),
         },
         differences=differences,
         notes=tuple(notes),
