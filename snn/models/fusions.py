@@ -68,7 +68,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
     convolves = isinstance(layer, nn.Conv2d) and flow.x.dim() == 4
     if type_before_parametrizations(layer) not in _PLAIN or has_hooks(layer, (Observer, BasePruningMethod)):
         x = flow.release()
-        flow.x = layer(_channels_last(x) if convolves and flow.any_layout else x)
+        flow.x = layer(_channels_last(layer, x) if convolves and flow.any_layout else x)
         return
     if _is_pool(layer) and flow.x.dim() == 4:
         spikes, flow.x = flow.compact, avg_pool_2x2(flow.x)
@@ -80,7 +80,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
     rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron)
     if rearranges:
         flow.rearranged = flow.rearranged or (flow.x.is_contiguous() and not flow.any_layout)
-        flow.put(_channels_last(flow.x))
+        flow.put(_channels_last(layer, flow.x))
     if (type(layer) is nn.Conv2d or type(layer) is nn.Linear) and not has_hooks(layer, (Observer,)):
         winograd = rearranges and block.backend != "reference" and _suits_winograd(layer, flow.x)
         few_channels = convolves and flow.x.shape[1] <= _IMAGE_CHANNELS
@@ -91,11 +91,9 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
 
 
 def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool) -> None:
-    recompute = recompute and may_save_less(flow.x)
-    packed = flow.compact is not None and flow.compact.holds(flow.x)
-    # Autograd guards an input that it keeps itself. Any other may be the user's buffer, to be filled anew.
-    guarded = layer.weight.requires_grad and not torch.is_autocast_enabled(flow.x.device.type)
-    x = flow.x.clone() if recompute and not packed and not guarded else flow.x
+    x, recompute = flow.x, recompute and may_save_less(flow.x)
+    if recompute and not (flow.compact and flow.compact.holds(x)) and not _keeps_input(layer, x):
+        x = x.clone()  # It may be the user's buffer, which PyTorch would let them fill anew before backward.
     with saving(flow.compact):
         y = convolve(x, layer.weight) if winograd else layer(x)
     for observer in layer._forward_hooks.values() if winograd else ():
@@ -109,6 +107,11 @@ def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool) ->
         flow.put(y)
 
 
+def _keeps_input(layer: Synapse, x: Tensor) -> bool:
+    """Whether autograd saves ``x`` itself, and not a cast of it or nothing."""
+    return layer.weight.requires_grad and not torch.is_autocast_enabled(x.device.type)
+
+
 def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
     """``layer`` as a function of its input, its weight and its bias."""
     if winograd:
@@ -116,8 +119,11 @@ def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
     return layer._conv_forward if isinstance(layer, nn.Conv2d) else nn.functional.linear
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def _channels_last(conv: nn.Module, x: Tensor) -> Tensor:
     """The layout comes from the input, because ``torch.nn.utils.prune`` and its kin fail on a channels-last weight."""
+    narrow = x.is_cpu and x.dtype == torch.float32 and 1 < x.shape[1] < 8
+    if narrow and conv.kernel_size == (1, 1) and conv.stride != (1, 1):
+        return x.contiguous()  # Channels-last, oneDNN's backward corrupts the heap (PyTorch 2.14).
     pixels = x.movedim(1, -1)
     # Going through one axis sets every stride, also that of a single channel, which .contiguous() leaves alone.
     return pixels.flatten().view(pixels.shape).movedim(-1, 1)

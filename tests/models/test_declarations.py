@@ -26,7 +26,7 @@ class HeadFirst(nn.Module):
 
 
 class Watched(HeadFirst):
-    def __init__(self, num_classes):
+    def __init__(self, num_classes, **keys_of_mlp):
         super().__init__(num_classes)
         self.neuron = snn.LIF(0.1)
 
@@ -44,12 +44,11 @@ def test_a_shipped_models_readout_holds_all_that_depends_on_the_classes(family):
 
 def test_init_from_starts_the_declared_readout_anew(train, folder):
 
-    own = ("~model", f"+model._target_={__name__}.Watched", "trainer.epochs=1")
-    tiny = ("model=mlp", "model.width=1")
-    train(*tiny, *own, run_dir="old")
+    own = (f"+model._target_={__name__}.Watched", "trainer.epochs=1")
+    train(*own, run_dir="old")
     x, y = np.random.default_rng(0).integers(256, size=(100, 28, 28), dtype=np.uint8), np.arange(100) % 3
     np.savez("x.npz", x_train=x, y_train=y, x_test=x[:50], y_test=y[:50])
-    train(*tiny, *own, "data=arrays", "data.root=x.npz", "init_from=old", "optimizer.lr=0")
+    train(*own, "data=arrays", "data.root=x.npz", "init_from=old", "optimizer.lr=0")
     old, new = folder("old").weights("best.pt"), folder("run").weights()
     assert [key for key in old if not torch.equal(old[key], new[key])] == ["body.head.weight", "body.head.bias"]
 

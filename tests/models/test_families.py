@@ -1,5 +1,7 @@
 """The models of other papers than BNTT's."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -153,3 +155,13 @@ def test_the_default_gain_is_2_before_spikes_without_a_norm(family, options, gai
     plain = weights(init_gain=1.0)
     for key, value in weights().items():
         assert torch.equal(value, plain[key] * gains.get(key.removesuffix(".0.weight"), 1)), key
+
+
+def test_a_resnet_of_few_channels_does_not_crash_in_backward():
+    """In a process of its own, since the fault is a corrupted heap."""
+    script = (
+        "import torch, snn\n"
+        "model = snn.models.sew_resnet18(1, 28, timesteps=2, width=1 / 32)\n"
+        "for _ in range(5): model(torch.randn(16, 1, 28, 28)).square().sum().backward()\n"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -3,7 +3,6 @@
 import copy
 import random
 import warnings
-from collections import Counter
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import snn
 from snn.errors import InputError
 from snn.ops import compact
 from snn.ops.cpu import launch
+from snn.ops.winograd import launch as winograd
 
 
 @pytest.fixture(autouse=True)
@@ -125,7 +125,7 @@ def test_a_forward_of_ones_own_that_uses_data(use):
 
 def test_one_path_of_a_residual_block_that_writes_through_data():
     model = snn.models.sew_resnet18(2, 8, timesteps=2, width=1 / 16).double()
-    model.block1.branch.insert(0, Lambda(through_data))
+    model.block1.branch = snn.Sequential(Lambda(through_data), model.block1.branch)
     model.block1.shortcut.append(conv().double())
     plain, x = copy.deepcopy(model), torch.randn(4, 2, 8, 8).double()
     plain.use_reference()
@@ -177,7 +177,8 @@ def vgg_like(kind):
 def test_a_users_layers_get_every_fusion(monkeypatch, way):
 
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    packed = []
+    packed, convolved = [], []
+    monkeypatch.setattr(winograd, "convolve", lambda *args, real=winograd.convolve: convolved.append(0) or real(*args))
     monkeypatch.setattr(launch, "pack", lambda *args, pack=launch.pack: packed.append(args[1]) or pack(*args))
     images = torch.randn(48, 3, 16, 16)
     if way == "snn.Sequential":
@@ -188,10 +189,9 @@ def test_a_users_layers_get_every_fusion(monkeypatch, way):
     with warnings.catch_warnings(), torch.profiler.profile(record_shapes=True) as profile:
         warnings.filterwarnings("error", "recompute")
         net(x).sum().backward()
-    calls = Counter(event.name for event in profile.events())
     assert [event.input_shapes[0][0] for event in profile.events() if event.name == "aten::conv2d"] == [48, 48]
-    assert calls["aten::avg_pool2d"] == 0
-    assert calls["snn::convolve"] == 2 * 3  # forward, once more in backward, and the input's gradient
+    assert not [event for event in profile.events() if "avg_pool" in event.name]
+    assert len(convolved) == 2 * 3  # forward, once more in backward, and the input's gradient
     assert packed == [1, 4]
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import snn
 from snn.layers.hooks import Observer
-from snn.ops.winograd import convolution
+from snn.ops.winograd import convolution, launch
 
 
 def results(convolve, x, weight, upstream):
@@ -80,6 +80,9 @@ def chosen(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
 
+    calls = []
+    monkeypatch.setattr(launch, "convolve", lambda *args, real=launch.convolve: calls.append(None) or real(*args))
+
     def run(shape=(128, 32, 8, 8), dtype=torch.float32, backend="auto", hook=None, **options):
         options = {"out_channels": 32, "kernel_size": 3, "padding": 1, "bias": False} | options
         layer, x = torch.nn.Conv2d(shape[1], **options).to(dtype), torch.randn(shape, dtype=dtype)
@@ -88,12 +91,12 @@ def chosen(monkeypatch):
         if hook:
             layer.register_forward_hook(hook)
         net[1].register_forward_hook(Observer(lambda module, args, spikes: seen.extend(args)))
-        with torch.profiler.profile() as profile:
-            net(x[None])
+        calls.clear()
+        net(x[None])
         y = seen[0][0]
         torch.testing.assert_close(y, layer(x), rtol=0, atol=2e-2 if y.dtype == torch.bfloat16 else 1e-4)
         assert hook or y.is_contiguous(memory_format=torch.channels_last)
-        return "snn::convolve" in [event.name for event in profile.events()]
+        return bool(calls)
 
     return run
 
