@@ -44,7 +44,7 @@ def network(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[
 def convolution(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     """Winograd's method against PyTorch's convolution. Empty where this processor would never take it."""
     torch.manual_seed(0)
-    ours, plain = (kind(128, 128, 3, padding=1, bias=False).to(device, dtype) for kind in (_Winograd, nn.Conv2d))
+    ours, plain = (kind(128, 128, 3, padding=1, bias=False).to(device, dtype) for kind in (_Winograd, _Widened))
     plain.load_state_dict(ours.state_dict())
     x = torch.randn(64, 128, 14, 16).to(device, dtype)
     return _errors(ours, plain, x) if winograd_wins(x, ours.weight) else {}
@@ -53,6 +53,13 @@ def convolution(backend: Backend, device: torch.device, dtype: torch.dtype) -> d
 class _Winograd(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         return convolve(input, self.weight)
+
+
+class _Widened(nn.Conv2d):
+    """Without instructions for bfloat16, PyTorch's own sums in it, and is then the less exact of the two."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input.float(), self.weight.float(), None).to(input.dtype)
 
 
 def _errors(

@@ -32,7 +32,7 @@ class TrainerSettings:
     train_only: tuple[str, ...] = ()
     sync_norm: bool = False
     log_every: int = 20
-    checkpoint_minutes: float = 5.0
+    checkpoint_minutes: float = 5
 
     def __post_init__(self) -> None:
         for name in ("epochs", "accumulate", "log_every"):

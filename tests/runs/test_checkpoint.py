@@ -173,4 +173,4 @@ def test_a_saved_run_takes_a_nested_key_and_the_reference_for_all_layers(train):
     changes = {"data": {"name": "torchvision", "dataset": "EMNIST"}, "data.options.split": "digits"}
     opened = open_run("run", changes | {"backend": "reference"}, trust=False)
     assert opened.config.dataset.options["options"] == {"split": "digits"}
-    assert opened.model.conv2[0].backend == "reference"
+    assert opened.model.conv2.backend == "reference"
