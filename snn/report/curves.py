@@ -1,4 +1,4 @@
-"""A run's CSV by epoch, also after a spreadsheet has saved it again."""
+"""A run's CSV by epoch, as the trainer wrote it."""
 
 import csv
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ from snn.report.groups import Group
 from snn.runs.folder import EPOCHS
 
 Curves = dict[str, np.ndarray]
-"""Columns from epoch 1 on."""
+"""Every column, from epoch 1 on. A value that an epoch did not record is NaN."""
 
 THRESHOLD = "threshold/"
-_REQUIRED = ("epoch", "train_loss", "train_accuracy")
 
 
 def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], list[str]]:
@@ -32,27 +31,16 @@ def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], lis
 
 
 def _read(path: Path) -> Curves:
-    data = path.read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    lines = [line for line in text.splitlines() if line.strip(',;\t" ')]
-    start = next((index for index, line in enumerate(lines) if "train_loss" in line), None)
-    if start is None or start == len(lines) - 1:
-        raise InputError("it has no rows under a header with train_loss")
-    delimiter = max(",;\t", key=lines[start].count)
-    header, *rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    if any(len(row) != len(header) for row in rows):
-        raise InputError("a row is longer or shorter than the header")
-    columns = {
-        name: np.array([float(row[index].replace(",", ".")) for row in rows])
-        for index, name in enumerate(map(str.strip, header))
-        if name in (*_REQUIRED, "val_accuracy") or name.startswith(THRESHOLD)
-    }
-    if absent := [name for name in _REQUIRED if name not in columns]:
-        raise InputError(f"it has no column {absent[0]}")
-    order = np.argsort(columns["epoch"])
-    if columns["epoch"][order].tolist() != list(range(1, len(rows) + 1)):
-        raise InputError("an epoch is missing or repeated")
-    for name, values in columns.items():
-        if not np.isfinite(values).all() or (name.endswith("accuracy") and not 0 <= min(values) <= max(values) <= 1):
-            raise InputError(f"its {name} is out of range")
-    return {name: values[order] for name, values in columns.items()}
+    text = path.read_text(encoding="utf-8-sig")
+    header, *rows = list(csv.reader(text.splitlines())) or [[]]
+    if header[:1] != ["epoch"] or "train_loss" not in header or len(set(header)) < len(header):
+        raise InputError("its first line is not the header that the run wrote")
+    if not rows or not text.endswith("\n") or any(len(row) != len(header) for row in rows):
+        raise InputError("it is cut short, or a row does not match the header")
+    table = np.array([[float(cell or "nan") for cell in row] for row in rows])
+    columns = dict(zip(header, table.T, strict=True))
+    if columns["epoch"].tolist() != list(range(1, len(rows) + 1)):
+        raise InputError("an epoch is missing, repeated or out of order")
+    if not np.isfinite(columns["train_loss"]).all():
+        raise InputError("a train_loss is missing or not finite")
+    return columns

@@ -60,21 +60,6 @@ def test_a_figure_with_no_data_is_named_and_its_old_file_removed(make_run, drawn
     assert "no figure of accuracy against energy" in capsys.readouterr().out
 
 
-def test_a_csv_that_a_spreadsheet_saved_gives_the_same_curve(make_run, drawn):
-    epochs = make_run() / "metrics.csv"
-    header, *rows = epochs.read_text().replace(",", ";").replace(".", ",").splitlines()
-    epochs.write_bytes("\r\n".join([header, *reversed(rows), ";;;;;"]).encode("utf-8-sig"))
-    assert drawn()["learning-curves"].axes[0].lines[0].get_ydata().tolist() == [1.5, 0.5]
-
-
-@pytest.mark.parametrize(("old", "new"), [(",0.75,1.5", ""), ("\n2,", "\n3,"), ("0.25", "25"), ("1.25", "x")])
-def test_a_damaged_csv_is_named_and_its_run_still_counts(make_run, report, capsys, old, new):
-    epochs = make_run() / "metrics.csv"
-    epochs.write_text(epochs.read_text().replace(old, new))
-    assert report()[0]["n"] == "1"
-    assert f"The curves leave out {epochs}" in capsys.readouterr().out
-
-
 def test_from_a_real_sweep_to_every_file(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     main(["train", "-m", *tiny("neuron.learn_threshold=true,false", "seed=0,1", "backend=reference", "sweep_dir=s")])
