@@ -1,15 +1,45 @@
 """Checking a user's config folder for what Hydra would misread, or pass over in silence."""
 
-import codecs
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 
 from snn.cli.overrides import CONFIGS
 from snn.errors import InputError
 from snn.runs.checkpoint import BEST, LAST
+
+_ENCODING = "utf-8-sig"
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Finds ``@package`` behind a byte-order mark. A launcher's workers accept it only under the name of Hydra's."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        try:
+            result = super().load_config(config_path)
+            result.header = self._get_header_dict(path.read_text(_ENCODING))
+        except ValueError as error:  # Such as a remark after @package. Hydra would not name the file.
+            raise HydraException(f"Cannot read {path}: {error}") from None
+        return result
+
+
+@contextmanager
+def own_file_source() -> Iterator[None]:
+    """Hydra's plugins can only add a scheme, and ``--config-dir`` always uses ``file``."""
+    sources = SourcesRegistry.instance().types
+    before, sources["file"] = sources.get("file", file_config_source.FileConfigSource), FileConfigSource
+    try:
+        yield
+    finally:
+        sources["file"] = before
 
 
 def check_folder(folder: Path, *, added: bool, trust: bool) -> None:
@@ -32,10 +62,13 @@ def diagnose(folders: Collection[Path], names: Collection[str]) -> str | None:
     files = [path for folder in folders for path in _config_files(folder)]
     while path := next((path for path in files if path.stem.lower() in asked and path not in seen), None):
         seen.add(path)
-        raw = path.read_bytes()
-        if fault := _fault(path, raw):
+        try:
+            text = path.read_text(_ENCODING)
+        except UnicodeDecodeError:
+            return f"{path} is not in UTF-8. Save it as UTF-8."
+        if fault := _fault(path, text):
             return f"{path} {fault}"
-        defaults = re.findall(r"^\s*- .*?([\w.-]+)\s*$", raw.decode(), re.MULTILINE)
+        defaults = re.findall(r"^\s*- .*?([\w.-]+)\s*$", text, re.MULTILINE)
         asked |= {name.lower() for name in defaults}
     return None
 
@@ -45,17 +78,9 @@ def _config_files(folder: Path) -> Iterator[Path]:
         yield from (path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in (".yaml", ".yml"))
 
 
-def _fault(path: Path, raw: bytes) -> str | None:
+def _fault(path: Path, text: str) -> str | None:
     if path.suffix != ".yaml":
         return f"is not found, since Hydra reads only files that end in .yaml. Rename it to {path.stem}.yaml."
-    try:
-        text = raw.decode()
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        return "is not in UTF-8 (Windows often saves UTF-16). Save it as UTF-8."
-    if raw.startswith(codecs.BOM_UTF8) and "@package" in text:
-        return "starts with a byte-order mark, which hides its @package line from Hydra. Save it as UTF-8 without BOM."
     if space := re.search(r"^[^#\n]*?[\u00a0\u200b\u3000]", text, re.MULTILINE):
         return f"has an invisible or non-breaking space in line {text.count(chr(10), 0, space.end()) + 1}. Retype it."
     try:

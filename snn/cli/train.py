@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
-from snn.cli.config_files import check_folder, diagnose
+from snn.cli.config_files import check_folder, diagnose, own_file_source
 from snn.cli.defaults import store_defaults
 from snn.cli.job import ConfigError, Failure, run_job
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag, unknown_key
@@ -68,13 +67,20 @@ def _split(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 @contextmanager
 def _as_hydra_expects(argv: list[str]) -> Iterator[None]:
     """Hydra reads ``sys.argv``, and hands its errors on only when asked. On Python 3.14 argparse refuses its help."""
-    verbose = mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1")
-    lenient = mock.patch.object(argparse.ArgumentParser, "_check_help", create=True)
+    argv_before, environment = sys.argv, os.environ.copy()
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["snn", *argv], "1"
+    parser: Any = argparse.ArgumentParser
+    parser._check_help = lambda *_: None  # It inherits the real one, so deleting this brings that back.
     try:
-        with mock.patch.object(sys, "argv", ["snn", *argv]), verbose, lenient:
+        with own_file_source():
             yield
     except Failure as failure:
         raise failure.args[0] from None
+    finally:
+        del parser._check_help
+        sys.argv = argv_before
+        os.environ.clear()
+        os.environ.update(environment)
 
 
 def _explain(error: Any, folders: list[Path]) -> InputError:

@@ -1,6 +1,8 @@
 """What users type, and what they are told."""
 
-import codecs
+import argparse
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -143,7 +145,11 @@ def with_experiment(train, contents, name="mine.yaml"):
     return train("--config-dir", "conf", "experiment=mine")
 
 
-@pytest.mark.parametrize("text", [EXPERIMENT, EXPERIMENT.replace("\n", "\r\n"), EXPERIMENT.replace("1e-3", "'1E-3'")])
+@pytest.mark.parametrize(
+    "text",
+    [EXPERIMENT, f"\ufeff{EXPERIMENT}", EXPERIMENT.replace("\n", "\r\n"), EXPERIMENT.replace("1e-3", "'1E-3'")],
+    ids=["plain", "byte-order mark", "CRLF", "quoted"],
+)
 def test_a_users_file_works_as_people_save_it(train, text):
     with_experiment(train, text.encode())
     saved = yaml.safe_load(Path("run/config.yaml").read_text())
@@ -153,8 +159,8 @@ def test_a_users_file_works_as_people_save_it(train, text):
 @pytest.mark.parametrize(
     ("contents", "name", "expected"),
     [
-        (codecs.BOM_UTF8 + EXPERIMENT.encode(), "mine.yaml", "byte-order mark"),
-        (EXPERIMENT.encode("utf-16"), "mine.yaml", "not in UTF-8"),
+        (EXPERIMENT.encode("utf-16"), "mine.yaml", "mine.yaml is not in UTF-8"),
+        ("seed: 1\n".encode("utf-16-le"), "mine.yaml", "mine.yaml is not valid YAML"),
         (EXPERIMENT.encode("cp1252"), "mine.yaml", "not in UTF-8"),
         (EXPERIMENT.replace("  lr", "\tlr").encode(), "mine.yaml", "a tab in line 4"),
         (EXPERIMENT.replace("  lr", "\xa0\xa0lr").encode(), "mine.yaml", "non-breaking space in line 4"),
@@ -162,11 +168,14 @@ def test_a_users_file_works_as_people_save_it(train, text):
         (EXPERIMENT.partition("\n")[2].encode(), "mine.yaml", "@package _global_"),
         (f"# my notes\n{EXPERIMENT}".encode(), "mine.yaml", "Move that line to the top"),
         (f"---\n{EXPERIMENT}".encode(), "mine.yaml", "Move that line to the top"),
+        (f"---\n{EXPERIMENT}".encode("utf-8-sig"), "mine.yaml", "Move that line to the top"),
+        (EXPERIMENT.replace("lr:", "LR:").encode("utf-8-sig"), "mine.yaml", "Did you mean optimizer.lr?"),
+        (EXPERIMENT.replace("_\n", "_ # mine\n").encode(), "mine.yaml", "mine.yaml: Too many components"),
         (b"# @package _global_\nmodel: mlp\n", "mine.yaml", "override /model"),
         (EXPERIMENT.encode(), "mine.yml", "Rename it to mine.yaml"),
         (EXPERIMENT.encode(), "bntt_cifar10.yaml", "the name of a built-in config"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_or_the_message_names_the_cause(train, refusal, contents, name, expected):
     assert expected in refusal(with_experiment, train, contents, name)
@@ -189,6 +198,18 @@ def test_no_sweep_dir_means_a_single_run(train):
 def test_hydras_info_needs_no_value(capsys):
     main(["train", "--info"])
     assert "Defaults List" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("argument", ["--help", "optimiser=sgd"])
+def test_the_command_leaves_the_process_as_it_was(argument, monkeypatch):
+    def state():
+        return list(sys.argv), dict(os.environ), dict(vars(argparse.ArgumentParser))
+
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
+    before = state()
+    with pytest.raises(SystemExit):
+        main(["train", argument])
+    assert state() == before
 
 
 def test_a_test_limit_that_drops_classes_warns(train, capsys):
