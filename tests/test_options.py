@@ -1,4 +1,4 @@
-"""Every option of every config group trains. A new option is found by its file."""
+"""Every option of every config group learns, on the default back end. A new option is found by its file."""
 
 from pathlib import Path
 
@@ -8,20 +8,30 @@ import torch
 import yaml
 
 import snn
+from snn.cli import main
 from snn.cli.overrides import CONFIGS
-from snn.config.parts import PARTS
-from tests.data.conftest import cache, refused_hosts  # noqa: F401
+from snn.registry import PARTS
+from tests.data.conftest import refused_hosts  # noqa: F401
 from tests.data.sources import test_cifar, test_fashion, test_folder, test_nmnist, test_tonic
 
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml"))
-SHORT = (
-    "backend=reference trainer.epochs=1 data.train_limit=36 data.test_limit=4 data.val_fraction=0 data.batch_size=12"
-)
+SHORT = "trainer.epochs=1 data.train_limit=36 data.test_limit=4 data.val_fraction=0 data.batch_size=12"
+LEARN = "data=arrays trainer.epochs=5 data.val_fraction=0 data.batch_size=12"
+FUSED = ("lif", "if", "plif", "rlif")
 
 
 def write_arrays(path, *shape):
     x, y = np.random.default_rng(0).normal(size=(12, *shape)), np.arange(12) % 3
     np.savez(path, x_train=x, y_train=y, x_test=x[:4], y_test=y[:4])
+    return f"data.root={path}"
+
+
+def write_stripes(path, side):
+    """Noisy images of three classes: stripes across, stripes down, and none. Crops and flips keep the class."""
+    rng, y = np.random.default_rng(0), np.arange(51) % 3
+    stripes = np.tile(np.arange(side) // 2 % 2 * 2.0 - 1, (side, 1))
+    x = np.stack([stripes, stripes.T, 0 * stripes])[y, None] + 0.3 * rng.normal(size=(len(y), 1, side, side))
+    np.savez(path, x_train=x[:48], y_train=y[:48], x_test=x[48:], y_test=y[48:])
     return f"data.root={path}"
 
 
@@ -53,32 +63,62 @@ def write_data(data, root, monkeypatch):
     return [f"data.root={root}"]
 
 
-def data_of(option):
-    """The ``data`` node that an option chooses, by itself or in its defaults."""
-    group, name = option.split("=")
-    node = yaml.safe_load((CONFIGS / group / f"{name}.yaml").read_text())
-    if group == "data":
-        return node["data"]
-    chosen = [entry["override /data"] for entry in node.get("defaults", []) if "override /data" in entry]
-    return data_of(f"data={chosen[0] if chosen else 'fashion_sample'}")
+@pytest.fixture
+def composed(capsys):
+    def config(*overrides):
+        capsys.readouterr()
+        main(["train", "--cfg", "job", *overrides])
+        return yaml.safe_load(capsys.readouterr().out)
+
+    return config
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_it_trains(option, train, tiny, tmp_path, monkeypatch, before_step):
+@pytest.fixture
+def train_everything(train, before_step, folder):
+    """Train, and check the back end and that a gradient reached every parameter. Returns the results."""
+
+    def run(*overrides):
+        start = {}
+        before_step(1, lambda now: start.update({k: v.clone() for k, v in now.model.named_parameters()}))
+        results = train(*overrides, "optimizer.weight_decay=0")  # Decay would move a weight that has no gradient.
+        neuron = yaml.safe_load(Path("run/config.yaml").read_text())["neuron"]["name"]
+        assert results["backend"] == ("cpu" if neuron in FUSED else "reference")
+        end, trainable = folder("run").weights(), [key for key, value in start.items() if value.requires_grad]
+        assert trainable
+        assert [key for key in trainable if not end[key].isfinite().all() or torch.equal(end[key], start[key])] == []
+        return results
+
+    return run
+
+
+@pytest.mark.parametrize("option", [option for option in OPTIONS if not option.startswith("data=")])
+def test_it_learns(option, composed, train_everything, folder, tmp_path):
+    group = option.partition("=")[0]
+    model = composed(option)["model"]["name"] if group in ("model", "experiment") else "mlp"
+    # Under 8 channels, PyTorch's backward of a strided 1 x 1 convolution corrupts memory on some processors.
+    overrides = [*LEARN.split(), f"model={model}", f"model.width={0.125 if 'resnet' in model else 0.0625}"]
+    overrides += {
+        "optimizer": [],
+        "experiment": ["optimizer.lr=0.04", "timesteps=4"],  # A recipe's rate is for larger batches and longer runs.
+    }.get(group, ["optimizer=adamw", "optimizer.lr=0.01"])
+    side = 32 if model in ("vgg16", "vgg11_bntt") else 16 if group == "experiment" else 8
+    train_everything(*overrides, write_stripes(tmp_path / "x.npz", side), option)
+    first, *_, last = folder("run").epochs()
+    # Over several seeds, the slowest options keep 0.7 of their loss and get 0.6 right. Guessing gets a third.
+    assert last["train_loss"] < 0.8 * first["train_loss"]
+    assert last["train_accuracy"] > 0.5
+
+
+@pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith(("data=", "experiment="))])
+def test_it_trains_on_its_own_files(option, composed, train_everything, tmp_path, monkeypatch):
+    """A reader's few samples hold nothing to learn, but they must reach every parameter."""
     (root := tmp_path / "data").mkdir()
-    overrides = [*SHORT.split(), *write_data(data_of(option), root, monkeypatch), option]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # For frames. The other tests share the compiled kernels.
+    config = composed(option)
+    overrides = [*SHORT.split(), *write_data(config["data"], root, monkeypatch), option]
     if option.startswith("experiment="):  # With its own model, which the fixture's would replace.
-        defaults = yaml.safe_load((CONFIGS / f"{option.replace('=', '/')}.yaml").read_text()).get("defaults", [])
-        overrides += [f"model={entry['override /model']}" for entry in defaults if "override /model" in entry]
-        overrides += ["timesteps=2"]
-    start = {}
-    before_step(1, lambda stepper: start.update({k: v.clone() for k, v in stepper.model.named_parameters()}))
-    results = train(*overrides, "model.init_gain=3", "optimizer.weight_decay=0")
-    model = snn.load("run")
-    first, weight = next((key, value) for key, value in model.named_parameters() if value.dim() > 1)
-    assert results["test_samples"] > 0
-    assert weight.isfinite().all()
-    assert not torch.equal(weight, start[first])
+        overrides += [f"model={config['model']['name']}", "timesteps=2"]
+    assert train_everything(*overrides, "model.init_gain=3", "neuron.threshold=0.3")["test_samples"] > 0
 
 
 def test_every_built_in_part_has_a_config_file():
