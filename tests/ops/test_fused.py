@@ -55,6 +55,38 @@ def test_equals_the_reference(kernels, case, dtype):
         kernels.assert_equal(lif, x, streaming=draw.random() < 0.5, view=view)
 
 
+def assert_equal_over(kernels, steps, reset, detach, relative, dtype):
+    draw = random.Random(f"{steps} {reset}")
+    norm, channels = draw.choice([snn.BNTT, snn.TdBN, None]), draw.choice([3, 37])
+    lif = snn.LIF(
+        leak=draw.uniform(0.9, 0.99),  # Slow enough that an error is carried over many steps.
+        reset=reset,
+        detach_reset=detach,
+        relative=relative,
+        learn_leak=True,
+        channels=channels,
+        norm=norm and norm(channels, steps),
+    )
+    x = torch.randn(steps, 5, channels, *draw.choice([(), (3, 2)])) + 0.3
+    kernels.assert_equal(scramble(lif.to(dtype)), x.to(dtype), streaming=True)
+
+
+@pytest.mark.parametrize(("reset", "detach", "relative"), RULES)
+def test_tens_and_hundreds_of_steps(kernels, reset, detach, relative):
+    if kernels.device == "cpu" and kernels.backend == "triton":
+        pytest.skip("too slow in the interpreter")
+    draw = random.Random(f"{reset} {detach} {relative}")
+    assert_equal_over(kernels, draw.randrange(10, 100), reset, detach, relative, torch.float32)
+    assert_equal_over(kernels, draw.randrange(200, 600), reset, detach, relative, torch.float64)
+
+
+@pytest.mark.parametrize("reset", ["soft", "hard"])
+def test_a_long_sequence(kernels, reset):
+    interpreted = kernels.device == "cpu" and kernels.backend == "triton"
+    # In float64 no neuron is left out. In float32 too many would come near their threshold at some step.
+    assert_equal_over(kernels, 67 if interpreted else 2051, reset, True, True, torch.float64)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("norm", [snn.BNTT, None])
 def test_every_layout(kernels, layout, norm):
