@@ -230,9 +230,16 @@ def test_a_convolutional_run_resumes_on_the_same_convolutions(train, folder, bef
     folder("run").assert_same_as("alone")
 
 
-def test_init_from_yields_to_a_given_alpha_and_skips_keys_that_only_the_old_run_has(train, folder):
+def test_init_from_yields_to_a_given_alpha(train, folder):
     train("norm=tdbn", run_dir="old")
     train(*FROZEN, "norm=tdbn", "norm.alpha=2")
     assert folder("run").weights()["neuron1.norm.gain"] == 2
-    train(*FROZEN, "init_skip=[norm]", run_dir="bntt")
-    assert torch.equal(folder("bntt").weights()["fc1.0.weight"], folder("old").weights("best.pt")["fc1.0.weight"])
+
+
+def test_init_skip_takes_keys_that_only_the_old_run_has(train, folder, refusal):
+    train("norm=tdbn", run_dir="old")
+    assert "but absent in this model" in refusal(train, *FROZEN, "norm=none", run_dir="refused")
+    train(*FROZEN, "norm=none", "init_skip=[norm]")
+    old, new = folder("old").weights("best.pt"), folder("run").weights()
+    assert {key for key in old if ".norm." in key} == old.keys() - new.keys() != set()
+    torch.testing.assert_close(new, {key: old[key] for key in new}, rtol=0, atol=0)
