@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 
 import snn
 from snn.cli import main
@@ -86,8 +85,45 @@ def test_a_training_command_passes_the_schema(arguments, configs):
     assert len(configs) == 1
 
 
-def test_every_option_and_every_shared_key_is_in_the_manual():
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", " ".join(PAGES.values())))))
-    values = yaml.safe_load((CONFIGS / "train.yaml").read_text())
-    keys = {key.rpartition(".")[2] for key, _ in flatten(values) if not key.startswith(("hydra", "defaults"))}
-    assert keys | {path.stem for path in CONFIGS.glob("*/*.yaml")} <= words
+def code(text):
+    return re.findall(r"`([^`\n]+)`", text)
+
+
+def documented(prefix):
+    """The names that the manual gives after ``prefix``, such as ``data.`` or ``norm=``.
+
+    A name may also be in the first column of a table that ``prefix`` heads, or in a list after "``prefix`` takes".
+    """
+    text = "\n\n".join(PAGES.values())
+    spans = " ".join([*code(text), *re.findall(r"```(?:bash|sh)\n(.*?)```", text, re.DOTALL)])
+    names = set(re.findall(rf"(?<![\w.]){re.escape(prefix)}(\w+)", spans))
+    for rows in re.findall(rf"^\| `{re.escape(prefix)}` \|.*\n((?:\|.*\n)+)", text, re.MULTILINE):
+        names.update(name for row in rows.splitlines() for name in code(row.split("|")[1]))
+    for listed in re.findall(rf"`{re.escape(prefix)}`\stakes((?:(?:,|\sor)?\s`\w+`)+)", text):
+        names.update(code(listed))
+    return names
+
+
+def test_every_option_is_in_the_manual():
+    options = [(path.parent.name, path.stem) for path in sorted(CONFIGS.glob("*/*.yaml"))]
+    assert options
+    assert [f"{group}={name}" for group, name in options if name not in documented(f"{group}=")] == []
+
+
+def test_every_shared_key_is_in_the_manual(configs):
+    """An option's own keys are documented as its arguments. The others are there whichever option is chosen."""
+    main(["train"])
+    (config,) = configs
+    groups = {group.name for group in CONFIGS.iterdir() if group.is_dir()} - {"experiment"}
+    parts = {group: config.dataset if group == "data" else getattr(config, group) for group in groups}
+    own = {f"{group}.{key}" for group, part in parts.items() for key in ("name", *part.options)}
+    shared = {key for key, _ in flatten(config.values)} - own
+    assert {"seed", "data.root", "trainer.epochs", "loss.rate_penalty"} <= shared
+    assert sorted(key for key in shared if not is_documented(key)) == []
+
+
+def is_documented(key):
+    group, dot, name = key.rpartition(".")
+    if group:
+        return name in documented(group + dot)
+    return any(span.partition("=")[0] == key for text in PAGES.values() for span in code(text))
