@@ -95,7 +95,6 @@ def train_everything(train, before_step, folder):
 def test_it_learns(option, composed, train_everything, folder, tmp_path):
     group = option.partition("=")[0]
     model = composed(option)["model"]["name"] if group in ("model", "experiment") else "mlp"
-    # Under 8 channels, PyTorch's backward of a strided 1 x 1 convolution corrupts memory on some processors.
     overrides = [*LEARN.split(), f"model={model}", f"model.width={0.125 if 'resnet' in model else 0.0625}"]
     overrides += {
         "optimizer": [],
