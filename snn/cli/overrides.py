@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from snn.cli.defaults import registered
+from snn.config.registered import registered
 from snn.config.schema import flatten
 from snn.errors import InputError, suggest
 
@@ -78,7 +78,6 @@ def options(group: str, folders: Collection[Path] = ()) -> list[str]:
 
 def _files() -> Iterator[tuple[Path, list[str]]]:
     """Each built-in config file, with the keys that it sets."""
-    defaults = {f"/{name}": config for name, config in registered().items()}
     for path in [CONFIGS / "train.yaml", *sorted(CONFIGS.glob("*/*.yaml"))]:
         if path.parent.name == "experiment":
             continue
@@ -86,6 +85,6 @@ def _files() -> Iterator[tuple[Path, list[str]]]:
         node: dict[str, Any] = yaml.safe_load(text)
         prefix = "" if path.parent == CONFIGS or "@package _global_" in text else f"{path.parent.name}."
         kept = {key: value for key, value in node.items() if key not in ("defaults", "hydra")}
-        included = [defaults.get(str(entry), {}) for entry in node.get("defaults", ())]
+        included = [registered(str(entry).removeprefix("/")) or {} for entry in node.get("defaults", ())]
         leaves = [*flatten(kept, prefix), *(leaf for config in included for leaf in flatten(config))]
         yield path, [key for key, _ in leaves]

@@ -7,7 +7,6 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from snn.cli.defaults import store_defaults
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag
 from snn.errors import InputError, check_choice, suggest
 from snn.runs.saved import SavedRun, open_run
@@ -38,7 +37,6 @@ def open_from(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tupl
 
 def _option(group: str, name: Any) -> Any:
     check_choice(group, name, options(group))
-    store_defaults()
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
         node = compose("train", [f"{group}={name}"]).get(group)
     return node and OmegaConf.to_container(node, resolve=True)

@@ -15,7 +15,6 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from snn.cli.config_files import check_folder, diagnose, own_file_source
-from snn.cli.defaults import store_defaults
 from snn.cli.job import ConfigError, Failure, run_job
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag, unknown_key
 from snn.errors import InputError, suggest
@@ -27,7 +26,6 @@ _QUIET_HYDRA = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra.sweep.subd
 
 def main(arguments: Sequence[str]) -> None:
     flags, overrides = _split(arguments)
-    store_defaults()
     named = {"--config-dir": flags.config_dir, "--config-path": flags.config_path}
     folders = {flag: Path(path).expanduser().absolute() for flag, path in named.items() if path}
     for flag, folder in folders.items():

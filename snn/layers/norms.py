@@ -1,7 +1,7 @@
 """Norms for sequences. Each comes down to a scale and a shift of shape ``[T, C]``, which a neuron's kernel applies."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -29,11 +29,6 @@ class Norm(Streaming):
         super().__init__()
         check_count("channels", channels)
         self.channels = channels
-
-    @property
-    def skips_weight_decay(self) -> Sequence[str]:
-        """Its own parameters: BNTT's scales are matrices, but no synapses."""
-        return [name for name, _ in self.named_parameters(recurse=False)]
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         passed, affine = self.coefficients(x, "reference", carry)

@@ -59,8 +59,9 @@ class Streaming(Stateful):
 
 
 def has_state(module: nn.Module) -> bool:
-    """The protocol is the method, with or without the base class."""
-    return callable(getattr(module, "scan", None))
+    """The protocol is the method, with or without the base class. A ``scan`` that takes no state is something else."""
+    method = getattr(module, "scan", None)
+    return isinstance(module, Stateful) or (callable(method) and "state" in inspect.signature(method).parameters)
 
 
 def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, State]:
@@ -68,16 +69,15 @@ def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, Sta
 
     ``module`` may be an ``nn.Sequential``, or a model inside ``DistributedDataParallel`` or ``torch.compile``.
     """
-    inner = _unwrapped(module)
-    wrapped = inner is not module and isinstance(inner, Stateful)
-    if type(module).forward is Stateful.forward or (wrapped and "carry" in inspect.signature(inner.forward).parameters):
+    if _streams_by_forward(module):
         return _through_forward(module, x, state)
-    if has_state(module):
-        return module.scan(x, state)  # type: ignore[operator]
-    if not any(has_state(layer) for layer in module.modules()):
+    if callable(own := getattr(module, "scan", None)):
+        return own(x, state)
+    scanning = [layer for layer in module.modules() if hasattr(layer, "scan")]
+    if not scanning or type(module).forward is not nn.Sequential.forward:
+        if any(has_state(layer) for layer in scanning):
+            raise _needs_scan(module)
         return module(x), ()
-    if type(module).forward is not nn.Sequential.forward:
-        raise InputError(f"{type(module).__name__} holds layers with state: give it a method scan(x, state).")
     assert isinstance(module, nn.Sequential)
     carry = Carry(state)
     parts = split(carry, len(module))
@@ -115,9 +115,27 @@ def first_step() -> Tensor:
     return torch.zeros((), dtype=torch.int64, device="cpu")
 
 
+def _streams_by_forward(module: nn.Module) -> bool:
+    """Whether a call with a carry does all that ``scan`` would. Only a call reaches hooks and wrappers."""
+    kind = type(inner := _unwrapped(module))
+    if kind.forward is Stateful.forward:
+        return True
+    methods = (kind.forward, getattr(kind, "scan", None))
+    return inner is not module and all(getattr(method, "__module__", "").startswith("snn.") for method in methods)
+
+
 def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
     carry = Carry(state)
-    return module(x, carry=carry), carry.state
+    try:
+        return module(x, carry=carry), carry.state
+    except TypeError as error:
+        if "unexpected keyword argument 'carry'" in str(error):  # A subclass has a forward of its own.
+            raise _needs_scan(module) from error
+        raise
+
+
+def _needs_scan(module: nn.Module) -> InputError:
+    return InputError(f"{type(module).__name__} holds layers with state: give it a method scan(x, state).")
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

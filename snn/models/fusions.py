@@ -68,9 +68,10 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
     convolves = isinstance(layer, nn.Conv2d) and flow.x.dim() == 4
     if type_before_parametrizations(layer) not in _PLAIN or has_hooks(layer, (Observer, BasePruningMethod)):
         x = flow.release()
-        flow.x = layer(_channels_last(layer, x) if convolves and flow.any_layout else x)
+        flow.x = layer(x.contiguous() if convolves and _crashes_channels_last(layer, x) else x)
         return
-    if _is_pool(layer) and flow.x.dim() == 4:
+    # Ours has no forward-mode gradient and no TorchScript form, which only a user's network without spikes can use.
+    if _is_pool(layer) and flow.x.dim() == 4 and (flow.any_layout or flow.compact):
         spikes, flow.x = flow.compact, avg_pool_2x2(flow.x)
         flow.compact = None
         if isinstance(spikes, Spikes) and spikes.window == 1 and spikes.intact:
@@ -79,8 +80,9 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
     rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron)
     if rearranges:
-        flow.rearranged = flow.rearranged or (flow.x.is_contiguous() and not flow.any_layout)
-        flow.put(_channels_last(layer, flow.x))
+        given = flow.x.stride(1) == 1 and not flow.x.is_contiguous()  # The user has chosen channels-last.
+        flow.rearranged = flow.rearranged or not (flow.any_layout or given)
+        flow.put(flow.x.contiguous() if _crashes_channels_last(layer, flow.x) else _channels_last(flow.x))
     if (type(layer) is nn.Conv2d or type(layer) is nn.Linear) and not has_hooks(layer, (Observer,)):
         winograd = rearranges and block.backend != "reference" and _suits_winograd(layer, flow.x)
         few_channels = convolves and flow.x.shape[1] <= _IMAGE_CHANNELS
@@ -119,14 +121,17 @@ def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
     return layer._conv_forward if isinstance(layer, nn.Conv2d) else nn.functional.linear
 
 
-def _channels_last(conv: nn.Module, x: Tensor) -> Tensor:
+def _channels_last(x: Tensor) -> Tensor:
     """The layout comes from the input, because ``torch.nn.utils.prune`` and its kin fail on a channels-last weight."""
-    narrow = x.is_cpu and x.dtype == torch.float32 and 1 < x.shape[1] < 8
-    if narrow and conv.kernel_size == (1, 1) and conv.stride != (1, 1):
-        return x.contiguous()  # Channels-last, oneDNN's backward corrupts the heap (PyTorch 2.14).
     pixels = x.movedim(1, -1)
     # Going through one axis sets every stride, also that of a single channel, which .contiguous() leaves alone.
     return pixels.flatten().view(pixels.shape).movedim(-1, 1)
+
+
+def _crashes_channels_last(conv: nn.Module, x: Tensor) -> bool:
+    """In PyTorch 2.14, oneDNN's backward of such a convolution corrupts the heap."""
+    narrow = x.is_cpu and x.dtype == torch.float32 and 1 < x.shape[1] < 8
+    return narrow and conv.kernel_size == (1, 1) and conv.stride != (1, 1)
 
 
 def _suits_winograd(conv: nn.Module, x: Tensor) -> bool:

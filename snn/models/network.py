@@ -115,18 +115,18 @@ class Network(Container):
 
 
 def find_readout(model: nn.Module) -> str:
-    """The name of the module that ``model``, or a part of it, declares as its readout, or else the last synapse's."""
+    """The readout that ``model`` declares, or the part of it that holds its last synapse; or else that synapse."""
+    synapses = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, module in modules.items():
-        if (declared := getattr(module, "readout_name", None)) is not None:
-            name = f"{path}.{declared}".removeprefix(".")
-            if name not in modules:
+        declared = getattr(module, "readout_name", None)
+        if declared is not None and (not path or not synapses or synapses[-1].startswith(f"{path}.")):
+            if (name := f"{path}.{declared}".removeprefix(".")) not in modules:
                 raise InputError(
                     f"readout_name={declared!r}, but {type(module).__name__} has no module of that name. "
                     "Give one as named_modules() shows it."
                 )
             return name
-    synapses = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     if not synapses:
         raise InputError("The model has no nn.Linear or nn.Conv2d: give it the name of its readout as readout_name.")
     return synapses[-1]

@@ -92,8 +92,9 @@ def _groups(
     spared: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": 0.0}
     thresholds: dict[str, Any] = {"params": [], "lr": threshold_lr, "weight_decay": 0.0}
     skipped = without_weight_decay(model)
-    norms = [norm for norm in model.modules() if isinstance(norm, Norm)] if decay_norm_scales else []
-    scales = {norm._parameters.get("weight") for norm in norms}
+    norms = [norm for norm in model.modules() if isinstance(norm, Norm)]
+    skipped |= {parameter for norm in norms for parameter in norm.parameters(recurse=False)}  # BNTT's are matrices.
+    scales = {norm._parameters.get("weight") for norm in norms if decay_norm_scales}
     for name, parameter in model.named_parameters():
         decays = parameter in scales or (parameter.dim() > 1 and parameter not in skipped)
         if parameter.requires_grad:

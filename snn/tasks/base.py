@@ -1,5 +1,6 @@
 """What the trainer, the run folder and the report ask of a task."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -79,8 +80,8 @@ class Task(ABC):
         """The metrics, from the tallies of many batches added up. By default each is the mean of one tally."""
         return {metric.name: tally / samples for metric, tally in zip(self.metrics, tallies, strict=True)}
 
-    def best_epoch(self, epochs: Sequence[Mapping[str, float]]) -> int:
-        """Counted from 1. A tie goes to the later epoch, and so with no validation split the last one wins."""
+    def is_best(self, epoch: Mapping[str, float], best: Mapping[str, float]) -> bool:
+        """Whether an epoch's row beats the best one so far. A tie does, so with no validation split the last wins."""
         metric = self.metrics[0]
-        values = [metric.merit(row.get(f"val_{metric.name}", 0)) for row in epochs]
-        return len(values) - values[::-1].index(max(values))
+        new, old = (metric.merit(row.get(f"val_{metric.name}", 0)) for row in (epoch, best))
+        return new >= old or math.isnan(old)

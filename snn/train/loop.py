@@ -165,7 +165,8 @@ class Loop:
         row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
         row |= {f"threshold/{name}": float(value.mean()) for name, value in thresholds(model).items()}
         progress.epochs.append(row | _prefixed("firing_rate/", rates))
-        progress.best_epoch = task.best_epoch(progress.epochs)
+        if not progress.best_epoch or task.is_best(row, progress.epochs[progress.best_epoch - 1]):
+            progress.best_epoch = len(progress.epochs)
         progress.sums = progress.logged = Totals()
         self._save()
         _log.info("%s, %.0f s", line, seconds)

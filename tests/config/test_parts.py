@@ -1,6 +1,8 @@
 """A part is registered once, and its signature gives its keys and their defaults."""
 
 import inspect
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -8,22 +10,21 @@ from torch import nn
 
 import snn
 from snn.cli import main
-from snn.cli.defaults import registered
 from snn.cli.overrides import CONFIGS
+from snn.config.registered import registered
 from snn.config.schema import flatten
 from snn.config.signatures import parameters
 from snn.registry import PARTS, register
 
 
 def test_no_config_file_repeats_a_default():
-    defaults = registered()
     for path in CONFIGS.rglob("*.yaml"):
         text = path.read_text()
         node = yaml.safe_load(text)
         included = [entry[1:] for entry in node.pop("defaults", []) if str(entry).startswith("/registered_")]
         top = node if path.parent == CONFIGS or "@package _global_" in text else {path.parent.name: node}
         own = [(key, value) for key, value in flatten(top) if not key.endswith(".name")]
-        assert not [leaf for name in included for leaf in flatten(defaults[name]) if leaf in own], path
+        assert not [leaf for name in included for leaf in flatten(registered(name)) if leaf in own], path
 
 
 @pytest.mark.parametrize(
@@ -94,3 +95,15 @@ def test_a_plus_is_harmless_before_a_key_that_is_listed(configs):
         {"a": 1},
         0.5,
     )
+
+
+def test_the_files_compose_in_a_hydra_program_of_ones_own():
+    script = f"""
+import hydra, sys
+with hydra.initialize_config_dir({str(CONFIGS)!r}, version_base="1.3"):
+    hydra.compose(overrides=["+seed=1"])
+    assert "snn" not in sys.modules
+    config = hydra.compose("train", ["neuron=alif", "neuron.leak=0.5"])
+    assert (config.neuron.leak, config.neuron.adaptation, config.data.val_fraction) == (0.5, 0.2, 0.05)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -127,3 +127,28 @@ def test_a_stream_passes_through_a_compiled_model():
         torch.testing.assert_close(in_pieces(compiled, x), expected)
     assert expected.any()
     assert len(graphs) == 2  # the first piece, and any later one
+
+
+def test_a_subclass_is_not_streamed_by_what_it_has_replaced():
+    class Skip(snn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    class Sevens(snn.Sequential):
+        def scan(self, x, state=None):
+            return torch.full_like(x, 7), ()
+
+    with pytest.raises(InputError, match="Skip holds layers with state: give it a method scan"):
+        snn.scan(Skip(snn.LIF()), torch.ones(1, 1))
+    assert snn.scan(torch.compile(Sevens(snn.LIF()), backend="eager"), torch.ones(1, 1))[0] == 7
+
+
+def test_a_method_that_only_shares_the_name_is_no_state():
+    class Cumulative(nn.Module):
+        def scan(self, x):
+            return x.cumsum(-1)
+
+        forward = scan
+
+    net = nn.Sequential(snn.OverTime(Cumulative()))
+    assert snn.scan(net, torch.ones(1, 1, 3))[0].flatten().tolist() == [1, 2, 3]

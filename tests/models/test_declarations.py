@@ -65,3 +65,8 @@ def test_what_is_declared_takes_no_weight_decay(make):
 def test_a_wrong_name_is_refused(options):
     with pytest.raises(InputError, match=f"^{next(iter(options))}.*'fc'"):
         snn.models.Network({"fc1": snn.OverTime(nn.Linear(3, 3))}, (3,), 2, **options)
+
+
+def test_a_backbones_readout_is_not_the_models():
+    layers = {"backbone": snn.models.mlp(4, (), hidden=[8]), "head": snn.OverTime(nn.Linear(10, 3))}
+    assert find_readout(snn.models.Network(layers, (4,), 4)) == "head.0"

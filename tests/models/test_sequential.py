@@ -250,3 +250,26 @@ def test_a_counter_that_matches_exact_types_finds_every_operation():
     model(torch.randn(1, 3, 32, 32))
     convolutions = 32**2 * (3 * 8 + 8 * 8) + 16**2 * (8 * 16 + 16 * 16) + 8**2 * (16 * 32 + 2 * 32 * 32)
     assert sum(counts) == 2 * (9 * convolutions + 32 * 4**2 * 128 + 128 * 10)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x[..., 1:-1, 1:-1], lambda x: x[:, :, :1].expand_as(x)], ids=["crop", "grey"]
+)
+def test_a_users_layer_can_view_what_comes_of_a_strided_input(view):
+    layers = [conv(3), lif(), Lambda(lambda x: x.view(3, 2, -1))]
+    assert_like_pytorchs(layers, view(torch.randn(3, 2, 3, 8, 8).double()))
+
+
+def test_a_hook_on_the_first_convolution_can_view_the_images(build, images):
+    model, seen = build(), []
+    model.conv1[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].view(3, 6, -1)))
+    model(images)
+    assert torch.equal(seen[0][2], images.flatten(1))
+
+
+def test_a_network_without_spikes_has_forward_mode_gradients():
+    layers = [conv(2), snn.Activation(nn.Tanh()), snn.OverTime(nn.AvgPool2d(2))]
+    x, tangent = torch.randn(2, 1, 2, 2, 4, 4)
+    torch.testing.assert_close(
+        *(torch.func.jvp(kind(*layers), (x,), (tangent,)) for kind in (snn.Sequential, nn.Sequential))
+    )

@@ -89,11 +89,18 @@ def test_the_report_gives_its_metrics_and_imports_nothing(train):
 
 
 @pytest.mark.parametrize(
-    ("values", "largest", "least"), [([1, 3, 2], 2, 1), ([2, 1, 2, 1, 1.5], 3, 4), ([None] * 3, 3, 3)]
+    ("new", "old", "as_accuracy", "as_error"),
+    [
+        (2, 1, True, False),
+        (1, 1, True, True),
+        (None, None, True, True),
+        (1, math.nan, True, True),
+        (math.nan, 1, False, False),
+    ],
 )
-def test_the_best_epoch_is_the_later_one_in_a_tie(values, largest, least):
-    rows = [{} if value is None else {"val_accuracy": value, "val_rmse": value} for value in values]
-    assert (Classification(None).best_epoch(rows), LabelAsNumber(None).best_epoch(rows)) == (largest, least)
+def test_which_epoch_is_best(new, old, as_accuracy, as_error):
+    rows = [{} if value is None else {"val_accuracy": value, "val_rmse": value} for value in (new, old)]
+    assert (Classification(None).is_best(*rows), LabelAsNumber(None).is_best(*rows)) == (as_accuracy, as_error)
 
 
 def test_a_mixed_image_counts_as_its_larger_share():
