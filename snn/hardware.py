@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from snn.cluster import placement
 from snn.errors import InputError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,7 +33,10 @@ def choose_device(name: str) -> torch.device:
         )
     module = getattr(torch, device.type, None)
     count = module.device_count() if module is not None and module.is_available() else 0
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    place = placement()
+    # A scheduler may show each task only its own card.
+    own = place.local_rank % max(1, count) if place.address else int(os.environ.get("LOCAL_RANK", 0))
+    index = own if device.index is None else device.index
     if index >= count:
         raise InputError(
             f"device={name} needs {device.type}:{index}, but PyTorch {torch.__version__} finds {count} "
@@ -93,7 +97,7 @@ def environment(device: torch.device, processes: int) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "processes": processes,
     }
-    return {"versions": versions, "hardware": hardware, "git_commit": _commit()}
+    return {"versions": versions, "hardware": hardware, "git_commit": _own_commit()}
 
 
 def _processor() -> str:
@@ -103,14 +107,31 @@ def _processor() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def _commit() -> str | None:
-    """The commit of snn's own code: a clone's, marked when it has changes, or the one that pip installed."""
-    root = Path(__file__).parents[1]
+def git_commit(folder: Path, *, mark_changes: bool = False) -> str | None:
+    """That of the repository which holds ``folder``. Looking for changes rewrites its index."""
+    command = [
+        "git",
+        "-C",
+        str(folder),
+        "describe",
+        "--always",
+        "--abbrev=40",
+        "--exclude=*",
+        *["--dirty"] * mark_changes,
+    ]
     try:
-        if (root / ".git").exists():
-            command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def _own_commit() -> str | None:
+    """The commit of snn's own code: a clone's, or the one that pip installed."""
+    root = Path(__file__).parents[1]
+    if (root / ".git").exists():
+        return git_commit(root, mark_changes=True)
+    try:
         origin = importlib.metadata.distribution("snn").read_text("direct_url.json")
-    except (OSError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
+    except (OSError, importlib.metadata.PackageNotFoundError):
         return None
     return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")

@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif command == "--version":
             print(f"snn {__version__}")
         elif command in _COMMANDS:
-            importlib.import_module(f"snn.cli.{command}").main(arguments)
+            with importlib.import_module("snn.cli.isolation").isolated():
+                importlib.import_module(f"snn.cli.{command}").main(arguments)
         else:
             raise InputError(f"{command} is not a command. {suggest(command, _COMMANDS)}")
     except (InputError, NotFiniteError, OSError) as error:

@@ -12,8 +12,9 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 
 from snn.cli.overrides import CONFIGS
+from snn.config.options import TARGET
 from snn.errors import InputError
-from snn.runs.checkpoint import BEST, LAST
+from snn.registry import PARTS
 
 _ENCODING = "utf-8-sig"
 
@@ -21,8 +22,11 @@ _ENCODING = "utf-8-sig"
 class FileConfigSource(file_config_source.FileConfigSource):
     """Finds ``@package`` behind a byte-order mark. A launcher's workers accept it only under the name of Hydra's."""
 
+    def file(self, config_path: str) -> Path:
+        return Path(self.path, self._normalize_file_name(config_path))
+
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self.file(config_path)
         try:
             result = super().load_config(config_path)
             result.header = self._get_header_dict(path.read_text(_ENCODING))
@@ -32,28 +36,33 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
 
 @contextmanager
-def own_file_source() -> Iterator[None]:
+def own_file_source(source: type[FileConfigSource]) -> Iterator[None]:
     """Hydra's plugins can only add a scheme, and ``--config-dir`` always uses ``file``."""
     sources = SourcesRegistry.instance().types
-    before, sources["file"] = sources.get("file", file_config_source.FileConfigSource), FileConfigSource
+    before, sources["file"] = sources.get("file", file_config_source.FileConfigSource), source
     try:
         yield
     finally:
         sources["file"] = before
 
 
-def check_folder(folder: Path, *, added: bool, trust: bool) -> None:
+def check_folder(folder: Path, *, added: bool) -> None:
     """``added`` is for ``--config-dir``, whose files come after the built-in ones."""
     if not folder.is_dir():
         raise InputError(f"The config folder {folder} does not exist: check the path.")
-    if not trust and any((folder / name).exists() for name in (BEST, LAST)):
-        raise InputError(
-            f"{folder} is a run folder, and as a Hydra config its files can import and run code. "
-            "If you trust its author, add --trust."
-        )
     for builtin in CONFIGS.rglob("*.yaml") if added and not folder.samefile(CONFIGS) else ():
         if (own := folder / builtin.relative_to(CONFIGS)).exists():
             raise InputError(f"{own} has the name of a built-in config, which Hydra would use instead. Rename it.")
+
+
+def groups_with_own_parts(folders: Collection[Path], overrides: Collection[str]) -> set[str]:
+    """The groups in which a user's file or override names a ``_target_``, whose keys Hydra cannot know."""
+    files = [path for folder in folders for path in _config_files(folder) if TARGET.encode() in path.read_bytes()]
+    named = {override.lstrip("+").partition(".")[0] for override in overrides if f".{TARGET}=" in override}
+    # Outside a group's folder, as in an experiment, it may be any group's.
+    return named | {
+        group for path in files for group in PARTS if path.parent.name == group or path.parent.name not in PARTS
+    }
 
 
 def diagnose(folders: Collection[Path], names: Collection[str]) -> str | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -18,14 +17,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from snn.cli.sweep import cell_name, free_device
+from snn.cluster import placement
 from snn.config.building import build_task, validate_config
 from snn.config.schema import Config, neutral_keys, parse_config
 from snn.config.signatures import parameters
 from snn.errors import InputError, NotFiniteError
 from snn.hardware import choose_device
 from snn.runs.folder import CONFIG, write_error
-from snn.runs.transfer import given_state
-from snn.train.distributed import started_together
+from snn.runs.inherited import given_state
 from snn.train.messages import log_to_console
 
 
@@ -43,7 +42,7 @@ def run_job(node: DictConfig) -> float | None:
     overrides = OverridesParser.create().parse_overrides(list(job.overrides.task))
     values = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
     sweeping = job.mode == RunMode.MULTIRUN
-    if sweeping and started_together():
+    if sweeping and placement().count > 1 and placement().address is None:
         raise InputError("A sweep cannot run under torchrun. Start torchrun once for each cell, with sweep_dir.")
     if sweeping and values.get("run_dir") and not OmegaConf.is_interpolation(node, "run_dir"):
         raise InputError("All cells of a sweep would share run_dir. Give sweep_dir, and each gets a folder under it.")
@@ -67,7 +66,7 @@ def _check(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
         if config.init_from is not None:
             skip = {*config.init_skip, *given_state(config, _given_keys(config, overrides))}
             config = parse_config(values | {"init_skip": sorted(skip)}, trust=True)
-        with log_to_console(os.environ.get("RANK", "0") == "0"):
+        with log_to_console(placement().rank == 0):
             validate_config(config)
     except InputError as error:
         raise ConfigError(str(error)) from None

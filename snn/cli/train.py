@@ -14,14 +14,21 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
-from snn.cli.config_files import check_folder, diagnose, own_file_source
+from snn.cli import trust
+from snn.cli.config_files import FileConfigSource, check_folder, diagnose, groups_with_own_parts, own_file_source
 from snn.cli.job import ConfigError, Failure, run_job
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag, unknown_key
 from snn.errors import InputError, suggest
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 # A run writes its own folder, so Hydra makes none. As arguments, these hold for a user's primary config too.
-_QUIET_HYDRA = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra.sweep.subdir=.", "hydra/job_logging=none")
+_QUIET_HYDRA = (
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra.sweep.subdir=.",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,11 +36,14 @@ def main(arguments: Sequence[str]) -> None:
     named = {"--config-dir": flags.config_dir, "--config-path": flags.config_path}
     folders = {flag: Path(path).expanduser().absolute() for flag, path in named.items() if path}
     for flag, folder in folders.items():
-        check_folder(folder, added=flag == "--config-dir", trust=flags.trust)
+        check_folder(folder, added=flag == "--config-dir")
+    # The schema checks the keys of a user's part, so Hydra may add those that its file does not list.
+    own = tuple(f"{group}." for group in groups_with_own_parts(folders.values(), overrides))
+    overrides = [f"++{override}" if override.startswith(own) else override for override in overrides]
     argv = [*_QUIET_HYDRA, *overrides, *flags.hydra, "--config-name", flags.config_name]
     argv += [word for flag, folder in folders.items() for word in (flag, str(folder))]
     try:
-        with _as_hydra_expects(argv):
+        with _as_hydra_expects(argv), own_file_source(FileConfigSource if flags.trust else trust.FileConfigSource):
             hydra.main(str(CONFIGS), "train", version_base="1.3")(run_job)()
     except (ConfigError, HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         names = [flags.config_name, *(name for override in overrides for name in re.split("[=,]", override)[1:])]
@@ -65,20 +75,19 @@ def _split(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 @contextmanager
 def _as_hydra_expects(argv: list[str]) -> Iterator[None]:
     """Hydra reads ``sys.argv``, and hands its errors on only when asked. On Python 3.14 argparse refuses its help."""
-    argv_before, environment = sys.argv, os.environ.copy()
+    argv_before, verbose = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["snn", *argv], "1"
     parser: Any = argparse.ArgumentParser
     parser._check_help = lambda *_: None  # It inherits the real one, so deleting this brings that back.
     try:
-        with own_file_source():
-            yield
+        yield
     except Failure as failure:
         raise failure.args[0] from None
     finally:
         del parser._check_help
         sys.argv = argv_before
-        os.environ.clear()
-        os.environ.update(environment)
+        del os.environ["HYDRA_FULL_ERROR"]
+        os.environ.update({} if verbose is None else {"HYDRA_FULL_ERROR": verbose})
 
 
 def _explain(error: Any, folders: list[Path]) -> InputError:

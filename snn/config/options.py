@@ -28,6 +28,13 @@ class Part:
     options: dict[str, Any]
     shared: dict[str, Any] = field(default_factory=dict)
     """The group's keys that the trainer reads itself, whichever the option."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """For a part of the user's: those of the options that its signature gave."""
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is the user's, so that ``name`` is its import path."""
+        return "." in self.name
 
     def takes(self, argument: str) -> bool:
         return argument in parameters(self.function)
@@ -57,7 +64,7 @@ def read_part(
     name, target = options.pop("name", None), options.pop(TARGET, None)
     if target is None:
         check_choice(group, name, table)
-    function = table[name] if target is None else _import_target(group, str(target), trust)
+    function = table[name] if target is None else _import_target(group, target, trust)
     return Part(group, str(target or name), function, check_options(group, function, options, supplied, siblings))
 
 
@@ -115,7 +122,18 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         raise InputError(f"{key}={value!r} is refused: {reason}.") from None
 
 
-def _import_target(group: str, target: str, trust: bool) -> Callable[..., Any]:
+def plain(value: Any) -> Any:
+    """``value`` as YAML and a checkpoint can hold it."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any]:
+    if not isinstance(target, str):
+        raise InputError(f"{group}.{TARGET}={target!r} is no import path: write it as module.Name.")
     if not trust:
         raise InputError(
             f"{group}.{TARGET}={target} would import and run code. If you trust this checkpoint's author, "

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from snn.config.options import TARGET, Part, as_node, check_options, convert, read_part
+from snn.config.options import TARGET, Part, as_node, check_options, convert, plain, read_part
 from snn.config.parts import DEFAULT_OPTIONS, SHARED_KEYS, SUPPLIED
 from snn.config.signatures import parameters
+from snn.config.target_defaults import spell_out
 from snn.data import FOUND_BY_PATH, DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.ops.backend import Backend
@@ -100,6 +101,16 @@ class Config:
             raise InputError("compile=true does not go with surrogate.sharpness: each epoch would compile anew.")
 
     @property
+    def own_parts(self) -> list[Part]:
+        """Those that ``_target_`` names."""
+        return [part for part in vars(self).values() if isinstance(part, Part) and part.is_own]
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether ``data.root`` says which data it is."""
+        return "data.root" not in neutral_keys(self.values)
+
+    @property
     def open_ended(self) -> bool:
         """Whether more epochs leave the earlier ones as they were, so that a run can be extended."""
         return getattr(self.scheduler.build(), "open_ended", False) and not self.surrogate.shared["sharpness"]
@@ -107,13 +118,13 @@ class Config:
 
 def part_defaults(group: str, name: str) -> dict[str, Any]:
     """The keys of a built-in option, with their defaults."""
-    return _plain(_defaults(PARTS[group][name], SUPPLIED.get(group, ())))
+    return plain(_defaults(PARTS[group][name], SUPPLIED.get(group, ())))
 
 
 def shared_defaults() -> dict[str, Any]:
     """The keys that go with any options, with their defaults."""
     nodes = {group: {key: default for key, (_, default) in keys.items()} for group, keys in SHARED_KEYS.items()}
-    return _plain(_defaults(Config) | {"data": _defaults(DataSettings), "trainer": _defaults(TrainerSettings)} | nodes)
+    return plain(_defaults(Config) | {"data": _defaults(DataSettings), "trainer": _defaults(TrainerSettings)} | nodes)
 
 
 def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,6 +156,7 @@ def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
     shared = {field.name for field in dataclasses.fields(DataSettings)}
     own = {key: value for key, value in nodes["data"].items() if key not in shared}
     dataset = read_part("data", own, PARTS["data"], trust=trust, supplied=SUPPLIED["data"], siblings=shared)
+    dataset = spell_out(dataset, [*SUPPLIED["data"], *shared]) if dataset.is_own else dataset
     data = _settings("data", DataSettings, {key: value for key, value in nodes["data"].items() if key in shared})
     trainer = _settings("trainer", TrainerSettings, nodes["trainer"])
 
@@ -152,7 +164,7 @@ def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
         nodes[group] |= part.options | part.shared
     nodes["data"] |= dataclasses.asdict(data)
     nodes["trainer"] = dataclasses.asdict(trainer)
-    return Config(values=_plain(top | nodes), **parts, dataset=dataset, data=data, trainer=trainer, **top)
+    return Config(values=plain(top | nodes), **parts, dataset=dataset, data=data, trainer=trainer, **top)
 
 
 @functools.cache
@@ -169,19 +181,12 @@ def _read(group: str, node: dict[str, Any], trust: bool) -> Part:
     shared = {key: convert(f"{group}.{key}", node[key], kind) for key, (kind, _) in keys.items()}
     rest = {key: value for key, value in node.items() if key not in shared}
     part = read_part(group, rest, PARTS[group], trust=trust, supplied=SUPPLIED.get(group, ()), siblings=shared)
+    part = spell_out(part, [*SUPPLIED.get(group, ()), *shared]) if part.is_own else part
     return dataclasses.replace(part, shared=shared)
 
 
 def _settings(group: str, schema: type, node: Mapping[str, Any]) -> Any:
     return Part(group, group, schema, check_options(group, schema, node)).build()
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

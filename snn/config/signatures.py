@@ -12,18 +12,18 @@ Parameters = dict[str, inspect.Parameter]
 def parameters(function: Callable[..., Any]) -> Parameters:
     """By name, with annotations resolved. A neuron's ``**options`` stand for the arguments of its parents."""
     if not (isinstance(function, type) and issubclass(function, Neuron)):
-        return _declared(function)
+        return declared(function)
     found: Parameters = {}
     for parent in (function, *getattr(function, "options_of", function).__mro__):
         if "__init__" in vars(parent):
-            _, *own = _declared(parent.__init__).values()
+            _, *own = declared(parent.__init__).values()
             found |= {p.name: p for p in own if p.name not in found and p.kind is not p.VAR_KEYWORD}
             if not any(p.kind is p.VAR_KEYWORD for p in own):
                 break
     return found
 
 
-def _declared(function: Callable[..., Any]) -> Parameters:
+def declared(function: Callable[..., Any]) -> Parameters:
     try:
         return dict(inspect.signature(function, eval_str=True).parameters)
     except NameError:  # A user's annotation that only a type checker can resolve.

@@ -9,6 +9,7 @@ from snn.report.groups import Group, Sweep
 from snn.report.runs import CONDITIONS, Run
 from snn.report.settings import OPTIONS, implied, label
 from snn.report.statistics import CONFIDENCE, Estimate, estimate, paired_difference
+from snn.report.versions import CODE, DATA
 
 MISSING = "\N{EN DASH}"
 
@@ -53,7 +54,7 @@ def compose(title: str, sweep: Sweep, baseline: Baseline, notes: Sequence[str]) 
         tables.append(_differences(sweep, baseline))
     lists = {
         "Runs left out": [_left_out(run, sweep.keys) for run in sweep.left_out],
-        "Warnings": [*_mixtures(sweep), *_unfair(sweep, baseline), *notes],
+        "Warnings": [*_versions(sweep), *_mixtures(sweep), *_unfair(sweep, baseline), *notes],
         "What the options bring": [
             f"With {option}: {label(values, values)}."
             for option, values in implied([group.settings for group in sweep.groups], sweep.keys).items()
@@ -165,6 +166,12 @@ def _interval(value: Estimate, quantity: _Quantity, n: int) -> str:
 def _left_out(run: Run, keys: Sequence[str]) -> str:
     which = f" ({label(run.settings | {'seed': str(run.seed)}, [*keys, 'seed'])})" if run.settings else ""
     return f"{run.status.capitalize()}: {run.folder}{which}. {run.reason}"
+
+
+def _versions(sweep: Sweep) -> Iterator[str]:
+    for key, what in ((CODE, "versions of your code"), (DATA, "data under the same name")):
+        if key in sweep.keys:
+            yield f"Runs made from different {what} are not averaged as seeds: {key} tells them apart."
 
 
 def _mixtures(sweep: Sweep) -> Iterator[str]:

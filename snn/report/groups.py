@@ -9,6 +9,7 @@ from functools import cached_property
 from snn.report.runs import CONDITIONS, FINISHED, Run
 from snn.report.settings import Settings, natural_order, varying_keys
 from snn.report.statistics import BySeed
+from snn.report.versions import with_versions
 from snn.tasks.base import Metric
 from snn.tasks.classification import Classification
 
@@ -51,7 +52,7 @@ class Sweep:
 
 def group_runs(runs: Sequence[Run]) -> Sweep:
     cells: dict[frozenset[tuple[str, str]], dict[int | None, Run]] = defaultdict(dict)
-    left_out = []
+    runs, left_out = with_versions(runs), []
     for run in runs:
         if run.status != FINISHED:
             left_out.append(run)

@@ -10,14 +10,21 @@ from typing import Any
 
 from snn.errors import InputError
 from snn.report.settings import Settings, read_settings
+from snn.runs import provenance
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_results, recorded_metrics
+from snn.runs.provenance import Provenance
 from snn.tasks.base import Metric, score_keys
 
 FINISHED = "finished"
 COSTS = ("firing_rate", "energy_pj", "energy_without_spikes_pj", "accumulates", "multiply_accumulates")
 """What every run measures, whatever its task."""
-CONDITIONS = {"git_commit": "commits", "precision": "precisions", "test_samples": "test set sizes"}
+CONDITIONS = {
+    "git_commit": "commits",
+    "precision": "precisions",
+    "test_samples": "test set sizes",
+    "snn_version": "versions of snn",
+}
 """What the runs of a group should have in common, though no config holds it."""
 
 
@@ -36,6 +43,7 @@ class Run:
     thresholds: list[float] = field(default_factory=list)
     """Each layer's mean, from input to output."""
     conditions: dict[str, str] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
@@ -105,6 +113,7 @@ def _measurements(folder: Path) -> dict[str, Any]:
     recorded = [
         key for key in (*score_keys(metrics), *COSTS) if key.startswith("test_") or results.get(key) is not None
     ]
+    version = {"snn_version": versions.get("snn")} if isinstance(versions := results.get("versions"), dict) else {}
     layers = results.get("thresholds") or {}
     channels = layers.values() if isinstance(layers, dict) else [layers]
     return {
@@ -114,5 +123,6 @@ def _measurements(folder: Path) -> dict[str, Any]:
             fmean(number("thresholds", value) for value in (layer if layer and isinstance(layer, list) else [layer]))
             for layer in channels
         ],
-        "conditions": {key: str(results.get(key) or "unknown") for key in CONDITIONS},
+        "conditions": {key: str((results | version).get(key) or "unknown") for key in CONDITIONS},
+        "provenance": provenance.recorded(results),
     }

@@ -16,7 +16,9 @@ from snn.config.options import TARGET
 from snn.config.schema import Config, differences
 from snn.errors import InputError, NotFiniteError
 from snn.files import remove_partials, write_text
+from snn.registry import PARTS
 from snn.runs.checkpoint import BEST, LAST, read_checkpoint, saved_config
+from snn.runs.inherited import without_effect
 from snn.tasks.base import Metric, score_keys
 from snn.tasks.classification import Classification
 
@@ -85,8 +87,12 @@ def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, dict[s
 def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
     """Whether the configs agree. False means that the run is extended; any other difference raises."""
     # Parsing fills in keys that are newer than the run. It imports no code but what the user's own config names.
-    targets = {key: change for key, change in differences(saved, config.values).items() if key.endswith(TARGET)}
-    changes = targets or differences(saved_config(folder, saved, trust=True).values, config.values)
+    targets = {f"{group}.{TARGET}": (_target(saved, group), _target(config.values, group)) for group in PARTS}
+    changes = {key: (old, new) for key, (old, new) in targets.items() if old != new}
+    if not changes:
+        values = saved_config(folder, saved, trust=True).values
+        ignored = without_effect(values, config.values)
+        changes = {key: change for key, change in differences(values, config.values).items() if key not in ignored}
     if not changes:
         return True
     # Another option brings other keys, so only its group is named.
@@ -102,6 +108,10 @@ def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
             f"To train its weights further, give another run_dir and init_from={folder}."
         )
     raise InputError(f"run_dir={folder} holds a run that differs in {listed}. {cure}")
+
+
+def _target(values: Mapping[str, Any], group: str) -> Any:
+    return node.get(TARGET) if isinstance(node := values.get(group), Mapping) else None
 
 
 def write_config(folder: Path, values: Mapping[str, Any]) -> None:

@@ -17,7 +17,8 @@ from snn.data import Batches
 from snn.errors import InputError
 from snn.models import Network
 from snn.runs.checkpoint import empty_model, find_checkpoint, read_checkpoint, saved_config
-from snn.runs.transfer import given_state, transfer
+from snn.runs.inherited import given_state
+from snn.runs.transfer import transfer
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def open_run(source: str | os.PathLike[str], changes: Mapping[str, Any], *, trus
 
     device = hardware.choose_device(config.device)
     model = empty_model(contents, config)
-    transfer(model, config, contents, path, given_state(config, changes))
+    transfer(model, config, contents, path, given_state(config, changes), trains=False)
     # As in the run itself where that can be, so that the score is the same.
     setup = contents.get("setup", {}) if "precision" not in changes else {}
     precision = hardware.precision_again(setup, config.precision, device)

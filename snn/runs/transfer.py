@@ -10,31 +10,33 @@ from torch import Tensor
 from snn.config.schema import Config, differences
 from snn.config.selection import select
 from snn.errors import InputError
-from snn.layers.norms import Norm, TdBN
+from snn.layers.norms import Norm
 from snn.models.network import Network, find_readout
+from snn.neurons.base import neuron_layers
 
 _log = logging.getLogger(__name__)
 
 
-def given_state(config: Config, keys: Collection[str]) -> list[str]:
-    """Of config keys that the user gave, those that are in a ``state_dict`` too, where the user's value must win."""
-    names = {f"neuron.{name}": name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")}
-    names["neuron.tau"] = "leak_logit"
-    if config.norm.function is TdBN:
-        names |= {"norm.alpha": "gain", "norm.threshold": "gain"}
-    return [state for key, state in names.items() if key in keys]
+def transfer(
+    model: Network, config: Config, contents: Mapping[str, Any], path: Path, skip: Collection[str], *, trains: bool
+) -> None:
+    """Load a checkpoint's weights, except those that ``skip`` names and a readout for another number of classes.
 
-
-def transfer(model: Network, config: Config, contents: Mapping[str, Any], path: Path, skip: Collection[str]) -> None:
-    """Load a checkpoint's weights, except those that ``skip`` names and a readout for another number of classes."""
+    A model that ``trains`` on may have other neurons, and more steps than a network of one.
+    """
     saved, state = contents["state_dict"], model.state_dict()
     skipped = select("init_skip", skip, state.keys() | saved.keys())
     if model.classes is not None and len(model.classes) != len(contents["classes"]):
         readout = find_readout(model)
         skipped |= {key for key in state if key.startswith(f"{readout}.")}
         _log.info("%s has %d classes, so the readout %s starts anew.", path, len(contents["classes"]), readout)
+    if trains:
+        skipped |= _of_other_neurons(
+            model, state.keys() - saved.keys() - skipped, f"{path} lacks them, so these start anew"
+        )
+        skipped |= _of_other_neurons(model, saved.keys() - state.keys() - skipped, "These neurons have no use for")
     for key in sorted((state.keys() | saved.keys()) - skipped, key=[*state, *saved].index):
-        fitted = _fit(model, key, saved[key], state[key], path) if key in state and key in saved else None
+        fitted = _fit(model, key, saved[key], state[key], path, trains) if key in state and key in saved else None
         if fitted is None:
             shapes = [list(tensors[key].shape) if key in tensors else "absent" for tensors in (saved, state)]
             changes = differences(contents["config"], config.values).items()
@@ -45,12 +47,24 @@ def transfer(model: Network, config: Config, contents: Mapping[str, Any], path: 
     model.load_state_dict(state)
 
 
-def _fit(model: Network, key: str, old: Tensor, new: Tensor, path: Path) -> Tensor | None:
+def _of_other_neurons(model: Network, keys: Collection[str], text: str) -> set[str]:
+    """Those of ``keys`` that belong to a neuron itself, and not to its norm."""
+    layers = [f"{name}." for name in neuron_layers(model)]
+    names = {key: key.removeprefix(layer) for key in keys for layer in layers if key.startswith(layer)}
+    names = {key: name for key, name in names.items() if not name.startswith("norm.")}
+    if names:
+        _log.info("%s: %s.", text, ", ".join(sorted(set(names.values()))))
+    return set(names)
+
+
+def _fit(model: Network, key: str, old: Tensor, new: Tensor, path: Path, trains: bool) -> Tensor | None:
     if old.shape == new.shape or (key.endswith("threshold") and old.dim() == 0):
         return old.expand(new.shape)
     owner = model.get_submodule(key.rpartition(".")[0])
     if not isinstance(owner, Norm) or owner.max_steps != len(new) or old.shape[1:] != new.shape[1:]:
         return None
+    if trains and len(old) == 1:
+        return old.expand(new.shape)
     if len(old) < len(new):
         raise InputError(
             f"timesteps={len(new)}, but {path} has {type(owner).__name__} statistics for {len(old)} steps. "

@@ -1,6 +1,6 @@
-"""The processes that torchrun started. Alone, every method does the obvious."""
+"""The processes that torchrun or a scheduler started. Alone, every method does the obvious."""
 
-import os
+import functools
 import time
 import uuid
 import warnings
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from snn.cluster import Placement, placement
 from snn.errors import InputError
 from snn.layers.norms import StatisticsNorm
 
@@ -96,10 +97,6 @@ class _Gather(torch.autograd.Function):
         return grad[dist.get_rank()]
 
 
-def started_together() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1
-
-
 def _new_prefix(store: dist.Store, rank: int, count: int) -> str:
     """Agree on a name that was never used, since torchrun's store still holds the addresses of earlier workers.
 
@@ -118,15 +115,25 @@ def _new_prefix(store: dist.Store, rank: int, count: int) -> str:
     return own
 
 
+@functools.cache  # For the life of the process: a sweep's other tasks may ask for it before this one's cell has ended.
+def _store(place: Placement) -> dist.Store:
+    if place.address is None:
+        return next(dist.rendezvous("env://"))[0]
+    return dist.TCPStore(*place.address, place.count, is_master=place.rank == 0)
+
+
 @contextmanager
-def join(device: torch.device) -> Iterator[Processes]:
-    if not started_together():
+def join(device: torch.device, job: str) -> Iterator[Processes]:
+    """A scheduler's tasks train together if ``job`` is the same in all, and otherwise each trains its own."""
+    place = placement()
+    if place.count == 1:
         yield Processes()
         return
-    store, rank, count = next(dist.rendezvous("env://"))
+    rank, count, store = place.rank, place.count, _store(place)
     store = dist.PrefixStore(_new_prefix(dist.PrefixStore("snn", store), rank, count), store)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=count)
     try:
-        yield Processes(rank, count, dist.new_group(backend="gloo"))
+        processes = Processes(rank, count, dist.new_group(backend="gloo"))
+        yield processes if place.address is None or set(processes.gather(job)) == {job} else Processes()
     finally:
         dist.destroy_process_group()

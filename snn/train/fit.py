@@ -5,7 +5,7 @@ import logging
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 
 from snn import hardware
 from snn.config.building import build_model
-from snn.config.schema import Config, differences
+from snn.config.schema import Config, differences, flatten
 from snn.config.selection import train_only
 from snn.config.splits import load_splits
 from snn.data import Batches
@@ -24,10 +24,14 @@ from snn.files import write_json
 from snn.models import Network
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.runs import folder as folders
+from snn.runs import provenance
 from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.inherited import describe_changes, with_fixed_values
+from snn.runs.provenance import Provenance
 from snn.runs.transfer import transfer
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys, spell_scores
+from snn.train import origins
 from snn.train.board import Board
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
@@ -48,7 +52,7 @@ def train(config: Config) -> dict[str, Any]:
         raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
     with ExitStack() as stack:
         stack.enter_context(hardware.algorithms(device, config.deterministic))
-        processes = stack.enter_context(join(device))
+        processes = stack.enter_context(join(device, _identity(config)))
         stack.enter_context(log_to_console(processes.leads))
 
         def open_folder() -> tuple[Path, dict[str, Any] | None, dict[str, Any] | None]:
@@ -59,6 +63,8 @@ def train(config: Config) -> dict[str, Any]:
         folder, results, saved = processes.ask_leader(open_folder)
         if results is not None:
             _log.info("This run is already finished, so there is nothing to do.")
+            if processes.leads:
+                origins.check_finished(config, folder, results)
         else:
             if processes.leads:
                 stack.enter_context(_recording(folder, config))
@@ -96,6 +102,7 @@ def _train(
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
     if dataset.note:
         _log.info(dataset.note)
+    _log.info("%d classes: %s", len(dataset.classes), _listed(dataset.classes))
     batched = partial(Batches, batch_size=config.data.batch_size, rank=processes.rank, world_size=processes.count)
     train, val, test = (
         None if split is None else batched(split, dataset.preprocess, device=device) for split in splits
@@ -106,17 +113,26 @@ def _train(
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
     model.classes, model.preprocess = dataset.classes, dataset.preprocess
+    progress = Progress()
     if source is not None:
-        transfer(model, config, source[1], source[0], config.init_skip)
+        transfer(model, config, source[1], source[0], config.init_skip, trains=True)
+        _warn(progress, describe_changes(model, config, source[1], source[0]))
         _log.info("The weights come from %s%s.", source[0], "".join(f", not its {key}" for key in config.init_skip))
     train_only(model.to(device), config.trainer.train_only)
 
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
-    setup["data"] = [split.fingerprint() if split else None for split in splits]
+    setup["data"] = provenance.fingerprints(splits)
+    record = provenance.with_data(provenance.of_code(config), config, setup["data"])
+    origins.check_sweep(config, folder, record)
     model.recompute = config.recompute
     if device.type == "cpu":
         check_memory(model, config, setup["precision"], train.samples, processes.count)
-    progress = Progress() if saved is None else _resume(config, model, folder, saved, setup)
+    if saved is not None:
+        progress = _resume(config, model, folder, saved, setup, record)
+        record = record.after(provenance.recorded(saved["setup"]))
+    setup[provenance.KEY] = dataclasses.asdict(record)
+    if config.init_from is not None:
+        config = with_fixed_values(config, model)
     step = TrainingStep(model, config, device, setup["precision"], processes)
     if saved is not None:
         step.update.load_state_dict(saved["training"])
@@ -157,7 +173,9 @@ def _choose(config: Config, model: Network, device: torch.device, saved: Mapping
     return {"device": device.type, "precision": precision, "backend": backend_in_use(model, device)}
 
 
-def _resume(config: Config, model: Network, folder: Path, saved: Mapping[str, Any], setup: dict[str, Any]) -> Progress:
+def _resume(
+    config: Config, model: Network, folder: Path, saved: Mapping[str, Any], setup: dict[str, Any], record: Provenance
+) -> Progress:
     if saved["setup"]["data"] != setup["data"]:
         raise InputError(
             f"The data under data.root={config.data.root} is not the data that run_dir={folder} began with. "
@@ -166,11 +184,32 @@ def _resume(config: Config, model: Network, folder: Path, saved: Mapping[str, An
     load_weights(model, saved["state_dict"], folder / LAST)
     progress = Progress.from_state_dict(saved["training"]["progress"])
     _log.info("Resuming %s at step %d, in epoch %d.", folder, progress.step, len(progress.epochs) + 1)
-    if changes := differences(saved["setup"], setup):
-        listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in changes.items())
-        progress.warnings.append(f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
-        _log.warning(progress.warnings[-1])
+    before = {key: value for key, value in saved["setup"].items() if key != provenance.KEY}
+    listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in differences(before, setup).items())
+    if listed:
+        _warn(progress, f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
+    if changes := record.changes(provenance.recorded(saved["setup"]).latest()):
+        _warn(progress, f"Resumed at step {progress.step} with {' and '.join(changes)}: its result is that of neither.")
     return progress
+
+
+def _warn(progress: Progress, text: str | None) -> None:
+    if text:
+        progress.warnings.append(text)
+        _log.warning(text)
+
+
+def _identity(config: Config) -> str:
+    """What a scheduler's tasks share if they are one run. Each has its own card, and may have its own time."""
+    folder = config.run_dir if config.sweep_dir is None else None
+    return repr(
+        [folder, *(leaf for leaf in flatten(config.values) if leaf[0] not in ("run_dir", "sweep_dir", "device"))]
+    )
+
+
+def _listed(classes: Sequence[str], most: int = 20) -> str:
+    text = ", ".join([*classes[:most], *(["..."] if classes[most:] else [])])
+    return text if text.isprintable() else ascii(text)[1:-1]
 
 
 def _results(

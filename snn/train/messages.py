@@ -22,8 +22,8 @@ class _Console(logging.Handler):
 
 
 @contextmanager
-def _handling(handler: logging.Handler) -> Iterator[None]:
-    logger = logging.getLogger("snn")
+def handling(handler: logging.Handler, name: str = "snn") -> Iterator[None]:
+    logger = logging.getLogger(name)
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -38,10 +38,10 @@ def _handling(handler: logging.Handler) -> Iterator[None]:
 
 
 def log_to_console(enabled: bool = True) -> Any:
-    return _handling(_Console() if enabled else logging.NullHandler())
+    return handling(_Console() if enabled else logging.NullHandler())
 
 
 def log_to_file(folder: Path) -> Any:
     handler = logging.FileHandler(folder / LOG, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    return _handling(handler)
+    return handling(handler)

@@ -181,11 +181,10 @@ def test_or_the_message_names_the_cause(train, refusal, contents, name, expected
     assert expected in refusal(with_experiment, train, contents, name)
 
 
-def test_a_runs_config_repeats_it_but_only_when_trusted(train, refusal):
+def test_a_runs_config_repeats_it(train):
     first = train()
     again = ["train", "--config-dir", "run", "--config-name", "config", "run_dir=again"]
-    assert "--trust" in refusal(main, again)
-    main([*again, "--trust"])
+    main(again)
     assert yaml.safe_load(Path("again/results.json").read_text())["test_loss"] == first["test_loss"]
     assert sorted(path.name for path in Path().iterdir()) == ["again", "run"]
 

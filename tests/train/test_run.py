@@ -237,3 +237,8 @@ def test_the_surrogate_sharpens_by_epoch(train, before_step):
         )
     assert train("surrogate.sharpness=[1,4]", "trainer.epochs=3")["backend"] == "cpu"
     assert slopes == pytest.approx([0.3 * 0.8, 0.6 * 0.6, 1.2 * 0.2])
+
+
+def test_the_log_gives_the_classes(train):
+    train("trainer.epochs=1")
+    assert "10 classes: T-shirt/top, Trouser," in Path("run/train.log").read_text()

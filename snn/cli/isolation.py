@@ -1,0 +1,48 @@
+"""Running a command inside somebody's interpreter, such as a notebook's, and leaving that as it was."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
+from hydra.version import VersionBase
+
+from snn.train.messages import handling
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_own_hydra())
+        stack.enter_context(warnings.catch_warnings())
+        # Asking for a card's generator would start CUDA, so only those are kept that can have been used.
+        stack.enter_context(
+            torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
+        )
+        stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        stack.callback(logging.root.setLevel, logging.root.level)
+        # Hydra's own way to show what a sweep launches would replace the root logger's handlers.
+        handler = logging.StreamHandler(sys.stdout)
+        handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
+        for name in ("hydra", "hydra_plugins"):
+            stack.enter_context(handling(handler, name))
+        yield
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra allows one instance in a process, and the caller may be using it."""
+    kinds, instances = (GlobalHydra, HydraConfig, JobRuntime, VersionBase), Singleton._instances
+    before = {kind: instances.pop(kind) for kind in kinds if kind in instances}
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(before)  # type: ignore[arg-type]

@@ -1,0 +1,99 @@
+"""What a run was made from, beyond its config: the user's code and the data."""
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from snn.config.schema import Config
+from snn.data import Split
+from snn.errors import InputError
+from snn.hardware import git_commit
+from snn.runs.folder import read_results
+from snn.runs.sources import checksums
+
+KEY = "provenance"
+_CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit")  # the keys that choose the splits' samples
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Two runs were made from different things where they give one name different checksums."""
+
+    code: dict[str, str] = field(default_factory=dict)
+    """By module of the user's. Where a run was resumed with another version, the checksums are joined by a plus."""
+    data: dict[str, str] = field(default_factory=dict)
+    """The splits' checksum, under a digest of the keys that chose them."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """Of the repository that holds each ``_target_``'s module."""
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By ``_target_``, the keys that were not given. The config of an older run lacks them."""
+
+    def changes(self, other: "Provenance") -> list[str]:
+        """What differs, in words."""
+        modules = [name for name, checksum in self.code.items() if other.code.get(name, checksum) != checksum]
+        other_data = any(other.data.get(name, checksum) != checksum for name, checksum in self.data.items())
+        return [*([f"another version of {', '.join(modules)}"] if modules else []), *(["other data"] * other_data)]
+
+    def after(self, earlier: "Provenance") -> "Provenance":
+        """The record of a run that began as ``earlier`` and goes on as this."""
+        code = dict(earlier.code)
+        for name, checksum in self.code.items():
+            code[name] = "+".join(dict.fromkeys([*code.get(name, checksum).split("+"), checksum]))
+        return dataclasses.replace(self, code=code)
+
+    def latest(self) -> "Provenance":
+        return dataclasses.replace(
+            self, code={name: checksum.rpartition("+")[2] for name, checksum in self.code.items()}
+        )
+
+
+def of_code(config: Config) -> Provenance:
+    record = Provenance()
+    for part in config.own_parts:
+        module = part.name.rpartition(".")[0]
+        part_key: Any = part.function if hasattr(part.function, "__name__") else type(part.function)  # hashable
+        own = checksums(module, part_key)
+        record.code.update(own)
+        if own and (commit := git_commit(Path(str(sys.modules[module].__file__)).parent)):
+            record.commits[module] = commit
+        record.defaults[part.name] = {f"{part.group}.{key}": value for key, value in part.defaults.items()}
+    return record
+
+
+def with_data(record: Provenance, config: Config, fingerprints: Sequence[int | None]) -> Provenance:
+    keys = {key: getattr(config.data, key) for key in (*_CHOOSING, *(["root"] * config.has_own_data))}
+    steps = config.timesteps if config.dataset.takes("timesteps") else None
+    name = digest([config.dataset.name, sorted((config.dataset.options | keys).items()), steps])
+    return dataclasses.replace(record, data={name: digest(list(fingerprints))})
+
+
+def fingerprints(splits: Sequence[Split | None]) -> list[int | None]:
+    return [split.fingerprint() if split else None for split in splits]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
+
+
+_SCHEMA = TypeAdapter(Provenance)
+
+
+def recorded(contents: Mapping[str, Any]) -> Provenance:
+    """That in a run's results or setup. An older run has an empty one, which differs from none."""
+    try:
+        return _SCHEMA.validate_python(contents.get(KEY, {}))
+    except ValidationError:
+        raise InputError(f"The run's {KEY} is damaged. Restore the file.") from None
+
+
+def of_finished_cells(sweep_dir: Path) -> Iterator[tuple[Path, Provenance]]:
+    for folder in sorted(sweep_dir.glob("*")):
+        with suppress(InputError):  # It is unfinished, or no run.
+            yield folder, recorded(read_results(folder))
