@@ -1,5 +1,6 @@
 """Synaptic operations, and the energy that they stand for."""
 
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from snn.analysis.style import (
     new_figure,
     paper_style,
 )
+from snn.analysis.uncounted import by_module
 from snn.errors import InputError, check_positive
 
 if TYPE_CHECKING:
@@ -36,10 +38,12 @@ class Cost(Result):
     multiply_accumulates: float
     energy_pj: float
     energy_without_spikes_pj: float
-    """Of the same synapses run for one step, with a multiply-accumulate for each connection."""
+    """Of the same synapses with a multiply-accumulate for each connection: once for an image, else at each step."""
     accumulate_pj: float
     multiply_accumulate_pj: float
     layers: dict[str, dict[str, float]]
+    left_out: dict[str, list[str]]
+    """By module, the work that is in none of the figures, such as ``matmul``."""
 
     def __str__(self) -> str:
         unit, size = energy_unit(max(self.energy_pj, self.energy_without_spikes_pj))
@@ -51,7 +55,7 @@ class Cost(Result):
             f"{self.energy_without_spikes_pj / size:.3g} {unit} without spikes.\n"
             f"  At {self.accumulate_pj:g} and {self.multiply_accumulate_pj:g} pJ an operation. "
             "It leaves out memory traffic, neuron updates, norms, biases and pooling."
-        )
+        ) + (f"\n  Not counted, so both energies are too low: {_spell(self.left_out)}." if self.left_out else "")
 
     def figure(self) -> "Figure":
         return _plot_cost(self)
@@ -70,13 +74,20 @@ def measure_cost(
     with evaluating(model), count_operations(model) as operations:
         for inputs, _ in on_device(model, batches):
             model(inputs)
+    left_out = by_module(operations.omissions)
     if not operations.totals()["dense"]:
         raise InputError(
             "The model called no convolution or nn.Linear that has a weight, so there is nothing to count."
+            + (f" These are not counted: {_spell(left_out)}." if left_out else "")
         )
     prices = {"accumulate_pj": accumulate_pj, "multiply_accumulate_pj": multiply_accumulate_pj}
     layers = {name: cost_per_sample(totals, **prices) for name, totals in operations.by_layer().items()}
-    return Cost(operations.samples, **cost_per_sample(operations.totals(), **prices), **prices, layers=layers)
+    totals = cost_per_sample(operations.totals(), **prices)
+    return Cost(operations.samples, **totals, **prices, layers=layers, left_out=left_out)
+
+
+def _spell(left_out: Mapping[str, list[str]]) -> str:
+    return "; ".join(f"{', '.join(work)} in {name}" for name, work in left_out.items())
 
 
 def cost_per_sample(
@@ -132,4 +143,6 @@ def _plot_cost(cost: Cost) -> "Figure":
     for axes in (operations, energy):
         axes.grid(axis="x")
         legend_below(axes)
+    if cost.left_out:
+        figure.suptitle(textwrap.shorten(f"Not counted: {_spell(cost.left_out)}", 125, placeholder=" …"), size=8)
     return figure

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from snn.analysis.running import is_static
 from snn.analysis.spikes import is_spiking, sum_rows
 from snn.analysis.synapses import Synapse, fan_out, synapses
+from snn.analysis.uncounted import Omission, unwatched, watch_uncounted
 from snn.layers.encoders import DirectEncoder
 from snn.layers.hooks import Observer
 from snn.neurons.base import Neuron, neuron_layers
@@ -22,7 +23,8 @@ from snn.neurons.base import Neuron, neuron_layers
 class _Pass:
     """How far one forward pass has come."""
 
-    steps: int = 1
+    repeats: int = 1
+    """How many steps show the same input. A network without spikes runs only one of them."""
     direct: bool = False
     """Whether the input is one image, repeated at every step."""
     neuron: Neuron | None = None
@@ -63,11 +65,12 @@ class Operations:
 
     def __init__(self, names: list[str]) -> None:
         self.samples = 0
+        self.omissions: set[Omission] = set()
         self._tallies = {name: _Tally() for name in names}
         self._pass = _Pass()
 
     def by_layer(self) -> dict[str, dict[str, int]]:
-        """``dense`` is the multiply-accumulates that one step takes without spikes."""
+        """``dense`` is the multiply-accumulates without spikes: of one step for an image, of all for a sequence."""
         return {
             name: {
                 "samples": self.samples,
@@ -89,7 +92,7 @@ class Operations:
             self._pass = _Pass(model.timesteps, direct)
             self.samples += len(args[0])
         else:
-            self._pass = _Pass(len(args[0]))
+            self._pass = _Pass(len(args[0]) if args[0].stride(0) == 0 else 1)  # An expanded image is no sequence.
             self.samples += args[0].shape[1]
 
     def _see_neuron(self, layer: Neuron, args: object) -> None:
@@ -104,6 +107,7 @@ class Operations:
         self._pass.window = window * (self._pass.window if self._pass.pooled else 1)
         self._pass.pooled = True
 
+    @unwatched()
     def _see_synapse(self, tally: _Tally, layer: Synapse, args: tuple[Tensor, ...], output: Tensor) -> None:
         now, x = self._pass, args[0].detach()
         shape = x.shape[1 - layer.weight.dim() :]
@@ -113,10 +117,10 @@ class Operations:
             tally.fan_outs[shape] = targets.to(x.device), int(targets.sum())
         targets, connections = tally.fan_outs[shape]
         dense = connections * len(x)
-        tally.dense += dense / now.steps
+        tally.dense += dense / now.repeats
 
         if now.neuron is None and now.direct:  # Every step gives the same result, so it is computed once.
-            tally.multiply_accumulates += dense / now.steps
+            tally.multiply_accumulates += dense / now.repeats
             return
         if now.neuron is not None and not is_spiking(now.neuron):
             tally.multiply_accumulates += dense
@@ -143,7 +147,9 @@ def _as_spikes(x: Tensor, windows: list[int]) -> _Spikes | None:
 @contextmanager
 def count_operations(model: nn.Module) -> Iterator[Operations]:
     """Count every ``model(inputs)`` inside the ``with`` block. The weights must not change meanwhile."""
-    layers = synapses(model)
+    # Attention uses the weights of its out_proj without calling it, so that would show as free.
+    unseen = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    layers = {name: layer for name, layer in synapses(model).items() if layer not in unseen}
     operations = Operations(list(layers))
     with ExitStack() as hooks:
         hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would ignore the hooks.
@@ -156,4 +162,5 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
         for name, layer in layers.items():
             hook = Observer(operations._see_synapse, operations._tallies[name])
             hooks.enter_context(layer.register_forward_hook(hook))
+        hooks.enter_context(watch_uncounted(model, operations.omissions))
         yield operations

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from snn.analysis.cost import cost_per_sample
 from snn.analysis.operations import count_operations
+from snn.analysis.uncounted import by_module
 from snn.data import Batches
 from snn.errors import NotFiniteError
 from snn.hardware import autocast
@@ -80,4 +81,5 @@ def final_scores(
         "firing_rate": score.firing_rate,
         "firing_rates": score.firing_rates,
         **cost_per_sample(sum(processes.gather(operations.totals()), Counter[str]())),
+        "cost_left_out": by_module(set().union(*processes.gather(operations.omissions))),
     }

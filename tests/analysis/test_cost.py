@@ -111,7 +111,7 @@ def test_a_recurrent_synapse_that_is_called_once_a_step():
             return x
 
     cost = cost_of(Recurrent(), torch.tensor([[[1.0, 1, 0]], [[0, 1, 0]], [[1, 1, 1]]]), multiply_accumulate_pj=1)
-    assert (cost.accumulates, cost.multiply_accumulates, cost.energy_without_spikes_pj) == (9, 0, 9)
+    assert (cost.accumulates, cost.multiply_accumulates, cost.energy_without_spikes_pj) == (9, 0, 3 * 9)
 
 
 def test_a_pruned_weight_costs_nothing():
@@ -125,6 +125,17 @@ def test_a_baseline_without_spikes_costs_what_the_comparison_says():
     cost = measure_cost(model, [(torch.randn(4, 1, 2, 2), torch.zeros(4))])
     assert (cost.accumulates, cost.multiply_accumulates) == (0, 4 * 5 + 5 * 3)
     assert cost.energy_pj == cost.energy_without_spikes_pj
+
+
+def test_on_sequences_the_network_without_spikes_runs_every_step():
+    model = snn.models.mlp(1, 2, 3, timesteps=20, hidden=[5], neuron=partial(snn.Activation, nn.ReLU()))
+    cost = cost_of(model, torch.randn(20, 4, 1, 2, 2))
+    assert cost.energy_pj == cost.energy_without_spikes_pj == pytest.approx(20 * (4 * 5 + 5 * 3) * 4.6)
+    assert "100.0% of" in str(cost)
+    image = torch.randn(4, 1, 2, 2)
+    for static in (image, image.expand(20, *image.shape)):
+        once = measure_cost(model, [(static, torch.zeros(4))]).energy_without_spikes_pj
+        assert once == pytest.approx((4 * 5 + 5 * 3) * 4.6)
 
 
 def test_a_vgg_layer_after_a_pool_agrees_with_its_recorded_spikes():
@@ -171,7 +182,7 @@ def test_the_counts_agree_with_neurobench():
     assert all(cost.layers[name]["accumulates"] > 0 for name in ("conv2", "fc.2"))
     assert cost.accumulates == pytest.approx(float(expected["Effective_ACs"]))
     assert cost.multiply_accumulates == pytest.approx(float(expected["Effective_MACs"]))
-    assert cost.energy_without_spikes_pj == pytest.approx(float(expected["Dense"]) / 3)
+    assert cost.energy_without_spikes_pj == pytest.approx(float(expected["Dense"]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
