@@ -47,7 +47,7 @@ def test_the_example_of_loading_a_run(train):
 
 
 def test_the_examples_of_running_exports(train, monkeypatch):
-    for package in ("onnxscript", "nir", "snntorch", "spikingjelly"):
+    for package in ("onnxscript", "nir", "norse", "snntorch", "spikingjelly"):
         pytest.importorskip(package)
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     train("experiment=deployable", run_dir="checkpoints/deployable")

@@ -1,19 +1,26 @@
 """NIR files, and a simulator of NIR's own equations to check them with."""
 
+import importlib.metadata
 import io
 from typing import Any
 
 import nir
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor
 
+from snn.errors import InputError
 from snn.interop.nir_graph import DT, to_graph
 from snn.interop.taps import Run, tapped_layers
 from snn.models import Network
 
+_OLDEST = "1.0.6"  # Before it, a neuron has no v_reset.
+
 
 def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
+    if Version(installed := importlib.metadata.version("nir")) < Version(_OLDEST):
+        raise InputError(f'--format nir needs a newer nir: {installed} is installed. Run: pip install "nir>={_OLDEST}"')
     buffer = io.BytesIO()
     nir.write(buffer, to_graph(model, sequence, metadata))
     return buffer.getvalue()

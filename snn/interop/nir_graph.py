@@ -65,13 +65,24 @@ def _stateless(name: str, layer: Any, x: Tensor) -> Any:
         weight, bias = _weights(layer)
         return nir.Conv2d(tuple(x.shape[2:]), weight, layer.stride, layer.padding, layer.dilation, 1, bias)
     if kind is nn.AvgPool2d:
-        return nir.AvgPool2d(*(np.full(2, size) for size in (layer.kernel_size, layer.stride, layer.padding)))
+        size, stride, padding = (np.full(2, value) for value in (layer.kernel_size, layer.stride, layer.padding))
+        if size[0] != size[1]:  # NIR infers a convolution's output from its kernel's height alone.
+            return nir.AvgPool2d(size, stride, padding)
+        return _pool(x, size[0], stride.tolist(), padding.tolist(), layer.divisor_override or size.prod())
     if kind is nn.AdaptiveAvgPool2d and layer.output_size in (1, (1, 1)):
-        return nir.AvgPool2d(np.array(x.shape[2:]), np.array(x.shape[2:]), np.full(2, 0))
+        side = max(x.shape[2:])  # Padded to a square, for the same reason.
+        return _pool(x, side, [side, side], [(side - size + 1) // 2 for size in x.shape[2:]], x[0, 0].numel())
     if kind is nn.Flatten:
         # From the end, because SpikingJelly counts these axes without the batch, and snnTorch with it.
         return nir.Flatten(np.array(x.shape[1:]), start_dim=1 - x.dim(), end_dim=-1)
     raise InputError(f"{name} is of the type {kind.__name__}, for which snn knows no exact NIR form. {_CURE}")
+
+
+def _pool(x: Tensor, side: int, stride: list[int], padding: list[int], divisor: int) -> Any:
+    """An average pool as a convolution: Norse reads no ``AvgPool2d``, and the others no ``SumPool2d`` or groups."""
+    weight = (torch.eye(x.shape[1]) / divisor)[:, :, None, None].expand(-1, -1, side, side)
+    bias = torch.zeros(x.shape[1])
+    return nir.Conv2d(tuple(x.shape[2:]), _array(weight), tuple(stride), tuple(padding), (1, 1), 1, _array(bias))
 
 
 def _neuron(name: str, layer: LIF, nodes: dict[str, Any], x: Tensor) -> Any:
@@ -84,12 +95,13 @@ def _neuron(name: str, layer: LIF, nodes: dict[str, Any], x: Tensor) -> Any:
     ones, leak = np.ones(x.shape[1:], np.float32), min(max(layer.leak.item(), 0.0), 1.0)
     # The threshold goes into the weights too, since simulators take only one for a whole layer.
     gain = (1 - leak if isinstance(layer, PLIF) else 1) / layer.effective_threshold().double()
-    _fold(name, nodes, scale * gain, shift * gain)
     if leak == 1:
+        _fold(name, nodes, scale * gain, shift * gain)
         return nir.IF(r=ones / DT, v_threshold=ones, v_reset=0 * ones)
-    # With these, an Euler step of tau * v' = r * x - v is v = leak * v + x.
+    # An Euler step of tau * v' = r * x - v is v = leak * v + r * x / steps. Norse ignores r, so the weights hold it.
     steps = 1 / (1 - leak)
-    return nir.LIF(tau=ones * (steps * DT), r=ones * steps, v_leak=0 * ones, v_threshold=ones, v_reset=0 * ones)
+    _fold(name, nodes, scale * gain * steps, shift * gain * steps)
+    return nir.LIF(tau=ones * (steps * DT), r=ones, v_leak=0 * ones, v_threshold=ones, v_reset=0 * ones)
 
 
 def _coefficients(name: str, norm: nn.Module | None, x: Tensor) -> tuple[Tensor, Tensor]:

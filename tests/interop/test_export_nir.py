@@ -37,6 +37,39 @@ def test_deployable_runs_in_spikingjelly(deployed):
         torch.testing.assert_close(scores, expected)
 
 
+def test_deployable_runs_in_norse(deployed):
+    norse = pytest.importorskip("norse.torch")
+    (images, steps), network, state = deployed, norse.from_nir(nir.read("model.nir"), dt=1e-4), None
+    for expected in steps:
+        scores, state = network(images, state)
+        torch.testing.assert_close(scores, expected)
+
+
+@pytest.mark.parametrize(("leak", "size"), [(0.0, (4, 4)), (0.9, (7, 4)), (1.0, (5, 10))])
+def test_any_leak_and_a_global_pool_run_in_norse(leak, size, tmp_path):
+    norse = pytest.importorskip("norse.torch")
+    layers = {
+        "conv": snn.OverTime(nn.Conv2d(2, 4, 3, padding=1)),
+        "neuron": snn.LIF(0.4, leak=leak, reset="hard", backend="reference"),
+        "head": snn.OverTime(nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)),
+    }
+    model, x = snn.models.Network(layers, (2, *size), 5).eval(), torch.randn(5, 3, 2, *size)
+    (tmp_path / "model.nir").write_bytes(nir_file.write(model, True, {}))
+    network, state = norse.from_nir(nir.read(tmp_path / "model.nir"), dt=1e-4), None
+    for step, expected in zip(x, model(x, per_step=True), strict=True):
+        scores, state = network(step, state)
+        torch.testing.assert_close(scores, expected)
+
+
+def test_an_old_nir_is_refused_with_the_cure(train, refusal, monkeypatch, tmp_path):
+    train("experiment=deployable", "trainer.epochs=1")
+    (record := tmp_path / "site" / "nir-1.0.4.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: nir\nVersion: 1.0.4\n")
+    monkeypatch.syspath_prepend(record.parent)
+    assert '1.0.4 is installed. Run: pip install "nir>=1.0.6"' in refusal(main, EXPORT)
+    assert '"nir>=1.0.6"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+
+
 def test_deployable_runs_in_snntorch(deployed):
     importer = pytest.importorskip("snntorch.import_nir")
     graph = nir.read("model.nir")
