@@ -1,11 +1,14 @@
 """Which classes a model gets wrong, and what it takes them for."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from snn.analysis.names import fonts_for, printable
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, evaluating, on_device, predicted_class
 from snn.analysis.style import (
@@ -19,9 +22,32 @@ from snn.errors import InputError
 from snn.models import Network
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _SHOWN = 10
+_MOST_DENSE = 2000  # The most classes whose whole matrix is kept, written and drawn.
+_BLOCKS = 200  # Beyond that, the figure joins neighbouring classes into so many blocks.
+
+
+class _Rows(Sequence[list[int]]):
+    """A confusion matrix that keeps only its filled cells, and makes a row when one is asked for."""
+
+    def __init__(self, classes: int, pairs: list[list[int]]) -> None:
+        self._cells: list[list[tuple[int, int]]] = [[] for _ in range(classes)]
+        for true, predicted, samples in pairs:
+            self._cells[true].append((predicted, samples))
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[true] for true in range(len(self))[index]]
+        row = [0] * len(self)
+        for predicted, samples in self._cells[index]:
+            row[predicted] = samples
+        return row
 
 
 @dataclass(frozen=True)
@@ -30,18 +56,28 @@ class Errors(Result):
     classes: list[str]
     accuracy_by_class: list[float | None]
     """``None`` for a class without samples."""
-    confusion: list[list[int]]
-    """``confusion[true][predicted]`` is a number of samples."""
+    confusion: Sequence[list[int]]
+    """``confusion[true][predicted]`` is a number of samples. A list, for up to 2,000 classes."""
+    pairs: list[list[int]]
+    """``[true, predicted, samples]`` for each cell of ``confusion`` that is not 0."""
 
     def __str__(self) -> str:
         scored = sorted((value, label) for label, value in enumerate(self.accuracy_by_class) if value is not None)
         rows = []
         for accuracy, label in scored[:_SHOWN]:
-            mistakes = [0 if other == label else count for other, count in enumerate(self.confusion[label])]
-            most = f"{self.classes[mistakes.index(max(mistakes))]} ({max(mistakes):,})" if any(mistakes) else ""
-            rows.append((self.classes[label], f"{accuracy:.2%}", f"{sum(self.confusion[label]):,}", most))
+            row = self.confusion[label]
+            mistakes = [0 if other == label else count for other, count in enumerate(row)]
+            taken_for = printable(self.classes[mistakes.index(max(mistakes))])
+            most = f"{taken_for} ({max(mistakes):,})" if any(mistakes) else ""
+            rows.append((printable(self.classes[label]), f"{accuracy:.2%}", f"{sum(row):,}", most))
         title = f"Errors, in the {_SHOWN} worst of {len(scored)} classes:" if len(scored) > _SHOWN else "Errors:"
         return title + "\n" + table(("class", "accuracy", "samples", "most often taken for"), *rows)
+
+    def to_json(self) -> dict[str, Any]:
+        """With ``confusion``, or for over 2,000 classes with ``pairs`` in its place."""
+        values = super().to_json() | {"classes": list(map(printable, self.classes))}
+        del values["confusion" if isinstance(self.confusion, _Rows) else "pairs"]
+        return values
 
     def figure(self) -> "Figure":
         return _plot_errors(self)
@@ -61,41 +97,62 @@ def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
             f"The labels run from {true.min()} to {true.max()}, but the model has {count} classes: "
             f"give labels from 0 to {count - 1}."
         )
-    confusion = torch.bincount(true * count + predicted, minlength=count**2).view(count, count).tolist()
-    by_class = [row[label] / sum(row) if any(row) else None for label, row in enumerate(confusion)]
+    cells, samples = (true * count + predicted).unique(return_counts=True)
+    filled = torch.stack([cells // count, cells % count, samples], 1).tolist()
+    rows = _Rows(count, filled)
+    right, total = (torch.bincount(labels, minlength=count).tolist() for labels in (true[true == predicted], true))
+    by_class = [hits / size if size else None for hits, size in zip(right, total, strict=True)]
     classes = list(model.classes or map(str, range(count)))
-    return Errors(len(true), int((true == predicted).sum()) / len(true), classes, by_class, confusion)
+    confusion = list(rows) if count <= _MOST_DENSE else rows
+    return Errors(len(true), sum(right) / len(true), classes, by_class, confusion, filled)
 
 
 @paper_style()
 def _plot_errors(errors: Errors) -> "Figure":
-    count = len(errors.classes)
+    count = len(errors.accuracy_by_class)
     side = min(max(0.36 * count, 2.5), 13)
     figure = new_figure(1.4 * side + 3, side + 1.2)
     matrix, bars = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
-    confusion = np.array(errors.confusion)
-    shares = 100 * confusion / confusion.sum(1, keepdims=True).clip(1)
-    image = matrix.imshow(shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none")
+    block = 1 if count <= _MOST_DENSE else math.ceil(count / _BLOCKS)
+    blocks, (true, predicted, samples) = math.ceil(count / block), np.array(errors.pairs).T
+    confusion = np.zeros((blocks, blocks), int)
+    np.add.at(confusion, (true // block, predicted // block), samples)
+    totals, end = confusion.sum(1).clip(1), blocks * block - 0.5
+    shares = 100 * confusion / totals[:, None]
+    image = matrix.imshow(
+        shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none", extent=(-0.5, end, end, -0.5)
+    )
     figure.colorbar(image, matrix.inset_axes((1.02, 0, 0.03, 1)), label="Share of the true class (%)")
     figure.set_layout_engine("constrained", wspace=0.08)
-    matrix.set(title="Confusion matrix", xlabel="Predicted class", ylabel="True class")
+    joined = f", in blocks of {block}" if block > 1 else ""
+    matrix.set(title=f"Confusion matrix{joined}", xlabel="Predicted class", ylabel="True class")
     if count <= 100:  # More names would not be legible.
-        names = [name if len(name) <= 24 else name[:23] + "…" for name in errors.classes]
-        name_rows(matrix, names)
-        matrix.set_xticks(range(count), names, rotation=45 if count <= 30 else 90, ha="right", rotation_mode="anchor")
-        matrix.tick_params(labelsize=9 if count <= 50 else 7)
+        _name_classes(matrix, errors.classes)
     if count <= 30:
         matrix.set_title("Confusion matrix, with numbers of samples")
-        for true, predicted in zip(*confusion.nonzero(), strict=True):
-            colour = "white" if shares[true, predicted] > 60 else "black"
-            matrix.text(predicted, true, confusion[true, predicted], ha="center", va="center", size=7, color=colour)
+        for row, column, number in errors.pairs:
+            colour = "white" if shares[row, column] > 60 else "black"
+            matrix.text(column, row, number, ha="center", va="center", size=7, color=colour)
 
-    bars.barh(range(count), [100 * (accuracy or 0) for accuracy in errors.accuracy_by_class], **DARK)
+    right = np.bincount(true // block, samples * (true == predicted), blocks)
+    bars.barh(np.arange(blocks) * block + (block - 1) / 2, 100 * right / totals, 0.8 * block, **DARK)
     for label, accuracy in enumerate(errors.accuracy_by_class):
         if accuracy is None and count <= 100:
             bars.text(2, label, "no samples", va="center", size=7)
     bars.axvline(100 * errors.accuracy, color="black", linestyle="--", linewidth=1, label=f"All: {errors.accuracy:.1%}")
-    bars.set(title="Accuracy by class", xlabel="Accuracy (%)", xlim=(0, 100))
+    bars.set(title=f"Accuracy by class{joined}", xlabel="Accuracy (%)", xlim=(0, 100))
     bars.grid(axis="x")
     legend_below(bars)
     return figure
+
+
+def _name_classes(matrix: "Axes", classes: list[str]) -> None:
+    names = [name if len(name) <= 24 else name[:23] + "…" for name in map(printable, classes)]
+    families, missing = fonts_for(names)
+    if missing:
+        names = [name if missing.isdisjoint(name) else f"#{label}" for label, name in enumerate(names)]
+        matrix.set_xlabel("Predicted class\n#: its number, as no installed font has its name")
+    name_rows(matrix, names)
+    rotation = 45 if len(names) <= 30 else 90
+    matrix.set_xticks(range(len(names)), names, rotation=rotation, ha="right", rotation_mode="anchor")
+    matrix.tick_params(labelsize=9 if len(names) <= 50 else 7, labelfontfamily=families)

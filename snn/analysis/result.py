@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.analysis import style
+from snn.analysis.names import columns
 from snn.files import write_json
 
 if TYPE_CHECKING:
@@ -34,5 +35,8 @@ class Result(ABC):
 
 def table(*rows: tuple[str, ...]) -> str:
     """Aligned text: names in the first column, and numbers in the others."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
+    widths, lines = [max(map(columns, column)) for column in zip(*rows, strict=True)], []
+    for row in rows:
+        first, *gaps = (" " * (width - columns(cell)) for cell, width in zip(row, widths, strict=True))
+        lines.append("  ".join(["", row[0] + first, *map(str.__add__, gaps, row[1:])]))
+    return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Running a command inside somebody's interpreter, such as a notebook's, and leaving that as it was."""
 
+import io
 import logging
 import sys
 import warnings
@@ -27,6 +28,10 @@ def isolated() -> Iterator[None]:
         )
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
         stack.callback(logging.root.setLevel, logging.root.level)
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            # A class or file name that the output's encoding lacks is printed with escapes, as on standard error.
+            sys.stdout.reconfigure(errors="backslashreplace")
+            stack.callback(sys.stdout.reconfigure, errors="strict")
         # Hydra's own way to show what a sweep launches would replace the root logger's handlers.
         handler = logging.StreamHandler(sys.stdout)
         handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
