@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from snn.errors import InputError, check_positive, check_range
-from snn.files import read_tensors
+from snn.interop.foreign import read_any_dict
 from snn.layers.encoders import PoissonEncoder
 from snn.models import Network, vgg9_bntt, vgg11_bntt
 from snn.neurons.lif import LIF
@@ -34,7 +33,7 @@ def from_bntt(
     """
     check_range("leak", leak, 0, 1)
     label = "The state dict" if isinstance(source, Mapping) else str(source)
-    saved = source if isinstance(source, Mapping) else read_tensors(Path(source).expanduser(), _numpy_scalars())
+    saved = source if isinstance(source, Mapping) else read_any_dict(Path(source).expanduser())
     saved = saved["state_dict"] if isinstance(saved.get("state_dict"), Mapping) else saved
     theirs = {str(key).removeprefix("module."): value for key, value in saved.items()}
     try:
@@ -81,10 +80,3 @@ def _convert(theirs: dict[str, Tensor], leak: float, size: int | Sequence[int] |
         )
     model.to(first.device, first.dtype).load_state_dict(ours)
     return model.eval()
-
-
-def _numpy_scalars() -> list[Any]:
-    """Their ``accuracy`` is a NumPy scalar, pickled under the module path of NumPy 1 or of NumPy 2."""
-    scalar = np.float64(0).__reduce__()[0]
-    dtypes = [type(np.dtype(kind)) for kind in ("f2", "f4", "f8", "i4", "i8")]
-    return [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")] + [np.dtype, *dtypes]

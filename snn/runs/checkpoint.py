@@ -13,7 +13,8 @@ from snn.config.building import build_model
 from snn.config.schema import Config, parse_config
 from snn.data import Preprocess
 from snn.errors import InputError
-from snn.files import atomic_write, read_tensors
+from snn.files import atomic_write
+from snn.interop.foreign import read_any_dict, refusal_of
 from snn.models import Network
 
 FORMAT = 1
@@ -58,10 +59,10 @@ def find_checkpoint(source: str | os.PathLike[str]) -> Path:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    contents = read_tensors(path)
+    contents = read_any_dict(path)
     version = contents.get("format")
     if not isinstance(version, int):
-        raise InputError(f"{path} is no snn checkpoint. For one from the BNTT authors' script, use snn.from_bntt.")
+        raise refusal_of(path, contents)
     if version > FORMAT:
         raise InputError(
             f"{path} has format {version}, from a newer release; this one reads up to {FORMAT}. Upgrade snn."
