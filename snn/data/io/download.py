@@ -1,34 +1,48 @@
-"""Downloads that fail within seconds without a network, and never leave half a file under its real name."""
+"""Downloads that go on where they broke off, and never leave half a file under its real name."""
 
 import hashlib
 import logging
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from http.client import HTTPException
-from multiprocessing.pool import ThreadPool
-from pathlib import Path
-from urllib.request import build_opener
+from http import HTTPStatus
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
+import requests
 from filelock import FileLock
+from requests.adapters import HTTPAdapter
 from tqdm import tqdm
+from urllib3.exceptions import HTTPError
+from urllib3.util import Retry
 
 from snn.errors import InputError
-from snn.files import atomic_write, remove_partials
+from snn.files import remove_partials
 
+MIRROR = "SNN_DATA_MIRROR"  # No key: it belongs to the machine, and a stranger's checkpoint must not choose a host.
 CONNECT_SECONDS = 8.0
 STALL_SECONDS = 30.0
+RETRY = Retry(total=4, connect=1, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """``path`` is the file's usual place under ``data.root``, and so on a mirror. By default it is the URL's end."""
+
     url: str
     md5: str
+    path: str = ""
 
     @property
     def name(self) -> str:
-        return self.url.rpartition("/")[2]
+        return PurePosixPath(self.path or self.url).name
+
+    def addresses(self) -> list[str]:
+        mirror = os.environ.get(MIRROR)
+        return [f"{mirror.rstrip('/')}/{self.path or self.name}", self.url] if mirror else [self.url]
 
 
 def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
@@ -48,30 +62,93 @@ def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
         with FileLock(folder / ".download.lock"):
             for remote in missing():
                 remove_partials(folder, remote.name)
-                _fetch(remote, folder / remote.name)
-    except (OSError, HTTPException) as error:
-        urls = "".join(f"\n  {remote.url}" for remote in missing())
+                _fetch_from_any(remote, folder / remote.name)
+    except (OSError, HTTPError) as error:
+        urls = "".join(
+            f"\n  {remote.url}" + ("" if remote.url.endswith(remote.name) else f" as {remote.name}")
+            for remote in missing()
+        )
         raise InputError(
-            f"Data is missing from {folder}, and the download failed: {error}.\n"
-            f"Try again, set data.root to a folder that has the data, or fetch these into {folder}:{urls}"
+            f"Data is missing from {folder}, and the download failed: {_cause(error)}.\n"
+            f"Run again to go on from there, name a mirror in {MIRROR}, set data.root to a folder that has the data, "
+            f"or fetch these into {folder}:{urls}"
         ) from error
 
 
-def _fetch(remote: RemoteFile, path: Path) -> None:
-    # On a thread, since a socket's timeout leaves out the name lookup, and starts anew for each address.
-    with ThreadPool(1) as pool:
-        opening = pool.apply_async(build_opener().open, (remote.url, None, STALL_SECONDS))
-        opening.wait(CONNECT_SECONDS)
-    if not opening.ready():
-        raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds")
+def md5_of(path: Path) -> str:
     digest = hashlib.md5(usedforsecurity=False)
-    with opening.get() as response, atomic_write(path) as file:
-        size = response.length
-        with tqdm.wrapattr(response, "read", total=size, desc=remote.name, disable=None) as body:
-            while chunk := body.read(1 << 16):
-                file.write(chunk)
-                digest.update(chunk)
-        if size is not None and file.tell() < size:
-            raise OSError(f"{remote.name} broke off after {file.tell():,} of {size:,} bytes")
-        if digest.hexdigest() != remote.md5:
-            raise OSError(f"what came as {remote.name} has the MD5 checksum {digest.hexdigest()}, not {remote.md5}")
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _fetch_from_any(remote: RemoteFile, path: Path) -> None:
+    *mirrors, publisher = remote.addresses()
+    for mirror in mirrors:
+        try:
+            return _fetch(mirror, remote.md5, path)
+        except (OSError, HTTPError) as error:
+            log.warning("%s did not give %s (%s), so its publisher is asked.", MIRROR, remote.name, _cause(error))
+    return _fetch(publisher, remote.md5, path)
+
+
+def _fetch(url: str, md5: str, path: Path) -> None:
+    part = path.with_name(f".{path.name}.{md5[:8]}.download")  # By its checksum, so that any address can go on with it.
+    if part.is_symlink():
+        raise OSError(f"{part} is a link, which no download made")
+    try:
+        with part.open("ab") as file:
+            _complete(url, file, path.name)
+            file.flush()
+            os.fsync(file.fileno())
+        if (found := md5_of(part)) != md5:
+            part.unlink()
+            raise OSError(f"what came as {path.name} has the MD5 checksum {found}, not {md5}")
+        part.replace(path)
+    finally:
+        if part.is_file() and part.stat().st_size == 0:
+            part.unlink()
+
+
+def _complete(url: str, file: BinaryIO, name: str) -> None:
+    """The session retries a request. A body that breaks off is asked for again for as long as that brings more."""
+    with requests.Session() as session:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=RETRY))
+        retry = RETRY
+        while True:
+            before = file.tell()
+            headers = {"User-Agent": "snn", "Accept-Encoding": "identity"}
+            headers |= {"Range": f"bytes={before}-"} if before else {}
+            with session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, STALL_SECONDS)) as response:
+                try:
+                    return _append(response, file, name)
+                except HTTPError as error:
+                    retry = (RETRY if file.tell() > before else retry).increment("GET", url, error=error)
+            log.info("%s broke off after %s bytes, and is asked for again.", name, f"{file.tell():,}")
+            retry.sleep()
+
+
+def _append(response: requests.Response, file: BinaryIO, name: str) -> None:
+    if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        return  # All of it had come.
+    if response.status_code not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
+        raise OSError(f"the server answered {response.status_code} {response.reason}, and not with {name}")
+    position = file.tell() if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0  # A server may ignore Range.
+    total = response.raw.length_remaining and position + response.raw.length_remaining
+    pace = 0.1 if sys.stderr.isatty() else 30  # A job's log shows the time left too.
+    with tqdm(desc=name, initial=position, total=total, unit="B", unit_scale=True, mininterval=pace, miniters=1) as bar:
+        while chunk := response.raw.read1(1 << 16):  # At a break, read would drop what it had gathered.
+            file.write(chunk[file.tell() - position :])
+            position += len(chunk)
+            bar.update(len(chunk))
+    if position < file.tell():  # such as a login page
+        raise OSError(f"the server sent {position:,} bytes as {name}, fewer than {file.name} holds already")
+
+
+def _cause(error: BaseException) -> str:
+    """The first error of the chain: each layer of the libraries wraps it in a longer text."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return str(error).rstrip(".")

@@ -1,10 +1,10 @@
 import hashlib
-import socket
+import re
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from torchvision import datasets
@@ -53,20 +53,11 @@ def test_no_files_and_no_network_says_which_from_where_and_to_where(tmp_path, na
     assert str(error.value).endswith(f"into {tmp_path / folder}:\n  " + "\n  ".join(urls))
 
 
-def test_a_name_lookup_that_hangs_is_given_up(tmp_path, remote, monkeypatch):
-    release = threading.Event()
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: release.wait(10) and [])
-    monkeypatch.setattr(module, "CONNECT_SECONDS", 0.05)
-    with pytest.raises(InputError, match="no answer within"):
-        download([remote], tmp_path)
-    release.set()
-
-
 def test_a_server_that_never_answers_is_given_up(tmp_path, server, remote, monkeypatch):
     server.gate.clear()
-    monkeypatch.setattr(module, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(module, "STALL_SECONDS", 0.05)
     start = time.monotonic()
-    with pytest.raises(InputError, match="no answer within"):
+    with pytest.raises(InputError, match="timed out"):
         download([remote], tmp_path)
     assert time.monotonic() - start < 5
     assert names(tmp_path) == set()
@@ -75,20 +66,70 @@ def test_a_server_that_never_answers_is_given_up(tmp_path, server, remote, monke
 def test_a_download_that_stalls_is_given_up(tmp_path, server, remote, monkeypatch):
     server.cut = 100_000
     server.hang_up.clear()
-    monkeypatch.setattr(module, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(module, "STALL_SECONDS", 0.05)
     with pytest.raises(InputError, match="timed out"):
         download([remote], tmp_path)
-    assert names(tmp_path) == set()
+    assert not (tmp_path / "set.gz").exists()
 
 
-def test_a_download_that_breaks_off_leaves_nothing_and_the_next_try_works(tmp_path, server, remote):
-    server.cut = 100_000
-    with pytest.raises(InputError, match="broke off after 100,000 of 256,000 bytes"):
-        download([remote], tmp_path)
-    assert names(tmp_path) == set()
-    server.cut = None
+def test_a_download_that_breaks_three_times_ends_whole_with_no_byte_fetched_twice(tmp_path, server, remote):
+    server.breaks = [70_001, 13, 173_000]
     download([remote], tmp_path)
     assert (tmp_path / "set.gz").read_bytes() == CONTENT
+    assert server.sent == [(0, 70_001), (70_001, 70_014), (70_014, 243_014), (243_014, 256_000)]
+    assert names(tmp_path) == {"set.gz"}
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [{"breaks": [20_000] * 12}, {"breaks": [0, 0], "statuses": [503, 429]}, {"breaks": [90, 50], "ranges": False}],
+    ids=["many breaks", "busy", "no ranges"],
+)
+def test_a_poor_server_is_asked_again(tmp_path, server, remote, trouble):
+    vars(server).update(trouble)
+    download([remote], tmp_path)
+    assert (tmp_path / "set.gz").read_bytes() == CONTENT
+
+
+def test_the_next_call_goes_on_where_one_gave_up_and_shows_the_time_left(tmp_path, server, remote, capsys):
+    server.cut = 100_000
+    with pytest.raises(InputError, match="156000 more expected"):
+        download([remote], tmp_path)
+    assert not (tmp_path / "set.gz").exists()
+
+    server.cut, server.ranges, server.files = None, False, {"set.gz": b"<html>Log in</html>"}
+    with pytest.raises(InputError, match="sent 19 bytes"):
+        download([remote], tmp_path)
+
+    server.ranges, server.files, server.sent = True, {"set.gz": CONTENT}, []
+    capsys.readouterr()
+    download([remote], tmp_path)
+    assert (tmp_path / "set.gz").read_bytes() == CONTENT
+    assert server.sent == [(100_000, 256_000)]
+    assert re.search(r"100k/256k.*256k/256k \[\d\d:\d\d<00:00", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_run_that_is_stopped_after_the_last_byte_fetches_nothing_again(tmp_path, server, remote):
+    with mock.patch("os.fsync", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        download([remote], tmp_path)
+    download([remote], tmp_path)
+    assert (tmp_path / "set.gz").read_bytes() == CONTENT
+    assert server.sent == [(0, 256_000)]
+
+
+def test_each_slow_redirect_has_its_own_time(tmp_path, server, remote, monkeypatch):
+    monkeypatch.setattr(module, "CONNECT_SECONDS", 0.25)
+    server.delay, server.breaks = 0.1, [1000]
+    download([RemoteFile(f"{server.url}/hop/hop/hop/set.gz", remote.md5)], tmp_path)
+    assert server.sent == [(0, 1000), (1000, 256_000)]
+
+
+def test_a_mirror_comes_first_and_the_publisher_gives_what_it_lacks(tmp_path, server, remote, monkeypatch):
+    server.files["copy/Set/raw/one.gz"] = CONTENT
+    monkeypatch.setenv("SNN_DATA_MIRROR", f"{server.url}/copy/")
+    download([RemoteFile(f"{server.url}/one.gz", remote.md5, "Set/raw/one.gz"), remote], tmp_path)
+    assert server.requests == ["copy/Set/raw/one.gz", "copy/set.gz", "set.gz"]
+    assert names(tmp_path) == {"one.gz", "set.gz"}
 
 
 def test_the_half_file_of_a_killed_run_is_cleared(tmp_path, remote):
