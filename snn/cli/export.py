@@ -1,7 +1,6 @@
 """``snn export``: write a saved run's model for other tools, once the result has been run and compared."""
 
 import argparse
-import dataclasses
 import importlib
 import importlib.util
 import io
@@ -94,7 +93,7 @@ def _export(model: Network, kind: str, step: bool, sequence: bool) -> tuple[byte
     assert isinstance(model.preprocess, Preprocess)
     metadata = {
         "classes": model.classes,
-        "preprocess": dataclasses.asdict(model.preprocess),
+        "preprocess": model.preprocess.described(),
         "input": "sequence" if sequence else "static",
         "input_shape": model.input_shape,
         "timesteps": model.timesteps,

@@ -33,7 +33,8 @@ def main(arguments: Sequence[str]) -> None:
             "Call the model from snn.load on your own tensors instead."
         )
     channels, height, width = run.model.input_shape
-    images = [read_image(Path(name).expanduser(), (channels, height, width)) for name in flags.images]
+    bits = getattr(run.model.preprocess, "bits", None)
+    images = [read_image(Path(name).expanduser(), (channels, height, width), bits) for name in flags.images]
 
     predictions = []
     with algorithms(run.device, run.config.deterministic):

@@ -3,19 +3,21 @@
 import logging
 
 from snn.config.schema import Config
-from snn.data import Dataset, Split, make_splits, read_from
+from snn.data import Dataset, Preprocess, Split, make_splits, read_from
 from snn.errors import InputError
 from snn.layers.state import Stateful
 
 _log = logging.getLogger(__name__)
 
 
-def load_splits(config: Config) -> tuple[Dataset, Split, Split | None, Split]:
-    """The dataset, with its training, validation and test splits."""
+def load_splits(config: Config, trained: Preprocess | None = None) -> tuple[Dataset, Split, Split | None, Split]:
+    """The dataset, with its training, validation and test splits. A ``trained`` model gets them as it has seen them."""
     data = config.data
     dataset = read_from(
         data.root, lambda root: config.dataset.build(root=root, timesteps=config.timesteps), config.timesteps
     )
+    if trained is not None and dataset.reread is not None:
+        dataset = dataset.reread(trained)
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
         raise InputError(
             f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "

@@ -1,11 +1,13 @@
 """A dataset from arrays: images, feature vectors, or sequences of either."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
+from snn.data.conversion import as_array
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.labels import encode_labels
 from snn.errors import InputError, check_choice
@@ -33,7 +35,7 @@ def from_arrays(
     classes: Sequence[str] | None = None,
     timesteps: int | None = None,
 ) -> Dataset:
-    """A dataset from NumPy arrays or CPU tensors. Labels are whole numbers, names or one-hot rows.
+    """A dataset from arrays, tensors or pandas's tables. Labels are whole numbers, names or one-hot rows.
 
     ``layout`` names the axes: N samples, T steps, C channels, H height, W width and F features. ``classes`` names the
     labels 0, 1, 2 and so on. Sequences of another length than ``timesteps`` are refused.
@@ -74,7 +76,9 @@ def _is_float(x: np.ndarray) -> bool:
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:
-    x = np.asarray(values)
+    x = as_array(name, values)
+    if x.dtype == object and (odd := [value for value in x.flat if not isinstance(value, Real | np.bool_)]):
+        raise InputError(f"{name} holds {odd[0]!r:.60}, which is no number: encode it, fill it in, or drop it.")
     if x.dtype.kind not in "biuf" or x.size == 0 or not 2 <= x.ndim <= 5:
         raise InputError(f"{name} is {x.dtype} {list(x.shape)}: give real numbers in 2 to 5 axes, none of them empty.")
     if _is_float(x) and not max(-float(x.min()), float(x.max())) <= float(np.finfo(np.float32).max):

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
@@ -45,12 +45,17 @@ class Preprocess:
     """``(x - mean) / std`` for each channel, in float32. ``axes`` follow the channels: 2 in images, 0 in vectors.
 
     ``pixels`` are uint8, and are divided by 255 first. Anything else, such as counts of events, is given as floats.
+
+    The rest says how files became such inputs, and is no part of this function. ``bits`` is the depth at which grey
+    images of over 8 bits were read. ``transposed`` marks a run that release 0.1 began on EMNIST as it is stored.
     """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
     pixels: bool = True
     axes: int = 2
+    bits: int | None = field(default=None, compare=False)
+    transposed: bool = field(default=False, compare=False)
 
     @classmethod
     def fitted(cls, split: Split, *, pixels: bool) -> "Preprocess":
@@ -67,6 +72,10 @@ class Preprocess:
     def unchanged(cls, input_shape: tuple[int, ...]) -> "Preprocess":
         """For spikes and events, whose zeros must stay zeros."""
         return cls((0.0,) * input_shape[0], (1.0,) * input_shape[0], pixels=False, axes=len(input_shape) - 1)
+
+    def described(self) -> dict[str, object]:
+        """For whoever feeds an exported model: the fields, with ``bits`` and ``transposed`` only where they are set."""
+        return {key: value for key, value in asdict(self).items() if value or key not in ("bits", "transposed")}
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.on(inputs.device)(inputs)
@@ -95,7 +104,8 @@ class Preprocess:
 class Dataset:
     """A training and a test split, as ``from_arrays`` and ``from_samples`` make them.
 
-    ``classes[label]`` is a label's name. ``note`` is what the user should see before any score.
+    ``classes[label]`` is a label's name. ``note`` is what the user should see before any score. ``reread`` gives the
+    same files as a model with that preprocessing has seen them, where there is more than one way to read them.
     """
 
     train: Split
@@ -103,6 +113,7 @@ class Dataset:
     classes: tuple[str, ...]
     preprocess: Preprocess
     note: str = ""
+    reread: "Callable[[Preprocess], Dataset] | None" = field(default=None, repr=False, compare=False)
 
     @property
     def input_shape(self) -> tuple[int, ...]:

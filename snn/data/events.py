@@ -37,6 +37,7 @@ class Binning:
         """int16 counts, from a structured array with ``t``, ``x`` and, if the sensor has them, ``y`` and ``p``."""
         if len(events) == 0:
             return np.zeros(self.shape, np.int16)
+        events = events.reshape(-1)  # MATLAB's files give a column.
         width, height, polarities = self.sensor
         x = events["x"].astype(np.int64)
         y = events["y"].astype(np.int64) if height > 1 else np.zeros_like(x)

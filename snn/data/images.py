@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from snn.data.depth import Depth, choose_bits, measure, to_eight_bits
 from snn.errors import InputError
 
 MAX_PIXELS = 150_000_000  # above the photos of a 108-megapixel camera
@@ -17,12 +18,25 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", "
 MODES = {1: "L", 3: "RGB"}
 
 
-def read_image(path: Path, shape: tuple[int, int, int]) -> Tensor:
+def read_image(path: Path, shape: tuple[int, int, int], bits: int | None = None) -> Tensor:
+    """One file for a model that was trained on deep images of ``bits``, or on none."""
+    depth = depth_of(path)
+    return decode(path, shape, choose_bits({str(path): depth} if depth else {}, bits))
+
+
+def depth_of(path: Path) -> Depth | None:
+    if path.suffix.lower() in (".jpg", ".jpeg"):  # Never deep, and a million photos take long to open.
+        return None
+    with open_image(path) as image:
+        return measure(image)
+
+
+def decode(path: Path, shape: tuple[int, int, int], bits: int | None) -> Tensor:
     """uint8 ``[C, H, W]``: upright, grey or RGB, and stretched to ``shape`` if it has another size."""
     with open_image(path) as image:
         side = 4 * max(shape[1:])
         image.draft(None, (side, side))  # A large JPEG decodes far faster at a fraction of its size.
-        return to_pixels(image, shape)
+        return to_pixels(image, shape, bits)
 
 
 @contextmanager
@@ -49,22 +63,12 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"Cannot read the image {path} ({cause}): give a whole copy, or leave it out.") from None
 
 
-def to_pixels(image: Image.Image, shape: tuple[int, int, int]) -> Tensor:
+def to_pixels(image: Image.Image, shape: tuple[int, int, int], bits: int | None = None) -> Tensor:
     channels, height, width = shape
     if channels not in MODES:
         raise InputError(f"An image has 1 or 3 channels, so it cannot become an input of shape {list(shape)}.")
-    image = _eight_bit(ImageOps.exif_transpose(image) or image)
+    image = to_eight_bits(ImageOps.exif_transpose(image) or image, bits)
     if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary; a viewer shows white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1).contiguous()
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit grey at 255, and so turn nearly all of it white."""
-    if not image.mode.startswith("I"):
-        return image
-    values = np.asarray(image)
-    if values.min() < 0 or values.max() > 0xFFFF:
-        raise ValueError("its pixels need more than 16 bits")
-    return Image.fromarray((values >> 8).astype(np.uint8))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snn.data.conversion import as_array
 from snn.data.dataset import Split
 from snn.errors import InputError, check_range
 from snn.seeds import derive_seed
@@ -15,9 +16,11 @@ from snn.seeds import derive_seed
 def encode_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> tuple[Tensor, Tensor, tuple[str, ...]]:
     """Both splits' class numbers, and the classes: ``names``, or else the distinct training labels in order."""
     train, test = _flat(train, "training"), _flat(test, "test")
-    if names is None:
-        known = np.unique(train).tolist()
-    else:
+    known = np.unique(train).tolist()
+    if train.dtype.kind == "S":  # Checkpoints rely on this order.
+        known.sort(key=lambda label: label.decode("utf-8", "replace"))
+    train, test, known = _text(train), _text(test), _text(np.array(known)).tolist()
+    if names is not None:
         known = list(names) if train.dtype.kind == "U" else list(range(len(names)))
     numbers = {label: number for number, label in enumerate(known)}
     for split, labels in (("training", train), ("test", test)):
@@ -30,17 +33,27 @@ def encode_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> 
         torch.tensor([numbers[label] for label in labels.tolist()], dtype=torch.int64, device="cpu")
         for labels in (train, test)
     )
-    return first, second, tuple(map(str, known if names is None else names))
+    return first, second, tuple(map(class_name, known if names is None else names))
+
+
+def class_name(label: object) -> str:
+    """Text that can be printed. A byte that is not UTF-8, in a label or a folder's name, becomes ``\\xe9``."""
+    raw = label if isinstance(label, bytes) else str(label).encode("utf-8", "surrogateescape")
+    return raw.decode("utf-8", "backslashreplace")
+
+
+def _text(labels: np.ndarray) -> np.ndarray:
+    return np.char.decode(labels, "utf-8", "surrogateescape") if labels.dtype.kind == "S" else labels
 
 
 def _flat(values: Any, split: str) -> np.ndarray:
-    labels = np.asarray(values)
+    labels = as_array(f"The {split} split's column of labels", values)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all():
         labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels
     if labels.ndim == 1 and labels.dtype.kind == "S":
-        return np.char.decode(labels, "utf-8", "replace")
+        return labels
     if labels.ndim == 1 and labels.dtype.kind in "UO" and all(isinstance(label, str) for label in labels):
         return labels.astype(str)
     if labels.ndim == 1 and labels.dtype.kind in "biuf" and np.isfinite(labels).all() and not (labels % 1).any():

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from snn.data.arrays import KEYS, check_steps, from_arrays
+from snn.data.conversion import as_array
 from snn.data.dataset import Dataset
 from snn.data.samples import from_samples, pairs
 from snn.errors import InputError
@@ -35,6 +36,15 @@ def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int
         raise InputError(f"Cannot read data.root={root}: {error}. Fix that, or give another data.root.") from error
 
 
+def completed_preprocess(fields: dict[str, Any], data: object) -> dict[str, Any]:
+    """A checkpoint's ``Preprocess`` with the fields that release 0.1 did not record. ``data`` is its config's node."""
+    if not isinstance(data, Mapping) or not fields.get("pixels"):
+        return fields
+    own = data.get("_target_") is not None
+    emnist = not own and data.get("name") == "torchvision" and str(data.get("dataset")).lower() == "emnist"
+    return {"bits": 16 if own or data.get("name") == "folder" else None, "transposed": emnist} | fields
+
+
 def _as_dataset(value: object, timesteps: int | None) -> Dataset:
     match value:
         case Dataset():
@@ -43,7 +53,7 @@ def _as_dataset(value: object, timesteps: int | None) -> Dataset:
             return value
         case Mapping() if all(key in value for key in KEYS):
             return from_arrays(*(value[key] for key in KEYS), timesteps=timesteps)
-        case ((np.ndarray() | Tensor() as x_train, y_train), (x_test, y_test)):
+        case ((x_train, y_train), (x_test, y_test)) if hasattr(x_train, "shape") or isinstance(x_train, PackedSequence):
             return from_arrays(x_train, y_train, x_test, y_test, timesteps=timesteps)
         case (train, test) if isinstance(next(pairs(train))[0], Image.Image | str | os.PathLike):
             return from_samples(train, test)
@@ -55,14 +65,15 @@ def _as_dataset(value: object, timesteps: int | None) -> Dataset:
     )
 
 
-def _stack(source: Any) -> tuple[np.ndarray, np.ndarray]:
-    inputs, labels = zip(*pairs(source), strict=True)
-    if len(shapes := {tuple(np.shape(sample)) for sample in inputs}) > 1:
+def _stack(source: Any) -> tuple[np.ndarray, Any]:
+    samples, labels = zip(*pairs(source), strict=True)
+    inputs = [as_array("A sample", sample) for sample in samples]
+    if len(shapes := {sample.shape for sample in inputs}) > 1:
         raise InputError(f"The samples have several shapes, such as {sorted(shapes)[:2]}: bring them to one.")
-    again = itertools.islice(pairs(source), 32)
-    if any(not np.array_equal(a, b, equal_nan=True) for (a, _), b in zip(again, inputs, strict=False)):
+    again = (as_array("A sample", sample) for sample, _ in itertools.islice(pairs(source), 32))
+    if any(not np.array_equal(a, b, equal_nan=True) for a, b in zip(again, inputs, strict=False)):
         raise InputError(
             "The dataset gives another input each time that a sample is read, but samples are read only once. "
             "Remove its random transforms, and augment with data.crop_padding, data.flip and their like."
         )
-    return np.stack(inputs), np.asarray(labels)
+    return np.stack(inputs), labels

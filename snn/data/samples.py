@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from snn.data.conversion import refuse_packed
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.images import open_image, read_image, to_pixels
+from snn.data.depth import Depth, choose_bits, measure
+from snn.data.images import decode, depth_of, open_image, to_pixels
 from snn.data.labels import check_test_fraction, encode_labels, hold_out
 from snn.data.stream import Stream, evenly_spaced
 from snn.errors import InputError, check_count
@@ -38,20 +41,31 @@ def from_samples(
     ``test_fraction`` of each class is held out.
     """
     check_test_fraction(test_fraction)
-    train_labels, train_identity = _scan(train)
-    test_labels, test_identity = (train_labels, 0) if test is None else _scan(test)
-    train_numbers, test_numbers, classes = encode_labels(train_labels, test_labels, classes)
-    shape = _choose_shape(train, image_size, channels)
-    first = Split(_stream(train, shape, train_identity), train_numbers)
-    if test is None:
-        first, second, note = hold_out(first, test_fraction)
-    else:
-        second, note = Split(_stream(test, shape, test_identity), test_numbers), ""
-    note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width). {note}".strip()
-    return Dataset(first, second, classes, Preprocess.fitted(first, pixels=True), note)
+    train_labels, train_identity, train_depths = _scan(train, "training")
+    test_labels, test_identity, test_depths = (train_labels, 0, {}) if test is None else _scan(test, "test")
+    train_numbers, test_numbers, names = encode_labels(train_labels, test_labels, classes)
+    shape, depths = _choose_shape(train, image_size, channels), train_depths | test_depths
+
+    def read_at(bits: int | None) -> Dataset:
+        first = Split(_stream(train, shape, train_identity, bits), train_numbers)
+        if test is None:
+            first, second, note = hold_out(first, test_fraction)
+        else:
+            second, note = Split(_stream(test, shape, test_identity, bits), test_numbers), ""
+        deep = f", and those of over 8 bits as {bits}-bit" if bits else ""
+        note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width){deep}. {note}".strip()
+        return Dataset(first, second, names, replace(Preprocess.fitted(first, pixels=True), bits=bits), note)
+
+    dataset = read_at(choose_bits(depths))
+    if dataset.preprocess.bits is None:
+        return dataset
+    return replace(dataset, reread=lambda trained: read_at(choose_bits(depths, trained.bits)))
 
 
 def pairs(source: Any) -> Iterator[tuple[Any, Any]]:
+    refuse_packed("A split", source)
+    if hasattr(source, "columns"):
+        raise InputError("A split is a table with no labels beside it: give (x_train, y_train), (x_test, y_test).")
     if not hasattr(source, "__len__") or not hasattr(source, "__getitem__") or len(source) == 0:
         raise InputError(f"A split is an empty or unindexed {type(source).__name__}: give a list or a PyTorch dataset.")
     for index in range(len(source)):
@@ -61,22 +75,27 @@ def pairs(source: Any) -> Iterator[tuple[Any, Any]]:
         yield item[0], item[1]
 
 
-def _scan(source: Any) -> tuple[list[Any], int]:
-    """The labels, and a checksum of the files' names and sizes."""
-    labels, identity = [], 0
-    for image, label in pairs(source):
+def _scan(source: Any, split: str) -> tuple[list[Any], int, dict[str, Depth]]:
+    """The labels, a checksum of the files' names and sizes, and the depths of the images that have over 8 bits."""
+    labels, identity, depths = [], 0, {}
+    for index, (image, label) in enumerate(pairs(source)):
         if isinstance(image, str | os.PathLike):
             identity = zlib.crc32(ascii((Path(image).name, Path(image).stat().st_size)).encode(), identity)
-        elif not isinstance(image, Image.Image):
+            name, depth = str(image), depth_of(Path(image))
+        elif isinstance(image, Image.Image):
+            name, depth = f"{split} image {index}", measure(image)
+        else:
             raise InputError(f"An input is a {type(image).__name__}, not a path or a PIL image: use from_arrays.")
+        if depth:
+            depths[name] = depth
         labels.append(label)
-    return labels, identity
+    return labels, identity, depths
 
 
-def _stream(source: Any, shape: tuple[int, int, int], identity: int) -> Stream:
+def _stream(source: Any, shape: tuple[int, int, int], identity: int, bits: int | None) -> Stream:
     def read(index: int) -> Tensor:
         image = source[index][0]
-        return to_pixels(image, shape) if isinstance(image, Image.Image) else read_image(Path(image), shape)
+        return to_pixels(image, shape, bits) if isinstance(image, Image.Image) else decode(Path(image), shape, bits)
 
     ids = torch.arange(len(source), device="cpu")
     return Stream(read, ids, shape, torch.uint8, identity, threaded=isinstance(source, list))

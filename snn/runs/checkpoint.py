@@ -12,6 +12,7 @@ import torch
 from snn.config.building import build_model
 from snn.config.schema import Config, parse_config
 from snn.data import Preprocess
+from snn.data.readers import completed_preprocess
 from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
@@ -71,6 +72,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     for key, kind in kinds.items():
         if not isinstance(contents.get(key), kind):
             raise InputError(f"{path} is damaged: it lacks its {key}. Copy it again, or use another.")
+    contents["preprocess"] = completed_preprocess(contents["preprocess"], contents["config"].get("data"))
     return contents
 
 

@@ -36,7 +36,8 @@ class SavedRun:
 
     def test_batches(self) -> Batches:
         """The test split of the config's data, with the preprocessing that the model was trained with."""
-        dataset, _, _, test = load_splits(self.config)
+        preprocess: Any = self.model.preprocess
+        dataset, _, _, test = load_splits(self.config, preprocess)
         name, classes = self.config.dataset.name, self.model.classes or ()
         if dataset.input_shape != self.model.input_shape or len(dataset.classes) != len(classes):
             raise InputError(
@@ -45,7 +46,6 @@ class SavedRun:
             )
         if renamed := [f"{new} for {old}" for old, new in zip(classes, dataset.classes, strict=True) if old != new]:
             _log.warning("data=%s has other classes than the run, such as %s. Labels go by number.", name, renamed[0])
-        preprocess: Any = self.model.preprocess
         return Batches(test, preprocess, batch_size=self.config.data.batch_size, device=self.device)
 
 

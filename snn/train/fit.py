@@ -18,7 +18,7 @@ from snn.config.building import build_model
 from snn.config.schema import Config, differences, flatten
 from snn.config.selection import train_only
 from snn.config.splits import load_splits
-from snn.data import Batches
+from snn.data import Batches, Preprocess
 from snn.errors import InputError
 from snn.files import write_json
 from snn.models import Network
@@ -98,7 +98,7 @@ def _train(
     source = None
     if config.init_from is not None and saved is None:
         source = processes.ask_leader(lambda: (path := find_checkpoint(str(config.init_from)), read_checkpoint(path)))
-    dataset, *splits = load_splits(config)
+    dataset, *splits = load_splits(config, Preprocess(**saved["preprocess"]) if saved else None)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
     if dataset.note:
         _log.info(dataset.note)

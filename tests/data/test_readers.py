@@ -82,3 +82,62 @@ def test_a_new_source_is_one_file(tmp_path):
         "assert 'mine' in snn.data.DATASETS and 'mine' in snn.data.FOUND_BY_PATH"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("kind", ["S", object])
+def test_byte_labels_that_are_not_utf_8_stay_distinct(kind):
+    labels = np.array([b"zoo", "è".encode("latin1"), "é".encode("latin1")], kind)[Y]
+    dataset = from_arrays(X, labels, X, labels)
+    assert (dataset.classes, dataset.test.labels.tolist()) == (("zoo", r"\xe8", r"\xe9"), Y.tolist())
+
+
+class Table:
+    """Like pandas's DataFrame, it is indexed by column, and gives objects if its columns differ in type."""
+
+    def __init__(self, **columns):
+        self.columns = columns
+        self.shape = (len(Y), len(columns))
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array([list(column) for column in self.columns.values()], object).T
+
+    def __getitem__(self, name):
+        return self.columns[name]
+
+    def __len__(self):
+        return len(Y)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        Table(size=Y / 2, first=Y == 0),
+        torch.tensor(np.c_[Y / 2, Y == 0], dtype=torch.bfloat16),
+        torch.tensor(np.c_[Y / 2, Y == 0], requires_grad=True),
+    ],
+)
+def test_tables_and_any_real_tensor_are_taken(x):
+    dataset = read_from(".", lambda root: ((x, Table(label=Y)), (x, Y)))
+    assert (dataset.train.inputs.tolist(), dataset.train.labels.tolist()) == (np.c_[Y / 2, Y == 0].tolist(), list(Y))
+
+
+PACKED = torch.nn.utils.rnn.pack_sequence([torch.ones(3, 2)] * 6)
+COMPLEX = torch.ones(6, 2, dtype=torch.complex64).conj()
+
+
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        ((COMPLEX, Y), "x_train is complex"),
+        (TensorDataset(COMPLEX, torch.from_numpy(Y)), "A sample is complex"),
+        ((PACKED, Y), "x_train is a PackedSequence"),
+        (PACKED, "A split is a PackedSequence"),
+        (Table(size=Y, age=Y, label=Y), "a table with no labels beside it"),
+        ((Table(size=Y, town="abcdef"), Y), "x_train holds 'a', which is no number"),
+        ((np.ma.masked_equal(X, X.max()), Y), "x_train has masked values"),
+        ((torch.eye(6).to_sparse(), Y), "x_train is sparse"),
+    ],
+)
+def test_other_inputs_are_refused_for_what_they_are(split, message):
+    with pytest.raises(InputError, match=message):
+        read_from(".", lambda root: (split, split))

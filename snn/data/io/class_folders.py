@@ -21,21 +21,16 @@ def subfolder(folder: Path, *names: str) -> Path | None:
     return next((found[name] for name in names if name in found), None)
 
 
-def labelled_files(folder: Path, suffixes: Collection[str]) -> tuple[list[tuple[Path, str]], list[Path]]:
-    """Each file that has one of ``suffixes``, at any depth, with its class folder's name; and all the other files."""
-    samples, others = [], []
-    for entry in entries(folder):
-        for file in files_under(entry):
-            if file != entry and file.suffix.lower() in suffixes:
-                samples.append((file, _name(entry)))
-            else:
-                others.append(file)
+def labelled_files(folder: Path, suffixes: Collection[str]) -> list[tuple[Path, str]]:
+    """Each file that has one of ``suffixes``, at any depth, with its class folder's name."""
+    files = ((file, entry) for entry in entries(folder) if entry.is_dir() for file in files_under(entry))
+    samples = [(file, _name(entry)) for file, entry in files if file.suffix.lower() in suffixes]
     if not samples:
         raise InputError(
             f"{folder} has no class folders with {', '.join(suffixes)} files. "
             f"Give each class a folder, as in {folder / 'CLASS' / 'FILE'}, or give another data.root."
         )
-    return samples, others
+    return samples
 
 
 def files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

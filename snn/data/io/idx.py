@@ -12,9 +12,15 @@ import numpy as np
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.io.download import RemoteFile, download
 from snn.data.io.integrity import check_not_web_page, checked_split, damaged
+from snn.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
 UINT8_MAGIC = b"\x00\x00\x08"
+# These sets share their files' names and sizes. The first labels of the training and test files tell them apart.
+FIRST_LABELS = {
+    "MNIST": ("data=mnist", "5041921314353617", "7210414959069015"),
+    "FashionMNIST": ("data=fashion_mnist", "9003027255095579", "9211614657457341"),
+}
 
 
 def read_idx(path: Path, ndim: int) -> np.ndarray:
@@ -52,8 +58,18 @@ def find_folder(root: Path, name: str, alias: str, url: str, md5: Mapping[str, s
     missing = {folder: [file for file in md5 if not _path(folder, file).is_file()] for folder in folders}
     # The fullest folder wins. A tie goes to the first, so a download lands where torchvision would put it.
     folder = min(folders, key=lambda folder: len(missing[folder]))
-    download([RemoteFile(f"{url}/{file}.gz", md5[file]) for file in missing[folder]], folder)
+    _check_is(name, folder)
+    download([RemoteFile(f"{url}/{file}.gz", md5[file], f"{name}/raw/{file}.gz") for file in missing[folder]], folder)
     return folder
+
+
+def _check_is(name: str, folder: Path) -> None:
+    for prefix in ("train", "t10k"):
+        if (path := _path(folder, f"{prefix}-labels-idx1-ubyte")).is_file():
+            first = "".join(map(str, read_idx(path, ndim=1)[:16]))
+            for other, (option, *known) in FIRST_LABELS.items():
+                if other != name and first in known:
+                    raise InputError(f"{path} belongs to {other}, not to {name}: give {option}, or another data.root.")
 
 
 def read_folder(folder: Path, classes: tuple[str, ...], preprocess: Preprocess) -> Dataset:

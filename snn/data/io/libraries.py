@@ -29,8 +29,8 @@ def find_class(library: Any, name: str, excluded: Collection[str]) -> Any:
     return getattr(library, names[name.lower()])
 
 
-def split_arguments(cls: type, options: Mapping[str, Any], test: str = "test") -> list[dict[str, Any]]:
-    """The arguments for the training split, then those for the test split if the dataset has one."""
+def split_arguments(cls: type, options: Mapping[str, Any], test: str | None = "test") -> list[dict[str, Any]]:
+    """The arguments for the training split, then those for the test split if the dataset has one to use."""
     takes = parameters(cls)
     if unknown := [key for key in options if key not in takes - SUPPLIED]:
         cure = suggest(unknown[0], takes - SUPPLIED) or "Leave it out."
@@ -40,7 +40,11 @@ def split_arguments(cls: type, options: Mapping[str, Any], test: str = "test") -
             raise InputError(f"data.dataset={cls.__name__} needs its {key}: give +data.options.{key}=VALUE.")
     if "train" in takes:
         return [{**options, "train": True}, {**options, "train": False}]
-    return [dict(options), {**options, "split": test}] if "split" in takes else [dict(options)]
+    if "split" not in takes or test is None:
+        return [dict(options)]
+    if options.get("split") == test:
+        raise InputError(f"data.options.split={test} would train on the test split of {cls.__name__}: leave it out.")
+    return [dict(options), {**options, "split": test}]
 
 
 def parameters(cls: type) -> set[str]:
@@ -59,7 +63,9 @@ def download_guard(cls: type, root: Path) -> Iterator[None]:
     try:
         with FileLock(lock):
             yield
-    except Exception as error:
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
         urls = [url for key, url in inspect.getmembers(cls) if "url" in key.lower() and isinstance(url, str)]
         raise InputError(
             f"Cannot load or download {cls.__name__} under data.root={root}: {str(error).strip().rstrip('.')}.\n"

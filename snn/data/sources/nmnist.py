@@ -41,5 +41,5 @@ def parse_events(content: bytes) -> np.ndarray:
 
 
 def _recordings(folder: Path) -> Recordings:
-    files, digits = zip(*labelled_files(folder, (".bin",))[0], strict=True)
+    files, digits = zip(*labelled_files(folder, (".bin",)), strict=True)
     return Recordings(lambda i: (parse_events(files[i].read_bytes()), digits[i]), [str(file) for file in files], files)

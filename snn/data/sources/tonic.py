@@ -9,6 +9,8 @@ from snn.data.events import BinBy, Binning
 from snn.data.frames import Recordings, from_recordings
 from snn.data.io.class_folders import files_under
 from snn.data.io.libraries import download_guard, find_class, split_arguments
+from snn.data.io.tonic_files import with_our_files
+from snn.data.labels import class_name
 from snn.errors import InputError
 from snn.registry import register
 
@@ -32,14 +34,27 @@ def load_tonic(
         _require("aedat", "pip install aedat")
     if root.name == cls.__name__ and not (root / root.name).is_dir():
         root = root.parent
-    arguments = split_arguments(cls, options or {})
+    arguments = split_arguments(cls, _with_classes(cls, options or {}))
     with download_guard(cls, root):
-        splits = [cls(str(root), **each) for each in arguments]
+        splits = [with_our_files(cls)(str(root), **each) for each in arguments]
     width, height, polarities = splits[0].sensor_size or LARGEST_RECORDING
     binning = Binning((width, height, polarities), timesteps, bin_by, downsample)
+    names = [class_name(name) for name in getattr(splits[0], "classes", getattr(cls, "class_map", ()))]
+    if cls.__name__ == "ASLDVS":  # Tonic lists the alphabet, but j and z are signed with a movement and are left out.
+        splits[0].target_transform, names = names.__getitem__, []
     recordings = [_recordings(split, each) for split, each in zip(splits, arguments, strict=True)]
-    names = [name.decode() if isinstance(name, bytes) else str(name) for name in getattr(splits[0], "classes", ())]
     return from_recordings(recordings, binning, names or None, test_fraction)
+
+
+def _with_classes(cls: type, options: dict[str, Any]) -> dict[str, Any]:
+    if cls.__name__ != "NTIDIGITS18":
+        return options
+    if not options.get("single_digits", True):
+        raise InputError(
+            "data.options.single_digits=false labels each recording of NTIDIGITS18 with a string of digits, "
+            "which is no class: leave it out."
+        )
+    return options | {"single_digits": True}
 
 
 def _require(module: str, command: str) -> Any:
@@ -52,7 +67,8 @@ def _require(module: str, command: str) -> Any:
 def _recordings(split: Any, arguments: dict[str, Any]) -> Recordings:
     folder, order = Path(split.location_on_system), list(range(len(split)))
     names = [f"recording {index} of {folder} with {arguments}" for index in order]
-    if len(paths := getattr(split, "data", ())) == len(order) and all(isinstance(path, str) for path in paths):
+    paths = getattr(split, "data", ())
+    if isinstance(paths, list) and len(paths) == len(order) and all(isinstance(path, str) for path in paths):
         order.sort(key=paths.__getitem__)  # Tonic lists files as the file system does, differently on each.
         names = sorted(paths)
     options = (arguments, importlib.import_module("tonic").__version__)

@@ -1,10 +1,13 @@
 """Any classification dataset of torchvision, by name."""
 
+import copy
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snn.data.dataset import Dataset
+from snn.data.dataset import Dataset, Preprocess
 from snn.data.io.libraries import download_guard, find_class, parameters, split_arguments
 from snn.data.samples import ImageSize, from_samples
 from snn.registry import register
@@ -34,12 +37,51 @@ def load_torchvision(
     )
     if root.name == cls.__name__ and (root / "raw").is_dir():
         root = root.parent
-    arguments = split_arguments(cls, options or {}, "val" if cls.__name__ in TESTED_ON_VAL else "test")
+    arguments = _split_arguments(cls, options or {})
     with download_guard(cls, root):
         splits = [_build(cls, root, each) for each in arguments]
+    read = partial(_read, image_size=image_size, channels=channels, test_fraction=test_fraction)
+    if cls.__name__ != "EMNIST":
+        return read(splits)
+    upright = read([_upright(split) for split in splits])
+
+    def reread(trained: Preprocess) -> Dataset:
+        if not trained.transposed:
+            return upright
+        stored = read(splits)
+        note = f"{stored.note} They are transposed, as EMNIST stores them, since this run began so."
+        return replace(stored, preprocess=replace(stored.preprocess, transposed=True), note=note)
+
+    return replace(upright, reread=reread)
+
+
+def _split_arguments(cls: type, options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Such that no test image is trained on."""
+    if cls.__name__ == "LFWPeople":  # Its default split holds its test split, whose people its training split lacks.
+        return split_arguments(cls, options, test=None)
+    arguments = split_arguments(cls, options, "val" if cls.__name__ in TESTED_ON_VAL else "test")
+    if cls.__name__ != "QMNIST":
+        return arguments
+    train, test = arguments
+    what = options.get("what")  # It overrules train=, and would give both splits the same images.
+    return (
+        [train] if what == "nist" else [train | {"what": "train"}, test | {"what": None if what == "train" else what}]
+    )
+
+
+def _upright(stored: Any) -> Any:
+    """EMNIST's files hold each image transposed, and count the letters from 1."""
+    split = copy.copy(stored)
+    split.data = stored.data.transpose(1, 2)
+    if stored.split == "letters":
+        split.targets, split.classes = stored.targets - 1, stored.classes[1:]
+    return split
+
+
+def _read(splits: list[Any], **options: Any) -> Dataset:
     names = getattr(splits[0], "classes", None) or getattr(splits[0], "categories", None)
     classes = names and [name if isinstance(name, str) else ", ".join(name) for name in names]
-    return from_samples(*splits, classes=classes, image_size=image_size, channels=channels, test_fraction=test_fraction)
+    return from_samples(*splits, classes=classes, **options)
 
 
 def _build(cls: type, root: Path, arguments: dict[str, Any]) -> Any:

@@ -121,3 +121,16 @@ def test_mnist_has_torchvisions_addresses_and_reads_what_it_reads(tmp_path):
     dataset, expected = read_from(tmp_path, DATASETS["mnist"]), MNIST(tmp_path)
     assert torch.equal(dataset.train.inputs[:, 0], expected.data)
     assert torch.equal(dataset.train.labels, expected.targets)
+
+
+@pytest.mark.parametrize("prefix", ["train", "t10k"])
+def test_mnist_and_fashion_mnist_are_not_taken_for_each_other(tmp_path, refused_hosts, prefix):
+    name = f"{prefix}-labels-idx1-ubyte.gz"
+    (tmp_path / name).write_bytes((fashion.SAMPLE / name).read_bytes())
+    with pytest.raises(InputError, match="belongs to FashionMNIST, not to MNIST: give data=fashion_mnist"):
+        read_from(tmp_path, DATASETS["mnist"])
+    digits = {"train": "50419213143536172869", "t10k": "72104149590690159734"}[prefix]
+    (tmp_path / name).write_bytes(idx(np.array(list(digits), np.uint8)))
+    with pytest.raises(InputError, match="belongs to MNIST, not to FashionMNIST: give data=mnist"):
+        read_from(tmp_path, DATASETS["fashion_mnist"])
+    assert refused_hosts == []

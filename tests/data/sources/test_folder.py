@@ -146,3 +146,57 @@ def test_images_outside_class_folders_are_refused_with_the_layout(tmp_path):
     save(GREY, tmp_path / "0.png")
     with pytest.raises(InputError, match="Give each class a folder"):
         load_folder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("seg_train", "seg_test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainingSet", "TestSet"),
+        ("train2017", "val2017"),
+        ("train_images", "test-set"),
+    ],
+)
+def test_splits_under_longer_names_are_no_classes(tmp_path, train, test):
+    write(tmp_path / train, each=2)
+    write(tmp_path / test, ("bee",), each=1)
+    save(GREY, tmp_path / "seg_pred" / "seg_pred" / "0.png")
+    dataset = load_folder(tmp_path)
+    assert (dataset.classes, dataset.test.labels.tolist()) == (("ant", "bee", "cat"), [1])
+    assert (values(dataset.train), values(dataset.test)) == ([0, 1, 50, 51, 100, 101], [50])
+
+
+def test_classes_may_have_a_splits_word_but_unclear_splits_are_refused(tmp_path):
+    write(tmp_path / "a", ("bullet_train", "test_tube"), each=2)
+    assert load_folder(tmp_path / "a").classes == ("bullet_train", "test_tube")
+    write(tmp_path / "b", ("train_images", "test_images"), each=2)
+    with pytest.raises(InputError, match="train_images has no class folders"):
+        load_folder(tmp_path / "b")
+    write(tmp_path / "c", ("train_1/ant", "train_2/ant", "test_1/ant"), each=2)
+    with pytest.raises(InputError, match=r"several training folders \(train_1, train_2\)"):
+        load_folder(tmp_path / "c")
+
+
+def test_tiny_imagenets_layout(tmp_path):
+    write(tmp_path / "train", ("ant/images", "bee/images"), each=2)
+    for split in ("val", "test"):
+        write(tmp_path / split, ("images",), each=3)
+    table = tmp_path / "val" / "val_annotations.txt"
+    table.write_text("2.png\tant\t0\t0\t5\t5\n0.png\tbee\t0\t0\t5\t5\n")
+    with pytest.raises(InputError, match=r"val_annotations\.txt gives no class for .*1\.png"):
+        load_folder(tmp_path)
+    table.write_text(table.read_text() + "1.png\tbee\t0\t0\t5\t5\n")
+    dataset = load_folder(tmp_path)
+    assert (dataset.classes, len(dataset.train)) == (("ant", "bee"), 4)
+    assert (values(dataset.test), dataset.test.labels.tolist()) == ([150, 151, 152], [1, 1, 0])
+
+
+def test_a_test_folder_without_labels_is_passed_over(tmp_path):
+    write(tmp_path / "train", each=2)
+    save(GREY, tmp_path / "test" / "0.png")
+    assert "held out" in load_folder(tmp_path).note
+    write(tmp_path / "val", each=1)
+    dataset = load_folder(tmp_path)
+    assert (len(dataset.train), values(dataset.test)) == (6, [0, 50, 100])
+    assert f"1 file(s), such as {tmp_path / 'test' / '0.png'}" in dataset.note

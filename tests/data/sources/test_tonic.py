@@ -1,7 +1,11 @@
+import hashlib
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from snn.data.sources.tonic import load_tonic
 from snn.errors import InputError
@@ -73,3 +77,84 @@ def test_missing_tonic_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tonic.datasets", None)
     with pytest.raises(InputError, match=r'pip install "\.\[events\]"'):
         load_tonic(tmp_path, 3, "SHD")
+
+
+def test_dvs_gesture_downloads_past_the_empty_file_that_tonic_left(tmp_path, server, monkeypatch):
+    kind = pytest.importorskip("tonic").datasets.DVSGesture
+    write_dvs_gesture(tmp_path / "publisher")
+    for split in ("train", "test"):
+        name = f"ibmGesture{split.title()}"
+        archive = Path(shutil.make_archive(tmp_path / name, "gztar", tmp_path / "publisher" / "DVSGesture", name))
+        server.files[split] = archive.read_bytes()
+        monkeypatch.setattr(kind, f"{split}_url", f"{server.url}/{split}")
+        monkeypatch.setattr(kind, f"{split}_md5", hashlib.md5(server.files[split]).hexdigest())
+    (folder := tmp_path / "DVSGesture").mkdir()
+    (archive := folder / "ibmGestureTrain.tar.gz").write_bytes(b"another file")
+    with pytest.raises(InputError, match=r"Train\.tar\.gz is cut short, or is another file"):
+        load_tonic(tmp_path, 2, "DVSGesture")
+    archive.write_bytes(b"")
+    server.statuses = [202]
+    with pytest.raises(InputError, match=r"(?s)answered 202.*/train as ibmGestureTrain\.tar\.gz"):
+        load_tonic(tmp_path, 2, "DVSGesture")
+    assert not archive.exists()
+    server.breaks = [100]
+    assert load_tonic(tmp_path, 2, "DVSGesture").test.labels.tolist() == [10, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("DVSGesture", "38022171 as ibmGestureTrain.tar.gz"), ("CIFAR10DVS", "38023437 as CIFAR10DVS.zip")],
+)
+def test_figshare_is_asked_at_the_address_for_scripts(tmp_path, monkeypatch, refused_hosts, name, file):
+    pytest.importorskip("tonic")
+    monkeypatch.setitem(sys.modules, "aedat", object())
+    with pytest.raises(InputError) as error:
+        load_tonic(tmp_path, 2, name)
+    assert str(error.value).endswith(f"into {tmp_path / name}:\n  https://ndownloader.figshare.com/files/{file}")
+    assert set(refused_hosts) == {"ndownloader.figshare.com"}
+
+
+def test_asl_dvs_has_columns_of_events_and_only_the_letters_that_it_holds(tmp_path, tonic, monkeypatch):
+    monkeypatch.setattr(tonic.datasets.ASLDVS, "_check_exists", lambda self: True)
+    for name in ("i/0", "i/1", "k/0", "k/1"):
+        (path := tmp_path / "ASLDVS" / f"{name}.mat").parent.mkdir(parents=True, exist_ok=True)
+        savemat(path, {"ts": [0, 9], "x": [239, 4], "y": [179, 0], "pol": [1, 0]}, oned_as="column")
+    dataset = load_tonic(tmp_path, 2, "ASLDVS")
+    assert (dataset.classes, dataset.test.labels.tolist()) == (("i", "k"), [0, 1])
+    assert dataset.test.inputs.load()[0].nonzero().tolist() == [[0, 1, 0, 239], [1, 0, 179, 4]]
+
+
+def test_dvs_lip_says_what_to_fetch_and_keeps_the_archive(tmp_path, tonic):
+    with pytest.raises(InputError, match=r"DVS-Lip\.zip is missing.*drive\.google\.com.*put it in .*DVSLip"):
+        load_tonic(tmp_path, 2, "DVSLip")
+    for name in ("train/action", "train/allow", "test/allow"):
+        (folder := tmp_path / "publisher" / "DVS-Lip" / name).mkdir(parents=True)
+        np.save(folder / "0.npy", np.ones(2, tonic.datasets.DVSLip.dtype))
+    archive = Path(shutil.make_archive(tmp_path / "DVSLip" / "DVS-Lip", "zip", tmp_path / "publisher"))
+    dataset = load_tonic(tmp_path, 2, "DVSLip")
+    assert [dataset.classes[label] for label in dataset.test.labels] == ["allow"]
+    assert archive.is_file()
+
+
+def test_poker_dvs_says_that_tonic_lacks_it_and_reads_a_copy(tmp_path, tonic):
+    with pytest.raises(InputError, match=r"pips_train\.tar\.gz is missing\. Tonic has no working address"):
+        load_tonic(tmp_path, 2, "POKERDVS")
+    for name in ("pips_train/cl", "pips_train/sp", "pips_test/sp"):
+        (folder := tmp_path / "POKERDVS" / name).mkdir(parents=True)
+        np.save(folder / "0.npy", np.array([[0, 34, 2, 1]]))
+    assert load_tonic(tmp_path, 2, "POKERDVS").test.labels.tolist() == [3]
+
+
+def test_n_tidigits_gives_its_single_digits(tmp_path, tonic):
+    import h5py
+
+    (tmp_path / "NTIDIGITS18").mkdir()
+    with h5py.File(tmp_path / "NTIDIGITS18" / "n-tidigits.hdf5", "w") as file:
+        for split, said in (("train", [*"o1234z", "12"]), ("test", ["z", "4o7", "3"])):
+            file[f"{split}_labels"] = names = [f"man-ae-a-{digits}".encode() for digits in said]
+            for name in map(bytes.decode, names):
+                file[f"{split}_addresses/{name}"], file[f"{split}_timestamps/{name}"] = [63, 2], [0.0, 0.5]
+    dataset = load_tonic(tmp_path, 2, "NTIDIGITS18")
+    assert (len(dataset.train), [dataset.classes[label] for label in dataset.test.labels]) == (6, ["z", "3"])
+    with pytest.raises(InputError, match="string of digits, which is no class"):
+        load_tonic(tmp_path, 2, "NTIDIGITS18", {"single_digits": False})

@@ -11,6 +11,7 @@ from torchvision import datasets
 
 from snn.data.sources.torchvision import load_torchvision
 from snn.errors import InputError
+from tests.data.sources.test_fashion import idx
 
 IMAGES = np.random.default_rng(0).integers(256, size=(4, 28, 28), dtype=np.uint8)
 LABELS = np.array([9, 0, 3, 1], np.uint8)
@@ -75,6 +76,7 @@ def test_a_torchvision_dataset_of_files_with_no_test_split(tmp_path):
         ("VOCDetection", {}, "no classification dataset"),
         ("EMNIST", {}, r"\+data\.options\.split="),
         ("EMNIST", {"splt": "digits"}, "Did you mean split"),
+        ("SVHN", {"split": "test"}, "would train on the test split"),
         ("KMNIST", {"train": False}, r"data\.options\.train"),
     ],
 )
@@ -82,3 +84,43 @@ def test_a_wrong_name_or_option_is_refused_before_any_download(tmp_path, refused
     with pytest.raises(InputError, match=message):
         load_torchvision(tmp_path, name, options)
     assert not refused_hosts
+
+
+def write_emnist_letters(root, images, labels):
+    (root / "EMNIST" / "raw").mkdir(parents=True)
+    for split in ("train", "test"):
+        (root / f"EMNIST/raw/emnist-letters-{split}-images-idx3-ubyte").write_bytes(idx(images.transpose(0, 2, 1)))
+        (root / f"EMNIST/raw/emnist-letters-{split}-labels-idx1-ubyte").write_bytes(idx(labels))
+
+
+def test_emnist_is_upright_and_has_26_letters(tmp_path):
+    write_emnist_letters(tmp_path, IMAGES, np.array([1, 26, 2, 3], np.uint8))
+    dataset = load_torchvision(tmp_path, "EMNIST", {"split": "letters"})
+    assert "".join(dataset.classes) == "abcdefghijklmnopqrstuvwxyz"
+    for split in (dataset.train, dataset.test):
+        assert (split.inputs.load()[:, 0].tolist(), split.labels.tolist()) == (IMAGES.tolist(), [0, 25, 1, 2])
+
+
+@pytest.mark.parametrize("what", ["test10k", "test", "train"])
+def test_qmnist_never_trains_on_its_test_images(tmp_path, what):
+    (raw := tmp_path / "QMNIST" / "raw").mkdir(parents=True)
+    for split, rows in (("train", slice(2)), ("test", slice(2, 4))):
+        (raw / f"qmnist-{split}-images-idx3-ubyte").write_bytes(idx(IMAGES[rows]))
+        (raw / f"qmnist-{split}-labels-idx2-int").write_bytes(idx(LABELS[rows, None]))
+    dataset = load_torchvision(tmp_path, "QMNIST", {"what": what})
+    assert dataset.train.inputs.load()[:, 0].tolist() == IMAGES[:2].tolist()
+    assert dataset.test.inputs.load()[:, 0].tolist() == IMAGES[2:].tolist()
+
+
+def test_lfw_never_trains_on_its_test_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.LFWPeople, "_check_integrity", lambda self: True)
+    for number in range(4):
+        name = "AB"[number // 2]
+        (folder := tmp_path / "lfw-py" / "lfw_funneled" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 60 * number).save(folder / f"{name}_{number % 2 + 1:04d}.jpg")
+    lists = {"lfw-names": "A\t2\nB\t2\n", "people": "1\n2\nA\t2\nB\t2\n", "peopleDevTest": "1\nB\t2\n"}
+    for name, text in lists.items():
+        (tmp_path / "lfw-py" / f"{name}.txt").write_text(text)
+    dataset = load_torchvision(tmp_path, "LFWPeople")
+    shades = [shade for split in (dataset.train, dataset.test) for shade in split.inputs.load()[:, 0, 0, 0].tolist()]
+    assert (sorted(shades), dataset.test.labels.tolist()) == ([0, 60, 120, 180], [0, 1])

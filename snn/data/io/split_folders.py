@@ -1,0 +1,84 @@
+"""Which folders under a root are its splits, and the labels of the files in them."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from snn.data.io.class_folders import entries, files_under, labelled_files, subfolder
+from snn.errors import InputError
+
+TRAIN = ("train", "training")
+TEST = ("test", "testing", "val", "valid", "validation")  # by preference
+UNLABELLED = ("pred", "predict", "prediction", "unknown", "unlabeled", "unlabelled")
+ANNOTATIONS = "val_annotations.txt"  # Tiny-ImageNet's: a file's name, a tab, its class, and more
+
+Samples = list[tuple[Path, str]]
+
+
+def find_splits(root: Path, suffixes: Collection[str]) -> dict[Path, Samples]:
+    """By folder: the training files with their classes, then the test files if some folder labels any."""
+    train, tests = _split_folders(root, suffixes)
+    if train != root:
+        train = _unwrapped(train)
+    splits = {train: labelled_files(train, suffixes)}
+    classes = {label for _, label in splits[train]}
+    for test in tests:
+        if samples := _test_samples(test, suffixes, classes):
+            return splits | {test: samples}
+    return splits
+
+
+def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
+    """The training folder, and those that may be the test split."""
+    if train := subfolder(root, *TRAIN):
+        tests = [test for name in TEST if (test := subfolder(root, name))]
+        if tests or not _holds_files(train, suffixes):  # Among "bus" and "car", a "train" of images is a class.
+            return train, tests
+
+    folders = [entry for entry in entries(root) if entry.is_dir()]
+    trains, others = _named(folders, TRAIN), _named(folders, TEST + UNLABELLED)
+    # "seg_train" and "seg_test" differ in that word alone, as the classes "bullet_train" and "test_tube" do not.
+    alike = set(trains.values()) & set(others.values())
+    alone = len(trains | others) == len(folders) and not any(_holds_files(train, suffixes) for train in trains)
+    if not (trains and others and (alike or alone)):
+        return root, []
+    if len(trains) > 1:
+        raise InputError(
+            f"{root} has several training folders ({', '.join(train.name for train in trains)}): "
+            "rename the one to use to train, and its test folder to test."
+        )
+    return next(iter(trains)), list(_named(folders, TEST))
+
+
+def _named(folders: list[Path], words: tuple[str, ...]) -> dict[Path, frozenset[str]]:
+    """The folders that have one of ``words`` in their names, in the order of ``words``, with their other words."""
+    names = {folder: re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", folder.name) for folder in folders}
+    spelt = {folder: frozenset(map(str.lower, name)) for folder, name in names.items()}
+    return {folder: spelt[folder] - {word} for word in words for folder in folders if word in spelt[folder]}
+
+
+def _holds_files(folder: Path, suffixes: Collection[str]) -> bool:
+    return any(entry.suffix.lower() in suffixes for entry in entries(folder))
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Archives often unpack to ``seg_train/seg_train/``."""
+    inner = [entry for entry in entries(folder) if entry.is_dir()]
+    return inner[0] if [entry.name for entry in inner] == [folder.name] else folder
+
+
+def _test_samples(folder: Path, suffixes: Collection[str], classes: set[str]) -> Samples:
+    """Empty if the folder's files have no labels."""
+    if folder.name not in classes:
+        folder = _unwrapped(folder)
+    names = {entry.name for entry in entries(folder) if entry.is_dir()}
+    if names & classes or not {name.lower() for name in names} <= {"images", *UNLABELLED}:
+        return labelled_files(folder, suffixes)
+    if not (table := folder / ANNOTATIONS).is_file():
+        return []
+    rows = (line.split("\t") for line in table.read_text("utf-8-sig", "surrogateescape").splitlines())
+    labels = {row[0]: row[1] for row in rows if len(row) > 1}
+    files = [file for file in files_under(folder) if file.suffix.lower() in suffixes]
+    if unlisted := [file for file in files if file.name not in labels]:
+        raise InputError(f"{table} gives no class for {unlisted[0]}: add a line with its name, a tab and its class.")
+    return [(file, labels[file.name]) for file in files]
