@@ -33,10 +33,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def remove_partials(folder: Path, name: str | None = None) -> None:
-    """Delete what killed writes left of the file ``name``, or of any file. Hold a lock against other writers."""
-    for partial in folder.glob(f".{'*' if name is None else glob.escape(name)}.*{_PARTIAL}"):
-        partial.unlink()
+def remove_partials(folder: Path, name: str) -> None:
+    """Delete what killed writes left of the file ``name``. Hold a lock against other writers."""
+    for partial in folder.glob(f".{glob.escape(name)}.*{_PARTIAL}"):
+        if re.fullmatch(r"\.[0-9a-f]+", partial.suffixes[-2]):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -44,10 +45,13 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def json_bytes(value: Any) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()
+
+
 def write_json(path: Path, value: Any) -> None:
-    path = path.expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    with atomic_write(path) as file:
+        file.write(json_bytes(value))
 
 
 def cache_root() -> Path:

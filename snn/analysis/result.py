@@ -8,10 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from snn.analysis import style
 from snn.analysis.names import columns
-from snn.files import write_json
+from snn.files import json_bytes
+from snn.outputs import Kind, check_outputs, json_with, may_replace, write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# Some keys of each analysis, which every release has written.
+_is_result = json_with(
+    {"samples", "firing_rate", "bntt_scales"},
+    {"samples", "accumulates", "accumulate_pj"},
+    {"samples", "accuracy_by_step", "exits"},
+    {"samples", "pgd_steps", "dropped_spikes"},
+    {"samples", "classes", "accuracy_by_class"},
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +36,22 @@ class Result(ABC):
     @abstractmethod
     def figure(self) -> "Figure": ...
 
-    def save(self, stem: str | os.PathLike[str]) -> None:
-        """Write ``stem`` with ``.json``, ``.pdf`` and ``.png`` added."""
+    def save(self, stem: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write ``stem`` with ``.json``, ``.pdf`` and ``.png`` added.
+
+        They replace an earlier result's files. Any other file raises ``InputError``, unless ``force`` is true.
+        """
         stem = Path(stem).expanduser()
-        write_json(stem.with_name(f"{stem.name}.json"), self.to_json())
+        check_outputs(result_files(stem), "Give another name", force=force, flag="force=True")
+        write_output(stem.with_name(f"{stem.name}.json"), json_bytes(self.to_json()))
         style.save_figure(self.figure(), stem)
+
+
+def result_files(stem: Path) -> list[tuple[Path, Kind]]:
+    """What ``Result.save`` writes."""
+    numbers = stem.with_name(f"{stem.name}.json")
+    earlier = numbers.is_file() and may_replace(numbers, _is_result)
+    return [(numbers, _is_result), *style.figure_files(stem, accompanied=earlier)]
 
 
 def table(*rows: tuple[str, ...]) -> str:

@@ -4,12 +4,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from snn.analysis.result import result_files
 from snn.cli.eval_analyses import add_analysis_arguments, chosen_analyses, output_folder, run_analyses
-from snn.cli.saved import add_run_arguments, open_from
+from snn.cli.saved import add_run_arguments, checkpoints, open_from
 from snn.config.building import build_task
-from snn.files import write_json
+from snn.files import json_bytes
 from snn.hardware import algorithms
 from snn.neurons.base import backend_in_use
+from snn.outputs import check_outputs, json_with, printing_beside, write_output
 from snn.tasks.base import spell_scores
 from snn.train.distributed import Processes
 from snn.train.evaluation import final_scores
@@ -17,6 +19,7 @@ from snn.train.memory_check import explaining_out_of_memory
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
 Test {metrics} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""
+_is_scores = json_with({"checkpoint", "data", "timesteps", "backend", "test_samples", "firing_rates"})
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -27,9 +30,17 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the scores to this file")
     add_analysis_arguments(parser)
     flags, run = open_from(parser, arguments)
-    chosen, batches, task = chosen_analyses(flags), run.test_batches(), build_task(run.config)
-    folder = output_folder(flags, run) if chosen else None
-    with algorithms(run.device, run.config.deterministic), explaining_out_of_memory(run.config, training=False):
+    chosen, folder, json = chosen_analyses(flags), output_folder(flags, run), flags.json and flags.json.expanduser()
+    outputs = [(json, _is_scores)] if json else []
+    outputs += [file for name in chosen for file in result_files(folder / name)]
+    named = " or ".join(flag for flag, used in (("--json", json), ("--output", chosen)) if used)
+    check_outputs(outputs, f"Name another with {named}", force=flags.force, inputs=checkpoints(run))
+    batches, task = run.test_batches(), build_task(run.config)
+    with (
+        printing_beside(json),
+        algorithms(run.device, run.config.deterministic),
+        explaining_out_of_memory(run.config, training=False),
+    ):
         scores = {
             "checkpoint": str(run.path),
             "data": run.config.dataset.name,
@@ -39,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
             **final_scores(run.model, task, batches, run.precision, Processes()),
         }
         print(_SUMMARY.format(**scores, metrics=spell_scores(task.metrics, scores, "test_")))
-        if flags.json:
-            write_json(flags.json, scores)
-        if folder:
-            run_analyses(run, batches, chosen, folder)
+        if json:
+            write_output(json, json_bytes(scores))
+        if chosen:
+            run_analyses(run, batches, chosen, folder, force=flags.force)

@@ -100,25 +100,22 @@ def chosen_analyses(flags: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
-    """Made before any work is done. By default each checkpoint and each set of changes has one of its own."""
+    """By default each checkpoint and each set of changes has one of its own."""
     parts = ["analysis", *([] if run.path.name == BEST else [run.path.stem]), *flags.changes]
     name = "".join(letter if letter.isalnum() or letter in "=._-" else "_" for letter in "-".join(parts))
-    folder = (flags.output or run.path.parent / name).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Name another with --output.") from None
-    return folder
+    return (flags.output or run.path.parent / name).expanduser()
 
 
-def run_analyses(run: SavedRun, batches: Batches, chosen: dict[str, dict[str, Any]], folder: Path) -> None:
+def run_analyses(
+    run: SavedRun, batches: Batches, chosen: dict[str, dict[str, Any]], folder: Path, *, force: bool
+) -> None:
     count = -(-batches.samples // batches.batch_size)
     for name, settings in chosen.items():
         progress = tqdm(seeded(batches), name, count, leave=False, unit="batch", disable=None)
         with progress, autocast(run.device, run.precision):
             result = _ANALYSES[name].measure(run.model, progress, **settings)
         print(f"\n{result}")
-        result.save(folder / name)
+        result.save(folder / name, force=force)
     print(f"\nWrote {', '.join(chosen)} as JSON, PNG and PDF to {folder}")
 
 

@@ -13,14 +13,14 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from snn import __version__
-from snn.cli.saved import add_run_arguments, open_from
+from snn.cli.saved import add_run_arguments, checkpoints, open_from
 from snn.config.splits import load_splits
 from snn.data import Preprocess
 from snn.errors import InputError
-from snn.files import atomic_write
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare
+from snn.interop.exported import KINDS
 from snn.models import Network
-from snn.runs.checkpoint import BEST, LAST
+from snn.outputs import check_outputs, printing_beside, write_output
 from snn.runs.saved import SavedRun
 
 _PACKAGES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",)}
@@ -51,11 +51,10 @@ def main(arguments: Sequence[str]) -> None:
     except MismatchError as error:
         print(f"error: The export fails its check: {error}. {output} was not written.", file=sys.stderr)
         raise SystemExit(1) from None
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(output) as file:
-        file.write(contents)
-    print(f"Wrote {output} ({len(contents) / 1e6:.2f} MB): {_signature(model, flags, sequence)}.")
-    print(_summary(agreement, _RUNTIMES[flags.format]))
+    write_output(output, contents)
+    with printing_beside(output):
+        print(f"Wrote {output} ({len(contents) / 1e6:.2f} MB): {_signature(model, flags, sequence)}.")
+        print(_summary(agreement, _RUNTIMES[flags.format]))
 
 
 def _check_request(flags: argparse.Namespace, run: SavedRun, output: Path) -> None:
@@ -68,10 +67,8 @@ def _check_request(flags: argparse.Namespace, run: SavedRun, output: Path) -> No
     for change in flags.changes:
         if change.partition("=")[0] in ("device", "precision", "backend"):
             raise InputError(f"{change} has no effect: an export is made in float32 on the CPU. Drop it.")
-    if output.is_dir():
-        raise InputError(f"--output {output} is a folder: give a file, such as {output / f'model.{flags.format}'}.")
-    if output.resolve() in [path.resolve() for path in (run.path, run.path.parent / BEST, run.path.parent / LAST)]:
-        raise InputError(f"--output {output} is the run's checkpoint: give another file.")
+    cure = "Name another file with --output"
+    check_outputs([(output, KINDS[flags.format])], cure, force=flags.force, inputs=checkpoints(run))
 
 
 def _trained_on_sequences(run: SavedRun) -> bool:

@@ -5,7 +5,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,18 +13,20 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from snn.cli.sweep import cell_name, free_device
+from snn.cli.sweep import cell_name, check_sweep_folder, free_device
 from snn.cluster import placement
 from snn.config.building import build_task, validate_config
 from snn.config.schema import Config, neutral_keys, parse_config
 from snn.config.signatures import parameters
 from snn.errors import InputError, NotFiniteError
 from snn.hardware import choose_device
-from snn.runs.folder import CONFIG, write_error
+from snn.runs.folder import CONFIG
 from snn.runs.inherited import given_state
+from snn.runs.ownership import claim, write_error
 from snn.train.messages import log_to_console
 
 
@@ -34,6 +36,16 @@ class ConfigError(InputError):
 
 class Failure(BaseException):
     """Carries a single run's error past Hydra, which would print a line of its own for an ``Exception``."""
+
+
+class SweepCheck(Callback):
+    """Hydra calls it when it knows the sweep's folder, and has written nothing yet."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            check_sweep_folder(Path(str(config.hydra.sweep.dir)))
+        except InputError as error:
+            raise Failure(error) from None  # Of a callback's ``Exception`` Hydra only warns.
 
 
 def run_job(node: DictConfig) -> float | None:
@@ -135,5 +147,5 @@ def _free_memory(config: Config) -> None:
 def _note_failure(folder: Path, error: Exception) -> None:
     print(f"The cell {folder} failed, and the sweep goes on: {error}", file=sys.stderr)
     if not (folder / CONFIG).exists():  # Otherwise the trainer has written the reason, or the folder is another run's.
-        folder.mkdir(parents=True, exist_ok=True)
-        write_error(folder, error)
+        with suppress(InputError, OSError), claim(folder, cell=True):  # The cell's own error is the one to show.
+            write_error(folder, error, cell=True)

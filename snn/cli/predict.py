@@ -7,13 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snn.cli.saved import add_run_arguments
+from snn.cli.saved import add_run_arguments, checkpoints
 from snn.data.images import read_image
 from snn.errors import InputError, NotFiniteError, check_count
-from snn.files import write_json
+from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
+from snn.outputs import check_outputs, json_with, printing_beside, write_output
 from snn.runs.saved import SavedRun, open_run
 from snn.train.evaluation import seed_noise
+
+_is_predictions = json_with({"image", "class", "probabilities"})
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -26,6 +29,10 @@ def main(arguments: Sequence[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     check_count("--top", flags.top)
     run = open_run(flags.run, {"device": flags.device}, trust=flags.trust)
+    paths, json = [Path(name).expanduser() for name in flags.images], flags.json and flags.json.expanduser()
+    if json:
+        inputs = [*checkpoints(run), *paths]
+        check_outputs([(json, _is_predictions)], "Name another with --json", force=flags.force, inputs=inputs)
     classes = list(run.model.classes or ())
     if len(run.model.input_shape) != 3 or not getattr(run.model.preprocess, "pixels", True):
         raise InputError(
@@ -34,17 +41,17 @@ def main(arguments: Sequence[str]) -> None:
         )
     channels, height, width = run.model.input_shape
     bits = getattr(run.model.preprocess, "bits", None)
-    images = [read_image(Path(name).expanduser(), (channels, height, width), bits) for name in flags.images]
+    images = [read_image(path, (channels, height, width), bits) for path in paths]
 
     predictions = []
-    with algorithms(run.device, run.config.deterministic):
+    with printing_beside(json), algorithms(run.device, run.config.deterministic):
         for name, image in zip(flags.images, images, strict=True):
             probabilities = _probabilities(run, image, name)
             ranked = sorted(zip(classes, probabilities, strict=True), key=lambda pair: -pair[1])
             print(f"{name}: " + ", ".join(f"{label} {probability:.1%}" for label, probability in ranked[: flags.top]))
             predictions.append({"image": name, "class": ranked[0][0], "probabilities": dict(ranked)})
-    if flags.json:
-        write_json(flags.json, predictions)
+    if json:
+        write_output(json, json_bytes(predictions))
 
 
 @torch.no_grad()

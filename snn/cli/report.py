@@ -22,10 +22,11 @@ def main(arguments: Sequence[str]) -> None:
         help="compare each group with the one that has these values and agrees with it on the other keys",
     )
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="where to write (default: the first FOLDER)")
+    parser.add_argument("--force", action="store_true", help="replace files that are not of an earlier report")
     flags = parser.parse_intermixed_args(arguments)
     folders = [folder.expanduser() for folder in flags.folders]
     output = (flags.output or folders[0]).expanduser()
-    document = write_report(folders, flags.baseline, output)
+    document = write_report(folders, flags.baseline, output, force=flags.force)
     text = f"{to_terminal(document)}\n\nWrote {output / 'report.html'}, and beside it report.md, .csv and .tex."
     encoding = sys.stdout.encoding or "utf-8"  # Not every terminal has ± and µ.
     print(text.encode(encoding, "replace").decode(encoding))

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -9,6 +10,7 @@ from omegaconf import OmegaConf
 
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag
 from snn.errors import InputError, check_choice, suggest
+from snn.runs.checkpoint import BEST, LAST
 from snn.runs.saved import SavedRun, open_run
 
 
@@ -17,6 +19,12 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True) 
     if changes:
         parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as timesteps=2 or data=fashion_mnist")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint import the code that it names")
+    parser.add_argument("--force", action="store_true", help="replace files that are no earlier output of this kind")
+
+
+def checkpoints(run: SavedRun) -> list[Path]:
+    """No output replaces these, even with ``--force``."""
+    return [run.path, run.path.parent / BEST, run.path.parent / LAST]
 
 
 def open_from(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, SavedRun]:

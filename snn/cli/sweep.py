@@ -7,10 +7,20 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from hydra.core.override_parser.types import Override
 
+from snn.outputs import begins, check_outputs
+from snn.runs.ownership import locked
+
 _LONGEST = 160  # characters; most file systems allow 255 bytes
+_CURE = "Give another sweep_dir"
+# Hydra lists the overrides that ``snn train`` gives it. It writes in place, so a kill can leave the file empty.
+_is_record = begins(r"(?s)\Z|hydra:\n.*- hydra\.sweep\.subdir=\.\n +- hydra/job_logging=none\n")
+
+
+def check_sweep_folder(folder: Path) -> None:
+    check_outputs([(folder / "multirun.yaml", _is_record)], _CURE, through=False)
 
 
 def cell_name(overrides: Sequence[Override], neutral: Collection[str]) -> str:
@@ -40,7 +50,7 @@ def free_device(folder: Path, devices: Sequence[int]) -> Iterator[int]:
     while True:
         for slot, device in enumerate(devices):  # A device that is listed twice takes two cells.
             try:
-                lock = FileLock(folder / f".device-{slot}.lock").acquire(timeout=0)
+                lock = locked(folder / f".device-{slot}.lock", _CURE).acquire(timeout=0)
             except Timeout:
                 continue
             with lock:

@@ -29,6 +29,7 @@ _QUIET_HYDRA = (
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
 )
+_SWEEP_CHECK = "++hydra.callbacks.snn._target_=snn.cli.job.SweepCheck"
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
     # The schema checks the keys of a user's part, so Hydra may add those that its file does not list.
     own = tuple(f"{group}." for group in groups_with_own_parts(folders.values(), overrides))
     overrides = [f"++{override}" if override.startswith(own) else override for override in overrides]
-    argv = [*_QUIET_HYDRA, *overrides, *flags.hydra, "--config-name", flags.config_name]
+    argv = [*_QUIET_HYDRA, _SWEEP_CHECK, *overrides, *flags.hydra, "--config-name", flags.config_name]
     argv += [word for flag, folder in folders.items() for word in (flag, str(folder))]
     try:
         with _as_hydra_expects(argv), own_file_source(FileConfigSource if flags.trust else trust.FileConfigSource):

@@ -4,7 +4,6 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from snn.analysis.style import paper_style, save_figure, series_style
+from snn.analysis.style import paper_style, series_style
 from snn.report.curves import THRESHOLD, Curves
 from snn.report.document import energy_scale, printable
 from snn.report.groups import Group, Sweep
@@ -41,19 +40,10 @@ class Plot:
         return f"report-{self.title.lower().replace(' ', '-')}"
 
 
-def draw_figures(sweep: Sweep, curves: Mapping[Group, list[Curves]], folder: Path) -> tuple[list[Plot], list[str]]:
-    """Write the figures that have data. Returns them, and a note for each of the others."""
-    plots, notes = [], []
+def draw_figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> dict[Plot, Figure | None]:
+    """None stands for a figure whose data no finished run has."""
     with paper_style():
-        for plot, figure in _figures(sweep, curves):
-            if figure is not None:
-                save_figure(figure, folder / plot.stem)
-                plots.append(plot)
-                continue
-            notes.append(f"There is no figure of {plot.title.lower()}: no finished run has the data.")
-            for suffix in (".pdf", ".png"):  # An earlier report's would pass for this one's.
-                (folder / f"{plot.stem}{suffix}").unlink(missing_ok=True)
-    return plots, notes
+        return dict(_figures(sweep, curves))
 
 
 def _figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> Iterator[tuple[Plot, Figure | None]]:

@@ -2,8 +2,7 @@
 
 import base64
 import html
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping
 
 from snn.report.document import Document, Table, printable
 from snn.report.figures import Plot
@@ -31,15 +30,15 @@ img { width: 100%; max-width: 56em; }
 </style>"""
 
 
-def to_html(document: Document, plots: Sequence[Plot], folder: Path) -> str:
-    """``folder`` holds the plots' PNG files."""
+def to_html(document: Document, plots: Mapping[Plot, bytes]) -> str:
+    """Each plot comes with its PNG."""
     parts = [_HEAD, _tag("title", document.title), _tag("h1", document.title), _tag("p", document.summary)]
     for table in document.tables:
         parts += [_tag("h2", table.title), _table(table), _tag("p", table.caption, "caption")]
     for heading, items in document.lists.items():
         parts += [_tag("h2", heading), "<ul>", *(_tag("li", item) for item in items), "</ul>"]
-    for plot in plots:
-        data = base64.b64encode((folder / f"{plot.stem}.png").read_bytes()).decode()
+    for plot, png in plots.items():
+        data = base64.b64encode(png).decode()
         image = f'<img alt="{plot.title}" src="data:image/png;base64,{data}">'
         parts += [_tag("h2", plot.title), image, _tag("p", plot.caption, "caption")]
     return "\n".join([*parts, "</html>\n"])

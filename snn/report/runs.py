@@ -12,7 +12,7 @@ from snn.errors import InputError
 from snn.report.settings import Settings, read_settings
 from snn.runs import provenance
 from snn.runs.checkpoint import LAST
-from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_results, recorded_metrics
+from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_error, read_results, recorded_metrics
 from snn.runs.provenance import Provenance
 from snn.tasks.base import Metric, score_keys
 
@@ -83,7 +83,7 @@ def _read(folder: Path) -> Run:
         if finished:
             return Run(folder, FINISHED, "", settings, seed, **_measurements(folder))
         if failed:
-            error = (folder / ERROR).read_text(encoding="utf-8-sig", errors="replace")
+            error = read_error(folder)
             return Run(folder, "failed", " ".join(error.split()) or f"Its {ERROR} is empty.", settings, seed)
     except (InputError, OSError) as error:
         return Run(folder, "damaged", str(error).replace(f"{folder}{os.sep}", ""), settings, seed)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from snn.analysis.style import figure_files, save_figure
 from snn.errors import InputError
-from snn.files import write_text
+from snn.outputs import begins, check_outputs, may_replace, write_output
 from snn.report.baseline import find_baseline
 from snn.report.curves import read_curves
 from snn.report.document import Document, compose
@@ -16,20 +17,42 @@ from snn.report.runs import find_runs
 from snn.report.spreadsheet import to_csv
 from snn.report.text import to_markdown
 
+_SUMMARY = r"[\d,]+ finished runs? in "
+# How each file begins, in every release.
+_KINDS = {
+    "report.md": begins(rf"# Report on .*\n\n{_SUMMARY}"),
+    "report.csv": begins(r"group,status,(.*,)?folder,reason\n"),
+    "report.tex": begins(rf"\\documentclass.*\n(\\.*\n)*\n\\section\*\{{Report on .*\n\n{_SUMMARY}"),
+    "report.html": begins(rf"(?s)<!DOCTYPE html>\n.*<h1>Report on [^<]*</h1>\n<p>{_SUMMARY}"),
+}
 
-def write_report(folders: Sequence[Path], baseline_arguments: Sequence[str], output: Path) -> Document:
+
+def write_report(folders: Sequence[Path], baseline_arguments: Sequence[str], output: Path, *, force: bool) -> Document:
     sweep = group_runs(find_runs(folders))
     baseline = find_baseline(sweep, baseline_arguments)
     curves, unread = read_curves(sweep.groups)
     title = f"Report on {folders[0].resolve().name}" + (f" and {len(folders) - 1} more" if folders[1:] else "")
+    figures = draw_figures(sweep, curves)
+    drawn = {plot: figure for plot, figure in figures.items() if figure is not None}
+    undrawn = [plot for plot in figures if plot not in drawn]
+
+    texts = [(output / name, kind) for name, kind in _KINDS.items()]
+    earlier = any(path.is_file() and may_replace(path, kind) for path, kind in texts)
+    files = {plot: figure_files(output / plot.stem, accompanied=earlier) for plot in figures}
+    check_outputs([*texts, *(file for plot in drawn for file in files[plot])], "Give another --output", force=force)
+    # An earlier report's figure would pass for this one's.
+    stale = [path for plot in undrawn for path, kind in files[plot] if may_replace(path, kind, through=False)]
+
+    notes = [f"There is no figure of {plot.title.lower()}: no finished run has the data." for plot in undrawn]
+    document = compose(title, sweep, baseline, [*unread, *notes] if sweep.groups else [])
     try:
-        output.mkdir(parents=True, exist_ok=True)
-        plots, undrawn = draw_figures(sweep, curves, output)
-        document = compose(title, sweep, baseline, [*unread, *undrawn] if sweep.groups else [])
-        write_text(output / "report.md", to_markdown(document, plots))
-        write_text(output / "report.csv", to_csv(sweep, baseline))
-        write_text(output / "report.tex", to_latex(document))
-        write_text(output / "report.html", to_html(document, plots, output))
+        for path in stale:
+            path.unlink(missing_ok=True)
+        plots = {plot: save_figure(figure, output / plot.stem) for plot, figure in drawn.items()}
+        write_output(output / "report.md", to_markdown(document, list(plots)).encode())
+        write_output(output / "report.csv", to_csv(sweep, baseline).encode())
+        write_output(output / "report.tex", to_latex(document).encode())
+        write_output(output / "report.html", to_html(document, plots).encode())
     except OSError as error:
         raise InputError(f"Cannot write the report to {output}: {error.strerror}. Give another --output.") from None
     return document

@@ -1,31 +1,32 @@
-"""The run folder: claiming it, and finding out whether it holds this very run."""
+"""The run folder: its files, and finding out whether it holds this very run."""
 
 import itertools
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from snn.config.options import TARGET
 from snn.config.schema import Config, differences
-from snn.errors import InputError, NotFiniteError
-from snn.files import remove_partials, write_text
+from snn.errors import InputError
+from snn.files import write_text
 from snn.registry import PARTS
 from snn.runs.checkpoint import BEST, LAST, read_checkpoint, saved_config
 from snn.runs.inherited import without_effect
 from snn.tasks.base import Metric, score_keys
 from snn.tasks.classification import Classification
 
-CONFIG, EPOCHS, RESULTS, ERROR = "config.yaml", "metrics.csv", "results.json", "error.txt"
+CONFIG, EPOCHS, RESULTS, ERROR, LOG = "config.yaml", "metrics.csv", "results.json", "error.txt", "train.log"
 METRICS = "metrics"
 """The key in the results that describes the task's metrics."""
 HEADER = "# The config of this snn run.\n"
+ERROR_MARK = "# Written by snn.\n"
+ERROR_NOTE = "# If the run fails, error.txt says why.\n"
+"""In a config, it shows that the run ends its errors with the mark."""
 
 
 def choose_folder(config: Config) -> Path:
@@ -50,28 +51,11 @@ def choose_folder(config: Config) -> Path:
     return folder
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Hold the folder against other runs. The system lets go of it however the process ends."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"run_dir={folder} is in use by another run. Wait for it, or give another.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to run_dir={folder}: {error.strerror}. Give another folder.") from None
-    with lock:
-        remove_partials(folder)
-        yield
-
-
 def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     """The results if this run is finished, or else the checkpoint to go on from, if any. Another run is refused."""
     finished = (folder / RESULTS).exists()
     checkpoint = read_checkpoint(folder / LAST) if (folder / LAST).exists() else None
     if checkpoint is None and not finished and not (folder / BEST).exists():
-        if (folder / CONFIG).exists():
-            read_config(folder)  # It may be replaced only if it is a run's.
         return None, None
     saved = checkpoint["config"] if checkpoint else read_config(folder)
     if _check_same(folder, saved, config) and finished:
@@ -115,12 +99,11 @@ def _target(values: Mapping[str, Any], group: str) -> Any:
 
 
 def write_config(folder: Path, values: Mapping[str, Any]) -> None:
-    write_text(folder / CONFIG, HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    write_text(folder / CONFIG, HEADER + ERROR_NOTE + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 
-def write_error(folder: Path, error: Exception) -> None:
-    kind = "" if isinstance(error, InputError | NotFiniteError) else f"{type(error).__name__}: "
-    write_text(folder / ERROR, f"{kind}{error}\n")
+def read_error(folder: Path) -> str:
+    return (folder / ERROR).read_text(encoding="utf-8-sig", errors="replace").removesuffix(ERROR_MARK)
 
 
 def read_config(folder: Path) -> dict[str, Any]:

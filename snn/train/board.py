@@ -15,22 +15,25 @@ from torch.utils.tensorboard.summary import hparams
 from snn.config.schema import flatten
 from snn.files import write_text
 from snn.runs.folder import EPOCHS
-
-_EVENTS = "events.out.tfevents.*"
+from snn.runs.ownership import event_files, is_lost_attempt
 
 
 class Board:
     """TensorBoard's events. It starts from a checkpoint's ``sizes``, so that no step is in them twice."""
 
     def __init__(self, folder: Path, sizes: Mapping[str, int], step: int) -> None:
-        self._folder = folder
-        for path in folder.glob(_EVENTS):
-            if path.name not in sizes or path.is_symlink():
-                path.unlink()
-            elif path.stat().st_size > sizes[path.name]:
+        before = event_files(folder)
+        self._files = {path for path in before if path.name in sizes}
+        for path in self._files:
+            if path.stat().st_size > sizes[path.name]:
                 os.truncate(path, sizes[path.name])
+        # A run saves before its first step, so any other file of its own has steps only if checkpoints were removed.
+        for path in before - self._files:
+            if is_lost_attempt(path, step):
+                path.unlink()
         # A TensorBoard that is open has read the lost steps already, and purge_step takes them back.
         self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, filename_suffix=f".{step}")
+        self._files |= {path for path in event_files(folder) - before if path.match(f"*.{os.getpid()}.*.{step}")}
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         for tag, value in values.items():
@@ -53,7 +56,7 @@ class Board:
 
     def sizes(self) -> dict[str, int]:
         self.writer.flush()
-        return {path.name: path.stat().st_size for path in self._folder.glob(_EVENTS)}
+        return {path.name: path.stat().st_size for path in sorted(self._files) if path.exists()}
 
     def close(self) -> None:
         self.writer.close()

@@ -24,7 +24,7 @@ from snn.files import write_json
 from snn.models import Network
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.runs import folder as folders
-from snn.runs import provenance
+from snn.runs import ownership, provenance
 from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
 from snn.runs.inherited import describe_changes, with_fixed_values
 from snn.runs.provenance import Provenance
@@ -56,9 +56,12 @@ def train(config: Config) -> dict[str, Any]:
         stack.enter_context(log_to_console(processes.leads))
 
         def open_folder() -> tuple[Path, dict[str, Any] | None, dict[str, Any] | None]:
-            folder = folders.choose_folder(config)
-            stack.enter_context(folders.claim(folder))
-            return folder, *folders.inspect(folder, config)
+            folder, cell = folders.choose_folder(config), config.sweep_dir is not None
+            stack.enter_context(ownership.claim(folder, cell=cell))
+            results, saved = folders.inspect(folder, config)
+            if results is None:
+                ownership.check_folder(folder, saved["training"]["events"] if saved else {}, cell=cell)
+            return folder, results, saved
 
         folder, results, saved = processes.ask_leader(open_folder)
         if results is not None:
@@ -86,9 +89,9 @@ def _recording(folder: Path, config: Config) -> Iterator[None]:
     except Exception as error:
         with suppress(OSError):  # The disk may be full, and the first error is the one to show.
             if config.run_dir is None and not (folder / LAST).exists():
-                shutil.rmtree(folder)  # It was made for this run, which never began.
+                ownership.discard(folder)
             else:
-                folders.write_error(folder, error)
+                ownership.write_error(folder, error)
         raise
 
 

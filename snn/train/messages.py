@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-LOG = "train.log"
+from snn.runs.folder import LOG
 
 
 class _Console(logging.Handler):

@@ -123,7 +123,7 @@ def test_a_wrong_export_leaves_an_existing_file_as_it_was(train, refusal, monkey
     monkeypatch.setattr(pt2_file, "write", lambda model, *rest: write(other, *rest))
     Path("model.pt2").write_text("older")
     before = sorted(Path().iterdir())
-    assert "outputs of neuron1 differ" in refusal(export, "pt2", status=1)
+    assert "outputs of neuron1 differ" in refusal(export, "pt2", "--force", status=1)
     assert Path("model.pt2").read_text() == "older"
     assert sorted(Path().iterdir()) == before
 

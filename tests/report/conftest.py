@@ -42,7 +42,7 @@ def report(monkeypatch):
     def run(*arguments, figures=False):
         with monkeypatch.context() as patch:
             if not figures:
-                patch.setattr("snn.report.write.draw_figures", lambda *_: ([], []))
+                patch.setattr("snn.report.write.draw_figures", lambda *_: {})
             main(["report", "sweep", *arguments])
         with Path("sweep/report.csv").open(encoding="utf-8", newline="") as file:
             return list(csv.DictReader(file))

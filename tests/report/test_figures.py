@@ -3,7 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
+from snn.analysis.style import save_figure
 from snn.cli import main
 
 
@@ -16,9 +18,9 @@ def drawn(report, monkeypatch):
 
         def keep(figure, stem):
             figures[stem.name.removeprefix("report-")] = figure
-            stem.with_suffix(".png").touch()
+            return b""
 
-        monkeypatch.setattr("snn.report.figures.save_figure", keep)
+        monkeypatch.setattr("snn.report.write.save_figure", keep)
         report(figures=True)
         return figures
 
@@ -54,7 +56,7 @@ def test_of_many_groups_the_best_on_validation_are_coloured(make_run, drawn):
 def test_a_figure_with_no_data_is_named_and_its_old_file_removed(make_run, drawn, capsys):
     make_run(results={"energy_pj": None})
     old = Path("sweep/report-accuracy-against-energy.pdf")
-    old.touch()
+    save_figure(Figure(), old.with_suffix(""))
     assert len(drawn()) == 3
     assert not old.exists()
     assert "no figure of accuracy against energy" in capsys.readouterr().out

@@ -141,7 +141,7 @@ def test_a_folder_in_use_or_of_another_kind_is_refused(train, refusal):
     with FileLock("run/.lock"):
         assert "in use by another run" in refusal(train)
     Path("run/config.yaml").write_text("mine: 1\n")
-    assert "no run's config" in refusal(train)
+    assert "run/config.yaml is in the way" in refusal(train)
     assert contents() == {"config.yaml": b"mine: 1\n"}
     assert "Cannot write to run_dir" in refusal(train, run_dir="run/config.yaml")
 
