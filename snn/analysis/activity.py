@@ -1,5 +1,6 @@
 """What the neurons do: how often they fire, and which never or always do."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from snn.analysis.style import (
 )
 from snn.errors import InputError
 from snn.neurons.base import Neuron, neuron_layers
+from snn.neurons.firing import kind_of, spikes_in
 from snn.neurons.recording import Trace
 
 if TYPE_CHECKING:
@@ -49,14 +51,14 @@ class LayerActivity:
     thresholds: list[float]
     """One, one for each channel (in a PSN, for each step), or none."""
     raster: list[list[int]]
-    """For some neurons, the steps at which they fired on the first sample, counted from 1."""
+    """For some neurons, the step of each of their spikes on the first sample, counted from 1."""
     membranes: list[list[float]]
     """The same neurons' charge before the reset, at each step. Empty for a layer without a membrane."""
 
 
 @dataclass(frozen=True)
 class Activity(Result):
-    """For a layer that does not spike, an output other than zero counts as a spike."""
+    """An output of -1 is one spike, and one of 3 is three. In a layer that does not spike, any but 0 is one."""
 
     firing_rate: float
     layers: dict[str, LayerActivity]
@@ -79,12 +81,18 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     layers = neuron_layers(model)
     if not layers:
         raise InputError("The model has no neuron layer, such as snn.LIF, so there is no activity to measure.")
+    kinds = {name: kind_of(layer) for name, layer in layers.items()}
     counts: dict[str, Tensor] = {}
+    misses: dict[str, Tensor] = {}
 
     def count(name: str, layer: Neuron, args: object, output: Tensor) -> None:
-        fired = output.ne(0).to(output.dtype)
-        by_step = torch.stack([sum_rows(step).flatten() for step in fired]).long()
+        if not output.amax().isfinite():
+            raise InputError(f"The output of {name} is not finite: look for a NaN in the model's input or its weights.")
+        spikes = spikes_in(output, kinds[name])
+        by_step = _by_step(spikes)
         counts[name] = add_by_step(counts.get(name), by_step)
+        fired = _by_step(spikes.sign()) if kinds[name] == "spikes" else by_step
+        misses[name] = add_by_step(misses.get(name), output.shape[1] - fired)
 
     samples, trace = 0, None
     with evaluating(model):
@@ -97,24 +105,32 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
             samples += len(labels)
     assert trace is not None
     rate = sum(int(count.sum()) for count in counts.values()) / (samples * sum(map(torch.numel, counts.values())))
-    described = {name: _describe(name, layers[name], count.cpu(), samples, trace) for name, count in counts.items()}
+    described = {
+        name: _describe(name, layers[name], count.cpu(), misses[name].cpu(), samples, trace)
+        for name, count in counts.items()
+    }
     steps = max(map(len, counts.values()))
     return Activity(samples, rate, described, {name: row[:steps] for name, row in bntt_scales(model).items()})
 
 
-def _describe(name: str, layer: Neuron, counts: Tensor, samples: int, trace: Trace) -> LayerActivity:
-    """``counts`` is ``[T, neurons]``: on how many samples each neuron fired."""
+def _by_step(spikes: Tensor) -> Tensor:
+    """The sum over the samples, as ``[T, neurons]``."""
+    return torch.stack([sum_rows(step).flatten() for step in spikes]).long()
+
+
+def _describe(name: str, layer: Neuron, counts: Tensor, misses: Tensor, samples: int, trace: Trace) -> LayerActivity:
+    """``counts`` and ``misses`` are ``[T, neurons]``: each neuron's spikes, and the samples on which it had none."""
     rates = counts.double() / samples
     threshold, membranes = layer.effective_threshold(), trace.membranes.get(name)
-    raster = sample_neurons(trace.spikes[name], _RASTER_NEURONS)[:, 0].T
+    raster = sample_neurons(spikes_in(trace.spikes[name], kind_of(layer)), _RASTER_NEURONS)[:, 0].T
     return LayerActivity(
         neurons=counts.shape[1],
         firing_rate=rates.mean().item(),
         firing_rate_by_step=rates.mean(1).tolist(),
         silent=counts.eq(0).all(0).double().mean().item(),
-        saturated=counts.eq(samples).all(0).double().mean().item(),
+        saturated=misses.eq(0).all(0).double().mean().item(),
         thresholds=[] if threshold is None else threshold.flatten().tolist(),
-        raster=[(row.nonzero().flatten() + 1).tolist() for row in raster],
+        raster=[(torch.repeat_interleave(row.long()) + 1).tolist() for row in raster],
         membranes=[] if membranes is None else sample_neurons(membranes, _RASTER_NEURONS)[:, 0].T.tolist(),
     )
 
@@ -188,15 +204,18 @@ def _plot_idle(axes: "Axes", activity: Activity) -> None:
 
 
 def _plot_raster(axes: "Axes", activity: Activity) -> None:
+    most = 1
     for row, layer in enumerate(activity.layers.values()):
         heights = row + np.linspace(-0.45, 0.45, len(layer.raster) + 2)[1:-1]
-        spikes = [(step, height) for height, steps in zip(heights, layer.raster, strict=True) for step in steps]
-        steps, levels = np.array(spikes).reshape(-1, 2).T
-        axes.hlines(levels, steps - 0.3, steps + 0.3, color="black", linewidth=0.6)
+        spikes = Counter((step, height) for height, steps in zip(heights, layer.raster, strict=True) for step in steps)
+        steps, levels = np.array(list(spikes)).reshape(-1, 2).T
+        numbers = np.array(list(spikes.values()))
+        reach, most = 0.3 * numbers / numbers.max(initial=1), numbers.max(initial=most)
+        axes.hlines(levels, steps - reach, steps + reach, color="black", linewidth=0.6)
         if row % 2 == 0:
             axes.axhspan(row - 0.5, row + 0.5, color="0.92", linewidth=0, zorder=0)
     shown = max(len(layer.raster) for layer in activity.layers.values())
-    axes.set_title(f"Spikes on the first sample, {shown} neurons a layer")
+    axes.set_title(f"Spikes on the first sample, {shown} neurons a layer" + ("\n(longer: more)" if most > 1 else ""))
     name_rows(axes, list(activity.layers))
     _step_axis(axes, len(layer.firing_rate_by_step))
 

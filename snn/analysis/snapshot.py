@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.running import evaluating, fork_rng, is_static
-from snn.neurons.base import neuron_layers
+from snn.neurons.base import neuron_layers, neuron_parameters
+from snn.neurons.firing import kind_of, spikes_in
 from snn.neurons.recording import Trace, record
 
 _SAMPLES, _RASTER_NEURONS, _HISTOGRAM_VALUES, _IMAGE_WIDTH = 8, 64, 50_000, 256
@@ -28,26 +29,31 @@ def sample_neurons(sequence: Tensor, count: int) -> Tensor:
 def snapshot(model: nn.Module, inputs: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Images ``[1, H, W]`` from 0 to 1, and values for histograms, by TensorBoard tag and on the CPU.
 
-    A raster has a row for each neuron and a column for each step, black for a spike. Grey lines part the samples.
+    A raster has a row for each neuron and a column for each step: white for no spike, and black for the most that it
+    shows at one step. Grey lines part the samples.
     """
-    trace = trace_samples(model, inputs, _SAMPLES)
+    trace, layers = trace_samples(model, inputs, _SAMPLES), neuron_layers(model)
     images, histograms = {}, {}
     for name, output in trace.spikes.items():
-        images[f"raster/{name}"] = _raster_image(sample_neurons(output, _RASTER_NEURONS))
-        histograms[f"neuron_firing_rate/{name}"] = output.ne(0).float().mean((0, 1)).flatten().cpu()
+        spikes = spikes_in(output, kind_of(layers[name]))
+        images[f"raster/{name}"] = _raster_image(sample_neurons(spikes, _RASTER_NEURONS))
+        histograms[f"neuron_firing_rate/{name}"] = spikes.float().mean((0, 1)).flatten().cpu()
     for name, membranes in trace.membranes.items():
         count = max(1, _HISTOGRAM_VALUES // membranes.shape[:2].numel())
         histograms[f"membrane/{name}"] = sample_neurons(membranes, count).flatten()
-    for name, layer in neuron_layers(model).items():
+    for name, layer in layers.items():
         if (threshold := layer.effective_threshold()) is not None and threshold.numel() > 1:
             histograms[f"channel_threshold/{name}"] = threshold.detach().float().flatten().cpu()
+    for name, by_layer in neuron_parameters(model).items():
+        several = {layer: values.flatten().cpu() for layer, values in by_layer.items() if values.numel() > 1}
+        histograms |= {f"channel_parameter/{name}/{layer}": values for layer, values in several.items()}
     # TensorBoard raises on a histogram with no finite value.
     finite = {tag: values[values.isfinite()] for tag, values in histograms.items()}
     return images, {tag: values for tag, values in finite.items() if len(values)}
 
 
 def _raster_image(spikes: Tensor) -> Tensor:
-    cells = spikes.eq(0).float().permute(2, 1, 0)
+    cells = (1 - spikes / spikes.amax().clamp_min(1)).permute(2, 1, 0)
     # Enlarged here, since a browser would blur it.
     zoom = max(1, _IMAGE_WIDTH // cells[0].numel())
     cells = cells.repeat_interleave(3, 0).repeat_interleave(zoom, 2)

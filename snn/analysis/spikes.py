@@ -21,7 +21,7 @@ def _sum_rows(spikes: Tensor) -> Tensor:
 
 
 def count_spikes(spikes: Tensor) -> Tensor:
-    """The number of ones in ``[T, B, ...]``, as an int64 on the same device."""
+    """The sum of the whole numbers ``[T, B, ...]``, as an int64 on the same device."""
     return sum_rows(spikes.flatten(0, 1)).long().sum()
 
 

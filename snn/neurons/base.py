@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
 from snn.layers.state import Carry, Streaming, call, join
+
+
+class Logged(NamedTuple):
+    parameter: Tensor
+    value: Tensor
+    """What it stands for in the forward pass, such as a time constant."""
 
 
 class Neuron(Streaming):
@@ -28,6 +35,10 @@ class Neuron(Streaming):
     def effective_threshold(self) -> Tensor | None:
         """The threshold that the forward pass uses, or ``None`` for a layer that has none."""
         return None
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        """Its parameters but for its norm's, by the names that the logs give them."""
+        return {key: Logged(value, value) for key, value in self.named_parameters() if not key.startswith("norm.")}
 
     def _apply_norm(self, x: Tensor, carry: Carry | None) -> Tensor:
         """Call the norm as a module of its own. ``carry`` holds its state alone."""
@@ -51,6 +62,9 @@ class Activation(Neuron):
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         return self.function(self._apply_norm(x, carry))
 
+    def _logged_parameters(self) -> dict[str, Logged]:
+        return {key.removeprefix("function."): logged for key, logged in super()._logged_parameters().items()}
+
 
 @contextmanager
 def watch_membranes(layer: Neuron, watcher: Callable[[Tensor], None]) -> Iterator[None]:
@@ -71,6 +85,16 @@ def neuron_layers(model: nn.Module) -> dict[str, Neuron]:
     for name, module in model.named_modules():
         if isinstance(module, Neuron) and not any(not outer or name.startswith(f"{outer}.") for outer in found):
             found[name] = module
+    return found
+
+
+def neuron_parameters(model: nn.Module) -> dict[str, dict[str, Tensor]]:
+    """The values in effect, by name and then by layer. Thresholds are left out: they have their own place in logs."""
+    found: dict[str, dict[str, Tensor]] = {}
+    for place, layer in neuron_layers(model).items():
+        for name, (_, value) in layer._logged_parameters().items():
+            if value.numel() and (name != "threshold" or layer.effective_threshold() is None):
+                found.setdefault(name, {})[place] = (value.abs() if value.is_complex() else value).detach().float()
     return found
 
 

@@ -9,6 +9,7 @@ from snn.errors import check_range
 from snn.layers.norms import Affine
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry
+from snn.neurons.base import Logged
 from snn.neurons.lif import LIF
 from snn.neurons.threshold import MIN_THRESHOLD
 from snn.ops.backend import Backend
@@ -98,6 +99,12 @@ class PLIF(LIF):
     @property
     def leak(self) -> Tensor:  # type: ignore[override]
         return self.leak_logit.to(working_dtype(self.leak_logit)).sigmoid()
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        logged = super()._logged_parameters()
+        if logit := logged.pop("leak_logit", None):
+            logged["tau"] = Logged(logit.parameter, 1 + logit.value.exp())
+        return logged
 
     def _normalize(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
         """The input's factor ``1 / tau`` joins the norm's scale and shift, and so costs no pass over ``x``."""

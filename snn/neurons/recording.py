@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.neurons.base import neuron_layers, watch_membranes
+from snn.neurons.firing import Kind, kind_of, spikes_in
 
 
 @dataclass
@@ -19,13 +20,15 @@ class Trace:
     spikes: dict[str, Tensor] = field(default_factory=dict)
     membranes: dict[str, Tensor] = field(default_factory=dict)
     """The charge that is compared with the threshold, before the reset."""
+    _kinds: dict[str, Kind] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def firing_rates(self) -> dict[str, Tensor]:
-        """Spikes over neurons, steps and samples."""
-        return {
-            name: spikes.mean(dtype=torch.promote_types(spikes.dtype, torch.float32))
-            for name, spikes in self.spikes.items()
-        }
+        """Spikes over neurons, steps and samples. An output of -1 is one spike, and one of 3 is three."""
+        rates = {}
+        for name, output in self.spikes.items():
+            spikes = spikes_in(output, self._kinds.get(name, "spikes"))
+            rates[name] = spikes.mean(dtype=torch.promote_types(spikes.dtype, torch.float32))
+        return rates
 
 
 @contextmanager
@@ -41,6 +44,7 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
             with suppress(RuntimeError):  # Raised after a graph break, where the compiler does see them.
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in neuron_layers(model).items():
+            trace._kinds[name] = kind_of(layer)
             if membrane:
                 hooks.enter_context(watch_membranes(layer, partial(trace.membranes.__setitem__, name)))
             hooks.enter_context(layer.register_forward_hook(partial(keep, name)))

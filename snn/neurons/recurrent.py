@@ -10,7 +10,7 @@ from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Norm
 from snn.layers.state import Carry, join, split
-from snn.neurons.base import Activation, Neuron, watch_membranes
+from snn.neurons.base import Activation, Logged, Neuron, watch_membranes
 from snn.neurons.lif import LIF
 from snn.registry import register
 from snn.surrogate import working_dtype
@@ -45,6 +45,13 @@ class Recurrent(Neuron):
 
     def effective_threshold(self) -> Tensor | None:
         return self.neuron.effective_threshold()
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        """The feedback is a synapse."""
+        own = {
+            key: v for key, v in super()._logged_parameters().items() if not key.startswith(("neuron.", "feedback."))
+        }
+        return self.neuron._logged_parameters() | own
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         check_sequence(self, x, self.channels)

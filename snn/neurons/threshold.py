@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from snn.errors import check_count, check_positive, check_range
 from snn.layers.norms import Norm
 from snn.layers.parameters import bounded, parameter_or_buffer
-from snn.neurons.base import Neuron
+from snn.neurons.base import Logged, Neuron
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 MIN_THRESHOLD = 0.01
@@ -45,6 +45,12 @@ class ThresholdNeuron(Neuron):
 
     def effective_threshold(self) -> Tensor:
         return self._threshold(working_dtype(self.threshold))
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        logged = super()._logged_parameters()
+        if leak := logged.get("leak"):
+            logged["leak"] = Logged(leak.parameter, leak.value.clamp(0, 1))
+        return logged
 
     def _threshold(self, dtype: torch.dtype) -> Tensor:
         return bounded(self.threshold.to(dtype), self.min_threshold, math.inf)

@@ -1,7 +1,7 @@
 """A run's CSV by epoch, as the trainer wrote it."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,9 @@ from snn.report.groups import Group
 from snn.runs.folder import EPOCHS
 
 Curves = dict[str, np.ndarray]
-"""Every column, from epoch 1 on. A value that an epoch did not record is NaN."""
+"""Every column, from epoch 1 on. NaN where an epoch did not record it, and for a parameter that got no gradient."""
 
-THRESHOLD = "threshold/"
+_THRESHOLD, _PARAMETER, _RATE = "threshold/", "parameter/", "firing_rate/"
 
 
 def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], list[str]]:
@@ -23,11 +23,34 @@ def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], lis
     for group in groups:
         for run in group.runs:
             try:
-                curves[group].append(_read(run.folder / EPOCHS))
+                curves[group].append(_without(_read(run.folder / EPOCHS), run.without_gradient))
             except (OSError, ValueError, csv.Error) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
                 notes.append(f"The curves leave out {run.folder / EPOCHS}: {cause}. The run's results still count.")
     return curves, notes
+
+
+def threshold_curves(curves: Curves) -> list[np.ndarray]:
+    """A curve for each layer that has a threshold, from input to output."""
+    return list(_under(_THRESHOLD, curves).values())
+
+
+def parameter_curves(curves: Curves) -> dict[str, list[np.ndarray]]:
+    """By the name of a neuron's parameter, a curve for each layer of neurons. It is NaN in one that has none."""
+    blank = dict.fromkeys(_under(_RATE, curves), np.full(len(curves["epoch"]), np.nan))
+    names = dict.fromkeys(column.partition("/")[0] for column in _under(_PARAMETER, curves))
+    return {name: list((blank | _under(f"{_PARAMETER}{name}/", curves)).values()) for name in names}
+
+
+def _under(prefix: str, curves: Curves) -> Curves:
+    return {column.removeprefix(prefix): curve for column, curve in curves.items() if column.startswith(prefix)}
+
+
+def _without(curves: Curves, parameters: Collection[tuple[str, str]]) -> Curves:
+    """The flat line of a parameter that got no gradient would pass for a learnt value."""
+    columns = {f"{_PARAMETER}{name}/{layer}" for name, layer in parameters}
+    columns |= {_THRESHOLD + layer for name, layer in parameters if name == "threshold"}
+    return {column: curve * np.nan if column in columns else curve for column, curve in curves.items()}
 
 
 def _read(path: Path) -> Curves:

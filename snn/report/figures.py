@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from snn.analysis.style import paper_style, series_style
-from snn.report.curves import THRESHOLD, Curves
+from snn.report.curves import Curves, parameter_curves, threshold_curves
 from snn.report.document import energy_scale, printable
 from snn.report.groups import Group, Sweep
 from snn.report.settings import label
@@ -28,12 +28,16 @@ _BANDS = "Lines are means over seeds, and bands one standard deviation either si
 
 Series = Mapping[Group, Sequence[np.ndarray]]
 """For each group, a curve a seed."""
+ByLayer = Mapping[Group, Sequence[Sequence[np.ndarray]]]
+"""For each group and seed, a curve a layer."""
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     caption: str
+    expected: bool = True
+    """Whether its absence needs a note."""
 
     @property
     def stem(self) -> str:
@@ -49,10 +53,7 @@ def draw_figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> dict[Plo
 def _figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> Iterator[tuple[Plot, Figure | None]]:
     palette = _Palette(sweep)
     yield Plot("Learning curves", _BANDS), _learning_curves(palette, sweep.metrics[0], curves)
-    caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {_BANDS}"
-    yield Plot("Thresholds by depth", caption), _thresholds_by_depth(palette, sweep)
-    caption = f"Each layer's mean threshold at the end of each epoch. {_BANDS}"
-    yield Plot("Thresholds by epoch", caption), _thresholds_by_epoch(palette, curves)
+    yield from _neuron_figures(palette, sweep, curves)
     caption = "Points are means over seeds, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED else ""
     yield Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption), _score_against_energy(palette, sweep)
@@ -135,35 +136,73 @@ def _learning_curves(palette: _Palette, metric: Metric, curves: Mapping[Group, l
     return figure
 
 
-def _thresholds_by_depth(palette: _Palette, sweep: Sweep) -> Figure | None:
-    series = _with_data({g: [np.array(run.thresholds) for run in g.runs if run.thresholds] for g in sweep.groups})
-    if not series:
+def _neuron_figures(
+    palette: _Palette, sweep: Sweep, curves: Mapping[Group, list[Curves]]
+) -> Iterator[tuple[Plot, Figure | None]]:
+    runs = [run for group in sweep.groups for run in group.runs]
+    bands = _BANDS + (" What got no gradient is left out." if any(run.without_gradient for run in runs) else "")
+    tested = {"Threshold": {group: [np.array(run.thresholds) for run in group.runs] for group in sweep.groups}}
+    caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {bands}"
+    yield Plot("Thresholds by depth", caption), _by_depth(palette, tested)
+    layers = {"Threshold": {group: list(map(threshold_curves, seeds)) for group, seeds in curves.items()}}
+    caption = f"Each layer's mean threshold at the end of each epoch. {bands}"
+    yield Plot("Thresholds by epoch", caption), _by_epoch(palette, layers)
+
+    names = list(dict.fromkeys(name for run in runs for name in run.neuron_parameters))
+    bands += f" Only the first {_PANELS} parameters are shown." if names[_PANELS:] else ""
+    tested = {
+        name: {group: [np.array(run.neuron_parameters.get(name, [])) for run in group.runs] for group in sweep.groups}
+        for name in names[:_PANELS]
+    }
+    caption = f"The neurons' other parameters at the epoch that was tested, averaged within each layer. {bands}"
+    yield Plot("Neuron parameters by depth", caption, expected=False), _by_depth(palette, tested)
+    named = {group: list(map(parameter_curves, seeds)) for group, seeds in curves.items()}
+    layers = {name: {group: [run.get(name, []) for run in seeds] for group, seeds in named.items()} for name in tested}
+    caption = f"Each layer's mean of the neurons' other parameters at the end of each epoch. {bands}"
+    yield Plot("Neuron parameters by epoch", caption, expected=False), _by_epoch(palette, layers)
+
+
+def _by_depth(palette: _Palette, quantities: Mapping[str, Series]) -> Figure | None:
+    panels = {name: drawn for name, series in quantities.items() if (drawn := _with_data(series))}
+    if not panels:
         return None
-    figure = palette.figure(2.8, list(series))
-    axes = figure.subplots()
-    palette.bands(axes, series, ticks=16)
-    axes.set(xlabel="Layer of neurons, from the input", ylabel="Threshold")
+    figure = palette.figure(1.2 + 1.6 * len(panels), list({group: 0 for drawn in panels.values() for group in drawn}))
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False)
+    for axes, (name, drawn) in zip(grid.flat, panels.items(), strict=True):
+        palette.bands(axes, drawn, ticks=16)
+        axes.set_ylabel(printable(name))
+    axes.set_xlabel("Layer of neurons, from the input")
     return figure
 
 
-def _thresholds_by_epoch(palette: _Palette, curves: Mapping[Group, list[Curves]]) -> Figure | None:
-    layers = {g: [[run[c] for c in run if c.startswith(THRESHOLD)] for run in runs] for g, runs in curves.items()}
+def _by_epoch(palette: _Palette, quantities: Mapping[str, ByLayer]) -> Figure | None:
+    """Each quantity gets rows of its own, with a panel for each layer, or for some evenly spaced ones."""
+    found = {name: panels for name, layers in quantities.items() if (panels := _layer_panels(layers, len(quantities)))}
+    if not found:
+        return None
+    columns = max(math.ceil(len(panels) / math.ceil(len(panels) / 4)) for panels in found.values())
+    rows = sum(math.ceil(len(panels) / columns) for panels in found.values())
+    groups = {group: 0 for panels in found.values() for drawn in panels.values() for group in drawn}
+    figure, cell = palette.figure(0.9 + 1.5 * rows, list(groups)), 0
+    for name, panels in found.items():
+        first = None
+        for number, (title, drawn) in enumerate(panels.items()):
+            axes = figure.add_subplot(rows, columns, cell + number + 1, sharey=first)
+            first, leftmost = first or axes, number % columns == 0
+            palette.bands(axes, drawn)
+            axes.set(title=title, xlabel="Epoch", ylabel=printable(name) if leftmost else "")
+            axes.tick_params(labelleft=leftmost)
+        cell += columns * math.ceil(len(panels) / columns)
+    return figure
+
+
+def _layer_panels(layers: ByLayer, quantities: int) -> dict[str, Series]:
     depth = max((len(run) for runs in layers.values() for run in runs), default=0)
-    if not depth:
-        return None
-    shown = np.linspace(0, depth - 1, min(depth, _PANELS)).round().astype(int)
-    rows = math.ceil(len(shown) / 4)
-    figure = palette.figure(0.9 + 1.5 * rows, [group for group, runs in layers.items() if any(runs)])
-    grid = figure.subplots(rows, math.ceil(len(shown) / rows), sharey=True, squeeze=False)
-    for axes, layer in zip(grid.flat, shown, strict=False):
-        series = {group: [run[layer] for run in runs if layer < len(run)] for group, runs in layers.items()}
-        palette.bands(axes, _with_data(series))
-        axes.set(title=f"Layer {layer + 1} of {depth}" if depth > _PANELS else f"Layer {layer + 1}", xlabel="Epoch")
-    for axes in grid[:, 0]:
-        axes.set_ylabel("Threshold")
-    for axes in grid.flat[len(shown) :]:
-        axes.remove()
-    return figure
+    each = [{g: [run[at] for run in runs if at < len(run)] for g, runs in layers.items()} for at in range(depth)]
+    drawn = [(number, series) for number, series in enumerate(map(_with_data, each), 1) if series]
+    limit = 4 * math.ceil(_PANELS / 4 / quantities)  # whole rows
+    shown = np.linspace(0, len(drawn) - 1, min(len(drawn), limit)).round().astype(int)
+    return {f"Layer {drawn[at][0]}" + (f" of {depth}" if len(drawn) > limit else ""): drawn[at][1] for at in shown}
 
 
 def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
@@ -222,4 +261,5 @@ def _unjoined(style: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_data(series: Series) -> Series:
-    return {group: runs for group, runs in series.items() if runs}
+    known = {group: [run for run in runs if not np.isnan(run).all()] for group, runs in series.items()}
+    return {group: runs for group, runs in known.items() if runs}

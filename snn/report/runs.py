@@ -1,5 +1,6 @@
 """Finding run folders, and reading each as plain data."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,7 +42,11 @@ class Run:
     scores: dict[str, float] = field(default_factory=dict)
     """Only those that it recorded."""
     thresholds: list[float] = field(default_factory=list)
-    """Each layer's mean, from input to output."""
+    """Each layer's mean, from input to output. NaN where it was to be learnt, and got no gradient."""
+    neuron_parameters: dict[str, list[float]] = field(default_factory=dict)
+    """The same for the neurons' other parameters, by name. NaN also in a layer that has no such parameter."""
+    without_gradient: frozenset[tuple[str, str]] = frozenset()
+    """The name and the layer of each that got none."""
     conditions: dict[str, str] = field(default_factory=dict)
     provenance: Provenance = field(default_factory=Provenance)
 
@@ -99,7 +104,7 @@ def _seed(folder: Path, config: Mapping[str, Any]) -> int:
 def _measurements(folder: Path) -> dict[str, Any]:
     results = read_results(folder)
     metrics = recorded_metrics(results)
-    fractions = [*score_keys(metric for metric in metrics if metric.fraction), "firing_rate"]
+    fractions = score_keys(metric for metric in metrics if metric.fraction)
 
     def number(key: str, value: Any) -> float:
         if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
@@ -113,16 +118,34 @@ def _measurements(folder: Path) -> dict[str, Any]:
     recorded = [
         key for key in (*score_keys(metrics), *COSTS) if key.startswith("test_") or results.get(key) is not None
     ]
+
+    def table(key: str, value: Any, kind: type = object) -> dict[str, Any]:
+        if isinstance(value or {}, dict) and all(isinstance(item, kind) for item in (value or {}).values()):
+            return value or {}
+        raise InputError(f"{RESULTS} has {key}, but not by name and layer. Delete it, and repeat the run's command.")
+
+    def mean(key: str, name: str, layer: str, values: Any) -> float:
+        value = fmean(number(key, value) for value in (values if values and isinstance(values, list) else [values]))
+        return math.nan if (name, layer) in idle else value
+
+    listed = table("without_gradient", results.get("without_gradient"), list)
+    idle = frozenset((name, str(layer)) for name, layers in listed.items() for layer in layers)
+    thresholds = table("thresholds", results.get("thresholds"))
+    parameters = table("neuron_parameters", results.get("neuron_parameters"), dict)
+    depth = table("firing_rates", results.get("firing_rates"))
     version = {"snn_version": versions.get("snn")} if isinstance(versions := results.get("versions"), dict) else {}
-    layers = results.get("thresholds") or {}
-    channels = layers.values() if isinstance(layers, dict) else [layers]
     return {
         "metrics": metrics,
         "scores": {key: number(key, results[key]) for key in recorded},
-        "thresholds": [
-            fmean(number("thresholds", value) for value in (layer if layer and isinstance(layer, list) else [layer]))
-            for layer in channels
-        ],
+        "thresholds": [mean("thresholds", "threshold", *layer) for layer in thresholds.items()],
+        "neuron_parameters": {
+            name: [
+                mean("neuron_parameters", name, layer, layers[layer]) if layer in layers else math.nan
+                for layer in depth | layers
+            ]
+            for name, layers in parameters.items()
+        },
+        "without_gradient": idle,
         "conditions": {key: str((results | version).get(key) or "unknown") for key in CONDITIONS},
         "provenance": provenance.recorded(results),
     }

@@ -43,7 +43,8 @@ def write_report(folders: Sequence[Path], baseline_arguments: Sequence[str], out
     # An earlier report's figure would pass for this one's.
     stale = [path for plot in undrawn for path, kind in files[plot] if may_replace(path, kind, through=False)]
 
-    notes = [f"There is no figure of {plot.title.lower()}: no finished run has the data." for plot in undrawn]
+    missed = [plot.title.lower() for plot in undrawn if plot.expected]
+    notes = [f"There is no figure of {name}: no finished run has the data." for name in missed]
     document = compose(title, sweep, baseline, [*unread, *notes] if sweep.groups else [])
     try:
         for path in stale:

@@ -33,12 +33,13 @@ from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys, spell_scores
 from snn.train import origins
 from snn.train.board import Board
+from snn.train.checks.statistics import StatisticsCheck
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
 from snn.train.loop import Loop
 from snn.train.memory_check import check_memory, explaining_out_of_memory
 from snn.train.messages import log_to_console, log_to_file
-from snn.train.monitor import thresholds
+from snn.train.monitor import parameter_values, thresholds
 from snn.train.progress import Progress
 from snn.train.step import TrainingStep
 
@@ -153,8 +154,11 @@ def _train(
             events = saved["training"]["events"] if saved else {}
             board = stack.enter_context(closing(Board(folder, events, progress.step)))
         Loop(config, step, train, val, processes, folder, board, setup, progress).fit()
+        statistics = StatisticsCheck(config, step.task, train, setup["precision"], processes, progress)
+        statistics.look(step.update.scored, len(progress.epochs))
 
         load_weights(model, processes.ask_leader(lambda: read_checkpoint(folder / BEST)["state_dict"]), folder / BEST)
+        statistics.look(model, progress.best_epoch)
         results = _results(model, step.task, test, setup, progress, processes) | {"parameters": parameters}
         if board is not None:
             keys = [*score_keys(step.task.metrics), "firing_rate", "energy_pj"]
@@ -227,6 +231,8 @@ def _results(
         "epochs": len(progress.epochs),
         "train_seconds": sum(row["seconds"] for row in progress.epochs),
         "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
+        "neuron_parameters": parameter_values(model),
+        "without_gradient": progress.without_gradient or {},
         **{key: value for key, value in setup.items() if key != "data"},
         "warnings": progress.warnings,
     }

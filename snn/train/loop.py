@@ -22,9 +22,10 @@ from snn.runs.checkpoint import BEST, LAST, describe, write_checkpoint
 from snn.tasks.base import spell_scores
 from snn.train.board import Board, write_epochs
 from snn.train.calibration import calibrate
+from snn.train.checks.neurons import NeuronCheck
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
-from snn.train.monitor import by_layer, first_not_finite, thresholds, watch
+from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means, watch
 from snn.train.progress import Progress, Totals
 from snn.train.sharpness import sharpen
 from snn.train.signals import Signals
@@ -54,6 +55,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._steps = math.ceil(self.train.steps / self.config.trainer.accumulate)
         self._saved = self._clock = time.monotonic()
+        self._neurons = NeuronCheck(self.step.model, self.progress)
 
     def fit(self) -> None:
         # The hooks stay for the whole run, since new ones would have a compiled model compile again.
@@ -82,6 +84,7 @@ class Loop:
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
                 self.step.readings.counting = logs or self.config.compile  # one graph for all steps
                 self.step.run(itertools.islice(batches, count), count, progress.step, factor)
+                self._neurons.see(self.step.update.gradient_norms)
                 bar.update()
                 if logs:
                     rates = self._log_step(bar)
@@ -102,6 +105,7 @@ class Loop:
         """Add what the steps measured to the epoch's sums, and stop if any of it was not finite."""
         faults, totals = zip(*self.processes.gather(self.step.read()), strict=True)
         self._refuse(next(filter(None, faults), None))
+        self._neurons.read()
         now = time.monotonic()
         self.progress.sums += sum(totals, Totals(seconds=now - self._clock))
         self._clock = now
@@ -122,7 +126,7 @@ class Loop:
         spikes, places = self.step.readings.spike_counts()
         rates = {name: spikes[name] / size for name, size in places.items()}
         if not progress.epochs:
-            self._warn_of(rates)
+            self._neurons.warn_of_firing(self.step.readings.firing_shares())
         if self.board:
             values = means | {"images_per_second": speed, "learning_rate": update.learning_rate}
             layers = by_layer(self.step.model, update.gradient_norms) | _prefixed("firing_rate/", rates)
@@ -133,18 +137,6 @@ class Loop:
             _log.info("%s, step %d/%d: %s", self._title(), (progress.step - 1) % self._steps + 1, self._steps, line)
         return rates
 
-    def _warn_of(self, rates: dict[str, float]) -> None:
-        for name in filter(rates.__contains__, thresholds(self.step.model)):
-            if rates[name] == 0:
-                text = f"{name} never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
-            elif rates[name] == 1:
-                text = f"{name} always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
-            else:
-                continue
-            if text not in self.progress.warnings:
-                self.progress.warnings.append(text)
-                _log.warning(text)
-
     def _end_epoch(self, rates: dict[str, float]) -> None:
         progress, task, model = self.progress, self.step.task, self.step.update.scored
         means, seconds = progress.sums.means(task), progress.sums.seconds
@@ -154,6 +146,7 @@ class Loop:
             calibrate(model, self.train, count, self.setup["precision"])
         self.processes.share_buffers(model)
         self._check_weights()
+        self._neurons.warn_of_gradients()
         if self.val:
             score = evaluate(model, task, self.val, self.setup["precision"], self.processes)
             row |= _prefixed("val_", score.means)
@@ -163,8 +156,7 @@ class Loop:
         if self.board:
             self.board.pictures(*snapshot(model, next(seeded(self.val or self.train))[0]), progress.step)
         row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
-        row |= {f"threshold/{name}": float(value.mean()) for name, value in thresholds(model).items()}
-        progress.epochs.append(row | _prefixed("firing_rate/", rates))
+        progress.epochs.append(row | threshold_means(model) | _prefixed("firing_rate/", rates) | parameter_means(model))
         if not progress.best_epoch or task.is_best(row, progress.epochs[progress.best_epoch - 1]):
             progress.best_epoch = len(progress.epochs)
         progress.sums = progress.logged = Totals()

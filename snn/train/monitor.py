@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.analysis.spikes import count_spikes, is_spiking
+from snn.analysis.spikes import count_spikes
 from snn.layers.hooks import Observer
-from snn.neurons.base import Neuron, neuron_layers
+from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
+from snn.neurons.firing import kind_of, spikes_in
 from snn.ops.rule import Fusion
 
 
@@ -26,13 +27,15 @@ class Readings:
     """In the order of the calls: a value that is finite only if the layer's whole output was."""
     counts: list[tuple[str, Tensor, int]] = field(default_factory=list)
     """While ``counting``: the spikes, and the places where there could have been one."""
+    fired: list[tuple[str, Tensor]] = field(default_factory=list)
+    """For each of the ``counts``: the places that had a spike, or several."""
 
     keeping: bool = False
     sums: list[tuple[Tensor, int]] = field(default_factory=list)
     """While ``keeping``: the same as ``counts``, but differentiable."""
 
     def clear(self) -> None:
-        self.peaks, self.counts, self.sums = [], [], []
+        self.peaks, self.counts, self.fired, self.sums = [], [], [], []
 
     def firing_rate(self) -> Tensor:
         """Spikes over neurons, steps and samples, for a loss."""
@@ -47,17 +50,26 @@ class Readings:
             places[name] += size
         return spikes, places
 
+    def firing_shares(self) -> dict[str, float]:
+        """By layer, the share of the places that had a spike. This waits for the device."""
+        fired = Counter[str]()
+        for name, count in self.fired:
+            fired[name] += int(count)
+        return {name: fired[name] / size for name, size in self.spike_counts()[1].items()}
+
     def _see(self, name: str, layer: Neuron, args: object, kwargs: dict[str, Any], output: Tensor) -> None:
         if not self.listening:
             return
-        window = kwargs.get("fusion", Fusion()).window
+        window, kind = kwargs.get("fusion", Fusion()).window, kind_of(layer)  # Only binary layers pool.
         if self.keeping:
-            self.sums.append((window * output.sum(dtype=torch.float32), window * output.numel()))
-        output, spiking = output.detach(), is_spiking(layer)
+            self.sums.append((window * spikes_in(output, kind).sum(dtype=torch.float32), window * output.numel()))
+        output = output.detach()
         # A NaN stays in a membrane, so the last step's spikes tell of all steps.
-        self.peaks.append((name, (output[-1] if spiking else output.abs()).amax().float()))
+        self.peaks.append((name, (output.abs() if kind == "activations" else output[-1]).amax().float()))
         if self.counting:
-            count = count_spikes(output * window if window > 1 else output) if spiking else output.count_nonzero()
+            spikes = spikes_in(output * window if window > 1 else output, kind)
+            count = count_spikes(spikes)
+            self.fired.append((name, count_spikes(spikes.sign()) if kind == "spikes" else count))
             self.counts.append((name, count, window * output.numel()))
 
 
@@ -81,6 +93,27 @@ def thresholds(model: nn.Module) -> dict[str, Tensor]:
     return {name: value.detach() for name, value in values.items() if value is not None}
 
 
+def threshold_means(model: nn.Module) -> dict[str, float]:
+    """Under their tags in TensorBoard, which are also their columns in the CSV."""
+    return {f"threshold/{layer}": float(value.mean()) for layer, value in thresholds(model).items()}
+
+
+def parameter_means(model: nn.Module) -> dict[str, float]:
+    """The same for the neurons' other parameters."""
+    parameters = neuron_parameters(model).items()
+    return {f"parameter/{name}/{layer}": float(v.mean()) for name, layers in parameters for layer, v in layers.items()}
+
+
+def parameter_values(model: nn.Module) -> dict[str, dict[str, float | list[float]]]:
+    """For ``results.json``, by name and layer: a number, a vector's list, or the mean of anything larger."""
+
+    def plain(value: Tensor) -> float | list[float]:
+        return (value if value.dim() < 2 else value.mean()).tolist()
+
+    parameters = neuron_parameters(model).items()
+    return {name: {layer: plain(v.squeeze()) for layer, v in layers.items()} for name, layers in parameters}
+
+
 def gradient_norms(model: nn.Module) -> dict[str, Tensor]:
     """The norm of each parameter's gradient, from the input to the output."""
     grads = {key: parameter.grad for key, parameter in model.named_parameters() if parameter.grad is not None}
@@ -88,12 +121,12 @@ def gradient_norms(model: nn.Module) -> dict[str, Tensor]:
 
 
 def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
-    """The parameters' gradient ``norms`` joined by layer, and the thresholds, under TensorBoard's tags."""
+    """The parameters' gradient ``norms`` joined by layer, and the neurons' values, under TensorBoard's tags."""
     squares: dict[str, float] = defaultdict(float)
     for key, norm in norms.items():
         squares[_layer(key)] += float(norm) ** 2
     values = {f"gradient_norm/{name}": math.sqrt(square) for name, square in squares.items()}
-    values |= {f"threshold/{name}": float(value.mean()) for name, value in thresholds(model).items()}
+    values |= threshold_means(model) | parameter_means(model)
     return {tag: value for tag, value in values.items() if math.isfinite(value)}
 
 

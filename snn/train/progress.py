@@ -1,12 +1,15 @@
 """Where a run stands."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
 from snn.tasks.base import Task
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class Progress:
     logged: Totals = Totals()
     """The same when they were last logged."""
     warnings: list[str] = field(default_factory=list)
+    without_gradient: dict[str, list[str]] | None = None
+    """By a trainable neuron parameter's name, the layers where it has had no gradient. ``None`` before any look."""
+
+    def warn(self, text: str) -> None:
+        """Once in a run, in its log and in its results."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            _log.warning(text)
 
     def state_dict(self) -> dict[str, Any]:
         totals = {"sums": self.sums, "logged": self.logged}
