@@ -10,6 +10,7 @@ from snn.layers.integrator import LeakyIntegrator
 from snn.layers.norms import BNTT, Norm, TdBN
 from snn.layers.over_time import OverTime
 from snn.layers.state import Stateful, scan
+from snn.layers.statistics import recalibrate_norms, synchronize_norms
 from snn.models.container import Sequential
 from snn.neurons.alif import ALIF
 from snn.neurons.base import Activation
@@ -58,8 +59,10 @@ __all__ = [
     "load",
     "losses",
     "models",
+    "recalibrate_norms",
     "record",
     "scan",
     "spike",
     "surrogate",
+    "synchronize_norms",
 ]

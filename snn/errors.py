@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -18,16 +19,11 @@ def check_range(
     name: str, value: float, low: float = -math.inf, high: float = math.inf, *, exclude_low: bool = False
 ) -> None:
     """Refuse anything but a finite number from ``low`` to ``high``."""
-    number: object = value
-    if (
-        isinstance(number, Real)
-        and math.isfinite(value)
-        and low <= value <= high
-        and not (exclude_low and value == low)
-    ):
-        return
     left = "(" if exclude_low or low == -math.inf else "["
     right = ")" if high == math.inf else "]"
+    _check_number(name, value, f"a plain number in {left}{low:g}, {high:g}{right}")
+    if math.isfinite(value) and low <= value <= high and not (exclude_low and value == low):
+        return
     raise InputError(f"{name}={value!r} is out of range: give a number in {left}{low:g}, {high:g}{right}.")
 
 
@@ -36,8 +32,14 @@ def check_positive(name: str, value: float) -> None:
 
 
 def check_count(name: str, value: object) -> None:
+    _check_number(name, value, "a plain whole number, 1 or more")
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise InputError(f"{name}={value!r} is out of range: give a whole number, 1 or more.")
+
+
+def _check_number(name: str, value: object, wanted: str) -> None:
+    if not isinstance(value, Real):
+        raise InputError(f"{name}={reprlib.repr(value)} is of the type {type(value).__name__}: give {wanted}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

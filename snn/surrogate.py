@@ -180,10 +180,28 @@ class _Spike(torch.autograd.Function):
         return (grad * slope).to(x.dtype), None
 
 
+class _SpikeWithTangent(_Spike):
+    """A class apart, since ``torch.compile`` refuses a Function that has a ``jvp``."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Surrogate], output: Tensor) -> None:
+        _Spike.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(inputs[0])
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _Spike.backward(ctx, tangent)[0]
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under ``torch.func.jvp``. A custom operator would drop them."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def spike(x: Tensor, surrogate: Surrogate = Triangle()) -> Tensor:
     """1 where ``x > 0``, NaN where it is NaN, and 0 elsewhere. Backward uses ``surrogate.derivative(x)``."""
     check_surrogate(surrogate)
-    return _Spike.apply(x, surrogate)
+    return (_SpikeWithTangent if in_forward_mode() else _Spike).apply(x, surrogate)
 
 
 def check_surrogate(surrogate: object) -> None:

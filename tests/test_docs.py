@@ -31,7 +31,7 @@ def run_python(page, **names):
     return names
 
 
-@pytest.mark.parametrize("page", ["README", "neurons", "custom-backward", "analysis", "migrating"])
+@pytest.mark.parametrize("page", ["README", "neurons", "pytorch-tools", "custom-backward", "analysis", "migrating"])
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     for peer in ("spikingjelly", "snntorch") if page == "migrating" else ():
         pytest.importorskip(peer)

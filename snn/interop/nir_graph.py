@@ -86,6 +86,11 @@ def _pool(x: Tensor, side: int, stride: list[int], padding: list[int], divisor: 
 
 
 def _neuron(name: str, layer: LIF, nodes: dict[str, Any], x: Tensor) -> Any:
+    if layer.leak.numel() > 1:
+        raise InputError(
+            f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer. "
+            "Use --format onnx or pt2."
+        )
     scale, shift = _coefficients(name, layer.norm, x)
     if layer.reset != "hard":
         raise InputError(

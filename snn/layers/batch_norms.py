@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
-from snn.layers.norms import Affine, StatisticsNorm, Steps
+from snn.layers.norms import Affine, Count, StatisticsNorm, Steps
 from snn.layers.parameters import parameter_or_buffer
 from snn.registry import register
 
@@ -79,7 +79,7 @@ class TAB(StatisticsNorm):
         scale = factor * self.weight[steps].to(inverse.dtype) * inverse
         return x, (scale, factor * self.bias[steps].to(inverse.dtype) - mean * scale)
 
-    def _cover(self, mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _cover(self, mean: Tensor, var: Tensor, count: Count) -> tuple[Tensor, Tensor, Tensor]:
         steps = torch.arange(1, len(mean) + 1, dtype=mean.dtype, device=mean.device)[:, None]
         offsets = mean - mean[0]  # Squares of the means themselves would cancel, and lose digits.
         offset = offsets.cumsum(0) / steps

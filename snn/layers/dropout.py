@@ -21,7 +21,7 @@ class Dropout(Streaming):
         self.p = p
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        check_sequence(self, x)
+        check_sequence(self, x, real=False)
         carry = carry or Carry()
         if not self.training:
             carry.state = () if carry.state is None else carry.state

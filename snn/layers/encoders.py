@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import check_positive
-from snn.layers.checks import check_sequence, check_state
+from snn.layers.checks import check_real, check_sequence, check_state, check_tensor
 from snn.layers.state import Carry, Streaming
 from snn.registry import register
 from snn.surrogate import spike, working_dtype
@@ -15,6 +15,7 @@ class DirectEncoder(nn.Module):
     """The input itself at every step, as a view that takes no memory."""
 
     def forward(self, x: Tensor, timesteps: int) -> Tensor:
+        check_tensor(self, x)
         return x.expand(timesteps, *x.shape)
 
 
@@ -31,6 +32,7 @@ class PoissonEncoder(nn.Module):
         self.rescale = rescale
 
     def forward(self, x: Tensor, timesteps: int) -> Tensor:
+        check_real(self, x)
         noise = torch.rand(timesteps, *x.shape, dtype=working_dtype(x), device=x.device)
         return torch.where(x.isnan(), x, x.sign()) * (self.rescale * noise <= x.abs())
 
@@ -51,6 +53,7 @@ class LatencyEncoder(nn.Module):
         self.rescale = rescale
 
     def forward(self, x: Tensor, timesteps: int) -> Tensor:
+        check_real(self, x)
         strength = (x.to(working_dtype(x)).abs() / self.rescale).clamp_max(1)
         steps = torch.arange(timesteps, device=x.device).view(-1, *(1,) * x.dim())
         return torch.where(x.isnan(), x, x.sign()) * (steps == ((timesteps - 1) * (1 - strength)).round())

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
+from snn.layers.checks import check_real
+from snn.layers.found_norm import FoundAsBatchNorm
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, first_step
 from snn.ops import dispatch, reference
@@ -15,6 +17,7 @@ from snn.surrogate import working_dtype
 
 Affine = tuple[Tensor, Tensor]
 Steps = slice | Tensor
+Count = int | Tensor
 
 
 @register("norm", "none")
@@ -39,6 +42,7 @@ class Norm(Streaming):
 
     def coefficients(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
         """The ``x`` to go on with, and the scale and shift that normalise it."""
+        check_real(self, x)
         if x.dim() < 3 or x.shape[2] != self.channels:
             raise InputError(
                 f"{type(self).__name__} expects [T, B, {self.channels}, ...], but got the shape {list(x.shape)}."
@@ -78,14 +82,14 @@ class Norm(Streaming):
         return f"{self.channels}" + ("" if self.max_steps is None else f", timesteps={self.max_steps}")
 
 
-class StatisticsNorm(Norm):
+class StatisticsNorm(Norm, FoundAsBatchNorm):
     """Batch statistics in training and running ones in eval mode, either for each step or over all steps."""
 
     weight: Tensor
     running_mean: Tensor
     running_var: Tensor
     gather: Callable[[Tensor], Tensor] | None = None
-    """Stacks a tensor from each process, differentiably. With it, statistics cover all their batches of equal size."""
+    """Stacks a tensor from each process, differentiably. With it, statistics cover all their batches."""
 
     def __init__(self, channels: int, steps: int | None, learn_scale: bool, eps: float, momentum: float) -> None:
         super().__init__(channels)
@@ -96,38 +100,66 @@ class StatisticsNorm(Norm):
         parameter_or_buffer(self, "weight", torch.ones(shape), learn_scale)
         self.register_buffer("running_mean", torch.zeros(shape))
         self.register_buffer("running_var", torch.ones(shape))
+        self._averaged = [0] * (steps or 1)  # the batches behind each row, counted while momentum is None
+
+    def reset_running_stats(self) -> None:
+        """Forget all batches. With ``momentum`` set to ``None``, the statistics are then the mean of those to come."""
+        self.running_mean.zero_()
+        self.running_var.fill_(1)
+        self._averaged = [0] * len(self._averaged)
+
+    def _track(self, rows: Steps, mean: Tensor, var: Tensor) -> None:
+        """Move the running statistics towards a batch's."""
+        weight: Tensor | float = self.momentum
+        if self.momentum is None:
+            self._averaged[rows] = counts = [count + 1 for count in self._averaged[rows]]
+            weight = 1 / mean.new_tensor(counts)[:, None]
+        try:
+            for running, batch in ((self.running_mean, mean), (self.running_var, var)):
+                running[rows] = running[rows].to(batch.dtype).lerp(batch, weight).to(running.dtype)
+        except RuntimeError as error:
+            if not torch._C._are_functorch_transforms_active():
+                raise
+            raise InputError(
+                f"{type(self).__name__} updates its running statistics in training, which torch.func forbids for "
+                "a buffer that is no argument. Call eval(), or pass the buffers in, and batch them under vmap."
+            ) from error
 
     def _standardize(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Tensor, Tensor]:
         """The ``x`` to go on with, its mean and the inverse of its deviation, as ``[T, C]``."""
         per_step = self.running_mean.dim() == 2
         rows = steps if per_step else slice(None)
-        count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step else len(x))
+        count: Count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step else len(x))
         # A single value has no variance, so it takes the running statistics.
         if self.training and (count > 1 or self.gather is not None):
             x, mean, var = dispatch.moments(x, backend)
             if self.gather is not None:
-                everyone = self.gather(torch.stack([mean, var]))
-                (mean, var), count = _pooled(*everyone.unbind(1)), count * len(everyone)
+                everyone = self.gather(torch.stack([mean, var, torch.ones_like(mean) * count]))
+                counts = everyone[:, 2, :1, :1].detach().double()
+                (mean, var), count = _pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum()
             mean, var, correction = self._cover(mean, var, count)
             with torch.no_grad():
-                for running, batch in ((self.running_mean, mean), (self.running_var, var * correction)):
-                    running[rows] = running[rows].to(batch.dtype).lerp(batch, self.momentum).to(running.dtype)
+                self._track(rows, mean, var * correction)
         else:
             # Copies, since a training step may update the originals before this pass's backward reads them.
             mean, var = (stat[rows].to(working_dtype(x), copy=True) for stat in (self.running_mean, self.running_var))
         return x, mean.expand(len(x), -1), (var + self.eps).rsqrt().expand(len(x), -1)
 
-    def _cover(self, mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor | float]:
+    def _cover(self, mean: Tensor, var: Tensor, count: Count) -> tuple[Tensor, Tensor, Tensor | float]:
         """From each step's statistics to this norm's, with the factor that makes the variance unbiased."""
         if self.running_mean.dim() == 1:
             mean, var = _pooled(mean, var)
         return mean, var, count / (count - 1)
 
 
-def _pooled(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and variance of groups of equal size together, from each group's along the first axis."""
-    overall = mean.mean(0)
-    return overall, (var + (mean - overall).square()).mean(0)
+def _pooled(mean: Tensor, var: Tensor, counts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The mean and variance of groups together, from each one's along the first axis. By default, sizes are equal."""
+
+    def average(values: Tensor) -> Tensor:
+        return (values if counts is None else values * (counts / counts.mean()).to(values.dtype)).mean(0)
+
+    overall = average(mean)
+    return overall, average(var + (mean - overall).square())
 
 
 @register("norm", "bntt")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
+from snn.layers.checks import check_tensor
 from snn.layers.hooks import has_hooks
 from snn.layers.state import has_state
 
@@ -29,6 +30,7 @@ class OverTime(nn.Sequential):
                 )
 
     def forward(self, input: Tensor) -> Tensor:
+        check_tensor(self, input)
         if self.recompute and not torch.compiler.is_compiling():
             self._warn_of_recompute()
         return super().forward(as_batch(input)).unflatten(0, input.shape[:2])

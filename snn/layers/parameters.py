@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError
+from snn.errors import InputError, check_range
+from snn.surrogate import in_forward_mode
 
 
 def parameter_or_buffer(module: nn.Module, name: str, value: Tensor, learn: bool) -> None:
@@ -14,6 +15,23 @@ def parameter_or_buffer(module: nn.Module, name: str, value: Tensor, learn: bool
         module.register_parameter(name, nn.Parameter(value))
     else:
         module.register_buffer(name, value)
+
+
+def initial_value(name: str, value: float | Tensor, low: float, high: float) -> Tensor:
+    """A tensor of the default type and device, from a number or from a tensor that may have one for each channel."""
+    if not isinstance(value, Tensor):
+        check_range(name, value, low, high)
+        return torch.tensor(float(value))
+    if value.requires_grad:
+        raise InputError(
+            f"{name} requires a gradient, but the layer keeps a copy, so it would get none. Give {name}.detach() with "
+            f"learn_{name}=True, or assign your nn.Parameter to layer.{name}."
+        )
+    if value.dim() > 1 or value.numel() == 0:
+        raise InputError(f"{name} has the shape {list(value.shape)}: give one value, or a vector along the channels.")
+    for number in () if value.is_meta else value.flatten().tolist():
+        check_range(name, number, low, high)
+    return torch.empty(value.shape).copy_(value)
 
 
 class _Bounded(torch.autograd.Function):
@@ -36,7 +54,7 @@ class _Bounded(torch.autograd.Function):
 
 def bounded(value: Tensor, low: float, high: float) -> Tensor:
     """``value`` clamped. At or past a bound only a gradient that leads back passes, so that it can leave again."""
-    return _Bounded.apply(value, low, high)
+    return value.clamp(low, high) if in_forward_mode() else _Bounded.apply(value, low, high)
 
 
 def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
+from snn.layers.data_parallel import check_cut, cut_axis
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
@@ -48,6 +49,10 @@ class Stateful(nn.Module):
             return self.scan(x, None)[0]
         y, carry.state = self.scan(x, carry.state)
         return y
+
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        check_cut(self, cut_axis(self))
+        return super()._replicate_for_data_parallel()
 
 
 class Streaming(Stateful):

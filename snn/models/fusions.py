@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.prune import BasePruningMethod
 
+from snn.layers.checks import check_tensor
 from snn.layers.hooks import Observer, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.state import Carry, Streaming
@@ -53,6 +54,7 @@ def run_neuron(lif: LIF, flow: Flow, carry: Carry | None, following: nn.Module |
 
 def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
     """``block``'s layers, on one step for as long as the input is static."""
+    check_tensor(block, flow.x)
     layers, flow.pooled = list(block)[1 if flow.pooled else 0 :], False
     if not all(type(layer) in _PLAIN and _keeps_samples(layer) and not has_hooks(layer) for layer in layers):
         flow.expand()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
+from snn.layers.checks import check_tensor
+from snn.layers.data_parallel import check_cut, cut_axis
 from snn.layers.encoders import DirectEncoder
 from snn.layers.hooks import has_hooks
 from snn.layers.norms import Norm
@@ -34,6 +36,7 @@ class Network(Container):
     """
 
     _any_layout = False
+    _cut_axis: int | None = None
 
     def __init__(
         self,
@@ -75,6 +78,8 @@ class Network(Container):
 
     def forward(self, x: Tensor, per_step: bool = False, *, carry: Carry | None = None) -> Tensor:
         """Logits ``[B, classes]``, or ``[T, B, classes]`` with ``per_step``, for a static batch or a sequence."""
+        if self._cut_axis is not None:
+            check_cut(self, self._cut_axis, int(not self._is_static(x)), int(per_step or carry is not None))
         steps = self._steps(x, carry)
         return steps if per_step or carry is not None else steps.mean(0)
 
@@ -93,6 +98,12 @@ class Network(Container):
         run_chain([getattr(self, name) for name in self._layer_names], flow, carry, None)
         return self._widen(flow.release())
 
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        """Only a call shows which axis holds the samples."""
+        replica = nn.Module._replicate_for_data_parallel(self)
+        replica._cut_axis = cut_axis(self, default=0)
+        return replica
+
     def _widen(self, x: Tensor) -> Tensor:
         """To the weights' type, so that under autocast the steps are not averaged in the lower precision."""
         for parameter in self.parameters():
@@ -100,6 +111,7 @@ class Network(Container):
         return x
 
     def _is_static(self, x: Tensor) -> bool:
+        check_tensor(self, x)
         leading = x.dim() - len(self.input_shape)
         sample = ", ".join(str(size) for size in self.input_shape)
         if leading not in (1, 2) or tuple(x.shape[leading:]) != self.input_shape:

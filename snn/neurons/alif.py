@@ -27,7 +27,7 @@ class ALIF(StepNeuron):
         *,
         adaptation: float = 0.2,
         adaptation_leak: float = 0.9,
-        leak: float = LEAK,
+        leak: float | Tensor = LEAK,
         reset: Reset = "soft",
         learn_threshold: bool = True,
         learn_leak: bool = False,

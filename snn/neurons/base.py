@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError
+from snn.layers.axes import check_norm
+from snn.layers.checks import check_tensor
 from snn.layers.state import Carry, Streaming, call, join
 
 
@@ -26,11 +27,14 @@ class Neuron(Streaming):
 
     def __init__(self, norm: nn.Module | None) -> None:
         super().__init__()
-        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.GroupNorm):
-            name = type(norm).__name__
-            raise InputError(f"{name} would take the batch axis for the channels: give snn.OverTime({name}(...)).")
+        check_norm(norm)
         self.register_module("norm", norm)
         self._membrane_watchers: list[Callable[[Tensor], None]] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "norm":
+            check_norm(value)
+        super().__setattr__(name, value)
 
     def effective_threshold(self) -> Tensor | None:
         """The threshold that the forward pass uses, or ``None`` for a layer that has none."""
@@ -60,6 +64,7 @@ class Activation(Neuron):
         self.function = function
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        check_tensor(self, x)
         return self.function(self._apply_norm(x, carry))
 
     def _logged_parameters(self) -> dict[str, Logged]:

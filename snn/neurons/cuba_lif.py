@@ -25,7 +25,7 @@ class CubaLIF(StepNeuron):
         threshold: float = 1.0,
         *,
         synaptic_leak: float = 0.5,
-        leak: float = LEAK,
+        leak: float | Tensor = LEAK,
         reset: Reset = "soft",
         learn_threshold: bool = True,
         learn_leak: bool = False,

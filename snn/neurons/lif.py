@@ -5,11 +5,11 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_choice, check_range
-from snn.layers.checks import check_sequence, check_state
+from snn.errors import InputError, check_choice
+from snn.layers.checks import check_leak, check_sequence, check_state, check_tensor
 from snn.layers.hooks import has_hooks
 from snn.layers.norms import Affine, Norm
-from snn.layers.parameters import bounded, parameter_or_buffer
+from snn.layers.parameters import bounded, initial_value, parameter_or_buffer
 from snn.layers.state import Carry, join, split
 from snn.neurons.threshold import LEAK, MIN_THRESHOLD, ThresholdNeuron
 from snn.ops import dispatch, reference
@@ -29,7 +29,8 @@ class LIF(ThresholdNeuron):
 
     Args:
         threshold: The initial threshold.
-        leak: The membrane potential's decay per step, exp(-dt/τ), from 0 to 1; β in snnTorch.
+        leak: The membrane potential's decay per step, exp(-dt/τ), from 0 to 1; β in snnTorch. A vector
+            gives each channel its own.
         reset: ``soft`` subtracts the threshold, ``hard`` sets the membrane to 0, and ``none`` leaves it.
         learn_threshold: Whether ``threshold`` is a parameter or a buffer.
         learn_leak: The same for ``leak``.
@@ -47,7 +48,7 @@ class LIF(ThresholdNeuron):
     def __init__(
         self,
         threshold: float = 1.0,
-        leak: float = LEAK,
+        leak: float | Tensor = LEAK,
         reset: Reset = "soft",
         *,
         learn_threshold: bool = True,
@@ -61,15 +62,15 @@ class LIF(ThresholdNeuron):
         relative: bool = True,
     ) -> None:
         super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
-        check_range("leak", leak, 0, 1)
         check_choice("reset", reset, get_args(Reset))
         check_choice("backend", backend, get_args(Backend))
-        parameter_or_buffer(self, "leak", torch.tensor(float(leak)), learn_leak)
+        parameter_or_buffer(self, "leak", initial_value("leak", leak, 0, 1), learn_leak)
         self.reset, self.detach_reset, self.backend = reset, detach_reset, backend
         self._derivative = lower(surrogate)  # Here and not in forward, where it would break a compiled graph.
 
     def backend_for(self, x: Tensor) -> str:
         """The back end that runs this layer on ``x``."""
+        check_tensor(self, x)
         if not self._derivative.describes(self.surrogate):
             check_surrogate(self.surrogate)
             self._derivative = torch.compiler.disable(lower)(self.surrogate)
@@ -110,6 +111,7 @@ class LIF(ThresholdNeuron):
 
     def _check_input(self, x: Tensor) -> None:
         check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)
+        check_leak(self.leak, x)
         if x.device != (device := self.threshold.device):
             name = type(self).__name__
             raise InputError(f"{name} is on {device}, but its input is on {x.device}: move one with .to().")

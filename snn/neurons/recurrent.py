@@ -57,7 +57,8 @@ class Recurrent(Neuron):
         check_sequence(self, x, self.channels)
         own, norm_carry = parts = split(carry, 2)
         fired, state = (None, None) if own is None or own.state is None else own.state
-        weights = next(self.feedback.parameters()).dtype
+        # A quantised layer lists no parameters, and neither does a replica in nn.DataParallel.
+        weights = next(self.feedback.parameters(), x if x.is_floating_point() else x.float()).dtype
         x = x if x.is_floating_point() else x.to(weights)
         dtype, working = x.dtype, working_dtype(x)
         x = self._apply_norm(x.to(working) if isinstance(self.norm, Norm) else x, norm_carry).to(working)

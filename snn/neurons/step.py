@@ -6,10 +6,10 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_choice, check_range
-from snn.layers.checks import check_sequence, check_state
+from snn.errors import InputError, check_choice
+from snn.layers.checks import check_leak, check_sequence, check_state
 from snn.layers.norms import Norm
-from snn.layers.parameters import bounded, parameter_or_buffer
+from snn.layers.parameters import bounded, initial_value, parameter_or_buffer
 from snn.layers.state import Carry, join, split
 from snn.neurons.threshold import LEAK, MIN_THRESHOLD, ThresholdNeuron
 from snn.ops import reference
@@ -47,7 +47,7 @@ class StepNeuron(UnfusedNeuron, ABC):
     def __init__(
         self,
         threshold: float = 1.0,
-        leak: float = LEAK,
+        leak: float | Tensor = LEAK,
         reset: Reset = "soft",
         *,
         learn_threshold: bool = True,
@@ -60,9 +60,8 @@ class StepNeuron(UnfusedNeuron, ABC):
         relative: bool = True,
     ) -> None:
         super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
-        check_range("leak", leak, 0, 1)
         check_choice("reset", reset, get_args(Reset))
-        parameter_or_buffer(self, "leak", torch.tensor(float(leak)), learn_leak)
+        parameter_or_buffer(self, "leak", initial_value("leak", leak, 0, 1), learn_leak)
         self.reset, self.detach_reset = reset, detach_reset
 
     @abstractmethod
@@ -75,12 +74,12 @@ class StepNeuron(UnfusedNeuron, ABC):
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)
+        check_leak(self.leak, x)
         own, norm_carry = parts = split(carry, 2)
         state = None if own is None else own.state
         x, dtype = self._currents(x, norm_carry)
         threshold, leak = self.effective_threshold().to(x.dtype), bounded(self.leak.to(x.dtype), 0.0, 1.0)
-        if threshold.dim():
-            threshold = threshold.view(-1, *(1,) * (x.dim() - 3))
+        threshold, leak = reference.along_channels(threshold, x), reference.along_channels(leak, x)
         if state is None:
             state = tuple(torch.zeros_like(x[0]) for _ in range(self.variables))
         check_state(state[0], x)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from snn.errors import check_count, check_positive, check_range
+from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Norm
-from snn.layers.parameters import bounded, parameter_or_buffer
+from snn.layers.parameters import bounded, initial_value, parameter_or_buffer
 from snn.neurons.base import Logged, Neuron
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
@@ -22,7 +22,7 @@ class ThresholdNeuron(Neuron):
 
     def __init__(
         self,
-        threshold: float,
+        threshold: float | Tensor,
         channels: int | None,
         learn_threshold: bool,
         norm: nn.Module | None,
@@ -32,16 +32,19 @@ class ThresholdNeuron(Neuron):
     ) -> None:
         super().__init__(norm)
         check_positive("min_threshold", min_threshold)
-        check_range("threshold", threshold, min_threshold)
+        initial = initial_value("threshold", threshold, min_threshold, math.inf)
+        if initial.dim():
+            raise InputError(
+                f"threshold has the shape {list(initial.shape)}: give one number. For a threshold in each channel, "
+                "give channels= too, and copy your values into layer.threshold."
+            )
         check_surrogate(surrogate)
         if channels is not None:
             check_count("channels", channels)
-        parameter_or_buffer(
-            self, "threshold", torch.full((channels,) if channels else (), float(threshold)), learn_threshold
-        )
+        parameter_or_buffer(self, "threshold", initial.repeat(channels) if channels else initial, learn_threshold)
         self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
         if isinstance(norm, Norm):
-            norm.adopt_threshold(threshold)
+            norm.adopt_threshold(float(threshold))
 
     def effective_threshold(self) -> Tensor:
         return self._threshold(working_dtype(self.threshold))

@@ -15,7 +15,7 @@ from snn.errors import InputError, check_choice
 from snn.ops import dispatch
 from snn.ops.codegen.lowering import Derivative, lower
 from snn.ops.rule import Rule
-from snn.surrogate import Triangle
+from snn.surrogate import Triangle, in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 
@@ -29,6 +29,8 @@ def choose_backend(requested: str, x: Tensor, derivative: Derivative) -> str:
     obstacle = derivative.obstacle
     if torch._C._are_functorch_transforms_active():
         obstacle = "torch.func transforms need plain operations"
+    elif in_forward_mode():
+        obstacle = "forward-mode differentiation needs plain operations"
     backend, obstacle = _decide(requested, x.device, not isinstance(x, FakeTensor), obstacle)
     if obstacle and requested != "auto":
         raise InputError(f"backend={requested} cannot serve: {obstacle}. Use backend=auto or backend=reference.")
@@ -37,7 +39,7 @@ def choose_backend(requested: str, x: Tensor, derivative: Derivative) -> str:
 
 def needs_plain_operations(x: Tensor) -> bool:
     """Whether something traces or transforms the operations on ``x``, so that no optional fast path may hide them."""
-    if _exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if _exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or in_forward_mode():
         return True
     return not torch.compiler.is_compiling() and (type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0)
 

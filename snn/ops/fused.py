@@ -1,9 +1,12 @@
 """The fused norm and neuron, as ``torch.library`` operators with their gradients.
 
 The operators take activations as rows ``[T, N, C]``, and the rest in the working type: ``scale`` and ``shift``
-``[T, C]``, ``threshold`` ``[C]``, a 0-dimensional ``leak``, and a membrane ``[N, C]``, or ``[0, C]`` to start from
+``[T, C]``, ``threshold`` ``[C]``, ``leak`` ``[]`` or ``[C]``, and a membrane ``[N, C]``, or ``[0, C]`` to start from
 rest and return none. A ``width`` other than 0 is that of the images in the rows, and asks for their 2 x 2 pool.
 Backward keeps only these inputs, and recomputes the membranes.
+
+No operator takes or returns a list of tensors, since PyTorch could then not loop it over batched gradients. What the
+compiler traces outside Dynamo, as it does a gradient, must not call ``len`` on a tensor, which fixes its length.
 """
 
 from collections.abc import Sequence
@@ -44,11 +47,17 @@ def lif(
     fusion: Fusion,
 ) -> tuple[Tensor, Tensor | None]:
     """As ``reference.lif``: the spikes, and the last membrane if a first one was given."""
-    alike = affine is None and threshold.dim() == 0  # Then a contiguous input need not go channels-last.
+    if leak.dim() > 1:
+        raise InputError(
+            f"leak has the shape {list(leak.shape)}, but the kernels take one value, or a vector along the channels. "
+            "Give one of those, or use backend=reference."
+        )
+    alike = affine is None and threshold.dim() == leak.dim() == 0  # Then a contiguous input need not go channels-last.
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else x.shape[2]
     rows = _to_rows(x, channels, backend)
     scale, shift = affine or (leak.new_ones(len(x), channels), leak.new_zeros(len(x), channels))
     initial = leak.new_empty(0, channels) if membrane is None else _to_rows(membrane[None], channels, backend)[0]
+    leak = leak.expand(channels) if leak.dim() else leak
     width, shape = (x.shape[4], (*x.shape[:3], x.shape[3] // 2, x.shape[4] // 2)) if fusion.pool else (0, x.shape)
     spikes, final = _lif(
         rows, scale, shift, threshold.expand(channels), leak, initial, backend, fusion.static, rule.reset, width,
@@ -127,6 +136,8 @@ class _MomentsInPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor, None]:
+        if any(map(_is_batched, (grad, grad_mean, grad_var))):  # PyTorch cannot loop an operator that works in place.
+            return grad + _moments_gradient(ctx, grad_mean, grad_var)[0], None
         x, mean = ctx.saved_tensors
         offset, slope = grad_mean / x.shape[1], grad_var * (2 / x.shape[1])
         if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
@@ -134,6 +145,11 @@ class _MomentsInPlace(torch.autograd.Function):
         grad = grad.contiguous()
         _add_moments_gradient(grad, x, mean, offset, slope, ctx.backend)
         return grad.expand(x.shape), None
+
+
+def _is_batched(grad: Tensor) -> bool:
+    """By ``is_grads_batched=True`` or by ``torch.func.vmap``, which each have a kind of tensor of their own."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_batchedtensor(grad)
 
 
 @custom_op("snn::add_moments_gradient", mutates_args=["grad"])
@@ -168,24 +184,23 @@ def _(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 @custom_op("snn::lif_backward", mutates_args=())
 def _lif_backward(
-    grad_spikes: Tensor, grad_final: Tensor, inputs: list[Tensor],
+    grad_spikes: Tensor, grad_final: Tensor,
+    x: Tensor, scale: Tensor, shift: Tensor, threshold: Tensor, leak: Tensor, initial: Tensor,
     backend: str, static: bool, reset: str, width: int,
     detach_reset: bool, relative: bool, derivative: str, numbers: list[float],
-) -> list[Tensor]:  # fmt: skip
-    x = inputs[0][:1] if static else inputs[0]
-    grad_x, grad_initial = allocate(x, x.shape), grad_final.new_empty(grad_final.shape)
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    inputs = _dense(x, scale, shift, threshold, leak, initial)
+    grad_x, grad_initial = allocate(x, (x[:1] if static else x).shape), grad_final.new_empty(grad_final.shape)
     grads = (grad_spikes.contiguous(), grad_final.contiguous(), grad_x, grad_initial)
     settings = (reset, width, detach_reset, relative, derivative, numbers)
-    *tables, grad_leak = kernels(backend).lif_backward(_dense(*inputs), *settings, grads)
-    return [grad_x, *tables, grad_leak.sum(), grad_initial]
+    grad_scale, grad_shift, grad_threshold, grad_leak = kernels(backend).lif_backward(inputs, *settings, grads)
+    return grad_x, grad_scale, grad_shift, grad_threshold, grad_leak if leak.dim() else grad_leak.sum(), grad_initial
 
 
 @_lif_backward.register_fake
-def _(
-    grad_spikes: Tensor, grad_final: Tensor, inputs: list[Tensor], backend: str, static: bool, *_: Any
-) -> list[Tensor]:
-    x, *others = inputs
-    return [tensor.new_empty(tensor.shape) for tensor in (x[:1] if static else x, *others)]
+def _(grad_spikes: Tensor, grad_final: Tensor, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    others, static = args[:5], args[6]
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (x[:1] if static else x, *others))
 
 
 def _second_gradient(ctx: Any, *grads: Any) -> None:
@@ -201,8 +216,8 @@ def _save_lif(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _lif_gradient(ctx: Any, grad_spikes: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, *grads = _lif_backward(grad_spikes, grad_final, list(ctx.saved_tensors), *ctx.settings)
-    return grad_x.expand(len(grad_spikes), -1, -1), *grads, *(None for _ in ctx.settings)
+    grad_x, *grads = _lif_backward(grad_spikes, grad_final, *ctx.saved_tensors, *ctx.settings)
+    return grad_x.expand(grad_spikes.shape[0], -1, -1), *grads, *(None for _ in ctx.settings)
 
 
 _lif.register_autograd(_lif_gradient, setup_context=_save_lif)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snn.surrogate import in_forward_mode
+
 
 class _AvgPool2x2(torch.autograd.Function):
     generate_vmap_rule = True
@@ -26,4 +28,4 @@ class _AvgPool2x2(torch.autograd.Function):
 
 def avg_pool_2x2(x: Tensor) -> Tensor:
     """Of ``[N, C, H, W]``. PyTorch's own holds on to its whole input, only to read its shape in backward."""
-    return _AvgPool2x2.apply(x)
+    return nn.functional.avg_pool2d(x, 2) if in_forward_mode() else _AvgPool2x2.apply(x)

@@ -19,6 +19,11 @@ def normalize(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x.to(scale.dtype) * scale.reshape(shape) + shift.reshape(shape)
 
 
+def along_channels(value: Tensor, x: Tensor) -> Tensor:
+    """A vector shaped to broadcast along the channels of a step of ``x``, where by itself it would take the width."""
+    return value.reshape(-1, *(1,) * (x.dim() - 3)) if value.dim() == 1 else value
+
+
 def fire(charge: Tensor, threshold: Tensor, surrogate: Surrogate, relative: bool) -> Tensor:
     # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
     distance = charge - threshold
@@ -43,8 +48,7 @@ def lif(
 ) -> tuple[list[Tensor], list[Tensor], Tensor]:
     """Run ``[T, B, C, ...]`` from ``membrane``, or from rest: each step's spikes and charge, and the last membrane."""
     currents = x.to(leak.dtype) if affine is None else normalize(x, *affine)
-    if threshold.dim():
-        threshold = threshold.reshape(-1, *(1,) * (currents.dim() - 3))
+    threshold, leak = along_channels(threshold, x), along_channels(leak, x)
     if membrane is None:
         membrane = torch.zeros_like(currents[0])
     spikes, charges = [], []

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from snn.cluster import Placement, placement
 from snn.errors import InputError
-from snn.layers.norms import StatisticsNorm
+from snn.layers.statistics import synchronize_norms
 
 T = TypeVar("T")
 
@@ -64,9 +64,8 @@ class Processes:
     def parallelize(self, model: nn.Module, *, sync_norm: bool, reproducible: bool) -> nn.Module:
         if self.count == 1:
             return model
-        for norm in model.modules():
-            if sync_norm and isinstance(norm, StatisticsNorm):
-                norm.gather = _Gather.apply
+        if sync_norm:
+            synchronize_norms(model)
         # DDP regroups its buckets after its first step, so a resumed run would sum in another order. Looking for
         # unused parameters is the public way to turn that off.
         warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
@@ -78,23 +77,6 @@ class Processes:
         if self.count > 1:
             for buffer in model.buffers():
                 dist.broadcast(buffer, 0)
-
-
-class _Gather(torch.autograd.Function):
-    """Stack one tensor from each process. A slice's gradient is the sum of what all processes send back to it."""
-
-    @staticmethod
-    def forward(ctx: Any, own: Tensor) -> Tensor:
-        everyone = own.new_zeros(dist.get_world_size(), *own.shape)
-        everyone[dist.get_rank()] = own
-        dist.all_reduce(everyone)
-        return everyone
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        grad = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(grad)
-        return grad[dist.get_rank()]
 
 
 def _new_prefix(store: dist.Store, rank: int, count: int) -> str:

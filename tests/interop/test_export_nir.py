@@ -123,6 +123,7 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
     ("layer", "reason"),
     [
         (snn.OverTime(nn.MaxPool2d(2)), "odd is of the type MaxPool2d"),
+        (snn.LIF(reset="hard", leak=torch.tensor([0.5, 0.9])), "odd has a leak for each channel"),
         (snn.LIF(reset="hard"), "odd follows input, which has no weights"),
         (snn.LIF(reset="hard", norm=snn.OverTime(nn.GroupNorm(1, 1))), "cannot fold"),
     ],

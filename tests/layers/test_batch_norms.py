@@ -77,7 +77,7 @@ def test_pieces_equal_one_go_in_eval_mode(kind, x):
 def test_gathered_statistics_are_those_of_the_whole_batch(kind, x):
     whole, half = kind(3, 4).double(), kind(3, 4).double()
     var, mean = torch.var_mean(x[:, 3:], dim=(1, 3, 4), correction=0)
-    half.gather = lambda own: torch.stack([own, torch.stack([mean, var])])
+    half.gather = lambda own: torch.stack([own, torch.stack([mean, var, own[2]])])
     torch.testing.assert_close(half(x[:, :3]), whole(x)[:, :3])
     torch.testing.assert_close(half.state_dict(), whole.state_dict())
 

@@ -67,6 +67,17 @@ def test_a_compiled_stream_with_a_smaller_batch_and_a_record(build, images):
     assert list(trace.spikes) == ["neuron1"]
 
 
+def test_sequences_of_several_lengths_share_a_graph():
+    net, graphs = snn.Sequential(snn.LIF(norm=snn.BNTT(4, 9)), snn.LIF(norm=snn.TdBN(4))), []
+    run = compiled(net, graphs)
+    for steps in (5, 6, 7):
+        x = torch.randn(steps, 3, 4, requires_grad=True)
+        torch._dynamo.maybe_mark_dynamic(x, 0)  # This only spares the first, static graph.
+        ours, expected = (torch.autograd.grad((model(x) * x).sum(), x) for model in (run, net))
+        torch.testing.assert_close(ours, expected)
+    assert len(graphs) == 1
+
+
 def test_record_inside_a_compiled_function():
     lif = snn.LIF()
 

@@ -107,6 +107,13 @@ def test_one_element_and_several_tiles(kernels, shape, monkeypatch):
     kernels.assert_equal(lif, torch.randn(shape, dtype=torch.float64), streaming=True)
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 70), (3, 2, 3, 2, 3)])
+def test_a_leak_for_each_channel(kernels, shape):
+    for norm in (None, snn.BNTT(shape[2], 3)):
+        lif = scramble(snn.LIF(leak=torch.rand(shape[2]), learn_leak=True, norm=norm))
+        kernels.assert_equal(lif, torch.randn(shape) + 0.3, streaming=True)
+
+
 def test_variance_survives_a_large_mean(kernels):
     x = torch.randn(2, 500, 3) + 1e4
     lif = kernels.lif(norm=snn.BNTT(3, 2, momentum=1.0))

@@ -55,8 +55,9 @@ def build(monkeypatch):
         working = torch.promote_types(dtype, torch.float32)
         x, mean, var = dispatch.moments(torch.ones(shape, dtype=dtype, requires_grad=True), "triton")
         one, membrane = torch.ones((), dtype=working), torch.ones(shape[1:], dtype=working) if state else None
+        leak = torch.ones(shape[2], dtype=working) if shape[2] == 37 else one
         fusion = Fusion(pool=len(shape) == 5, static=len(shape) == 5)
-        dispatch.lif(x, (mean, var), one, one, membrane, rule, "triton", fusion)[0].sum().backward()
+        dispatch.lif(x, (mean, var), one, leak, membrane, rule, "triton", fusion)[0].sum().backward()
         launcher, bits = fused.kernels("triton"), (4, 4) if fusion.pool else (1, 1)
         launcher.unpack(launcher.pack(torch.ones(8 // bits[1], shape[0], dtype=dtype), *bits), *bits, dtype)
         names = ["moments", "lif", "lif_backward", "moments_backward", "pack", "unpack"]

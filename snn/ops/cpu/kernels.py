@@ -58,6 +58,15 @@ def _store(array, i, value):
     return rounded if array.dtype == types.uint16 else plain
 
 
+def _at(leak, i):
+    """``leak[i]``, or the one number that a layer has for all channels, which then stays in a register."""
+
+
+@overload(_at, jit_options={"forceinline": True})
+def _at_by_type(leak, i):
+    return (lambda leak, i: leak[i]) if isinstance(leak, types.Array) else (lambda leak, i: leak)
+
+
 def exp(x):
     """``math.exp``, as a polynomial in float32: a call into libm would keep the loop from being vectorised."""
 
@@ -193,7 +202,7 @@ def lif(part, parts, args):
             row, a, b = x[t % len(x), start : start + tile], scale[t], shift[t]
             out = unpooled if line else spikes[t, start : start + tile]
             for i in range(len(row)):
-                charge = leak * membrane[i] + (load(row, i) * a[i] + b[i])
+                charge = _at(leak, i) * membrane[i] + (load(row, i) * a[i] + b[i])
                 store(out, i, one if charge > threshold[i] else (zero if charge <= threshold[i] else nan))
                 membrane[i] = _reset(charge, threshold[i], soft, hard)
             if line:
@@ -223,7 +232,7 @@ def lif_backward(part, parts, args):
         for t in range(steps - 1):
             row, a, b, now, after = x[t % len(x), start:stop], scale[t], shift[t], before[t], before[t + 1]
             for i in range(len(row)):
-                after[i] = _reset(leak * now[i] + (load(row, i) * a[i] + b[i]), threshold[i], soft, hard)
+                after[i] = _reset(_at(leak, i) * now[i] + (load(row, i) * a[i] + b[i]), threshold[i], soft, hard)
 
         _begin(carried, grad_final, start)
         for t in range(steps - 1, -1, -1):
@@ -235,7 +244,7 @@ def lif_backward(part, parts, args):
             sum_scale, sum_shift = grad_scale[part, t], grad_shift[part, t]
             for i in range(len(row)):
                 value, theta, later = load(row, i), threshold[i], carried[i]
-                charge = leak * now[i] + (value * a[i] + b[i])
+                charge = _at(leak, i) * now[i] + (value * a[i] + b[i])
                 unit = inverse[i]
                 drop = zero if detach else (theta if soft else (charge if hard else zero))
                 # A true division: times the inverse, a silent neuron could land just inside a surrogate's edge at -1.
@@ -247,7 +256,7 @@ def lif_backward(part, parts, args):
                 sum_leak[i] += grad * now[i]
                 sum_scale[i] += grad * value
                 sum_shift[i] += grad
-                carried[i] = leak * grad
+                carried[i] = _at(leak, i) * grad
                 store(out, i, grad * a[i])
             if static:
                 for i in range(len(row)):

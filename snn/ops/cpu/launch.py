@@ -42,10 +42,10 @@ def lif_backward(
 ) -> list[Tensor]:
     grad_spikes, grad_final, grad_x, grad_initial = grads
     neuron, parts = _neuron(inputs, reset, width), _parts(grad_spikes)
-    scale, leak = neuron[1], neuron[4]
+    scale = neuron[1]
     sums = [*scale.new_zeros(2, parts, *scale.shape), *scale.new_zeros(2, parts, scale.shape[1])]
     arrays = (grad_spikes.flatten(1), grad_final.flatten(), grad_x.flatten(1), grad_initial.flatten())
-    args = (*neuron, detach_reset, relative, *arrays, *sums, *map(type(leak), numbers))
+    args = (*neuron, detach_reset, relative, *arrays, *sums, *map(as_array(scale).dtype.type, numbers))
     _launch("lif_backward", parts, *args, derivative=derivative)
     return [_total(partial, grad_x) for partial in sums]
 
@@ -66,7 +66,8 @@ def _neuron(inputs: tuple[Tensor, ...], reset: str, width: int) -> tuple[Any, ..
     x, scale, shift, threshold, leak, initial = inputs
     tables = (_tiled(table, x, _NEURON_TILE, width) for table in (scale, shift, threshold))
     rule = (reset == "soft", reset == "hard", width * x.shape[2], x.shape[2])
-    return x.flatten(1), *tables, as_array(leak)[()], initial.flatten(), *rule
+    decay = _tiled(leak, x, _NEURON_TILE, width) if leak.dim() else as_array(leak)[()]
+    return x.flatten(1), *tables, decay, initial.flatten(), *rule
 
 
 def _tiled(table: Tensor, x: Tensor, tile: int = _TILE, width: int = 0) -> Tensor:

@@ -3,7 +3,8 @@
 
 Activations are ``[T, N, C]``; ``x_step`` is 0 where one slice serves all steps of a static input. A program holds a
 tile of ``BN`` rows and ``BC`` channels, with its membranes in registers. Programs that sum walk over many tiles, and
-each adds to a row of its own, so sums are the same in every run. Offsets are 64-bit.
+each adds to a row of its own, so sums are the same in every run. Offsets are 64-bit. With ``LEAKS``, each channel has
+a leak of its own.
 """
 
 import triton
@@ -146,7 +147,8 @@ def moments_backward(grad, x, mean, offset, slope, x_step, step, T, N, C, BN: tl
 @triton.jit
 def lif(
     x, scale, shift, threshold, leak, initial, spikes, final, x_step, step, T, N, C, W,
-    POOL: tl.constexpr, STATE: tl.constexpr, RESET: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+    POOL: tl.constexpr, STATE: tl.constexpr, RESET: tl.constexpr, LEAKS: tl.constexpr,
+    BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = scale.dtype.element_ty
     channel, _real = _channels(C, BC)
@@ -156,7 +158,8 @@ def lif(
     else:
         offsets, mask = _tile(tl.program_id(0), channel, N, C, BN)
         out, out_mask = offsets, mask
-    theta, decay = _row(threshold, 0, channel, C), tl.load(leak)
+    theta = _row(threshold, 0, channel, C)
+    decay = _row(leak, 0, channel, C) if LEAKS else tl.load(leak)
     membrane = tl.load(initial + offsets, mask, other=0.0) if STATE else tl.zeros((BN, BC), dtype)
     for t in range(T):
         value = _slice(x, t, x_step, offsets, mask, dtype)
@@ -177,11 +180,12 @@ def lif_backward(
     x, scale, shift, threshold, leak, initial, grad_spikes, grad_final, grad_x, grad_initial,
     grad_scale, grad_shift, grad_threshold, grad_leak, scratch, heads, tails, x_step, step, T, N, C, W,
     POOL: tl.constexpr, STATE: tl.constexpr, RESET: tl.constexpr, DETACH: tl.constexpr, RELATIVE: tl.constexpr,
-    STATIC: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+    STATIC: tl.constexpr, LEAKS: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = scale.dtype.element_ty
     channel, real = _channels(C, BC)
-    theta, decay = _row(threshold, 0, channel, C), tl.load(leak)
+    theta = _row(threshold, 0, channel, C)
+    decay = _row(leak, 0, channel, C) if LEAKS else tl.load(leak)
     numbers = ()
     for i in tl.static_range(len(heads)):  # Arguments are float32, so a float64 comes in two parts.
         numbers = numbers + (tl.full((1, 1), heads[i], dtype) + tl.full((1, 1), tails[i], dtype),)  # noqa: RUF005

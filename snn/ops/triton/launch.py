@@ -27,10 +27,9 @@ def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slop
 
 
 def lif(inputs: tuple[Tensor, ...], reset: str, width: int, spikes: Tensor, final: Tensor) -> None:
-    x = inputs[0]
-    _launch(
-        "lif", _grid(x), *inputs, spikes, final, *_sizes(x, len(spikes)), width, width > 0, final.numel() > 0, reset
-    )
+    x, *_, leak, _initial = inputs
+    constants = (width > 0, final.numel() > 0, reset, leak.dim() > 0)
+    _launch("lif", _grid(x), *inputs, spikes, final, *_sizes(x, len(spikes)), width, *constants)
 
 
 def lif_backward(
@@ -43,13 +42,14 @@ def lif_backward(
     numbers: list[float],
     grads: tuple[Tensor, ...],
 ) -> list[Tensor]:
-    x, scale, *_, initial = inputs
+    x, scale, *_, leak, initial = inputs
     grid = _summing_grid(x)
     sums = [*scale.new_zeros(2, grid[0], *scale.shape), *scale.new_empty(2, grid[0], scale.shape[1])]
     scratch = scale.new_empty(*grid, len(scale), _TILE)
     heads = tuple(float(np.float32(number)) for number in numbers)
     tails = tuple(number - head if math.isfinite(head) else 0.0 for number, head in zip(numbers, heads, strict=True))
-    constants = (width > 0, initial.numel() > 0, reset, detach_reset, relative, len(grads[2]) < len(scale))
+    static = len(grads[2]) < len(scale)
+    constants = (width > 0, initial.numel() > 0, reset, detach_reset, relative, static, leak.dim() > 0)
     args = (*inputs, *grads, *sums, scratch, heads, tails, *_sizes(x, len(scale)), width, *constants)
     _launch("lif_backward", grid, *args, derivative=derivative)
     return [partial.sum(0) for partial in sums]

@@ -1,0 +1,132 @@
+"""The statistics of all norms in a model: taking them over all processes, and measuring them anew."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.swa_utils import AveragedModel
+
+from snn.errors import InputError
+from snn.layers.axes import with_the_same_axes
+from snn.layers.checks import check_tensor
+from snn.layers.norms import StatisticsNorm
+from snn.layers.over_time import OverTime
+from snn.layers.state import has_state
+
+
+def synchronize_norms(model: nn.Module, process_group: "dist.ProcessGroup | None" = None) -> nn.Module:
+    """Have ``snn``'s norms in ``model`` take their training statistics over the batches of all processes.
+
+    This is ``nn.SyncBatchNorm.convert_sync_batchnorm`` for them. It changes ``model`` in place, and returns it.
+
+    Args:
+        model: Any module.
+        process_group: By default, all processes.
+    """
+    if not dist.is_initialized():
+        raise InputError(
+            "synchronize_norms has no processes to join: start the program with torchrun, and call "
+            "torch.distributed.init_process_group first."
+        )
+    together = dist.get_world_size(process_group) > 1
+    for norm in model.modules():
+        if isinstance(norm, StatisticsNorm):
+            norm.gather = partial(_Gather.apply, process_group) if together else None
+        elif isinstance(norm, _BatchNorm) and not isinstance(norm, nn.SyncBatchNorm):
+            warnings.warn(
+                f"{type(norm).__name__} keeps each process's own statistics. Give the snn.OverTime that holds it to "
+                "nn.SyncBatchNorm.convert_sync_batchnorm, or use snn.BatchNorm.",
+                stacklevel=2,
+            )
+    return model
+
+
+class _Gather(torch.autograd.Function):
+    """Stack one tensor from each process. A slice's gradient is the sum of what all processes send back to it."""
+
+    @staticmethod
+    def forward(ctx: Any, group: "dist.ProcessGroup | None", own: Tensor) -> Tensor:
+        everyone = own.new_zeros(dist.get_world_size(group), *own.shape)
+        everyone[dist.get_rank(group)] = own
+        dist.all_reduce(everyone, group=group)
+        ctx.group = group
+        return everyone
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(grad, group=ctx.group)
+        return None, grad[dist.get_rank(ctx.group)]
+
+
+@torch.no_grad()
+def recalibrate_norms(
+    model: nn.Module, batches: Iterable[Tensor | Sequence[Tensor]], *, batch_axis: int | None = None
+) -> None:
+    """Set the running statistics of all batch norms in ``model``, PyTorch's too, from one pass over ``batches``.
+
+    The batches are joined into one, so each norm gets just the statistics that it meets on them in eval mode. Dropout
+    is off during the pass. Afterwards every module is in the mode that it was in.
+
+    Args:
+        model: Any module, also inside ``AveragedModel``, ``DistributedDataParallel`` or ``torch.compile``.
+        batches: Inputs, or pairs that begin with one, as a ``DataLoader`` gives them. They must fit in memory at once.
+        batch_axis: The axis of the samples. Only a module with a ``forward`` of your own needs it.
+    """
+    model = _inside(model)
+    inputs = _joined(model, batches, batch_axis)
+    norms = [norm for norm in model.modules() if isinstance(norm, _BatchNorm) and norm.running_mean is not None]
+    modes, momenta = {module: module.training for module in model.modules()}, [norm.momentum for norm in norms]
+    before = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+    try:
+        model.eval()
+        for norm in norms:
+            norm.train().momentum = 1.0
+        model(inputs.to(before[0][0].device) if before else inputs)
+    except BaseException:  # Half of the norms with new statistics would fit neither.
+        for buffer, old in before:
+            buffer.copy_(old)
+        raise
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+        for module, training in modes.items():
+            module.training = training
+
+
+def _inside(model: nn.Module) -> nn.Module:
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    wraps = isinstance(model, AveragedModel | nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return _inside(model.get_submodule("module")) if wraps else model
+
+
+def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None) -> Tensor:
+    if isinstance(batches, Tensor):
+        raise InputError("batches is one tensor: give a list of batches, such as [x], or a DataLoader.")
+    inputs = [batch[0] if type(batch) in (tuple, list) else batch for batch in batches]
+    if not inputs:
+        raise InputError("batches is empty: give one batch or more. An iterator serves only once.")
+    for batch in inputs:
+        check_tensor(model, batch)
+    if len(inputs) == 1:
+        return inputs[0]
+    try:
+        return torch.cat(inputs, _batch_axis(model) if axis is None else axis)
+    except (RuntimeError, IndexError) as error:
+        raise InputError(f"batches cannot be joined into one: {error}") from None
+
+
+def _batch_axis(model: nn.Module) -> int:
+    if (shape := getattr(model, "input_shape", None)) is not None and has_state(model):  # a Network
+        return -len(shape) - 1
+    if any(has_state(layer) or isinstance(layer, OverTime) for layer in with_the_same_axes(model)):
+        return 1
+    raise InputError(
+        f"batch_axis is needed, since snn cannot tell where {type(model).__name__} takes its samples: give 0 for "
+        "[B, ...], or 1 for [T, B, ...]."
+    )
