@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 def printable(name: str) -> str:
     r"""``name`` with escapes for control characters, and for a file name's bytes that are no UTF-8: ``caf\xe9``."""
-    return "".join(_escape(char) if unicodedata.category(char) in ("Cc", "Cs") else char for char in name)
+    return "".join(map(_escape, name))
 
 
 def _escape(char: str) -> str:
+    if char.isprintable() or unicodedata.category(char) == "Zs":  # any kind of space
+        return char
     return ascii(char)[1:-1].replace(r"\udc", r"\x")
 
 

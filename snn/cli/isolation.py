@@ -14,8 +14,6 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.version import VersionBase
 
-from snn.train.messages import handling
-
 
 @contextmanager
 def isolated() -> Iterator[None]:
@@ -28,15 +26,11 @@ def isolated() -> Iterator[None]:
         )
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
         stack.callback(logging.root.setLevel, logging.root.level)
+        stack.callback(setattr, logging.root, "handlers", list(logging.root.handlers))  # Hydra's --info adds one.
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
             # A class or file name that the output's encoding lacks is printed with escapes, as on standard error.
             sys.stdout.reconfigure(errors="backslashreplace")
             stack.callback(sys.stdout.reconfigure, errors="strict")
-        # Hydra's own way to show what a sweep launches would replace the root logger's handlers.
-        handler = logging.StreamHandler(sys.stdout)
-        handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
-        for name in ("hydra", "hydra_plugins"):
-            stack.enter_context(handling(handler, name))
         yield
 
 

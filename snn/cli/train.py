@@ -1,11 +1,12 @@
 """``snn train``: Hydra composes a config, once or for each cell of a sweep, and the trainer runs it."""
 
 import argparse
+import logging
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from snn.cli.config_files import FileConfigSource, check_folder, diagnose, group
 from snn.cli.job import ConfigError, Failure, run_job
 from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag, unknown_key
 from snn.errors import InputError, suggest
+from snn.train.messages import handling
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 # A run writes its own folder, so Hydra makes none. As arguments, these hold for a user's primary config too.
@@ -44,7 +46,11 @@ def main(arguments: Sequence[str]) -> None:
     argv = [*_QUIET_HYDRA, _SWEEP_CHECK, *overrides, *flags.hydra, "--config-name", flags.config_name]
     argv += [word for flag, folder in folders.items() for word in (flag, str(folder))]
     try:
-        with _as_hydra_expects(argv), own_file_source(FileConfigSource if flags.trust else trust.FileConfigSource):
+        with (
+            _as_hydra_expects(argv),
+            own_file_source(FileConfigSource if flags.trust else trust.FileConfigSource),
+            nullcontext() if any(flag.startswith("--info") for flag in flags.hydra) else _showing_launches(),
+        ):
             hydra.main(str(CONFIGS), "train", version_base="1.3")(run_job)()
     except (ConfigError, HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         names = [flags.config_name, *(name for override in overrides for name in re.split("[=,]", override)[1:])]
@@ -89,6 +95,15 @@ def _as_hydra_expects(argv: list[str]) -> Iterator[None]:
         sys.argv = argv_before
         del os.environ["HYDRA_FULL_ERROR"]
         os.environ.update({} if verbose is None else {"HYDRA_FULL_ERROR": verbose})
+
+
+@contextmanager
+def _showing_launches() -> Iterator[None]:
+    """Hydra's own way to show what a sweep launches would replace the root logger's handlers."""
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
+    with handling(handler, "hydra"), handling(handler, "hydra_plugins"):
+        yield
 
 
 def _explain(error: Any, folders: list[Path]) -> InputError:

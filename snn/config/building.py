@@ -50,7 +50,8 @@ def validate_config(config: Config) -> None:
         with torch.device("meta"):
             model = build_model(config, (3, 32, 32), 10)
         train_only(model, config.trainer.train_only)
-        select("init_skip", config.init_skip, model.state_dict())
+        if config.init_from is None:  # Otherwise it may name keys that only the old run has.
+            select("init_skip", config.init_skip, model.state_dict())
         device = choose_device(config.device)
         if not config.devices:  # Such a cell holds no GPU yet, and the default one may be somebody else's.
             backend_in_use(model, device)

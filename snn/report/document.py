@@ -70,11 +70,6 @@ def energy_scale(sweep: Sweep) -> tuple[str, float]:
     return unit, 1 / picojoules
 
 
-def printable(text: str) -> str:
-    """With line breaks, control characters and undecodable bytes spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def _summary(sweep: Sweep) -> str:
     runs = sum(len(group.runs) for group in sweep.groups)
     text = f"{_count(runs, 'finished run')} in {_count(len(sweep.groups), 'group')}; {len(sweep.left_out)} left out."

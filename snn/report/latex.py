@@ -3,7 +3,8 @@
 import re
 import unicodedata
 
-from snn.report.document import MISSING, Column, Document, Table, printable
+from snn.analysis.names import printable
+from snn.report.document import MISSING, Column, Document, Table
 
 _ROWS = 28  # A tabular cannot break across pages.
 _PREAMBLE = r"""\documentclass{article}

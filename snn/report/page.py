@@ -4,7 +4,8 @@ import base64
 import html
 from collections.abc import Mapping
 
-from snn.report.document import Document, Table, printable
+from snn.analysis.names import printable
+from snn.report.document import Document, Table
 from snn.report.figures import Plot
 
 _HEAD = """<!DOCTYPE html>

@@ -4,8 +4,8 @@ import csv
 import io
 import re
 
+from snn.analysis.names import printable
 from snn.report.baseline import Baseline
-from snn.report.document import printable
 from snn.report.groups import Group, Sweep
 from snn.report.runs import CONDITIONS, COSTS, FINISHED
 from snn.report.statistics import estimate, paired_difference

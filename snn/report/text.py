@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from snn.report.document import Document, Table, printable
+from snn.analysis.names import printable
+from snn.report.document import Document, Table
 from snn.report.figures import Plot
 
 # An underscore inside a word is no markup. The last two would make a link of an address.

@@ -37,7 +37,7 @@ def _workplace(trained, tmp_path, monkeypatch):
         Image.new("L", (28, 28), 90).save(name)
     # Drawing is slow, and what a figure shows does not matter here.
     monkeypatch.setattr("snn.report.figures._learning_curves", lambda *_: Figure((1, 1)))
-    for name in ("_thresholds_by_depth", "_thresholds_by_epoch", "_score_against_energy"):
+    for name in ("_by_depth", "_by_epoch", "_score_against_energy"):
         monkeypatch.setattr(f"snn.report.figures.{name}", lambda *_: None)
     for name in ("activity.Activity", "cost.Cost", "latency.Latency", "robustness.Robustness", "confusion.Errors"):
         monkeypatch.setattr(f"snn.analysis.{name}.figure", lambda _: Figure((1, 1)))

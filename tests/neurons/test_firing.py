@@ -108,7 +108,7 @@ def test_no_firing_rate_marks_a_run_as_damaged(rate, tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_bytes((run / "config.yaml").read_bytes())
     results = json.loads((run / "results.json").read_text()) | {"firing_rate": rate}
     (tmp_path / "results.json").write_text(json.dumps(results))
-    monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: ([], []))
+    monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})
     main(["report", str(tmp_path)])
     (row,) = csv.DictReader((tmp_path / "report.csv").read_text("utf-8").splitlines())
     assert row["firing_rate_mean"] == str(rate)

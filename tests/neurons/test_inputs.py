@@ -97,7 +97,7 @@ def test_complex_currents_are_refused(name):
 
 @pytest.mark.parametrize("name", REAL | OTHERS)
 def test_a_packed_sequence_is_refused(name):
-    with pytest.raises(InputError, match="PackedSequence.*pad_packed_sequence"):
+    with pytest.raises(InputError, match=r"PackedSequence.*pad_packed_sequence"):
         (REAL | OTHERS)[name]()(pack_sequence([torch.ones(2, 3), torch.ones(1, 3)]))
 
 

@@ -72,7 +72,7 @@ def test_the_operators_pass_opcheck(dtype, state):
     leaves = [tensor.clone().requires_grad_() for tensor in tensors]
     torch.library.opcheck(torch.ops.snn.moments.default, (leaves[0], "cpu"))
     torch.library.opcheck(torch.ops.snn.lif.default, (*leaves, *settings))
-    torch.library.opcheck(torch.ops.snn.lif_backward.default, (x.clone(), tensors[5].clone(), tensors, *settings))
+    torch.library.opcheck(torch.ops.snn.lif_backward.default, (x.clone(), tensors[5].clone(), *tensors, *settings))
     torch.library.opcheck(torch.ops.snn.add_moments_gradient.default, (x.clone(), x, *torch.rand(3, 2, 3), "cpu"))
 
 

@@ -57,7 +57,7 @@ def sweep(train, capsys):
 
 @pytest.fixture
 def groups(monkeypatch):
-    monkeypatch.setattr("snn.report.write.draw_figures", lambda *_, **__: ([], []))
+    monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})
 
     def seeds():
         main(["report", "sweep"])

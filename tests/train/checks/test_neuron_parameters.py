@@ -22,9 +22,9 @@ def figures(monkeypatch):
 
         def keep(figure, stem):
             drawn[stem.name.removeprefix("report-")] = figure
-            stem.with_suffix(".png").touch()
+            return b""
 
-        monkeypatch.setattr("snn.report.figures.save_figure", keep)
+        monkeypatch.setattr("snn.report.write.save_figure", keep)
         main(["report", "run"])
         return drawn
 
