@@ -37,7 +37,7 @@ def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int
 
 
 def completed_preprocess(fields: dict[str, Any], data: object) -> dict[str, Any]:
-    """A checkpoint's ``Preprocess`` with the fields that release 0.1.0 did not record. ``data`` is its config's node."""
+    """A checkpoint's ``Preprocess`` with the fields that release 0.1.0 left out. ``data`` is its config's node."""
     if not isinstance(data, Mapping) or not fields.get("pixels"):
         return fields
     own = data.get("_target_") is not None
