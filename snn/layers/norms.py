@@ -85,7 +85,6 @@ class Norm(Streaming):
 class StatisticsNorm(Norm, FoundAsBatchNorm):
     """Batch statistics in training and running ones in eval mode, either for each step or over all steps."""
 
-    weight: Tensor
     running_mean: Tensor
     running_var: Tensor
     gather: Callable[[Tensor], Tensor] | None = None
@@ -110,8 +109,11 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
 
     def _track(self, rows: Steps, mean: Tensor, var: Tensor) -> None:
         """Move the running statistics towards a batch's."""
-        weight: Tensor | float = self.momentum
-        if self.momentum is None:
+        weight: Tensor | float
+        if self.momentum is not None:
+            weight = self.momentum
+        else:
+            assert isinstance(rows, slice)
             self._averaged[rows] = counts = [count + 1 for count in self._averaged[rows]]
             weight = 1 / mean.new_tensor(counts)[:, None]
         try:

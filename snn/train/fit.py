@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from snn import hardware
+from snn.analysis.names import printable
 from snn.config.building import build_model
 from snn.config.schema import Config, differences, flatten
 from snn.config.selection import train_only
@@ -120,7 +121,8 @@ def _train(
     progress = Progress()
     if source is not None:
         transfer(model, config, source[1], source[0], config.init_skip, trains=True)
-        _warn(progress, describe_changes(model, config, source[1], source[0]))
+        if changes := describe_changes(model, config, source[1], source[0]):
+            progress.warn(changes)
         _log.info("The weights come from %s%s.", source[0], "".join(f", not its {key}" for key in config.init_skip))
     train_only(model.to(device), config.trainer.train_only)
 
@@ -176,7 +178,7 @@ def _choose(config: Config, model: Network, device: torch.device, saved: Mapping
     if before.get("device") == device.type and before["backend"] == "reference":
         for layer in neuron_layers(model).values():  # The convolutions choose for themselves, as they did at the start.
             if hasattr(layer, "backend"):
-                layer.backend = "reference"  # type: ignore[assignment]
+                layer.backend = "reference"
     return {"device": device.type, "precision": precision, "backend": backend_in_use(model, device)}
 
 
@@ -194,16 +196,10 @@ def _resume(
     before = {key: value for key, value in saved["setup"].items() if key != provenance.KEY}
     listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in differences(before, setup).items())
     if listed:
-        _warn(progress, f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
+        progress.warn(f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
     if changes := record.changes(provenance.recorded(saved["setup"]).latest()):
-        _warn(progress, f"Resumed at step {progress.step} with {' and '.join(changes)}: its result is that of neither.")
+        progress.warn(f"Resumed at step {progress.step} with {' and '.join(changes)}: its result is that of neither.")
     return progress
-
-
-def _warn(progress: Progress, text: str | None) -> None:
-    if text:
-        progress.warnings.append(text)
-        _log.warning(text)
 
 
 def _identity(config: Config) -> str:
@@ -215,8 +211,7 @@ def _identity(config: Config) -> str:
 
 
 def _listed(classes: Sequence[str], most: int = 20) -> str:
-    text = ", ".join([*classes[:most], *(["..."] if classes[most:] else [])])
-    return text if text.isprintable() else ascii(text)[1:-1]
+    return printable(", ".join([*classes[:most], *(["..."] if classes[most:] else [])]))
 
 
 def _results(

@@ -39,7 +39,7 @@ def _unpack(dataset: Any) -> bool:
     folder = Path(dataset.location_on_system)
     if any((folder / dataset.folder_name).rglob("*.npy")):
         return True
-    included = Path(inspect.getfile(type(dataset).__base__)).with_name(dataset.filename)  # in Tonic's repository
+    included = Path(inspect.getfile(type(dataset).__bases__[0])).with_name(dataset.filename)  # in Tonic's repository
     for archive in (folder / dataset.filename, included):
         if archive.is_file():
             _extract(archive, folder)
