@@ -164,32 +164,32 @@ class _Spike(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, surrogate: Surrogate) -> Tensor:
+    def forward(x: Tensor, surrogate: Surrogate, inclusive: bool) -> Tensor:
         # A NaN must reach the loss, not pass for silence.
-        return torch.where(x.isnan(), x, (x > 0).to(x.dtype))
+        return torch.where(x.isnan(), x, (x >= 0 if inclusive else x > 0).to(x.dtype))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Surrogate], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Surrogate, bool], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
         ctx.surrogate = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
         slope = ctx.surrogate.derivative(x.to(working_dtype(x)))
-        return (grad * slope).to(x.dtype), None
+        return (grad * slope).to(x.dtype), None, None
 
 
 class _SpikeWithTangent(_Spike):
     """A class apart, since ``torch.compile`` refuses a Function that has a ``jvp``."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Surrogate], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Surrogate, bool], output: Tensor) -> None:
         _Spike.setup_context(ctx, inputs, output)
         ctx.save_for_forward(inputs[0])
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return _Spike.backward(ctx, tangent)[0]
 
 
@@ -198,10 +198,13 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def spike(x: Tensor, surrogate: Surrogate = Triangle()) -> Tensor:
-    """1 where ``x > 0``, NaN where it is NaN, and 0 elsewhere. Backward uses ``surrogate.derivative(x)``."""
+def spike(x: Tensor, surrogate: Surrogate = Triangle(), *, inclusive: bool = False) -> Tensor:
+    """1 where ``x > 0``, or ``x >= 0`` if ``inclusive``; NaN where it is NaN; and 0 elsewhere.
+
+    Backward uses ``surrogate.derivative(x)``.
+    """
     check_surrogate(surrogate)
-    return (_SpikeWithTangent if in_forward_mode() else _Spike).apply(x, surrogate)
+    return (_SpikeWithTangent if in_forward_mode() else _Spike).apply(x, surrogate, inclusive)
 
 
 def check_surrogate(surrogate: object) -> None:

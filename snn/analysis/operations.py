@@ -17,6 +17,7 @@ from snn.analysis.uncounted import Omission, unwatched, watch_uncounted
 from snn.layers.encoders import DirectEncoder
 from snn.layers.hooks import Observer
 from snn.neurons.base import Neuron, neuron_layers
+from snn.neurons.firing import declared_range
 
 
 @dataclass
@@ -126,7 +127,7 @@ class Operations:
             tally.multiply_accumulates += dense
             return
         if not tally.known:
-            tally.spikes = _as_spikes(x, [now.window] if now.pooled else [1, now.window])
+            tally.spikes = _as_spikes(x, [now.window] if now.pooled else [1, now.window], now.neuron)
             # The test is slow, and the wiring settles it for good. The data's own values may change with the batch.
             tally.known = now.neuron is not None and bool(x.any())
         if tally.spikes is None:
@@ -135,12 +136,15 @@ class Operations:
             tally.accumulates = tally.accumulates + (tally.spikes.by_position(x) * targets).sum()
 
 
-def _as_spikes(x: Tensor, windows: list[int]) -> _Spikes | None:
+def _as_spikes(x: Tensor, windows: list[int], neuron: Neuron | None) -> _Spikes | None:
+    # This batch settles it for all, so one without a negative spike proves nothing.
+    bounds = None if neuron is None else declared_range(neuron)
+    signed = bounds is None or bounds[0] < 0 or bool(x.amin() < 0)
     rounding = max(torch.finfo(x.dtype).eps, 1e-6)
     for window in windows:
         counts = x.float() * window
         if torch.allclose(counts, counts.round(), rtol=rounding if window > 1 else 0, atol=0):
-            return _Spikes(window, signed=bool(x.amin() < 0))
+            return _Spikes(window, signed)
     return None
 
 

@@ -16,7 +16,7 @@ from snn.hardware import choose_device
 from snn.layers.state import Stateful
 from snn.models import Network
 from snn.neurons.base import Activation, backend_in_use, neuron_layers
-from snn.neurons.step import UnfusedNeuron
+from snn.neurons.psn import PSN
 from snn.tasks.base import Task
 
 
@@ -89,7 +89,7 @@ def _neuron(config: Config, part: Part, norm: Any) -> nn.Module:
         surrogate=config.surrogate.build(),
         backend=config.backend,
     )
-    if isinstance(neuron, UnfusedNeuron) and config.backend not in ("auto", "reference"):
+    if isinstance(neuron, PSN) and config.backend not in ("auto", "reference"):
         raise InputError(f"backend={config.backend} has no kernel for neuron={part.name}: give backend=auto.")
     if part.takes("norm"):
         return neuron

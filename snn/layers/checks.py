@@ -36,14 +36,6 @@ def check_sequence(layer: nn.Module, x: Tensor, channels: int | None = None, *, 
         )
 
 
-def check_leak(leak: Tensor, x: Tensor) -> None:
-    if leak.dim() == 1 and len(leak) != 1 and (x.dim() < 3 or x.shape[2] != len(leak)):
-        raise InputError(
-            f"leak has {len(leak)} values, one for each channel, so the input must be [T, B, {len(leak)}, ...], "
-            f"but it has the shape {list(x.shape)}."
-        )
-
-
 def check_state(state: Tensor, x: Tensor) -> None:
     """A state of another batch would otherwise broadcast."""
     if state.shape != x.shape[1:] or state.device != x.device:

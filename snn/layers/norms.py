@@ -11,11 +11,12 @@ from snn.layers.checks import check_real
 from snn.layers.found_norm import FoundAsBatchNorm
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, first_step
-from snn.ops import dispatch, reference
+from snn.ops import reference
+from snn.ops.moments import moments
+from snn.ops.reference import Affine
 from snn.registry import register
 from snn.surrogate import working_dtype
 
-Affine = tuple[Tensor, Tensor]
 Steps = slice | Tensor
 Count = int | Tensor
 
@@ -134,7 +135,7 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         count: Count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step else len(x))
         # A single value has no variance, so it takes the running statistics.
         if self.training and (count > 1 or self.gather is not None):
-            x, mean, var = dispatch.moments(x, backend)
+            x, mean, var = moments(x, backend)
             if self.gather is not None:
                 everyone = self.gather(torch.stack([mean, var, torch.ones_like(mean) * count]))
                 counts = everyone[:, 2, :1, :1].detach().double()

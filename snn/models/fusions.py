@@ -15,10 +15,10 @@ from snn.layers.hooks import Observer, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.state import Carry, Streaming
 from snn.models.flow import Flow
-from snn.neurons.lif import LIF
+from snn.neurons.step import StepNeuron
 from snn.ops.compact import Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
+from snn.ops.plan import Plan
 from snn.ops.pooling import avg_pool_2x2
-from snn.ops.rule import Fusion
 from snn.ops.winograd.convolution import convolve, winograd_wins
 
 # Each acts on every sample alone, draws nothing, takes any strides, and leaves its input as it is.
@@ -36,20 +36,22 @@ def behaves_as(layer: nn.Module | None, kind: type[nn.Module], harmless: tuple[t
 
 
 def is_neuron(layer: nn.Module | None) -> bool:
-    return behaves_as(layer, LIF, (Observer,))
+    return behaves_as(layer, StepNeuron, (Observer,))
 
 
-def run_neuron(lif: LIF, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
     """The kernel takes a static input as one step, and pools if ``following`` would. Its spikes can be packed."""
-    backend, fusion = lif.backend_for(flow.x), Fusion()
-    if backend != "reference" and lif._fuses_norm():
+    plan = neuron._plan(flow.x if flow.x.is_floating_point() else flow.x.to(neuron.threshold.dtype))
+    bounds = (0, 1) if plan.traced.binary else neuron.spike_range
+    fused = plan.backend != "reference" and neuron._fuses_norm()
+    if fused:
         even = flow.x.dim() == 5 and flow.x.shape[3] % 2 == 0 and flow.x.shape[4] % 2 == 0
-        static = flow.steps > 0 and not torch.compiler.is_compiling()
-        fusion = Fusion(even and _begins_with_pool(following), static)
-    x = flow.expand() if lif._fuses_norm() else flow.release()
+        pool = even and bounds == (0, 1) and _begins_with_pool(following)  # A mean of others hides how many fired.
+        plan = Plan(plan.backend, plan.traced, pool, static=flow.steps > 0 and not torch.compiler.is_compiling())
+    x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):
-        flow.x = lif(x, carry=carry, fusion=fusion)
-    flow.compact, flow.pooled = as_spikes(flow.x, backend, fusion.window), fusion.pool
+        flow.x = neuron(x, carry=carry, plan=plan)
+    flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, bounds, plan.window), plan.pool
 
 
 def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
@@ -77,7 +79,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
         spikes, flow.x = flow.compact, avg_pool_2x2(flow.x)
         flow.compact = None
         if isinstance(spikes, Spikes) and spikes.window == 1 and spikes.intact:
-            flow.compact = as_spikes(flow.x, spikes.backend, 4)
+            flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, 4)
         return
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
     rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron)

@@ -15,7 +15,7 @@ from snn.layers.parameters import without_weight_decay
 from snn.layers.state import Carry, State, Stateful
 from snn.models.container import Container, run_chain
 from snn.models.flow import Flow
-from snn.neurons.base import neuron_layers
+from snn.neurons.base import neuron_layers, values_by_step
 
 
 class Network(Container):
@@ -72,9 +72,9 @@ class Network(Container):
 
     @property
     def max_steps(self) -> int | None:
-        """The most steps that its norms have values for, or ``None`` when there is no limit."""
+        """The most steps that its norms and neurons have values for, or ``None`` when there is no limit."""
         limits = [norm.max_steps for norm in self.modules() if isinstance(norm, Norm) and norm.max_steps is not None]
-        return min(limits) if limits else None
+        return min([*limits, *map(len, values_by_step(self).values())], default=None)
 
     def forward(self, x: Tensor, per_step: bool = False, *, carry: Carry | None = None) -> Tensor:
         """Logits ``[B, classes]``, or ``[T, B, classes]`` with ``per_step``, for a static batch or a sequence."""
@@ -119,9 +119,12 @@ class Network(Container):
         if not x.is_floating_point():
             raise InputError(f"The model expects floating-point input, but got {x.dtype}: normalise or convert it.")
         if leading == 2 and (limit := self.max_steps) is not None and len(x) > limit:
+            owners, cure = "norms have", ", or train with tdBN, which serves any number"
+            if limit in map(len, values_by_step(self).values()):
+                owners, cure = "neurons have", ""
             raise InputError(
-                f"The model's norms have values for {limit} steps, [{limit}, B, {sample}], but got the shape "
-                f"{list(x.shape)}. Use {limit} steps or fewer, or train with tdBN, which serves any number."
+                f"The model's {owners} values for {limit} steps, [{limit}, B, {sample}], but got the shape "
+                f"{list(x.shape)}. Use {limit} steps or fewer{cure}."
             )
         return leading == 1
 

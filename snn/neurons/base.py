@@ -9,7 +9,11 @@ from torch import Tensor, nn
 
 from snn.layers.axes import check_norm
 from snn.layers.checks import check_tensor
+from snn.layers.hooks import has_hooks
+from snn.layers.norms import Norm
 from snn.layers.state import Carry, Streaming, call, join
+from snn.ops.reference import Affine
+from snn.surrogate import working_dtype
 
 
 class Logged(NamedTuple):
@@ -24,6 +28,8 @@ class Neuron(Streaming):
     norm: nn.Module | None
     streams = True
     """Whether each step's output depends only on the steps so far."""
+    spike_range: tuple[int, int] | None = None
+    """The least and the greatest output, if all are whole numbers. Backward then keeps them in few bits."""
 
     def __init__(self, norm: nn.Module | None) -> None:
         super().__init__()
@@ -43,6 +49,32 @@ class Neuron(Streaming):
     def _logged_parameters(self) -> dict[str, Logged]:
         """Its parameters but for its norm's, by the names that the logs give them."""
         return {key: Logged(value, value) for key, value in self.named_parameters() if not key.startswith("norm.")}
+
+    def _by_step(self) -> tuple[str, ...]:
+        """The names of its own tensors whose first axis is the step, and that fewer steps take the first rows of."""
+        return ()
+
+    def _fuses_norm(self) -> bool:
+        """Whether no module is called between the input and the kernel."""
+        norm = self.norm
+        return norm is None or (isinstance(norm, Norm) and type(norm).forward is Norm.forward and not has_hooks(norm))
+
+    def _normalize(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
+        """The ``x`` to go on with, and the scale and shift that are still to be applied to it."""
+        if isinstance(self.norm, Norm) and self._fuses_norm():
+            return self.norm.coefficients(x, backend, carry)
+        if isinstance(self.norm, Norm):
+            x = x.to(working_dtype(x))  # As in the kernel, the normalised value is not rounded to the input's type.
+        return self._apply_norm(x, carry), None
+
+    def _currents(self, x: Tensor, carry: Carry | None) -> Tensor:
+        """The normalised input in plain PyTorch, in float32 at least."""
+        working = working_dtype(x)
+        return self._apply_norm(x.to(working) if isinstance(self.norm, Norm) else x, carry).to(working)
+
+    def _sample(self, device: torch.device) -> Tensor:
+        """An input for asking about the back end before there is any."""
+        return torch.zeros(1, 1, 1, device=device)
 
     def _apply_norm(self, x: Tensor, carry: Carry | None) -> Tensor:
         """Call the norm as a module of its own. ``carry`` holds its state alone."""
@@ -105,6 +137,12 @@ def neuron_parameters(model: nn.Module) -> dict[str, dict[str, Tensor]]:
 
 def backend_in_use(model: nn.Module, device: torch.device) -> str:
     """The back end that the neurons run on ``device``. Layers with no kernel count as ``reference``."""
-    sample = torch.zeros(1, 1, 1, device=device)
-    used = {getattr(layer, "backend_for", lambda _: "reference")(sample) for layer in neuron_layers(model).values()}
+    layers = [layer for layer in neuron_layers(model).values() if hasattr(layer, "backend_for")]
+    used = {layer.backend_for(layer._sample(device)) for layer in layers}  # type: ignore[operator]
     return min(used - {"reference"}, default="reference")
+
+
+def values_by_step(model: nn.Module) -> dict[str, Tensor]:
+    """By key, the neurons' tensors that have a row for each step."""
+    layers = ((f"{path}." if path else "", m) for path, m in model.named_modules() if isinstance(m, Neuron))
+    return {prefix + name: getattr(layer, name) for prefix, layer in layers for name in layer._by_step()}

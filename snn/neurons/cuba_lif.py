@@ -3,9 +3,10 @@
 from torch import Tensor, nn
 
 from snn.errors import check_range
-from snn.neurons.step import StepNeuron, Variables
-from snn.neurons.threshold import LEAK, MIN_THRESHOLD
-from snn.ops.rule import Reset
+from snn.neurons.step import StepNeuron
+from snn.neurons.threshold import LEAK, MIN_THRESHOLD, Reset
+from snn.ops.backend import Backend
+from snn.ops.reference import Variables
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle
 
@@ -18,6 +19,7 @@ class CubaLIF(StepNeuron):
     """
 
     variables = 2
+    spike_range = (0, 1)
     __constants__ = ("synaptic_leak",)
 
     def __init__(
@@ -32,9 +34,12 @@ class CubaLIF(StepNeuron):
         channels: int | None = None,
         norm: nn.Module | None = None,
         surrogate: Surrogate = Triangle(),
+        backend: Backend = "auto",
         min_threshold: float = MIN_THRESHOLD,
         detach_reset: bool = True,
         relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
     ) -> None:
         super().__init__(
             threshold,
@@ -45,9 +50,12 @@ class CubaLIF(StepNeuron):
             channels=channels,
             norm=norm,
             surrogate=surrogate,
+            backend=backend,
             min_threshold=min_threshold,
             detach_reset=detach_reset,
             relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
         )
         check_range("synaptic_leak", synaptic_leak, 0, 1)
         self.synaptic_leak = synaptic_leak

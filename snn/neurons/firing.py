@@ -10,25 +10,29 @@ import torch
 from torch import Tensor
 
 from snn.layers.hooks import Observer
-from snn.neurons.alif import ALIF
 from snn.neurons.base import Activation, Neuron
-from snn.neurons.cuba_lif import CubaLIF
-from snn.neurons.lif import LIF
 from snn.neurons.psn import PSN
 from snn.neurons.recurrent import Recurrent
+from snn.neurons.step import StepNeuron
 
-Kind = Literal["binary", "spikes", "activations"]
+Kind = Literal["binary", "integer", "spikes", "activations"]
+
+
+def declared_range(layer: Neuron) -> tuple[int, int] | None:
+    """The layer's ``spike_range``, unless other code comes after the step and may give anything."""
+    if not all(isinstance(hook, Observer) for hook in layer._forward_hooks.values()):
+        return None
+    if isinstance(layer, Recurrent) and type(layer).forward is Recurrent.forward:
+        return declared_range(layer.neuron)
+    return layer.spike_range if type(layer).forward is StepNeuron.forward or type(layer) is PSN else None
 
 
 def kind_of(layer: Neuron) -> Kind:
-    """What its outputs are. ``binary`` only saves time, and is for code that we know: a subclass may give anything."""
+    """What its outputs are. ``spikes`` may be whole numbers or not."""
     if isinstance(layer, Activation):
         return "activations"
-    if not all(isinstance(hook, Observer) for hook in layer._forward_hooks.values()):
-        return "spikes"
-    if isinstance(layer, Recurrent) and type(layer).forward is Recurrent.forward:
-        return kind_of(layer.neuron)
-    return "binary" if type(layer).forward is LIF.forward or type(layer) in (ALIF, CubaLIF, PSN) else "spikes"
+    bounds = declared_range(layer)
+    return "spikes" if bounds is None else "binary" if bounds == (0, 1) else "integer"
 
 
 def spikes_in(output: Tensor, kind: Kind) -> Tensor:
@@ -38,7 +42,7 @@ def spikes_in(output: Tensor, kind: Kind) -> Tensor:
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     values = output.detach()
     sizes = values.abs()
-    counts = sizes.sign()
+    counts = sizes if kind == "integer" else sizes.sign()
     if kind == "spikes":
         counts = torch.where(sizes.frac().amax() == 0, sizes, counts)
     if not (output.requires_grad and torch.is_grad_enabled()):

@@ -1,4 +1,4 @@
-"""The neurons that differ from ``LIF`` only in their leak, and so run its kernels."""
+"""The neurons that differ from ``LIF`` only in their leak."""
 
 import math
 
@@ -6,14 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import check_range
-from snn.layers.norms import Affine
-from snn.layers.parameters import parameter_or_buffer
-from snn.layers.state import Carry
+from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.neurons.base import Logged
 from snn.neurons.lif import LIF
-from snn.neurons.threshold import MIN_THRESHOLD
+from snn.neurons.threshold import MIN_THRESHOLD, Reset
 from snn.ops.backend import Backend
-from snn.ops.rule import Reset
+from snn.ops.reference import Variables
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle, working_dtype
 
@@ -35,6 +33,8 @@ class IF(LIF):
         min_threshold: float = MIN_THRESHOLD,
         detach_reset: bool = True,
         relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
     ) -> None:
         super().__init__(
             threshold,
@@ -49,24 +49,27 @@ class IF(LIF):
             min_threshold=min_threshold,
             detach_reset=detach_reset,
             relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
         )
         self.register_buffer("leak", self.leak, persistent=False)  # No checkpoint may make it leak.
 
 
 @register("neuron", "plif")
 class PLIF(LIF):
-    """Parametric LIF neurons (Fang et al., 2021): ``h = u + (x - u) / tau``, with one learnt ``tau`` for the layer.
+    """Parametric LIF neurons (Fang et al., 2021): ``h = u + (x - u) / tau``, with a learnt ``tau``.
 
-    The parameter is ``leak_logit``, the logit of ``1 - 1 / tau`` and so the paper's ``-a``. The reset is hard by
-    default, as in the paper. The other arguments are those of ``LIF``.
+    A vector as ``tau`` gives each channel its own. The parameter is ``leak_logit``, the logit of ``1 - 1 / tau`` and
+    so the paper's ``-a``. The reset is hard by default, as in the paper. The other arguments are those of ``LIF``.
     """
 
+    spike_range = (0, 1)
     leak_logit: Tensor
 
     def __init__(
         self,
         threshold: float = 1.0,
-        tau: float = 2.0,
+        tau: float | Tensor = 2.0,
         reset: Reset = "hard",
         *,
         learn_leak: bool = True,
@@ -78,6 +81,8 @@ class PLIF(LIF):
         min_threshold: float = MIN_THRESHOLD,
         detach_reset: bool = True,
         relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
     ) -> None:
         super().__init__(
             threshold,
@@ -91,28 +96,26 @@ class PLIF(LIF):
             min_threshold=min_threshold,
             detach_reset=detach_reset,
             relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
         )
-        check_range("tau", tau, 1, exclude_low=True)
+        if isinstance(tau, Tensor):
+            logit = (initial_value("tau", tau, math.nextafter(1, 2), math.inf) - 1).log()
+        else:
+            check_range("tau", tau, 1, exclude_low=True)
+            logit = torch.tensor(math.log(tau - 1))
         del self._buffers["leak"]
-        parameter_or_buffer(self, "leak_logit", torch.tensor(math.log(tau - 1)), learn_leak)
+        parameter_or_buffer(self, "leak_logit", logit, learn_leak)
 
     @property
     def leak(self) -> Tensor:  # type: ignore[override]
         return self.leak_logit.to(working_dtype(self.leak_logit)).sigmoid()
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        return super().step((1 - leak) * x, state, threshold, leak)
 
     def _logged_parameters(self) -> dict[str, Logged]:
         logged = super()._logged_parameters()
         if logit := logged.pop("leak_logit", None):
             logged["tau"] = Logged(logit.parameter, 1 + logit.value.exp())
         return logged
-
-    def _normalize(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
-        """The input's factor ``1 / tau`` joins the norm's scale and shift, and so costs no pass over ``x``."""
-        x, affine = super()._normalize(x, backend, carry)
-        gain = (-self.leak_logit.to(working_dtype(x))).sigmoid()
-        if affine is not None:
-            return x, (gain * affine[0], gain * affine[1])
-        if x.dim() == 2:  # There are no channels to scale.
-            return gain * x.to(gain.dtype), None
-        scale = gain.expand(len(x), x.shape[2])
-        return x, (scale, torch.zeros_like(scale))

@@ -6,20 +6,20 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence
 from snn.layers.state import Carry
-from snn.neurons.step import UnfusedNeuron
-from snn.neurons.threshold import MIN_THRESHOLD
+from snn.neurons.threshold import MIN_THRESHOLD, ThresholdNeuron
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle
 
 
 @register("neuron", "psn")
-class PSN(UnfusedNeuron):
+class PSN(ThresholdNeuron):
     """Parallel spiking neurons (Fang et al., 2023): ``h = weight @ x`` over the steps, and no reset.
 
     Each step has a threshold of its own. The other arguments are as for ``LIF``.
     """
 
     streams = False
+    spike_range = (0, 1)
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class PSN(UnfusedNeuron):
         relative: bool = True,
     ) -> None:
         check_count("timesteps", timesteps)
-        super().__init__(threshold, timesteps, learn_threshold, norm, surrogate, min_threshold, relative)
+        super().__init__(threshold, timesteps, None, learn_threshold, norm, surrogate, min_threshold, relative)
         bound = timesteps**-0.5
         # The paper starts from the noise alone. A static input then meets its rows' sums, which may all be near 0.
         self.weight = nn.Parameter(torch.eye(timesteps) + torch.empty(timesteps, timesteps).uniform_(-bound, bound))
@@ -44,7 +44,8 @@ class PSN(UnfusedNeuron):
         check_sequence(self, x)
         if len(x) != len(self.weight):
             raise InputError(f"timesteps={len(x)}, but this PSN has weights for exactly {len(self.weight)} steps.")
-        x, dtype = self._currents(x, None)
+        dtype = x.dtype if x.is_floating_point() else self.threshold.dtype
+        x = self._currents(x.to(dtype), None)
         weight, threshold = self.weight.to(x.dtype), self.effective_threshold().to(x.dtype)
         # A NaN in one step's parameters must show at the last step too, which is where the trainer looks.
         threshold = threshold + 0 * (weight.sum() + threshold.sum()).detach()

@@ -5,15 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
+from snn.layers.hooks import Observer, has_hooks
 from snn.layers.norms import Norm
 from snn.layers.state import Carry, join, split
 from snn.neurons.base import Activation, Logged, Neuron, watch_membranes
 from snn.neurons.lif import LIF
+from snn.neurons.step import StepNeuron
+from snn.ops.backend import choose_backend, needs_plain_operations
+from snn.ops.plan import Plan
 from snn.registry import register
 from snn.surrogate import working_dtype
+
+_WIDEST_IN_TRITON = 1024  # channels: one program holds all of a sample's neurons in registers
 
 
 def _of_the_neuron(name: str) -> property:
@@ -24,12 +31,11 @@ class Recurrent(Neuron):
     """``neuron``, fed its own spikes of the step before through a linear layer (Zenke and Vogels, 2021).
 
     That layer connects the ``channels``, at each pixel of a feature map. This module takes over the neuron's norm,
-    which then covers the input and not the feedback.
+    which then covers the input and not the feedback. One kernel runs the whole sequence.
     """
 
     surrogate = _of_the_neuron("surrogate")
     backend = _of_the_neuron("backend")
-    backend_for = _of_the_neuron("backend_for")
 
     def __init__(self, neuron: nn.Module, channels: int) -> None:
         if not isinstance(neuron, Neuron) or isinstance(neuron, Activation) or not neuron.streams:
@@ -42,6 +48,10 @@ class Recurrent(Neuron):
         neuron.norm = None
         self.feedback = nn.Linear(channels, channels, bias=False)
         self.neuron, self.channels = neuron, channels
+
+    def backend_for(self, x: Tensor) -> str:
+        """The back end that runs this layer on ``x``."""
+        return self._plan(x).backend
 
     def effective_threshold(self) -> Tensor | None:
         return self.neuron.effective_threshold()
@@ -57,27 +67,62 @@ class Recurrent(Neuron):
         check_sequence(self, x, self.channels)
         own, norm_carry = parts = split(carry, 2)
         fired, state = (None, None) if own is None or own.state is None else own.state
-        # A quantised layer lists no parameters, and neither does a replica in nn.DataParallel.
-        weights = next(self.feedback.parameters(), x if x.is_floating_point() else x.float()).dtype
-        x = x if x.is_floating_point() else x.to(weights)
-        dtype, working = x.dtype, working_dtype(x)
-        x = self._apply_norm(x.to(working) if isinstance(self.norm, Norm) else x, norm_carry).to(working)
-        fired = torch.zeros_like(x[0]) if fired is None else fired
+        x = x if x.is_floating_point() else x.to(self._weight_type(x))
+        fired = torch.zeros_like(x[0], dtype=working_dtype(x)) if fired is None else fired
         check_state(fired, x)
+        plan, inner = self._plan(x), Carry(state)
+        if plan.backend == "reference":
+            spikes, fired = self._loop(self._currents(x, norm_carry), fired, inner)
+        else:
+            assert isinstance(self.neuron, StepNeuron)
+            self.neuron._check_input(x)
+            passed, affine = self._normalize(x, plan.backend, norm_carry)
+            feedback = (self.feedback.weight, fired.to(working_dtype(x)))
+            spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
+            spikes, fired = spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
+        if own is not None:
+            own.state = (fired, inner.state)
+        join(carry, parts)
+        return spikes.to(x.dtype)
 
-        spikes, inner = [], Carry(state)
+    def _plan(self, x: Tensor) -> Plan:
+        """One kernel for all steps, unless something must be called at each."""
+        neuron, feedback = self.neuron, self.feedback
+        if not isinstance(neuron, StepNeuron) or self._membrane_watchers or needs_plain_operations(x):
+            return Plan()
+        if (plan := neuron._plan(x)).backend == "reference":
+            return plan
+        linear = type_before_parametrizations(feedback) is nn.Linear and feedback.bias is None
+        if type(neuron).forward is not StepNeuron.forward or neuron.norm is not None or has_hooks(neuron, (Observer,)):
+            obstacle = "its neuron has a hook, a norm or a forward of its own"
+        elif not linear or has_hooks(feedback, (Observer,)):
+            obstacle = "its feedback has a hook, or is no nn.Linear without a bias"
+        elif plan.backend == "triton" and self.channels > _WIDEST_IN_TRITON:
+            obstacle = f"Triton's kernel serves up to {_WIDEST_IN_TRITON} channels"
+        else:
+            return Plan() if has_hooks(neuron) or has_hooks(feedback) else plan  # An analysis counts those calls.
+        return Plan(choose_backend("auto", x, f"Recurrent cannot be fused, since {obstacle}"))
+
+    def _loop(self, x: Tensor, fired: Tensor, inner: Carry) -> tuple[Tensor, Tensor]:
+        # A kernel for each single step would cost more than it saves.
+        options = {"plan": Plan()} if type(self.neuron).forward is StepNeuron.forward else {}
+        spikes, weights = [], self._weight_type(x)
         charges: list[Tensor] = []
         with watch_membranes(self.neuron, charges.append) if self._membrane_watchers else nullcontext():
             for current in x.unbind():
                 feedback = self.feedback(fired.movedim(1, -1).to(weights)).movedim(-1, 1)
-                fired = self.neuron((current + feedback)[None], carry=inner).squeeze(0)
-                spikes.append(fired.to(dtype))
-        if own is not None:
-            own.state = (fired, inner.state)
-        join(carry, parts)
+                fired = self.neuron((current + feedback)[None], carry=inner, **options).squeeze(0)
+                spikes.append(fired)
         if charges:
             self._show_membranes(torch.cat(charges))
-        return torch.stack(spikes)
+        return torch.stack(spikes), fired
+
+    def _weight_type(self, x: Tensor) -> torch.dtype:
+        # A quantised layer lists no parameters, and neither does a replica in nn.DataParallel.
+        return next(self.feedback.parameters(), x if x.is_floating_point() else x.float()).dtype
+
+    def _sample(self, device: torch.device) -> Tensor:
+        return self.neuron._sample(device)
 
 
 @register("neuron", "rlif")

@@ -1,48 +1,52 @@
-"""Neurons in plain PyTorch, each written as one step."""
+"""Neurons that are written as one step in plain PyTorch. The time loop and the fused kernels follow from it."""
 
 from abc import ABC, abstractmethod
-from typing import get_args
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_choice
-from snn.layers.checks import check_leak, check_sequence, check_state
-from snn.layers.norms import Norm
-from snn.layers.parameters import bounded, initial_value, parameter_or_buffer
-from snn.layers.state import Carry, join, split
-from snn.neurons.threshold import LEAK, MIN_THRESHOLD, ThresholdNeuron
+from snn.layers.checks import check_sequence, check_state
+from snn.layers.parameters import initial_value, parameter_or_buffer
+from snn.layers.state import Carry, first_step, join, split
+from snn.neurons.arguments import INDEX, Binding, bind
+from snn.neurons.base import Logged
+from snn.neurons.compiled import CompiledNeuron
+from snn.neurons.declared import ANY_SHAPE, Axes, Declaration, check_channels, declaration, table
+from snn.neurons.spike_range import check_spike_range, held_to
+from snn.neurons.threshold import LEAK, MIN_THRESHOLD, Reset
 from snn.ops import reference
-from snn.ops.rule import Reset
+from snn.ops.backend import Backend
+from snn.ops.plan import Plan
+from snn.ops.reference import Affine, Table, Variables
+from snn.ops.scan import scan
 from snn.surrogate import Surrogate, Triangle, working_dtype
 
-Variables = tuple[Tensor, ...]
+_LEAK = Declaration("", 0.0, 1.0)
 
 
-class UnfusedNeuron(ThresholdNeuron):
-    """The base of the neurons that have no kernel."""
+class StepNeuron(CompiledNeuron, ABC):
+    """Subclass this and write ``step``: the fused kernels, streaming, recording and the exports follow.
 
-    def fire(self, charge: Tensor, threshold: Tensor) -> Tensor:
-        """1 where ``charge`` exceeds ``threshold``, with this layer's surrogate as its derivative."""
-        return reference.fire(charge, threshold, self.surrogate, self.relative)
+    The arguments are those of ``snn.LIF``.
 
-    def _currents(self, x: Tensor, norm_carry: Carry | None) -> tuple[Tensor, torch.dtype]:
-        """The normalised input in float32 at least, and the type that the spikes are to have."""
-        dtype = x.dtype if x.is_floating_point() else self.threshold.dtype
-        x = x.to(dtype)
-        working = working_dtype(x)
-        return self._apply_norm(x.to(working) if isinstance(self.norm, Norm) else x, norm_carry).to(working), dtype
-
-
-class StepNeuron(UnfusedNeuron, ABC):
-    """Subclass this and write ``step``: the time loop, streaming and recording follow.
-
-    The arguments are those of ``snn.LIF``, without ``backend``.
+    Example:
+        ```python
+        class Quadratic(snn.StepNeuron):
+            def step(self, x, state, threshold, leak):
+                (u,) = state
+                h = leak * u + 0.1 * u.square() + x
+                s = self.fire(h, threshold)
+                return s, h, (self.discharge(h, s, threshold),)
+        ```
     """
 
     variables = 1
-    """The number of tensors in the state. Each has the shape of one step, and starts at 0."""
+    """The number of tensors in the state. Each has the shape of one step."""
     leak: Tensor
+    _declared: Mapping[str, Declaration] = {}
 
     def __init__(
         self,
@@ -55,52 +59,204 @@ class StepNeuron(UnfusedNeuron, ABC):
         channels: int | None = None,
         norm: nn.Module | None = None,
         surrogate: Surrogate = Triangle(),
+        backend: Backend = "auto",
         min_threshold: float = MIN_THRESHOLD,
         detach_reset: bool = True,
         relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
     ) -> None:
-        super().__init__(threshold, channels, learn_threshold, norm, surrogate, min_threshold, relative)
+        super().__init__(
+            threshold, threshold_steps, channels, learn_threshold, norm, surrogate, min_threshold, relative
+        )
         check_choice("reset", reset, get_args(Reset))
+        check_choice("backend", backend, get_args(Backend))
         parameter_or_buffer(self, "leak", initial_value("leak", leak, 0, 1), learn_leak)
-        self.reset, self.detach_reset = reset, detach_reset
+        self.reset, self.detach_reset, self.backend, self.inclusive = reset, detach_reset, backend, inclusive
+        self._threshold_by_step = threshold_steps is not None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "spike_range" not in vars(cls) and {"step", "fire", "forward"} & vars(cls).keys():
+            cls.spike_range = None  # What its parent declared need not hold.
 
     @abstractmethod
     def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
-        """From one step's normalised input and the state, to the spikes, the charge that fired, and the next state."""
+        """From one step's normalised input and the state, to the spikes, the charge that fired, and the next state.
+
+        Further arguments get the declared values of their names, and one named ``t`` gets the step's index, as a
+        tensor of the input's type. All come bounded, cut to this step and ready to broadcast.
+        """
+
+    def initial_state(self, x: Tensor) -> Variables:
+        """The state before the first step, given that step's input for its shape and type. By default zeros."""
+        return tuple(torch.zeros_like(x) for _ in range(self.variables))
+
+    def declare(
+        self,
+        name: str,
+        value: float | Tensor,
+        axes: Axes = "",
+        bounds: tuple[float | None, float | None] | None = None,
+        learn: bool = True,
+    ) -> None:
+        """Give the neuron a value that ``step`` can take. It is saved and logged, and takes no weight decay.
+
+        Args:
+            name: Its attribute, its key in the ``state_dict``, and its argument of ``step``.
+            value: The initial value. The neuron keeps a copy.
+            axes: ``""`` for one number, ``"C"`` for one in each channel, ``"T"`` for one at each step, or ``"TC"``.
+            bounds: ``step`` gets it clamped to these. At a bound, only a gradient that leads back inside passes.
+            learn: Whether it is a parameter or a buffer.
+        """
+        if not name.isidentifier() or name == INDEX or hasattr(self, name):
+            raise InputError(f"{type(self).__name__} cannot declare {name!r}: that is taken, or no name in Python.")
+        tensor, declared = declaration(name, value, axes, bounds)
+        parameter_or_buffer(self, name, tensor, learn)
+        self._declared = {**self._declared, name: declared}
 
     def discharge(self, charge: Tensor, spikes: Tensor, threshold: Tensor) -> Tensor:
-        """The membrane that this layer's reset leaves."""
-        return reference.discharge(charge, spikes, threshold, self.reset, self.detach_reset)
+        """The membrane potential that this layer's reset leaves."""
+        fired = spikes.detach() if self.detach_reset else spikes
+        if self.reset == "soft":
+            return charge - threshold * fired
+        return charge * (1 - fired) if self.reset == "hard" else charge
 
-    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        check_sequence(self, x, len(self.threshold) if self.threshold.dim() else None)
-        check_leak(self.leak, x)
-        own, norm_carry = parts = split(carry, 2)
-        state = None if own is None else own.state
-        x, dtype = self._currents(x, norm_carry)
-        threshold, leak = self.effective_threshold().to(x.dtype), bounded(self.leak.to(x.dtype), 0.0, 1.0)
-        threshold, leak = reference.along_channels(threshold, x), reference.along_channels(leak, x)
-        if state is None:
-            state = tuple(torch.zeros_like(x[0]) for _ in range(self.variables))
-        check_state(state[0], x)
-
-        spikes, charges = [], []
-        for current in x.unbind():
-            fired, charge, state = self.step(current, state, threshold, leak)
-            if not isinstance(state, tuple) or len(state) != self.variables:
-                raise InputError(
-                    f"variables={self.variables}, so {type(self).__name__}.step must return its state as a tuple of "
-                    f"{self.variables}. For another number, set the class attribute."
-                )
-            spikes.append(fired.to(dtype))
-            if self._membrane_watchers:
-                charges.append(charge)
-        if own is not None:
-            own.state = state
-        join(carry, parts)
-        if charges:
-            self._show_membranes(torch.stack(charges))
-        return torch.stack(spikes)
+    def forward(self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None) -> Tensor:
+        self._check_input(x)
+        x = x if x.is_floating_point() else x.to(self.threshold.dtype)
+        spikes, _ = self._run(x, carry, self._plan(x) if plan is None else plan)
+        # The kernels work channels-last. A caller who gave contiguous steps may count on .view().
+        return spikes.to(x.dtype).contiguous() if x[0].is_contiguous() else spikes.to(x.dtype)
 
     def extra_repr(self) -> str:
-        return f"reset={self.reset}, surrogate={self.surrogate}"
+        return f"reset={self.reset}, surrogate={self.surrogate}, backend={self.backend}"
+
+    def _run(
+        self,
+        x: Tensor,
+        carry: Carry | None,
+        plan: Plan,
+        affine: Affine | None = None,
+        feedback: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Variables]:
+        """The spikes, and in a stream the last state. ``Recurrent`` gives its norm, its matrix and its last spikes."""
+        axes, from_zeros = self._axes(), type(self).initial_state is StepNeuron.initial_state
+        counts = not from_zeros or any("T" in own for own in axes.values())
+        own, norm_carry, *clock = parts = split(carry, 2 + counts)
+        start = 0 if not clock or clock[0] is None or clock[0].state is None else clock[0].state
+        x, own_affine = self._normalize(x, plan.backend, norm_carry)
+        affine = affine or own_affine
+        tables = {name: self._table(name, axes[name], x, start) for name in axes}
+        state = None if own is None else own.state
+        if state is not None or feedback or not from_zeros or plan.backend == "reference" or self._membrane_watchers:
+            state = self._first_state(x, state, None if from_zeros else start)
+
+        if plan.backend == "reference" or self._membrane_watchers:
+            currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
+            steps, charges, last = reference.scan(self._advance, currents, state, tables)
+            if self._membrane_watchers:
+                self._show_membranes(torch.stack(charges))
+        if plan.backend == "reference":
+            spikes = torch.stack([fired.to(currents.dtype) for fired in steps])
+        else:
+            spikes, last = scan(
+                plan,
+                self._replayable(),
+                x,
+                (*state, feedback[1]) if feedback else state,
+                tables | self._attribute_tables(plan),
+                variables=self.variables + bool(feedback),
+                final=carry is not None,
+                affine=affine,
+                matrix=feedback[0] if feedback else None,
+            )
+        if own is not None:
+            own.state = self._for_stream(last[: self.variables])
+        if clock and clock[0] is not None:
+            clock[0].state = (first_step() if clock[0].state is None else clock[0].state) + len(x)
+        join(carry, parts)
+        return spikes, last
+
+    def _advance(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+        positional, named = self._binding()
+        arguments, keywords = [values[name] for name in positional], {name: values[name] for name in named}
+        spikes, charge, state = self._step_function()(x, state, *arguments, **keywords)
+        self._check_variables("step", state)
+        if self.spike_range is not None and not self._is_built_in():
+            spikes = held_to(self.spike_range, spikes.to(x.dtype))
+        return spikes, charge, state
+
+    def _step_function(self) -> Callable[..., Any]:
+        return self.step
+
+    @torch.compiler.assume_constant_result
+    def _binding(self) -> Binding:
+        step = self._step_function()
+        return bind(getattr(step, "__func__", step), hasattr(step, "__func__"), tuple(self._declared))
+
+    def _axes(self) -> dict[str, str]:
+        positional, named = self._binding()
+        return {name: self._axes_of(name) for name in (*positional, *named)}
+
+    def _axes_of(self, name: str) -> str:
+        if name in self._declared or name == INDEX:
+            return "T" if name == INDEX else self._declared[name].axes
+        value, steps = getattr(self, name), "T" if name == "threshold" and self._threshold_by_step else ""
+        if value.dim() > len(steps) + 1:
+            return ANY_SHAPE
+        return steps + ("C" if value.dim() > len(steps) and (name == "threshold" or value.numel() > 1) else "")
+
+    def _table(self, name: str, axes: str, x: Tensor, start: int | Tensor) -> Table:
+        working = working_dtype(x)
+        if name == INDEX:
+            return Table(torch.arange(len(x), dtype=working, device=x.device) + start, axes)
+        if name == "threshold":
+            value = self.effective_threshold().to(working)
+        else:
+            value = self._declared.get(name, _LEAK).in_effect(getattr(self, name).to(working))
+        return table(self, name, value, axes, x, start)
+
+    def _first_state(self, x: Tensor, state: Variables | Tensor | None, start: int | Tensor | None) -> Variables:
+        """With a ``start``, a stream's state counts only after step 0: an exported step is given zeros."""
+        if state is not None:
+            state = (state,) if isinstance(state, Tensor) else state
+            for variable in state[:1]:
+                check_state(variable, x)
+            state = tuple(v.to(working_dtype(x)) if v.is_floating_point() else v for v in state)
+            if not isinstance(start, Tensor):
+                return state
+        step = x[0].to(working_dtype(x))
+        initial = self.initial_state(step)
+        self._check_variables("initial_state", initial)
+        initial = tuple(variable.to(step).expand_as(step) for variable in initial)
+        if state is None:
+            return initial
+        return tuple(torch.where(start == 0, first, later) for first, later in zip(initial, state, strict=True))
+
+    def _for_stream(self, state: Variables) -> Variables | Tensor:
+        return state
+
+    def _check_variables(self, method: str, state: object) -> None:
+        if not isinstance(state, tuple) or len(state) != self.variables:
+            raise InputError(
+                f"variables={self.variables}, so {type(self).__name__}.{method} must return its state as a tuple of "
+                f"{self.variables}. For another number, set the class attribute."
+            )
+
+    def _check_input(self, x: Tensor) -> None:
+        check_sequence(self, x, self.threshold.shape[-1] if "C" in self._axes_of("threshold") else None)
+        for name in ("leak", *self._declared):
+            check_channels(name, getattr(self, name), self._axes_of(name), x)
+        check_spike_range(self)
+        if x.device != (device := self.threshold.device):
+            name = type(self).__name__
+            raise InputError(f"{name} is on {device}, but its input is on {x.device}: move one with .to().")
+
+    def _by_step(self) -> tuple[str, ...]:
+        return tuple(name for name in ("threshold", *self._declared) if "T" in self._axes_of(name))
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        tensors = {name: (getattr(self, name), declared) for name, declared in self._declared.items()}
+        own = {name: Logged(value, value.clamp(it.low, it.high)) for name, (value, it) in tensors.items()}
+        return super()._logged_parameters() | own

@@ -1,28 +1,32 @@
 """What all neurons with a threshold share."""
 
 import math
+from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Norm
 from snn.layers.parameters import bounded, initial_value, parameter_or_buffer
 from snn.neurons.base import Logged, Neuron
-from snn.surrogate import Surrogate, check_surrogate, working_dtype
+from snn.surrogate import Surrogate, check_surrogate, spike, working_dtype
 
 MIN_THRESHOLD = 0.01
 LEAK = 0.95
 
+Reset = Literal["soft", "hard", "none"]
+
 
 class ThresholdNeuron(Neuron):
-    """A threshold with its floor, and a surrogate. ``channels`` is the number of thresholds, or ``None`` for one."""
+    """A threshold with its floor, and a surrogate. The threshold has an axis for ``steps`` and for ``channels``."""
 
     threshold: Tensor
+    inclusive = False
 
     def __init__(
         self,
         threshold: float | Tensor,
+        steps: int | None,
         channels: int | None,
         learn_threshold: bool,
         norm: nn.Module | None,
@@ -39,21 +43,25 @@ class ThresholdNeuron(Neuron):
                 "give channels= too, and copy your values into layer.threshold."
             )
         check_surrogate(surrogate)
-        if channels is not None:
-            check_count("channels", channels)
-        parameter_or_buffer(self, "threshold", initial.repeat(channels) if channels else initial, learn_threshold)
+        sizes = {name: size for name, size in (("threshold_steps", steps), ("channels", channels)) if size is not None}
+        for name, size in sizes.items():
+            check_count(name, size)
+        parameter_or_buffer(self, "threshold", initial.expand([*sizes.values()]).clone(), learn_threshold)
         self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
         if isinstance(norm, Norm):
             norm.adopt_threshold(float(threshold))
 
     def effective_threshold(self) -> Tensor:
-        return self._threshold(working_dtype(self.threshold))
+        return bounded(self.threshold.to(working_dtype(self.threshold)), self.min_threshold, math.inf)
+
+    def fire(self, charge: Tensor, threshold: Tensor) -> Tensor:
+        """1 where ``charge`` exceeds ``threshold``, or reaches it if ``inclusive``, with this layer's surrogate."""
+        # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
+        distance = charge - threshold
+        return spike(distance / threshold if self.relative else distance, self.surrogate, inclusive=self.inclusive)
 
     def _logged_parameters(self) -> dict[str, Logged]:
         logged = super()._logged_parameters()
         if leak := logged.get("leak"):
             logged["leak"] = Logged(leak.parameter, leak.value.clamp(0, 1))
         return logged
-
-    def _threshold(self, dtype: torch.dtype) -> Tensor:
-        return bounded(self.threshold.to(dtype), self.min_threshold, math.inf)

@@ -12,29 +12,37 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from snn.errors import InputError, check_choice
-from snn.ops import dispatch
-from snn.ops.codegen.lowering import Derivative, lower
-from snn.ops.rule import Rule
-from snn.surrogate import Triangle, in_forward_mode
+from snn.ops.first_use import disagreement
+from snn.surrogate import in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 
 _log = logging.getLogger(__name__)
 
 
-def choose_backend(requested: str, x: Tensor, derivative: Derivative) -> str:
+def may_fuse(requested: str, x: Tensor) -> bool:
+    """Whether it is worth tracing a step for ``x``."""
+    return not _is_reference(requested, x) and not _transform()
+
+
+def choose_backend(requested: str, x: Tensor, obstacle: str = "") -> str:
     """The back end that runs ``x``. One that the user named raises where it cannot serve."""
-    if requested == "reference" or x.numel() == 0 or _exporting() or torch.jit.is_tracing():
+    if _is_reference(requested, x):
         return "reference"
-    obstacle = derivative.obstacle
-    if torch._C._are_functorch_transforms_active():
-        obstacle = "torch.func transforms need plain operations"
-    elif in_forward_mode():
-        obstacle = "forward-mode differentiation needs plain operations"
-    backend, obstacle = _decide(requested, x.device, not isinstance(x, FakeTensor), obstacle)
+    backend, obstacle = _decide(requested, x.device, not isinstance(x, FakeTensor), _transform() or obstacle)
     if obstacle and requested != "auto":
         raise InputError(f"backend={requested} cannot serve: {obstacle}. Use backend=auto or backend=reference.")
     return backend
+
+
+def _is_reference(requested: str, x: Tensor) -> bool:
+    return requested == "reference" or x.numel() == 0 or _exporting() or torch.jit.is_tracing()
+
+
+def _transform() -> str:
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func transforms need plain operations"
+    return "forward-mode differentiation needs plain operations" if in_forward_mode() else ""
 
 
 def needs_plain_operations(x: Tensor) -> bool:
@@ -63,7 +71,7 @@ def _decide_once(requested: str, device: torch.device, real: bool, obstacle: str
     if not obstacle and backend == "triton" and real:
         # A new thread is free of the caller's modes: no_grad, autocast, activation checkpointing, FLOP counters.
         with ThreadPoolExecutor(1) as thread:
-            obstacle = thread.submit(_disagreement, backend, device).result()
+            obstacle = thread.submit(disagreement, backend, device).result()
     if requested == "auto" and obstacle:
         _log.warning("The neurons on %s run the slower reference back end: %s.", device, obstacle)
     elif requested == "auto":
@@ -77,24 +85,3 @@ def _unavailable(backend: str, device: torch.device) -> str:
         return f"the {backend} kernels do not run on a {device.type} device"
     package = "triton" if backend == "triton" else "numba"
     return "" if importlib.util.find_spec(package) else f"{package} is not installed (pip install {package})"
-
-
-def _disagreement(backend: str, device: torch.device) -> str:
-    """Run a small layer both ways, since a card, its driver and Triton may not go together."""
-    rule = Rule("soft", True, True, lower(Triangle()))
-
-    def results(backend: str) -> list[Tensor]:
-        # Eighths are exact in float32, so that no rounding can flip a spike.
-        x = (torch.arange(3 * 5 * 70, device=device) * 7 % 23 / 8 - 1).float().view(3, 5, 70)
-        leaves = [x, x[:, 0] + 2, x[:, 1].clone(), x[0, 2] + 1.5, x.new_tensor(0.5)]
-        x, scale, shift, threshold, leak = (leaf.requires_grad_() for leaf in leaves)
-        passed, mean, var = dispatch.moments(x, backend)
-        spikes, _ = dispatch.lif(passed, (scale, shift), threshold, leak, None, rule, backend)
-        return [spikes, mean, var, *torch.autograd.grad((spikes * x.detach()).sum() + (mean * var).sum(), leaves)]
-
-    try:
-        pairs = zip(results(backend), results("reference"), strict=True)
-        agree = all(torch.allclose(ours, expected, rtol=1e-3, atol=1e-3) for ours, expected in pairs)
-    except Exception as error:  # Triton fails in many ways: no C compiler, an old card, an old driver.
-        return f"Triton failed on this device ({type(error).__name__}: {error})"
-    return "" if agree else "the Triton kernels differ from the reference on this device"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from snn.ops.backend import needs_plain_operations
-from snn.ops.fused import kernels
+from snn.ops.rows import kernels
 
 _LEAST = 1 << 16  # elements that are worth the calls
 
@@ -47,21 +47,30 @@ class Compact:
 
 
 class Spikes(Compact):
-    """One bit for a spike, and four for a mean of ``window`` spikes. A NaN is lost, but has reached the loss."""
+    """Means of ``window`` whole numbers in ``bounds``, in as few bits as hold them: one for a binary spike.
 
-    def __init__(self, tensor: Tensor, backend: str, window: int) -> None:
+    A NaN is lost, but has reached the loss.
+    """
+
+    def __init__(self, tensor: Tensor, backend: str, bounds: tuple[int, int], window: int) -> None:
         super().__init__(tensor)
-        self.backend, self.window = backend, window
+        self.backend, self.bounds, self.window = backend, bounds, window
         self._restore: Restore | None = None
 
     def restorer(self) -> Restore:
         assert self._tensor is not None
         if self._restore is None:
-            launch, bits = kernels(self.backend), 1 if self.window == 1 else 4
-            flat = self._tensor.as_strided([self._tensor.numel()], [1], 0)
-            packed = launch.pack(flat.view(8 // bits, -1), self.window, bits)
-            self._restore = functools.partial(launch.unpack, packed, self.window, bits, flat.dtype)
+            launch, bits = kernels(self.backend), _bits(self.bounds, self.window)
+            flat, code = self._tensor.as_strided([self._tensor.numel()], [1], 0), (self.window, self.bounds[0], bits)
+            packed = launch.pack(flat.view(8 // bits, -1), *code)
+            self._restore = functools.partial(launch.unpack, packed, *code, flat.dtype)
         return self._restore
+
+
+def _bits(bounds: tuple[int, int], window: int) -> int:
+    """A power of two."""
+    needed = max(1, window * (bounds[1] - bounds[0])).bit_length()
+    return 1 << (needed - 1).bit_length()
 
 
 class Recomputed(Compact):
@@ -83,10 +92,12 @@ class Recomputed(Compact):
         return self._restore
 
 
-def as_spikes(spikes: Tensor, backend: str, window: int) -> Spikes | None:
+def as_spikes(spikes: Tensor, backend: str, bounds: tuple[int, int] | None, window: int) -> Spikes | None:
+    if backend == "reference" or bounds is None or not worth_it(spikes):
+        return None
     no_half = backend == "cpu" and spikes.dtype == torch.float16  # Numba has no float16.
-    packs = backend != "reference" and worth_it(spikes) and spikes.numel() % 8 == 0 and not no_half
-    return Spikes(spikes, backend, window) if packs else None
+    packs = _bits(bounds, window) <= 8 and spikes.numel() % 8 == 0 and not no_half
+    return Spikes(spikes, backend, bounds, window) if packs else None
 
 
 def may_save_less(x: Tensor) -> bool:

@@ -1,10 +1,22 @@
 """The equations in plain PyTorch: the back end of last resort, and the oracle for every kernel."""
 
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from snn.ops.rule import Reset, Rule
-from snn.surrogate import Surrogate, spike
+Affine = tuple[Tensor, Tensor]
+Variables = tuple[Tensor, ...]
+Step = Callable[[Tensor, Variables, dict[str, Tensor]], tuple[Tensor, Tensor, Variables]]
+"""From one step's input, the state and the values by name, to the output, the charge and the next state."""
+
+
+class Table(NamedTuple):
+    """A value that a step reads: ``[]``, ``[C]``, ``[T]`` or ``[T, C]``."""
+
+    tensor: Tensor
+    axes: str
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,43 +31,26 @@ def normalize(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x.to(scale.dtype) * scale.reshape(shape) + shift.reshape(shape)
 
 
-def along_channels(value: Tensor, x: Tensor) -> Tensor:
-    """A vector shaped to broadcast along the channels of a step of ``x``, where by itself it would take the width."""
-    return value.reshape(-1, *(1,) * (x.dim() - 3)) if value.dim() == 1 else value
-
-
-def fire(charge: Tensor, threshold: Tensor, surrogate: Surrogate, relative: bool) -> Tensor:
-    # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
-    distance = charge - threshold
-    return spike(distance / threshold if relative else distance, surrogate)
-
-
-def discharge(charge: Tensor, spikes: Tensor, threshold: Tensor, reset: Reset, detach: bool) -> Tensor:
-    """The membrane that the reset leaves."""
-    fired = spikes.detach() if detach else spikes
-    if reset == "soft":
-        return charge - threshold * fired
-    return charge * (1 - fired) if reset == "hard" else charge
-
-
-def lif(
-    x: Tensor,
-    affine: tuple[Tensor, Tensor] | None,
-    threshold: Tensor,
-    leak: Tensor,
-    membrane: Tensor | None,
-    rule: Rule,
-) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    """Run ``[T, B, C, ...]`` from ``membrane``, or from rest: each step's spikes and charge, and the last membrane."""
-    currents = x.to(leak.dtype) if affine is None else normalize(x, *affine)
-    threshold, leak = along_channels(threshold, x), along_channels(leak, x)
-    if membrane is None:
-        membrane = torch.zeros_like(currents[0])
-    spikes, charges = [], []
-    for current in currents.unbind():
-        charge = leak * membrane + current
-        fired = fire(charge, threshold, rule.derivative.surrogate, rule.relative)
-        membrane = discharge(charge, fired, threshold, rule.reset, rule.detach_reset)
-        spikes.append(fired)
+def scan(
+    step: Step, x: Tensor, state: Variables, tables: Mapping[str, Table]
+) -> tuple[list[Tensor], list[Tensor], Variables]:
+    """Run ``[T, B, C, ...]`` from ``state``: each step's output and charge, and the last state."""
+    pixels = (1,) * (x.dim() - 3)  # By itself, a vector would broadcast along the width.
+    shaped = {name: t.reshape(*t.shape, *pixels) if "C" in axes else t for name, (t, axes) in tables.items()}
+    timed = {name: shaped[name].unbind() for name, table in tables.items() if "T" in table.axes}
+    outputs, charges = [], []
+    for index, current in enumerate(x.unbind()):
+        output, charge, state = step(current, state, shaped | {name: rows[index] for name, rows in timed.items()})
+        outputs.append(output)
         charges.append(charge)
-    return spikes, charges, membrane
+    return outputs, charges, state
+
+
+def with_feedback(step: Step, feedback: Callable[[Tensor], Tensor]) -> Step:
+    """``step`` with its last output as one more variable, whose ``feedback`` over the channels joins the input."""
+
+    def recurrent(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+        output, charge, own = step(x + feedback(state[-1].movedim(1, -1)).movedim(-1, 1), state[:-1], values)
+        return output, charge, (*own, output.to(x.dtype))
+
+    return recurrent

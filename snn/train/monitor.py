@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from snn.analysis.spikes import count_spikes
 from snn.layers.hooks import Observer
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
-from snn.neurons.firing import kind_of, spikes_in
-from snn.ops.rule import Fusion
+from snn.neurons.firing import Kind, kind_of, spikes_in
+from snn.ops.plan import Plan
 
 
 @dataclass
@@ -60,7 +60,8 @@ class Readings:
     def _see(self, name: str, layer: Neuron, args: object, kwargs: dict[str, Any], output: Tensor) -> None:
         if not self.listening:
             return
-        window, kind = kwargs.get("fusion", Fusion()).window, kind_of(layer)  # Only binary layers pool.
+        window = kwargs.get("plan", Plan()).window
+        kind: Kind = "binary" if window > 1 else kind_of(layer)  # Only binary layers pool.
         if self.keeping:
             self.sums.append((window * spikes_in(output, kind).sum(dtype=torch.float32), window * output.numel()))
         output = output.detach()
@@ -69,7 +70,7 @@ class Readings:
         if self.counting:
             spikes = spikes_in(output * window if window > 1 else output, kind)
             count = count_spikes(spikes)
-            self.fired.append((name, count_spikes(spikes.sign()) if kind == "spikes" else count))
+            self.fired.append((name, count_spikes(spikes.sign()) if kind in ("integer", "spikes") else count))
             self.counts.append((name, count, window * output.numel()))
 
 

@@ -1,1 +1,1 @@
-"""From a user's formula to the source of a kernel."""
+"""The neuron compiler's front end: from a step in PyTorch to a program that each back end turns into kernels."""

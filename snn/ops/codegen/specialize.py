@@ -1,4 +1,4 @@
-"""Load a kernel file with one surrogate's derivative written into it.
+"""Load a kernel file with one program's functions written into it.
 
 Numba's disk cache and Triton both need their source in a real file, so the copy goes to the user's cache folder.
 The kernel files are only ever loaded from there: Numba refuses a file in a folder that it cannot write to.
@@ -21,11 +21,9 @@ _OPS = Path(__file__).parents[1]
 
 
 @functools.cache
-def specialize(package: str, derivative: str = "") -> ModuleType:
-    """A copy of ``package``'s kernels, in which the source ``derivative`` replaces the function of that name."""
-    source = (_OPS / package / "kernels.py").read_text(encoding="utf-8")
-    if derivative:
-        source += f"\n\n@inlined\n{derivative}"
+def specialize(package: str, functions: str = "") -> ModuleType:
+    """A copy of ``package``'s kernels, in which the source ``functions`` replaces those of the same names."""
+    source = (_OPS / package / "kernels.py").read_text(encoding="utf-8") + functions
     # Numba would not notice a change in the one file that kernels import.
     digest = hashlib.sha256(source.encode() + (_OPS / "winograd" / "vectors.py").read_bytes()).hexdigest()
     name = f"snn_{package}_kernels_{digest[:16]}"

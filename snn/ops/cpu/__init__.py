@@ -1,1 +1,1 @@
-"""The Numba back end."""
+"""The CPU back end: kernels from LLVM and Numba, on Numba's threads."""

@@ -1,62 +1,19 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment"
+# ruff: noqa: RUF005
 """The Triton kernels. Triton takes their types from the arguments, so only compile-time constants are annotated.
 
 Activations are ``[T, N, C]``; ``x_step`` is 0 where one slice serves all steps of a static input. A program holds a
-tile of ``BN`` rows and ``BC`` channels, with its membranes in registers. Programs that sum walk over many tiles, and
-each adds to a row of its own, so sums are the same in every run. Offsets are 64-bit. With ``LEAKS``, each channel has
-a leak of its own.
+tile of ``BN`` rows and ``BC`` channels, with its ``S`` state variables in registers. Programs that sum walk over many
+tiles, and each adds to a row of its own, so sums are the same in every run. Offsets are 64-bit.
+
+``specialize`` adds a neuron's ``read``, ``advance`` and ``retreat``, as ``printing`` writes them.
 """
 
 import triton
 import triton.language as tl
 
 inlined = triton.jit
-
-
-@inlined
-def where(condition, a, b):
-    return tl.where(condition, a, b)
-
-
-@inlined
-def absolute(x):
-    return tl.abs(x)
-
-
-@inlined
-def exp(x):
-    return tl.exp(x)
-
-
-@inlined
-def log(x):
-    return tl.log(x)
-
-
-@inlined
-def sqrt(x):
-    return tl.sqrt(x)
-
-
-@inlined
-def sin(x):
-    return tl.sin(x)
-
-
-@inlined
-def cos(x):
-    return tl.cos(x)
-
-
-@inlined
-def erf(x):
-    return tl.erf(x)
-
-
-@inlined
-def derivative(x, n):
-    """The straight-through surrogate. ``specialize`` puts any other in its place."""
-    return n[1]
+read = advance = retreat = inlined
 
 
 @inlined
@@ -67,7 +24,12 @@ def _divide(a, b):
 
 
 @inlined
-def _tile_count(N, BN: tl.constexpr):
+def _root(x):
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@inlined
+def _tile_count(N, BN):
     return (N - 1) // BN + 1  # tl.cdiv overflows just under 2^31.
 
 
@@ -96,7 +58,7 @@ def _windows(index, channel, N, C, W, BN: tl.constexpr):
 @inlined
 def _row(table, t, channel, C):
     """Row ``t`` of a ``[T, C]`` table, shaped to broadcast over a tile."""
-    return tl.load(table + t * C + channel, channel < C, other=1.0)[None, :]
+    return tl.load(table + tl.cast(t, tl.int64) * C + channel, channel < C, other=1.0)[None, :]
 
 
 @inlined
@@ -105,12 +67,48 @@ def _slice(tensor, t, step, offsets, mask, dtype: tl.constexpr):
 
 
 @inlined
-def _reset(charge, theta, RESET: tl.constexpr):
-    if RESET == "soft":
-        charge = tl.where(charge > theta, charge - theta, charge)
-    if RESET == "hard":
-        charge = tl.where(charge > theta, charge - charge, charge)
-    return charge
+def _one(table, t, channel, C):
+    return tl.load(table + t + tl.zeros((1, 1), tl.int32))
+
+
+@inlined
+def _numbers(heads, tails, dtype: tl.constexpr):
+    numbers = ()
+    for i in tl.static_range(len(heads)):  # Arguments are float32, so a float64 comes in two parts.
+        numbers = numbers + (tl.full((1, 1), heads[i], dtype) + tl.full((1, 1), tails[i], dtype),)
+    return numbers
+
+
+@inlined
+def _state(source, step, offsets, mask, S: tl.constexpr, GIVEN: tl.constexpr):
+    """``S`` variables that lie ``step`` apart, or zeros."""
+    dtype: tl.constexpr = source.dtype.element_ty
+    state = ()
+    for i in tl.static_range(S):
+        state = state + (_slice(source, i, step, offsets, mask, dtype) if GIVEN else tl.zeros(offsets.shape, dtype),)
+    return state
+
+
+@inlined
+def _keep(state, target, step, offsets, mask):
+    for i in tl.static_range(len(state)):
+        tl.store(target + tl.cast(i, tl.int64) * step + offsets, state[i], mask)
+
+
+@inlined
+def _mixed(state, matrix, exchange, channel, C, BN: tl.constexpr, BC: tl.constexpr):
+    """``state`` with its last variable times ``matrix``. The sum's order is fixed, so backward finds the same."""
+    rows = exchange + tl.arange(0, BN)[:, None] * BC
+    tl.store(rows + channel[None, :], state[len(state) - 1])
+    tl.debug_barrier()
+    total = tl.zeros((BN, BC), exchange.dtype.element_ty)
+    for source in tl.range(0, C, loop_unroll_factor=8):
+        total += tl.load(rows + source) * _row(matrix, source, channel, C)
+    tl.debug_barrier()
+    mixed = ()
+    for i in tl.static_range(len(state) - 1):
+        mixed = mixed + (state[i],)
+    return mixed + (total,)
 
 
 @triton.jit
@@ -145,12 +143,12 @@ def moments_backward(grad, x, mean, offset, slope, x_step, step, T, N, C, BN: tl
 
 
 @triton.jit
-def lif(
-    x, scale, shift, threshold, leak, initial, spikes, final, x_step, step, T, N, C, W,
-    POOL: tl.constexpr, STATE: tl.constexpr, RESET: tl.constexpr, LEAKS: tl.constexpr,
+def scan(
+    x, initial, outgoing, tables, heads, tails, outputs, final, scratch, x_step, step, T, N, C, W,
+    S: tl.constexpr, POOL: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
     BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = scale.dtype.element_ty
+    dtype: tl.constexpr = initial.dtype.element_ty
     channel, _real = _channels(C, BC)
     if POOL:
         offsets, mask, _pooled = _windows(tl.program_id(0), channel, N, C, W, BN)
@@ -158,117 +156,120 @@ def lif(
     else:
         offsets, mask = _tile(tl.program_id(0), channel, N, C, BN)
         out, out_mask = offsets, mask
-    theta = _row(threshold, 0, channel, C)
-    decay = _row(leak, 0, channel, C) if LEAKS else tl.load(leak)
-    membrane = tl.load(initial + offsets, mask, other=0.0) if STATE else tl.zeros((BN, BC), dtype)
+    numbers = _numbers(heads, tails, dtype)
+    state = _state(initial, step, offsets, mask, S, INITIAL)
     for t in range(T):
         value = _slice(x, t, x_step, offsets, mask, dtype)
-        charge = decay * membrane + (value * _row(scale, t, channel, C) + _row(shift, t, channel, C))
-        fired = tl.where(charge > theta, 1.0, tl.where(charge <= theta, 0.0, charge + theta))  # else that sum is NaN
+        if RECURRENT:
+            state = _mixed(state, outgoing, scratch + tl.program_id(0).to(tl.int64) * (BN * BC), channel, C, BN, BC)
+        fired, state = advance(value, state, read(tables, t, channel, C), numbers)
         if POOL:
             pooled = tl.sum(tl.reshape(fired, (BN // 4, 4, BC)), 1) * 0.25
-            tl.store(spikes + tl.cast(t, tl.int64) * (step // 4) + out, pooled, out_mask)
+            tl.store(outputs + tl.cast(t, tl.int64) * (step // 4) + out, pooled, out_mask)
         else:
-            tl.store(spikes + tl.cast(t, tl.int64) * step + out, fired, out_mask)
-        membrane = _reset(charge, theta, RESET)
-    if STATE:
-        tl.store(final + offsets, membrane, mask)
+            tl.store(outputs + tl.cast(t, tl.int64) * step + out, fired, out_mask)
+    if FINAL:
+        _keep(state, final, step, offsets, mask)
 
 
 @triton.jit
-def lif_backward(
-    x, scale, shift, threshold, leak, initial, grad_spikes, grad_final, grad_x, grad_initial,
-    grad_scale, grad_shift, grad_threshold, grad_leak, scratch, heads, tails, x_step, step, T, N, C, W,
-    POOL: tl.constexpr, STATE: tl.constexpr, RESET: tl.constexpr, DETACH: tl.constexpr, RELATIVE: tl.constexpr,
-    STATIC: tl.constexpr, LEAKS: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+def scan_backward(
+    x, initial, outgoing, tables, heads, tails, grad_outputs, grad_final, grad_x, grad_initial,
+    incoming, previous, grad_feedback, fixed_sums, timed_sums, scratch, slots, segment, x_step, step, T, N, C, W,
+    S: tl.constexpr, POOL: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
+    STATIC: tl.constexpr, FIXED: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = scale.dtype.element_ty
+    """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
+    dtype: tl.constexpr = initial.dtype.element_ty
     channel, real = _channels(C, BC)
-    theta = _row(threshold, 0, channel, C)
-    decay = _row(leak, 0, channel, C) if LEAKS else tl.load(leak)
-    numbers = ()
-    for i in tl.static_range(len(heads)):  # Arguments are float32, so a float64 comes in two parts.
-        numbers = numbers + (tl.full((1, 1), heads[i], dtype) + tl.full((1, 1), tails[i], dtype),)  # noqa: RUF005
-
-    # The membrane that each step starts from goes to this program's own scratch, so that T costs no registers.
+    numbers = _numbers(heads, tails, dtype)
     part = tl.program_id(0).to(tl.int64)
-    before = scratch + (part * tl.num_programs(1) + tl.program_id(1)) * T * BN * BC
-    before += tl.arange(0, BN)[:, None] * BC + tl.arange(0, BC)[None, :]
-    sum_threshold = tl.zeros((BN, BC), dtype)
-    sum_leak = tl.zeros((BN, BC), dtype)
+    exchange = scratch + (part * tl.num_programs(1) + tl.program_id(1)) * (slots * S + 1) * (BN * BC)
+    own = BN * BC + tl.arange(0, BN)[:, None] * BC + tl.arange(0, BC)[None, :]
+    count = _tile_count(T, segment)
+    totals = _state(initial, 0, own, None, FIXED, False)
     for index in range(tl.program_id(0), _tile_count(N, BN), tl.num_programs(0)):
         if POOL:
             offsets, mask, pooled = _windows(index, channel, N, C, W, BN)
         else:
             offsets, mask = _tile(index, channel, N, C, BN)
-        membrane = tl.load(initial + offsets, mask, other=0.0) if STATE else tl.zeros((BN, BC), dtype)
-        for t in range(T):
-            tl.store(before + t * BN * BC, membrane)
-            value = _slice(x, t, x_step, offsets, mask, dtype)
-            charge = decay * membrane + (value * _row(scale, t, channel, C) + _row(shift, t, channel, C))
-            membrane = _reset(charge, theta, RESET)
-        tl.debug_barrier()
-
-        later = tl.load(grad_final + offsets, mask, other=0.0) if STATE else tl.zeros((BN, BC), dtype)
+        state = _state(initial, step, offsets, mask, S, INITIAL)
+        if RECURRENT:
+            tl.store(previous + offsets, state[S - 1], mask)
+            state = _mixed(state, outgoing, exchange, channel, C, BN, BC)
+        later = _state(grad_final, step, offsets, mask, S, FINAL)
         sum_x = tl.zeros((BN, BC), dtype)
-        for back in range(T):
-            t = T - 1 - back
-            membrane, gain = tl.load(before + t * BN * BC), _row(scale, t, channel, C)
-            value = _slice(x, t, x_step, offsets, mask, dtype)
-            charge = decay * membrane + (value * gain + _row(shift, t, channel, C))
-            if POOL:
-                through = _slice(grad_spikes, t, step // 4, pooled, mask, dtype) * 0.25
-            else:
-                through = _slice(grad_spikes, t, step, offsets, mask, dtype)
-            if not DETACH and RESET != "none":
-                through -= later * (theta if RESET == "soft" else charge)
-            if RELATIVE:
-                through = tl.where(mask, through * derivative(_divide(charge - theta, theta), numbers) / theta, 0.0)
-                sum_threshold -= through * (charge / theta)
-            else:
-                through = tl.where(mask, through * derivative(charge - theta, numbers), 0.0)
-                sum_threshold -= through
-            if RESET == "soft":
-                sum_threshold -= tl.where(charge > theta, later, 0.0)
-            if RESET == "hard":
-                later = tl.where(charge > theta, 0.0, later)
-            grad = through + later
-            sum_leak += grad * membrane
-            later = decay * grad
-            if STATIC:
-                sum_x += grad * gain
-            else:
-                tl.store(grad_x + tl.cast(t, tl.int64) * step + offsets, grad * gain, mask)
-            own = (part * T + t) * C + channel
-            # Several threads hold each sum. A load and a store would race; an atomic is done by one of them.
-            tl.atomic_add(grad_scale + own, tl.sum(grad * value, 0), real, sem="relaxed")
-            tl.atomic_add(grad_shift + own, tl.sum(grad, 0), real, sem="relaxed")
+        for done in range(count):
+            number = count - 1 - done
+            start = number * segment
+            stop = tl.minimum(start + segment, T)
+            if done > 0:
+                state = _state(exchange + number * (S * BN * BC), BN * BC, own, mask, S, True)
+            for t in range(start * (done > 0), stop):
+                slot = tl.where(t < start, t // segment, number + t - start)
+                _keep(state, exchange + slot * (S * BN * BC), BN * BC, own, mask & ((t >= start) | (t % segment == 0)))
+                value = _slice(x, t, x_step, offsets, mask, dtype)
+                _fired, state = advance(value, state, read(tables, t, channel, C), numbers)
+                if RECURRENT:
+                    tl.store(previous + tl.cast(t + 1, tl.int64) * step + offsets, state[S - 1], mask)
+                    state = _mixed(state, outgoing, exchange, channel, C, BN, BC)
+            tl.debug_barrier()
+
+            for back in range(stop - start):
+                t = stop - 1 - back
+                before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, mask, S, True)
+                value = _slice(x, t, x_step, offsets, mask, dtype)
+                if POOL:
+                    upstream = _slice(grad_outputs, t, step // 4, pooled, mask, dtype) * 0.25
+                else:
+                    upstream = _slice(grad_outputs, t, step, offsets, mask, dtype)
+                values = read(tables, t, channel, C)
+                grad, later, fixed, timed = retreat(value, before, values, numbers, upstream, later)
+                if STATIC:
+                    sum_x += grad
+                else:
+                    tl.store(grad_x + tl.cast(t, tl.int64) * step + offsets, grad, mask)
+                if RECURRENT:
+                    tl.store(grad_feedback + tl.cast(t, tl.int64) * step + offsets, later[S - 1], mask)
+                    later = _mixed(later, incoming, exchange, channel, C, BN, BC)
+                totals = _added(totals, fixed, mask)
+                for i in tl.static_range(len(timed)):
+                    # Several threads hold each sum. A load and a store would race; an atomic is done by one of them.
+                    row = timed_sums + ((part * len(timed) + i) * T + t) * C + channel
+                    tl.atomic_add(row, tl.sum(tl.where(mask, timed[i], 0.0), 0), real, sem="relaxed")
+            tl.debug_barrier()  # What follows reuses the slots, and adds to the sums after this.
         if STATIC:
             tl.store(grad_x + offsets, sum_x / T, mask)
-        if STATE:
-            tl.store(grad_initial + offsets, later, mask)
-        tl.debug_barrier()  # The next tile reuses the scratch, and adds to the sums after this one.
-    tl.store(grad_threshold + part * C + channel, tl.sum(sum_threshold, 0), real)
-    tl.store(grad_leak + part * C + channel, tl.sum(sum_leak, 0), real)
+        if INITIAL:
+            _keep(later, grad_initial, step, offsets, mask)
+    for i in tl.static_range(FIXED):
+        tl.store(fixed_sums + (part * FIXED + i) * C + channel, tl.sum(totals[i], 0), real)
+
+
+@inlined
+def _added(totals, terms, mask):
+    sums = ()
+    for i in tl.static_range(len(terms)):
+        sums = sums + (totals[i] + tl.where(mask, terms[i], 0.0),)
+    return sums
 
 
 @triton.jit
-def pack(planes, packed, size, WINDOW: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr):
-    """Byte ``i`` takes element ``i`` of every plane, each a whole number of ``1 / WINDOW``."""
+def pack(planes, packed, size, low, WINDOW: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr):
+    """Byte ``i`` takes element ``i`` of every plane, each a whole number of ``1 / WINDOW`` from ``low`` on."""
     offsets = tl.program_id(0).to(tl.int64) * (BN * BC) + tl.arange(0, BN * BC)
     byte = tl.zeros((BN * BC,), tl.int32)
     for plane in tl.static_range(8 // BITS):
         value = _slice(planes, plane, size, offsets, offsets < size, tl.float32)
-        byte |= tl.where(value == value, value * WINDOW, 0.0).to(tl.int32) << (plane * BITS)
+        byte |= tl.where(value == value, (value - low) * WINDOW, 0.0).to(tl.int32) << (plane * BITS)
     tl.store(packed + offsets, byte.to(tl.uint8), offsets < size)
 
 
 @triton.jit
-def unpack(planes, packed, size, WINDOW: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr):
+def unpack(planes, packed, size, low, WINDOW: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr):
     offsets = tl.program_id(0).to(tl.int64) * (BN * BC) + tl.arange(0, BN * BC)
     byte = tl.load(packed + offsets, offsets < size, other=0).to(tl.int32)
     for plane in tl.static_range(8 // BITS):
         count = (byte >> (plane * BITS)) & ((1 << BITS) - 1)
-        tl.store(
-            planes + tl.cast(plane, tl.int64) * size + offsets, count.to(tl.float32) * (1 / WINDOW), offsets < size
-        )
+        value = count.to(tl.float32) * (1 / WINDOW) + low
+        tl.store(planes + tl.cast(plane, tl.int64) * size + offsets, value, offsets < size)

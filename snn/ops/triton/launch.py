@@ -1,6 +1,7 @@
-"""Launch the Triton kernels on contiguous tensors of shape ``[T, N, C]``. ``fused`` describes the arguments."""
+"""Launch the Triton kernels on contiguous tensors of shape ``[T, N, C]``. ``snn.ops.scan`` describes the arguments."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,89 +9,118 @@ import torch
 import triton
 from torch import Tensor
 
+from snn.ops.codegen.program import parse
+from snn.ops.codegen.segments import segments
 from snn.ops.codegen.specialize import specialize
+from snn.ops.triton.printing import source, summed
+
+Shape = tuple[int, int]
 
 _TILE = 512  # elements: 4 a thread, which leaves backward room in the registers
 _CHANNELS = 64  # at most, in a tile
+_THREADS = 128
 _PROGRAMS = 1024  # for a kernel that sums; fixed, so that the order of a sum does not depend on the card
 
 
 def moments(x: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    grid = (*_summing_grid(x), len(x))
+    tile = _tile_shape(x)
+    grid = (*_summing_grid(x, tile), len(x))
     sums, squares = centre.new_empty(2, grid[0], *centre.shape)
-    _launch("moments", grid, x, centre, sums, squares, x[0].numel(), *x.shape[1:])
+    _launch("moments", grid, tile, x, centre, sums, squares, x[0].numel(), *x.shape[1:])
     return sums.sum(0), squares.sum(0)
 
 
 def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
-    _launch("moments_backward", _grid(x), grad, x, mean, offset, slope, *_sizes(x, len(grad)))
+    tile = _tile_shape(x)
+    _launch("moments_backward", _grid(x, tile), tile, grad, x, mean, offset, slope, *_sizes(x, len(grad)))
 
 
-def lif(inputs: tuple[Tensor, ...], reset: str, width: int, spikes: Tensor, final: Tensor) -> None:
-    x, *_, leak, _initial = inputs
-    constants = (width > 0, final.numel() > 0, reset, leak.dim() > 0)
-    _launch("lif", _grid(x), *inputs, spikes, final, *_sizes(x, len(spikes)), width, *constants)
+def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], outputs: Tensor, final: Tensor) -> None:
+    program, (x, initial, *_) = parse(text), inputs
+    tile = _tile_shape(x, program.recurrent)
+    grid = _grid(x, tile)
+    scratch = final.new_empty(grid[0] * program.recurrent, *tile)
+    constants = (len(program.next_state), width > 0, program.recurrent, len(initial) > 0, len(final) > 0)
+    args = (*_inputs(inputs, numbers), outputs, final, scratch, *_sizes(x, len(outputs)), width, *constants)
+    _launch("scan", grid, tile, *args, functions=source(text))
 
 
-def lif_backward(
-    inputs: tuple[Tensor, ...],
-    reset: str,
-    width: int,
-    detach_reset: bool,
-    relative: bool,
-    derivative: str,
+def scan_backward(
+    text: str,
     numbers: list[float],
-    grads: tuple[Tensor, ...],
-) -> list[Tensor]:
-    x, scale, *_, leak, initial = inputs
-    grid = _summing_grid(x)
-    sums = [*scale.new_zeros(2, grid[0], *scale.shape), *scale.new_empty(2, grid[0], scale.shape[1])]
-    scratch = scale.new_empty(*grid, len(scale), _TILE)
-    heads = tuple(float(np.float32(number)) for number in numbers)
-    tails = tuple(number - head if math.isfinite(head) else 0.0 for number, head in zip(numbers, heads, strict=True))
-    static = len(grads[2]) < len(scale)
-    constants = (width > 0, initial.numel() > 0, reset, detach_reset, relative, static, leak.dim() > 0)
-    args = (*inputs, *grads, *sums, scratch, heads, tails, *_sizes(x, len(scale)), width, *constants)
-    _launch("lif_backward", grid, *args, derivative=derivative)
-    return [partial.sum(0) for partial in sums]
+    width: int,
+    inputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    wanted: tuple[bool, ...],
+) -> tuple[Tensor, dict[int, Tensor]]:
+    program, (x, initial, matrix, *_), steps = parse(text), inputs, len(grads[0])
+    tile, variables, channels = _tile_shape(x, program.recurrent), len(program.next_state), x.shape[2]
+    grid, (fixed, timed), (segment, slots) = _summing_grid(x, tile), summed(program, wanted), segments(steps)
+    sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_zeros(grid[0], len(timed), steps, channels)
+    scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
+    # The matrix's gradient is one product after the loop, of each step's last spikes and its feedback's gradient.
+    previous, grad_feedback = matrix.new_empty(2, (steps + 1) * program.recurrent, *x.shape[1:])
+    flags = (width > 0, program.recurrent, len(initial) > 0, len(grads[1]) > 0, len(grads[2]) < steps)
+    args = (*_inputs(inputs, numbers), *grads, matrix, previous, grad_feedback, *sums, scratch, slots, segment)
+    args += (*_sizes(x, steps), width, variables, *flags, len(fixed))
+    _launch("scan_backward", grid, tile, *args, functions=source(text, wanted))
+    totals = {
+        number: partial[:, index].sum(0 if "C" in program.axes[number] else (0, -1))
+        for partial, numbers in zip(sums, (fixed, timed), strict=True)
+        for index, number in enumerate(numbers)
+    }
+    if not program.recurrent:
+        return torch.empty_like(matrix), totals
+    with torch.autocast(x.device.type, enabled=False):
+        return grad_feedback[:-1].flatten(0, 1).T @ previous[:-1].flatten(0, 1), totals
 
 
-def pack(planes: Tensor, window: int, bits: int) -> Tensor:
+def pack(planes: Tensor, window: int, low: int, bits: int) -> Tensor:
     packed = planes.new_empty(planes.shape[1], dtype=torch.uint8)
-    _launch("pack", (triton.cdiv(len(packed), _TILE),), planes[..., None], packed, len(packed), window, bits)
+    _launch("pack", (triton.cdiv(len(packed), _TILE),), (_TILE, 1), planes, packed, len(packed), low, window, bits)
     return packed
 
 
-def unpack(packed: Tensor, window: int, bits: int, dtype: torch.dtype) -> Tensor:
+def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype) -> Tensor:
     planes = packed.new_empty(8 // bits, len(packed), dtype=dtype)
-    _launch("unpack", (triton.cdiv(len(packed), _TILE),), planes[..., None], packed, len(packed), window, bits)
+    _launch("unpack", (triton.cdiv(len(packed), _TILE),), (_TILE, 1), planes, packed, len(packed), low, window, bits)
     return planes
 
 
-def _tile_shape(x: Tensor) -> tuple[int, int]:
-    channels = min(_CHANNELS, triton.next_power_of_2(x.shape[2]))
-    return _TILE // channels, channels
+def _inputs(inputs: Sequence[Tensor], numbers: list[float]) -> tuple[Any, ...]:
+    x, initial, matrix, *values = inputs
+    with np.errstate(over="ignore"):
+        heads = tuple(float(np.float32(number)) for number in numbers)
+    tails = tuple(number - head if math.isfinite(head) else 0.0 for number, head in zip(numbers, heads, strict=True))
+    return x, initial, matrix.T.contiguous(), tuple(values), heads, tails
 
 
-def _grid(x: Tensor) -> tuple[int, int]:
-    rows, channels = _tile_shape(x)
-    return triton.cdiv(x.shape[1], rows), triton.cdiv(x.shape[2], channels)
+def _tile_shape(x: Tensor, recurrent: bool = False) -> Shape:
+    """Under recurrence a tile has all channels, and as few rows as fill its threads, since its steps take long."""
+    channels = triton.next_power_of_2(x.shape[2])
+    if recurrent:
+        return max(1, _THREADS // channels), channels
+    return _TILE // min(_CHANNELS, channels), min(_CHANNELS, channels)
 
 
-def _summing_grid(x: Tensor) -> tuple[int, int]:
-    rows, columns = _grid(x)
+def _grid(x: Tensor, tile: Shape) -> Shape:
+    return triton.cdiv(x.shape[1], tile[0]), triton.cdiv(x.shape[2], tile[1])
+
+
+def _summing_grid(x: Tensor, tile: Shape) -> Shape:
+    rows, columns = _grid(x, tile)
     return min(rows, max(1, _PROGRAMS // columns)), columns
 
 
 def _sizes(x: Tensor, steps: int) -> tuple[int, ...]:
-    step = x[0].numel()
+    step = x.shape[1] * x.shape[2]
     return step if len(x) > 1 else 0, step, steps, *x.shape[1:]
 
 
-def _launch(name: str, grid: tuple[int, ...], *args: Any, derivative: str = "") -> None:
-    kernel = getattr(specialize("triton", derivative), name)
+def _launch(name: str, grid: tuple[int, ...], tile: Shape, *args: Any, functions: str = "") -> None:
+    kernel = getattr(specialize("triton", functions), name)
     # Left to guess a limit, NVIDIA's assembler spills a register or two to reach a round number.
     options = {} if torch.version.hip else {"maxnreg": 255}
     with torch.cuda.device_of(args[0]):
         # Without fused multiply-adds the charge is the reference's, and backward recomputes the same spikes.
-        kernel[grid](*args, *_tile_shape(args[0]), num_warps=4, enable_fp_fusion=False, **options)
+        kernel[grid](*args, *tile, num_warps=8 if tile[1] > 512 else 4, enable_fp_fusion=False, **options)

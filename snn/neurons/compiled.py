@@ -1,0 +1,126 @@
+"""The base of the neurons that the compiler serves: from a module's step to the plan of one call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn.layers.checks import check_tensor
+from snn.neurons import module_state
+from snn.neurons.module_state import at_path, settled, with_tensors
+from snn.neurons.threshold import ThresholdNeuron
+from snn.ops.backend import Backend, choose_backend, may_fuse
+from snn.ops.codegen.stand_in import Obstacle
+from snn.ops.codegen.tracing import Inputs, Traced, trace
+from snn.ops.plan import Plan
+from snn.ops.reference import Step, Table, Variables
+from snn.surrogate import Surrogate, check_surrogate, working_dtype
+
+
+class CompiledNeuron(ThresholdNeuron):
+    """A user's step may read anything, so it is traced at every call. Our own is traced when a setting changes."""
+
+    variables: int
+    backend: Backend
+    _last_traces: Mapping[bool, tuple[Any, Traced]] = {}
+
+    def backend_for(self, x: Tensor) -> str:
+        """The back end that runs this layer on ``x``."""
+        return self._plan(x).backend
+
+    def _advance(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+        """One step, as ``snn.ops`` takes it."""
+        raise NotImplementedError
+
+    def _axes(self) -> dict[str, str]:
+        """Those of the values that the step takes."""
+        raise NotImplementedError
+
+    def _plan(self, x: Tensor) -> Plan:
+        check_tensor(self, x)
+        check_surrogate(self.surrogate)
+        traced = self._trace_for(x) if may_fuse(self.backend, x) else Traced()
+        backend = choose_backend(self.backend, x, traced.obstacle)
+        return Plan() if backend == "reference" else Plan(backend, traced)
+
+    def _sample(self, device: torch.device) -> Tensor:
+        """An input that the step can take, for asking about the back end before there is any."""
+        sizes = (getattr(self, name).shape[-1] for name, axes in self._axes().items() if "C" in axes)
+        shape = (1, 2, getattr(self.norm, "channels", None) or next(sizes, 2))
+        samples = [torch.zeros(*shape, *pixels, device=device) for pixels in ((), (2, 2), (2,))]
+        usable = (x for x in samples if not may_fuse(self.backend, x) or not self._trace_for(x).obstacle)
+        return next(usable, samples[0])
+
+    def _attribute_tables(self, plan: Plan) -> dict[str, Table]:
+        """The tensors that the step reads from the module itself."""
+        tensors = {path: at_path(self, path) for path in plan.traced.values if path.startswith(".")}
+        return {p: Table(t.reshape(()), "") if t.numel() == 1 else Table(t.flatten(), "C") for p, t in tensors.items()}
+
+    def _replayable(self) -> Step:
+        """The step with the settings of this moment, and with those tensors among its values."""
+        if torch.compiler.is_compiling():
+            return self._advance
+        now = object.__new__(type(self))
+        vars(now).update(vars(self))
+
+        def step(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+            twin = with_tensors(now, lambda path, t: values[path].reshape(t.shape).to(t) if path in values else t)
+            return twin._advance(x, state, values)
+
+        return step
+
+    def _trace_for(self, x: Tensor) -> Traced:
+        # Our own steps read no shape, so a new batch size neither traces them nor compiles a graph anew.
+        shape = (2,) * (x.dim() - 1) if self._is_built_in() else settled(tuple(x.shape[1:]))
+        known = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
+        settings = None
+        if known or torch.compiler.is_compiling():
+            paths = self._setting_paths(not known)
+            settings = (type(self.surrogate), settled([at_path(self, path) for path in paths]))
+        axes = tuple(self._axes().items())
+        return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled(), axes, settings, known))
+
+    @torch.compiler.assume_constant_result
+    def _is_built_in(self) -> bool:
+        """Whether the step is ours, and reads nothing but its arguments and plain attributes."""
+        patched = any(callable(value) or isinstance(value, Tensor) for value in vars(self).values())
+        extra = {*self._parameters, *self._buffers, *self._modules} - {"norm", "threshold", *self._declared}
+        methods = (getattr(type(self), name) for name in ("step", "fire", "discharge"))
+        ours = all(thing.__module__.startswith("snn.neurons.") for thing in (type(self), *methods))
+        return ours and not patched and extra <= {"leak", "leak_logit"}
+
+    @torch.compiler.assume_constant_result
+    def _setting_paths(self, inherited: bool) -> tuple[str, ...]:
+        return module_state.setting_paths(self, inherited)
+
+    @torch.compiler.assume_constant_result
+    def _trace(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        differentiable: bool,
+        axes: tuple[tuple[str, str], ...],
+        settings: Any,
+        keep: bool,
+    ) -> tuple[Any, ...]:
+        key = (shape, dtype, axes, settings)
+        last, traced = self._last_traces.get(differentiable, (None, Traced()))
+        if not keep or key != last:
+            name = f"{type(self).__name__}.step"
+            traced = trace(
+                lambda *args: self._traced_step(dict(axes), *args), name, shape, dtype, self.variables, differentiable
+            )
+            if keep:
+                self._last_traces = {**self._last_traces, differentiable: (key, traced)}
+        return tuple(traced)
+
+    def _traced_step(self, axes: dict[str, str], inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
+        if (path := module_state.first_hooked(self)) is not None:
+            raise Obstacle(f"has a hook on self{path}")
+        values, twin = inputs.tables(axes), with_tensors(self, inputs.attribute)
+        before = module_state.contents(twin)
+        spikes, _, state = twin._advance(inputs.x, state, values)
+        if (path := module_state.first_change(before, module_state.contents(twin))) is not None:
+            raise Obstacle(f"changes self{path}")
+        return spikes, state

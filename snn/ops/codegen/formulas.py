@@ -1,0 +1,215 @@
+"""PyTorch's elementwise operations, and those that their gradients use, in the graph's primitives.
+
+A formula takes the ATen operation's arguments. A tensor is a ``Node``, and a number is a ``Number``.
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from operator import mul
+
+from snn.ops.codegen.graph import Node, Operand
+
+
+def _primitive(name: str) -> Callable[[Node], Node]:
+    return lambda x: x.graph.apply(name, x)
+
+
+exp, log, sqrt, floor, erf = map(_primitive, ("exp", "log", "sqrt", "floor", "erf"))
+
+
+def where(condition: Node, chosen: Operand, other: Operand) -> Node:
+    return condition.graph.apply("where", condition, chosen, other)
+
+
+def trunc(x: Node) -> Node:
+    return where(x < 0, -floor(-x), floor(x))
+
+
+def _round(x: Node) -> Node:
+    """Halves go to the even neighbour."""
+    down = floor(x)
+    return down + where((x - down).eq(0.5), down - 2 * floor(0.5 * down), x - down > 0.5)
+
+
+def _scaled(x: Operand, alpha: Operand) -> Operand:
+    if alpha == 1:
+        return x
+    return x * alpha if isinstance(x, Node) else type(x)(x * alpha)  # type: ignore[arg-type]
+
+
+def _divide(x: Node, y: Operand, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    return trunc(x / y) if rounding_mode else x / y
+
+
+def _floor_divide(x: Node, y: Operand) -> Node:
+    return floor(x / y)
+
+
+def _maximum(x: Node, y: Operand) -> Node:
+    """A NaN in either tensor comes out."""
+    return where(y.ne(y), y, where(x < y, y, x)) if isinstance(y, Node) else where(x < y, y, x)
+
+
+def _minimum(x: Node, y: Operand) -> Node:
+    return where(y.ne(y), y, where(x > y, y, x)) if isinstance(y, Node) else where(x > y, y, x)
+
+
+def _clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    x = x if low is None else _maximum(x, low)
+    return x if high is None else _minimum(x, high)
+
+
+def _power(base: Operand, exponent: Operand) -> Operand:
+    if isinstance(exponent, Node):
+        base = exponent.graph.lift(base)
+        size = where(exponent.eq(0), 1, exp(exponent * log(abs(base))))
+        odd = exponent - 2 * floor(0.5 * exponent)
+        return where(base < 0, where(odd.eq(0), size, where(odd.eq(1), -size, math.nan)), size)
+    assert isinstance(base, Node)
+    if exponent % 1 != 0 or abs(exponent) > 16:
+        return _power(base, base.graph.lift(exponent))
+    product = reduce(mul, [base] * abs(int(exponent))) if exponent else 1  # Far faster than a logarithm.
+    return product if exponent >= 0 else 1 / product
+
+
+def _sign(x: Node) -> Node:
+    return where(x < 0, -1, x > 0)
+
+
+def _sigmoid(x: Node) -> Node:
+    return 1 / (1 + exp(-x))
+
+
+def _tanh(x: Node) -> Node:
+    return 1 - 2 / (1 + exp(2 * x))
+
+
+def _softplus(x: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
+    return where(x * beta > threshold, x, log(1 + exp(x * beta)) / beta)
+
+
+def _elu(x: Node, alpha: Operand, scale: Operand, input_scale: Operand) -> Node:
+    return where(x > 0, x, (exp(x * input_scale) - 1) * alpha) * scale
+
+
+def _elu_backward(grad: Node, alpha: float, scale: float, input_scale: float, is_result: bool, x: Node) -> Node:
+    below = x / scale + alpha if is_result else exp(x * input_scale) * alpha
+    return grad * where(x > 0, 1, below * input_scale) * scale
+
+
+def _gelu_gate(x: Node, approximate: str) -> tuple[Node, Node]:
+    """The factor on ``x``, and its derivative."""
+    if approximate == "none":
+        return 0.5 * (1 + erf(x * math.sqrt(0.5))), exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    factor, cubic = math.sqrt(2 / math.pi), 0.044715
+    tanh = _tanh(factor * (x + cubic * x * x * x))
+    return 0.5 * (1 + tanh), 0.5 * (1 - tanh * tanh) * factor * (1 + 3 * cubic * x * x)
+
+
+def _gelu_backward(grad: Node, x: Node, approximate: str) -> Node:
+    gate, slope = _gelu_gate(x, approximate)
+    return grad * (gate + x * slope)
+
+
+def _mish_backward(grad: Node, x: Node) -> Node:
+    gate = _tanh(_softplus(x))
+    return grad * (gate + x * _sigmoid(x) * (1 - gate * gate))
+
+
+def _inside(x: Node, low: Operand, high: Operand) -> Node:
+    return (x > low) * (x < high)
+
+
+def _lerp(start: Node, end: Node, weight: Operand) -> Node:
+    """From the nearer end, as in PyTorch."""
+    weight = start.graph.lift(weight)
+    return where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+FORMULAS: dict[str, Callable[..., Operand]] = {
+    "add": lambda x, y, alpha: x + _scaled(y, alpha),
+    "sub": lambda x, y, alpha: x - _scaled(y, alpha),
+    "rsub": lambda x, y, alpha: y - _scaled(x, alpha),
+    "mul": lambda x, y: x * y,
+    "div": _divide,
+    "floor_divide": _floor_divide,
+    "remainder": lambda x, y: x - _floor_divide(x, y) * y,
+    "neg": lambda x: -x,
+    "reciprocal": lambda x: 1 / x,
+    "pow": _power,
+    "addcmul": lambda x, y, z, value: x + _scaled(y, value) * z,
+    "addcdiv": lambda x, y, z, value: x + _scaled(y, value) / z,
+    "lerp": _lerp,
+    "abs": abs,
+    "sign": _sign,
+    "sgn": _sign,
+    "floor": floor,
+    "ceil": lambda x: -floor(-x),
+    "trunc": trunc,
+    "round": _round,
+    "frac": lambda x: x - trunc(x),
+    "exp": exp,
+    "expm1": lambda x: exp(x) - 1,
+    "exp2": lambda x: exp(x * math.log(2)),
+    "log": log,
+    "log1p": lambda x: log(1 + x),
+    "log2": lambda x: log(x) / math.log(2),
+    "sqrt": sqrt,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "sin": _primitive("sin"),
+    "cos": _primitive("cos"),
+    "erf": erf,
+    "sinh": lambda x: 0.5 * (exp(x) - exp(-x)),
+    "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "clamp": _clamp,
+    "clamp_min": _maximum,
+    "clamp_max": _minimum,
+    "lt": lambda x, y: x < y,
+    "le": lambda x, y: x <= y,
+    "gt": lambda x, y: x > y,
+    "ge": lambda x, y: x >= y,
+    "eq": Node.eq,
+    "ne": Node.ne,
+    "isnan": lambda x: x.ne(x),
+    "logical_and": lambda x, y: where(x, x.graph.lift(y).ne(0), 0),
+    "logical_or": lambda x, y: where(x, 1, x.graph.lift(y).ne(0)),
+    "logical_xor": lambda x, y: x.ne(0).ne(x.graph.lift(y).ne(0)),
+    "logical_not": lambda x: x.eq(0),
+    "where": where,
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "heaviside": lambda x, at_zero: where(x.eq(0), at_zero, x > 0),
+    # Activations, each with the operation that autograd calls for its gradient.
+    "sigmoid": _sigmoid,
+    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
+    "tanh": _tanh,
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "relu": lambda x: where(x < 0, 0, x),
+    "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
+    "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
+    "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
+    "leaky_relu_backward": lambda grad, x, slope, _: where(x > 0, grad, grad * slope),
+    "hardtanh": _clamp,
+    "hardtanh_backward": lambda grad, x, low, high: where(_inside(x, low, high), grad, 0),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardsigmoid_backward": lambda grad, x: where(_inside(x, -3, 3), grad * _SIXTH, 0),
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
+    "softplus": _softplus,
+    "softplus_backward": lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * _sigmoid(x * beta)),
+    "elu": _elu,
+    "celu": lambda x, alpha: where(x > 0, x, (exp(x / alpha) - 1) * alpha),
+    "elu_backward": _elu_backward,
+    "silu": lambda x: x / (1 + exp(-x)),
+    "silu_backward": lambda grad, x: grad * _sigmoid(x) * (1 + x * (1 - _sigmoid(x))),
+    "gelu": lambda x, approximate: x * _gelu_gate(x, approximate)[0],
+    "gelu_backward": _gelu_backward,
+    "mish": lambda x: x * _tanh(_softplus(x)),
+    "mish_backward": _mish_backward,
+}
+
+_SIXTH = 0.1666666716337204  # PyTorch takes float32's, in float64 too.

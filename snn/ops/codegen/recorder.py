@@ -1,0 +1,256 @@
+"""The dispatch mode that writes each operation of a step into a graph, and computes nothing."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from snn.ops.codegen.formulas import FORMULAS, trunc, where
+from snn.ops.codegen.graph import Graph, Node, Number, Operand
+from snn.ops.codegen.stand_in import Contents, Obstacle, StandIn, Varies, is_vector, stand_in
+
+Shape = tuple[int, ...]
+
+_ALIASES = {"alias", "detach"}
+_VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice"}
+_FILLED = {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "empty_strided": 0.0, "full": None, "scalar_tensor": None}
+# The operands in which an operation is linear: all of them together for a sum, and one at a time for a product.
+_SUMS = {"add": (0, 1), "sub": (0, 1), "where": (1, 2), "masked_fill": (0, 2)}
+_PRODUCTS = {"mul": (0, 1), "div": (0,), "neg": (0,)} | {name: (0,) for name in FORMULAS if name.endswith("_backward")}
+
+
+class Recorder(TorchDispatchMode):
+    """``shape`` and ``dtype`` are those of one step's input."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.graph, self.shape, self.dtype = Graph(), shape, dtype
+        self.in_backward = False
+        self.obstacle: Obstacle | None = None
+        """The first, which counts even if the step caught it."""
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._record(func, args, kwargs or {})
+        except Obstacle as obstacle:
+            self.obstacle = self.obstacle or obstacle
+            raise
+
+    def whole(self, tensor: Any) -> StandIn:
+        """``tensor``, which the step returns for each element."""
+        if not isinstance(tensor, Tensor) or (tensor := self._tensor(tensor)).shape != self.shape:
+            raise Obstacle("returns something that lacks the shape of its input")
+        if tensor.contents.summed:
+            raise Obstacle("has a gradient that sums over neurons")
+        self._broadcast([tensor], self.shape)
+        return tensor
+
+    def _record(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, in_place = _name(func)
+        if (made := self._made(name, args, kwargs)) is not None:
+            return made
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Obstacle(f"draws random numbers with {name}")
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if tensors and not any(isinstance(tensor, StandIn) or tensor.requires_grad for tensor in tensors):
+            if func._schema.is_mutable:
+                raise Obstacle(f"changes a tensor that outlives the step, with {name}_")
+            return func(*args, **kwargs)
+        args = [self._tensor(value) if isinstance(value, Tensor) else value for value in args]
+        if in_place:
+            return self._write(args[0], self._new_contents(name, func, args, kwargs))
+        if name in _ALIASES:
+            return stand_in(args[0].contents, args[0].varies, args[0].shape, args[0].dtype)
+        if name in _VIEWS and func._overloadname != "dtype":
+            return self._view(name, args[0], _result_shape(func, args[0].shape, _frozen(args[1:]), ()))
+        if name in ("clone", "_to_copy"):
+            return self._cast(args[0], kwargs.get("dtype") or args[0].dtype)
+        if name == "sum" and self.in_backward:
+            return self._sum(args[0], _result_shape(func, args[0].shape, _frozen(args[1:]), tuple(kwargs.items())))
+        return self._elementwise(name, func, args, kwargs)
+
+    def _made(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """The result of ``zeros``, ``full_like``, ``new_ones`` and their kin."""
+        if name == "lift_fresh":  # torch.tensor(...)
+            return self._tensor(args[0]) if args[0].numel() == 1 else args[0]
+        if (kind := name.removeprefix("new_").removesuffix("_like")) not in _FILLED:
+            return None
+        fill = args[-1] if _FILLED[kind] is None else _FILLED[kind]
+        dtype = kwargs.get("dtype") or (args[0].dtype if name != kind else torch.result_type(fill, fill))
+        shape = args[0].shape if name.endswith("_like") else () if kind == "scalar_tensor" else args[name != kind]
+        # Autograd fills with 0 where no gradient passes, and only a constant tells a sum that it stays linear.
+        number = fill if _FILLED[kind] is not None or (self.in_backward and fill == 0) else Number(fill)
+        node = self.graph.lift(number)
+        return self._result(trunc(node) if _is_integer(dtype) else node, "nowhere", tuple(shape), dtype)
+
+    def _tensor(self, tensor: Tensor) -> StandIn:
+        if isinstance(tensor, StandIn):
+            if tensor.contents.refusal:
+                raise Obstacle(tensor.contents.refusal)
+            return tensor
+        if tensor.numel() != 1 or tensor.requires_grad or not tensor.is_cpu or tensor.is_complex():
+            raise Obstacle("reads a tensor that is no attribute of the neuron")
+        return self._result(Number(tensor.item()), "nowhere", tensor.shape, tensor.dtype)
+
+    def _elementwise(self, name: str, func: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
+        if name.startswith("bitwise_") and args[0].dtype == torch.bool:
+            name = name.replace("bitwise", "logical")
+        if name == "_local_scalar_dense":
+            raise Obstacle("reads a tensor's value, as if, float() and .item() do; use torch.where")
+        if name not in FORMULAS or "out" in kwargs or "decimals" in kwargs:
+            raise Obstacle(f"uses {name}, which the kernels lack")
+        tensors = [value for value in args if isinstance(value, StandIn)]
+        shape = _broadcast_shape(*(tensor.shape for tensor in tensors))
+        dtype = _result_type(func, tuple(map(_kind, args)), tuple((key, _kind(v)) for key, v in kwargs.items()))
+        left_out = (kwargs.get(key, default) for key, default in _defaults(func)[len(args) :])
+        node = FORMULAS[name](*map(_operand, (*args, *left_out)))
+        result = self._result(node, self._broadcast(tensors, shape), shape, dtype)
+        if any(tensor.contents.summed for tensor in tensors):
+            self._check_linear(name, args, shape)
+            result.contents.summed = True
+        return result
+
+    def _broadcast(self, tensors: list[StandIn], shape: Shape) -> Varies:
+        """Check that ``tensors`` meet in ``shape`` element by element, and tell along what their result varies."""
+        varying = [tensor for tensor in tensors if tensor.varies != "nowhere"]
+        if not varying:
+            return "nowhere"
+        if shape != self.shape:
+            if is_vector(shape) and all(tensor.varies == "channels" for tensor in varying):
+                return "channels"
+            raise Obstacle("broadcasts to another shape than that of its input")
+        for tensor in varying:
+            aligned = (1,) * (len(shape) - tensor.dim()) + tensor.shape
+            if tensor.varies == "channels" and aligned[1] != tensor.numel():
+                raise Obstacle("broadcasts a vector along another axis than the channels")
+        only_channels = is_vector(shape) and all(tensor.varies == "channels" for tensor in varying)
+        return "channels" if only_channels else "everywhere"
+
+    def _check_linear(self, name: str, args: list[Any], shape: Shape) -> None:
+        """A sum over elements can wait until the kernel's end only where what follows it is linear."""
+        summed = {n for n, value in enumerate(args) if isinstance(value, StandIn) and value.contents.summed}
+        if name in _SUMS:
+            linear = summed <= set(_SUMS[name]) and all(n in summed or self._is_zero(args[n]) for n in _SUMS[name])
+        else:
+            linear = len(summed) == 1 and summed <= set(_PRODUCTS.get(name, ()))
+        if not linear or any(args[n].numel() != math.prod(shape) for n in summed):
+            raise Obstacle(f"takes {name} of a gradient that was summed over neurons")
+
+    def _is_zero(self, value: Any) -> bool:
+        if isinstance(value, StandIn):
+            return self.graph.entries[value.contents.node.index] == ("constant", 0)
+        return value == 0
+
+    def _sum(self, tensor: StandIn, shape: Shape) -> StandIn:
+        summed = tensor.contents.summed or math.prod(shape) != tensor.numel()
+        return stand_in(Contents(tensor.contents.node, summed=summed), "nowhere", shape, tensor.dtype)
+
+    def _view(self, name: str, tensor: StandIn, shape: Shape) -> StandIn:
+        varies = tensor.varies
+        if name == "expand" and not (tensor.contents.summed and shape != tensor.shape):
+            varies = self._broadcast([tensor], shape)
+        elif math.prod(shape) != tensor.numel() or (shape != tensor.shape and not self._may_reshape(tensor, shape)):
+            raise Obstacle(f"rearranges a tensor with {name}")
+        return stand_in(tensor.contents, varies, shape, tensor.dtype)
+
+    def _may_reshape(self, tensor: StandIn, shape: Shape) -> bool:
+        if self.in_backward and is_vector(shape):
+            return True
+        return tensor.varies == "nowhere" or (tensor.varies == "channels" and is_vector(shape))
+
+    def _cast(self, tensor: StandIn, dtype: torch.dtype) -> StandIn:
+        node = tensor.contents.node
+        node = trunc(node) if _is_integer(dtype) and tensor.is_floating_point() else node
+        result = self._result(node, tensor.varies, tensor.shape, dtype)
+        result.contents.summed = tensor.contents.summed
+        return result
+
+    def _new_contents(self, name: str, func: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
+        """What an operation in place leaves in its first argument."""
+        target = args[0]
+        if name in ("copy", "fill", "zero"):
+            value = args[1] if args[1:] else 0.0
+            return value if isinstance(value, StandIn) else self._result(_operand(value), "nowhere", (), target.dtype)
+        if name == "index_put":  # x[mask] = value
+            (mask, *others), value = args[1], args[2]
+            if others or mask.dtype != torch.bool or mask.shape != target.shape or value.numel() != 1 or any(args[3:]):
+                raise Obstacle("assigns through an index that is no mask of the whole tensor")
+            mask = self._tensor(mask)
+            node = where(mask.contents.node, value.contents.node, target.contents.node)
+            return self._result(node, self._broadcast([target, mask], target.shape), target.shape, target.dtype)
+        return self._elementwise(name, func, args, kwargs)
+
+    def _write(self, target: StandIn, source: StandIn) -> StandIn:
+        if not target.contents.writable:
+            raise Obstacle("changes its input or a tensor of the neuron in place")
+        varies = self._broadcast([source], target.shape)
+        if varies != target.varies and target.shape != self.shape:
+            raise Obstacle("spreads a vector over a tensor in place")
+        written = self._cast(source, target.dtype).contents
+        target.contents.node, target.contents.summed, target.varies = written.node, written.summed, varies
+        return target
+
+    def _result(self, value: Operand, varies: Varies, shape: Shape, dtype: torch.dtype) -> StandIn:
+        node = self.graph.lift(value)
+        if dtype == torch.bool and self.graph.entries[node.index][0] not in ("lt", "le", "eq", "ne"):
+            node = node.ne(0)
+        elif dtype == torch.float32 and self.dtype == torch.float64:
+            node = self.graph.apply("single", node)
+        elif dtype not in (self.dtype, torch.bool, torch.int32, torch.int64) and (shape or dtype != torch.float64):
+            raise Obstacle(f"computes in {dtype}")
+        return stand_in(Contents(node), varies, shape, dtype)
+
+
+def _operand(value: Any) -> Node | Any:
+    if isinstance(value, StandIn):
+        return value.contents.node
+    return Number(value) if type(value) in (int, float) else value
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and dtype != torch.bool
+
+
+def _kind(value: Any) -> Any:
+    """All of an argument that the result's type depends on."""
+    if isinstance(value, Tensor):
+        return value.dtype, min(value.dim(), 1)
+    return type(value) if type(value) in (int, float) else value
+
+
+def _frozen(args: list[Any]) -> tuple[Any, ...]:
+    return tuple(tuple(value) if isinstance(value, list) else value for value in args)
+
+
+@functools.cache
+def _name(func: OpOverload) -> tuple[str, bool]:
+    """Without the underscore of an operation in place, and whether it has one."""
+    name = func._schema.name.removeprefix("aten::")
+    return name.removesuffix("_"), name.endswith("_")
+
+
+@functools.cache
+def _defaults(func: OpOverload) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in func._schema.arguments]
+
+
+@functools.cache
+def _result_type(func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
+    def sample(kind: Any) -> Any:
+        if isinstance(kind, tuple):
+            return torch.ones((1,) * kind[1], dtype=kind[0], device="cpu")
+        return kind(1) if kind in (int, float) else kind
+
+    return func(*map(sample, args), **{key: sample(kind) for key, kind in kwargs}).dtype
+
+
+@functools.lru_cache(1024)
+def _result_shape(func: OpOverload, shape: Shape, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Shape:
+    return func(torch.empty(shape, device="meta"), *args, **dict(kwargs)).shape
+
+
+_broadcast_shape = functools.lru_cache(1024)(torch.broadcast_shapes)

@@ -1,0 +1,169 @@
+"""Trace a step, and autograd's way back through it, into a program.
+
+So a user's own ``autograd.Function`` is fused like anything else: its ``backward`` is just more operations.
+"""
+
+import random
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from snn.errors import InputError
+from snn.ops.codegen.program import Program, pruned
+from snn.ops.codegen.recorder import Recorder
+from snn.ops.codegen.stand_in import Contents, Obstacle, StandIn, is_vector, stand_in
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+
+
+class Traced(NamedTuple):
+    """Plain data, which ``torch.compile`` can take for a constant."""
+
+    program: str = ""
+    numbers: tuple[float, ...] = ()
+    values: tuple[str, ...] = ()
+    """The names of the values that the program reads, in its order."""
+    binary: bool = False
+    """Whether the output is sure to be 0, 1 or NaN."""
+    obstacle: str = ""
+    """Why there is no program."""
+
+
+class Inputs:
+    """The stand-ins for a step's arguments."""
+
+    def __init__(self, recorder: Recorder, variables: int, differentiable: bool) -> None:
+        self._recorder, self._differentiable = recorder, differentiable
+        self.x = self.whole("x").requires_grad_(differentiable)
+        self.state = tuple(self.whole("state", n).requires_grad_(differentiable) for n in range(variables))
+        self.values: dict[str, tuple[StandIn, str]] = {}
+
+    def whole(self, kind: str, number: int = 0) -> StandIn:
+        recorder = self._recorder
+        contents = Contents(recorder.graph.leaf(kind, number), writable=kind.startswith("grad"))
+        return stand_in(contents, "everywhere", recorder.shape, recorder.dtype)
+
+    def tables(self, axes: Mapping[str, str]) -> dict[str, Tensor]:
+        """For values with these axes, each cut to one step and ready to broadcast."""
+        shape, dtype = self._recorder.shape, self._recorder.dtype
+        channels = (*shape[1:2], *(1,) * (len(shape) - 2))
+        for name, own in axes.items():
+            if own not in ("", "C", "T", "TC"):
+                raise Obstacle(f"takes a {name} that is neither one value nor a vector along the channels")
+        return {name: self._value(name, own, channels if "C" in own else (), dtype, True) for name, own in axes.items()}
+
+    def attribute(self, name: str, tensor: Tensor) -> Tensor:
+        """For a tensor that the step reads from its module, in whatever shape that has."""
+        shape, single = self._recorder.shape, tensor.numel() == 1
+        value = self._value(name, "" if single else "C", tensor.shape, tensor.dtype, tensor.requires_grad)
+        if not (single or (is_vector(tensor.shape) and (tensor.numel(),) == shape[1:2])):
+            value.contents.refusal = f"reads {name.lstrip('.')}, which holds neither one value nor one for each channel"
+        return value
+
+    def _value(self, name: str, axes: str, shape: tuple[int, ...], dtype: torch.dtype, learns: bool) -> StandIn:
+        contents = Contents(self._recorder.graph.leaf("value", len(self.values)), writable=False)
+        value = stand_in(contents, "channels" if "C" in axes and max(shape, default=1) > 1 else "nowhere", shape, dtype)
+        self.values[name] = value, axes
+        return value.requires_grad_() if learns and self._differentiable else value
+
+
+Step = Callable[[Inputs, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
+"""From the inputs and the state to the output and the next state."""
+
+
+@torch.compiler.disable
+def trace(
+    step: Step, name: str, shape: tuple[int, ...], dtype: torch.dtype, variables: int, differentiable: bool
+) -> Traced:
+    """``step`` on one step's input of this ``shape``. ``name`` is the step's, for the obstacle."""
+    recorder = Recorder(shape, dtype)
+    try:
+        with _undisturbed(differentiable), _no_draws(), recorder:
+            inputs = Inputs(recorder, variables, differentiable)
+            program = _program(recorder, step, inputs, differentiable)
+        if recorder.obstacle is not None:
+            raise recorder.obstacle
+    except InputError:
+        raise
+    except Exception as error:  # The user's code may raise anything. The reference loop then runs it as it is.
+        return Traced(obstacle=f"{name} cannot be fused, since it {_explain(recorder.obstacle or error)}")
+    text, read, binary = pruned(program)
+    names = list(inputs.values)
+    return Traced(text, tuple(recorder.graph.numbers), tuple(names[number] for number in read), binary)
+
+
+def _program(recorder: Recorder, step: Step, inputs: Inputs, differentiable: bool) -> Program:
+    def position(tensor: Any) -> int:
+        return recorder.graph.lift(0).index if tensor is None else recorder.whole(tensor).contents.node.index
+
+    output, state = step(inputs, tuple(variable.clone() for variable in inputs.state))  # Those it may write to.
+    output, *state = map(recorder.whole, (output, *state))
+    if any(variable.dtype != recorder.dtype for variable in state):
+        raise Obstacle("returns a state of another type than its input; end it with .to(x.dtype)")
+    results = [output.to(recorder.dtype), *state]
+    values, axes = zip(*inputs.values.values(), strict=True) if inputs.values else ((), ())
+    program = Program((), axes, position(results[0]), tuple(map(position, state)))
+    if differentiable:
+        recorder.in_backward = True
+        upstream = [inputs.whole("grad_output"), *(inputs.whole("grad_next", n) for n in range(len(state)))]
+        grad_x, *grads = _gradients(results, upstream, [inputs.x, *inputs.state, *values])
+        shares = [None if grad is None else grad.contents.node.index for grad in grads[len(state) :]]
+        program = program._replace(
+            grad_x=position(grad_x), grad_state=tuple(map(position, grads[: len(state)])), grad_values=tuple(shares)
+        )
+    return program._replace(entries=tuple(recorder.graph.entries))
+
+
+def _gradients(results: list[Tensor], upstream: list[StandIn], leaves: list[Tensor]) -> list[Any]:
+    pairs = [(result, grad) for result, grad in zip(results, upstream, strict=True) if result.requires_grad]
+    learning = [leaf for leaf in leaves if leaf.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    outputs, incoming = zip(*pairs, strict=True)
+    grads = iter(torch.autograd.grad(outputs, learning, incoming, allow_unused=True))
+    return [next(grads) if leaf.requires_grad else None for leaf in leaves]
+
+
+@contextmanager
+def _undisturbed(differentiable: bool) -> Iterator[None]:
+    """Free of the caller's modes and hooks, which are meant for real tensors."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(differentiable),
+        torch._C._DisableAutocast(),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+    ):
+        yield
+
+
+@contextmanager
+def _no_draws() -> Iterator[None]:
+    """A draw from Python's or NumPy's generator would pass for a number that is the same at every step."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        after = np.random.get_state()
+        if random.getstate() != python or after[2:] != numpy[2:]:  # type: ignore[index]
+            random.setstate(python)
+            np.random.set_state(numpy)
+            raise Obstacle("draws random numbers")
+
+
+def _explain(error: Exception) -> str:
+    """The reason, with the innermost line of the user's that led to it."""
+    first_line = str(error).partition("\n")[0].rstrip(".")
+    reason = first_line if isinstance(error, Obstacle) else f"raises {type(error).__name__} when traced ({first_line})"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)) and "contextlib" not in frame.filename:
+            return f"{reason} ({frame.filename}, line {frame.lineno}: {frame.line})"
+    return reason

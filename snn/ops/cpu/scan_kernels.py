@@ -1,0 +1,219 @@
+"""The CPU's two kernels for any program: forward over all steps, and backward.
+
+A slot holds a tile's state in one plane for each variable, and under recurrence one more for the feedback.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from snn.ops.codegen.program import Program, parse
+from snn.ops.cpu.emitter import Array, Emitter, Index, Kernel, Vector
+from snn.ops.cpu.feedback import Feedback
+from snn.ops.cpu.tile import Leaves, Place, Tile
+
+
+def forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
+    """The kernel, and the planes of scratch that each thread needs."""
+    return _forward(_forward_only(text), dtype, storage, pool)
+
+
+@functools.cache
+def _forward_only(text: str) -> str:
+    """Training and evaluation share a kernel."""
+    return parse(text).forward_only().text()
+
+
+@functools.cache
+def _forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
+    scan = _Scan(parse(text), dtype, storage, pool)
+    code, tile = scan.code, scan.tile
+    outputs, slot = code.array("outputs", storage), tile.reserve(scan.slot_planes)
+    with tile.each():
+        scan.read_state("initial", slot)
+        with code.loop(0, scan.steps) as step:
+            scan.advance(step, slot, slot, outputs + step * tile.step_size // tile.group)
+        scan.write_state("final", slot)
+    return code.compile(), tile.planes
+
+
+@functools.cache
+def backward(
+    text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool, static: bool, wanted: tuple[bool, ...]
+) -> tuple[Kernel, int]:
+    """The kernel, and the planes of scratch that each thread needs before its slots, which ``segments`` describes."""
+    program = parse(text)
+    grads = tuple(grad if want else None for grad, want in zip(program.grad_values, wanted, strict=True))
+    scan = _Backward(program._replace(grad_values=grads), dtype, storage, pool, static)
+    code, tile = scan.code, scan.tile
+    length, slots = code.integer("segment"), tile.reserve(0)
+
+    def slot(number: Index) -> Array:
+        return slots + number * scan.slot_planes * tile.plane
+
+    with tile.each():
+        scan.begin()
+        scan.read_state("initial", slots)
+        count = scan.steps.in_blocks_of(length)
+        with code.loop(0, count) as done:
+            segment = count - 1 - done
+            start = segment * length
+            stop = scan.steps.at_most(start + length)
+
+            def before(step: Index) -> Array:
+                return slot(step.in_blocks_of(length).where(step < start, segment + step - start))
+
+            # The feedback of a segment's last step takes one more advance.
+            with code.loop(start.where(done > 0, 0), stop - int(not program.recurrent)) as step:
+                scan.advance(step, before(step), before(step + 1), None)
+            with code.loop(0, stop - start) as back:
+                scan.retreat(stop - 1 - back, before(stop - 1 - back))
+            scan.add_up(None)
+        scan.end()
+    return code.compile(), tile.planes
+
+
+class _Scan:
+    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> None:
+        code = self.code = Emitter(dtype)
+        self.program, self.tile, self.variables = program, Tile(code, program, pool), len(program.next_state)
+        self.slot_planes = self.variables + program.recurrent
+        self.steps, self._x, self._x_step = code.integer("steps"), code.array("x", storage), code.integer("x_step")
+        self._feedback = Feedback(self.tile) if program.recurrent else None
+
+    def read_state(self, name: str, slot: Array) -> None:
+        """From the argument ``name``, or zeros where that is empty."""
+        code, tile = self.code, self.tile
+        source, given = code.array(name), code.integer(f"{name}_variables")
+        with code.loop(0, given) as variable:
+            for place in tile.places():
+                value = (source + variable * tile.step_size + place.stored).load(place.lanes)
+                (slot + variable * tile.plane + place.own).store(value)
+        with code.loop(given, self.variables) as variable:
+            self._clear(slot + variable * tile.plane, tile.area)
+
+    def write_state(self, name: str, slot: Array) -> None:
+        code, tile = self.code, self.tile
+        target = code.array(name)
+        with code.loop(0, code.integer(f"{name}_variables")) as variable:
+            for place in tile.places():
+                value = (slot + variable * tile.plane + place.own).load(place.lanes)
+                (target + variable * tile.step_size + place.stored).store(value)
+
+    def advance(self, step: Index, before: Array, after: Array, outputs: Array | None) -> None:
+        code, tile, program = self.code, self.tile, self.program
+        if self._feedback is not None:
+            self._feedback.multiply(self._plane(before, self.variables - 1), self._plane(before, self.variables))
+        compute, x = tile.at_step(step), self._x + step * self._x_step
+        for window in tile.windows():
+            fired = []
+            for place in window:
+                (x + self._x_step + place.stored).prefetch()
+                output, *state = compute([program.output, *program.next_state], place, self._leaves(x, before, place))
+                for variable, value in enumerate(state):
+                    (self._plane(after, variable) + place.own).store(value)
+                fired.append(output)
+            if outputs is not None:
+                (outputs + window[0].pooled).store(self._share(functools.reduce(code.builder.fadd, fired)))
+
+    def _leaves(self, x: Array, slot: Array, place: Place) -> dict[str, Callable[[int], Vector]]:
+        def state(variable: int) -> Vector:
+            mixed = self.program.recurrent and variable == self.variables - 1
+            return (self._plane(slot, variable + mixed) + place.own).load(place.lanes)
+
+        return {"x": lambda _: (x + place.stored).load(place.lanes), "state": state}
+
+    def _share(self, value: Vector) -> Vector:
+        """A pool's factor, which is the same on the way back."""
+        return self.code.builder.fmul(value, self.code.constant(1 / self.tile.group, value.type.count))
+
+    def _plane(self, slot: Array, number: int) -> Array:
+        return slot + self.tile.plane * number
+
+    def _clear(self, plane: Array, count: Index) -> None:
+        for index, lanes in self.code.spans(count):
+            (plane + index).store(self.code.constant(0.0, lanes))
+
+
+class _Backward(_Scan):
+    """A value's gradient is summed within the tile first, and then into this thread's own totals."""
+
+    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool, static: bool) -> None:
+        super().__init__(program, dtype, storage, pool)
+        code, tile = self.code, self.tile
+        self._grad_outputs, self._grad_x = code.array("grad_outputs", storage), code.array("grad_x", storage)
+        self._carried = tile.reserve(self.slot_planes)
+        self._over_steps = tile.reserve() if static else None
+        self._sums = {n: tile.reserve() for n, grad in enumerate(program.grad_values) if grad is not None}
+        self._totals = {number: code.array(f"totals{number}") for number in self._sums}
+
+    def begin(self) -> None:
+        self.read_state("grad_final", self._carried)
+        for number, plane in self._sums.items():
+            self._clear(plane, self._sum_width(number))
+        if self._over_steps is not None:
+            self._clear(self._over_steps, self.tile.area)
+
+    def retreat(self, step: Index, slot: Array) -> None:
+        """One step back, from the state before it."""
+        code, tile, program = self.code, self.tile, self.program
+        compute, x = tile.at_step(step), self._x + step * self._x_step
+        upstream, grad_x = (
+            self._grad_outputs + step * tile.step_size // tile.group,
+            self._grad_x + step * tile.step_size,
+        )
+        wanted = [program.grad_x, *program.grad_state, *(program.grad_values[number] for number in self._sums)]
+        for window in tile.windows():
+            (upstream + (window[0].pooled - tile.step_size // tile.group)).prefetch()
+            incoming, shares = self._share((upstream + window[0].pooled).load(window[0].lanes)), []
+            for place in window:
+                grad, *grads = compute(wanted, place, self._upstream(x, slot, place, incoming))  # type: ignore[arg-type]
+                if self._over_steps is None:
+                    (grad_x + place.stored).store(grad)
+                else:
+                    (self._over_steps + place.own).add(grad)
+                for variable, value in enumerate(grads[: self.variables]):
+                    mixed = program.recurrent and variable == self.variables - 1
+                    (self._plane(self._carried, variable + mixed) + place.own).store(value)
+                shares.append(grads[self.variables :])
+            for (number, plane), *terms in zip(self._sums.items(), *shares, strict=True):
+                offset = window[0].channel if "C" in program.axes[number] else 0
+                (plane + offset).add(functools.reduce(code.builder.fadd, terms))
+        self.add_up(step)
+        if self._feedback is not None:
+            last, currents = self.variables - 1, self._plane(self._carried, self.variables)
+            sums = code.array("grad_outgoing") + code.part * tile.channels * tile.channels
+            self._feedback.add_gradient(self._plane(slot, last), currents, sums)
+            self._feedback.carry_back(currents, code.array("incoming"), self._plane(self._carried, last))
+
+    def add_up(self, step: Index | None) -> None:
+        """Move into the totals the sums of this ``step``, or without one the sums that all steps share."""
+        code, tile = self.code, self.tile
+        for number, plane in self._sums.items():
+            axes = self.program.axes[number]
+            if ("T" in axes) == (step is not None):
+                row = code.part if step is None else code.part * self.steps + step
+                totals = self._totals[number] + (row * tile.channels + tile.start if "C" in axes else row * code.lanes)
+                for index, lanes in code.spans(self._sum_width(number)):
+                    (totals + index).add((plane + index).load(lanes))
+                    (plane + index).store(code.constant(0.0, lanes))
+
+    def end(self) -> None:
+        self.write_state("grad_initial", self._carried)
+        if self._over_steps is not None:
+            code, builder = self.code, self.code.builder
+            share = builder.fdiv(code.real(1.0), builder.sitofp(self.steps.value, code.real))
+            share = builder.bitcast(share, code.constant(0.0, 1).type)
+            for place in self.tile.places():
+                total = (self._over_steps + place.own).load(place.lanes)
+                (self._grad_x + place.stored).store(builder.fmul(total, code.spread(share, place.lanes)))
+
+    def _upstream(self, x: Array, slot: Array, place: Place, incoming: Vector) -> Leaves:
+        return self._leaves(x, slot, place) | {
+            "grad_output": lambda _: incoming,
+            "grad_next": lambda variable: (self._plane(self._carried, variable) + place.own).load(place.lanes),
+        }
+
+    def _sum_width(self, number: int) -> Index:
+        return self.tile.width if "C" in self.program.axes[number] else self.code.index(self.code.lanes)

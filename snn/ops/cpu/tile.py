@@ -1,0 +1,139 @@
+"""A tile of neurons, which a thread takes through all steps while its states stay in the cache.
+
+It is ``height`` groups by ``width`` channels. A group is one row of the input, or the four of a pool's window. Scratch
+memory comes in planes, each with room for one value of every neuron in a tile.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from snn.ops.codegen.graph import LEAVES, evaluate, needed
+from snn.ops.codegen.program import Program
+from snn.ops.cpu import primitives
+from snn.ops.cpu.emitter import Array, Emitter, Index, Vector
+
+
+class Place(NamedTuple):
+    """Where a vector of neurons lies."""
+
+    lanes: int
+    channel: Index
+    """within the tile"""
+    own: Index
+    """in a plane"""
+    stored: Index
+    """in one step of the input"""
+    pooled: Index
+    """in one step of the output"""
+
+
+Leaves = Mapping[str, Callable[[Any], Vector]]
+
+
+class Tile:
+    def __init__(self, code: Emitter, program: Program, pool: bool) -> None:
+        self.code, self.program, self.group = code, program, 4 if pool else 1
+        self.rows, self.channels, self.plane = map(code.integer, ("rows", "channels", "plane"))
+        self.step_size = self.rows * self.channels
+        self._image_width = code.integer("image_width")
+        self._values = [code.array(f"value{number}") for number in range(len(program.axes))]
+        self._numbers = code.array("numbers")
+        self._scratch = code.array("scratch") + code.part * code.integer("planes") * self.plane
+        self.planes = 0
+        self._by_channel = {index: self.reserve() for index in _constant_in_each_channel(program)}
+
+    def reserve(self, count: int = 1) -> Array:
+        """Planes of this thread's own. Those after the last that is reserved are its own too."""
+        self.planes += count
+        return self._scratch + self.plane * (self.planes - count)
+
+    @contextmanager
+    def each(self) -> Iterator[None]:
+        """Loop over this thread's tiles."""
+        code, groups = self.code, self.rows // self.group
+        height, width = code.integer("tile_height"), code.integer("tile_width")
+        across = self.channels.in_blocks_of(width)
+        count = groups.in_blocks_of(height) * across
+        with code.loop(count * code.part // code.parts, count * (code.part + 1) // code.parts) as number:
+            self._first, self.start = number // across * height, number % across * width
+            self.height, self.width = height.at_most(groups - self._first), width.at_most(self.channels - self.start)
+            self.area = self.height * self.width * self.group
+            self._prepare()
+            yield
+
+    def windows(self) -> Iterator[list[Place]]:
+        """Loop over the tile, a vector of groups at a time."""
+        with self.code.loop(0, self.height) as local:
+            group = self._first + local
+            rows = [group]
+            if self.group > 1:
+                half = self._image_width // 2
+                corner = (group + group // half * half) * 2
+                rows = [corner, corner + 1, corner + self._image_width, corner + self._image_width + 1]
+            for channel, lanes in self.code.spans(self.width):
+                stored = [row * self.channels + self.start + channel for row in rows]
+                own = [(local * self.group + member) * self.width + channel for member in range(self.group)]
+                pooled = group * self.channels + self.start + channel
+                yield [Place(lanes, channel, *pair, pooled) for pair in zip(own, stored, strict=True)]
+
+    def places(self) -> Iterator[Place]:
+        for window in self.windows():
+            yield from window
+
+    def at_step(self, step: Index) -> Callable[[Sequence[int], Place, Leaves], list[Vector]]:
+        """A function that computes entries of the program. What a whole layer shares is read here, outside its loop."""
+        shared, tables = self._shared(step)
+
+        def compute(wanted: Sequence[int], place: Place, leaves: Leaves) -> list[Vector]:
+            kept = {n: functools.partial(self._read, plane, place) for n, plane in self._by_channel.items()}
+            leaf = functools.partial(self._leaf, shared, tables, place, leaves)
+            return evaluate(self.program.entries, wanted, leaf, functools.partial(primitives.apply, self.code), kept)
+
+        return compute
+
+    def _prepare(self) -> None:
+        """Compute once for a tile what depends on the channel alone, such as a decay from a time constant."""
+        shared, tables = self._shared(self.code.index(0))
+        for channel, lanes in self.code.spans(self.width) if self._by_channel else ():
+            leaf = functools.partial(self._leaf, shared, tables, Place(lanes, *[channel] * 4), {})
+            apply = functools.partial(primitives.apply, self.code)
+            results = evaluate(self.program.entries, list(self._by_channel), leaf, apply)
+            for plane, result in zip(self._by_channel.values(), results, strict=True):
+                (plane + channel).store(result)
+
+    def _shared(self, step: Index) -> tuple[dict[tuple[str, int], Vector], dict[int, Array]]:
+        numbers = (entry for entry in self.program.entries if entry[0] == "number")
+        shared, tables = {entry: (self._numbers + entry[1]).load(1) for entry in numbers}, {}
+        for number, (values, axes) in enumerate(zip(self._values, self.program.axes, strict=True)):
+            if "C" in axes:
+                tables[number] = values + self.start + (step * self.channels if "T" in axes else 0)
+            else:
+                shared["value", number] = (values + (step if axes else 0)).load(1)
+        return shared, tables
+
+    def _leaf(self, shared: Any, tables: Any, place: Place, leaves: Leaves, kind: str, argument: Any) -> Vector:
+        if kind == "constant":
+            return self.code.constant(argument, place.lanes)
+        if (kind, argument) in shared:
+            return self.code.spread(shared[kind, argument], place.lanes)
+        return self._read(tables[argument], place) if kind == "value" else leaves[kind](argument)
+
+    @staticmethod
+    def _read(table: Array, place: Place) -> Vector:
+        return (table + place.channel).load(place.lanes)
+
+
+def _constant_in_each_channel(program: Program) -> list[int]:
+    """The largest expressions that differ between channels and in no other way."""
+    varies: list[set[str]] = []
+    for kind, *operands in program.entries:
+        if kind == "value":
+            varies.append(set(program.axes[operands[0]]))
+        elif kind in LEAVES:
+            varies.append(set() if kind in ("number", "constant") else {"N"})
+        else:
+            varies.append(set().union(*(varies[operand] for operand in operands)))
+    inner = [n for n, axes in enumerate(varies) if axes == {"C"} and program.entries[n][0] not in LEAVES]
+    return sorted(set(inner).intersection(needed(program.entries, program.roots(), inner)))

@@ -1,0 +1,50 @@
+"""The check before Triton first runs on a card: the card, its driver and Triton may not go together."""
+
+import torch
+from torch import Tensor
+
+from snn.ops import reference
+from snn.ops.codegen.tracing import Inputs, trace
+from snn.ops.moments import moments
+from snn.ops.plan import Plan
+from snn.ops.reference import Table, Variables
+from snn.ops.scan import scan
+from snn.surrogate import spike
+
+_AXES = {"threshold": "C", "leak": ""}
+
+
+def disagreement(backend: str, device: torch.device) -> str:
+    """What goes wrong when a small layer runs both ways, forward and backward, if anything."""
+    try:
+        pairs = zip(_results(backend, device), _results("reference", device), strict=True)
+        agree = all(torch.allclose(ours, expected, rtol=1e-3, atol=1e-3) for ours, expected in pairs)
+    except Exception as error:  # Triton fails in many ways: no C compiler, an old card, an old driver.
+        return f"Triton failed on this device ({type(error).__name__}: {error})"
+    return "" if agree else "the Triton kernels differ from the reference on this device"
+
+
+def _step(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+    charge = values["leak"] * state[0] + x
+    spikes = spike(charge - values["threshold"])
+    return spikes, charge, (charge - values["threshold"] * spikes.detach(),)
+
+
+def _traced_step(inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
+    return _step(inputs.x, state, inputs.tables(_AXES))[::2]
+
+
+def _results(backend: str, device: torch.device) -> list[Tensor]:
+    # Eighths are exact in float32, so that no rounding can flip a spike.
+    x = (torch.arange(3 * 5 * 70, device=device) * 7 % 23 / 8 - 1).float().view(3, 5, 70)
+    leaves = [x, x[:, 0] + 2, x[:, 1].clone(), x[0, 2] + 1.5, x.new_tensor(0.5)]
+    x, scale, shift, *values = (leaf.requires_grad_() for leaf in leaves)
+    tables = {name: Table(value, axes) for (name, axes), value in zip(_AXES.items(), values, strict=True)}
+    passed, mean, var = moments(x, backend)
+    if backend == "reference":
+        currents = reference.normalize(passed, scale, shift)
+        spikes = torch.stack(reference.scan(_step, currents, (torch.zeros_like(x[0]),), tables)[0])
+    else:
+        plan = Plan(backend, trace(_traced_step, "the check", (5, 70), x.dtype, variables=1, differentiable=True))
+        spikes, _ = scan(plan, _step, passed, None, tables, variables=1, final=False, affine=(scale, shift))
+    return [spikes, mean, var, *torch.autograd.grad((spikes * x.detach()).sum() + (mean * var).sum(), leaves)]

@@ -1,0 +1,173 @@
+"""A program over all steps in one kernel, with its gradient.
+
+The operators take the input as rows ``[T, N, C]``, and the rest in the working type: the state ``[S, N, C]``, or
+``[0, N, C]`` to start from zeros; the matrix of a recurrent program ``[C, C]``, or else an empty one; and the values
+as the program's axes say. A ``width`` other than 0 is that of the images in the rows, and asks for their 2 x 2 pool.
+Backward keeps only these inputs, and recomputes the states.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+from torch.nn import functional
+
+from snn.ops import reference
+from snn.ops.codegen.program import parse, with_affine, with_feedback
+from snn.ops.memory import allocate
+from snn.ops.plan import Plan
+from snn.ops.reference import Affine, Step, Table, Variables
+from snn.ops.rows import from_rows, kernels, needs_plain_gradient, stored, to_rows
+from snn.surrogate import working_dtype
+
+Replay = Callable[..., tuple[Tensor, Tensor]]
+
+
+class _Settings(NamedTuple):
+    program: str
+    numbers: list[float]
+    backend: str
+    width: int
+    final: int
+    """The number of variables to return: all or none."""
+
+
+def scan(
+    plan: Plan,
+    step: Step,
+    x: Tensor,
+    state: Variables | None,
+    tables: Mapping[str, Table],
+    *,
+    variables: int,
+    final: bool,
+    affine: Affine | None = None,
+    matrix: Tensor | None = None,
+) -> tuple[Tensor, Variables]:
+    """As ``reference.scan`` of ``step``, which ``plan`` has traced: the outputs, and if ``final`` the last state.
+
+    Without a ``state``, all variables start at 0. With a ``matrix``, the last of them is the output of the step before.
+    """
+    backend, names, working, shape = plan.backend, plan.traced.values, working_dtype(x), x.shape
+    alike = affine is None and matrix is None and not plan.pool and not any("C" in tables[n].axes for n in names)
+    channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
+    out_shape = (*shape[:3], shape[3] // 2, shape[4] // 2) if plan.pool else shape
+
+    def replay(rows: Tensor, initial: Tensor, weight: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
+        currents = from_rows(rows, shape).to(working)
+        currents = reference.normalize(currents, *values[len(names) :]) if values[len(names) :] else currents
+        initial = initial if len(initial) else initial.new_zeros(variables, *initial.shape[1:])
+        given = {name: Table(value, tables[name].axes) for name, value in zip(names, values, strict=False)}
+        whole = reference.with_feedback(step, lambda spikes: spikes @ weight.T) if weight.numel() else step
+        first = from_rows(initial, (variables, *shape[1:])).unbind() if variables else ()
+        outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
+        if plan.pool:
+            outputs = [functional.avg_pool2d(output, 2) for output in outputs]
+        last_rows = to_rows(torch.stack(last), channels, backend) if final and variables else initial[:0]
+        return to_rows(torch.stack(outputs), channels, backend).to(rows.dtype), last_rows
+
+    rows = to_rows(x, channels, backend)
+    initial = (
+        to_rows(torch.stack(state), channels, backend) if state else x.new_empty(0, *rows.shape[1:], dtype=working)
+    )
+    program = _composed(plan.traced.program, affine is not None, matrix is not None)
+    settings = _Settings(program, list(plan.traced.numbers), backend, shape[4] if plan.pool else 0, variables * final)
+    weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
+    values = [*(tables[name].tensor.to(working) for name in names), *(affine or ())]
+    outputs, last = _Scan.apply(settings, plan.static, replay, rows, initial, weight, *values)
+    return from_rows(outputs, out_shape), from_rows(last, (variables, *shape[1:])).unbind() if settings.final else ()
+
+
+@torch.compiler.assume_constant_result
+def _composed(program: str, affine: bool, recurrent: bool) -> str:
+    """The norm covers the input and not the feedback."""
+    program = with_feedback(program) if recurrent else program
+    return with_affine(program) if affine else program
+
+
+@torch.compiler.assume_constant_result
+def _have_gradients(program: str) -> tuple[bool, ...]:
+    return tuple(grad is not None for grad in parse(program).grad_values)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: _Settings, static: bool, replay: Replay, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*inputs)
+        ctx.settings, ctx.static, ctx.replay = settings, static, replay
+        return _scan(inputs[0], inputs[1], inputs[2], list(inputs[3:]), *settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad_outputs: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        if needs_plain_gradient(grad_outputs, grad_final):
+            return None, None, None, *_replayed(ctx.replay, inputs, needs, (grad_outputs, grad_final))
+        x, initial, matrix, *values = inputs
+        wanted = [need and has for need, has in zip(needs[3:], _have_gradients(ctx.settings.program), strict=True)]
+        grad_x, grad_initial, grad_matrix, *sums = _scan_backward(
+            grad_outputs, grad_final, x, initial, matrix, values, *ctx.settings[:4], ctx.static, wanted
+        )
+        grads = [total if want else None for total, want in zip(sums, wanted, strict=True)]
+        return None, None, None, grad_x.expand(x.shape), grad_initial, grad_matrix, *grads
+
+
+def _replayed(
+    replay: Replay, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradients by way of the reference loop."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        leaves = [tensor.view_as(tensor) for tensor in inputs]  # One input may come from another.
+        pairs = [(y, grad) for y, grad in zip(replay(*leaves), upstream, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, incoming = zip(*pairs, strict=True)
+    learning = [leaf for leaf, need in zip(leaves, needs, strict=True) if need]
+    grads = iter(torch.autograd.grad(outputs, learning, incoming, create_graph=again, allow_unused=True))
+    return [next(grads) if need else None for need in needs]
+
+
+def _dense(x: Tensor, *others: Tensor) -> list[Tensor]:
+    return [stored(x), *(tensor.contiguous() for tensor in others)]
+
+
+def _output_shape(x: Tensor, width: int) -> tuple[int, int, int]:
+    return x.shape[0], x.shape[1] // 4 if width else x.shape[1], x.shape[2]
+
+
+@custom_op("snn::scan", mutates_args=())
+def _scan(
+    x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
+    program: str, numbers: list[float], backend: str, width: int, final: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    outputs, last = allocate(x, _output_shape(x, width)), initial.new_empty(final, *x.shape[1:])
+    kernels(backend).scan(program, numbers, width, _dense(x, initial, matrix, *values), outputs, last)
+    return outputs, last
+
+
+@_scan.register_fake
+def _(x: Tensor, initial: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    width, final = args[-2:]
+    return x.new_empty(_output_shape(x, width)), initial.new_empty(final, *x.shape[1:])
+
+
+@custom_op("snn::scan_backward", mutates_args=())
+def _scan_backward(
+    grad_outputs: Tensor, grad_final: Tensor, x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
+    program: str, numbers: list[float], backend: str, width: int, static: bool, wanted: list[bool],
+) -> list[Tensor]:  # fmt: skip
+    grad_x, grad_initial = allocate(x, (x[:1] if static else x).shape), initial.new_empty(initial.shape)
+    grads = (grad_outputs.contiguous(), grad_final.contiguous(), grad_x, grad_initial)
+    inputs = _dense(x, initial, matrix, *values)
+    grad_matrix, sums = kernels(backend).scan_backward(program, numbers, width, inputs, grads, tuple(wanted))
+    totals = (sums[n].view(value.shape) if wanted[n] else value.new_empty(0) for n, value in enumerate(values))
+    return [grad_x, grad_initial, grad_matrix.contiguous(), *totals]
+
+
+@_scan_backward.register_fake
+def _(grad_outputs: Tensor, grad_final: Tensor, x: Tensor, *args: Any) -> list[Tensor]:
+    (initial, matrix, values), (static, wanted) = args[:3], args[-2:]
+    sums = [value.new_empty(value.shape if want else 0) for value, want in zip(values, wanted, strict=True)]
+    return [*(tensor.new_empty(tensor.shape) for tensor in (x[:1] if static else x, initial, matrix)), *sums]
