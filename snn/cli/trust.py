@@ -19,9 +19,10 @@ class FileConfigSource(config_files.FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         result, path = super().load_config(config_path), self.file(config_path)
-        if _names_code(result) and _is_a_runs(path):
+        # Hydra takes its own launcher and sweeper from this folder unasked, though no config names it.
+        if (_names_code(result) or path.with_name("hydra").is_dir()) and _is_a_runs(path):
             raise InputError(
-                f"{path} is a run's config, and names code that Hydra or snn would import and run. "
+                f"{path} is a run's config, and it or a folder hydra/ beside it names code to import and run. "
                 "If you trust its author, add --trust."
             )
         return result

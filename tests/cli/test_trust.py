@@ -43,6 +43,16 @@ def test_a_runs_config_imports_nothing_however_hydra_comes_to_it(theirs, refusal
     assert Path("touched").exists()
 
 
+@pytest.mark.parametrize("way", ["-cd", "-cp"])
+@pytest.mark.parametrize("name", ["launcher/basic", "sweeper/basic"])
+def test_a_runs_folder_does_not_replace_hydras_own_settings(theirs, refusal, way, name):
+    Path("theirs/config.yaml").write_text(theirs)
+    (settings := Path(f"theirs/hydra/{name}.yaml")).parent.mkdir(parents=True)
+    settings.write_text(f"_target_: {TARGET}\n")
+    assert "--trust" in refusal(main, ["train", way, "theirs", "-cn", "config", "run_dir=again"])
+    assert not Path("touched").exists()
+
+
 def test_ones_own_config_needs_no_flag_whatever_lies_beside_it(theirs, tiny):
     shutil.copy("run/best.pt", "theirs")
     Path("theirs/config.yaml").write_text(f"defaults: [train, _self_]\nsurrogate:\n  _target_: {TARGET}\n")
