@@ -10,6 +10,7 @@ from snn.errors import InputError
 TRAIN = ("train", "training")
 TEST = ("test", "testing", "val", "valid", "validation")  # by preference
 UNLABELLED = ("pred", "predict", "prediction", "unknown", "unlabeled", "unlabelled")
+HELD_OUT = ("eval", "evaluation", "dev", "holdout")  # splits, but not surely for testing
 ANNOTATIONS = "val_annotations.txt"  # Tiny-ImageNet's: a file's name, a tab, its class, and more
 
 Samples = list[tuple[Path, str]]
@@ -32,11 +33,11 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Pa
     """The training folder, and those that may be the test split."""
     if train := subfolder(root, *TRAIN):
         tests = [test for name in TEST if (test := subfolder(root, name))]
-        if tests or not _holds_files(train, suffixes):  # Among "bus" and "car", a "train" of images is a class.
-            return train, tests
+        # Among "bus" and "car", a "train" of images is a class.
+        return (train, tests) if tests or not _holds_files(train, suffixes) else (root, [])
 
     folders = [entry for entry in entries(root) if entry.is_dir()]
-    trains, others = _named(folders, TRAIN), _named(folders, TEST + UNLABELLED)
+    trains, others = _named(folders, TRAIN), _named(folders, TEST + HELD_OUT + UNLABELLED)
     # "seg_train" and "seg_test" differ in that word alone, as the classes "bullet_train" and "test_tube" do not.
     alike = set(trains.values()) & set(others.values())
     alone = len(trains | others) == len(folders) and not any(_holds_files(train, suffixes) for train in trains)
@@ -52,9 +53,14 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Pa
 
 def _named(folders: list[Path], words: tuple[str, ...]) -> dict[Path, frozenset[str]]:
     """The folders that have one of ``words`` in their names, in the order of ``words``, with their other words."""
-    names = {folder: re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", folder.name) for folder in folders}
-    spelt = {folder: frozenset(map(str.lower, name)) for folder, name in names.items()}
+    spelt = {folder: _words(folder.name) for folder in folders}
     return {folder: spelt[folder] - {word} for word in words for folder in folders if word in spelt[folder]}
+
+
+def _words(name: str) -> frozenset[str]:
+    """Those of ``seg_train``, ``TrainingSet`` or ``trainset``."""
+    parted = re.sub(r"(set|data|images)$", r"_\1", name)
+    return frozenset(map(str.lower, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", parted)))
 
 
 def _holds_files(folder: Path, suffixes: Collection[str]) -> bool:

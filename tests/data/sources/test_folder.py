@@ -154,6 +154,8 @@ def test_images_outside_class_folders_are_refused_with_the_layout(tmp_path):
         ("seg_train", "seg_test"),
         ("seg_train/seg_train", "seg_test/seg_test"),
         ("TrainingSet", "TestSet"),
+        ("trainset", "testset"),
+        ("traindata", "valdata"),
         ("train2017", "val2017"),
         ("train_images", "test-set"),
     ],
@@ -176,6 +178,21 @@ def test_classes_may_have_a_splits_word_but_unclear_splits_are_refused(tmp_path)
     write(tmp_path / "c", ("train_1/ant", "train_2/ant", "test_1/ant"), each=2)
     with pytest.raises(InputError, match=r"several training folders \(train_1, train_2\)"):
         load_folder(tmp_path / "c")
+
+
+@pytest.mark.parametrize("other", ["unknown", "test_tube", "prediction"])
+def test_a_train_of_images_is_a_class_whatever_the_others_are_called(tmp_path, other):
+    write(tmp_path, ("bus", "train", other))
+    assert set(load_folder(tmp_path).classes) == {"bus", "train", other}
+
+
+@pytest.mark.parametrize("other", ["seg_eval", "seg_dev", "seg_holdout"])
+def test_a_split_that_may_not_be_for_testing_is_left_out_and_is_no_class(tmp_path, other):
+    for name in ("seg_train", other):
+        write(tmp_path / name)
+    dataset = load_folder(tmp_path)
+    assert dataset.classes == ("ant", "bee", "cat")
+    assert f"15 file(s), such as {tmp_path / other}" in dataset.note
 
 
 def test_tiny_imagenets_layout(tmp_path):
