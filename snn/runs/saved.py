@@ -16,6 +16,7 @@ from snn.config.splits import load_splits
 from snn.data import Batches
 from snn.errors import InputError
 from snn.models import Network
+from snn.runs import provenance
 from snn.runs.checkpoint import empty_model, find_checkpoint, read_checkpoint, saved_config
 from snn.runs.inherited import given_state
 from snn.runs.transfer import transfer
@@ -70,6 +71,8 @@ def open_run(source: str | os.PathLike[str], changes: Mapping[str, Any], *, trus
         node[leaf] = value
     # What the checkpoint imports has passed above, and the rest is the user's.
     config = parse_config(values, trust=True)
+    if edits := provenance.of_code(config).changes(provenance.recorded(contents.get("setup", {})).latest()):
+        _log.warning("%s was trained with %s, so it may score otherwise. Restore that version.", path, *edits)
 
     device = hardware.choose_device(config.device)
     model = empty_model(contents, config)

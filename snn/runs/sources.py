@@ -26,8 +26,11 @@ def checksums(module: str, part: object) -> dict[str, str]:
     while waiting:
         name = waiting.pop()
         top = name.partition(".")[0]
-        path = None if name in found or top in _FRAMEWORKS else _find(name, [home] if top == package else folders)
-        if path is not None:
+        if name in found or top in _FRAMEWORKS:
+            continue
+        # A script is ``__main__`` whatever its file is called.
+        path = Path(file) if name == module else _find(name, [home] if top == package else folders)
+        if path is not None and path.is_file():
             source = path.read_bytes().replace(b"\r\n", b"\n")
             found[name] = hashlib.sha256(source).hexdigest()[:16]
             waiting += _imports(source, name if path.stem == "__init__" else name.rpartition(".")[0])

@@ -128,6 +128,22 @@ def test_resuming_with_other_code_warns_and_records_both_with_the_commit(write, 
     assert code["mine_helpers.values"].startswith(first["code"]["mine_helpers.values"] + "+")
 
 
+def test_scoring_a_run_with_other_code_warns(write, train, caplog):
+    train(*OWN)
+    main(["eval", "run", "--trust"])
+    assert "another version" not in caplog.text
+    write(scale=2)
+    main(["eval", "run", "--trust"])
+    assert "trained with another version of mine_helpers.values" in caplog.text
+
+
+def test_a_neuron_in_the_script_that_trains_it_is_recorded(write, train, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "__main__", importlib.import_module("mine"))
+    code = train("+neuron._target_=__main__.Mine", "trainer.epochs=1")["provenance"]["code"]
+    assert code.keys() == {"__main__", "mine_helpers.values"}
+
+
 def test_a_neuron_in_a_file_of_its_own_takes_and_records_its_inherited_keys(write, train, refusal):
     write(
         NEURON.replace("super().__init__(", 'options.setdefault("leak", 0.5)\n        super().__init__(reset="hard", ')
