@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from snn import __version__
+from snn.cli.malloc import keep_freed_memory
 from snn.errors import InputError, NotFiniteError, suggest
 
 _COMMANDS = {
@@ -19,6 +20,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends in a short message and exit status 2, and a failed run in 1."""
+    if argv is None:  # Otherwise the process is the caller's.
+        keep_freed_memory()
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):

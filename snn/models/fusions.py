@@ -41,6 +41,7 @@ def is_neuron(layer: nn.Module | None) -> bool:
 
 def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
     """The kernel takes a static input as one step, and pools if ``following`` would. Its spikes can be packed."""
+    neuron._check_input(flow.x)
     plan = neuron._plan(flow.x if flow.x.is_floating_point() else flow.x.to(neuron.threshold.dtype))
     bounds = (0, 1) if plan.traced.binary else neuron.spike_range
     fused = plan.backend != "reference" and neuron._fuses_norm()
