@@ -1,6 +1,6 @@
 """The base of the neurons that the compiler serves: from a module's step to the plan of one call."""
 
-from collections.abc import Mapping
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from snn.neurons import module_state
 from snn.neurons.module_state import at_path, settled, with_tensors
 from snn.neurons.threshold import ThresholdNeuron
 from snn.ops.backend import Backend, choose_backend, may_fuse
+from snn.ops.codegen.cache import TraceCache
+from snn.ops.codegen.fingerprint import fingerprint
 from snn.ops.codegen.stand_in import Obstacle
 from snn.ops.codegen.tracing import Inputs, Traced, trace
 from snn.ops.plan import Plan
@@ -19,11 +21,14 @@ from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 
 class CompiledNeuron(ThresholdNeuron):
-    """A user's step may read anything, so it is traced at every call. Our own is traced when a setting changes."""
+    """The step is traced again whenever something that it could read has changed."""
 
     variables: int
     backend: Backend
-    _last_traces: Mapping[bool, tuple[Any, Traced]] = {}
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._trace_cache = TraceCache()
 
     def backend_for(self, x: Tensor) -> str:
         """The back end that runs this layer on ``x``."""
@@ -73,13 +78,9 @@ class CompiledNeuron(ThresholdNeuron):
     def _trace_for(self, x: Tensor) -> Traced:
         # Our own steps read no shape, so a new batch size neither traces them nor compiles a graph anew.
         shape = (2,) * (x.dim() - 1) if self._is_built_in() else settled(tuple(x.shape[1:]))
-        known = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
-        settings = None
-        if known or torch.compiler.is_compiling():
-            paths = self._setting_paths(not known)
-            settings = (type(self.surrogate), settled([at_path(self, path) for path in paths]))
-        axes = tuple(self._axes().items())
-        return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled(), axes, settings, known))
+        if torch.compiler.is_compiling():  # Reading the settings here makes it compile anew when they change.
+            settled([type(self.surrogate), *[at_path(self, path) for path in self._setting_paths()]])
+        return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled()))
 
     @torch.compiler.assume_constant_result
     def _is_built_in(self) -> bool:
@@ -91,29 +92,21 @@ class CompiledNeuron(ThresholdNeuron):
         return ours and not patched and extra <= {"leak", "leak_logit"}
 
     @torch.compiler.assume_constant_result
-    def _setting_paths(self, inherited: bool) -> tuple[str, ...]:
-        return module_state.setting_paths(self, inherited)
+    def _setting_paths(self) -> tuple[str, ...]:
+        ours = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
+        return module_state.setting_paths(self, inherited=not ours)
 
     @torch.compiler.assume_constant_result
-    def _trace(
-        self,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        differentiable: bool,
-        axes: tuple[tuple[str, str], ...],
-        settings: Any,
-        keep: bool,
-    ) -> tuple[Any, ...]:
-        key = (shape, dtype, axes, settings)
-        last, traced = self._last_traces.get(differentiable, (None, Traced()))
-        if not keep or key != last:
-            name = f"{type(self).__name__}.step"
-            traced = trace(
-                lambda *args: self._traced_step(dict(axes), *args), name, shape, dtype, self.variables, differentiable
-            )
-            if keep:
-                self._last_traces = {**self._last_traces, differentiable: (key, traced)}
-        return tuple(traced)
+    def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
+        axes, name = self._axes(), f"{type(self).__name__}.step"
+        others = [getattr(self, key) for key in ("step", "fire", "discharge", "variables", "spike_range")]
+        step = functools.partial(self._traced_step, axes)
+        traced = self._trace_cache.traced(
+            (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), module_state.first_hooked(self)),
+            lambda: fingerprint(self, ("norm", "_trace_cache"), (*others, self.surrogate.derivative)),
+            lambda: trace(step, name, shape, dtype, self.variables, differentiable),
+        )
+        return tuple(traced or Traced(obstacle=f"{name} cannot be fused, since it takes other numbers at each call"))
 
     def _traced_step(self, axes: dict[str, str], inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
         if (path := module_state.first_hooked(self)) is not None:

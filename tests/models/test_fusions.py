@@ -67,7 +67,7 @@ def test_what_stays_alive_until_backward(model, images, monkeypatch, recompute):
         return output
 
     currents, spikes = [], []
-    kinds = {(type(model.conv1[0]), "forward"): currents, (snn.LIF, "forward"): spikes}
+    kinds = {(type(model.conv1[0]), "forward"): currents, (snn.StepNeuron, "forward"): spikes}
     for (kind, name), storages in kinds.items():
         function = functools.partial(watched, getattr(kind, name), storages)
         monkeypatch.setattr(kind, name, lambda *args, function=function, **kwargs: function(*args, **kwargs))

@@ -37,9 +37,9 @@ def test_leaks_that_do_not_fit_the_input():
     for layer in (snn.LIF(leak=LEAKS), snn.ALIF(leak=LEAKS)):
         with pytest.raises(InputError, match=r"^leak has 3 values.*\[2, 1, 4, 3\]"):
             layer(torch.ones(2, 1, 4, 3))
-    lif = snn.LIF()
+    lif = snn.LIF(backend="cpu")
     lif.leak = torch.rand(4, 3)
-    with pytest.raises(InputError, match=r"^leak has the shape \[4, 3\].*backend=reference"):
+    with pytest.raises(InputError, match=r"takes a leak that is neither one value nor a vector.*backend=reference"):
         lif(torch.ones(2, 1, 4, 3))
 
 
@@ -59,7 +59,7 @@ def test_a_tensor_serves_as_a_number_and_is_copied():
         (lambda: snn.LIF(leak=[0.5, 0.9]), "leak=.* is of the type list"),
         (lambda: snn.LIF(threshold=torch.ones(3)), r"threshold has the shape \[3\].*channels="),
         (lambda: snn.LIF(channels=torch.tensor(3)), "channels=.* is of the type Tensor"),
-        (lambda: snn.PLIF(tau=torch.tensor(2.0)), "tau=.* is of the type Tensor"),
+        (lambda: snn.PLIF(tau=[2.0, 3.0]), "tau=.* is of the type list"),
         (lambda: snn.BNTT(3, 2, eps="1e-4"), "eps='1e-4' is of the type str"),
     ],
 )
