@@ -14,7 +14,7 @@ from snn.layers.norms import Norm
 from snn.layers.state import Carry, join, split
 from snn.neurons.base import Activation, Logged, Neuron, watch_membranes
 from snn.neurons.lif import LIF
-from snn.neurons.step import StepNeuron
+from snn.neurons.step import Feedback, StepNeuron
 from snn.ops.backend import choose_backend, needs_plain_operations
 from snn.ops.plan import Plan
 from snn.registry import register
@@ -71,15 +71,14 @@ class Recurrent(Neuron):
         fired = torch.zeros_like(x[0], dtype=working_dtype(x)) if fired is None else fired
         check_state(fired, x)
         plan, inner = self._plan(x), Carry(state)
-        if plan.backend == "reference":
-            spikes, fired = self._loop(self._currents(x, norm_carry), fired, inner)
-        else:
-            assert isinstance(self.neuron, StepNeuron)
-            self.neuron._check_input(x)
-            passed, affine = self._normalize(x, plan.backend, norm_carry)
-            feedback = (self.feedback.weight, fired.to(working_dtype(x)))
-            spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
-            spikes, fired = spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
+        charges: list[Tensor] = []
+        with watch_membranes(self.neuron, charges.append) if self._membrane_watchers else nullcontext():
+            if self._runs_all_steps() and not has_hooks(self.neuron):
+                spikes, fired = self._scan(x, fired, plan, norm_carry, inner)
+            else:
+                spikes, fired = self._loop(self._currents(x, norm_carry), fired, inner)
+        if charges:
+            self._show_membranes(torch.cat(charges))
         if own is not None:
             own.state = (fired, inner.state)
         join(carry, parts)
@@ -93,7 +92,7 @@ class Recurrent(Neuron):
         if (plan := neuron._plan(x)).backend == "reference":
             return plan
         linear = type_before_parametrizations(feedback) is nn.Linear and feedback.bias is None
-        if type(neuron).forward is not StepNeuron.forward or neuron.norm is not None or has_hooks(neuron, (Observer,)):
+        if not self._runs_all_steps() or has_hooks(neuron, (Observer,)):
             obstacle = "its neuron has a hook, a norm or a forward of its own"
         elif not linear or has_hooks(feedback, (Observer,)):
             obstacle = "its feedback has a hook, or is no nn.Linear without a bias"
@@ -103,18 +102,27 @@ class Recurrent(Neuron):
             return Plan() if has_hooks(neuron) or has_hooks(feedback) else plan  # An analysis counts those calls.
         return Plan(choose_backend("auto", x, f"Recurrent cannot be fused, since {obstacle}"))
 
+    def _runs_all_steps(self) -> bool:
+        """Whether the neuron does nothing but its step, so that it need not be called at each."""
+        return type(self.neuron).forward is StepNeuron.forward and self.neuron.norm is None
+
+    def _scan(self, x: Tensor, fired: Tensor, plan: Plan, norm: Carry | None, inner: Carry) -> tuple[Tensor, Tensor]:
+        assert isinstance(self.neuron, StepNeuron)
+        self.neuron._check_input(x)
+        passed, affine = self._normalize(x, plan.backend, norm)
+        matrix, weights = None if plan.backend == "reference" else self.feedback.weight, self._weight_type(x)
+        feedback = Feedback(lambda spikes: self.feedback(spikes.to(weights)), matrix, fired.to(working_dtype(x)))
+        spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
+        return spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
+
     def _loop(self, x: Tensor, fired: Tensor, inner: Carry) -> tuple[Tensor, Tensor]:
         # A kernel for each single step would cost more than it saves.
         options = {"plan": Plan()} if type(self.neuron).forward is StepNeuron.forward else {}
         spikes, weights = [], self._weight_type(x)
-        charges: list[Tensor] = []
-        with watch_membranes(self.neuron, charges.append) if self._membrane_watchers else nullcontext():
-            for current in x.unbind():
-                feedback = self.feedback(fired.movedim(1, -1).to(weights)).movedim(-1, 1)
-                fired = self.neuron((current + feedback)[None], carry=inner, **options).squeeze(0)
-                spikes.append(fired)
-        if charges:
-            self._show_membranes(torch.cat(charges))
+        for current in x.unbind():
+            feedback = self.feedback(fired.movedim(1, -1).to(weights)).movedim(-1, 1)
+            fired = self.neuron((current + feedback)[None], carry=inner, **options).squeeze(0)
+            spikes.append(fired)
         return torch.stack(spikes), fired
 
     def _weight_type(self, x: Tensor) -> torch.dtype:

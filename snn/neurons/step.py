@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,15 @@ from snn.ops.scan import scan
 from snn.surrogate import Surrogate, Triangle, working_dtype
 
 _LEAK = Declaration("", 0.0, 1.0)
+
+
+class Feedback(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    """On the last axis."""
+    matrix: Tensor | None
+    """That of the function, for a kernel."""
+    fired: Tensor
+    """The spikes before the first step."""
 
 
 class StepNeuron(CompiledNeuron, ABC):
@@ -138,9 +147,9 @@ class StepNeuron(CompiledNeuron, ABC):
         carry: Carry | None,
         plan: Plan,
         affine: Affine | None = None,
-        feedback: tuple[Tensor, Tensor] | None = None,
+        feedback: Feedback | None = None,
     ) -> tuple[Tensor, Variables]:
-        """The spikes, and in a stream the last state. ``Recurrent`` gives its norm, its matrix and its last spikes."""
+        """The spikes, and in a stream the last state. ``Recurrent`` gives its norm and its feedback."""
         axes, from_zeros = self._axes(), type(self).initial_state is StepNeuron.initial_state
         counts = not from_zeros or any("T" in own for own in axes.values())
         own, norm_carry, *clock = parts = split(carry, 2 + counts)
@@ -151,10 +160,12 @@ class StepNeuron(CompiledNeuron, ABC):
         state = None if own is None else own.state
         if state is not None or feedback or not from_zeros or plan.backend == "reference" or self._membrane_watchers:
             state = self._first_state(x, state, None if from_zeros else start)
+            state = (*state, feedback.fired) if feedback else state
 
         if plan.backend == "reference" or self._membrane_watchers:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
-            steps, charges, last = reference.scan(self._advance, currents, state, tables)
+            step = reference.with_feedback(self._advance, feedback.function) if feedback else self._advance
+            steps, charges, last = reference.scan(step, currents, state, tables)
             if self._membrane_watchers:
                 self._show_membranes(torch.stack(charges))
         if plan.backend == "reference":
@@ -164,12 +175,12 @@ class StepNeuron(CompiledNeuron, ABC):
                 plan,
                 self._replayable(),
                 x,
-                (*state, feedback[1]) if feedback else state,
+                state,
                 tables | self._attribute_tables(plan),
                 variables=self.variables + bool(feedback),
                 final=carry is not None,
                 affine=affine,
-                matrix=feedback[0] if feedback else None,
+                matrix=feedback.matrix if feedback else None,
             )
         if own is not None:
             own.state = self._for_stream(last[: self.variables])

@@ -34,7 +34,7 @@ def test_autocast_runs_the_kernels_and_the_same_network(build, images):
         logits = model(images)
     with torch.autocast("cpu"):
         expected = reference(images)
-    assert [event.name for event in profile.events()].count("snn::lif") == 2
+    assert [event.name for event in profile.events()].count("snn::scan") == 2
     assert (trace.spikes["neuron2"].dtype, logits.dtype) == (torch.bfloat16, torch.float32)
     assert torch.equal(logits, expected)
     (logits + expected).sum().backward()
@@ -49,7 +49,7 @@ def test_compiled_training_is_one_graph_with_the_kernels(build, images, family, 
     for x in (images.double(), images.double() + 1):
         torch.testing.assert_close(training_step(model, run, x), training_step(eager, eager, x), rtol=1e-9, atol=1e-9)
     assert len(graphs) == 1
-    assert graphs[0].count("torch.ops.snn.lif") == graphs[0].count("torch.ops.snn.moments") == layers
+    assert graphs[0].count("torch.ops.snn.scan.default") == graphs[0].count("torch.ops.snn.moments") == layers
 
 
 def test_a_compiled_stream_with_a_smaller_batch_and_a_record(build, images):

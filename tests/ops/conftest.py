@@ -21,6 +21,10 @@ class Kernels:
     def lif(self, *args, **kwargs):
         return snn.LIF(*args, **kwargs, backend=self.backend).to(self.device)
 
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
     def derivative(self, surrogate, x):
         """What the backward kernel takes for the derivative at ``x``."""
         currents = (x + 1).view(1, 1, -1).to(self.device).requires_grad_()
@@ -63,6 +67,33 @@ class Kernels:
             tolerance = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
             atol = tolerance[value.dtype] * max(1.0, value.abs().max().item())
             torch.testing.assert_close(ours[key], value, rtol=0, atol=atol, msg=lambda text, key=key: f"{key}: {text}")
+
+    def assert_exact(self, layer, x, *, cut=None):
+        """Any layer in float64: the reference's spikes, and its gradients to 1e-10. ``cut`` streams it in two parts."""
+
+        def run(name):
+            twin = copy.deepcopy(layer).to(self.device, torch.float64)
+            leaf = x.to(self.device, torch.float64, copy=True).requires_grad_()
+            twin.backend = name
+            assert twin.backend_for(leaf) == name
+            if cut is None:
+                spikes = twin(leaf)
+            else:
+                first, state = twin.scan(leaf[:cut])
+                spikes = torch.cat([first, twin.scan(leaf[cut:], state)[0]])
+            upstream = torch.arange(spikes.numel()).sin().view(spikes.shape).to(spikes)
+            leaves = {"x": leaf, **dict(twin.named_parameters())}
+            grads = torch.autograd.grad(spikes, list(leaves.values()), upstream, materialize_grads=True)
+            return spikes.detach(), dict(zip(leaves, grads, strict=True))
+
+        (spikes, grads), (expected, expected_grads) = run(self.backend), run("reference")
+        assert expected.unique().numel() > 1
+        assert expected_grads["x"].any()
+        whole = torch.equal(expected, expected.round())
+        torch.testing.assert_close(spikes, expected, rtol=0, atol=0 if whole else 1e-12)
+        for key, value in expected_grads.items():
+            atol = 1e-10 * max(1.0, value.abs().max().item())
+            torch.testing.assert_close(grads[key], value, rtol=0, atol=atol, msg=lambda text, key=key: f"{key}: {text}")
 
 
 @pytest.fixture(params=["interpreter"] if INTERPRETED else ["numba", pytest.param("cuda", marks=pytest.mark.gpu)])

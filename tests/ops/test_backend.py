@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.errors import InputError
-from snn.ops import backend, fused
+from snn.ops import backend, moments, scan
 from snn.ops.cpu import launch as cpu
 
 pytestmark = pytest.mark.usefixtures("undecided")
@@ -53,7 +53,8 @@ def test_function_transforms_run_the_reference():
 def stand_in(monkeypatch):
     """Numba's kernels in the place of Triton's, so that the first-use check has something to check."""
     monkeypatch.setattr(backend, "_unavailable", lambda *_: "")
-    monkeypatch.setattr(fused, "kernels", lambda _: cpu)
+    for module in (moments, scan):
+        monkeypatch.setattr(module, "kernels", lambda _: cpu)
 
 
 @pytest.mark.usefixtures("stand_in")
@@ -77,9 +78,9 @@ def test_the_first_use_may_be_inside_an_activation_checkpoint():
 @pytest.mark.parametrize(
     ("kernel", "broken", "message"),
     [
-        ("lif", lambda inputs, reset, width, spikes, final: spikes.zero_(), "differ from the reference"),
+        ("scan", lambda program, numbers, width, inputs, spikes, final: spikes.zero_(), "differ from the reference"),
         ("moments_backward", lambda *_: None, "differ from the reference"),
-        ("lif_backward", lambda *_: 1 / 0, "Triton failed on this device .ZeroDivisionError"),
+        ("scan_backward", lambda *_: 1 / 0, "Triton failed on this device .ZeroDivisionError"),
     ],
 )
 def test_the_first_use_check_catches_a_broken_kernel(monkeypatch, caplog, kernel, broken, message):
@@ -87,7 +88,7 @@ def test_the_first_use_check_catches_a_broken_kernel(monkeypatch, caplog, kernel
     with pytest.raises(InputError, match=message):
         snn.LIF(backend="triton")(X)
 
-    check = backend._disagreement
-    monkeypatch.setattr(backend, "_disagreement", lambda name, _: check(name, X.device))
+    check = backend.disagreement
+    monkeypatch.setattr(backend, "disagreement", lambda name, _: check(name, X.device))
     assert backend._decide("auto", torch.device("cuda", 0), True, "")[0] == "reference"
     assert [record.levelname for record in caplog.records] == ["WARNING"]

@@ -65,14 +65,14 @@ def test_bfloat16_is_rounded_as_in_pytorch():
 @pytest.mark.parametrize("state", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_operators_pass_opcheck(dtype, state):
-    derivative = snn.LIF()._derivative
     x = torch.randn(2, 5, 3, dtype=dtype)
-    tensors = [x, torch.rand(2, 3), torch.rand(2, 3), torch.ones(3), torch.tensor(0.9), torch.rand(5 * state, 3)]
-    settings = ("cpu", False, "soft", 0, True, True, derivative.source, list(derivative.numbers))
-    leaves = [tensor.clone().requires_grad_() for tensor in tensors]
-    torch.library.opcheck(torch.ops.snn.moments.default, (leaves[0], "cpu"))
-    torch.library.opcheck(torch.ops.snn.lif.default, (*leaves, *settings))
-    torch.library.opcheck(torch.ops.snn.lif_backward.default, (x.clone(), tensors[5].clone(), *tensors, *settings))
+    traced = snn.LIF(channels=3)._plan(x).traced
+    inputs = (x, torch.rand(int(state), 5, 3), torch.empty(0, 0), [torch.ones(3), torch.tensor(0.9)])
+    settings = (traced.program, list(traced.numbers), "cpu", 0)
+    torch.library.opcheck(torch.ops.snn.moments.default, (x.clone().requires_grad_(), "cpu"))
+    torch.library.opcheck(torch.ops.snn.scan.default, (*inputs, *settings, int(state)))
+    arguments = (x.clone(), inputs[1].clone(), *inputs, *settings, False, [True, False])
+    torch.library.opcheck(torch.ops.snn.scan_backward.default, arguments)
     torch.library.opcheck(torch.ops.snn.add_moments_gradient.default, (x.clone(), x, *torch.rand(3, 2, 3), "cpu"))
 
 
@@ -101,3 +101,11 @@ def test_kernels_go_to_a_temporary_folder_when_the_cache(tmp_path, monkeypatch, 
 def test_several_threads_pool_pack_and_recompute_as_the_reference_does(count):
     with threads(count):
         assert max(kernel_checks.network("cpu", torch.device("cpu"), torch.float64).values()) < 1e-11
+
+
+def test_subnormal_numbers_are_flushed_inside_the_kernel_alone():
+    x = torch.zeros(140, 1, 1, requires_grad=True)
+    options = {"leak": 0.5, "surrogate": snn.surrogate.StraightThrough()}
+    ours, plain = (torch.autograd.grad(snn.LIF(**options, backend=name)(x)[-1], x)[0] for name in ("cpu", "reference"))
+    assert plain[0].item() == 2.0**-139  # computed after the kernel, and on its thread
+    torch.testing.assert_close(ours, plain, rtol=0, atol=torch.finfo().tiny)

@@ -6,10 +6,11 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import snn
 from snn import surrogate
-from snn.errors import InputError
+from snn.ops import rows
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 SHIPPED = [getattr(surrogate, name)() for name in surrogate.__all__ if name != "Surrogate"]
@@ -73,7 +74,7 @@ def assert_equal_over(kernels, steps, reset, detach, relative, dtype):
 
 @pytest.mark.parametrize(("reset", "detach", "relative"), RULES)
 def test_tens_and_hundreds_of_steps(kernels, reset, detach, relative):
-    if kernels.device == "cpu" and kernels.backend == "triton":
+    if kernels.interpreted:
         pytest.skip("too slow in the interpreter")
     draw = random.Random(f"{reset} {detach} {relative}")
     assert_equal_over(kernels, draw.randrange(10, 100), reset, detach, relative, torch.float32)
@@ -82,9 +83,8 @@ def test_tens_and_hundreds_of_steps(kernels, reset, detach, relative):
 
 @pytest.mark.parametrize("reset", ["soft", "hard"])
 def test_a_long_sequence(kernels, reset):
-    interpreted = kernels.device == "cpu" and kernels.backend == "triton"
     # In float64 no neuron is left out. In float32 too many would come near their threshold at some step.
-    assert_equal_over(kernels, 67 if interpreted else 2051, reset, True, True, torch.float64)
+    assert_equal_over(kernels, 67 if kernels.interpreted else 2051, reset, True, True, torch.float64)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -153,10 +153,7 @@ def test_shipped_surrogates(kernels, shape):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", SHIPPED, ids=repr)
 def test_huge_currents(kernels, shape, dtype):
-    # Numba's bfloat16 and float64 kernels would each cost a compilation, so there the reference stands in.
     lif = kernels.lif(0.01, surrogate=shape, learn_leak=True)
-    if kernels.backend == "cpu" and dtype in (torch.bfloat16, torch.float64) and shape != surrogate.Triangle():
-        lif.backend = "reference"
     x = torch.tensor([[1e4, -1e4]] * 3, dtype=dtype, device=kernels.device, requires_grad=True)
     lif(x).sum().backward()
     assert all(tensor.grad.isfinite().all() for tensor in (x, lif.threshold, lif.leak))
@@ -197,8 +194,51 @@ def test_backward_twice_gives_the_same_and_leaves_the_incoming_gradient(kernels)
     assert (incoming == 1).all()
 
 
-def test_a_gradient_of_a_gradient_is_refused(kernels):
-    x = torch.randn(2, 8, 3, device=kernels.device, requires_grad=True)
-    (grad,) = torch.autograd.grad(kernels.lif(norm=snn.BNTT(3, 2))(x).sum(), x, create_graph=True)
-    with pytest.raises(InputError, match="backend=reference"):
-        grad.square().sum().backward()
+def test_a_gradient_of_a_gradient(kernels):
+    x = torch.randn(3, 8, 3, dtype=torch.float64, device=kernels.device, requires_grad=True)
+
+    def penalty_gradients(backend):
+        lif = snn.LIF(norm=snn.BNTT(3, 3), surrogate=surrogate.ArcTan(), backend=backend).to(x)
+        (grad,) = torch.autograd.grad((lif(x) * x).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), [x, *lif.parameters()])
+
+    torch.testing.assert_close(penalty_gradients(kernels.backend), penalty_gradients("reference"), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_inclusive_fires_at_the_threshold_and_not_below(kernels, dtype):
+    threshold = torch.tensor(0.7, dtype=dtype)
+    x = torch.stack([threshold.nextafter(threshold - 1), threshold]).view(1, 1, 2).to(kernels.device)
+    lif = kernels.lif(inclusive=True).to(dtype)
+    lif.threshold.data.copy_(threshold)
+    assert lif(x).flatten().tolist() == [0, 1]
+
+
+class Allocations(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.total += result.numel() if func.__name__.startswith("new_") else 0
+        return result
+
+
+def test_scratch_memory_grows_with_the_root_of_the_steps(kernels, monkeypatch):
+    launcher = rows.kernels(kernels.backend)
+    original, totals = launcher.scan_backward, []
+
+    def watched(*args):
+        with Allocations() as allocations:
+            result = original(*args)
+        totals.append(allocations.total)
+        return result
+
+    monkeypatch.setattr(launcher, "scan_backward", watched)
+    layer = snn.ALIF(backend=kernels.backend).to(kernels.device)
+    layer.backend_for(torch.zeros(1, 1, device=kernels.device))  # The check of the first use needs the kernels.
+    module = "cpu.scan_launch" if kernels.backend == "cpu" else "triton.launch"
+    monkeypatch.setattr(f"snn.ops.{module}._launch", lambda *_, **__: None)
+    totals.clear()
+    for steps in (125, 2000):
+        layer(torch.zeros(steps, 4, 64, device=kernels.device, requires_grad=True)).sum().backward()
+    assert 0 < totals[1] <= 4 * totals[0]

@@ -14,9 +14,9 @@ from torch._subclasses import FakeTensorMode
 from torch.torch_version import TorchVersion
 
 import snn
-from snn.ops import dispatch, fused
-from snn.ops.codegen.lowering import lower
-from snn.ops.rule import Fusion, Rule
+from snn.layers.state import Carry
+from snn.ops import rows
+from snn.surrogate import ArcTan, Gaussian, Sigmoid
 
 triton = pytest.importorskip("triton")
 
@@ -28,7 +28,8 @@ triton = pytest.importorskip("triton")
 def test_the_kernel_tests_pass_in_the_interpreter():
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "interpreter"]
-    command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in ("fused", "lowering", "fusions"))]
+    names = ("fused", "fusions", "formulas", "random_steps", "recurrence", "tracing")
+    command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in names)]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -39,7 +40,7 @@ def build(monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
 
-    def build(capability, shape, dtype, rule, state):
+    def build(capability, shape, dtype, layer, stream):
         card = SimpleNamespace(
             get_current_device=lambda: f"sm_{capability}",
             get_current_stream=lambda _: 0,
@@ -52,15 +53,15 @@ def build(monkeypatch):
 
         monkeypatch.setattr(jit, "driver", SimpleNamespace(active=card))
         monkeypatch.setattr(jit.JITFunction, "__getitem__", compile_only)
-        working = torch.promote_types(dtype, torch.float32)
-        x, mean, var = dispatch.moments(torch.ones(shape, dtype=dtype, requires_grad=True), "triton")
-        one, membrane = torch.ones((), dtype=working), torch.ones(shape[1:], dtype=working) if state else None
-        leak = torch.ones(shape[2], dtype=working) if shape[2] == 37 else one
-        fusion = Fusion(pool=len(shape) == 5, static=len(shape) == 5)
-        dispatch.lif(x, (mean, var), one, leak, membrane, rule, "triton", fusion)[0].sum().backward()
-        launcher, bits = fused.kernels("triton"), (4, 4) if fusion.pool else (1, 1)
-        launcher.unpack(launcher.pack(torch.ones(8 // bits[1], shape[0], dtype=dtype), *bits), *bits, dtype)
-        names = ["moments", "lif", "lif_backward", "moments_backward", "pack", "unpack"]
+        monkeypatch.setattr("snn.ops.backend._decide_once", lambda *_: ("triton", ""))
+        layer, x = layer.to(torch.promote_types(dtype, torch.float32)), torch.ones(shape, dtype=dtype)
+        fusions, initial = len(shape) == 5, torch.ones(shape[1:], requires_grad=True)
+        options = {"plan": layer._plan(x)._replace(pool=True, static=True)} if fusions else {}
+        carry = Carry(((initial,) * layer.variables, None)) if stream else None
+        layer(x.requires_grad_(), carry=carry, **options).sum().backward()
+        launcher, code = rows.kernels("triton"), (4, 0, 4) if fusions else (1, 0, 1)
+        launcher.unpack(launcher.pack(torch.ones(8 // code[2], shape[0], dtype=dtype), *code), *code, dtype)
+        names = ["moments", "scan", "scan_backward", "moments_backward", "pack", "unpack"]
         assert [kernel.name for kernel in built] == names
         return built
 
@@ -74,30 +75,33 @@ class Everything(snn.surrogate.Surrogate):
         return (x.abs().sqrt() + x.exp().log() + x.erf()).relu() * (x.sin() + x.cos())
 
 
-TRIANGLE = snn.surrogate.Triangle()
+def lif(channels, reset="soft", kind=snn.LIF, **options):
+    return kind(reset=reset, learn_leak=True, norm=snn.TdBN(channels), **options)
 
 
-@pytest.mark.parametrize(
-    ("capability", "shape", "dtype", "rule", "state"),
-    [
-        (75, (4, 64, 64), torch.float16, ("soft", True, True, TRIANGLE), False),
-        (80, (25, 50, 37), torch.bfloat16, ("hard", False, False, snn.surrogate.Gaussian()), True),
-        (90, (4, 64, 256), torch.float32, ("soft", False, True, snn.surrogate.ArcTan()), True),
-        (100, (4, 64, 3), torch.bfloat16, ("none", True, True, snn.surrogate.Sigmoid()), False),
-        (75, (4, 2, 64, 8, 8), torch.float16, ("soft", True, True, TRIANGLE), False),
-        (100, (4, 2, 37, 2, 2), torch.bfloat16, ("soft", True, True, TRIANGLE), False),
-        # Triton turns every integer argument of 1 into a constant, which has no methods.
-        (80, (1, 1, 1), torch.float64, ("soft", True, True, Everything()), True),
-    ],
-    ids=["sm75", "sm80", "sm90", "sm100", "sm75 with fusions", "sm100 with fusions", "sizes of 1"],
-)
-def test_the_kernels_compile_without_spills(build, tmp_path, capability, shape, dtype, rule, state):
-    for kernel in build(capability, shape, dtype, Rule(*rule[:3], lower(rule[3])), state):
+EVERYTHING = lif(1, surrogate=Everything())
+CARDS = {
+    "sm75": (75, (4, 64, 64), torch.float16, lif(64), False),
+    "sm80": (80, (25, 50, 37), torch.bfloat16, lif(37, "hard", leak=torch.ones(37), surrogate=Gaussian()), True),
+    "sm90": (90, (4, 64, 256), torch.float32, lif(256, detach_reset=False, surrogate=ArcTan()), True),
+    "sm100": (100, (4, 64, 3), torch.bfloat16, lif(3, "none", threshold_steps=4, surrogate=Sigmoid()), False),
+    "sm75 with fusions": (75, (4, 2, 64, 8, 8), torch.float16, lif(64), False),
+    "sm100 with fusions": (100, (4, 2, 37, 2, 2), torch.bfloat16, lif(37, kind=snn.ALIF), False),
+    "sm80 recurrent": (80, (100, 8, 32), torch.float32, snn.Recurrent(lif(32, kind=snn.ALIF), 32), False),
+    "sm90 widest": (90, (100, 8, 1024), torch.bfloat16, snn.Recurrent(lif(1024, kind=snn.ALIF), 1024), False),
+    # Triton turns every integer argument of 1 into a constant, which has no methods.
+    "sizes of 1": (80, (1, 2, 1), torch.float64, EVERYTHING, True),
+}
+
+
+@pytest.mark.parametrize("case", CARDS)
+def test_the_kernels_compile_without_spills(build, tmp_path, case):
+    for kernel in build(*CARDS[case]):
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
         assert usage["LOCAL"] == "0", kernel.name
-        if not isinstance(rule[3], Everything):  # CUDA's sine keeps a table on the stack.
+        if EVERYTHING not in CARDS[case]:  # CUDA's sine keeps a table on the stack.
             assert usage["STACK"] == "0", kernel.name
             assert not re.search(r"\bfma\.rn\.f32", kernel.asm["ptx"]), "a fused multiply-add could flip a spike"
 
@@ -152,3 +156,11 @@ def test_more_than_two_to_the_31_elements():
     torch.autograd.backward([spikes, expected], [x.detach(), small.detach()])
     assert torch.equal(spikes[:, -1:], expected)
     assert torch.equal(x.grad[:, -1:], small.grad)
+
+
+@pytest.mark.usefixtures("undecided", "fake_card")
+def test_a_wider_recurrent_layer_runs_the_loop(caplog):
+    with torch.device("cuda"):
+        backends = [snn.Recurrent(snn.LIF(), width).backend_for(torch.empty(2, 2, width)) for width in (1024, 1025)]
+    assert backends == ["triton", "reference"]
+    assert "up to 1024 channels" in caplog.text

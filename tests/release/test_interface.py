@@ -15,6 +15,7 @@ from tests.release.interface import RELEASE, changed, composed, describe, flags,
 
 NAMES = dict(line.split(" ", 1) for line in (RELEASE / "names.txt").read_text().splitlines())
 CONFIG = json.loads((RELEASE / "config.json").read_text())
+NAMES["snn:Recurrent.backend_for"] = NAMES["snn:LIF.backend_for"]  # It was a property that gave that method.
 FLAGS = json.loads((RELEASE / "flags.json").read_text())
 
 

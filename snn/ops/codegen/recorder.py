@@ -17,7 +17,8 @@ Shape = tuple[int, ...]
 
 _ALIASES = {"alias", "detach"}
 _VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice"}
-_FILLED = {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "empty_strided": 0.0, "full": None, "scalar_tensor": None}
+_ZEROS = ("zeros", "_efficientzerotensor", "empty", "empty_strided")
+_FILLED = dict.fromkeys(_ZEROS, 0.0) | {"ones": 1.0, "full": None, "scalar_tensor": None}
 # The operands in which an operation is linear: all of them together for a sum, and one at a time for a product.
 _SUMS = {"add": (0, 1), "sub": (0, 1), "where": (1, 2), "masked_fill": (0, 2)}
 _PRODUCTS = {"mul": (0, 1), "div": (0,), "neg": (0,)} | {name: (0,) for name in FORMULAS if name.endswith("_backward")}
@@ -63,6 +64,8 @@ class Recorder(TorchDispatchMode):
         args = [self._tensor(value) if isinstance(value, Tensor) else value for value in args]
         if in_place:
             return self._write(args[0], self._new_contents(name, func, args, kwargs))
+        if name == "index_put":
+            return self._masked(*args)
         if name in _ALIASES:
             return stand_in(args[0].contents, args[0].varies, args[0].shape, args[0].dtype)
         if name in _VIEWS and func._overloadname != "dtype":
@@ -175,14 +178,16 @@ class Recorder(TorchDispatchMode):
         if name in ("copy", "fill", "zero"):
             value = args[1] if args[1:] else 0.0
             return value if isinstance(value, StandIn) else self._result(_operand(value), "nowhere", (), target.dtype)
-        if name == "index_put":  # x[mask] = value
-            (mask, *others), value = args[1], args[2]
-            if others or mask.dtype != torch.bool or mask.shape != target.shape or value.numel() != 1 or any(args[3:]):
-                raise Obstacle("assigns through an index that is no mask of the whole tensor")
-            mask = self._tensor(mask)
-            node = where(mask.contents.node, value.contents.node, target.contents.node)
-            return self._result(node, self._broadcast([target, mask], target.shape), target.shape, target.dtype)
-        return self._elementwise(name, func, args, kwargs)
+        return self._masked(*args) if name == "index_put" else self._elementwise(name, func, args, kwargs)
+
+    def _masked(self, target: StandIn, indices: list[Tensor], value: StandIn, accumulate: bool = False) -> StandIn:
+        """``target[mask] = value``."""
+        mask, *others = indices
+        if others or mask.dtype != torch.bool or mask.shape != target.shape or value.numel() != 1 or accumulate:
+            raise Obstacle("assigns through an index that is no mask of the whole tensor")
+        mask = self._tensor(mask)
+        node = where(mask.contents.node, value.contents.node, target.contents.node)
+        return self._result(node, self._broadcast([target, mask], target.shape), target.shape, target.dtype)
 
     def _write(self, target: StandIn, source: StandIn) -> StandIn:
         if not target.contents.writable:

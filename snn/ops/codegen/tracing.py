@@ -3,6 +3,7 @@
 So a user's own ``autograd.Function`` is fused like anything else: its ``backward`` is just more operations.
 """
 
+import linecache
 import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -163,7 +164,9 @@ def _explain(error: Exception) -> str:
     """The reason, with the innermost line of the user's that led to it."""
     first_line = str(error).partition("\n")[0].rstrip(".")
     reason = first_line if isinstance(error, Obstacle) else f"raises {type(error).__name__} when traced ({first_line})"
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)) and "contextlib" not in frame.filename:
-            return f"{reason} ({frame.filename}, line {frame.lineno}: {frame.line})"
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if not any(map(Path(file).is_relative_to, _LIBRARIES)) and "contextlib" not in file:
+            owner = f"{type(frame.f_locals['self']).__name__}." if "self" in frame.f_locals else ""
+            return f"{reason} ({file}, line {number}, in {owner}{function}: {linecache.getline(file, number).strip()})"
     return reason

@@ -1,0 +1,55 @@
+"""Each operation in the kernels against PyTorch's own, and so its gradient."""
+
+import pytest
+import torch
+
+import snn
+from snn.ops.codegen import recorder
+from snn.ops.codegen.formulas import FORMULAS
+from tests.ops import operations
+
+GRID = torch.cartesian_prod(torch.arange(-12, 13) / 4, torch.arange(-5, 6) / 2).T  # with every tie and kink
+
+
+class Uses(snn.StepNeuron):
+    """At the second step, ``use`` of that step's input and the first one's."""
+
+    def __init__(self, use, backend):
+        super().__init__(backend=backend)
+        self.use = use
+
+    def step(self, x, state):
+        return self.use(state[0], x).to(x.dtype), x, (x,)
+
+
+def results(use, backend, x):
+    x = x.clone().requires_grad_()
+    output = Uses(use, backend).to(x)(x)[1]
+    return output, torch.autograd.grad(output.sum(), x)[0]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-13), (torch.float32, 5e-6)], ids=["64", "32"])
+@pytest.mark.parametrize("name", operations.ALL)
+def test_it_equals_pytorch(kernels, name, dtype, tolerance):
+    x = GRID.to(kernels.device, dtype)
+    ours, expected = (results(operations.ALL[name], backend, x) for backend in (kernels.backend, "reference"))
+    torch.testing.assert_close(ours, expected, rtol=tolerance, atol=10 * tolerance)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sigmoid", "tanh"])
+def test_the_whole_range_of_float32(kernels, name):
+    sizes = torch.cat([torch.logspace(-30, 30, 241), torch.linspace(0, 86, 173), torch.tensor([torch.inf, torch.nan])])
+    x = torch.cat([sizes, -sizes]).to(kernels.device)
+    with torch.no_grad():
+        ours = Uses(lambda first, _: getattr(first, name)(), kernels.backend).to(x)(x.expand(2, -1))[1]
+    atol = 2e-7 if name == "tanh" else torch.finfo().tiny
+    torch.testing.assert_close(ours, getattr(x, name)(), rtol=1e-5, atol=atol, equal_nan=True)
+
+
+def test_the_uses_cover_the_table(monkeypatch):
+    seen = set()
+    watched = {name: lambda *args, name=name: seen.add(name) or FORMULAS[name](*args) for name in FORMULAS}
+    monkeypatch.setattr(recorder, "FORMULAS", watched)
+    for use in operations.ALL.values():
+        assert Uses(use, "cpu").backend_for(GRID) == "cpu"
+    assert seen == set(FORMULAS)

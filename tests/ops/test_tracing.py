@@ -1,0 +1,276 @@
+"""What a step may read and do, when it is traced again, and what is said of one that cannot be fused."""
+
+import copy
+import functools
+import itertools
+import logging
+import math
+import pickle
+import random
+import re
+import sys
+import types
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import snn
+from snn import surrogate
+from snn.errors import InputError
+from snn.neurons import compiled
+from snn.ops.cpu.emitter import Emitter
+from snn.surrogate import Surrogate
+
+X = torch.linspace(-1, 2, 24).view(2, 4, 3)
+GAIN = 1.0
+
+
+class Does(snn.StepNeuron):
+    """A LIF neuron whose input is ``action(self, x)``."""
+
+    def __init__(self, action, **options):
+        super().__init__(**options)
+        self.action = action
+
+    def step(self, x, state, threshold, leak):
+        charge = leak * state[0] + self.action(self, x)
+        spikes = self.fire(charge, threshold)
+        return spikes, charge, (self.discharge(charge, spikes, threshold),)
+
+
+def triangle(x, scale):
+    """Of the shipped triangle's form, whose kernel it shares."""
+    return scale * (1 - x.abs() / 1.0).clamp_min(0)
+
+
+def counted(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(None) or original(*args))
+    return calls
+
+
+def test_other_steps_batches_channels_and_numbers_compile_nothing(monkeypatch):
+    def run(shape, gain, height):
+        layer = Does(lambda _, x: gain * x, surrogate=surrogate.Triangle(height), backend="cpu")
+        layer(torch.randn(shape, requires_grad=True)).sum().backward()
+        with torch.no_grad():
+            layer.eval()(torch.randn(shape))
+
+    run((2, 3, 4), 0.5, 0.3)
+    compilations = counted(monkeypatch, Emitter, "compile")
+    for arguments in [((1, 1, 1), 1, 1), ((300, 7, 4), 0, 2.0), ((5, 2, 33, 2, 2), -1.5, 0.1)]:
+        run(*arguments)
+    assert not compilations
+
+
+@pytest.mark.parametrize("name", sorted(set(surrogate.__all__) - {"Surrogate", "StraightThrough"}))
+def test_no_number_of_a_surrogate_reaches_the_program(name):
+    layers = (snn.LIF(surrogate=getattr(surrogate, name)(value)) for value in (0.37, 1, 2.0))
+    assert len({layer._plan(X).traced.program for layer in layers}) == 1
+
+
+@pytest.mark.parametrize("place", ["field", "slot", "class", "list", "closure", "tensor", "another surrogate"])
+def test_a_surrogates_number_that_changes_after_use(kernels, place):
+    @dataclass(slots=place == "slot")
+    class Scheduled(Surrogate):
+        scale: object
+        shared = 1.0
+
+        def derivative(self, x):
+            kept = self.scale[0] if isinstance(self.scale, list) else self.scale
+            return triangle(x, float(kept) * self.shared * outside)
+
+    outside = 1.0
+    shape = Scheduled({"list": [1.0], "tensor": torch.ones(1)}.get(place, 1.0))
+    lif = kernels.lif(surrogate=shape)
+    x = torch.ones(1, 1, device=kernels.device, requires_grad=True)
+    assert torch.autograd.grad(lif(x), x)[0] == 1
+    if place == "class":
+        Scheduled.shared = 2.0
+    elif place == "closure":
+        outside = 2.0
+    elif place == "list":
+        shape.scale[0] = 2.0
+    elif place == "tensor":
+        shape.scale.fill_(2.0)
+    elif place == "another surrogate":
+        lif.surrogate = surrogate.Triangle(2.0)
+    else:
+        shape.scale = 2.0
+    assert torch.autograd.grad(lif(x), x)[0] == 2
+
+
+class Settings:
+    gain = 1.0
+
+    @property
+    def derived(self):
+        return self.gain
+
+
+def times(x, gain=1.0):
+    return gain * x
+
+
+def imported():
+    import os
+
+    return float(os.environ.get("GAIN", "1"))
+
+
+# What the layer holds, how its step reads that, and what doubles it.
+CHANGES = {
+    "attribute": (1.0, lambda s, x: s.held * x, lambda s, m: setattr(s, "held", 2.0)),
+    "training": (None, lambda s, x: (1 if s.training else 2) * x, lambda s, m: s.eval()),
+    "branch": ("once", lambda s, x: x if s.held == "once" else x + x, lambda s, m: setattr(s, "held", "twice")),
+    "nested": ({"a": [1.0]}, lambda s, x: s.held["a"][0] * x, lambda s, m: s.held["a"].insert(0, 2.0)),
+    "namespace": (types.SimpleNamespace(a=1.0), lambda s, x: s.held.a * x, lambda s, m: setattr(s.held, "a", 2.0)),
+    "class": (Settings(), lambda s, x: s.held.derived * x, lambda s, m: m.setattr(Settings, "gain", 2.0)),
+    "array": (np.ones(1), lambda s, x: float(s.held[0]) * x, lambda s, m: s.held.fill(2)),
+    "tensor": (torch.ones(()), lambda s, x: s.held * x, lambda s, m: s.held.fill_(2)),
+    "tensor in a list": ([torch.ones(())], lambda s, x: s.held[0] * x, lambda s, m: s.held[0].fill_(2)),
+    "submodule": (nn.LeakyReLU(1.0), lambda s, x: -s.held(-x), lambda s, m: setattr(s.held, "negative_slope", 2.0)),
+    "partial": (
+        functools.partial(times, gain=1.0),
+        lambda s, x: s.held(x),
+        lambda s, m: s.held.keywords.update(gain=2),
+    ),
+    "global": (None, lambda s, x: GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "module": (None, lambda s, x: sys.modules[__name__].GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "import": (None, lambda s, x: imported() * x, lambda s, m: m.setenv("GAIN", "2")),
+    "default": (None, lambda s, x: times(x), lambda s, m: m.setattr(times, "__defaults__", (2.0,))),
+    "function": (None, lambda s, x: x, lambda s, m: setattr(s, "action", lambda s, x: 2 * x)),
+    "builtin": (math.floor, lambda s, x: s.held(1.5) * x, lambda s, m: setattr(s, "held", math.ceil)),
+    "patched fire": (None, lambda s, x: x, lambda s, m: m.setattr(snn.StepNeuron, "fire", lambda s, h, t: h * 0 + 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_step_reads_takes_effect_at_the_next_call(name, monkeypatch):
+    held, action, double = CHANGES[name]
+    layer, x = Does(action, backend="cpu"), torch.full((1, 1, 1), 0.75)
+    layer.held = copy.deepcopy(held)
+    assert [layer(x).item() for _ in range(2)] == [0, 0]
+    double(layer, monkeypatch)
+    assert layer(x).item() == 1
+
+
+class Straight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        grad = grad.clone()
+        grad[x.abs() > 1.5] = 0
+        return grad
+
+
+@dataclass
+class Wide(Surrogate):
+    width: float = 2.0
+
+    def derivative(self, x):
+        return torch.exp(-x.abs() / self.width) / math.pi
+
+
+class Usual(snn.StepNeuron):
+    """Much of what users write: a parameter of the module, a submodule, a Function and a surrogate of their own."""
+
+    def __init__(self):
+        super().__init__(surrogate=Wide())
+        self.gain, self.gate, self.offset = nn.Parameter(torch.rand(3, 1, 1)), nn.Softplus(), 0.1
+
+    def step(self, x, state, v_th, beta):
+        (u,) = state
+        u *= beta
+        u += self.gate(self.gain) * Straight.apply(x) + self.offset
+        spikes = self.fire(u, v_th)
+        return spikes, u, (u - spikes,)
+
+
+def test_what_users_usually_write(kernels):
+    kernels.assert_exact(Usual(), torch.randn(4, 2, 3, 3, 3))
+
+
+def test_an_unchanged_step_is_not_traced_again(monkeypatch):
+    x, traces = torch.randn(2, 2, 3, 2, 2), counted(monkeypatch, compiled, "trace")
+    layer = Usual()
+    for _ in range(3):
+        layer.train()(x).sum().backward()
+        layer.gain.data += 1
+        with torch.no_grad():
+            layer.eval()(x)
+    assert len(traces) == 2
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+def remembers(self, x):
+    self.last = x
+    return x
+
+
+UNFUSABLE = {
+    "uses lgamma": lambda s, x: torch.lgamma(x.abs() + 1),
+    "uses mean": lambda s, x: x - x.mean(1, keepdim=True),
+    "uses roll": lambda s, x: x + x.roll(1, 1),
+    "uses mm": lambda s, x: x @ torch.ones(3, 3, device=x.device),
+    "reads a tensor's value": lambda s, x: x if s.threshold > 0 else -x,
+    "reads a tensor that is no attribute": lambda s, x: x * torch.tensor([1.0, 2.0, 3.0], device=x.device),
+    "rearranges a tensor": lambda s, x: x + x[:1],
+    "computes in torch.float16": lambda s, x: (x / 3).half(),
+    "draws random numbers with randn_like": lambda s, x: x + torch.randn_like(x),
+    "changes its input": lambda s, x: s.scale.mul_(1) * x,
+    "raises RuntimeError when traced": lambda s, x: x + float(x.detach().cpu().numpy()[0, 0]),
+}
+WITHOUT_A_LINE = {
+    "changes self.last": remembers,
+    "draws random numbers": lambda s, x: x + random.random(),
+}
+
+
+@pytest.mark.usefixtures("undecided")
+@pytest.mark.parametrize("reason", UNFUSABLE | WITHOUT_A_LINE)
+def test_what_cannot_be_fused(kernels, reason, caplog):
+    action, x = (UNFUSABLE | WITHOUT_A_LINE)[reason], X.to(kernels.device)
+
+    def run(backend):
+        torch.manual_seed(0)
+        random.seed(0)
+        layer = Does(action, backend=backend)
+        layer.register_buffer("scale", torch.ones(()))
+        return [layer.to(x)(x) for _ in range(2)]
+
+    with pytest.raises(InputError, match=rf"^backend={kernels.backend} cannot serve: Does\.step .* it {reason}"):
+        run(kernels.backend)
+    with caplog.at_level(logging.WARNING):
+        torch.testing.assert_close(run("auto"), run("reference"), rtol=0, atol=0)
+    (message,) = caplog.messages
+    assert f"reference back end: Does.step cannot be fused, since it {reason}" in message
+    if reason in UNFUSABLE:
+        assert re.search(rf"{re.escape(__file__)}, line {action.__code__.co_firstlineno}, .*lambda s, x: ", message)
+
+
+@pytest.mark.parametrize("source", [itertools.count(), np.random.default_rng(0), [1, 2, 3, 4, 5, 6, 7, 8, 9]], ids=type)
+def test_a_step_that_takes_a_new_number_each_time_is_not_frozen(source):
+    take = getattr(source, "__next__", None) or getattr(source, "random", None) or source.pop
+    with pytest.raises(InputError, match="takes other numbers at each call"):
+        Does(lambda _, x: x + take(), backend="cpu")(X)
+
+
+def test_a_tensor_that_a_step_kept_says_why_it_has_no_values():
+    kept = []
+    Does(lambda _, x: kept.append(x) or x, backend="cpu")(X)
+    with pytest.raises(InputError, match=r"snn\.record"):
+        kept[0].sum()
+
+
+def test_the_users_own_error_comes_from_the_loop():
+    with pytest.raises(AttributeError, match="missing"):
+        Does(lambda s, x: s.missing * x)(X)
