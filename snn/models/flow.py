@@ -32,7 +32,10 @@ class Flow:
     def expand(self) -> Tensor:
         """The whole sequence: that of a static input takes no memory."""
         if self.steps:
-            self.x, self.steps = self.x.expand(self.steps, *self.x.shape[1:]), 0
+            # Backward sums the steps into a contiguous tensor, so expand in the order of the memory.
+            axis = 2 if self.x.dim() == 5 and self.x.stride(2) == 1 else -1
+            x = self.x.movedim(axis, -1)
+            self.x, self.steps = x.expand(self.steps, *x.shape[1:]).movedim(-1, axis), 0
         return self.x
 
     def release(self) -> Tensor:

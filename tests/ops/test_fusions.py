@@ -16,6 +16,7 @@ FUSIONS = [{"pool": True}, {"static": True}, {"pool": True, "static": True}]
 @pytest.mark.parametrize(("channels", "height", "width"), [(1, 2, 2), (3, 4, 14), (37, 2, 6), (1100, 4, 4)])
 @pytest.mark.parametrize("fusion", FUSIONS, ids=str)
 def test_the_pool_and_the_static_input_in_the_kernel(kernels, fusion, channels, height, width, dtype):
+    channels = min(channels, 70) if kernels.interpreted else channels  # more than a tile's, on either back end
     lif = kernels.lif(0.5, norm=snn.BNTT(channels, 3), learn_leak=True).to(torch.promote_types(dtype, torch.float32))
     x = (
         torch.randn(1 if "static" in fusion else 3, 2, channels, height, width)

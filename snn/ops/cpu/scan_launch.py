@@ -13,7 +13,7 @@ from snn.ops.cpu import scan_kernels
 from snn.ops.cpu.emitter import Kernel, vector_lanes
 from snn.ops.cpu.threads import count_parts, launch
 
-_TILE = 1024  # neurons: enough for the prefetcher, and few enough for the cache
+_TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
 _WIDTH = 256  # channels at most, where there are rows to fill a tile
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache

@@ -74,6 +74,21 @@ def item(_, array, offset):
 
 
 @intrinsic
+def prefetch(_, array, offset):
+    """Ask for a line to be brought into the second-level cache. Any offset is safe."""
+
+    def emit(context, builder, _, args):
+        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        address = builder.bitcast(address, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(2), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp), emit
+
+
+@intrinsic
 def write(_, array, offset, vector):
     count = vector.lanes
 
