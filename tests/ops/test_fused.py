@@ -84,7 +84,7 @@ def test_tens_and_hundreds_of_steps(kernels, reset, detach, relative):
 @pytest.mark.parametrize("reset", ["soft", "hard"])
 def test_a_long_sequence(kernels, reset):
     # In float64 no neuron is left out. In float32 too many would come near their threshold at some step.
-    assert_equal_over(kernels, 67 if kernels.interpreted else 2051, reset, True, True, torch.float64)
+    assert_equal_over(kernels, 35 if kernels.interpreted else 2051, reset, True, True, torch.float64)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

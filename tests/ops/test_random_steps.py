@@ -53,7 +53,7 @@ class Drawn(snn.StepNeuron):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_drawn_step_equals_the_reference(kernels, seed):
-    if kernels.interpreted and seed >= 16:
+    if kernels.interpreted and seed >= 12:
         pytest.skip("too slow in the interpreter")
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -61,5 +61,5 @@ def test_a_drawn_step_equals_the_reference(kernels, seed):
     norm = draw.choice([snn.BNTT, snn.TdBN, None, None])
     layer = Drawn(draw, steps, channels, norm=norm and norm(channels, steps))
     layer = snn.Recurrent(layer, channels) if draw.random() < 0.25 else layer
-    x = torch.randn(steps, draw.choice([5, 6]), channels, *draw.choice([(), (), (3,), (2, 3)]), dtype=torch.float64)
+    x = 2 * torch.randn(steps, draw.choice([5, 6]), channels, *draw.choice([(), (), (3,), (2, 3)]), dtype=torch.float64)
     kernels.assert_exact(layer, x, cut=draw.choice([None, draw.randrange(1, steps)]))

@@ -158,9 +158,10 @@ def test_more_than_two_to_the_31_elements():
     assert torch.equal(x.grad[:, -1:], small.grad)
 
 
-@pytest.mark.usefixtures("undecided", "fake_card")
-def test_a_wider_recurrent_layer_runs_the_loop(caplog):
-    with torch.device("cuda"):
-        backends = [snn.Recurrent(snn.LIF(), width).backend_for(torch.empty(2, 2, width)) for width in (1024, 1025)]
-    assert backends == ["triton", "reference"]
+@pytest.mark.usefixtures("undecided")
+def test_a_wider_recurrent_layer_runs_the_loop(caplog, monkeypatch):
+    for check in ("_unavailable", "disagreement"):
+        monkeypatch.setattr(f"snn.ops.backend.{check}", lambda *_: "")
+    layers = [snn.Recurrent(snn.LIF(backend="triton"), width) for width in (1024, 1025)]
+    assert [layer.backend_for(torch.empty(2, 2, layer.channels)) for layer in layers] == ["triton", "reference"]
     assert "up to 1024 channels" in caplog.text
