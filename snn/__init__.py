@@ -12,12 +12,12 @@ from snn.layers.over_time import OverTime
 from snn.layers.state import Stateful, scan
 from snn.layers.statistics import recalibrate_norms, synchronize_norms
 from snn.models.container import Sequential
-from snn.neurons.alif import ALIF
 from snn.neurons.base import Activation
-from snn.neurons.cuba_lif import CubaLIF
+from snn.neurons.families.alif import ALIF
+from snn.neurons.families.cuba_lif import CubaLIF
+from snn.neurons.families.lif_variants import IF, PLIF
+from snn.neurons.families.psn import PSN
 from snn.neurons.lif import LIF
-from snn.neurons.lif_variants import IF, PLIF
-from snn.neurons.psn import PSN
 from snn.neurons.recording import record
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron

@@ -16,7 +16,7 @@ from snn.hardware import choose_device
 from snn.layers.state import Stateful
 from snn.models import Network
 from snn.neurons.base import Activation, backend_in_use, neuron_layers
-from snn.neurons.psn import PSN
+from snn.neurons.families.psn import PSN
 from snn.tasks.base import Task
 
 

@@ -16,8 +16,8 @@ from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.models import Network
 from snn.models.container import Sequential
+from snn.neurons.families.lif_variants import IF, PLIF
 from snn.neurons.lif import LIF
-from snn.neurons.lif_variants import IF, PLIF
 
 DT = 1e-4
 """Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""

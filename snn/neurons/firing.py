@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snn.layers.hooks import Observer
 from snn.neurons.base import Activation, Neuron
-from snn.neurons.psn import PSN
+from snn.neurons.families.psn import PSN
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 

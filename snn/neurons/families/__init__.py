@@ -1,0 +1,1 @@
+"""The shipped neurons other than ``LIF``, one family a file."""
