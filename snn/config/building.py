@@ -11,12 +11,14 @@ from torch import nn
 from snn.config.options import TARGET, Part
 from snn.config.schema import Config
 from snn.config.selection import select, train_only
+from snn.config.signatures import parameters
 from snn.errors import InputError
 from snn.hardware import choose_device
 from snn.layers.state import Stateful
 from snn.models import Network
 from snn.neurons.base import Activation, backend_in_use, neuron_layers
 from snn.neurons.families.psn import PSN
+from snn.surrogate import Surrogate
 from snn.tasks.base import Task
 
 
@@ -34,6 +36,25 @@ def build_model(config: Config, input_shape: Sequence[int], num_classes: int) ->
         )
     factories = iter([_at_threshold(config, threshold) for threshold in thresholds])
     return _build(config, input_shape, num_classes, lambda norm: next(factories)(norm=norm))
+
+
+def build_neuron(part: Part, norm: Any, timesteps: int, surrogate: Surrogate, backend: str) -> Any:
+    """One layer, as wide as its norm. The shared keys reach it only where they are set."""
+    shared, options = part.shared, dict(part.options)
+    if part.lacks("features"):
+        options["features"] = norm.channels
+    if shared["per_step_threshold"]:
+        options["threshold_steps"] = timesteps
+    if shared["inclusive"] is not None and part.takes("inclusive"):
+        options["inclusive"] = shared["inclusive"]
+    if shared["per_channel_leak"]:
+        name = "leak" if part.takes("leak") else "tau"
+        value = torch.as_tensor(options.get(name, parameters(part.function)[name].default), device="cpu")
+        options[name] = value.float().expand(norm.channels).clone()
+    channels = norm.channels if shared["per_channel"] else None
+    return dataclasses.replace(part, options=options).build(
+        norm=norm, channels=channels, timesteps=timesteps, surrogate=surrogate, backend=backend
+    )
 
 
 def build_task(config: Config) -> Task:
@@ -82,13 +103,7 @@ def _at_threshold(config: Config, threshold: float) -> Any:
 
 
 def _neuron(config: Config, part: Part, norm: Any) -> nn.Module:
-    neuron = part.build(
-        norm=norm,
-        channels=norm.channels if part.shared["per_channel"] else None,
-        timesteps=config.timesteps,
-        surrogate=config.surrogate.build(),
-        backend=config.backend,
-    )
+    neuron = build_neuron(part, norm, config.timesteps, config.surrogate.build(), config.backend)
     if isinstance(neuron, PSN) and config.backend not in ("auto", "reference"):
         raise InputError(f"backend={config.backend} has no kernel for neuron={part.name}: give backend=auto.")
     if part.takes("norm"):

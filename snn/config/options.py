@@ -39,6 +39,11 @@ class Part:
     def takes(self, argument: str) -> bool:
         return argument in parameters(self.function)
 
+    def lacks(self, argument: str) -> bool:
+        """Whether it takes ``argument``, and has neither a default nor a key for it."""
+        parameter = parameters(self.function).get(argument)
+        return parameter is not None and parameter.default is parameter.empty and argument not in self.options
+
     def build(self, **context: Any) -> Any:
         """Call the function with the options, and with those arguments in ``context`` that it takes."""
         supplied = {name: value for name, value in context.items() if self.takes(name)}

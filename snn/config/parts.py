@@ -9,7 +9,7 @@ for _package in ("layers", "neurons", "neurons.families", "models", "optim", "ta
 
 SUPPLIED: dict[str, tuple[str, ...]] = {
     "model": ("in_channels", "image_size", "input_shape", "num_classes", "timesteps", "neuron", "norm", "encoder"),
-    "neuron": ("norm", "channels", "timesteps", "surrogate", "backend"),
+    "neuron": ("norm", "channels", "timesteps", "surrogate", "backend", "features", "threshold_steps"),
     "norm": ("channels", "timesteps"),
     "optimizer": ("model", "precision"),
     "task": ("loss",),
@@ -17,12 +17,31 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
 }
 """The arguments that the trainer passes to a group's function where it takes them."""
 
+CONFIGURABLE = {"neuron": ("features", "threshold_steps")}
+"""Those of them that a config may give to a part of the user's, in place of the trainer."""
+
 SHARED_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
-    "neuron": {"per_channel": (bool, False)},
+    "neuron": {
+        "per_channel": (bool, False),
+        "per_step_threshold": (bool, False),
+        "per_channel_leak": (bool, False),
+        "inclusive": (bool | None, None),
+    },
     "surrogate": {"sharpness": (tuple[float, float] | None, None)},
     "loss": {"rate_penalty": (float, 0.0)},
 }
 """Keys that go with every option of a group, with their types and defaults."""
+
+NEURON_ARGUMENTS = {
+    "per_channel": ("channels",),
+    "per_step_threshold": ("threshold_steps",),
+    "per_channel_leak": ("leak", "tau"),
+    "inclusive": ("inclusive",),
+}
+"""For each shared key of the neuron, the arguments through which it can act."""
+
+NEWER_KEYS = {"optimizer": ("neuron_lr",)}
+"""While these are null, a user's part does not inherit them from the option that it replaces: it may predate them."""
 
 DEFAULT_OPTIONS = {"task": "classification", "rule": "bptt"}
 """For the groups that a config may lack, as those of earlier releases do."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from snn.config.parts import NEURON_ARGUMENTS
 from snn.config.schema import part_defaults, shared_defaults
 from snn.config.signatures import parameters
 from snn.registry import PARTS
@@ -10,11 +11,12 @@ from snn.registry import PARTS
 def registered(name: str) -> dict[str, Any] | None:
     """The config ``registered_train`` or ``registered_GROUP_OPTION``, from its top, if there is one."""
     shared = shared_defaults()
-    per_channel = shared.pop("neuron")
+    of_neurons = shared.pop("neuron")
     if name == "registered_train":
         return shared
     group, _, option = name.removeprefix("registered_").partition("_")
     if option not in PARTS.get(group, ()):
         return None
-    has_channels = group == "neuron" and "channels" in parameters(PARTS[group][option])
-    return {group: {"name": option} | part_defaults(group, option) | (per_channel if has_channels else {})}
+    taken = parameters(PARTS[group][option]).keys() if group == "neuron" else set()
+    usable = {key: default for key, default in of_neurons.items() if taken & set(NEURON_ARGUMENTS[key])}
+    return {group: {"name": option} | part_defaults(group, option) | usable}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from snn.config.options import TARGET, Part, as_node, check_options, convert, plain, read_part
-from snn.config.parts import DEFAULT_OPTIONS, SHARED_KEYS, SUPPLIED
+from snn.config.parts import CONFIGURABLE, DEFAULT_OPTIONS, NEURON_ARGUMENTS, NEWER_KEYS, SHARED_KEYS, SUPPLIED
 from snn.config.signatures import parameters
 from snn.config.target_defaults import spell_out
 from snn.data import FOUND_BY_PATH, DataSettings
@@ -84,15 +84,15 @@ class Config:
         check_range("loss.rate_penalty", self.loss.shared["rate_penalty"], 0)
         for factor in self.surrogate.shared["sharpness"] or ():
             check_positive("surrogate.sharpness", factor)
-        needs = {
-            "neuron.per_channel": (self.neuron.shared["per_channel"], "channels"),
-            "neuron.threshold": (self.neuron.shared.get("threshold") is not None, "threshold"),
-            "surrogate.sharpness": (self.surrogate.shared["sharpness"], "surrogate"),
-            "loss.rate_penalty": (self.loss.shared["rate_penalty"], "surrogate"),
+        needs = {f"neuron.{key}": (self.neuron.shared[key], names) for key, names in NEURON_ARGUMENTS.items()} | {
+            "neuron.threshold": (self.neuron.shared.get("threshold") is not None, ("threshold",)),
+            "surrogate.sharpness": (self.surrogate.shared["sharpness"], ("surrogate",)),
+            # Integer spikes pass a gradient without a surrogate.
+            "loss.rate_penalty": (self.loss.shared["rate_penalty"], ("surrogate", "max_spikes")),
         }
-        for key, (given, argument) in needs.items():
-            if given and not self.neuron.takes(argument):
-                raise InputError(f"{key} does not go with neuron={self.neuron.name}, which takes no {argument}.")
+        for key, (given, arguments) in needs.items():
+            if given and not any(map(self.neuron.takes, arguments)):
+                raise InputError(f"{key} does not go with neuron={self.neuron.name}, which takes no {arguments[0]}.")
         if self.cuda_graphs and not self.compile:
             raise InputError("cuda_graphs=true needs compile=true, which captures them.")
         if self.compile and self.recompute:
@@ -140,7 +140,9 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(node := completed.get(group), Mapping):
             built_in = node.get(TARGET) is None and (name := str(node.get("name"))) in PARTS.get(group, ())
             defaults = (part_defaults(group, name) if built_in else {}) | shared.get(group, {})
-            completed[group] = dict(node) | {key: value for key, value in defaults.items() if key not in node}
+            unused = () if built_in else NEWER_KEYS.get(group, ())
+            given = {key: value for key, value in node.items() if value is not None or key not in unused}
+            completed[group] = given | {key: value for key, value in defaults.items() if key not in node}
     return completed
 
 
@@ -151,7 +153,7 @@ def parse_config(values: Mapping[str, Any], *, trust: bool) -> Config:
     top = check_options("", Config, top, supplied=["dataset", "values"], siblings=groups)
     nodes = {group: dict(as_node(group, values.get(group))) for group in groups}
 
-    parts: dict[str, Any] = {group: _read(group, nodes[group], trust) for group in PARTS if group != "data"}
+    parts: dict[str, Any] = {group: read_group(group, nodes[group], trust) for group in PARTS if group != "data"}
     # The keys under data that all datasets share are the trainer's; any others go to the dataset's reader.
     shared = {field.name for field in dataclasses.fields(DataSettings)}
     own = {key: value for key, value in nodes["data"].items() if key not in shared}
@@ -174,14 +176,18 @@ def _defaults(function: Callable[..., Any], supplied: tuple[str, ...] = ()) -> d
     }
 
 
-def _read(group: str, node: dict[str, Any], trust: bool) -> Part:
+def read_group(group: str, node: dict[str, Any], trust: bool) -> Part:
+    """The part that one group's node names. The node holds the group's shared keys."""
     keys = SHARED_KEYS.get(group, {})
     if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
         keys = keys | {"threshold": (list[float], None)}
     shared = {key: convert(f"{group}.{key}", node[key], kind) for key, (kind, _) in keys.items()}
     rest = {key: value for key, value in node.items() if key not in shared}
-    part = read_part(group, rest, PARTS[group], trust=trust, supplied=SUPPLIED.get(group, ()), siblings=shared)
-    part = spell_out(part, [*SUPPLIED.get(group, ()), *shared]) if part.is_own else part
+    configured = rest.keys() & CONFIGURABLE.get(group, ()) if rest.get(TARGET) is not None else ()
+    supplied = [name for name in SUPPLIED.get(group, ()) if name not in configured]
+    part = read_part(group, rest, PARTS[group], trust=trust, supplied=supplied, siblings=shared)
+    if part.is_own:  # A default for features is the user's choice, and so belongs in the config.
+        part = spell_out(part, [*(name for name in supplied if name != "features"), *shared])
     return dataclasses.replace(part, shared=shared)
 
 

@@ -37,7 +37,9 @@ def _is_handed_on(part: Part, name: str, value: Any) -> bool:
     def described(options: dict[str, Any]) -> list[Any]:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            neuron = dataclasses.replace(part, options=options).build(norm=Norm(2), timesteps=2, surrogate=Triangle())
+            context = {"norm": Norm(2), "timesteps": 2, "surrogate": Triangle()}
+            context |= {"features": 2} if part.lacks("features") else {}
+            neuron = dataclasses.replace(part, options=options).build(**context)
         attributes = [{k: v for k, v in vars(m).items() if isinstance(v, int | float | str)} for m in neuron.modules()]
         return [
             attributes,

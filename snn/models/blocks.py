@@ -1,5 +1,6 @@
 """What the model families are built from."""
 
+import inspect
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from snn.models.network import Network
 from snn.neurons.base import Activation, neuron_layers
 
 NeuronFactory = Callable[..., nn.Module]
-"""Called as ``neuron(norm=norm)``. ``norm.channels`` is the layer's width."""
+"""Called as ``neuron(norm=norm)``. It also gets ``features`` and ``timesteps`` if it has no default for them."""
 
 NormFactory = Callable[[int, int], nn.Module]
 """Called as ``norm(channels, timesteps)``."""
@@ -34,7 +35,10 @@ def neuron_maker(
             raise InputError(f"{name} must build a module for each layer: give a class, or a functools.partial of one.")
 
     def next_neuron(channels: int, normalized: bool = True) -> nn.Module:
-        return factories.pop(0)(norm=(make_norm if normalized else Norm)(channels, timesteps))
+        factory, sizes = factories.pop(0), {"features": channels, "timesteps": timesteps}
+        required = {p.name for p in inspect.signature(factory).parameters.values() if p.default is p.empty}
+        sizes = {name: size for name, size in sizes.items() if name in required}
+        return factory(norm=(make_norm if normalized else Norm)(channels, timesteps), **sizes)
 
     return next_neuron
 

@@ -1,0 +1,2 @@
+defaults: [/registered_neuron_brf]
+name: brf

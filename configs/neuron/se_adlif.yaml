@@ -1,0 +1,2 @@
+defaults: [/registered_neuron_se_adlif]
+name: se_adlif
