@@ -49,7 +49,7 @@ class LayerActivity:
     saturated: float
     """The share that fired at every step of every sample."""
     thresholds: list[float]
-    """One, one for each channel (in a PSN, for each step), or none."""
+    """One, one for each channel, for each step or for both (step by step), or none."""
     raster: list[list[int]]
     """For some neurons, the step of each of their spikes on the first sample, counted from 1."""
     membranes: list[list[float]]
@@ -91,7 +91,7 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
         spikes = spikes_in(output, kinds[name])
         by_step = _by_step(spikes)
         counts[name] = add_by_step(counts.get(name), by_step)
-        fired = _by_step(spikes.sign()) if kinds[name] == "spikes" else by_step
+        fired = _by_step(spikes.sign()) if kinds[name] in ("integer", "spikes") else by_step
         misses[name] = add_by_step(misses.get(name), output.shape[1] - fired)
 
     samples, trace = 0, None

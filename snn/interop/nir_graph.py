@@ -18,6 +18,7 @@ from snn.models import Network
 from snn.models.container import Sequential
 from snn.neurons.families.lif_variants import IF, PLIF
 from snn.neurons.lif import LIF
+from snn.neurons.step import StepNeuron
 
 DT = 1e-4
 """Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""
@@ -40,6 +41,11 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
             _fold(name, nodes, *_coefficients(name, layer, x))
         elif isinstance(layer, LIF) and type(layer) in (LIF, IF, PLIF):
             nodes[name] = _neuron(name, layer, nodes, x)
+        elif isinstance(layer, StepNeuron):
+            raise InputError(
+                f"{name} is of the type {type(layer).__name__}, for which snn knows no exact NIR form. Train with "
+                "neuron=lif, if or plif and experiment=deployable, or use --format onnx or pt2."
+            )
         elif not (type(layer) in (nn.Identity, nn.Dropout, Dropout) or (type(layer) is nn.Flatten and x.dim() == 2)):
             nodes[name] = _stateless(name, layer, x)
             x = layer(x)
@@ -90,6 +96,16 @@ def _neuron(name: str, layer: LIF, nodes: dict[str, Any], x: Tensor) -> Any:
         raise InputError(
             f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer. "
             "Use --format onnx or pt2."
+        )
+    if layer._by_step():
+        raise InputError(
+            f"{name} has a {layer._by_step()[0]} for each step, but NIR's neurons are the same at every step. "
+            "Train without neuron.per_step_threshold, or use --format onnx or pt2."
+        )
+    if layer.inclusive:
+        raise InputError(
+            f"{name} fires at a charge that equals its threshold, but NIR's neurons fire only above it. "
+            "Add neuron.inclusive=false to export it so, or use --format onnx or pt2."
         )
     scale, shift = _coefficients(name, layer.norm, x)
     if layer.reset != "hard":

@@ -135,6 +135,12 @@ def neuron_parameters(model: nn.Module) -> dict[str, dict[str, Tensor]]:
     return found
 
 
+def declared_values(model: nn.Module) -> dict[str, Tensor]:
+    """By key, the tensors that the neurons have declared."""
+    layers = ((f"{path}." if path else "", m) for path, m in model.named_modules() if isinstance(m, Neuron))
+    return {prefix + name: getattr(layer, name) for prefix, layer in layers for name in getattr(layer, "_declared", ())}
+
+
 def backend_in_use(model: nn.Module, device: torch.device) -> str:
     """The back end that the neurons run on ``device``. Layers with no kernel count as ``reference``."""
     layers = [layer for layer in neuron_layers(model).values() if hasattr(layer, "backend_for")]

@@ -8,6 +8,7 @@ from torch import nn
 from snn.errors import check_positive, check_range
 from snn.layers.norms import Norm
 from snn.layers.parameters import without_weight_decay
+from snn.neurons.base import declared_values, neuron_layers
 from snn.optim.muon import Muon
 from snn.registry import register
 
@@ -21,9 +22,10 @@ def adamw(
     decay_norm_scales: bool = False,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
+    neuron_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     _check_adam(betas, eps)
-    groups = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales)
+    groups = _groups(model, lr, threshold_lr, neuron_lr, weight_decay, decay_norm_scales)
     return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
 
 
@@ -38,13 +40,14 @@ def muon(
     eps: float = 1e-8,
     conv_lr_factor: float = 5.0,
     precision: str = "fp32",
+    neuron_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     """Muon for the convolutions, at ``conv_lr_factor`` times the rate, and AdamW for all else."""
     _check_adam(betas, eps)
     check_positive("conv_lr_factor", conv_lr_factor)
     convolutions = nn.ModuleList(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
     filters = [p for p in convolutions.parameters() if p.dim() > 1 and p.requires_grad]
-    groups, taken = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales), set(filters)
+    groups, taken = _groups(model, lr, threshold_lr, neuron_lr, weight_decay, decay_norm_scales), set(filters)
     for group in groups:
         group["params"] = [p for p in group["params"] if p not in taken]
     skipped = without_weight_decay(model)
@@ -64,9 +67,10 @@ def sgd(
     decay_norm_scales: bool = False,
     momentum: float = 0.9,
     nesterov: bool = False,
+    neuron_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     check_range("momentum", momentum, 0, 1, exclude_low=nesterov)
-    groups = _groups(model, lr, threshold_lr, weight_decay, decay_norm_scales)
+    groups = _groups(model, lr, threshold_lr, neuron_lr, weight_decay, decay_norm_scales)
     optimizer = torch.optim.SGD(groups, momentum=momentum, nesterov=nesterov, fused=True)
     for group in groups if momentum else ():  # The fused form leaves these unset if fp16's scaler skips its first step.
         for parameter in group["params"]:
@@ -81,22 +85,41 @@ def _check_adam(betas: tuple[float, float], eps: float) -> None:
 
 
 def _groups(
-    model: nn.Module, lr: float, threshold_lr: float | None, weight_decay: float, decay_norm_scales: bool
+    model: nn.Module,
+    lr: float,
+    threshold_lr: float | None,
+    neuron_lr: float | None,
+    weight_decay: float,
+    decay_norm_scales: bool,
 ) -> list[dict[str, Any]]:
     """Matrices and filters decay, unless their module declares otherwise. Norms' scales decay on request."""
     check_range("lr", lr, 0)
     check_range("weight_decay", weight_decay, 0)
     threshold_lr = lr if threshold_lr is None else threshold_lr
     check_range("threshold_lr", threshold_lr, 0)
-    decayed: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": weight_decay}
-    spared: dict[str, Any] = {"params": [], "lr": lr, "weight_decay": 0.0}
-    thresholds: dict[str, Any] = {"params": [], "lr": threshold_lr, "weight_decay": 0.0}
-    skipped = without_weight_decay(model)
+    if neuron_lr is not None:
+        check_range("neuron_lr", neuron_lr, 0)
+    # A saved state fits only groups in this order. Without neuron_lr, the last two stay empty.
+    settings = [(lr, weight_decay), (lr, 0.0), (threshold_lr, 0.0), (neuron_lr, weight_decay), (neuron_lr, 0.0)]
+    groups: list[dict[str, Any]] = [{"params": [], "lr": rate, "weight_decay": decay} for rate, decay in settings]
+    decayed, spared, thresholds, neurons_decayed, neurons_spared = (group["params"] for group in groups)
+    of_neurons = set() if neuron_lr is None else _of_neurons(model)
+    skipped = {*without_weight_decay(model), *declared_values(model).values()}
     norms = [norm for norm in model.modules() if isinstance(norm, Norm)]
     skipped |= {parameter for norm in norms for parameter in norm.parameters(recurse=False)}  # BNTT's are matrices.
     scales = {norm._parameters.get("weight") for norm in norms if decay_norm_scales}
     for name, parameter in model.named_parameters():
         decays = parameter in scales or (parameter.dim() > 1 and parameter not in skipped)
-        if parameter.requires_grad:
-            (thresholds if name.endswith("threshold") else decayed if decays else spared)["params"].append(parameter)
-    return [group for group in (decayed, spared, thresholds) if group["params"]]
+        if not parameter.requires_grad:
+            continue
+        if parameter in of_neurons:
+            (neurons_decayed if decays else neurons_spared).append(parameter)
+        else:
+            (thresholds if name.endswith("threshold") else decayed if decays else spared).append(parameter)
+    return [group for group in groups if group["params"]]
+
+
+def _of_neurons(model: nn.Module) -> set[torch.Tensor]:
+    """The neurons' own parameters but for their thresholds."""
+    logged = (layer._logged_parameters() for layer in neuron_layers(model).values())
+    return {parameter for own in logged for name, (parameter, _) in own.items() if name != "threshold"}

@@ -101,6 +101,10 @@ def _seed(folder: Path, config: Mapping[str, Any]) -> int:
     return seed
 
 
+def _items(values: Any) -> list[Any]:
+    return values if values and isinstance(values, list) else [values]
+
+
 def _measurements(folder: Path) -> dict[str, Any]:
     results = read_results(folder)
     metrics = recorded_metrics(results)
@@ -125,7 +129,7 @@ def _measurements(folder: Path) -> dict[str, Any]:
         raise InputError(f"{RESULTS} has {key}, but not by name and layer. Delete it, and repeat the run's command.")
 
     def mean(key: str, name: str, layer: str, values: Any) -> float:
-        value = fmean(number(key, value) for value in (values if values and isinstance(values, list) else [values]))
+        value = fmean(number(key, value) for row in _items(values) for value in _items(row))
         return math.nan if (name, layer) in idle else value
 
     listed = table("without_gradient", results.get("without_gradient"), list)

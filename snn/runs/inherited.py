@@ -10,6 +10,7 @@ from snn.config.options import TARGET
 from snn.config.schema import Config, differences, flatten, with_defaults
 from snn.layers.norms import TdBN
 from snn.models import Network
+from snn.neurons.base import declared_values
 
 _STATE = {name: name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")} | {"tau": "leak_logit"}
 """The keys under ``neuron`` that a ``state_dict`` holds too, with their names there."""
@@ -53,7 +54,8 @@ def describe_changes(model: Network, config: Config, contents: Mapping[str, Any]
     before = with_defaults(contents["config"])
     shared = dict(flatten(before)).keys() & dict(flatten(config.values)).keys() - {"model.init_gain"}
     loaded = {key.rpartition(".")[2] for key in model.state_dict().keys() & contents["state_dict"].keys()}
-    carried = {f"neuron.{key}" for key, name in _STATE.items() if name in loaded - set(config.init_skip)}
+    declared = {name: name for name in (key.rpartition(".")[2] for key in declared_values(model))}
+    carried = {f"neuron.{key}" for key, name in (_STATE | declared).items() if name in loaded - set(config.init_skip)}
     changes = []
     for key, (old, new) in differences(before, config.values).items():
         if key.partition(".")[0] in _COMPUTING and (key in shared or key.endswith(TARGET)):

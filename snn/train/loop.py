@@ -22,7 +22,7 @@ from snn.runs.checkpoint import BEST, LAST, describe, write_checkpoint
 from snn.tasks.base import spell_scores
 from snn.train.board import Board, write_epochs
 from snn.train.calibration import calibrate
-from snn.train.checks.neurons import NeuronCheck
+from snn.train.checks.neurons import NeuronCheck, spike_range_advice
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
 from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means, watch
@@ -115,7 +115,7 @@ class Loop:
             raise NotFiniteError(
                 f"By step {self.progress.step}, a value that is not finite first appeared in {fault}. "
                 f"{self.folder / LAST} is the last good checkpoint. Check the data, or try a lower optimizer.lr, "
-                "trainer.clip_grad_norm=1 or precision=fp32."
+                "trainer.clip_grad_norm=1 or precision=fp32." + spike_range_advice(self.step.model)
             )
 
     def _log_step(self, bar: tqdm) -> dict[str, float]:

@@ -8,11 +8,23 @@ from torch import Tensor, nn
 
 from snn.neurons.base import neuron_layers
 from snn.neurons.firing import kind_of
+from snn.neurons.step import StepNeuron
 from snn.train.progress import Progress
 
 _NEVER = " never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
 _ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
 _NO_GRADIENT = "No gradient has reached "
+
+
+def spike_range_advice(model: nn.Module) -> str:
+    """A sentence to follow the report of a NaN, if a neuron of the user's is held to a range of spikes."""
+    for layer in model.modules():
+        if isinstance(layer, StepNeuron) and layer.spike_range is not None and not layer._is_built_in():
+            return (
+                f" {type(layer).__name__} declares spike_range={layer.spike_range}, and any output that is no whole "
+                "number in that range becomes NaN: check its step, or set spike_range to None."
+            )
+    return ""
 
 
 class NeuronCheck:
