@@ -148,9 +148,12 @@ def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any
     if str(Path.cwd()) not in sys.path:  # An installed command does not look in the working folder by itself.
         sys.path.append(str(Path.cwd()))
     try:
-        return getattr(importlib.import_module(module), name)
+        found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"{group}.{TARGET}={target} cannot be imported ({error}). "
             "Write it as module.Name, with module.py in the working folder or on PYTHONPATH."
         ) from None
+    if not callable(found):
+        raise InputError(f"{group}.{TARGET}={target} is no class or function: name one, as in module.Name.")
+    return found
