@@ -47,5 +47,32 @@ class Fixed(snn.StepNeuron):
         return pattern + 0 * x + 0 * threshold, x, state
 
 
+class Adapting(snn.StepNeuron):
+    """It needs the layer's width and the number of steps."""
+
+    variables = 2
+
+    def __init__(self, features, timesteps, gain: float = 0.5, **options):
+        super().__init__(**options)
+        self.declare("gain", torch.full((features,), gain), axes="C", bounds=(0, 1))
+        self.declare("offset", torch.zeros(timesteps, features), axes="TC")
+
+    def step(self, x, state, threshold, leak, gain, offset):
+        u, a = state
+        h = leak * u + x - gain * a
+        s = self.fire(h, threshold + offset)
+        return s, h, (self.discharge(h, s, threshold), 0.9 * a + s)
+
+
+class Signed(Ternary):
+    spike_range = (-1, 1)
+
+
+class Overshooting(Burst):
+    """It breaks the range that it declares."""
+
+    spike_range = (0, 1)
+
+
 def own(name):
     return f"+neuron._target_={__name__}.{name}"

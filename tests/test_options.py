@@ -17,7 +17,7 @@ from tests.data.sources import test_cifar, test_fashion, test_folder, test_nmnis
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml"))
 SHORT = "trainer.epochs=1 data.train_limit=36 data.test_limit=4 data.val_fraction=0 data.batch_size=12"
 LEARN = "data=arrays trainer.epochs=5 data.val_fraction=0 data.batch_size=12"
-FUSED = ("lif", "if", "plif", "rlif")
+FUSED = ("lif", "if", "plif", "rlif", "alif", "cuba_lif", "adlif", "se_adlif", "brf", "izhikevich", "ilif")
 
 
 def write_arrays(path, *shape):
@@ -147,7 +147,18 @@ def test_options_combine_on_sequences(train, tmp_path, overrides):
     [
         ("model=rsnn neuron=psn", "cannot be recurrent"),
         ("model=rsnn neuron=relu", "cannot be recurrent"),
-        ("neuron=alif backend=cpu", "has no kernel for neuron=alif"),
+        ("neuron=psn backend=cpu", "has no kernel for neuron=psn"),
+        ("neuron=brf +neuron.per_channel_leak=true", "does not go with neuron=brf, which takes no leak"),
+        ("neuron=psn +neuron.per_step_threshold=true", "does not go with neuron=psn"),
+        ("neuron=ilif +neuron.inclusive=true", "does not go with neuron=ilif"),
+        ("+neuron.threshold_steps=4", "neuron.threshold_steps cannot be set here"),
+        ("neuron=adlif +neuron.features=4", "neuron.features cannot be set here"),
+        ("neuron=adlif neuron.a_range=[1,0]", "neuron.a_range=[1.0, 0.0] is the wrong way round"),
+        ("neuron=se_adlif neuron.tau_u_range=[0,5]", "neuron.tau_u_range=0.0 is out of range"),
+        ("neuron=brf neuron.dt=0.5", "neuron.omega_range=[5.0, 10.0] is too fast for dt=0.5"),
+        ("neuron=ilif neuron.max_spikes=0", "neuron.max_spikes=0 is out of range"),
+        ("neuron.per_channel_leak=true neuron.leak=2", "neuron.leak=2.0 is out of range"),
+        ("optimizer.neuron_lr=-1", "optimizer.neuron_lr=-1.0 is out of range"),
         ("neuron=psn +neuron.per_channel=true", "does not go with neuron=psn"),
         ("neuron=if +neuron.leak=0.5", "neuron.leak is not a key"),
         ("neuron=plif neuron.tau=1", "neuron.tau=1.0 is out of range"),

@@ -124,6 +124,10 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
     [
         (snn.OverTime(nn.MaxPool2d(2)), "odd is of the type MaxPool2d"),
         (snn.LIF(reset="hard", leak=torch.tensor([0.5, 0.9])), "odd has a leak for each channel"),
+        (snn.LIF(reset="hard", threshold_steps=2), "odd has a threshold for each step"),
+        (snn.LIF(reset="hard", inclusive=True), "odd fires at a charge that equals its threshold"),
+        (snn.SEAdLIF(1), "odd is of the type SEAdLIF.*neuron=lif"),
+        (snn.ILIF(), "odd is of the type ILIF"),
         (snn.LIF(reset="hard"), "odd follows input, which has no weights"),
         (snn.LIF(reset="hard", norm=snn.OverTime(nn.GroupNorm(1, 1))), "cannot fold"),
     ],
