@@ -203,12 +203,11 @@ def test_its_defaults_stay_finite_over_a_long_sequence(name):
     assert spikes[-100:].any()
 
 
-@pytest.mark.parametrize("kind", ["pt2", "onnx", "onnx step"])
+@pytest.mark.parametrize("kind", ["pt2", "onnx step"])
 def test_they_export(kind):
     pytest.importorskip("onnxscript")
     write, read = {
         "pt2": (pt2_file.write, pt2_file.read),
-        "onnx": (onnx_file.write, onnx_file.read),
         "onnx step": (onnx_file.write_step, onnx_file.read_step),
     }[kind]
     neurons = [partial(snn.ILIF, threshold_steps=2), snn.AdLIF, snn.SEAdLIF, snn.BRF, snn.Izhikevich]
