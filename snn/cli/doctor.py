@@ -15,7 +15,6 @@ from snn.cli import kernel_checks
 from snn.cli.neuron_check import NeuronUnderTest
 from snn.data import Augment, Batches
 from snn.data.sources.fashion import load_fashion_sample
-from snn.errors import InputError
 from snn.models import vgg9_bntt
 from snn.neurons.base import backend_in_use
 from snn.optim.optimizers import muon
@@ -32,12 +31,14 @@ def main(arguments: Sequence[str]) -> None:
         "snn doctor", description="Check the kernels against the reference, and train a few steps.", allow_abbrev=False
     )
     parser.add_argument("--device", help="check only this one, such as cpu or cuda:1")
-    parser.add_argument("--neuron", metavar="NAME", help="check and time this neuron instead, such as my_file.Mine")
-    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="that neuron's keys, such as neuron.leak=0.5")
-    flags = parser.parse_intermixed_args(arguments)
-    if flags.keys and flags.neuron is None:
-        raise InputError(f"{flags.keys[0]} is no option. To check a neuron, give --neuron my_file.Mine.")
-    only, neuron = flags.device, None if flags.neuron is None else NeuronUnderTest(flags.neuron, flags.keys)
+    parser.add_argument(
+        "--neuron",
+        nargs="+",
+        metavar=("NAME", "KEY=VALUE"),
+        help="check and time this neuron instead, as in: my_file.Mine neuron.leak=0.5",
+    )
+    flags = parser.parse_args(arguments)
+    only, neuron = flags.device, flags.neuron and NeuronUnderTest(flags.neuron[0], flags.neuron[1:])
     names = [only] if only else ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     devices = [hardware.choose_device(name) for name in names]
     facts = hardware.environment(torch.device("cpu"), 1)

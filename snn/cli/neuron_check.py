@@ -73,7 +73,7 @@ class NeuronUnderTest:
     def _fused(self, plain: _Layer, backend: str, x: Tensor) -> _Layer | str:
         """A copy on the kernels, or the reason why there is none."""
         fused = copy.deepcopy(plain)
-        fused.backend = backend  # type: ignore[assignment]
+        fused.backend = backend
         try:
             if fused.backend_for(x) == backend:
                 return fused
