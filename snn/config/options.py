@@ -39,6 +39,11 @@ class Part:
     def takes(self, argument: str) -> bool:
         return argument in parameters(self.function)
 
+    def lacks(self, argument: str) -> bool:
+        """Whether it takes ``argument``, and has neither a default nor a key for it."""
+        parameter = parameters(self.function).get(argument)
+        return parameter is not None and parameter.default is parameter.empty and argument not in self.options
+
     def build(self, **context: Any) -> Any:
         """Call the function with the options, and with those arguments in ``context`` that it takes."""
         supplied = {name: value for name, value in context.items() if self.takes(name)}
@@ -143,9 +148,12 @@ def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any
     if str(Path.cwd()) not in sys.path:  # An installed command does not look in the working folder by itself.
         sys.path.append(str(Path.cwd()))
     try:
-        return getattr(importlib.import_module(module), name)
+        found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"{group}.{TARGET}={target} cannot be imported ({error}). "
             "Write it as module.Name, with module.py in the working folder or on PYTHONPATH."
         ) from None
+    if not callable(found):
+        raise InputError(f"{group}.{TARGET}={target} is no class or function: name one, as in module.Name.")
+    return found
