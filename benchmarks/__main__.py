@@ -1,81 +1,92 @@
-"""Time and memory of VGG9-BNTT on CIFAR-10, in snn and in its peers."""
+"""Time and memory of snn beside its peers. Each case is saved when it ends, in place of its last results."""
 
 import argparse
-import importlib.metadata
-import json
-import tempfile
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from benchmarks import contenders, measure, tables, trainer
-from benchmarks.worker import Case
-from snn import hardware
+from benchmarks import chart, options, results, tables
+from benchmarks.cases import CASES, FLEXSN, JAX, MEMOPT, PYTORCH, Case, Contender
+from benchmarks.race import race
+from benchmarks.results import Race
 from snn.errors import InputError
 
-CASES = {
-    "train4": Case("train", 4, 64),
-    "train25": Case("train", 25, 32),
-    "infer": Case("infer", 4, 64),
-    "neuron": Case("neuron", 25, 32),
-}
-PARTS = (*CASES, "scaling", "trainer")
-PEER_PACKAGES = ("spikingjelly", "snntorch", "norse")
+NAMES = [case.name for case in CASES]
+PEERS = [peer.name for peer in (*PYTORCH, FLEXSN, MEMOPT, JAX)]
 
 
-def parse():
-    names = [*contenders.OURS, *contenders.PEERS]
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", nargs="+", choices=["fp32", "bf16"], help="fp32, and bf16 where it is fast")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=2, help="for fresh weights, and again for trained ones")
-    parser.add_argument("--data", default="data", help="as data.root")
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = options.parser("benchmarks", __doc__)
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="CASE", help=", ".join(NAMES))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, metavar="PEER", help="; ".join(PEERS))
+    parser.add_argument("--tiny", action="store_true", help="sizes that only show whether everything runs")
+    parser.add_argument("--render", action="store_true", help="measure nothing: write the tables from the JSON again")
     parser.add_argument("--output", type=Path, default=Path("checkpoints/benchmark"))
-    flags = parser.parse_args()
-    if flags.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    return flags
+    return parser.parse_args(arguments)
 
 
-def peer_versions():
+def chosen_cases(flags: argparse.Namespace) -> list[Case]:
+    device, precisions = options.set_up(flags)
+    cases = [
+        replace(case, device=device, precision=precision, rounds=flags.rounds or case.rounds)
+        for case in CASES
+        for precision in (precisions if case.is_vgg else ["fp32"])
+        if case.name in flags.only
+    ]
+    if not flags.tiny:
+        return cases
+    return [
+        replace(
+            case, timesteps=min(case.timesteps, 10), batch=4, width=case.width / 8, rounds=flags.rounds or 2, heats=1
+        )
+        for case in cases
+    ]
+
+
+def chosen_contenders(case: Case, peers: Sequence[str]) -> list[Contender]:
+    contenders = [one for one in case.contenders if one.group == "ours" or one.name in peers]
+    for one in contenders:
+        if importlib.util.find_spec(one.package) is None:
+            raise InputError(f"{one.package} is not installed: pip install --group benchmark, or name fewer --peers.")
+    return contenders
+
+
+def saved(path: Path) -> list[Race]:
     try:
-        return {package: importlib.metadata.version(package) for package in PEER_PACKAGES}
-    except importlib.metadata.PackageNotFoundError as error:
-        raise InputError(f"{error.name} is not installed: pip install --group peers") from None
+        return results.load(path)
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{path} holds no results of this benchmark: remove it, or give another --output.") from None
 
 
-def run(flags):
-    device = hardware.choose_device(flags.device)
-    results = hardware.environment(device, 1) | {"cases": [], "scaling": [], "trainer": []}
-    results["versions"] |= peer_versions()
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs = trainer.prepare(flags.data, device, flags.output / "weights", Path(scratch))
-        results["differences"] = contenders.differences(torch.load(inputs, weights_only=True)["images"][:4])
-        for precision in flags.precision or dict.fromkeys(["fp32", hardware.choose_precision("auto", device)]):
-            setting = (precision, str(device), inputs)
-            for case in (case for name, case in CASES.items() if name in flags.parts):
-                names = [name for name in flags.contenders if case.kind == "train" or name != contenders.OURS[1]]
-                results["cases"].append(measure.race(names, case, setting, flags.rounds))
-            if "scaling" in flags.parts:
-                results["scaling"].append(measure.scaling(setting, flags.rounds))
-            if "trainer" in flags.parts:
-                results["trainer"].append(trainer.overhead(flags.data, setting, flags.rounds))
-    return results
+def render(races: Sequence[Race], folder: Path) -> None:
+    (folder / "benchmark.md").write_text(tables.markdown(races), encoding="utf-8")
+    if training := [one for one in races if one.case.kind == "train"]:
+        chart.draw(training, folder / "benchmark")
 
 
-def main():
-    flags = parse()
-    try:
-        results = run(flags)
-    except InputError as error:
-        raise SystemExit(f"error: {error}") from None
-    (flags.output / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")
-    (flags.output / "benchmark.md").write_text(text := tables.markdown(results), encoding="utf-8")
-    if results["cases"]:
-        tables.chart(results, flags.output / "benchmark")
-    print(f"\n{text}\nWritten to {flags.output}")
+def measure(flags: argparse.Namespace, path: Path) -> list[Race]:
+    plan = {case: chosen_contenders(case, flags.peers) for case in chosen_cases(flags)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    races = saved(path) if path.exists() else []
+    for case, contenders in plan.items():
+        races = [one for one in races if (one.case.name, one.case.precision) != (case.name, case.precision)]
+        races.append(race(case, contenders))
+        print(f"{case.title}: took {races[-1].duration:.0f} s", flush=True)
+        races.sort(key=lambda one: (NAMES.index(one.case.name), one.case.precision != "fp32"))
+        results.save(races, path)
+    return races
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    flags = parse(arguments)
+    path = flags.output / "benchmark.json"
+    with options.short_errors():
+        races = saved(path) if flags.render else measure(flags, path)
+        render(races, flags.output)
+    print(f"\n{tables.markdown(races)}\nWritten to {flags.output}")
+    if failures := [f"{row.error} in {one.case.name}" for one in races for row in one.rows if row.error]:
+        raise SystemExit(f"error: {'; '.join(failures)}. The tables are without them.")
 
 
 if __name__ == "__main__":

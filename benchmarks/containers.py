@@ -1,55 +1,33 @@
-"""What a training step of VGG9-BNTT costs in each way of holding its layers: ``python -m benchmarks.containers``."""
+"""What a training step of VGG9-BNTT costs in each way of holding its layers."""
 
-import statistics
-import tempfile
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-import torch
-from torch import nn
+from benchmarks import options, tables
+from benchmarks.cases import Case
+from benchmarks.race import race
+from benchmarks.results import Race
 
-import snn
-from benchmarks.worker import Case, Worker
-
-CASE, ROUNDS = Case("train", 4, 64), 6
+CASE = Case("containers", "containers", 4, 64, 1, rounds=12, heats=1)
 
 
-class Encoded(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.body = body
-
-    def forward(self, images):
-        return self.body(snn.DirectEncoder()(images, CASE.timesteps)).mean(0)
-
-
-def _layers(model):
-    return [layer for layer in model.children() if layer is not model.encoder]
+def markdown(result: Race) -> str:
+    shipped, *others = result.rows
+    lines = [["The shipped model", "1"], *([row.name, tables.times(row, shipped)] for row in others)]
+    for line, row in zip(lines, result.rows, strict=True):
+        line.append(tables.number((row.tensors or 0) / 1e6))
+    header = ["The layers are held by", "Time, against the shipped model (95% interval)", "Peak MB"]
+    return f"{result.case.title}; {tables.machine(result.environment)}\n\n{tables.table(header, lines)}"
 
 
-WAYS = {
-    "The shipped model": lambda model: model,
-    "`snn.Sequential`": lambda model: Encoded(snn.Sequential(*_layers(model))),
-    "`nn.Sequential`, given to the trainer": lambda model: snn.models.Network(
-        {"body": nn.Sequential(*_layers(model))}, model.input_shape, CASE.timesteps
-    ),
-    "A `forward` of your own": lambda model: Encoded(nn.Sequential(*_layers(model))),
-}
-
-
-def main():
-    torch.manual_seed(0)
-    inputs = {"images": torch.randn(CASE.batch, 3, 32, 32), "labels": torch.randint(10, (CASE.batch,))}
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save(inputs | {"weights": {"fresh": snn.models.vgg9_bntt().state_dict()}}, path := Path(folder, "inputs"))
-        workers = {way: Worker("snn", CASE, "fp32", "cpu", path) for way in WAYS}
-    for way, worker in workers.items():
-        worker.network = WAYS[way](worker.network)
-        worker.take = lambda model: None
-    turns = [[worker.seconds("fresh") for worker in workers.values()] for _ in range(ROUNDS)]
-    print("| | Time, against the shipped model | Peak MB |\n|---|--:|--:|")
-    for index, (way, worker) in enumerate(workers.items()):
-        ratio = statistics.median(turn[index] / turn[0] for turn in turns)
-        print(f"| {way} | {ratio:.2f} | {worker.peak_bytes() / 1e6:.0f} |")
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = options.parser("benchmarks.containers", __doc__)
+    flags = parser.parse_args(arguments)
+    with options.short_errors():
+        device, precisions = options.set_up(flags)
+        for precision in precisions:
+            case = replace(CASE, device=device, precision=precision, rounds=flags.rounds or CASE.rounds)
+            print(f"\n{markdown(race(case, case.contenders))}\n")
 
 
 if __name__ == "__main__":

@@ -1,101 +1,120 @@
-"""The benchmark's results as Markdown, and as a chart."""
+"""The results as Markdown: a summary of ratios, and the figures behind it."""
 
-import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from matplotlib.figure import Figure
+from benchmarks.cases import ALIF, ALIF_COMMAND_LINE, COMMAND_LINE, RECOMPUTE, SNN, Group
+from benchmarks.ratios import paired_ratio
+from benchmarks.results import Race, Row
 
-from benchmarks.contenders import OURS
-from snn.analysis.style import paper_style, save_figure, series_style
-
-
-def _table(header, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] + ["--:"] * (len(header) - 1), *rows))
+Line = list[str]
 
 
-def _rate(row, kind=None):
-    return row["batch"] / (row["seconds"][kind] if kind else statistics.mean(row["seconds"].values()))
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] + ["--:"] * (len(header) - 1), *lines))
 
 
-def _number(value):
+def machine(environment: dict[str, Any]) -> str:
+    facts = environment["hardware"]
+    return f"{facts['cpu']}, threads: {facts['threads']}" if facts["device"] == "cpu" else facts["device"]
+
+
+def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def machine(results):
-    facts = results["hardware"]
-    return f"{facts['cpu']}, {facts['threads']} threads" if facts["device"] == "cpu" else facts["device"]
+def times(above: Row | None, below: Row | None) -> str:
+    return str(paired_ratio(above.turns, below.turns)) if above and below else ""
 
 
-def _case(case):
-    rows, kinds = case["rows"], list(case["rows"][0]["seconds"])
-    peers = [row for row in rows if row["name"] not in OURS] or rows
-    fastest, leanest = max(map(_rate, peers)), min(row["bytes"] for row in peers)
-    header = ["", *(f"Images/s, {kind}" for kind in kinds), "Over the fastest peer"]
-    header += ["Peak MB", "Of the leanest peer's", "First step, s"]
-    lines = [
-        [
-            row["name"],
-            *(_number(_rate(row, kind)) for kind in kinds),
-            f"{_rate(row) / fastest:.2f}",
-            f"{row['bytes'] / 1e6:,.0f}",
-            f"{row['bytes'] / leanest:.2f}",
-            f"{row['first']:.1f}",
-        ]
-        for row in rows
-    ]
-    parts = [f"### {case['title']}", _table(header, lines)]
-    for row in (row for row in rows if "moved" in row):
-        ours, copy = row["moved"] / row["seconds"]["fresh"] / 1e9, row["bandwidth"] / 1e9
-        parts.append(f"`snn` moves {ours:.1f} GB/s, which is {ours / copy:.0%} of a plain copy's {copy:.1f} GB/s.")
-    return parts
+def _speed(race: Race, label: str, group: Group, names: tuple[str, str]) -> Iterator[Line]:
+    if peers := [row for row in race.group(group) if row.turns]:
+        best = min(peers, key=lambda row: row.seconds)
+        name = f"{best.name}, tuned malloc" if best.tuned else best.name
+        yield [f"{race.case.title}: {label}", *(times(best, race.row(ours)) for ours in names), name]
 
 
-def _scaling(scaling):
+def _memory(race: Race, label: str, ours: Row | None, others: Sequence[Row], against: str = "") -> Iterator[Line]:
+    for key in ("tensors", "resident"):
+        if ours and getattr(ours, key) and (measured := [row for row in others if getattr(row, key)]):
+            best = min(measured, key=lambda row: getattr(row, key))
+            share = getattr(ours, key) / getattr(best, key)
+            yield [f"{race.case.title}: {label}, {key}", f"{share:.2f}", "", against or best.name]
+
+
+def _against_lif(race: Race) -> Iterator[Line]:
+    pairs = ((ALIF, SNN), (ALIF_COMMAND_LINE, COMMAND_LINE))
+    yield [f"{race.case.title}: time", *(times(race.row(a.name), race.row(b.name)) for a, b in pairs), "snn, LIF"]
+    lif = [row for row in race.rows if row.name == SNN.name]
+    yield from _memory(race, "memory", race.row(ALIF.name), lif, "snn, LIF")
+
+
+def summary(races: Sequence[Race]) -> list[Line]:
+    """Speed in each case, then memory in training."""
+    lines: list[Line] = []
+    for race in races:
+        if race.case.kind == "alif":
+            lines += _against_lif(race)
+        lines += _speed(race, "speed", "PyTorch", (SNN.name, COMMAND_LINE.name))
+        lines += _speed(race, "speed", "JAX", (SNN.name, COMMAND_LINE.name))
+    for race in (race for race in races if race.case.kind == "train"):
+        lines += _memory(race, "memory", race.row(SNN.name), race.group("PyTorch"))
+    return lines
+
+
+def saving(races: Sequence[Race]) -> Iterator[Line]:
+    for race in races:
+        if (ours := race.row(RECOMPUTE.name)) and (peers := race.group("saving")):
+            sizes = ((ours.tensors, peers[0].tensors), (ours.resident, peers[0].resident))
+            yield [race.case.title, times(peers[0], ours), *(f"{a / b:.2f}" if a and b else "" for a, b in sizes)]
+
+
+def _time(row: Row) -> str:
+    text = number(1e3 * row.seconds) + "†" * (row.tuned and row.group != "ours")
+    return text if row.turns else f"({text})"
+
+
+def _sizes(row: Row) -> str:
+    return " / ".join(number(size / 1e6) for size in (row.tensors, row.resident) if size is not None)
+
+
+def _by_contender(races: Sequence[Race], cell: Callable[[Row], str]) -> str:
+    names = list(dict.fromkeys(row.name for race in races for row in race.rows))
+    cells = {(race.case, row.name): "failed" if row.error else cell(row) for race in races for row in race.rows}
+    lines = [[name, *(cells.get((race.case, name), "") for race in races)] for name in names]
+    return table(["", *(f"{race.case.name} {race.case.precision}" for race in races)], lines)
+
+
+def _settings(races: Sequence[Race]) -> str:
+    """Cases can be measured again one by one, so each machine and commit is named with its cases."""
+    groups: dict[str, list[Race]] = {}
+    for race in races:
+        groups.setdefault(f"{machine(race.environment)}; commit {race.environment['git_commit']}", []).append(race)
     lines = []
-    for row in scaling["rows"]:
-        seconds, megabytes, count = row["seconds"]["fresh"], row["bytes"] / 1e6, row["timesteps"] * row["batch"]
-        figures = (1e3 * seconds, 1e3 * seconds / count, megabytes, megabytes / count)
-        lines.append([f"T={row['timesteps']}, batch {row['batch']}", *map(_number, figures)])
-    header = ["", "ms", "ms for each image and step", "Peak MB", "MB for each image and step"]
-    return [f"### Growth of a training step, {scaling['precision']}", _table(header, lines)]
+    for setting, own in groups.items():
+        versions = {f"{name} {version}": 0 for race in own for name, version in race.environment["versions"].items()}
+        cases = ", ".join(f"{race.case.name} {race.case.precision}" for race in own)
+        lines.append(f"{f'For {cases}: ' if len(groups) > 1 else ''}{setting}; {', '.join(versions)}.")
+    return "\n\n".join(lines)
 
 
-def _trainer(rows):
-    header = ["", "Bare steps, images/s", "An epoch of `snn train`, images/s", "Added time", "Command to first step, s"]
-    lines = [
-        [
-            row["precision"],
-            *(_number(64 / row[key]) for key in ("bare", "trainer")),
-            f"{row['trainer'] / row['bare'] - 1:.1%}",
-            f"{row['first']:.1f}",
-        ]
-        for row in rows
+def markdown(races: Sequence[Race]) -> str:
+    rounds = " to ".join(map(str, sorted({pick(race.case.rounds for race in races) for pick in (min, max)})))
+    parts = [
+        _settings(races),
+        "### Against the best peer in the same run",
+        f"Speed is the peer's time over ours, with its 95% interval from {rounds} paired turns. "
+        "Time and memory are ours over the other's.",
+        table(["", SNN.name, COMMAND_LINE.name, "Against"], summary(races)),
     ]
-    return ["### The trainer", _table(header, lines)]
-
-
-def markdown(results):
-    versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
-    same = ", ".join(f"{value:.0e} ({name})" for name, value in results["differences"].items())
-    parts = [f"{machine(results)}; {versions}.", f"In float64, logits and gradients differ from `snn`'s by {same}."]
-    parts += [part for case in results["cases"] for part in _case(case)]
-    parts += [part for scaling in results["scaling"] for part in _scaling(scaling)]
-    return "\n\n".join(parts + (_trainer(results["trainer"]) if results["trainer"] else [])) + "\n"
-
-
-def chart(results, stem):
-    """Speed above and memory below, with a column for each training case."""
-    cases = [case for case in results["cases"] if case["kind"] == "train"] or results["cases"]
-    measures = {"Images/s (more is better)": _rate, "Peak MB (less is better)": lambda row: row["bytes"] / 1e6}
-    with paper_style():
-        figure = Figure(figsize=(1.5 + 2.6 * max(2, len(cases)), 4.6))
-        figure.suptitle(f"VGG9-BNTT on CIFAR-10: {machine(results)}")
-        for column, case in zip(figure.subplots(2, len(cases), squeeze=False).T, cases, strict=True):
-            names = [row["name"] for row in case["rows"]]
-            colours = [series_style(0)["color"] if name in OURS else "0.75" for name in names]
-            column[0].set_title(case["title"], fontsize=9)
-            for axes, (label, value) in zip(column, measures.items(), strict=True):
-                axes.bar_label(axes.barh(names, list(map(value, case["rows"])), color=colours), fmt=_number, padding=2)
-                axes.set(xlabel=label, xmargin=0.25)
-                axes.invert_yaxis()
-                axes.tick_params(labelleft=case["kind"] != "train" or case is cases[0])
-    save_figure(figure, stem)
+    if lines := list(saving(races)):
+        header = ["", "Speed", "Memory, tensors", "Memory, resident"]
+        parts += ["### `recompute` against SpikingJelly's `memopt`", table(header, lines)]
+    parts += [
+        "### Milliseconds a step",
+        _by_contender(races, _time),
+        "† A peer that was faster with the tuned malloc. A time in brackets is from the heats, after which it left.",
+    ]
+    if measured := [race for race in races if race.case.is_vgg]:
+        parts += ["### Peak MB that a step adds: tensors / resident", _by_contender(measured, _sizes)]
+    return "\n\n".join(parts) + "\n"

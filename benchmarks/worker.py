@@ -1,109 +1,67 @@
-"""One contender in a process of its own, which takes a step whenever it is asked to."""
+"""One contender, which takes a turn whenever it is asked to."""
 
-import gc
-import itertools
-import statistics
+import math
 import time
-from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
-import snn
-from benchmarks import contenders
-from snn.hardware import autocast
+from benchmarks import memory, sequences, vgg
+from benchmarks.cases import Case
+from snn.cli.malloc import keep_freed_memory
 
-
-@dataclass(frozen=True)
-class Case:
-    kind: str
-    """``train``, ``infer``, or ``neuron`` for the norm and neuron of the second layer alone."""
-    timesteps: int
-    batch: int
-
-    def __str__(self):
-        title = {"train": "Training step", "infer": "Inference", "neuron": "Norm and neuron alone"}[self.kind]
-        return f"{title}, T={self.timesteps}, batch {self.batch}"
+TURN = 0.15  # seconds, at least
+PAUSE = 0.03  # seconds for the last contender's threads to stop spinning
 
 
-def vgg9(state, timesteps):
-    """The network with the weights in ``state``. Steps past those that it was trained with repeat the last."""
-    model = snn.models.vgg9_bntt(timesteps=timesteps)
-    steps = torch.arange(timesteps)
-    model.load_state_dict({k: v[steps.clamp_max(len(v) - 1)] if ".norm." in k else v for k, v in state.items()})
-    return model
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 class Worker:
-    def __init__(self, name, case, precision, device, inputs):
-        self.case, self.precision, self.device = case, precision, torch.device(device)
-        saved = torch.load(inputs, weights_only=True)
-        self.images, self.labels = (saved[key][: case.batch].to(device) for key in ("images", "labels"))
-        self.models = {kind: vgg9(state, case.timesteps).to(device) for kind, state in saved["weights"].items()}
-        torch.backends.cudnn.benchmark = True
-        if case.kind == "neuron":
-            self._prepare_neuron(name)
-        else:
-            self.network, self.take = contenders.network(name, self.models["fresh"])
-            self.network.train(case.kind == "train")
-            self.optimizer = torch.optim.SGD(self.network.parameters(), lr=1e-3, momentum=0.9)
+    def __init__(self, name: str, case: Case, tuned: bool) -> None:
+        if tuned:
+            keep_freed_memory()
+        self.device, self.last = torch.device(case.device), math.inf
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # Triton launches on the current card.
+            torch.backends.cudnn.benchmark = True
+        torch.manual_seed(0)
+        self.step = (vgg if case.is_vgg else sequences).prepare(name, case)
 
-    def _prepare_neuron(self, name):
-        model, seen = self.models["fresh"], []
-        with torch.no_grad(), autocast(self.device, self.precision):
-            model.conv2.register_forward_hook(lambda module, args, output: seen.append(output))
-            model(self.images)
-        self.currents, self.upstream = seen[0].requires_grad_(), torch.randn_like(seen[0])
-        self.network = contenders.neuron_layer(name, seen[0].shape[2], self.case.timesteps, self.device)
-        self.take = lambda model: None
+    def first_step(self) -> float:
+        """Its seconds, with all that it compiles."""
+        start = now(self.device)
+        self.step()
+        return self._end() - start
 
-    def step(self):
-        with autocast(self.device, self.precision), torch.set_grad_enabled(self.case.kind != "infer"):
-            output = self.network(self.currents if self.case.kind == "neuron" else self.images)
-        if self.case.kind == "train":
-            F.cross_entropy(output.float(), self.labels).backward()
-            self.optimizer.step()
-        elif self.case.kind == "neuron":
-            output.backward(self.upstream)
-            self.currents.grad = None
-        self.network.zero_grad()
-
-    def seconds(self, weights, at_least=1.0):
-        """The mean time of a step, over as many as take ``at_least`` seconds."""
-        self.take(self.models[weights])
-        self.step()  # After a pause, the first is slow.
-        start, steps = self._now(), 0
-        while not steps or self._now() - start < at_least:
+    def turn(self) -> float:
+        """The mean seconds of a step: of one, or of as many as fill a short turn."""
+        time.sleep(PAUSE)
+        if self.last < TURN or self.device.type == "cuda":
+            self.step()  # A short step would show the cold caches, and a card's allocator starts empty.
+        start, steps = now(self.device), 0
+        while not steps or time.perf_counter() - start < TURN:
             self.step()
             steps += 1
-        return (self._now() - start) / steps
+        self.last = (self._end() - start) / steps
+        return self.last
 
-    def traffic(self):
-        """The bytes that the fused layer reads and writes in a step, and the bytes a second of a plain copy."""
-        # Statistics read x (1). The neuron reads x and writes spikes (2). Its backward reads x and their gradient, and
-        # writes x's (3). That of the statistics reads x and x's gradient, and writes the latter again (3).
-        source, times = self.currents.detach(), []
-        target = torch.zeros_like(source)
-        for _ in range(9):
-            start = self._now()
-            target.copy_(source)
-            times.append(self._now() - start)
-        return {"moved": 9 * source.nbytes, "bandwidth": 2 * source.nbytes / statistics.median(times)}
+    def peak_tensors(self) -> int:
+        peak = memory.peak_tensors(self.step, self.device)
+        self._end()
+        return peak
 
-    def peak_bytes(self):
-        """The tensors that one step adds, at its peak, to the weights, the optimiser's state and the input."""
-        gc.collect()
+    def start_resident(self) -> int | None:
+        return memory.start_resident()
+
+    def peak_resident(self) -> int:
+        return memory.peak_resident()
+
+    def _end(self) -> float:
+        """The time when the work is done. A card's memory then goes to whoever is next."""
+        end = now(self.device)
         if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            self.step()
-            return torch.cuda.max_memory_allocated() - before
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-            self.step()
-        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-    def _now(self):
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+            torch.cuda.empty_cache()
+        return end

@@ -1,0 +1,49 @@
+"""The flags that the benchmark's commands share."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from benchmarks.processes import WorkerDied
+from snn import hardware
+from snn.errors import InputError
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return int(text)
+
+    return count
+
+
+def parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(f"python -m {module}", description=description)
+    flags.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    flags.add_argument("--precision", nargs="+", choices=["fp32", "bf16"], help="default: fp32, and bf16 where fast")
+    flags.add_argument("--threads", type=at_least(1), help="and as many cores, for each contender; default: PyTorch's")
+    flags.add_argument("--rounds", type=at_least(2), help="the turns of each contender, in place of the default")
+    return flags
+
+
+def set_up(flags: argparse.Namespace) -> tuple[str, list[str]]:
+    """Apply the thread count, and return the device and the precisions."""
+    tuning = [name for name in os.environ if name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_"))]
+    if tuning or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        raise InputError(f"Unset {', '.join(tuning) or 'GLIBC_TUNABLES'}: the benchmark needs the default malloc.")
+    if flags.threads:
+        torch.set_num_threads(flags.threads)
+    device = hardware.choose_device(flags.device)
+    return str(device), list(dict.fromkeys(flags.precision or ["fp32", hardware.choose_precision("auto", device)]))
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, WorkerDied, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
