@@ -22,7 +22,8 @@ def _compile_without_code_generation(monkeypatch):
     """The graphs are captured whole, as in the benchmark. C++ for them would take minutes."""
     original = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: original(function, **options, backend="eager"))
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", torch._dynamo.config.recompile_limit)
+    with torch._dynamo.config.patch(recompile_limit=64):  # The peer raises it for the whole process.
+        yield
 
 
 def vgg_results(name, kind, timesteps=2):
