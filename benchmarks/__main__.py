@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import chart, options, results, tables
-from benchmarks.cases import CASES, FLEXSN, JAX, MEMOPT, PYTORCH, Case, Contender
+from benchmarks.cases import CASES, FLEXSN, JAX, JAX_CHECKPOINT, MEMOPT, PYTORCH, Case, Contender
 from benchmarks.race import race
 from benchmarks.results import Race
 from snn.errors import InputError
 
 NAMES = [case.name for case in CASES]
-PEERS = [peer.name for peer in (*PYTORCH, FLEXSN, MEMOPT, JAX)]
+PEERS = [peer.name for peer in (*PYTORCH, FLEXSN, MEMOPT, JAX, JAX_CHECKPOINT)]
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -16,7 +16,7 @@ from benchmarks.spike import SCALE, spike
 
 # Exact in float32, in which some libraries keep them.
 LEAK, DECAY = 15 / 16, 7 / 8
-CHUNK = 5  # steps that torch.compile gets as one graph
+CHUNK = 10  # steps that torch.compile gets as one graph
 
 State = tuple[Tensor, ...]
 

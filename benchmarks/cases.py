@@ -36,6 +36,7 @@ PYTORCH = (
 FLEXSN = Contender("SpikingJelly, FlexSN", "PyTorch", "spikingjelly")
 MEMOPT = Contender("SpikingJelly, memopt", "saving", "spikingjelly")
 JAX = Contender("JAX", "JAX", "jax")
+JAX_CHECKPOINT = Contender("JAX, checkpoint", "JAX", "jax")
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Case:
             "infer": (SNN, COMMAND_LINE, *PYTORCH),
             "alif": (SNN, COMMAND_LINE, ALIF, ALIF_COMMAND_LINE),
             "containers": (SNN, *CONTAINERS),
-            "adaptive": (SNN, COMMAND_LINE, *PYTORCH, *flexsn, JAX),
-            "recurrent": (SNN, COMMAND_LINE, *PYTORCH, JAX),
+            "adaptive": (SNN, COMMAND_LINE, *PYTORCH, *flexsn, JAX, JAX_CHECKPOINT),
+            "recurrent": (SNN, COMMAND_LINE, *PYTORCH, JAX, JAX_CHECKPOINT),
         }
         if self.device == "cpu":
             return everyone[self.kind]

@@ -1,7 +1,12 @@
-"""The adaptive neuron and its recurrent net in JAX: a ``lax.scan``, jitted together with its gradient."""
+"""The adaptive neuron and its recurrent net in JAX: a ``lax.scan``, jitted together with its gradient.
+
+With ``checkpoint``, backward computes each step again in place of reading its stored values, which can be faster.
+Unrolling the scan made it slower on the CPU.
+"""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +17,7 @@ from torch import Tensor
 from benchmarks.adaptive import DECAY, LEAK
 from benchmarks.spike import SCALE
 
-UNROLL = 1
+State = tuple[Array, Array, Array]
 
 
 @jax.custom_jvp
@@ -26,33 +31,36 @@ def _surrogate(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
     return spike(x), change * (SCALE * jnp.maximum(1 - jnp.abs(x), 0))
 
 
-def layer(currents: Array, gain: Array, feedback: Array | None = None) -> Array:
-    def step(state: tuple[Array, ...], x: Array) -> tuple[tuple[Array, ...], Array]:
+def layer(currents: Array, gain: Array, feedback: Array | None, checkpoint: bool) -> Array:
+    def step(state: State, x: Array) -> tuple[State, Array]:
         s, u, a = state
         h = LEAK * u + (x if feedback is None else x + s @ feedback.T) - gain * a
         s = spike(h - 1)
         return (s, h - jax.lax.stop_gradient(s), DECAY * a + s), s
 
     zeros = jnp.zeros_like(currents[0])
-    return jax.lax.scan(step, (zeros, zeros, zeros), currents, unroll=UNROLL)[1]
+    body = jax.checkpoint(step, prevent_cse=False) if checkpoint else step
+    return jax.lax.scan(body, (zeros, zeros, zeros), currents)[1]
 
 
-def forward(learnt: dict[str, Array], x: Array | None) -> Array:
+def forward(learnt: dict[str, Array], x: Array | None, checkpoint: bool) -> Array:
     if x is None:
-        return layer(learnt["currents"], learnt["gain"])
+        return layer(learnt["currents"], learnt["gain"], None, checkpoint)
     for index in range(sum(key.startswith("synapse") for key in learnt)):
-        x = layer(x @ learnt[f"synapse{index}"].T, learnt[f"gain{index}"], learnt[f"feedback{index}"])
+        x = layer(x @ learnt[f"synapse{index}"].T, learnt[f"gain{index}"], learnt[f"feedback{index}"], checkpoint)
     return x @ learnt["readout"].T
 
 
-@jax.jit
-def forward_and_backward(learnt: dict[str, Array], upstream: Array, x: Array | None) -> tuple[Array, dict[str, Array]]:
-    output, backward = jax.vjp(lambda values: forward(values, x), learnt)
+@partial(jax.jit, static_argnames="checkpoint")
+def forward_and_backward(
+    learnt: dict[str, Array], upstream: Array, x: Array | None, checkpoint: bool
+) -> tuple[Array, dict[str, Array]]:
+    output, backward = jax.vjp(lambda values: forward(values, x, checkpoint), learnt)
     return output, backward(upstream)[0]
 
 
-def in_jax(learnt: dict[str, Tensor], upstream: Tensor, spikes: Tensor | None) -> Callable[[], Any]:
+def in_jax(learnt: dict[str, Tensor], upstream: Tensor, spikes: Tensor | None, checkpoint: bool) -> Callable[[], Any]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The other contenders need the card too.
     device = jax.devices(upstream.device.type)[upstream.device.index or 0]
     arguments = jax.tree.map(lambda tensor: jax.device_put(tensor.cpu().numpy(), device), (learnt, upstream, spikes))
-    return lambda: jax.block_until_ready(forward_and_backward(*arguments))
+    return lambda: jax.block_until_ready(forward_and_backward(*arguments, checkpoint=checkpoint))

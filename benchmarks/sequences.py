@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks import adaptive
-from benchmarks.cases import JAX, Case
+from benchmarks.cases import JAX, JAX_CHECKPOINT, Case
 
 INPUTS, CLASSES, LAYERS = 4, 6, 2  # as in labelling each step of an ECG
 
@@ -82,11 +82,11 @@ def in_torch(name: str, given: Problem) -> Callable[[], Results]:
 
 
 def prepare(name: str, case: Case) -> Callable[[], object]:
-    if name == JAX.name:
+    if name in (JAX.name, JAX_CHECKPOINT.name):
         from benchmarks.jax_scan import in_jax
 
         given = problem(case)
-        return in_jax(given.learnt, given.upstream, given.spikes)
+        return in_jax(given.learnt, given.upstream, given.spikes, name == JAX_CHECKPOINT.name)
     if name in adaptive.PEERS:
         torch.set_flush_denormal(True)  # as our kernels and XLA do: decaying traces would slow a CPU down
     return in_torch(name, problem(case))

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from benchmarks import sequences, spike, vgg
-from benchmarks.cases import ALIF, CASES, CONTAINERS, FLEXSN, JAX, MEMOPT, PYTORCH, RECOMPUTE, SNN, Case
+from benchmarks.cases import ALIF, CASES, CONTAINERS, FLEXSN, JAX, JAX_CHECKPOINT, MEMOPT, PYTORCH, RECOMPUTE, SNN, Case
+from snn.cli import main
 from snn.config.building import build_model
 
 ROUNDING = {"rtol": 1e-9, "atol": 1e-11}
@@ -60,8 +61,6 @@ def test_another_surrogate_is_noticed(monkeypatch):
 
 @pytest.mark.parametrize(("contender", "option"), [(SNN, "lif"), (ALIF, "alif")])
 def test_our_vgg_is_that_of_the_command_line(contender, option, configs):
-    from snn.cli import main
-
     main(["train", f"neuron={option}", "model.width=0.0625", "device=cpu"])
     torch.manual_seed(0)
     theirs = build_model(configs[0], (3, 32, 32), 10)
@@ -72,19 +71,22 @@ def test_our_vgg_is_that_of_the_command_line(contender, option, configs):
     assert [key for key, _ in ours.named_parameters()] == [key for key, _ in theirs.named_parameters()]
 
 
-def in_jax(given):
+def in_jax(given, checkpoint):
     import jax
 
     from benchmarks.jax_scan import in_jax
 
     with jax.enable_x64():
-        results = in_jax(given.learnt, given.upstream, given.spikes)()
+        results = in_jax(given.learnt, given.upstream, given.spikes, checkpoint)()
         return jax.tree.map(lambda array: torch.tensor(array.tolist(), dtype=torch.float64), results)
 
 
 @pytest.mark.parametrize(
     ("name", "contender"),
-    [("adaptive", FLEXSN), *((name, peer) for name in ("adaptive", "recurrent32") for peer in (*PYTORCH, JAX))],
+    [
+        ("adaptive", FLEXSN),
+        *((name, peer) for name in ("adaptive", "recurrent32") for peer in (*PYTORCH, JAX, JAX_CHECKPOINT)),
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_adaptive_neurons_agree(name, contender):
@@ -94,5 +96,8 @@ def test_adaptive_neurons_agree(name, contender):
     output, gradients = sequences.in_torch("snn", given)()
     assert gradients.keys() == given.learnt.keys()
     assert all(tensor.any() for tensor in (output, *gradients.values()))
-    theirs = in_jax(given) if contender is JAX else sequences.in_torch(contender.name, given)()
+    if contender.group == "JAX":
+        theirs = in_jax(given, contender is JAX_CHECKPOINT)
+    else:
+        theirs = sequences.in_torch(contender.name, given)()
     torch.testing.assert_close(theirs, (output, gradients), **ROUNDING)

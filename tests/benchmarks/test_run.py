@@ -1,48 +1,67 @@
-"""The benchmark's parts, without their timings."""
+"""The benchmark from end to end, at a tiny size. No test looks at a time."""
+
+import os
+import sys
+from dataclasses import replace
 
 import pytest
-import torch
 
-import snn
-from benchmarks import contenders, measure, tables
-from benchmarks.worker import Case
+from benchmarks import results
+from benchmarks.__main__ import main
+from benchmarks.cases import MEMOPT, PYTORCH, SNN, Case, Contender
+from benchmarks.race import race
 
-
-@pytest.fixture
-def images():
-    pytest.importorskip("spikingjelly")
-    torch.manual_seed(0)
-    return torch.randn(4, 3, 32, 32)
+CASE = Case("adaptive", "adaptive", 10, 2, 8, rounds=2, heats=1)
 
 
-def test_the_loop_and_spikingjelly_compute_our_function(images):
-    assert max(contenders.differences(images).values()) < 1e-11
+@pytest.fixture(autouse=True)
+def _default_malloc(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES"))]:
+        monkeypatch.delenv(name)
 
 
-def test_another_function_is_noticed(images, monkeypatch):
-    monkeypatch.setattr(contenders.Spike, "backward", staticmethod(lambda ctx, grad: grad))
-    with pytest.raises(AssertionError, match="loop computes another function"):
-        contenders.differences(images)
+def test_a_run_saves_its_turns_and_renders_them_again(tmp_path):
+    output = ["--output", str(tmp_path)]
+    main(["--tiny", "--only", "infer", "--peers", "plain PyTorch", "--precision", "fp32", "--device", "cpu", *output])
+    (saved,) = results.load(tmp_path / "benchmark.json")
+    assert {row.name: list(row.heats) for row in saved.rows} == {
+        "snn": ["default"],
+        "snn, command line": ["tuned"],
+        "plain PyTorch": ["default", "tuned"],
+    }
+    assert all(len(row.turns) == 2 for row in saved.rows)
+    assert saved.rows[2].tensors > 4 * 4 * 8 * 32 * 32 * 4  # the first layer's spikes
+    assert saved.rows[1].resident is None
+    text = (tmp_path / "benchmark.md").read_text(encoding="utf-8")
+    assert "VGG9-BNTT inference" in text
+    (tmp_path / "benchmark.md").unlink()
+    main(["--render", *output])
+    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8") == text
 
 
-def test_a_race_gives_a_row_for_each_process(images, tmp_path):
-    state = snn.models.vgg9_bntt().state_dict()
-    weights = {"fresh": state, "trained": state}
-    torch.save({"images": images, "labels": torch.arange(4), "weights": weights}, tmp_path / "inputs.pt")
-    case = measure.race(["loop"], Case("train", 2, 4), ("fp32", "cpu", tmp_path / "inputs.pt"), rounds=1)
-    (row,) = case["rows"]
-    assert (row["name"], row["seconds"].keys()) == ("loop", weights.keys())
-    assert row["bytes"] > 2 * 4 * 64 * 32 * 32 * 4  # the first layer's spikes
+def test_only_finalists_go_on_and_a_failed_peer_is_reported():
+    plain = replace(PYTORCH[0], mallocs=(False,))
+    absent = Contender("JAX", "JAX", "jax", mallocs=(False,))
+    rows = race(replace(CASE, finalists=1), [plain, plain]).rows
+    assert sorted(len(row.turns) for row in rows) == [0, 2]
+    (row,) = race(replace(CASE, batch=-1), [absent]).rows
+    assert row.error == "JAX failed"
 
 
-def test_ratios_are_to_the_best_peer_in_each(tmp_path):
-    figures = {"snn": (1.0, 10e6), "loop": (4.0, 40e6), "Norse": (2.0, 80e6)}
-    rows = [
-        {"name": name, "batch": 8, "seconds": {"fresh": seconds}, "bytes": size, "first": 3}
-        for name, (seconds, size) in figures.items()
-    ]
-    results = {"hardware": {"device": "Card"}, "versions": {}, "differences": {}, "scaling": [], "trainer": []}
-    results["cases"] = [{"title": "Step", "kind": "train", "rows": rows}]
-    assert "| snn | 8 | 2.00 | 10 | 0.25 | 3.0 |" in tables.markdown(results)
-    tables.chart(results, tmp_path / "chart")
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+def test_a_card_gets_no_tuned_malloc():
+    contenders = replace(CASE, kind="train", device="cuda:1").contenders
+    assert {one.mallocs for one in contenders} == {(False,)}
+    assert {SNN.name, MEMOPT.name} <= {one.name for one in contenders}
+
+
+def test_refusals(tmp_path, monkeypatch):
+    arguments = ["--only", "adaptive", "--output", str(tmp_path)]
+    (tmp_path / "benchmark.json").write_text('{"cases": []}')
+    with pytest.raises(SystemExit, match="holds no results"):
+        main([*arguments, "--peers"])
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(SystemExit, match="jax is not installed"):
+        main([*arguments, "--peers", "JAX"])
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1")
+    with pytest.raises(SystemExit, match="Unset MALLOC_TRIM_THRESHOLD_"):
+        main(arguments)
