@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,7 @@ def peak_tensors(step: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         step()
     assert profile.profiler is not None

@@ -25,7 +25,7 @@ def parser(module: str, description: str | None) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(f"python -m {module}", description=description)
     flags.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flags.add_argument("--precision", nargs="+", choices=["fp32", "bf16"], help="default: fp32, and bf16 where fast")
-    flags.add_argument("--threads", type=at_least(1), help="and as many cores, for each contender; default: PyTorch's")
+    flags.add_argument("--threads", type=at_least(1), help="for each contender; default: PyTorch's")
     flags.add_argument("--rounds", type=at_least(2), help="the turns of each contender, in place of the default")
     return flags
 

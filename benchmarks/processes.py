@@ -1,5 +1,6 @@
 """A worker in a process of its own, so that it shares no heap and no threads with another."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -9,11 +10,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import Case
+from benchmarks.cases import JAX, JAX_CHECKPOINT, Case
 from benchmarks.worker import Worker
 
 # Importing takes seconds, and there are some hundred workers. A module that is not installed is passed over.
-_PRELOADED = [__name__, "torch._dynamo", "spikingjelly.activation_based.neuron", "snntorch", "norse.torch"]
+_PRELOADED = [__name__, "spikingjelly.activation_based.neuron", "snntorch", "norse.torch"]
 
 
 class WorkerDied(Exception):
@@ -22,7 +23,9 @@ class WorkerDied(Exception):
 
 def _serve(pipe: Connection, name: str, case: Case, tuned: bool, threads: int) -> None:
     torch.set_num_threads(threads)
-    if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads: it takes the cores that it may use.
+    gc.freeze()  # A full collection of what the imports made takes longer than a turn.
+    if name in (JAX.name, JAX_CHECKPOINT.name) and hasattr(os, "sched_setaffinity"):
+        # JAX has no setting for its threads: it takes the cores that it may use.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         worker = Worker(name, case, tuned)

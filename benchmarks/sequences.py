@@ -27,7 +27,7 @@ class Problem:
 
 
 def problem(case: Case, dtype: torch.dtype = torch.float32) -> Problem:
-    """The scales make about a tenth of the neurons fire at a step. Our recurrent kernel's time depends on that."""
+    """The scales make 5 to 15% of the neurons fire at a step. Our recurrent kernel's time depends on that."""
     generator, width, steps = torch.Generator().manual_seed(0), int(case.width), (case.timesteps, case.batch)
 
     def normal(*shape: int) -> Tensor:

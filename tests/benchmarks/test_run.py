@@ -41,10 +41,10 @@ def test_a_run_saves_its_turns_and_renders_them_again(tmp_path):
 
 def test_only_finalists_go_on_and_a_failed_peer_is_reported():
     plain = replace(PYTORCH[0], mallocs=(False,))
-    absent = Contender("JAX", "JAX", "jax", mallocs=(False,))
+    broken = Contender("JAX", "JAX", "jax", mallocs=(False,))
     rows = race(replace(CASE, finalists=1), [plain, plain]).rows
     assert sorted(len(row.turns) for row in rows) == [0, 2]
-    (row,) = race(replace(CASE, batch=-1), [absent]).rows
+    (row,) = race(replace(CASE, batch=-1), [broken]).rows
     assert row.error == "JAX failed"
 
 
