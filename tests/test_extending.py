@@ -14,7 +14,7 @@ from snn.cli import main
 from snn.errors import InputError
 
 PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
-PARTS, LOADING, NORM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+PARTS, LOADING, NEURON, NORM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 (COMMAND,) = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -37,6 +37,11 @@ def test_the_example_learns_and_loads_only_with_trust(write_parts):
     assert (type(layer).__name__, layer.curvature, type(layer.surrogate).__name__) == ("Quadratic", 0.2, "Bump")
     assert names["steps"].shape == (2, 5, 2)
     assert names["trace"].membranes["body.1"].shape == (8, 5, 32)
+
+
+def test_the_example_neuron_is_fused():
+    exec(NEURON, names := {})
+    assert {"gain", "offset"} < names["layer"].state_dict().keys()
 
 
 def test_the_example_norm_runs_inside_the_kernel(monkeypatch):

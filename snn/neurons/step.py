@@ -165,7 +165,7 @@ class StepNeuron(CompiledNeuron, ABC):
         if plan.backend == "reference" or self._membrane_watchers:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
             step = reference.with_feedback(self._advance, feedback.function) if feedback else self._advance
-            steps, charges, last = reference.scan(step, currents, state, tables)
+            steps, charges, last = reference.scan(step, currents, state or (), tables)
             if self._membrane_watchers:
                 self._show_membranes(torch.stack(charges))
         if plan.backend == "reference":
@@ -243,6 +243,7 @@ class StepNeuron(CompiledNeuron, ABC):
         initial = tuple(variable.to(step).expand_as(step) for variable in initial)
         if state is None:
             return initial
+        assert isinstance(start, Tensor)
         return tuple(torch.where(start == 0, first, later) for first, later in zip(initial, state, strict=True))
 
     def _for_stream(self, state: Variables) -> Variables | Tensor:

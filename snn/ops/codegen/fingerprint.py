@@ -84,7 +84,7 @@ class _Walk:
         return not known
 
     def _parts(self, value: Any) -> Iterable[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in (tuple, list, set, frozenset, torch.Size) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
             return value
         if kind is dict:

@@ -5,7 +5,7 @@ They are ``add``, ``sub``, ``mul``, ``div``, ``neg``, ``abs``, ``floor``, ``sqrt
 kernel's float, and a truth value is 0 or 1.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 Entry = tuple[Any, ...]
@@ -96,7 +96,7 @@ def evaluate(
     wanted: Sequence[int],
     leaf: Callable[[str, Any], Result],
     apply: Callable[..., Result],
-    given: dict[int, Callable[[], Result]] | None = None,
+    given: Mapping[int, Callable[[], Result]] | None = None,
 ) -> list[Result]:
     """Compute ``wanted`` in any domain: machine code, source, or another graph."""
     results: dict[int, Result] = {}

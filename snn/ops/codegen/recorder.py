@@ -43,8 +43,9 @@ class Recorder(TorchDispatchMode):
 
     def whole(self, tensor: Any) -> StandIn:
         """``tensor``, which the step returns for each element."""
-        if not isinstance(tensor, Tensor) or (tensor := self._tensor(tensor)).shape != self.shape:
+        if not isinstance(tensor, Tensor) or tensor.shape != self.shape:
             raise Obstacle("returns something that lacks the shape of its input")
+        tensor = self._tensor(tensor)
         if tensor.contents.summed:
             raise Obstacle("has a gradient that sums over neurons")
         self._broadcast([tensor], self.shape)
@@ -82,7 +83,7 @@ class Recorder(TorchDispatchMode):
             return self._tensor(args[0]) if args[0].numel() == 1 else args[0]
         if (kind := name.removeprefix("new_").removesuffix("_like")) not in _FILLED:
             return None
-        fill = args[-1] if _FILLED[kind] is None else _FILLED[kind]
+        fill: Any = args[-1] if _FILLED[kind] is None else _FILLED[kind]
         dtype = kwargs.get("dtype") or (args[0].dtype if name != kind else torch.result_type(fill, fill))
         shape = args[0].shape if name.endswith("_like") else () if kind == "scalar_tensor" else args[name != kind]
         # Autograd fills with 0 where no gradient passes, and only a constant tells a sum that it stays linear.

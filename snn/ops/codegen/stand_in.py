@@ -37,7 +37,7 @@ class StandIn(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise InputError(
             "A neuron's step kept this tensor, but the fused kernels run no Python at each step, so it has no values. "
             "Use snn.record, or give the neuron backend='reference'."
@@ -54,7 +54,7 @@ class StandIn(Tensor):
 
 def stand_in(contents: Contents, varies: Varies, shape: tuple[int, ...], dtype: torch.dtype) -> StandIn:
     # On the CPU whatever the real device, so that autograd stays on this thread and touches no card.
-    tensor = Tensor._make_wrapper_subclass(StandIn, shape, dtype=dtype, device="cpu")
+    tensor = Tensor._make_wrapper_subclass(StandIn, shape, dtype=dtype, device=torch.device("cpu"))
     tensor.contents, tensor.varies = contents, varies
     return tensor
 

@@ -72,7 +72,8 @@ class Inputs:
         contents = Contents(self._recorder.graph.leaf("value", len(self.values)), writable=False)
         value = stand_in(contents, "channels" if "C" in axes and max(shape, default=1) > 1 else "nowhere", shape, dtype)
         self.values[name] = value, axes
-        return value.requires_grad_() if learns and self._differentiable else value
+        value.requires_grad_(learns and self._differentiable)
+        return value
 
 
 Step = Callable[[Inputs, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
@@ -104,8 +105,8 @@ def _program(recorder: Recorder, step: Step, inputs: Inputs, differentiable: boo
     def position(tensor: Any) -> int:
         return recorder.graph.lift(0).index if tensor is None else recorder.whole(tensor).contents.node.index
 
-    output, state = step(inputs, tuple(variable.clone() for variable in inputs.state))  # Those it may write to.
-    output, *state = map(recorder.whole, (output, *state))
+    fired, later = step(inputs, tuple(variable.clone() for variable in inputs.state))  # Those it may write to.
+    output, *state = map(recorder.whole, (fired, *later))
     if any(variable.dtype != recorder.dtype for variable in state):
         raise Obstacle("returns a state of another type than its input; end it with .to(x.dtype)")
     results = [output.to(recorder.dtype), *state]

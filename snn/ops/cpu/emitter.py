@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from llvmlite import binding, ir
@@ -18,7 +18,7 @@ I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _ELEMENTS = {torch.float64: ir.DoubleType(), torch.float32: ir.FloatType(), torch.bfloat16: I16, torch.int32: I32}
 _FLUSH_SUBNORMALS = 0x8040  # in x86's control register, for results and for operands
 
-Vector = ir.Value
+Vector: TypeAlias = ir.Value
 
 
 @dataclass(frozen=True)
