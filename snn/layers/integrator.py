@@ -34,7 +34,8 @@ class LeakyIntegrator(Streaming):
         x = x.to(working_dtype(x))
         membrane = torch.zeros_like(x[0]) if carry is None or carry.state is None else carry.state
         check_state(membrane, x)
-        state, tables = (membrane.to(x.dtype),), {"leak": Table(x.new_full((), self.leak), "")}
+        state: Variables = (membrane.to(x.dtype),)
+        tables = {"leak": Table(x.new_full((), self.leak), "")}
         backend = "reference" if needs_plain_operations(x) else choose_backend(self.backend, x)
         if backend == "reference":
             steps, _, state = reference.scan(_integrate, x, state, tables)

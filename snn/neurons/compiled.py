@@ -79,8 +79,7 @@ class CompiledNeuron(ThresholdNeuron):
         # Our own steps read no shape, so a new batch size neither traces them nor compiles a graph anew.
         shape = (2,) * (x.dim() - 1) if self._is_built_in() else settled(tuple(x.shape[1:]))
         if torch.compiler.is_compiling():  # Reading the settings here makes it compile anew when they change.
-            paths = self._setting_paths()
-            settled([type(self.surrogate), *[at_path(self, path) for path in paths]])
+            settled([type(self.surrogate), [at_path(self, path) for path in self._setting_paths()]])
         return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled()))
 
     @torch.compiler.assume_constant_result
