@@ -1,5 +1,6 @@
 """What a report says, as plain text. Each format escapes it and lays it out."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from snn.report.runs import CONDITIONS, Run
 from snn.report.settings import OPTIONS, implied, label
 from snn.report.statistics import CONFIDENCE, Estimate, estimate, paired_difference
 from snn.report.versions import CODE, DATA
+from snn.runs.folder import RESULTS
 
 MISSING = "\N{EN DASH}"
 
@@ -54,7 +56,7 @@ def compose(title: str, sweep: Sweep, baseline: Baseline, notes: Sequence[str]) 
         tables.append(_differences(sweep, baseline))
     lists = {
         "Runs left out": [_left_out(run, sweep.keys) for run in sweep.left_out],
-        "Warnings": [*_versions(sweep), *_mixtures(sweep), *_unfair(sweep, baseline), *notes],
+        "Warnings": [*_versions(sweep), *_mixtures(sweep), *_uncounted(sweep), *_unfair(sweep, baseline), *notes],
         "What the options bring": [
             f"With {option}: {label(values, values)}."
             for option, values in implied([group.settings for group in sweep.groups], sweep.keys).items()
@@ -175,6 +177,18 @@ def _mixtures(sweep: Sweep) -> Iterator[str]:
             if len(values := group.conditions(key)) > 1:
                 seeds = {v: ", ".join(str(run.seed) for run in group.runs if run.conditions[key] == v) for v in values}
                 yield f"Group {group.number} mixes {name}: {'; '.join(f'{v} (seed {s})' for v, s in seeds.items())}."
+
+
+def _uncounted(sweep: Sweep) -> Iterator[str]:
+    numbers = defaultdict(list)
+    for group in sweep.groups:
+        if group.uncounted:
+            numbers[", ".join(group.uncounted)].append(str(group.number))
+    for work, groups in numbers.items():
+        yield (
+            f"Both energies of group {', '.join(groups)} are too low, since this work is not counted: {work}. "
+            f"cost_left_out in each run's {RESULTS} names the modules."
+        )
 
 
 def _unfair(sweep: Sweep, baseline: Baseline) -> Iterator[str]:

@@ -57,6 +57,7 @@ def _figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> Iterator[tup
     yield from _neuron_figures(palette, sweep, curves)
     caption = "Points are means over seeds, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED else ""
+    caption += " Some energies are too low: see the warnings." if any(g.uncounted for g in sweep.groups) else ""
     yield Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption), _score_against_energy(palette, sweep)
 
 

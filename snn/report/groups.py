@@ -32,8 +32,13 @@ class Group:
         return sorted({run.conditions[key] for run in self.runs})
 
     @property
+    def uncounted(self) -> list[str]:
+        return sorted({work for run in self.runs for work in run.uncounted})
+
+    @property
     def flags(self) -> str:
-        return ", ".join(f"mixed {name}" for key, name in CONDITIONS.items() if len(self.conditions(key)) > 1)
+        mixed = [f"mixed {name}" for key, name in CONDITIONS.items() if len(self.conditions(key)) > 1]
+        return ", ".join([*mixed, *(["energy too low"] if self.uncounted else [])])
 
 
 @dataclass(frozen=True)

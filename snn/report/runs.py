@@ -47,6 +47,8 @@ class Run:
     """The same for the neurons' other parameters, by name. NaN also in a layer that has no such parameter."""
     without_gradient: frozenset[tuple[str, str]] = frozenset()
     """The name and the layer of each that got none."""
+    uncounted: frozenset[str] = frozenset()
+    """The kinds of work that its energies leave out, such as ``matmul``."""
     conditions: dict[str, str] = field(default_factory=dict)
     provenance: Provenance = field(default_factory=Provenance)
 
@@ -133,6 +135,7 @@ def _measurements(folder: Path) -> dict[str, Any]:
     thresholds = table("thresholds", results.get("thresholds"))
     parameters = table("neuron_parameters", results.get("neuron_parameters"), dict)
     depth = table("firing_rates", results.get("firing_rates"))
+    uncounted = table("cost_left_out", results.get("cost_left_out"), list)
     version = {"snn_version": versions.get("snn")} if isinstance(versions := results.get("versions"), dict) else {}
     return {
         "metrics": metrics,
@@ -146,6 +149,7 @@ def _measurements(folder: Path) -> dict[str, Any]:
             for name, layers in parameters.items()
         },
         "without_gradient": idle,
+        "uncounted": frozenset(str(work) for works in uncounted.values() for work in works),
         "conditions": {key: str((results | version).get(key) or "unknown") for key in CONDITIONS},
         "provenance": provenance.recorded(results),
     }

@@ -107,6 +107,17 @@ def test_a_mixed_group_is_flagged(make_run, report, key, name):
     assert f"Group 2 mixes {name}: kind0 (seed 0); kind1 (seed 1)." in Path("sweep/report.md").read_text("utf-8")
 
 
+def test_an_energy_that_leaves_work_out_is_flagged(make_run, report, capsys):
+    make_run(timesteps=1, results={"cost_left_out": {}})
+    for timesteps in (2, 3):
+        make_run(0, timesteps=timesteps, results={"cost_left_out": {"attention": ["matmul"], "psn": ["tensordot"]}})
+        make_run(1, timesteps=timesteps)
+    assert [row["flags"] for row in report()] == ["", "energy too low", "energy too low"]
+    files = [Path(f"sweep/report.{kind}").read_text("utf-8") for kind in ("md", "tex", "html")]
+    for text in (capsys.readouterr().out, *files):
+        assert "group 2, 3 are too low, since this work is not counted: matmul, tensordot." in " ".join(text.split())
+
+
 def test_wrong_folders_are_refused(make_run, refusal):
     run = make_run()
     Path("empty").mkdir()
