@@ -34,6 +34,8 @@ class SavedRun:
     """In eval mode, on ``device``."""
     device: torch.device
     precision: str
+    tested_on: int | None = None
+    """The fingerprint of the run's own test split, unless other data was asked for."""
 
     def test_batches(self) -> Batches:
         """The test split of the config's data, with the preprocessing that the model was trained with."""
@@ -47,6 +49,12 @@ class SavedRun:
             )
         if renamed := [f"{new} for {old}" for old, new in zip(classes, dataset.classes, strict=True) if old != new]:
             _log.warning("data=%s has other classes than the run, such as %s. Labels go by number.", name, renamed[0])
+        if self.tested_on is not None and test.fingerprint() != self.tested_on:
+            _log.warning(
+                "The data under data.root=%s has changed since %s was trained. The score is not on the run's test "
+                "split, and may be on samples that it was trained on. Restore the data to repeat the run's score.",
+                *(self.config.data.root, self.path),
+            )
         return Batches(test, preprocess, batch_size=self.config.data.batch_size, device=self.device)
 
 
@@ -82,4 +90,7 @@ def open_run(source: str | os.PathLike[str], changes: Mapping[str, Any], *, trus
     precision = hardware.precision_again(setup, config.precision, device)
     if "backend" not in changes and contents["config"].get("backend") == "reference":
         model.use_reference()
-    return SavedRun(path, config, model.to(device).eval(), device, precision)
+    same_data = not any(key.partition(".")[0] in ("data", "timesteps") for key in changes)  # Events are binned by T.
+    fingerprints = contents.get("setup", {}).get("data") if same_data else None
+    tested_on = fingerprints[-1] if fingerprints else None
+    return SavedRun(path, config, model.to(device).eval(), device, precision, tested_on)

@@ -137,6 +137,16 @@ def test_scoring_a_run_with_other_code_warns(write, train, caplog):
     assert "trained with another version of mine_helpers.values" in caplog.text
 
 
+def test_scoring_a_run_on_changed_data_warns(train, caplog):
+    train(*write_data(0))
+    for changes in ([], ["data.test_limit=10"], ["timesteps=2"], ["data.batch_size=7"]):
+        main(["eval", "run", *changes])
+    assert "has changed" not in caplog.text
+    write_data(1)
+    main(["eval", "run"])
+    assert "data.root=x.npz has changed since run/best.pt was trained" in caplog.text
+
+
 def test_a_neuron_in_the_script_that_trains_it_is_recorded(write, train, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setitem(sys.modules, "__main__", importlib.import_module("mine"))
