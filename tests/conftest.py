@@ -1,8 +1,11 @@
 import json
+import logging
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from hydra._internal.hydra import Hydra
 
 from snn.cli import main
 from snn.train.step import TrainingStep
@@ -18,6 +21,12 @@ def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the endurance tests at full length")
 
 
+def pytest_configure(config):
+    # pytest listens to each logger that does not propagate, and for a listener torch.compile describes every tensor.
+    trace = logging.getLogger("torch.__trace")
+    trace.handlers, trace.propagate = [], True
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -26,6 +35,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _compose_once(monkeypatch):
+    """Hydra composes each config a first time only to read ``hydra.mode``, which takes a quarter of a tiny run."""
+    get_mode = Hydra.get_mode
+
+    def mode(self, config_name, overrides):
+        may_be_set = any(word.startswith(("--config-dir", "--config-path", "hydra.mode")) for word in sys.argv)
+        return get_mode(self, config_name, overrides) if may_be_set else None
+
+    monkeypatch.setattr(Hydra, "get_mode", mode)
 
 
 @pytest.fixture(params=["reference", "cpu"])
