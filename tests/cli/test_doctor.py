@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from snn.cli import doctor, main
+from snn.ops.codegen.program import parse
 from snn.ops.cpu import launch as cpu
 from snn.ops.winograd import launch as winograd
 
@@ -22,11 +23,12 @@ def test_a_sound_installation_passes(capsys, avx2):
 
 @pytest.mark.parametrize("factor", [1.1, float("nan")])
 def test_a_wrong_gradient_fails_and_is_named(capsys, monkeypatch, factor):
-    def wrong(*args, right=cpu.lif_backward):
-        scale, shift, threshold, leak = right(*args)
-        return [scale, shift, threshold * factor, leak]
+    def wrong(program, *args, right=cpu.scan_backward):
+        matrix, sums = right(program, *args)
+        threshold = parse(program).axes.index("C") if "C" in parse(program).axes else 0
+        return matrix, sums | {threshold: sums[threshold] * factor}
 
-    monkeypatch.setattr(cpu, "lif_backward", wrong)
+    monkeypatch.setattr(cpu, "scan_backward", wrong)
     monkeypatch.setattr(doctor, "_train", lambda device: 1 / 0)
     with pytest.raises(SystemExit, match="6 of the checks failed"):
         main(["doctor", "--device", "cpu"])

@@ -15,6 +15,7 @@ from tests.release.interface import RELEASE, changed, composed, describe, flags,
 
 NAMES = dict(line.split(" ", 1) for line in (RELEASE / "names.txt").read_text().splitlines())
 CONFIG = json.loads((RELEASE / "config.json").read_text())
+NAMES["snn:Recurrent.backend_for"] = NAMES["snn:LIF.backend_for"]  # It was a property that gave that method.
 FLAGS = json.loads((RELEASE / "flags.json").read_text())
 
 
@@ -64,7 +65,7 @@ def test_the_choice_of_back_end_goes_to_its_documented_logger(caplog):
     logger = logging.getLogger("snn.ops.backend")
     with mock.patch.object(logger, "handlers", [caplog.handler]):
         assert snn.LIF(surrogate=Unfusable()).backend_for(torch.ones(1, 1, 1)) == "reference"
-    assert any(record.name == logger.name and "Unfusable" in record.getMessage() for record in caplog.records)
+    assert any(record.name == logger.name and "uses cumsum" in record.getMessage() for record in caplog.records)
 
 
 def choices():
