@@ -107,7 +107,8 @@ def test_a_compiled_run_is_one_graph_and_logs_the_same(train, folder, graphs):
 )
 def test_no_shipped_model_breaks_the_graph(train, monkeypatch, before_step, option):
     def stop(graph, inputs):
-        raise SystemExit(sum("snn.lif" in str(node.target) for node in graph.graph.nodes))
+        nodes = (node for part in graph.modules() for node in part.graph.nodes)  # An autograd Function is a part.
+        raise SystemExit(sum(node.target is torch.ops.snn.scan.default for node in nodes))
 
     compile_it = torch.compile
     monkeypatch.setattr(torch, "compile", lambda model, **_: compile_it(model, backend=stop, fullgraph=True))
