@@ -57,7 +57,6 @@ def _figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> Iterator[tup
     yield from _neuron_figures(palette, sweep, curves)
     caption = "Points are means over seeds, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED else ""
-    caption += " Some energies are too low: see the warnings." if any(g.uncounted for g in sweep.groups) else ""
     yield Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption), _score_against_energy(palette, sweep)
 
 
@@ -237,6 +236,9 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     axes.set_xlabel(f"Estimated energy per sample ({unit}{', log scale' if logarithmic else ''})")
     axes.set_ylabel(f"Test {quantity}")
     axes.grid()
+    if low := ", ".join(str(group.number) for group in groups if group.uncounted):  # A figure travels alone.
+        note = f"The energy is too low, since some work is not counted, in group {low}"
+        figure.suptitle(textwrap.shorten(note, 110, placeholder=" …"), size=8)
     return figure
 
 

@@ -43,6 +43,13 @@ def test_figures_show_means_and_standard_deviations(make_run, drawn):
     assert "µJ" in energy.get_xlabel()
 
 
+def test_the_figure_of_energy_says_which_is_too_low(make_run, drawn):
+    make_run(timesteps=1)
+    assert drawn()["accuracy-against-energy"].get_suptitle() == ""
+    make_run(timesteps=2, results={"cost_left_out": {"attention": ["matmul"]}})
+    assert drawn()["accuracy-against-energy"].get_suptitle().endswith("not counted, in group 2")
+
+
 def test_of_many_groups_the_best_on_validation_are_coloured(make_run, drawn):
     for timesteps in range(1, 21):
         make_run(accuracy=1 - timesteps / 100, results={"val_accuracy": timesteps / 100}, timesteps=timesteps)
