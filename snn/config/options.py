@@ -62,6 +62,11 @@ def read_part(
     """The built-in part that ``name`` gives, or the user's own at ``_target_``."""
     options = dict(node)
     name, target = options.pop("name", None), options.pop(TARGET, None)
+    if target is None and name is None:
+        raise InputError(
+            f"{group} has no name. In its config file, write 'name: OPTION' or '{TARGET}: module.Name'. "
+            f"The options are: {', '.join(sorted(table))}."
+        )
     if target is None:
         check_choice(group, name, table)
     function = table[name] if target is None else _import_target(group, target, trust)

@@ -181,6 +181,12 @@ def test_or_the_message_names_the_cause(train, refusal, contents, name, expected
     assert expected in refusal(with_experiment, train, contents, name)
 
 
+def test_an_options_file_without_a_name_says_what_to_write(train, refusal):
+    Path("conf/neuron").mkdir(parents=True)
+    Path("conf/neuron/mine.yaml").write_text("threshold: 0.5\n")
+    assert "neuron has no name. In its config file" in refusal(train, "--config-dir", "conf", "neuron=mine")
+
+
 def test_a_runs_config_repeats_it(train):
     first = train()
     again = ["train", "--config-dir", "run", "--config-name", "config", "run_dir=again"]
