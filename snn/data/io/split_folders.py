@@ -1,5 +1,6 @@
 """Which folders under a root are its splits, and the labels of the files in them."""
 
+import csv
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -82,7 +83,7 @@ def _test_samples(folder: Path, suffixes: Collection[str], classes: set[str]) ->
         return labelled_files(folder, suffixes)
     if not (table := folder / ANNOTATIONS).is_file():
         return []
-    rows = (line.split("\t") for line in table.read_text("utf-8-sig", "surrogateescape").splitlines())
+    rows = csv.reader(table.read_text("utf-8-sig", "surrogateescape").splitlines(), delimiter="\t")
     labels = {row[0]: row[1] for row in rows if len(row) > 1}
     files = [file for file in files_under(folder) if file.suffix.lower() in suffixes]
     if unlisted := [file for file in files if file.name not in labels]:

@@ -203,7 +203,7 @@ def test_tiny_imagenets_layout(tmp_path):
     table.write_text("2.png\tant\t0\t0\t5\t5\n0.png\tbee\t0\t0\t5\t5\n")
     with pytest.raises(InputError, match=r"val_annotations\.txt gives no class for .*1\.png"):
         load_folder(tmp_path)
-    table.write_text(table.read_text() + "1.png\tbee\t0\t0\t5\t5\n")
+    table.write_text(table.read_text() + '"1.png"\t"bee"\t0\t0\t5\t5\n')  # as a spreadsheet may save it
     dataset = load_folder(tmp_path)
     assert (dataset.classes, len(dataset.train)) == (("ant", "bee"), 4)
     assert (values(dataset.test), dataset.test.labels.tolist()) == ([150, 151, 152], [1, 1, 0])
