@@ -236,6 +236,9 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     axes.set_xlabel(f"Estimated energy per sample ({unit}{', log scale' if logarithmic else ''})")
     axes.set_ylabel(f"Test {quantity}")
     axes.grid()
+    if low := ", ".join(str(group.number) for group in groups if group.uncounted):  # A figure travels alone.
+        note = f"The energy is too low, since some work is not counted, in group {low}"
+        figure.suptitle(textwrap.shorten(note, 110, placeholder=" …"), size=8)
     return figure
 
 

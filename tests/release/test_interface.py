@@ -65,7 +65,7 @@ def test_the_choice_of_back_end_goes_to_its_documented_logger(caplog):
     logger = logging.getLogger("snn.ops.backend")
     with mock.patch.object(logger, "handlers", [caplog.handler]):
         assert snn.LIF(surrogate=Unfusable()).backend_for(torch.ones(1, 1, 1)) == "reference"
-    assert any(record.name == logger.name and "Unfusable" in record.getMessage() for record in caplog.records)
+    assert any(record.name == logger.name and "uses cumsum" in record.getMessage() for record in caplog.records)
 
 
 def choices():
