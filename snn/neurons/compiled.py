@@ -87,7 +87,7 @@ class CompiledNeuron(ThresholdNeuron):
         """Whether the step is ours, and reads nothing but its arguments and plain attributes."""
         patched = any(callable(value) or isinstance(value, Tensor) for value in vars(self).values())
         extra = {*self._parameters, *self._buffers, *self._modules} - {"norm", "threshold", *self._declared}
-        methods = (getattr(type(self), name) for name in ("step", "fire", "discharge"))
+        methods = [getattr(type(self), name) for name in ("step", "fire", "discharge")]
         ours = all(thing.__module__.startswith("snn.neurons.") for thing in (type(self), *methods))
         return ours and not patched and extra <= {"leak", "leak_logit"}
 

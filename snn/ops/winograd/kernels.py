@@ -18,9 +18,9 @@ serial = njit(error_model="numpy", nogil=True, cache=True)
 parallel = njit(error_model="numpy", nogil=True, cache=True, parallel=True)
 
 LANES = 16 if "+avx512f" in (get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES) else 8
-PANEL = 32 if LANES == 16 else 8  # columns of a product that 8 rows of sums cover in the registers
+ROWS, PANEL = 8 if LANES == 16 else 6, 2 * LANES  # the part of a product whose sums fit the registers
 BLOCK = 48
-PACE = -(-8 * PANEL // BLOCK)  # to prefetch a whole panel in the products that use the one before
+PACE = -(-ROWS * PANEL // BLOCK)  # to prefetch a whole panel in the products that use the one before
 GAP = 16  # after each plane, so that the 36 do not compete for one set of the cache
 
 # The points are 0, ±A, ±B and infinity. These lose a third as much to rounding as the usual ±1 and ±2.
@@ -131,8 +131,8 @@ def _transform_output(planes, patch, out, channels, shape, first):
 
 
 @inlined
-def _multiply(out, to, out_row, add, a, at, a_row, a_step, b, bt, b_step, depth, ahead):
-    """8 rows by ``PANEL`` columns of a matrix product, written to ``out`` or added to it.
+def _multiply(out, to, out_row, rows, add, a, at, a_row, a_step, b, bt, b_step, depth, ahead):
+    """``ROWS`` by ``PANEL`` of a matrix product, of which the first ``rows`` are written to ``out`` or added to it.
 
     The weights or their sums exceed the cache, so it meanwhile fetches those from ``ahead`` on.
     """
@@ -143,10 +143,12 @@ def _multiply(out, to, out_row, add, a, at, a_row, a_step, b, bt, b_step, depth,
         s0, s1 = fma(item(a, at), panel, s0), fma(item(a, at + a_row), panel, s1)
         s2, s3 = fma(item(a, at + 2 * a_row), panel, s2), fma(item(a, at + 3 * a_row), panel, s3)
         s4, s5 = fma(item(a, at + 4 * a_row), panel, s4), fma(item(a, at + 5 * a_row), panel, s5)
-        s6, s7 = fma(item(a, at + 6 * a_row), panel, s6), fma(item(a, at + 7 * a_row), panel, s7)
+        if ROWS == 8:
+            s6, s7 = fma(item(a, at + 6 * a_row), panel, s6), fma(item(a, at + 7 * a_row), panel, s7)
         at, bt, ahead = at + a_step, bt + b_step, ahead + PACE
     for row, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-        write(out, to + row * out_row, read(out, to + row * out_row, PANEL) + total if add else total)
+        if row < rows:
+            write(out, to + row * out_row, read(out, to + row * out_row, PANEL) + total if add else total)
 
 
 @inlined
@@ -166,10 +168,10 @@ def convolve(part, parts, args):
             source, target = plane * (BLOCK * inputs + GAP), plane * (BLOCK * outputs + GAP)
             for k in range(0, outputs, PANEL):
                 panel = (plane * outputs + k) * inputs
-                for tile in range(0, BLOCK, 8):
+                for tile in range(0, BLOCK, ROWS):
                     to, at = target + tile * outputs + k, source + tile * inputs
-                    ahead = panel + (PANEL + tile // 8 * PACE) * inputs
-                    _multiply(after, to, outputs, False, before, at, inputs, 1, weights, panel, PANEL, inputs, ahead)
+                    ahead = panel + (PANEL + tile // ROWS * PACE) * inputs
+                    _multiply(after, to, outputs, ROWS, False, before, at, inputs, 1, weights, panel, PANEL, inputs, ahead)
         _transform_output(after, patch, out, outputs, shape, first)
 
 
@@ -184,9 +186,10 @@ def weight_gradient(part, parts, args):
         for plane in range(36):
             source, target = plane * (BLOCK * inputs + GAP), plane * (BLOCK * outputs + GAP)
             for k in range(0, outputs, PANEL):
-                for c in range(0, inputs, 8):
+                for c in range(0, inputs, ROWS):
                     to, at, bt = (plane * outputs + k) * inputs + c * PANEL, source + c, target + k
-                    _multiply(sums, to, PANEL, True, before, at, 1, inputs, after, bt, outputs, BLOCK, to + 16 * PANEL)
+                    rows, ahead = min(ROWS, inputs - c), to + 16 * PANEL  # The rest read at most into the GAP.
+                    _multiply(sums, to, PANEL, rows, True, before, at, 1, inputs, after, bt, outputs, BLOCK, ahead)
 
 
 @parallel
