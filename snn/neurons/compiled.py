@@ -99,11 +99,13 @@ class CompiledNeuron(ThresholdNeuron):
     @torch.compiler.assume_constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         axes, name = self._axes(), f"{type(self).__name__}.step"
-        others = [getattr(self, key) for key in ("step", "fire", "discharge", "variables", "spike_range")]
+        methods = [*(getattr(self, key) for key in ("step", "fire", "discharge")), self.surrogate.derivative]
+        others = [*(getattr(method, "__func__", method) for method in methods), self.variables, self.spike_range]
+        others += self.norm is None, *module_state.plain_values(self.norm)
         step = functools.partial(self._traced_step, axes)
         traced = self._trace_cache.traced(
             (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), module_state.first_hooked(self)),
-            lambda: fingerprint(self, ("norm", "_trace_cache"), (*others, self.surrogate.derivative)),
+            lambda: fingerprint(self, ("norm", "_trace_cache"), others),
             lambda: trace(step, name, shape, dtype, self.variables, differentiable),
         )
         return tuple(traced or Traced(obstacle=f"{name} cannot be fused, since it takes other numbers at each call"))

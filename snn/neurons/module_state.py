@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -25,7 +26,12 @@ def with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], pa
 
     def copied(name: str, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return replace(f"{path}.{name}", value)
+            other = replace(f"{path}.{name}", value)
+            if other is not value and isinstance(value, nn.Parameter):
+                other._is_param = True  # type: ignore[attr-defined]  # A step may ask isinstance, which looks at this.
+            return other
+        if isinstance(value, MethodType) and value.__self__ is module:
+            return MethodType(value.__func__, twin)
         if isinstance(value, nn.Module):
             return value if not path and name == "norm" else with_tensors(value, replace, f"{path}.{name}")
         if name in _TABLES:
@@ -69,6 +75,10 @@ def setting_paths(module: nn.Module, inherited: bool) -> tuple[str, ...]:
             if isinstance(value, _PLAIN) or (type(value) in (tuple, list) and value and _all_plain(value)):
                 paths.append(f"{path}.{name}")
     return tuple(paths)
+
+
+def plain_values(module: nn.Module | None) -> list[Any]:
+    return [] if module is None else [value for value in vars(module).values() if isinstance(value, _PLAIN)]
 
 
 def settled(value: Any) -> Any:

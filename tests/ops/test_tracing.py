@@ -158,6 +158,54 @@ def test_what_a_step_reads_takes_effect_at_the_next_call(name, monkeypatch):
     assert layer(x).item() == 1
 
 
+class Chooses(Does):
+    """It keeps a method of its own as an attribute, as snnTorch's neurons do."""
+
+    def __init__(self, **options):
+        super().__init__(lambda s, x: s.chosen() * x, **options)
+        self.register_buffer("gain", torch.ones(()))
+        self.chosen = self.own_gain
+
+    def own_gain(self):
+        return self.gain
+
+
+@pytest.mark.parametrize("way", ["method", "closure", "partial"])
+def test_a_tensor_that_the_step_reaches_through_a_callable_is_not_frozen(way):
+    layer, x = Chooses(backend="cpu"), torch.full((1, 1, 1), 0.75)
+    ways = {"method": layer.chosen, "closure": lambda: layer.gain, "partial": functools.partial(layer.own_gain)}
+    layer.chosen = ways[way]
+    assert layer(x).item() == 0
+    layer.load_state_dict(layer.state_dict() | {"gain": torch.tensor(2.0)})
+    assert layer(x).item() == 1
+
+
+def test_a_parameter_that_a_kept_method_reads_is_fused(kernels):
+    layer = Chooses()
+    layer.gain = nn.Parameter(layer.gain)
+    kernels.assert_exact(layer, X)
+
+
+def test_a_setting_of_the_norm_takes_effect_at_the_next_call():
+    layer = Does(lambda s, x: s.norm.momentum * x, norm=snn.BNTT(1, 1, momentum=0.5), backend="cpu").eval()
+    x = torch.full((1, 1, 1), 1.5)
+    assert layer(x).item() == 0
+    layer.norm.momentum = 1.0
+    assert layer(x).item() == 1
+
+
+@pytest.mark.parametrize("learns", [lambda w: isinstance(w, nn.Parameter), lambda w: w.requires_grad])
+def test_a_step_can_tell_a_parameter_from_a_buffer(learns):
+    layer, x = Does(lambda s, x: (2 if learns(s.gain) else 1) * s.gain * x, backend="cpu"), torch.full((1, 1, 1), 0.6)
+    layer.register_buffer("gain", torch.ones(()))
+    assert layer(x).item() == 0
+    layer.gain = nn.Parameter(layer.gain)
+    with torch.no_grad():
+        assert layer(x).item() == 1
+    fused, replayed = (torch.autograd.grad(layer(x), layer.gain, create_graph=again) for again in (False, True))
+    torch.testing.assert_close(replayed, fused)
+
+
 class Straight(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

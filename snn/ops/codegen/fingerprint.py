@@ -46,11 +46,13 @@ class _Walk:
     def __init__(self) -> None:
         self.found: list[Any] = []
         self._seen: dict[int, tuple[int, object]] = {}
+        self._traced: set[int] = set()
 
     def module(self, module: nn.Module, skipped: Iterable[str] = ()) -> None:
         """One whose tensors reach the kernel as arguments."""
         if not self._is_new(module):
             return
+        self._traced.add(id(module))
         self.add(type(module))
         own, skipped = vars(module), _BOOKKEEPING.union(skipped)
         for table in (own, *(own[name] for name in _TABLES)):
@@ -59,9 +61,11 @@ class _Walk:
                     continue
                 self.found.append(name)
                 if isinstance(value, Tensor):
-                    self.found.append((value.shape, value.dtype, value.requires_grad))
+                    self.found.append((isinstance(value, nn.Parameter), value.shape, value.dtype, value.requires_grad))
                 elif isinstance(value, nn.Module):
                     self.module(value)
+                elif isinstance(value, MethodType) and value.__self__ is module:
+                    self.add(value.__func__)
                 else:
                     self.add(value)
 
@@ -70,6 +74,8 @@ class _Walk:
             raise _Opaque
         if isinstance(value, _PLAIN):
             self.found += type(value), value
+        elif id(value) in self._traced:  # By way of a closure, the step gets its real tensors, whose values count.
+            raise _Opaque
         elif self._is_new(value):
             self.found.append(type(value))
             for part in self._parts(value):

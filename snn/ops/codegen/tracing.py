@@ -41,7 +41,7 @@ class Inputs:
     """The stand-ins for a step's arguments."""
 
     def __init__(self, recorder: Recorder, variables: int, differentiable: bool) -> None:
-        self._recorder, self._differentiable = recorder, differentiable
+        self._recorder = recorder
         self.x = self.whole("x").requires_grad_(differentiable)
         self.state = tuple(self.whole("state", n).requires_grad_(differentiable) for n in range(variables))
         self.values: dict[str, tuple[StandIn, str]] = {}
@@ -72,7 +72,7 @@ class Inputs:
         contents = Contents(self._recorder.graph.leaf("value", len(self.values)), writable=False)
         value = stand_in(contents, "channels" if "C" in axes and max(shape, default=1) > 1 else "nowhere", shape, dtype)
         self.values[name] = value, axes
-        value.requires_grad_(learns and self._differentiable)
+        value.requires_grad_(learns)
         return value
 
 
