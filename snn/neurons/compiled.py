@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snn.layers.checks import check_tensor
 from snn.neurons import module_state
+from snn.neurons.arguments import INDEX
 from snn.neurons.module_state import at_path, settled, with_tensors
 from snn.neurons.threshold import ThresholdNeuron
 from snn.ops.backend import Backend, choose_backend, may_fuse
@@ -29,6 +30,12 @@ class CompiledNeuron(ThresholdNeuron):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._trace_cache = TraceCache()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (torch.compiler.is_compiling() or isinstance(value, Tensor) or module_state.is_setting(value)):
+            if vars(self).get(name) is not value:
+                vars(self)["_trace_cache"] = TraceCache()  # Its serial tells torch.compile of the change.
+        super().__setattr__(name, value)
 
     def backend_for(self, x: Tensor) -> str:
         """The back end that runs this layer on ``x``."""
@@ -79,7 +86,10 @@ class CompiledNeuron(ThresholdNeuron):
         # Our own steps read no shape, so a new batch size neither traces them nor compiles a graph anew.
         shape = (2,) * (x.dim() - 1) if self._is_built_in() else settled(tuple(x.shape[1:]))
         if torch.compiler.is_compiling():  # Reading the settings here makes it compile anew when they change.
-            settled([type(self.surrogate), [at_path(self, path) for path in self._setting_paths()]])
+            paths, complete = self._settings()
+            settled([type(self.surrogate), [at_path(self, path) for path in paths]])
+            if not complete:  # Another layer of this class may differ in the rest, and must not reuse the graph.
+                settled(self._trace_cache.serial)
         return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled()))
 
     @torch.compiler.assume_constant_result
@@ -92,9 +102,9 @@ class CompiledNeuron(ThresholdNeuron):
         return ours and not patched and extra <= {"leak", "leak_logit"}
 
     @torch.compiler.assume_constant_result
-    def _setting_paths(self) -> tuple[str, ...]:
+    def _settings(self) -> tuple[tuple[str, ...], bool]:
         ours = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
-        return module_state.setting_paths(self, inherited=not ours)
+        return module_state.settings(self, inherited=not ours)
 
     @torch.compiler.assume_constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
@@ -113,7 +123,9 @@ class CompiledNeuron(ThresholdNeuron):
     def _traced_step(self, axes: dict[str, str], inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
         if (path := module_state.first_hooked(self)) is not None:
             raise Obstacle(f"has a hook on self{path}")
-        values, twin = inputs.tables(axes), with_tensors(self, inputs.attribute)
+        # Some operations have no gradient, as in t // period.
+        fixed = {INDEX, *(name for name in self._declared if not getattr(self, name).requires_grad)}
+        values, twin = inputs.tables(axes, fixed), with_tensors(self, inputs.attribute)
         before = module_state.contents(twin)
         spikes, _, state = twin._advance(inputs.x, state, values)
         if (path := module_state.first_change(before, module_state.contents(twin))) is not None:

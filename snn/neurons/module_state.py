@@ -2,8 +2,11 @@
 
 import copy
 import functools
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from types import MethodType
+from dataclasses import is_dataclass
+from enum import Enum
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from snn.layers.hooks import has_hooks
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN = (bool, int, float, str, type(None))
+_MACHINERY = frozenset({"_declared", "_membrane_watchers", "_trace_cache"})
 
 
 def at_path(module: nn.Module, path: str) -> Any:
@@ -63,18 +67,36 @@ def first_hooked(module: nn.Module) -> str | None:
     return next((path for path, part in _parts(module) if path and has_hooks(part)), None)
 
 
-def setting_paths(module: nn.Module, inherited: bool) -> tuple[str, ...]:
-    """The plain attributes of ``module``, its parts and its surrogate. ``inherited`` adds those of their classes."""
-    paths = []
-    for path, part in (*_parts(module), (".surrogate", module.surrogate)):
-        names = dir(part) if inherited else getattr(part, "__dict__", ())
-        for name in names:
-            if name.startswith("__") or name in _OF_EVERY_MODULE or isinstance(getattr(type(part), name, 0), property):
+def settings(module: nn.Module, inherited: bool) -> tuple[tuple[str, ...], bool]:
+    """What ``torch.compile`` can watch of ``module``, its parts and its surrogate, and whether they hold nothing else.
+
+    That is the paths of plain attributes, also inside a dataclass or a namespace. ``inherited`` adds those of classes.
+    """
+    paths, complete = [], True
+    holders: list[tuple[str, Any]] = [*_parts(module), (".surrogate", module.surrogate)]
+    for path, holder in holders:
+        own = getattr(holder, "__dict__", ())
+        for name in dir(holder) if inherited else own:
+            if name.startswith("__") or name in _OF_EVERY_MODULE or name in _MACHINERY:
                 continue
-            value = getattr(part, name, part)
-            if isinstance(value, _PLAIN) or (type(value) in (tuple, list) and value and _all_plain(value)):
+            of_class = getattr(type(holder), name, None)
+            value = holder if isinstance(of_class, property) else getattr(holder, name, holder)
+            if is_setting(value):
                 paths.append(f"{path}.{name}")
-    return tuple(paths)
+            elif any(value is known for _, known in holders) or isinstance(value, Tensor) or name == "norm":
+                continue
+            elif isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value)):
+                holders.append((f"{path}.{name}", value))
+            elif name in own or isinstance(of_class, MemberDescriptorType):
+                complete = False
+    return tuple(paths), complete
+
+
+def is_setting(value: Any) -> bool:
+    """NumPy's float64 is a ``float`` too, but ``torch.compile`` takes it for a tensor, whose value it never checks."""
+    if type(value) in (tuple, list, dict):
+        return all(map(is_setting, value.items() if isinstance(value, dict) else value))
+    return type(value) in _PLAIN or isinstance(value, Enum)
 
 
 def plain_values(module: nn.Module | None) -> list[Any]:
@@ -83,8 +105,8 @@ def plain_values(module: nn.Module | None) -> list[Any]:
 
 def settled(value: Any) -> Any:
     """``value`` as a constant. ``torch.compile`` then compiles again when it changes, where it would go symbolic."""
-    if isinstance(value, tuple | list):
-        return tuple([settled(item) for item in value])
+    if isinstance(value, tuple | list | dict):
+        return tuple([settled(item) for item in (value.items() if isinstance(value, dict) else value)])
     if not torch.compiler.is_compiling() or not isinstance(value, int | float):
         return value
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -92,12 +114,9 @@ def settled(value: Any) -> Any:
     return guard_scalar(value)
 
 
-def _all_plain(values: Any) -> bool:
-    return all(isinstance(value, _PLAIN) for value in values)
-
-
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    own = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+    skipped = _OF_EVERY_MODULE | _MACHINERY
+    own = {name: value for name, value in vars(module).items() if name not in skipped}
     return own | module._parameters | module._buffers | module._modules
 
 

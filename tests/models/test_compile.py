@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
@@ -104,6 +105,32 @@ def test_a_compiled_layer_follows_its_surrogate():
     for height in (1.0, 2.0, 3.0):
         lif.surrogate.height = height
         assert torch.autograd.grad(run(x), x)[0] == height
+
+
+class Holds(snn.StepNeuron):
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+
+    def step(self, x, state):
+        held = self.held["height"] if isinstance(self.held, dict) else getattr(self.held, "height", self.held)
+        return held(x) if callable(held) else held * x, x, state
+
+
+@pytest.mark.parametrize("hold", [np.float64, lambda gain: lambda x: gain * x], ids=["numpy", "function"])
+def test_a_compiled_layer_never_runs_the_step_of_another(hold):
+    x, (first, second) = torch.ones(1, 1), (Holds(hold(gain)) for gain in (1.0, 2.0))
+    assert [torch.compile(layer, backend="eager", fullgraph=True)(x) for layer in (first, second)] == [1, 2]
+    first.held = hold(3.0)
+    assert torch.compile(first, backend="eager", fullgraph=True)(x) == 3
+
+
+@pytest.mark.parametrize("held", [Flat(1.0), {"height": 1.0}], ids=type)
+def test_a_compiled_layer_follows_the_settings_that_it_holds(held):
+    run = torch.compile(Holds(held), backend="eager", fullgraph=True)
+    for height in (1.0, 2.0, 3.0):
+        getattr(held, "__dict__", held)["height"] = height
+        assert run(torch.ones(1, 1)) == height
 
 
 @pytest.mark.parametrize(("family", "strict"), [("vgg9_bntt", False), ("mlp", True)])

@@ -24,6 +24,7 @@ SMOOTH = {
     "waves": lambda x, y: x.sin() + 2 * y.cos(),
     "hyperbolic": lambda x, y: x.sinh() + y.cosh() + (30 * x).tanh() + y.tanh(),
     "erf": lambda x, y: x.erf() * y,
+    "rarer functions": lambda x, y: x.atan() + (y / 3).tan() + x.erfc() + (y * y + 1).log10() + x.logaddexp(y),
     "sigmoid": lambda x, y: (50 * x).sigmoid() + y.sigmoid(),
     "relus": lambda x, y: x.relu() + functional.leaky_relu(y, 0.2) + functional.relu6(3 * x),
     "hard activations": lambda x, y: (
@@ -45,6 +46,7 @@ JUMPS = {
     "straight through": lambda x, y: x + (x.round() - x).detach() + y,
     "integers": lambda x, y: x.long() * y + y.int(),
     "remainders": lambda x, y: x % 0.75 + y.detach() // 0.5 + torch.div(x, 0.5, rounding_mode="trunc"),
+    "shrinking": lambda x, y: functional.softshrink(x) + functional.hardshrink(y, 1.0) + x.fmod(-0.75) + y.isinf(),
     "threshold": lambda x, y: functional.threshold(x, 0.5, -2.0) + y,
     "order": lambda x, y: (x < 1) * y + (x <= y) * 2.0 + (x > -1) * 4.0 + (y >= -0.5) * x,
     "equality": lambda x, y: (x == 1) * y + (x != y) * 2.0 + y.isnan() * x,

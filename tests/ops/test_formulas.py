@@ -36,7 +36,7 @@ def test_it_equals_pytorch(kernels, name, dtype, tolerance):
     torch.testing.assert_close(ours, expected, rtol=tolerance, atol=10 * tolerance)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sigmoid", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "log", "exp2", "log2", "sqrt", "sigmoid", "tanh", "atan"])
 def test_the_whole_range_of_float32(kernels, name):
     sizes = torch.cat([torch.logspace(-30, 30, 241), torch.linspace(0, 86, 173), torch.tensor([torch.inf, torch.nan])])
     x = torch.cat([sizes, -sizes]).to(kernels.device)
@@ -44,6 +44,40 @@ def test_the_whole_range_of_float32(kernels, name):
         ours = Uses(lambda first, _: getattr(first, name)(), kernels.backend).to(x)(x.expand(2, -1))[1]
     atol = 2e-7 if name == "tanh" else torch.finfo().tiny
     torch.testing.assert_close(ours, getattr(x, name)(), rtol=1e-5, atol=atol, equal_nan=True)
+
+
+def assert_same_on_counts(kernels, use, dtype):
+    x = torch.arange(1, 100).expand(2, -1).to(kernels.device, dtype)
+    with torch.no_grad():
+        assert torch.equal(Uses(use, kernels.backend).to(x)(x)[1], use(*x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_powers_of_two_and_roots_are_exact(kernels, dtype):
+    """Phase codes and quantisers meet these at their jumps."""
+    assert_same_on_counts(kernels, lambda t, _: (2**-t * t.exp2()) + (2**t).log2() + ((t * t) ** 0.5 - t), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_remainder_wraps_where_pytorchs_does(kernels, dtype):
+    if kernels.interpreted:
+        pytest.skip("the interpreter rounds a fused multiply-add twice")
+    assert_same_on_counts(kernels, lambda t, _: t % 0.1 + t % -0.1 + -t // 0.1 + (-t).fmod(0.1) + 7 % (t / 10), dtype)
+
+
+class Periodic(snn.StepNeuron):
+    def __init__(self):
+        super().__init__(leak=torch.rand(3), learn_leak=True)
+        self.declare("period", 2.0, learn=False)
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def step(self, x, state, threshold, leak, period, t):
+        charge = torch.lerp(self.gain[0] * x, state[0], leak) + 0.1 * (t // period)
+        return self.fire(charge, threshold), charge, (charge,)
+
+
+def test_operations_on_the_neurons_values(kernels):
+    kernels.assert_exact(Periodic(), 3 * torch.randn(5, 4, 3, 2))
 
 
 def test_the_uses_cover_the_table(monkeypatch):

@@ -72,7 +72,7 @@ class Everything(snn.surrogate.Surrogate):
     """Each function that the printed source may call."""
 
     def derivative(self, x):
-        return (x.abs().sqrt() + x.exp().log() + x.erf()).relu() * (x.sin() + x.cos())
+        return (x.abs().sqrt() + x.exp().log() + x.erf()).relu() * (x.sin() + x.cos() + x.exp2().log2() % 0.5)
 
 
 def lif(channels, reset="soft", kind=snn.LIF, **options):

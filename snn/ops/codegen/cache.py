@@ -1,16 +1,20 @@
 """A layer's last few traces, by what they were made from."""
 
+import itertools
 from collections.abc import Callable, Hashable
 
 from snn.ops.codegen.tracing import Traced
 
 _KEPT = 8
+_SERIALS = itertools.count()
 
 
 class TraceCache:
     """A copy starts empty."""
 
     def __init__(self) -> None:
+        self.serial = next(_SERIALS)
+        """No other cache has it."""
         self._kept: dict[Hashable, Traced] = {}
         self._unsteady = False
 

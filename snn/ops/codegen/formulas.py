@@ -8,14 +8,15 @@ from collections.abc import Callable
 from functools import reduce
 from operator import mul
 
-from snn.ops.codegen.graph import Node, Operand
+from snn.ops.codegen.graph import Node, Number, Operand
 
 
 def _primitive(name: str) -> Callable[[Node], Node]:
     return lambda x: x.graph.apply(name, x)
 
 
-exp, log, sqrt, floor, erf = map(_primitive, ("exp", "log", "sqrt", "floor", "erf"))
+exp, log, exp2, log2 = map(_primitive, ("exp", "log", "exp2", "log2"))
+sqrt, floor, erf, sin, cos = map(_primitive, ("sqrt", "floor", "erf", "sin", "cos"))
 
 
 def where(condition: Node, chosen: Operand, other: Operand) -> Node:
@@ -45,7 +46,21 @@ def _divide(x: Node, y: Operand, rounding_mode: str | None = None) -> Node:
 
 
 def _floor_divide(x: Node, y: Operand) -> Node:
-    return floor(x / y)
+    """``1 / 0.1`` rounds up to 10, where ``1 // 0.1`` is 9: the exact remainder tells."""
+    y = x.graph.lift(y)
+    quotient = floor(x / y)
+    rest = x.graph.apply("fma", -quotient, y, x)
+    return quotient - where(y < 0, rest > 0, rest < 0)
+
+
+def _remainder(x: Operand, y: Operand) -> Node:
+    graph = x.graph if isinstance(x, Node) else y.graph  # type: ignore[union-attr]
+    x, y = graph.lift(x), graph.lift(y)
+    return graph.apply("fma", -_floor_divide(x, y), y, x)
+
+
+def _fmod(x: Node, y: Operand) -> Node:
+    return _sign(x) * _remainder(abs(x), abs(x.graph.lift(y)))
 
 
 def _maximum(x: Node, y: Operand) -> Node:
@@ -65,10 +80,12 @@ def _clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 def _power(base: Operand, exponent: Operand) -> Operand:
     if isinstance(exponent, Node):
         base = exponent.graph.lift(base)
-        size = where(exponent.eq(0), 1, exp(exponent * log(abs(base))))
+        size = where(exponent.eq(0), 1, exp2(exponent * log2(abs(base))))  # Powers of two come out exact.
         odd = exponent - 2 * floor(0.5 * exponent)
         return where(base < 0, where(odd.eq(0), size, where(odd.eq(1), -size, math.nan)), size)
     assert isinstance(base, Node)
+    if abs(exponent) == 0.5:
+        return sqrt(base) if exponent > 0 else 1 / sqrt(base)
     if exponent % 1 != 0 or abs(exponent) > 16:
         return _power(base, base.graph.lift(exponent))
     product = reduce(mul, [base] * abs(int(exponent))) if exponent else 1  # Far faster than a logarithm.
@@ -85,6 +102,19 @@ def _sigmoid(x: Node) -> Node:
 
 def _tanh(x: Node) -> Node:
     return 1 - 2 / (1 + exp(2 * x))
+
+
+def _atan(x: Node) -> Node:
+    """Its series, on a size up to 1 whose angle is halved twice. No back end has it for vectors."""
+    steep = abs(x) > 1
+    small = where(steep, 1 / abs(x), abs(x))
+    for _ in range(2):
+        small = small / (1 + sqrt(1 + small * small))
+    series = small.graph.lift(0)
+    for power in range(21, 0, -2):
+        series = 1 / power - small * small * series
+    angle = 4 * small * series
+    return _sign(x) * where(steep, math.pi / 2 - angle, angle)
 
 
 def _softplus(x: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
@@ -119,6 +149,10 @@ def _mish_backward(grad: Node, x: Node) -> Node:
     return grad * (gate + x * _sigmoid(x) * (1 - gate * gate))
 
 
+def _shrink_backward(grad: Node, x: Node, size: float) -> Node:
+    return where(abs(x) <= size, 0, grad)
+
+
 def _inside(x: Node, low: Operand, high: Operand) -> Node:
     return (x > low) * (x < high)
 
@@ -136,7 +170,8 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "mul": lambda x, y: x * y,
     "div": _divide,
     "floor_divide": _floor_divide,
-    "remainder": lambda x, y: x - _floor_divide(x, y) * y,
+    "remainder": _remainder,
+    "fmod": _fmod,
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
     "pow": _power,
@@ -153,15 +188,20 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "frac": lambda x: x - trunc(x),
     "exp": exp,
     "expm1": lambda x: exp(x) - 1,
-    "exp2": lambda x: exp(x * math.log(2)),
+    "exp2": exp2,
     "log": log,
     "log1p": lambda x: log(1 + x),
-    "log2": lambda x: log(x) / math.log(2),
+    "log2": log2,
+    "log10": lambda x: log(x) / math.log(10),
+    "logaddexp": lambda x, y: _maximum(x, y) + log(1 + exp(where(x.eq(y), 0, -abs(x - y)))),
     "sqrt": sqrt,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "sin": _primitive("sin"),
-    "cos": _primitive("cos"),
+    "sin": sin,
+    "cos": cos,
+    "tan": lambda x: sin(x) / cos(x),
+    "atan": _atan,
     "erf": erf,
+    "erfc": lambda x: 1 - erf(x),
     "sinh": lambda x: 0.5 * (exp(x) - exp(-x)),
     "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
     "maximum": _maximum,
@@ -176,6 +216,7 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "eq": Node.eq,
     "ne": Node.ne,
     "isnan": lambda x: x.ne(x),
+    "isinf": lambda x: abs(x).eq(math.inf),
     "logical_and": lambda x, y: where(x, x.graph.lift(y).ne(0), 0),
     "logical_or": lambda x, y: where(x, 1, x.graph.lift(y).ne(0)),
     "logical_xor": lambda x, y: x.ne(0).ne(x.graph.lift(y).ne(0)),
@@ -199,6 +240,10 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "hardsigmoid_backward": lambda grad, x: where(_inside(x, -3, 3), grad * _SIXTH, 0),
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
     "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
+    "softshrink": lambda x, size: x - _clamp(x, Number(-size), size),
+    "softshrink_backward": _shrink_backward,
+    "hardshrink": lambda x, size: where(abs(x) <= size, 0, x),
+    "hardshrink_backward": _shrink_backward,
     "softplus": _softplus,
     "softplus_backward": lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * _sigmoid(x * beta)),
     "elu": _elu,

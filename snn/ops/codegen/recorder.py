@@ -16,7 +16,7 @@ from snn.ops.codegen.stand_in import Contents, Obstacle, StandIn, Varies, is_vec
 Shape = tuple[int, ...]
 
 _ALIASES = {"alias", "detach"}
-_VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice"}
+_VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice", "select"}
 _ZEROS = ("zeros", "_efficientzerotensor", "empty", "empty_strided")
 _FILLED = dict.fromkeys(_ZEROS, 0.0) | {"ones": 1.0, "full": None, "scalar_tensor": None}
 # The operands in which an operation is linear: all of them together for a sum, and one at a time for a product.
@@ -71,6 +71,8 @@ class Recorder(TorchDispatchMode):
             return stand_in(args[0].contents, args[0].varies, args[0].shape, args[0].dtype)
         if name in _VIEWS and func._overloadname != "dtype":
             return self._view(name, args[0], _result_shape(func, args[0].shape, _frozen(args[1:]), ()))
+        if name == "select_backward" and math.prod(args[1]) == args[0].numel():
+            return self._view(name, args[0], tuple(args[1]))
         if name in ("clone", "_to_copy"):
             return self._cast(args[0], kwargs.get("dtype") or args[0].dtype)
         if name == "sum" and self.in_backward:
@@ -89,7 +91,10 @@ class Recorder(TorchDispatchMode):
         # Autograd fills with 0 where no gradient passes, and only a constant tells a sum that it stays linear.
         number = fill if _FILLED[kind] is not None or (self.in_backward and fill == 0) else Number(fill)
         node = self.graph.lift(number)
-        return self._result(trunc(node) if _is_integer(dtype) else node, "nowhere", tuple(shape), dtype)
+        # PyTorch's own gradients fill a tensor like a vector, and then write another vector into it.
+        along_channels = name.endswith("_like") and getattr(args[0], "varies", None) == "channels"
+        varies: Varies = "channels" if along_channels else "nowhere"
+        return self._result(trunc(node) if _is_integer(dtype) else node, varies, tuple(shape), dtype)
 
     def _tensor(self, tensor: Tensor) -> StandIn:
         if isinstance(tensor, StandIn):
@@ -194,6 +199,7 @@ class Recorder(TorchDispatchMode):
         if not target.contents.writable:
             raise Obstacle("changes its input or a tensor of the neuron in place")
         varies = self._broadcast([source], target.shape)
+        varies = target.varies if (varies, target.varies) == ("nowhere", "channels") else varies
         if varies != target.varies and target.shape != self.shape:
             raise Obstacle("spreads a vector over a tensor in place")
         written = self._cast(source, target.dtype).contents

@@ -6,7 +6,7 @@ So a user's own ``autograd.Function`` is fused like anything else: its ``backwar
 import linecache
 import random
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,14 +51,17 @@ class Inputs:
         contents = Contents(recorder.graph.leaf(kind, number), writable=kind.startswith("grad"))
         return stand_in(contents, "everywhere", recorder.shape, recorder.dtype)
 
-    def tables(self, axes: Mapping[str, str]) -> dict[str, Tensor]:
-        """For values with these axes, each cut to one step and ready to broadcast."""
+    def tables(self, axes: Mapping[str, str], fixed: Container[str] = ()) -> dict[str, Tensor]:
+        """For values with these axes, each cut to one step and ready to broadcast. The ``fixed`` need no gradient."""
         shape, dtype = self._recorder.shape, self._recorder.dtype
         channels = (*shape[1:2], *(1,) * (len(shape) - 2))
         for name, own in axes.items():
             if own not in ("", "C", "T", "TC"):
                 raise Obstacle(f"takes a {name} that is neither one value nor a vector along the channels")
-        return {name: self._value(name, own, channels if "C" in own else (), dtype, True) for name, own in axes.items()}
+        return {
+            name: self._value(name, own, channels if "C" in own else (), dtype, name not in fixed)
+            for name, own in axes.items()
+        }
 
     def attribute(self, name: str, tensor: Tensor) -> Tensor:
         """For a tensor that the step reads from its module, in whatever shape that has."""

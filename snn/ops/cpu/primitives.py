@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from llvmlite import ir
@@ -29,7 +30,7 @@ def apply(code: Emitter, primitive: str, *operands: Vector) -> Vector:
         return _by_lane(code, "erf" if code.dtype == torch.float64 else "erff", x)
     if primitive in _POLYNOMIALS and code.dtype == torch.float32:  # The C library would take one lane at a time.
         return _POLYNOMIALS[primitive](code, x)
-    return code.intrinsic("fabs" if primitive == "abs" else primitive, x)
+    return code.intrinsic("fabs" if primitive == "abs" else primitive, *operands)
 
 
 def _by_lane(code: Emitter, function: str, x: Vector) -> Vector:
@@ -51,24 +52,42 @@ def _exp(code: Emitter, x: Vector) -> Vector:
     power = code.intrinsic("floor", b.fadd(b.fmul(bounded, number(1 / math.log(2))), number(0.5)))
     # ln 2 in two parts, the first of which has a product that is exact in float32.
     rest = b.fadd(b.fsub(bounded, b.fmul(power, number(0.693359375))), b.fmul(power, number(2.12194440e-4)))
-    exponent = b.add(b.fptosi(power, ir.VectorType(I32, x.type.count)), number(127, kind=I32))
-    scale = b.bitcast(b.shl(exponent, number(23, kind=I32)), x.type)
-    result = b.fmul(_series(code, rest, [1 / math.factorial(n) for n in range(8)]), scale)
-    return b.select(low, number(0.0), b.select(in_range, result, b.fmul(x, number(math.inf))))
+    return b.select(low, number(0.0), b.select(in_range, _grown(code, power, rest), b.fmul(x, number(math.inf))))
 
 
-def _log(code: Emitter, x: Vector) -> Vector:
+def _exp2(code: Emitter, x: Vector) -> Vector:
+    b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
+    low, in_range = b.fcmp_ordered("<", x, number(-126.0)), b.fcmp_ordered("<", x, number(127.5))
+    bounded = b.select(low, number(-126.0), b.select(in_range, x, number(127.0)))
+    power = code.intrinsic("floor", b.fadd(bounded, number(0.5)))
+    rest = b.fmul(b.fsub(bounded, power), number(math.log(2)))
+    return b.select(low, number(0.0), b.select(in_range, _grown(code, power, rest), b.fmul(x, number(math.inf))))
+
+
+def _grown(code: Emitter, power: Vector, rest: Vector) -> Vector:
+    """``2 ** power * exp(rest)``, for a whole ``power`` and a small ``rest``."""
+    b, word = code.builder, functools.partial(code.constant, lanes=rest.type.count, kind=I32)
+    exponent = b.add(b.fptosi(power, ir.VectorType(I32, rest.type.count)), word(127))
+    scale = b.bitcast(b.shl(exponent, word(23)), rest.type)
+    return b.fmul(_series(code, rest, [1 / math.factorial(n) for n in range(8)]), scale)
+
+
+def _log(code: Emitter, x: Vector, base: float = math.e) -> Vector:
     """``x`` is a power of two times ``m`` near 1, and ``log m = 2 artanh((m - 1) / (m + 1))``."""
     b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
     bits, shift = b.bitcast(x, ir.VectorType(I32, x.type.count)), number(23, kind=I32)
     power = b.ashr(b.sub(bits, number(0x3F3504F3, kind=I32)), shift)  # the bits of 1 / √2
     near = b.bitcast(b.sub(bits, b.shl(power, shift)), x.type)
     ratio = b.fdiv(b.fsub(near, number(1.0)), b.fadd(near, number(1.0)))
-    series = b.fmul(ratio, _series(code, b.fmul(ratio, ratio), [2 / n for n in (1, 3, 5, 7, 9)]))
-    result = code.intrinsic("fmuladd", b.sitofp(power, x.type), number(math.log(2)), series)
+    series = b.fmul(ratio, _series(code, b.fmul(ratio, ratio), [2 / n / math.log(base) for n in (1, 3, 5, 7, 9)]))
+    result = code.intrinsic("fmuladd", b.sitofp(power, x.type), number(math.log(2, base)), series)
     result = b.select(b.fcmp_ordered("<", x, number(math.inf)), result, x)
     at_most_zero = b.select(b.fcmp_ordered("==", x, number(0.0)), number(-math.inf), number(math.nan))
     return b.select(b.fcmp_ordered(">", x, number(0.0)), result, at_most_zero)
 
 
-_POLYNOMIALS = {"exp": _exp, "log": _log}
+def _log2(code: Emitter, x: Vector) -> Vector:
+    return _log(code, x, 2)
+
+
+_POLYNOMIALS: dict[str, Callable[[Emitter, Vector], Vector]] = {"exp": _exp, "exp2": _exp2, "log": _log, "log2": _log2}

@@ -24,6 +24,12 @@ def _divide(a, b):
 
 
 @inlined
+def _fused(a, b, c):
+    shape: tl.constexpr = (a + b + c).shape
+    return tl.fma(tl.broadcast_to(a, shape), tl.broadcast_to(b, shape), tl.broadcast_to(c, shape))
+
+
+@inlined
 def _root(x):
     return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
 

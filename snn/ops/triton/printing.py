@@ -12,9 +12,10 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FORMS = {
     **{name: f"{{}} {sign} {{}}" for name, sign in _OPERATORS.items()},
     **{name: f"({{}} {sign} {{}}).to(x.dtype)" for name, sign in _COMPARISONS.items()},
-    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "exp", "log", "sin", "cos", "erf")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "exp", "log", "exp2", "log2", "sin", "cos", "erf")},
     "neg": "-{}",
     "div": "_divide({}, {})",
+    "fma": "_fused({}, {}, {})",
     "sqrt": "_root({})",
     "where": "tl.where({} != 0, {}, {})",
     "single": "{}.to(tl.float32).to(x.dtype)",
