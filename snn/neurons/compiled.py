@@ -1,6 +1,7 @@
 """The base of the neurons that the compiler serves: from a module's step to the plan of one call."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from snn.layers.checks import check_tensor
 from snn.neurons import module_state
 from snn.neurons.arguments import INDEX
+from snn.neurons.declared import Declaration
 from snn.neurons.module_state import at_path, settled, with_tensors
 from snn.neurons.threshold import ThresholdNeuron
 from snn.ops.backend import Backend, choose_backend, may_fuse
@@ -26,15 +28,16 @@ class CompiledNeuron(ThresholdNeuron):
 
     variables: int
     backend: Backend
+    _declared: Mapping[str, Declaration] = {}
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._trace_cache = TraceCache()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not (torch.compiler.is_compiling() or isinstance(value, Tensor) or module_state.is_setting(value)):
-            if vars(self).get(name) is not value:
-                vars(self)["_trace_cache"] = TraceCache()  # Its serial tells torch.compile of the change.
+        watched = torch.compiler.is_compiling() or isinstance(value, Tensor) or module_state.is_setting(value)
+        if not watched and vars(self).get(name) is not value:
+            vars(self)["_trace_cache"] = TraceCache()  # Its serial tells torch.compile of the change.
         super().__setattr__(name, value)
 
     def backend_for(self, x: Tensor) -> str:

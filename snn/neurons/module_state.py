@@ -32,7 +32,7 @@ def with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], pa
         if isinstance(value, Tensor):
             other = replace(f"{path}.{name}", value)
             if other is not value and isinstance(value, nn.Parameter):
-                other._is_param = True  # type: ignore[attr-defined]  # A step may ask isinstance, which looks at this.
+                other._is_param = True  # A step may ask isinstance, which looks at this.
             return other
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, twin)

@@ -1,7 +1,7 @@
 """Neurons that are written as one step in plain PyTorch. The time loop and the fused kernels follow from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -55,7 +55,6 @@ class StepNeuron(CompiledNeuron, ABC):
     variables = 1
     """The number of tensors in the state. Each has the shape of one step."""
     leak: Tensor
-    _declared: Mapping[str, Declaration] = {}
 
     def __init__(
         self,

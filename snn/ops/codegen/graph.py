@@ -1,8 +1,8 @@
 """Scalar expressions, in the few primitives that a back end has to know.
 
-They are ``add``, ``sub``, ``mul``, ``div``, ``neg``, ``abs``, ``floor``, ``sqrt``, ``exp``, ``log``, ``exp2``, ``log2``,
-``sin``, ``cos``, ``erf``, ``lt``, ``le``, ``eq``, ``ne``, ``where``, ``fma``, which rounds ``a * b + c`` once, and
-``single``, which rounds to float32. There is one type, the kernel's float, and a truth value is 0 or 1.
+They are ``add``, ``sub``, ``mul``, ``div``, ``neg``, ``abs``, ``floor``, ``sqrt``, ``exp``, ``log``, ``exp2``,
+``log2``, ``sin``, ``cos``, ``erf``, ``lt``, ``le``, ``eq``, ``ne``, ``where``, ``fma``, which rounds ``a * b + c``
+once, and ``single``, which rounds to float32. There is one type, the kernel's float, and a truth value is 0 or 1.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

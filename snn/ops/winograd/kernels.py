@@ -171,7 +171,9 @@ def convolve(part, parts, args):
                 for tile in range(0, BLOCK, ROWS):
                     to, at = target + tile * outputs + k, source + tile * inputs
                     ahead = panel + (PANEL + tile // ROWS * PACE) * inputs
-                    _multiply(after, to, outputs, ROWS, False, before, at, inputs, 1, weights, panel, PANEL, inputs, ahead)
+                    _multiply(
+                        after, to, outputs, ROWS, False, before, at, inputs, 1, weights, panel, PANEL, inputs, ahead
+                    )
         _transform_output(after, patch, out, outputs, shape, first)
 
 
