@@ -25,6 +25,9 @@ class BatchNorm(StatisticsNorm):
         super().__init__(channels, None, learn_scale, eps, momentum)
         self.bias = nn.Parameter(torch.zeros(channels))
 
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return self.weight, self.bias
+
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
         x, mean, inverse = self._standardize(x, steps, backend)
         scale = self.weight.to(inverse.dtype) * inverse

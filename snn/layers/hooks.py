@@ -13,6 +13,6 @@ class Observer(partial[None]):
 def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
     """Whether someone watches or changes this module's calls, other than by a hook of a ``harmless`` type."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    watched = any(not isinstance(hook, harmless) for table in hooks for hook in table.values())
+    watched = any(hooks) and any(not isinstance(hook, harmless) for table in hooks for hook in table.values())
     replaced = "forward" in module.__dict__ or module._compiled_call_impl is not None
     return watched or replaced or bool(_has_any_global_hook())

@@ -12,6 +12,7 @@ from snn.layers.found_norm import FoundAsBatchNorm
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, first_step
 from snn.ops import reference
+from snn.ops.batch_norm import BatchNormTerms
 from snn.ops.moments import moments
 from snn.ops.reference import Affine
 from snn.registry import register
@@ -43,11 +44,7 @@ class Norm(Streaming):
 
     def coefficients(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
         """The ``x`` to go on with, and the scale and shift that normalise it."""
-        check_real(self, x)
-        if x.dim() < 3 or x.shape[2] != self.channels:
-            raise InputError(
-                f"{type(self).__name__} expects [T, B, {self.channels}, ...], but got the shape {list(x.shape)}."
-            )
+        self._check_input(x)
         start = 0 if carry is None or carry.state is None else carry.state
         if carry is not None:
             carry.state = (first_step() if carry.state is None else carry.state) + len(x)
@@ -58,6 +55,17 @@ class Norm(Streaming):
 
     def scale_and_shift(self, x: Tensor, steps: Steps) -> Affine | None:
         """Override this for a norm of your own. Both broadcast to ``[T, C]``; ``steps`` indexes the steps of ``x``."""
+        return None
+
+    def _check_input(self, x: Tensor) -> None:
+        check_real(self, x)
+        if x.dim() < 3 or x.shape[2] != self.channels:
+            raise InputError(
+                f"{type(self).__name__} expects [T, B, {self.channels}, ...], but got the shape {list(x.shape)}."
+            )
+
+    def _terms(self, x: Tensor) -> BatchNormTerms | None:
+        """All that it would do with the whole sequence ``x``, if that is what a plain batch norm does in training."""
         return None
 
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine | None]:
@@ -107,6 +115,28 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         self.running_mean.zero_()
         self.running_var.fill_(1)
         self._averaged = [0] * len(self._averaged)
+
+    def _terms(self, x: Tensor) -> BatchNormTerms | None:
+        # A subclass may change any part, so only the class that defines ``_weight_and_bias`` counts.
+        plain = "_weight_and_bias" in vars(type(self)) and self.gather is None and self.momentum is not None
+        if not (plain and self.training):
+            return None
+        self._check_input(x)
+        self._steps(x, 0)
+        affine, running, steps = self._weight_and_bias(), (self.running_mean, self.running_var), x.shape[0]
+        shape = (self.channels,) if self.max_steps is None else (self.max_steps, self.channels)
+        for tensor in (*affine, *running):
+            if tensor.shape != shape or tensor.device != x.device or not tensor.is_contiguous():
+                return None
+        if x.numel() == self.channels * (1 if self.max_steps is None else steps):  # A single value has no variance.
+            return None
+        if self.max_steps not in (None, steps):
+            affine = tuple(tensor[:steps] for tensor in affine)
+        return BatchNormTerms(affine, running, self.eps, self.momentum)  # type: ignore[arg-type]
+
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        """What it applies to the standardised input. The bias may be left out."""
+        raise NotImplementedError
 
     def _track(self, rows: Steps, mean: Tensor, var: Tensor) -> None:
         """Move the running statistics towards a batch's."""
@@ -175,6 +205,9 @@ class BNTT(StatisticsNorm):
         check_count("timesteps", timesteps)
         super().__init__(channels, timesteps, learn_scale, eps, momentum)
 
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
         x, mean, inverse = self._standardize(x, steps, backend)
         scale = self.weight[steps].to(inverse.dtype) * inverse
@@ -213,6 +246,9 @@ class TdBN(StatisticsNorm):
     def adopt_threshold(self, threshold: float) -> None:
         if self._gain_per_threshold is not None:
             self.gain.fill_(self._gain_per_threshold * threshold)
+
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return self.weight.to(working_dtype(self.weight)) * self.gain, self.bias
 
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
         x, mean, inverse = self._standardize(x, steps, backend)

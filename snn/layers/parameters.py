@@ -1,12 +1,9 @@
-"""Values that are learnt or fixed, that stay within bounds, and that take no weight decay."""
-
-from typing import Any
+"""Values that are learnt or fixed, and that take no weight decay."""
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_range
-from snn.surrogate import in_forward_mode
 
 
 def parameter_or_buffer(module: nn.Module, name: str, value: Tensor, learn: bool) -> None:
@@ -32,29 +29,6 @@ def initial_value(name: str, value: float | Tensor, low: float, high: float) -> 
     for number in () if value.is_meta else value.flatten().tolist():
         check_range(name, number, low, high)
     return torch.empty(value.shape).copy_(value)
-
-
-class _Bounded(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(value: Tensor, low: float, high: float) -> Tensor:
-        return value.clamp(low, high)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
-        value, low, high = inputs
-        ctx.save_for_backward(value <= low, value >= high)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        under, over = ctx.saved_tensors
-        return grad.masked_fill(torch.where(grad > 0, under, over), 0), None, None
-
-
-def bounded(value: Tensor, low: float, high: float) -> Tensor:
-    """``value`` clamped. At or past a bound only a gradient that leads back passes, so that it can leave again."""
-    return value.clamp(low, high) if in_forward_mode() else _Bounded.apply(value, low, high)
 
 
 def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:

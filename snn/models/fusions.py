@@ -90,7 +90,8 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
         flow.put(flow.x.contiguous() if _crashes_channels_last(layer, flow.x) else _channels_last(flow.x))
     if (type(layer) is nn.Conv2d or type(layer) is nn.Linear) and not has_hooks(layer, (Observer,)):
         winograd = rearranges and block.backend != "reference" and _suits_winograd(layer, flow.x)
-        few_channels = convolves and flow.x.shape[1] <= _IMAGE_CHANNELS
+        # cuDNN may round otherwise on backward's thread, so on a GPU nothing is repeated unasked.
+        few_channels = convolves and flow.x.is_cpu and flow.x.shape[1] <= _IMAGE_CHANNELS
         _run_synapse(layer, flow, winograd, recompute=feeds_neuron and (block.recompute or few_channels))
     else:
         with saving(flow.compact):

@@ -1,6 +1,7 @@
 """The base of the neurons that the compiler serves: from a module's step to the plan of one call."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -98,10 +99,11 @@ class CompiledNeuron(ThresholdNeuron):
     @torch.compiler.assume_constant_result
     def _is_built_in(self) -> bool:
         """Whether the step is ours, and reads nothing but its arguments and plain attributes."""
-        patched = any(callable(value) or isinstance(value, Tensor) for value in vars(self).values())
+        own, kind = vars(self).values(), type(self)
+        patched = any(map(callable, own)) or any(map(isinstance, own, itertools.repeat(Tensor)))
         extra = {*self._parameters, *self._buffers, *self._modules} - {"norm", "threshold", *self._declared}
-        methods = [getattr(type(self), name) for name in ("step", "fire", "discharge")]
-        ours = all(thing.__module__.startswith("snn.neurons.") for thing in (type(self), *methods))
+        modules = {thing.__module__ for thing in (kind, kind.step, kind.fire, kind.discharge)}  # type: ignore[attr-defined]
+        ours = all(module.startswith("snn.neurons.") for module in modules)
         return ours and not patched and extra <= {"leak", "leak_logit"}
 
     @torch.compiler.assume_constant_result
@@ -112,9 +114,9 @@ class CompiledNeuron(ThresholdNeuron):
     @torch.compiler.assume_constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         axes, name = self._axes(), f"{type(self).__name__}.step"
-        methods = [*(getattr(self, key) for key in ("step", "fire", "discharge")), self.surrogate.derivative]
-        others = [*(getattr(method, "__func__", method) for method in methods), self.variables, self.spike_range]
-        others += self.norm is None, *module_state.plain_values(self.norm)
+        methods = (self.step, self.fire, self.discharge, self.surrogate.derivative)
+        others = [getattr(method, "__func__", method) for method in methods]
+        others += self.variables, self.spike_range, (norm := self.norm) is None, *module_state.plain_values(norm)
         step = functools.partial(self._traced_step, axes)
         traced = self._trace_cache.traced(
             (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), module_state.first_hooked(self)),

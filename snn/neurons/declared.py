@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_choice
-from snn.layers.parameters import bounded
+from snn.ops.bounds import UNBOUNDED, bounded
 from snn.ops.reference import Table
 
 Axes = Literal["", "C", "T", "TC"]
@@ -23,7 +23,7 @@ class Declaration(NamedTuple):
     high: float = math.inf
 
     def in_effect(self, value: Tensor) -> Tensor:
-        return value if (self.low, self.high) == (-math.inf, math.inf) else bounded(value, self.low, self.high)
+        return value if (self.low, self.high) == UNBOUNDED else bounded(value, self.low, self.high)
 
 
 def declaration(

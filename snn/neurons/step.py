@@ -1,5 +1,6 @@
 """Neurons that are written as one step in plain PyTorch. The time loop and the fused kernels follow from it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_choice
 from snn.layers.checks import check_sequence, check_state
+from snn.layers.norms import Norm
 from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.layers.state import Carry, first_step, join, split
 from snn.neurons.arguments import INDEX, Binding, bind
@@ -18,7 +20,9 @@ from snn.neurons.declared import ANY_SHAPE, Axes, Declaration, check_channels, d
 from snn.neurons.spike_range import check_spike_range, held_to
 from snn.neurons.threshold import LEAK, MIN_THRESHOLD, Reset
 from snn.ops import reference
-from snn.ops.backend import Backend
+from snn.ops.backend import Backend, needs_plain_operations
+from snn.ops.batch_norm import BatchNormTerms
+from snn.ops.bounds import UNBOUNDED
 from snn.ops.plan import Plan
 from snn.ops.reference import Affine, Table, Variables
 from snn.ops.scan import scan
@@ -131,9 +135,12 @@ class StepNeuron(CompiledNeuron, ABC):
         return charge * (1 - fired) if self.reset == "hard" else charge
 
     def forward(self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None) -> Tensor:
-        self._check_input(x)
+        if plan is None or plan.backend == "reference":  # A container checks before it plans a kernel.
+            self._check_input(x)
         x = x if x.is_floating_point() else x.to(self.threshold.dtype)
-        spikes, _ = self._run(x, carry, self._plan(x) if plan is None else plan)
+        plan = self._plan(x) if plan is None else plan
+        norm = self._norm_to_join(x) if plan.backend == "triton" and carry is None else None
+        spikes = self._run(x, carry, plan)[0] if norm is None else self._run_with_norm(x, plan, norm)
         # The kernels work channels-last. A caller who gave contiguous steps may count on .view().
         return spikes.to(x.dtype).contiguous() if x[0].is_contiguous() else spikes.to(x.dtype)
 
@@ -187,6 +194,29 @@ class StepNeuron(CompiledNeuron, ABC):
             clock[0].state = (first_step() if clock[0].state is None else clock[0].state) + len(x)
         join(carry, parts)
         return spikes, last
+
+    def _norm_to_join(self, x: Tensor) -> BatchNormTerms | None:
+        """The norm, where it and the neuron can be one node of autograd."""
+        kind, norm = type(self), self.norm
+        if torch.compiler.is_compiling() or needs_plain_operations(x) or self._membrane_watchers:
+            return None
+        usual = kind.initial_state is StepNeuron.initial_state
+        usual = usual and kind.effective_threshold is StepNeuron.effective_threshold
+        return norm._terms(x) if usual and isinstance(norm, Norm) and self._fuses_norm() else None
+
+    def _run_with_norm(self, x: Tensor, plan: Plan, norm: BatchNormTerms) -> Tensor:
+        from snn.ops.normalized_scan import normalized_scan  # Triton is slow to load, and may be missing.
+
+        tables = self._attribute_tables(plan)
+        bounds = dict.fromkeys(tables, UNBOUNDED)
+        for name, axes in self._axes().items():
+            if name == INDEX:
+                tables[name], bounds[name] = self._table(name, axes, x, 0), UNBOUNDED
+                continue
+            declared = self._declared.get(name, _LEAK)
+            tables[name] = table(self, name, getattr(self, name), axes, x, 0)
+            bounds[name] = (self.min_threshold, math.inf) if name == "threshold" else (declared.low, declared.high)
+        return normalized_scan(plan, self._replayable(), x, tables, bounds, norm)
 
     def _advance(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
         positional, named = self._binding()
@@ -256,11 +286,12 @@ class StepNeuron(CompiledNeuron, ABC):
             )
 
     def _check_input(self, x: Tensor) -> None:
-        check_sequence(self, x, self.threshold.shape[-1] if "C" in self._axes_of("threshold") else None)
+        threshold = self.threshold
+        check_sequence(self, x, threshold.shape[-1] if "C" in self._axes_of("threshold") else None)
         for name in ("leak", *self._declared):
             check_channels(name, getattr(self, name), self._axes_of(name), x)
         check_spike_range(self)
-        if x.device != (device := self.threshold.device):
+        if x.device != (device := threshold.device):
             name = type(self).__name__
             raise InputError(f"{name} is on {device}, but its input is on {x.device}: move one with .to().")
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Norm
-from snn.layers.parameters import bounded, initial_value, parameter_or_buffer
+from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.neurons.base import Logged, Neuron
+from snn.ops.bounds import bounded
 from snn.surrogate import Surrogate, check_surrogate, spike, working_dtype
 
 MIN_THRESHOLD = 0.01

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from snn.ops import reference
+from snn.ops.batch_norm import BatchNormTerms, batch_norm
+from snn.ops.bounds import UNBOUNDED
 from snn.ops.codegen.tracing import Inputs, trace
 from snn.ops.moments import moments
 from snn.ops.plan import Plan
@@ -12,6 +14,7 @@ from snn.ops.scan import scan
 from snn.surrogate import spike
 
 _AXES = {"threshold": "C", "leak": ""}
+_EPS = 0.1
 
 
 def disagreement(backend: str, device: torch.device) -> str:
@@ -35,16 +38,25 @@ def _traced_step(inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
 
 
 def _results(backend: str, device: torch.device) -> list[Tensor]:
-    # Eighths are exact in float32, so that no rounding can flip a spike.
+    """Of a layer whose norm is a node of its own, and of one that has its norm inside."""
+    # Eighths are exact in float32, so that no rounding can flip a spike. Normalised, none is near its threshold.
     x = (torch.arange(3 * 5 * 70, device=device) * 7 % 23 / 8 - 1).float().view(3, 5, 70)
     leaves = [x, x[:, 0] + 2, x[:, 1].clone(), x[0, 2] + 1.5, x.new_tensor(0.5)]
     x, scale, shift, *values = (leaf.requires_grad_() for leaf in leaves)
     tables = {name: Table(value, axes) for (name, axes), value in zip(_AXES.items(), values, strict=True)}
     passed, mean, var = moments(x, backend)
+    zeros, running = (torch.zeros_like(x[0]),), mean
+    plan = Plan(backend, trace(_traced_step, "the check", (5, 70), x.dtype, variables=1, differentiable=True))
     if backend == "reference":
-        currents = reference.normalize(passed, scale, shift)
-        spikes = torch.stack(reference.scan(_step, currents, (torch.zeros_like(x[0]),), tables)[0])
+        apart = torch.stack(reference.scan(_step, reference.normalize(passed, scale, shift), zeros, tables)[0])
     else:
-        plan = Plan(backend, trace(_traced_step, "the check", (5, 70), x.dtype, variables=1, differentiable=True))
-        spikes, _ = scan(plan, _step, passed, None, tables, variables=1, final=False, affine=(scale, shift))
-    return [spikes, mean, var, *torch.autograd.grad((spikes * x.detach()).sum() + (mean * var).sum(), leaves)]
+        apart, _ = scan(plan, _step, passed, None, tables, variables=1, final=False, affine=(scale, shift))
+    if backend == "triton":
+        from snn.ops.normalized_scan import normalized_scan  # Triton may fail even to import.
+
+        norm = BatchNormTerms((scale, shift), (running := torch.zeros_like(mean), torch.ones_like(mean)), _EPS, 1.0)
+        joined = normalized_scan(plan, _step, x, tables, dict.fromkeys(tables, UNBOUNDED), norm)
+    else:
+        joined = torch.stack(reference.scan(_step, batch_norm(x, (scale, shift), _EPS), zeros, tables)[0])
+    loss = ((apart + joined) * x.detach()).sum() + (mean * var).sum()
+    return [apart, joined, mean, var, running, *torch.autograd.grad(loss, leaves)]

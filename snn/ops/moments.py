@@ -33,10 +33,7 @@ def moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor]:
 
 @custom_op("snn::moments", mutates_args=())
 def _moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    values, dtype = stored(x), working_dtype(x)
-    # Sums of distances from a value near the mean lose no digits when the mean is large.
-    centre = values[:, :: max(1, x.shape[1] // 13)].to(dtype).mean(1)
-    sums, squares = kernels(backend).moments(values, centre)
+    dtype, (centre, sums, squares) = working_dtype(x), kernels(backend).moments(stored(x))
     offset = sums / x.shape[1]
     mean, var = centre + offset, (squares / x.shape[1] - offset * offset).clamp_min(0)
     return mean.to(dtype).expand(len(x), -1).contiguous(), var.to(dtype).expand(len(x), -1).contiguous()

@@ -22,7 +22,7 @@ from snn.ops.reference import Affine, Step, Table, Variables
 from snn.ops.rows import from_rows, kernels, needs_plain_gradient, stored, to_rows
 from snn.surrogate import working_dtype
 
-Replay = Callable[..., tuple[Tensor, Tensor]]
+Replay = Callable[..., tuple[Tensor, ...]]
 
 
 class _Settings(NamedTuple):
@@ -103,7 +103,7 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, grad_outputs: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
         if needs_plain_gradient(grad_outputs, grad_final):
-            return None, None, None, *_replayed(ctx.replay, inputs, needs, (grad_outputs, grad_final))
+            return None, None, None, *replayed(ctx.replay, inputs, needs, (grad_outputs, grad_final))
         x, initial, matrix, *values = inputs
         wanted = [need and has for need, has in zip(needs[3:], _have_gradients(ctx.settings.program), strict=True)]
         grad_x, grad_initial, grad_matrix, *sums = _scan_backward(
@@ -113,7 +113,7 @@ class _Scan(torch.autograd.Function):
         return None, None, None, grad_x.expand(x.shape), grad_initial, grad_matrix, *grads
 
 
-def _replayed(
+def replayed(
     replay: Replay, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients by way of the reference loop."""

@@ -7,8 +7,11 @@ import torch
 
 import snn
 from snn.ops import backend
+from tests.triton_interpreter import patch_once_a_launch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETED:
+    patch_once_a_launch()
 
 
 @dataclass

@@ -9,8 +9,10 @@ import snn
 from snn.errors import InputError
 from snn.ops import backend, moments, scan
 from snn.ops.cpu import launch as cpu
+from snn.ops.first_use import disagreement
 
 pytestmark = pytest.mark.usefixtures("undecided")
+
 X = torch.linspace(0, 2, 24).view(2, 4, 3)
 
 
@@ -55,6 +57,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(backend, "_unavailable", lambda *_: "")
     for module in (moments, scan):
         monkeypatch.setattr(module, "kernels", lambda _: cpu)
+    monkeypatch.setattr(backend, "disagreement", lambda _, device: disagreement("cpu", device))
 
 
 @pytest.mark.usefixtures("stand_in")

@@ -28,7 +28,7 @@ triton = pytest.importorskip("triton")
 def test_the_kernel_tests_pass_in_the_interpreter():
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "interpreter"]
-    names = ("fused", "fusions", "formulas", "random_steps", "recurrence", "tracing")
+    names = ("fused", "fusions", "normalized_scan", "formulas", "random_steps", "recurrence", "tracing")
     command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in names)]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -61,7 +61,9 @@ def build(monkeypatch):
         layer(x.requires_grad_(), carry=carry, **options).sum().backward()
         launcher, code = rows.kernels("triton"), (4, 0, 4) if fusions else (1, 0, 1)
         launcher.unpack(launcher.pack(torch.ones(8 // code[2], shape[0], dtype=dtype), *code), *code, dtype)
-        names = ["moments", "scan", "scan_backward", "moments_backward", "pack", "unpack"]
+        names = ["moments", "normalize", "scan", "scan_backward", "totals", "moments_backward", "pack", "unpack"]
+        if stream or isinstance(layer, snn.Recurrent):
+            names = [name for name in names if name not in ("normalize", "totals")]
         assert [kernel.name for kernel in built] == names
         return built
 
@@ -91,6 +93,8 @@ CARDS = {
     "sm90 widest": (90, (100, 8, 1024), torch.bfloat16, snn.Recurrent(lif(1024, kind=snn.ALIF), 1024), False),
     # Triton turns every integer argument of 1 into a constant, which has no methods.
     "sizes of 1": (80, (1, 2, 1), torch.float64, EVERYTHING, True),
+    "sizes of 1 in one node": (80, (1, 2, 1), torch.float64, snn.LIF(norm=snn.BNTT(1, 1)), False),
+    "sm90 BNTT": (90, (4, 64, 64), torch.bfloat16, snn.LIF(norm=snn.BNTT(64, 4)), False),
 }
 
 
@@ -104,6 +108,11 @@ def test_the_kernels_compile_without_spills(build, tmp_path, case):
         if EVERYTHING not in CARDS[case]:  # CUDA's sine keeps a table on the stack.
             assert usage["STACK"] == "0", kernel.name
             assert not re.search(r"\bfma\.rn\.f32", kernel.asm["ptx"]), "a fused multiply-add could flip a spike"
+
+
+def test_a_steps_sums_for_the_norm_share_one_atomic(build):
+    (backward,) = (kernel for kernel in build(*CARDS["sm90 BNTT"]) if kernel.name == "scan_backward")
+    assert len(re.findall(r"\b(?:atom|red)\.global", backward.asm["ptx"])) == 1
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 _LIBRARIES = {"snn", "torch", "math", "numpy", "builtins", "abc", "typing", "dataclasses", "operator", "_operator"}
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, enum.Enum, np.number, np.bool_)
+_USUAL = frozenset({bool, int, float, str, type(None)})  # Each call of a layer meets dozens, so they skip ``add``.
 _READS_ANYTHING = {"open", "input", "eval", "exec", "globals", "__import__"}
 _NEVER_RUN = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__getstate__", "__setstate__"}
 _NEVER_READ = {"_abc_impl", "_backward_cls", "__replace__", "__annotate_func__"}
@@ -60,7 +61,9 @@ class _Walk:
                 if name in skipped:
                     continue
                 self.found.append(name)
-                if isinstance(value, Tensor):
+                if type(value) in _USUAL:
+                    self.found += type(value), value
+                elif isinstance(value, Tensor):
                     self.found.append((isinstance(value, nn.Parameter), value.shape, value.dtype, value.requires_grad))
                 elif isinstance(value, nn.Module):
                     self.module(value)
@@ -74,6 +77,8 @@ class _Walk:
             raise _Opaque
         if isinstance(value, _PLAIN):
             self.found += type(value), value
+        elif type(value) is FunctionType and not value.__closure__ and _is_library(value.__globals__.get("__name__")):
+            self.found.append(value)
         elif id(value) in self._traced:  # By way of a closure, the step gets its real tensors, whose values count.
             raise _Opaque
         elif self._is_new(value):
@@ -126,6 +131,7 @@ class _Walk:
         return function.__defaults__, function.__kwdefaults__, vars(function), *cells, *map(own.get, names)
 
 
+@functools.lru_cache(256)
 def _is_library(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] in _LIBRARIES
 

@@ -58,8 +58,8 @@ def pruned(program: Program) -> tuple[str, tuple[int, ...], bool]:
 
 
 @functools.lru_cache(_CACHED)
-def with_affine(text: str) -> str:
-    """The step on ``x * scale + shift``. Those two are the last values."""
+def with_affine(text: str, axes: str = "TC") -> str:
+    """The step on ``x * scale + shift``. Those two are the last values, with these ``axes``."""
     program, graph = parse(text), Graph()
     x, scale, shift = graph.leaf("x"), *(graph.leaf("value", len(program.axes) + n) for n in range(2))
     program = _rewritten(program, graph, lambda kind, n: x * scale + shift if kind == "x" else graph.leaf(kind, n))
@@ -67,7 +67,7 @@ def with_affine(text: str) -> str:
         grad = Node(graph, program.grad_x)
         grads = (*program.grad_values, (grad * x).index, grad.index)
         program = program._replace(grad_x=(grad * scale).index, grad_values=grads)
-    return program._replace(entries=tuple(graph.entries), axes=(*program.axes, "TC", "TC")).text()
+    return program._replace(entries=tuple(graph.entries), axes=(*program.axes, axes, axes)).text()
 
 
 @functools.lru_cache(_CACHED)

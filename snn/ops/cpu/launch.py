@@ -9,6 +9,7 @@ from snn.ops.codegen.specialize import specialize
 from snn.ops.cpu.scan_launch import scan, scan_backward
 from snn.ops.cpu.threads import count_parts, launch
 from snn.ops.memory import allocate
+from snn.surrogate import working_dtype
 
 __all__ = ["moments", "moments_backward", "pack", "scan", "scan_backward", "unpack"]
 
@@ -16,11 +17,16 @@ _TILE = 1024  # elements: enough for the prefetcher, and few enough for the cach
 _PART = 1 << 15  # elements that are worth a thread
 
 
-def moments(x: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    parts, centre = _parts(x), _tiled(centre.double(), x)
-    sums, squares = centre.new_zeros(2, parts, *centre.shape)
-    _launch("moments", parts, x.flatten(1), centre, sums, squares)
-    return _total(sums, x), _total(squares, x)
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A centre for each step and channel, the sum of the distances from it, and that of their squares.
+
+    Distances from a value near the mean lose no digits when the mean is large.
+    """
+    centre = x[:, :: max(1, x.shape[1] // 13)].to(working_dtype(x)).mean(1)
+    parts, tiled = _parts(x), _tiled(centre.double(), x)
+    sums, squares = tiled.new_zeros(2, parts, *tiled.shape)
+    _launch("moments", parts, x.flatten(1), tiled, sums, squares)
+    return centre, _total(sums, x), _total(squares, x)
 
 
 def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:

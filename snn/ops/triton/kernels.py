@@ -1,10 +1,6 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment"
 # ruff: noqa: RUF005
-"""The Triton kernels. Triton takes their types from the arguments, so only compile-time constants are annotated.
-
-Activations are ``[T, N, C]``; ``x_step`` is 0 where one slice serves all steps of a static input. A program holds a
-tile of ``BN`` rows and ``BC`` channels, with its ``S`` state variables in registers. Programs that sum walk over many
-tiles, and each adds to a row of its own, so sums are the same in every run. Offsets are 64-bit.
+"""The neurons' Triton kernels, in the terms of ``tiles``. A program keeps its ``S`` state variables in registers.
 
 ``specialize`` adds a neuron's ``read``, ``advance`` and ``retreat``, as ``printing`` writes them.
 """
@@ -12,15 +8,9 @@ tiles, and each adds to a row of its own, so sums are the same in every run. Off
 import triton
 import triton.language as tl
 
-inlined = triton.jit
+from snn.ops.triton.tiles import as_numbers, inlined, load_row, load_slice, own_channels, tile, tile_count
+
 read = advance = retreat = inlined
-
-
-@inlined
-def _divide(a, b):
-    """Rounded as in PyTorch. In float32, Triton's ``/`` is approximate, and could cross a surrogate's edge."""
-    a, b = tl.broadcast(a, b)
-    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
 
 @inlined
@@ -30,30 +20,8 @@ def _fused(a, b, c):
 
 
 @inlined
-def _root(x):
-    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
-
-
-@inlined
-def _tile_count(N, BN):
-    return (N - 1) // BN + 1  # tl.cdiv overflows just under 2^31.
-
-
-@inlined
-def _channels(C, BC: tl.constexpr):
-    channel = tl.program_id(1) * BC + tl.arange(0, BC)
-    return channel, channel < C
-
-
-@inlined
-def _tile(index, channel, N, C, BN: tl.constexpr):
-    row = tl.cast(index, tl.int64) * BN + tl.arange(0, BN)
-    return row[:, None] * C + channel[None, :], (row < N)[:, None] & (channel < C)[None, :]
-
-
-@inlined
 def _windows(index, channel, N, C, W, BN: tl.constexpr):
-    """As ``_tile``, but each four rows are the pixels of one window of a pool. Also gives that window's offsets."""
+    """As ``tile``, but each four rows are the pixels of one window of a pool. Also gives that window's offsets."""
     row = tl.cast(index, tl.int64) * BN + tl.arange(0, BN)
     window = row // 4
     pixel = (window + window // (W // 2) * (W // 2)) * 2 + row // 2 % 2 * W + row % 2
@@ -62,27 +30,8 @@ def _windows(index, channel, N, C, W, BN: tl.constexpr):
 
 
 @inlined
-def _row(table, t, channel, C):
-    """Row ``t`` of a ``[T, C]`` table, shaped to broadcast over a tile."""
-    return tl.load(table + tl.cast(t, tl.int64) * C + channel, channel < C, other=1.0)[None, :]
-
-
-@inlined
-def _slice(tensor, t, step, offsets, mask, dtype: tl.constexpr):
-    return tl.load(tensor + tl.cast(t, tl.int64) * step + offsets, mask, other=0.0).to(dtype)
-
-
-@inlined
 def _one(table, t, channel, C):
     return tl.load(table + t + tl.zeros((1, 1), tl.int32))
-
-
-@inlined
-def _numbers(heads, tails, dtype: tl.constexpr):
-    numbers = ()
-    for i in tl.static_range(len(heads)):  # Arguments are float32, so a float64 comes in two parts.
-        numbers = numbers + (tl.full((1, 1), heads[i], dtype) + tl.full((1, 1), tails[i], dtype),)
-    return numbers
 
 
 @inlined
@@ -91,7 +40,9 @@ def _state(source, step, offsets, mask, S: tl.constexpr, GIVEN: tl.constexpr):
     dtype: tl.constexpr = source.dtype.element_ty
     state = ()
     for i in tl.static_range(S):
-        state = state + (_slice(source, i, step, offsets, mask, dtype) if GIVEN else tl.zeros(offsets.shape, dtype),)
+        state = state + (
+            load_slice(source, i, step, offsets, mask, dtype) if GIVEN else tl.zeros(offsets.shape, dtype),
+        )
     return state
 
 
@@ -109,43 +60,12 @@ def _mixed(state, matrix, exchange, channel, C, BN: tl.constexpr, BC: tl.constex
     tl.debug_barrier()
     total = tl.zeros((BN, BC), exchange.dtype.element_ty)
     for source in tl.range(0, C, loop_unroll_factor=8):
-        total += tl.load(rows + source) * _row(matrix, source, channel, C)
+        total += tl.load(rows + source) * load_row(matrix, source, channel, C)
     tl.debug_barrier()
     mixed = ()
     for i in tl.static_range(len(state) - 1):
         mixed = mixed + (state[i],)
     return mixed + (total,)
-
-
-@triton.jit
-def moments(x, centre, sums, squares, x_step, N, C, BN: tl.constexpr, BC: tl.constexpr):
-    dtype: tl.constexpr = centre.dtype.element_ty
-    t = tl.program_id(2)
-    channel, real = _channels(C, BC)
-    offset = _row(centre, t, channel, C)
-    total = tl.zeros((BN, BC), dtype)
-    square = tl.zeros((BN, BC), dtype)
-    for index in range(tl.program_id(0), _tile_count(N, BN), tl.num_programs(0)):
-        offsets, mask = _tile(index, channel, N, C, BN)
-        value = tl.where(mask, _slice(x, t, x_step, offsets, mask, dtype) - offset, 0.0)
-        total += value
-        square += value * value
-    own = (tl.program_id(0).to(tl.int64) * tl.num_programs(2) + t) * C + channel
-    tl.store(sums + own, tl.sum(total, 0), real)
-    tl.store(squares + own, tl.sum(square, 0), real)
-
-
-@triton.jit
-def moments_backward(grad, x, mean, offset, slope, x_step, step, T, N, C, BN: tl.constexpr, BC: tl.constexpr):
-    dtype: tl.constexpr = mean.dtype.element_ty
-    channel, _ = _channels(C, BC)
-    offsets, mask = _tile(tl.program_id(0), channel, N, C, BN)
-    for t in range(T):
-        centred = _slice(x, t, x_step, offsets, mask, dtype) - _row(mean, t, channel, C)
-        extra = _row(offset, t, channel, C) + _row(slope, t, channel, C) * centred
-        tl.store(
-            grad + tl.cast(t, tl.int64) * step + offsets, _slice(grad, t, step, offsets, mask, dtype) + extra, mask
-        )
 
 
 @triton.jit
@@ -155,17 +75,17 @@ def scan(
     BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = initial.dtype.element_ty
-    channel, _real = _channels(C, BC)
+    channel, _real = own_channels(C, BC)
     if POOL:
         offsets, mask, _pooled = _windows(tl.program_id(0), channel, N, C, W, BN)
-        out, out_mask = _tile(tl.program_id(0), channel, N // 4, C, BN // 4)
+        out, out_mask = tile(tl.program_id(0), channel, N // 4, C, BN // 4)
     else:
-        offsets, mask = _tile(tl.program_id(0), channel, N, C, BN)
+        offsets, mask = tile(tl.program_id(0), channel, N, C, BN)
         out, out_mask = offsets, mask
-    numbers = _numbers(heads, tails, dtype)
+    numbers = as_numbers(heads, tails, dtype)
     state = _state(initial, step, offsets, mask, S, INITIAL)
     for t in range(T):
-        value = _slice(x, t, x_step, offsets, mask, dtype)
+        value = load_slice(x, t, x_step, offsets, mask, dtype)
         if RECURRENT:
             state = _mixed(state, outgoing, scratch + tl.program_id(0).to(tl.int64) * (BN * BC), channel, C, BN, BC)
         fired, state = advance(value, state, read(tables, t, channel, C), numbers)
@@ -187,18 +107,18 @@ def scan_backward(
 ):  # fmt: skip
     """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
     dtype: tl.constexpr = initial.dtype.element_ty
-    channel, real = _channels(C, BC)
-    numbers = _numbers(heads, tails, dtype)
+    channel, real = own_channels(C, BC)
+    numbers = as_numbers(heads, tails, dtype)
     part = tl.program_id(0).to(tl.int64)
     exchange = scratch + (part * tl.num_programs(1) + tl.program_id(1)) * (slots * S + 1) * (BN * BC)
     own = BN * BC + tl.arange(0, BN)[:, None] * BC + tl.arange(0, BC)[None, :]
-    count = _tile_count(T, segment)
+    count = tile_count(T, segment)
     totals = _state(initial, 0, own, None, FIXED, False)
-    for index in range(tl.program_id(0), _tile_count(N, BN), tl.num_programs(0)):
+    for index in range(tl.program_id(0), tile_count(N, BN), tl.num_programs(0)):
         if POOL:
             offsets, mask, pooled = _windows(index, channel, N, C, W, BN)
         else:
-            offsets, mask = _tile(index, channel, N, C, BN)
+            offsets, mask = tile(index, channel, N, C, BN)
         state = _state(initial, step, offsets, mask, S, INITIAL)
         if RECURRENT:
             tl.store(previous + offsets, state[S - 1], mask)
@@ -214,7 +134,7 @@ def scan_backward(
             for t in range(start * (done > 0), stop):
                 slot = tl.where(t < start, t // segment, number + t - start)
                 _keep(state, exchange + slot * (S * BN * BC), BN * BC, own, mask & ((t >= start) | (t % segment == 0)))
-                value = _slice(x, t, x_step, offsets, mask, dtype)
+                value = load_slice(x, t, x_step, offsets, mask, dtype)
                 _fired, state = advance(value, state, read(tables, t, channel, C), numbers)
                 if RECURRENT:
                     tl.store(previous + tl.cast(t + 1, tl.int64) * step + offsets, state[S - 1], mask)
@@ -224,11 +144,11 @@ def scan_backward(
             for back in range(stop - start):
                 t = stop - 1 - back
                 before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, mask, S, True)
-                value = _slice(x, t, x_step, offsets, mask, dtype)
+                value = load_slice(x, t, x_step, offsets, mask, dtype)
                 if POOL:
-                    upstream = _slice(grad_outputs, t, step // 4, pooled, mask, dtype) * 0.25
+                    upstream = load_slice(grad_outputs, t, step // 4, pooled, mask, dtype) * 0.25
                 else:
-                    upstream = _slice(grad_outputs, t, step, offsets, mask, dtype)
+                    upstream = load_slice(grad_outputs, t, step, offsets, mask, dtype)
                 values = read(tables, t, channel, C)
                 grad, later, fixed, timed = retreat(value, before, values, numbers, upstream, later)
                 if STATIC:
@@ -239,10 +159,7 @@ def scan_backward(
                     tl.store(grad_feedback + tl.cast(t, tl.int64) * step + offsets, later[S - 1], mask)
                     later = _mixed(later, incoming, exchange, channel, C, BN, BC)
                 totals = _added(totals, fixed, mask)
-                for i in tl.static_range(len(timed)):
-                    # Several threads hold each sum. A load and a store would race; an atomic is done by one of them.
-                    row = timed_sums + ((part * len(timed) + i) * T + t) * C + channel
-                    tl.atomic_add(row, tl.sum(tl.where(mask, timed[i], 0.0), 0), real, sem="relaxed")
+                _add_timed(timed_sums + (part * len(timed) * T + t) * C + channel, timed, T, C, mask, real)
             tl.debug_barrier()  # What follows reuses the slots, and adds to the sums after this.
         if STATIC:
             tl.store(grad_x + offsets, sum_x / T, mask)
@@ -250,6 +167,17 @@ def scan_backward(
             _keep(later, grad_initial, step, offsets, mask)
     for i in tl.static_range(FIXED):
         tl.store(fixed_sums + (part * FIXED + i) * C + channel, tl.sum(totals[i], 0), real)
+
+
+@inlined
+def _add_timed(row, terms, T, C, mask, real):
+    """Two at a time, since a sum over the tile's rows takes barriers, and a norm has a scale and a shift."""
+    table, second = tl.cast(T, tl.int64) * C, tl.arange(0, 2)[None, :]
+    for i in tl.static_range(0, len(terms), 2):
+        pair = tl.join(tl.where(mask, terms[i], 0.0), tl.where(mask, terms[(i + 1) % len(terms)], 0.0))
+        given = real[:, None] & (i + second < len(terms))
+        # Several threads hold each sum. A load and a store would race; an atomic is done by one of them.
+        tl.atomic_add(row[:, None] + (i + second) * table, tl.sum(pair, 0), given, sem="relaxed")
 
 
 @inlined
@@ -266,7 +194,7 @@ def pack(planes, packed, size, low, WINDOW: tl.constexpr, BITS: tl.constexpr, BN
     offsets = tl.program_id(0).to(tl.int64) * (BN * BC) + tl.arange(0, BN * BC)
     byte = tl.zeros((BN * BC,), tl.int32)
     for plane in tl.static_range(8 // BITS):
-        value = _slice(planes, plane, size, offsets, offsets < size, tl.float32)
+        value = load_slice(planes, plane, size, offsets, offsets < size, tl.float32)
         byte |= tl.where(value == value, (value - low) * WINDOW, 0.0).to(tl.int32) << (plane * BITS)
     tl.store(packed + offsets, byte.to(tl.uint8), offsets < size)
 

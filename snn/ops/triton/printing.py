@@ -7,6 +7,7 @@ from typing import Any
 from snn.ops.codegen.graph import evaluate
 from snn.ops.codegen.program import Program, parse
 
+_IMPORTS = "\n\nfrom snn.ops.triton.tiles import divide, root\n"
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FORMS = {
@@ -14,18 +15,19 @@ _FORMS = {
     **{name: f"({{}} {sign} {{}}).to(x.dtype)" for name, sign in _COMPARISONS.items()},
     **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "exp", "log", "exp2", "log2", "sin", "cos", "erf")},
     "neg": "-{}",
-    "div": "_divide({}, {})",
+    "div": "divide({}, {})",
     "fma": "_fused({}, {}, {})",
-    "sqrt": "_root({})",
+    "sqrt": "root({})",
     "where": "tl.where({} != 0, {}, {})",
     "single": "{}.to(tl.float32).to(x.dtype)",
 }
 
 
-def summed(program: Program, wanted: Sequence[bool]) -> tuple[list[int], list[int]]:
+@functools.cache
+def summed(text: str, wanted: tuple[bool, ...]) -> tuple[list[int], list[int]]:
     """The values whose gradients are wanted: those that all steps share, and those with a row for each."""
-    numbers = [number for number, want in enumerate(wanted) if want]
-    return [n for n in numbers if "T" not in program.axes[n]], [n for n in numbers if "T" in program.axes[n]]
+    axes, numbers = parse(text).axes, [number for number, want in enumerate(wanted) if want]
+    return [n for n in numbers if "T" not in axes[n]], [n for n in numbers if "T" in axes[n]]
 
 
 @functools.cache
@@ -33,7 +35,7 @@ def source(text: str, wanted: tuple[bool, ...] | None = None) -> str:
     """Without ``wanted``, for forward alone."""
     program = parse(text).forward_only() if wanted is None else parse(text)
     reads = [
-        f"{'_row' if 'C' in axes else '_one'}(tables[{number}], {'t' if 'T' in axes else 0}, channel, C)"
+        f"{'load_row' if 'C' in axes else '_one'}(tables[{number}], {'t' if 'T' in axes else 0}, channel, C)"
         for number, axes in enumerate(program.axes)
     ]
     functions = [
@@ -41,10 +43,10 @@ def source(text: str, wanted: tuple[bool, ...] | None = None) -> str:
         _function("advance(x, state, value, number)", program, program.output, program.next_state),
     ]
     if wanted is not None:
-        shares = ([program.grad_values[number] for number in numbers] for numbers in summed(program, wanted))
+        shares = ([program.grad_values[number] for number in numbers] for numbers in summed(text, wanted))
         head = "retreat(x, state, value, number, grad_output, grad_next)"
         functions.append(_function(head, program, program.grad_x, program.grad_state, *shares))
-    return "".join(f"\n\n@inlined\n{function}" for function in functions)
+    return _IMPORTS + "".join(f"\n\n@inlined\n{function}" for function in functions)
 
 
 def _function(head: str, program: Program, first: Any, *groups: Sequence[Any]) -> str:

@@ -1,0 +1,102 @@
+"""A batch norm and a neuron as one node of autograd, on Triton: a GPU waits for the host at every small operation.
+
+Forward takes three launches: the sums, the statistics with the running averages and the bounds, and the neuron.
+Backward takes three as well. It serves whole sequences that start from zeros, and no compiler can see into it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snn.ops import reference
+from snn.ops.batch_norm import BatchNormTerms, batch_norm
+from snn.ops.bounds import Bounds, bounded
+from snn.ops.codegen.program import parse, with_affine
+from snn.ops.plan import Plan
+from snn.ops.reference import Step, Table
+from snn.ops.rows import from_rows, needs_plain_gradient, stored, to_rows
+from snn.ops.scan import replayed
+from snn.ops.triton import launch, norm_launch
+from snn.ops.triton.norm_launch import Value
+
+
+class _Call(NamedTuple):
+    plan: Plan
+    step: Step
+    shape: torch.Size
+    tables: Mapping[str, Table]
+    bounds: Sequence[Bounds]
+    norm: BatchNormTerms
+    program: str
+    width: int
+
+
+def normalized_scan(
+    plan: Plan, step: Step, x: Tensor, tables: Mapping[str, Table], bounds: Mapping[str, Bounds], norm: BatchNormTerms
+) -> Tensor:
+    """As ``snn.ops.scan.scan`` of the normalised ``x``. The ``tables`` are yet to be held within their ``bounds``."""
+    names, shape = plan.traced.values, x.shape
+    program = with_affine(plan.traced.program, "TC" if norm.affine[0].dim() == 2 else "C")
+    call = _Call(
+        plan, step, shape, tables, [bounds[name] for name in names], norm, program, shape[4] if plan.pool else 0
+    )
+    values = [tables[name].tensor.contiguous() for name in names]
+    outputs = _NormalizedScan.apply(call, to_rows(x, shape[2], "triton"), *values, *norm.affine)
+    return from_rows(outputs, (*shape[:3], shape[3] // 2, shape[4] // 2) if plan.pool else shape)
+
+
+class _NormalizedScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
+        (steps, samples, channels), count = rows.shape, len(call.bounds)
+        x, bounds = stored(rows), [bound for pair in call.bounds for bound in pair]
+        statistics, copies = norm_launch.normalize(x, steps, call.norm, learnt[:count], bounds)
+        nothing, outputs = statistics.mean.new_empty(0, 0), x.new_empty(steps, samples // call.plan.window, channels)
+        inputs = (nothing, nothing, *copies, statistics.scale, statistics.shift)
+        launch.scan(call.program, list(call.plan.traced.numbers), call.width, (x, *inputs), outputs, nothing)
+        ctx.save_for_backward(rows, *learnt[count:])
+        ctx.call, ctx.statistics, ctx.inputs, ctx.values = call, statistics, inputs, learnt[:count]
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, *affine), call, (nothing, _, *copies, _, _) = ctx.saved_tensors, ctx.call, ctx.inputs
+        if needs_plain_gradient(grad):
+            # Each value as it was in forward, with the gradient of the one that was given.
+            values = [copy + (value - value.detach()) for copy, value in zip(copies, ctx.values, strict=True)]
+            inputs = (rows, *values, *affine)
+            return None, *replayed(lambda *leaves: (_plain(call, *leaves),), inputs, ctx.needs_input_grad[1:], (grad,))
+        x, program, statistics, steps = stored(rows), parse(call.program), ctx.statistics, rows.shape[0]
+        learning = [n for n in range(len(copies)) if ctx.needs_input_grad[2 + n] and program.grad_values[n] is not None]
+        wanted = (*[n in learning for n in range(len(copies))], True, True)
+        grad_x = x.new_empty(1 if call.plan.static else steps, *x.shape[1:])
+        numbers, grads = list(call.plan.traced.numbers), (grad.contiguous(), nothing, grad_x, nothing)
+        partials, _ = launch.scan_backward_in_parts(call.program, numbers, call.width, (x, *ctx.inputs), grads, wanted)
+        grad_values, grad_affine, slopes = norm_launch.totals(
+            [partials[n] for n in sorted(partials)],
+            [Value(copies[n], program.axes[n], call.bounds[n]) for n in learning],
+            statistics,
+            affine,
+            rows.numel() // statistics.mean.numel(),
+        )
+        if ctx.needs_input_grad[1]:
+            slopes = slopes.mean(1, keepdim=True) if call.plan.static and slopes.dim() == 3 else slopes
+            norm_launch.moments_backward(grad_x, x, statistics.mean, slopes[0], slopes[1])
+        by_number = dict(zip(learning, grad_values, strict=True))
+        return None, grad_x.expand(rows.shape), *map(by_number.get, range(len(copies))), *grad_affine
+
+
+def _plain(call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
+    """The node's output by the reference loop, which can be differentiated twice."""
+    names, working = call.plan.traced.values, torch.promote_types(rows.dtype, torch.float32)
+    currents = from_rows(batch_norm(rows.to(working), learnt[len(names) :], call.norm.eps), call.shape)
+    tables = dict(call.tables)
+    for name, value, bounds in zip(names, learnt, call.bounds, strict=False):
+        tables[name] = Table(bounded(value.to(working), *bounds), tables[name].axes)
+    zeros = tuple(torch.zeros_like(currents[0]) for _ in parse(call.program).next_state)
+    outputs = reference.scan(call.step, currents, zeros, tables)[0]
+    outputs = [functional.avg_pool2d(output, 2) for output in outputs] if call.plan.pool else outputs
+    return to_rows(torch.stack(outputs), rows.shape[2], "triton").to(rows.dtype)
