@@ -1,14 +1,15 @@
 """Which augmentations a run uses, their draws for an epoch, and the order in which they apply."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snn.data.dataset import Preprocess, Split
-from snn.data.transforms import crop_and_flip, cut_mix, cut_out, mix_up, rand_augment
+from snn.data.rand_augment import rand_augment
+from snn.data.transforms import crop_and_flip, cut_mix, cut_out, mix_up
 from snn.errors import InputError, check_range
 from snn.seeds import derive_seed
 
@@ -89,11 +90,7 @@ class Augment:
         self, inputs: Tensor, labels: Tensor, draws: Draws, normalise: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
         """Augment and normalise ``[B, ...]``. If it ``mixes``, the first row is only a partner, and is not returned."""
-        if self.crop_padding or self.flip:
-            inputs = crop_and_flip(inputs, draws["crop"], self.crop_padding)
-        if self.randaugment:
-            inputs = rand_augment(inputs, draws["randaugment"], self.randaugment, self.randaugment_magnitude)
-        inputs = normalise(inputs)
+        inputs = normalise(self.change_pixels(inputs, draws))
         if self.cutout:
             inputs = cut_out(inputs, draws["cutout"], self.cutout)
         if not self.mixes:
@@ -101,6 +98,18 @@ class Augment:
         mixed, shares = self._mix(inputs[1:], inputs[:-1], {name: draw[1:] for name, draw in draws.items()})
         targets = (labels[:, None] == torch.arange(self.num_classes, device=labels.device)).float()
         return mixed, mix_up(targets[1:], targets[:-1], shares)
+
+    def change_pixels(self, inputs: Tensor, draws: Draws) -> Tensor:
+        """The part of ``apply`` that comes before normalising."""
+        if self.crop_padding or self.flip:
+            inputs = crop_and_flip(inputs, draws["crop"], self.crop_padding)
+        if self.randaugment:
+            inputs = rand_augment(inputs, draws["randaugment"], self.randaugment, self.randaugment_magnitude)
+        return inputs
+
+    def after_pixels(self) -> "Augment":
+        """What is left to apply after ``change_pixels``."""
+        return replace(self, crop_padding=0, flip=False, randaugment=0)
 
     def _mix(self, inputs: Tensor, others: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         if not self.cutmix:

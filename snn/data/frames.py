@@ -80,9 +80,12 @@ def _open(path: Path) -> tuple[Stream, np.ndarray]:
     frames = np.load(path, mmap_mode="r")
     with np.load(path.with_suffix(".npz")) as index:
         labels, identity = index["labels"], int(index["checksum"])
+
+    def read(row: int) -> torch.Tensor:
+        return torch.from_numpy(np.array(frames[row]))
+
     ids = torch.arange(len(frames), device="cpu")
-    stream = Stream(lambda row: torch.from_numpy(np.array(frames[row])), ids, frames.shape[1:], torch.int16, identity)
-    return stream, labels
+    return Stream(read, ids, frames.shape[1:], torch.int16, identity, ahead=True), labels
 
 
 def _write(path: Path, recordings: Recordings, binning: Binning) -> None:

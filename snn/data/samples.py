@@ -97,8 +97,8 @@ def _stream(source: Any, shape: tuple[int, int, int], identity: int, bits: int |
         image = source[index][0]
         return to_pixels(image, shape, bits) if isinstance(image, Image.Image) else decode(Path(image), shape, bits)
 
-    ids = torch.arange(len(source), device="cpu")
-    return Stream(read, ids, shape, torch.uint8, identity, threaded=isinstance(source, list))
+    ids, listed = torch.arange(len(source), device="cpu"), isinstance(source, list)
+    return Stream(read, ids, shape, torch.uint8, identity, threaded=listed, ahead=listed)
 
 
 def _choose_shape(source: Any, image_size: ImageSize, channels: int | None) -> tuple[int, int, int]:

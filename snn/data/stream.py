@@ -18,7 +18,8 @@ class Stream:
     """Stands for a tensor whose row ``i`` is ``read(ids[i])``. Indexing it reads nothing.
 
     ``identity`` is a checksum of what is known of the samples without reading them. ``threaded`` says that ``read``
-    is slow and may run on several threads at once.
+    is slow and may run on several threads at once, and ``ahead`` that it may run on a thread beside the training.
+    A user's dataset may do neither: it may draw random numbers, or hold a connection that belongs to one thread.
     """
 
     read: Callable[[int], Tensor]
@@ -27,6 +28,7 @@ class Stream:
     dtype: torch.dtype
     identity: int = 0
     threaded: bool = False
+    ahead: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

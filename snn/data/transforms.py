@@ -17,18 +17,6 @@ def crop_and_flip(inputs: Tensor, draws: Tensor, padding: int) -> Tensor:
     return padded.flatten(2).gather(2, pixels[:, None].expand(-1, padded.shape[1], -1)).view(inputs.shape)
 
 
-def rand_augment(images: Tensor, seeds: Tensor, operations: int, magnitude: int) -> Tensor:
-    """torchvision's RandAugment (Cubuk et al., 2020), on the CPU. It draws from the global generator, which is kept."""
-    from torchvision.transforms.v2 import RandAugment
-
-    transform, results = RandAugment(operations, magnitude), []
-    with torch.random.fork_rng(devices=[]):
-        for image, seed in zip(images.cpu(), seeds.tolist(), strict=True):
-            torch.default_generator.manual_seed(seed)
-            results.append(transform(image))
-    return torch.stack(results).to(images.device)
-
-
 def cut_out(inputs: Tensor, centres: Tensor, size: int) -> Tensor:
     """Zero a square, which may reach over the edge (DeVries and Taylor, 2017)."""
     first = _pixel(inputs, centres) - size // 2

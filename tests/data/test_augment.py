@@ -4,7 +4,8 @@ from scipy import stats
 from torchvision.transforms import v2
 
 from snn.data import Augment, Batches, DataSettings, Preprocess, Split
-from snn.data.transforms import cut_mix, cut_out, rand_augment
+from snn.data.rand_augment import rand_augment
+from snn.data.transforms import cut_mix, cut_out
 from snn.errors import InputError
 
 IMAGES = torch.randint(1, 256, (24, 3, 8, 10), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -43,6 +44,16 @@ def test_randaugment_is_torchvisions():
     for seed, result in enumerate(rand_augment(IMAGES, torch.arange(24), 3, 20)):
         torch.manual_seed(seed)
         assert torch.equal(result, v2.RandAugment(num_ops=3, magnitude=20)(IMAGES[seed]))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_randaugment_is_torchvisions_at_every_magnitude(channels):
+    image = torch.randint(20, 230, (channels, 23, 32), dtype=torch.uint8)
+    for magnitude in range(31):
+        seeds = torch.arange(12) + 12 * magnitude
+        for seed, result in zip(seeds, rand_augment(image.expand(12, -1, -1, -1), seeds, 3, magnitude), strict=True):
+            torch.manual_seed(seed)
+            assert torch.equal(result, v2.RandAugment(3, magnitude)(image))
 
 
 def test_cutout_zeroes_a_square_that_the_edge_clips():

@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from snn.data import Augment, Batches, Preprocess, Split
+from snn.data.stream import Stream
 from snn.errors import InputError
 
 IMAGES = torch.randint(1, 256, (50, 2, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 PREPROCESS = Preprocess(mean=(0.5, 0.25), std=(0.5, 0.125))
 NORMALISED = torch.stack([(IMAGES[:, 0] / 255 - 0.5) / 0.5, (IMAGES[:, 1] / 255 - 0.25) / 0.125], 1)
 AUGMENT = Augment(crop_padding=2, flip=True)
+MIXED = replace(AUGMENT, cutout=3, mixup=0.4, cutmix=1.0, num_classes=50)
 
 
 def batches(batch_size=12, images=IMAGES, device="cpu", **options):
@@ -99,21 +104,58 @@ def test_batches_arrive_on_the_device(monkeypatch, resident):
     assert [tensor.device.type for tensor in tensors] == ["meta"] * 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("free_memory", [0, 1 << 30])
-def test_cuda_gives_the_cpus_batches(monkeypatch, free_memory):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_memory, 1 << 30))
-    expected = joined(batches().train(0, 0, AUGMENT))
-    torch.testing.assert_close(joined(batches(device="cuda").train(0, 0, AUGMENT)), expected)
+@pytest.fixture(params=["on the card", "on the host", "on disk"])
+def placed(request, monkeypatch):
+    """Makes the batches of grey images that lie in that place, for the second of two processes."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((request.param == "on the card") << 30, 1 << 30))
+    monkeypatch.setattr("snn.data.stream.MEMORY_BYTES", 0)
+    monkeypatch.setattr("snn.data.batches._BLOCK_VALUES", 3 * 4 * 64)  # three or four steps
+    images = IMAGES[:, :1]
+    if request.param == "on disk":
+        images = Stream(images.__getitem__, torch.arange(50), (1, 8, 8), torch.uint8, ahead=True)
+    split, preprocess = Split(images, torch.arange(50)), Preprocess((0.5,), (0.25,))
+    return lambda device: Batches(split, preprocess, batch_size=6, device=device, rank=1, world_size=2)
 
 
 @pytest.mark.gpu
-def test_resident_data_never_waits_for_cuda():
-    source = batches(device="cuda")
-    epoch = source.train(0, 0, AUGMENT)
-    next(epoch)  # copies the epoch's draws
+@pytest.mark.parametrize("augment", [AUGMENT, MIXED, replace(MIXED, randaugment=2)], ids=["crop", "mixed", "all"])
+def test_cuda_gives_the_cpus_batches_and_never_waits(placed, augment):
+    def everything(source):
+        return [*source.train(0, 0, augment, start=1), *(batch[1:] for batch in source.evaluate())]
+
+    source = placed("cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert (len(list(epoch)), len(list(source.evaluate()))) == (3, 5)
+        found = everything(source)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert all(tensor.is_cuda for batch in found for tensor in batch)
+    torch.testing.assert_close(found, everything(placed("cpu")), check_device=False)
+
+
+@pytest.mark.gpu
+def test_a_split_that_is_given_on_the_card_takes_randaugment():
+    images, labels = torch.randint(256, (8, 3, 8, 8), dtype=torch.uint8), torch.arange(8)
+    preprocess, augment = batches(2)._preprocess, Augment(flip=True, randaugment=2)
+    sources = (
+        Batches(Split(images.to(to), labels.to(to)), preprocess, batch_size=4, device=to) for to in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(*(list(source.train(0, 0, augment)) for source in sources), check_device=False)
+
+
+@pytest.mark.gpu
+def test_steps_on_the_card_share_their_launches():
+    launches = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            launches.append(not operation.is_view and getattr(result, "is_cuda", False))
+            return result
+
+    source = batches(2, device="cuda")
+    with Count():
+        steps = list(source.train(0, 0, AUGMENT))
+    assert len(steps) == 25
+    assert 25 <= sum(launches) <= 2 * 25
+    assert all(images.untyped_storage().nbytes() == images.nbytes for images, _ in steps)

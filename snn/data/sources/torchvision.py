@@ -9,7 +9,7 @@ from typing import Any
 
 from snn.data.dataset import Dataset, Preprocess
 from snn.data.io.libraries import download_guard, find_class, parameters, split_arguments
-from snn.data.samples import ImageSize, from_samples
+from snn.data.samples import ImageSize, from_samples, pairs
 from snn.registry import register
 
 NOT_CLASSIFICATION = """
@@ -81,6 +81,8 @@ def _upright(stored: Any) -> Any:
 def _read(splits: list[Any], **options: Any) -> Dataset:
     names = getattr(splits[0], "classes", None) or getattr(splits[0], "categories", None)
     classes = names and [name if isinstance(name, str) else ", ".join(name) for name in names]
+    # As a list, files are decoded on several threads, and ahead of their step.
+    splits = [list(pairs(split)) if getattr(split, "loader", None) is Path else split for split in splits]
     return from_samples(*splits, classes=classes, **options)
 
 
