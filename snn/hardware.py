@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 import subprocess
@@ -14,6 +15,8 @@ import torch
 
 from snn.cluster import placement
 from snn.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -59,7 +62,23 @@ def precision_again(setup: Mapping[str, Any], name: str, device: torch.device) -
     """The precision in a checkpoint's ``setup``, unless the device is of another kind, or a GPU too old for it."""
     fresh = choose_precision(name, device)
     same = setup.get("device") == device.type and (device.type == "cpu" or fresh == "bf16")
-    return setup["precision"] if same else fresh
+    precision = setup["precision"] if same else fresh
+    if advice := precision_advice(name, device):
+        _log.log(logging.WARNING if name == "bf16" else logging.INFO, advice)
+    return precision
+
+
+def precision_advice(name: str, device: torch.device) -> str | None:
+    """For a card without bf16, such as a T4. ``auto`` never takes fp16 there, since that can overflow."""
+    if device.type != "cuda" or (capability := torch.cuda.get_device_capability(device)) >= (8, 0):
+        return None
+    card, tensor_cores = torch.cuda.get_device_name(device), capability >= (7, 0)
+    if name == "bf16":
+        cure = "fp16" if tensor_cores else "fp32"
+        return f"{card} has no instructions for bf16, so precision=bf16 is emulated and slow. Give precision={cure}."
+    if name == "auto" and tensor_cores:
+        return f"{card} has no bf16, so precision=auto is fp32. Try precision=fp16, which uses its tensor cores."
+    return None
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -93,8 +93,6 @@ class Config:
         for key, (given, arguments) in needs.items():
             if given and not any(map(self.neuron.takes, arguments)):
                 raise InputError(f"{key} does not go with neuron={self.neuron.name}, which takes no {arguments[0]}.")
-        if self.cuda_graphs and not self.compile:
-            raise InputError("cuda_graphs=true needs compile=true, which captures them.")
         if self.compile and self.recompute:
             raise InputError("compile=true does not go with recompute=true: the compiler plans memory. Choose one.")
         if self.compile and self.surrogate.shared["sharpness"]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.sgd import sgd
 
-_POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+from snn.optim.orthogonal import orthogonalize, orthogonalize_together
+
 _ADAM_RMS = 0.2  # the usual size of Adam's update, which Liu et al. (2025) match so that the rates compare
 
 
@@ -21,26 +23,35 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        taken = {}
-        for group in self.param_groups:
-            for parameter in group["params"] if "momentum" in group else ():
-                if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, group)
-                    taken[parameter], parameter.grad = parameter.grad, None  # AdamW then passes over it.
+        # fp16's scaler leaves it to a fused optimiser to skip an overflow. Reading its flag would make the host wait.
+        overflow = getattr(self, "found_inf", None)
+        taken: list[tuple[Tensor, Tensor]] = []
+        for group in (group for group in self.param_groups if "momentum" in group):
+            filters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            grads = [parameter.grad for parameter in filters]
+            if len({(p.device, p.dtype) for p in filters}) == 1 and filters[0].is_cuda:
+                self._update_together(filters, grads, group, overflow)
+            else:
+                for parameter, grad in zip(filters, grads, strict=True):
+                    self._update(parameter, grad, group, overflow)
+            taken += zip(filters, grads, strict=True)
+        for parameter, _ in taken:
+            parameter.grad = None  # AdamW then passes over it.
         super().step()
-        for parameter, grad in taken.items():
+        for parameter, grad in taken:
             parameter.grad = grad
 
-    def _update(self, parameter: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _average(self, parameter: Tensor) -> Tensor:
         state = self.state[parameter]
         if not state:  # AdamW loads no state that lacks a step.
             state |= {"step": torch.zeros(()), "momentum_buffer": torch.zeros_like(parameter)}
-        average = state["momentum_buffer"]
-        # fp16's scaler leaves it to a fused optimiser to skip an overflow. Reading its flag would make the host wait.
-        overflow = getattr(self, "found_inf", None)
+        return state["momentum_buffer"]
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: dict[str, Any], overflow: Tensor | None) -> None:
+        average = self._average(parameter)
         before = [] if overflow is None else [(tensor, tensor.clone()) for tensor in (parameter, average)]
         average.lerp_(grad, 1 - group["momentum"])
-        update = _orthogonalize(grad.lerp(average, group["momentum"]).flatten(1), self._dtype)
+        update = orthogonalize(grad.lerp(average, group["momentum"]).flatten(1), self._dtype)
         update *= grad.any()  # With no eps, a silent layer's stale momentum would go on taking full steps.
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.add_(update.reshape(parameter.shape), alpha=-group["lr"] * _ADAM_RMS * max(update.shape) ** 0.5)
@@ -48,16 +59,23 @@ class Muon(torch.optim.AdamW):
             for tensor, old in before:
                 tensor.copy_(old.where(overflow > 0, tensor))
 
+    def _update_together(
+        self, filters: list[Tensor], grads: list[Tensor], group: dict[str, Any], overflow: Tensor | None
+    ) -> None:
+        """The same in few launches, which are what a GPU waits for. The rate may be a tensor on the device."""
+        averages = [self._average(parameter) for parameter in filters]
+        _descend(averages, grads, 1 - group["momentum"], 1, overflow, maximize=True)  # average.lerp_(grad, rate)
+        updates = list(torch._foreach_lerp(grads, averages, group["momentum"]))
+        peaks, grad_peaks = torch.stack(torch._foreach_norm(updates + grads, torch.inf)).view(2, -1)
+        # A silent layer's divisor is infinite, and so its update is 0.
+        divisors = peaks.clamp_min(torch.finfo(peaks.dtype).tiny) / grad_peaks.sign()
+        orthogonalize_together(updates, divisors, _ADAM_RMS, self._dtype)
+        _descend(filters, updates, group["lr"], group["weight_decay"], overflow)
 
-def _orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """``matrix`` with its singular values moved near to 1, by Newton-Schulz iterations in ``dtype``."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalize(matrix.T, dtype).T
-    linear, cubic, quintic = _POLYNOMIAL
-    # A surrogate shrinks the gradient layer by layer, so no eps is added: it would outweigh that of a deep network.
-    matrix = matrix / matrix.abs().amax().clamp_min(torch.finfo(matrix.dtype).tiny)
-    matrix = (matrix / matrix.norm().clamp_min(1)).to(dtype)
-    for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+
+def _descend(
+    tensors: list[Tensor], slopes: list[Tensor], rate: Any, decay: float, skip: Tensor | None, maximize: bool = False
+) -> None:
+    """``tensor -= rate * (decay * tensor ± slope)`` in one launch, which does nothing if ``skip`` is 1."""
+    plain: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False}
+    sgd(tensors, slopes, [], fused=True, found_inf=skip, lr=rate, weight_decay=decay, maximize=maximize, **plain)

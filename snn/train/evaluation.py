@@ -18,7 +18,7 @@ from snn.hardware import autocast
 from snn.seeds import derive_seed
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
-from snn.train.monitor import Readings, first_not_finite, watch
+from snn.train.monitor import Readings, first_not_finite, peak, watch
 from snn.train.progress import Totals
 
 
@@ -34,9 +34,11 @@ class Score:
 def seed_noise(device: torch.device, seed: int, *labels: int | str) -> None:
     """Seed the generator that encoders and dropout draw from."""
     seed = derive_seed(seed, "noise", *labels)
-    if device.type == "cpu":  # torch.manual_seed takes a millisecond to seed devices that are not there.
-        torch.default_generator.manual_seed(seed)
-    else:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":  # torch.manual_seed takes a millisecond to seed devices that are not there.
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type != "cpu":
         torch.manual_seed(seed)
 
 
@@ -56,7 +58,7 @@ def evaluate(model: nn.Module, task: Task, batches: Batches, precision: str, pro
             with autocast(batches.device, precision):
                 predictions = task.predict(model, inputs)
             targets, samples = task.targets(labels), samples + len(labels)
-            readings.peaks.append(("the logits", predictions.abs().amax().float()))
+            readings.peaks.append(("the logits", peak(predictions)))
             sums.append((task.evaluation_loss(predictions, targets), *task.tally(predictions, targets)))
     if fault := next(filter(None, processes.gather(first_not_finite(readings.peaks))), None):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")

@@ -34,6 +34,7 @@ from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys, spell_scores
 from snn.train import origins
 from snn.train.board import Board
+from snn.train.captured import CapturedStep
 from snn.train.checks.statistics import StatisticsCheck
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
@@ -139,7 +140,8 @@ def _train(
     setup[provenance.KEY] = dataclasses.asdict(record)
     if config.init_from is not None:
         config = with_fixed_values(config, model)
-    step = TrainingStep(model, config, device, setup["precision"], processes)
+    step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
+    step = step_type(model, config, device, setup["precision"], processes)
     if saved is not None:
         step.update.load_state_dict(saved["training"])
     parameters = sum(parameter.numel() for parameter in model.parameters())

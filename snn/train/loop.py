@@ -6,7 +6,8 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,13 +77,14 @@ class Loop:
             sharpen(self.step.model, ends, epoch, settings.epochs)
         self.step.model.train()
         self._clock = time.monotonic()
-        with bar:
+        with bar, closing(batches), self.step.epoch():  # Closing ends the thread that reads ahead.
             for step in range(done + 1, self._steps + 1):
                 count = min(settings.accumulate, self.train.steps - (step - 1) * settings.accumulate)
                 factor = schedule(progress.step, self._steps, settings.epochs)
                 progress.step += 1
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
-                self.step.readings.counting = logs or self.config.compile  # one graph for all steps
+                # A graph serves all steps.
+                self.step.readings.counting = logs or self.config.compile or self.config.cuda_graphs
                 self.step.run(itertools.islice(batches, count), count, progress.step, factor)
                 self._neurons.see(self.step.update.gradient_norms)
                 bar.update()
@@ -92,7 +94,7 @@ class Loop:
                     self._pause(signals)
         return rates
 
-    def _batches(self, epoch: int, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _batches(self, epoch: int, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
         augment = self.config.data.augment(len(self.step.model.classes or ()))
         for number, batch in enumerate(self.train.train(self.config.seed, epoch, augment, start), start):
             seed_noise(self.train.device, self.config.seed, epoch, number, self.processes.rank)

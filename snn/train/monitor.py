@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from snn.analysis.spikes import count_spikes
 from snn.layers.hooks import Observer
-from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
+from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
 from snn.neurons.firing import Kind, kind_of, spikes_in
-from snn.ops.plan import Plan
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Readings:
     def spike_counts(self) -> tuple[Counter[str], Counter[str]]:
         """The spikes and the places, by layer. This waits for the device."""
         spikes, places = Counter[str](), Counter[str]()
-        for name, count, size in self.counts:
+        for (name, _, size), count in zip(self.counts, fetch([count for _, count, _ in self.counts]), strict=True):
             spikes[name] += int(count)
             places[name] += size
         return spikes, places
@@ -53,22 +52,25 @@ class Readings:
     def firing_shares(self) -> dict[str, float]:
         """By layer, the share of the places that had a spike. This waits for the device."""
         fired = Counter[str]()
-        for name, count in self.fired:
+        for (name, _), count in zip(self.fired, fetch([count for _, count in self.fired]), strict=True):
             fired[name] += int(count)
         return {name: fired[name] / size for name, size in self.spike_counts()[1].items()}
 
     def _see(self, name: str, layer: Neuron, args: object, kwargs: dict[str, Any], output: Tensor) -> None:
         if not self.listening:
             return
-        window = kwargs.get("plan", Plan()).window
+        # A NaN stays in a membrane, so the last step's spikes tell of all steps. One launch for all layers would
+        # keep their outputs until the last, which takes more memory than all that backward keeps.
+        values = output.detach()
+        self.peaks.append((name, peak(values) if isinstance(layer, Activation) else values[-1].amax()))
+        if not (self.keeping or self.counting):
+            return
+        window = kwargs["plan"].window if "plan" in kwargs else 1
         kind: Kind = "binary" if window > 1 else kind_of(layer)  # Only binary layers pool.
         if self.keeping:
             self.sums.append((window * spikes_in(output, kind).sum(dtype=torch.float32), window * output.numel()))
-        output = output.detach()
-        # A NaN stays in a membrane, so the last step's spikes tell of all steps.
-        self.peaks.append((name, (output.abs() if kind == "activations" else output[-1]).amax().float()))
         if self.counting:
-            spikes = spikes_in(output * window if window > 1 else output, kind)
+            spikes = spikes_in(values * window if window > 1 else values, kind)
             count = count_spikes(spikes)
             self.fired.append((name, count_spikes(spikes.sign()) if kind in ("integer", "spikes") else count))
             self.counts.append((name, count, window * output.numel()))
@@ -82,10 +84,26 @@ def watch(model: nn.Module, readings: Readings) -> Iterator[Readings]:
         yield readings
 
 
+def peak(tensor: Tensor) -> Tensor:
+    """The largest magnitude, which is finite only if all values are."""
+    if tensor.is_cuda and tensor.is_floating_point():  # One launch, but on the CPU the slower way.
+        return torch.linalg.vector_norm(tensor, torch.inf)
+    return tensor.abs().amax()
+
+
+def fetch(scalars: Sequence[Tensor]) -> list[Any]:
+    """As Python's numbers. This waits for the device, but only once for each type."""
+    by_type = defaultdict(list)
+    for scalar in scalars:
+        by_type[scalar.dtype, scalar.shape, scalar.device].append(scalar)
+    numbers = {key: iter(torch.stack(same).flatten().tolist()) for key, same in by_type.items()}
+    return [next(numbers[scalar.dtype, scalar.shape, scalar.device]) for scalar in scalars]
+
+
 def first_not_finite(values: list[tuple[str, Tensor]]) -> str | None:
     """The name of the first value that is NaN or infinite. This waits for the device."""
-    finite = torch.stack([value for _, value in values]).isfinite().tolist() if values else []
-    return next((name for (name, _), good in zip(values, finite, strict=True) if not good), None)
+    numbers = fetch([value for _, value in values])
+    return next((name for (name, _), number in zip(values, numbers, strict=True) if not math.isfinite(number)), None)
 
 
 def thresholds(model: nn.Module) -> dict[str, Tensor]:
@@ -96,13 +114,17 @@ def thresholds(model: nn.Module) -> dict[str, Tensor]:
 
 def threshold_means(model: nn.Module) -> dict[str, float]:
     """Under their tags in TensorBoard, which are also their columns in the CSV."""
-    return {f"threshold/{layer}": float(value.mean()) for layer, value in thresholds(model).items()}
+    return _means({f"threshold/{layer}": value for layer, value in thresholds(model).items()})
 
 
 def parameter_means(model: nn.Module) -> dict[str, float]:
     """The same for the neurons' other parameters."""
     parameters = neuron_parameters(model).items()
-    return {f"parameter/{name}/{layer}": float(v.mean()) for name, layers in parameters for layer, v in layers.items()}
+    return _means({f"parameter/{name}/{layer}": v for name, layers in parameters for layer, v in layers.items()})
+
+
+def _means(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    return dict(zip(tensors, fetch([tensor.mean() for tensor in tensors.values()]), strict=True))
 
 
 def parameter_values(model: nn.Module) -> dict[str, dict[str, float | list[float]]]:
@@ -115,17 +137,17 @@ def parameter_values(model: nn.Module) -> dict[str, dict[str, float | list[float
     return {name: {layer: plain(v.squeeze()) for layer, v in layers.items()} for name, layers in parameters}
 
 
-def gradient_norms(model: nn.Module) -> dict[str, Tensor]:
-    """The norm of each parameter's gradient, from the input to the output."""
-    grads = {key: parameter.grad for key, parameter in model.named_parameters() if parameter.grad is not None}
+def gradient_norms(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The norm of each gradient that there is."""
+    grads = {key: parameter.grad for key, parameter in parameters.items() if parameter.grad is not None}
     return dict(zip(grads, torch._foreach_norm(list(grads.values())), strict=True))
 
 
 def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
     """The parameters' gradient ``norms`` joined by layer, and the neurons' values, under TensorBoard's tags."""
     squares: dict[str, float] = defaultdict(float)
-    for key, norm in norms.items():
-        squares[_layer(key)] += float(norm) ** 2
+    for key, norm in zip(norms, fetch(list(norms.values())), strict=True):
+        squares[_layer(key)] += norm**2
     values = {f"gradient_norm/{name}": math.sqrt(square) for name, square in squares.items()}
     values |= threshold_means(model) | parameter_means(model)
     return {tag: value for tag, value in values.items() if math.isfinite(value)}

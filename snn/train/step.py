@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,22 +16,35 @@ from snn.layers.state import State, scan
 from snn.learning.base import LearningRule
 from snn.models import Network
 from snn.train.distributed import Processes
-from snn.train.monitor import Readings, first_not_finite
+from snn.train.monitor import Readings, fetch, first_not_finite, peak
 from snn.train.progress import Totals
 from snn.train.update import Update
+
+
+class Measured(NamedTuple):
+    """Of one batch, as scalars on the device. The lists are those of ``Readings``."""
+
+    loss: Tensor
+    tallies: Sequence[Tensor]
+    peaks: list[tuple[str, Tensor]]
+    counts: list[tuple[str, Tensor, int]]
+    fired: list[tuple[str, Tensor]]
 
 
 class TrainingStep:
     """It is the rule's ``Learner``. What it measures stays on the device until ``read`` is called."""
 
+    _update_type = Update
+
     def __init__(
         self, model: Network, config: Config, device: torch.device, precision: str, processes: Processes
     ) -> None:
-        self.model, self.task, self.update = model, build_task(config), Update(model, config, device, precision)
+        self.model, self.task = model, build_task(config)
+        self.update = self._update_type(model, config, device, precision)
         self.readings = Readings(keeping=config.loss.shared["rate_penalty"] > 0, listening=False)
         self._rule: LearningRule = config.rule.build()
         self._autocast = functools.partial(autocast, device, precision)
-        self._penalty, self._graphs = config.loss.shared["rate_penalty"], config.cuda_graphs
+        self._penalty, self._graphs = config.loss.shared["rate_penalty"], config.compile and config.cuda_graphs
         reproducible = config.deterministic or device.type == "cpu"
         self._parallel = processes.parallelize(model, sync_norm=config.trainer.sync_norm, reproducible=reproducible)
         self._wrapped = _compiled(self._parallel, config) if config.compile else self._parallel
@@ -44,16 +58,22 @@ class TrainingStep:
 
     def run(self, batches: Iterable[tuple[Tensor, Tensor]], count: int, number: int, factor: float) -> None:
         """Make update ``number`` on the mean gradient of ``count`` batches, at ``factor`` times the rates."""
-        self.readings.listening, self._batches = True, count
-        self.update.optimizer.zero_grad(set_to_none=not self._graphs)
+        self.readings.listening = True
+        self._begin(count)
         for index, (inputs, labels) in enumerate(batches, 1):
             waits = index < count and isinstance(self._parallel, nn.parallel.DistributedDataParallel)
             with self._parallel.no_sync() if waits else nullcontext():  # type: ignore[operator]
-                self._learn(inputs, labels)
+                measured = self._learn(inputs, labels)
+            self._checks += [*measured.peaks, ("the loss", measured.loss)]
+            self._sums.append((measured.loss, measured.tallies, len(labels)))
         self.readings.listening = False
         self.update.apply(number, factor)
         if not self.update.scaler.is_enabled():  # Under fp16 an overflow only makes the scaler skip the step.
             self._check_gradients()
+
+    def epoch(self) -> AbstractContextManager[None]:
+        """Around an epoch's updates, during which nothing else uses the model."""
+        return nullcontext()
 
     def read(self) -> tuple[str | None, Totals]:
         """Since the last call: where a value was first not finite, and the sums over the samples."""
@@ -61,7 +81,8 @@ class TrainingStep:
             self._check_gradients()
         fault, sums = first_not_finite(self._checks), self._sums
         self._checks, self._sums = [], []
-        each = (Totals(float(loss) * size, tuple(t.item() for t in tallies), size) for loss, tallies, size in sums)
+        numbers = iter(fetch([scalar for loss, tallies, _ in sums for scalar in (loss, *tallies)]))
+        each = (Totals(next(numbers) * size, tuple(islice(numbers, len(tallies))), size) for _, tallies, size in sums)
         return fault, sum(each, Totals())
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -77,20 +98,28 @@ class TrainingStep:
         return loss + self._penalty * self.readings.firing_rate() if self._penalty else loss
 
     def backward(self, loss: Tensor) -> None:
-        self.update.scaler.scale(loss / self._batches).backward()
+        self.update.scaler.scale(self._share(loss)).backward()
         self._losses.append(loss.detach())
         self.readings.sums = []
 
-    def _learn(self, inputs: Tensor, labels: Tensor) -> None:
-        self.readings.clear()
+    def _begin(self, count: int) -> None:
+        self._batches = count
+        self.update.optimizer.zero_grad(set_to_none=not self._graphs)
+
+    def _share(self, loss: Tensor) -> Tensor:
+        """A batch's part of the update's loss."""
+        return loss if self._batches == 1 else loss / self._batches
+
+    def _learn(self, inputs: Tensor, labels: Tensor) -> Measured:
+        readings = self.readings
+        readings.clear()
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
         targets, self._losses = self.task.targets(labels), []
         steps = self._rule(self, inputs, targets).detach()
-        loss, peaks = functools.reduce(torch.add, self._losses), self.readings.peaks
-        self._checks += [(name, peak.clone()) for name, peak in peaks] if self._graphs else peaks
-        self._checks += [("the logits", steps.abs().amax().float()), ("the loss", loss.float())]
-        self._sums.append((loss, self.task.tally(self.task.read_out(steps), targets), len(labels)))
+        peaks = [(name, value.clone()) for name, value in readings.peaks] if self._graphs else readings.peaks
+        loss, tallies = functools.reduce(torch.add, self._losses), self.task.tally(self.task.read_out(steps), targets)
+        return Measured(loss, tallies, [*peaks, ("the logits", peak(steps))], readings.counts, readings.fired)
 
     def _check_gradients(self) -> None:
         self._checks += [(f"the gradient of {key}", norm) for key, norm in reversed(self.update.gradient_norms.items())]

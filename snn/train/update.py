@@ -24,6 +24,7 @@ class Update:
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self.gradient_norms: dict[str, Tensor] = {}
         """Of the latest update, before clipping, by parameter."""
+        self._parameters = dict(model.named_parameters())
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
 
     @property
@@ -32,15 +33,9 @@ class Update:
 
     def apply(self, number: int, factor: float) -> None:
         """Make update ``number`` from the gradients that the parameters hold, at ``factor`` times the rates."""
-        self.scaler.unscale_(self.optimizer)
-        self.gradient_norms = gradient_norms(self._model)
-        if self._clip is not None:
-            total = torch.stack(list(self.gradient_norms.values())).norm()
-            nn.utils.clip_grads_with_norm_(self._model.parameters(), self._clip, total)
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        self.gradient_norms = self._descend()
         if self._decay is not None:
             update_average(self.scored, self._model, self._decay, number)
 
@@ -56,3 +51,14 @@ class Update:
             self._model.load_state_dict(state["weights"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+    def _descend(self) -> dict[str, Tensor]:
+        """Returns the gradients' norms."""
+        self.scaler.unscale_(self.optimizer)
+        norms = gradient_norms(self._parameters)
+        if self._clip is not None:
+            total = torch.stack(list(norms.values())).norm()
+            nn.utils.clip_grads_with_norm_(self._parameters.values(), self._clip, total)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return norms

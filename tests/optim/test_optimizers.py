@@ -1,10 +1,12 @@
+import copy
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
 
 import snn
 from snn import hardware
-from snn.optim import optimizers, schedules
+from snn.optim import optimizers, orthogonal, schedules
 
 
 @pytest.mark.parametrize("make", [optimizers.adamw, optimizers.muon, optimizers.sgd])
@@ -106,6 +108,27 @@ def test_muons_step_has_the_same_size_in_every_direction_for_any_gradient(scale)
     optimizers.muon(layer, lr=1 / 6).step()  # 5 · lr · 0.2 · sqrt(36) = 1
     sizes = torch.linalg.svdvals(layer.weight.flatten(1)).tolist()
     assert sizes == (pytest.approx([0.95] * 6, abs=0.3) if scale else [0] * 6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waste", [0, 1e9], ids=["several batches", "one batch"])
+def test_muons_batches_on_a_card_equal_its_single_matrices(waste, monkeypatch):
+    """Wide and tall matrices; gradients that are tiny, huge and gone; and a step that overflows."""
+    monkeypatch.setattr(orthogonal, "_WASTE", waste)
+    monkeypatch.setattr(orthogonal, "plan_batches", orthogonal.plan_batches.__wrapped__)
+    shapes = [(1, 16, 3), (16, 6, 3), (6, 9, 1), (9, 4, 3), (9, 4, 3)]
+    models = [torch.nn.Sequential(*(torch.nn.Conv2d(*shape) for shape in shapes))]
+    models.append(copy.deepcopy(models[0]).cuda())
+    steppers = [optimizers.muon(model, 0.01, weight_decay=2) for model in models]
+    for step, scales in enumerate([(1, 1, 1e-30, 1e15, 1), (1, 1, 1, 1, 1), (1, 0, 1e-30, 1e15, 1)]):
+        for model, optimizer in zip(models, steppers, strict=True):
+            generator = torch.Generator().manual_seed(step)
+            for layer, scale in zip(model, scales, strict=True):
+                for parameter in layer.parameters():
+                    parameter.grad = (scale * torch.randn(parameter.shape, generator=generator)).to(parameter)
+            optimizer.found_inf = parameter.new_tensor(step == 1)
+            optimizer.step()
+        torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-5, check_device=False)
 
 
 def test_muon_leaves_a_layer_alone_once_its_gradient_is_gone():

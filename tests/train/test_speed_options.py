@@ -121,7 +121,7 @@ def test_no_shipped_model_breaks_the_graph(train, monkeypatch, before_step, opti
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ("cuda_graphs=true", "needs compile=true"),
+        ("cuda_graphs=true", "needs a CUDA device"),
         ("compile=true cuda_graphs=true", "needs a CUDA device"),
         ("compile=true recompute=true", "Choose one"),
         ("compile=true surrogate.sharpness=[1,2]", "compile anew"),

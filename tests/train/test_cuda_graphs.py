@@ -1,0 +1,92 @@
+"""``cuda_graphs=true`` against plain steps."""
+
+import itertools
+import signal
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.gpu
+
+SMALL = "timesteps=2 model.width=0.02 data.train_limit=20 data.batch_size=4 data.test_limit=4 data.val_fraction=0"
+CUDA = (
+    "device=cuda",
+    "deterministic=true",
+    "trainer.epochs=1",
+    "trainer.log_every=2",
+    *SMALL.split(),
+    "backend=reference",
+)
+# Two cases take the Triton kernels, which are slow on the stand-in.
+CASES = {
+    "noise": "backend=triton encoder=poisson model.dropout=0.3 optimizer=adamw trainer.ema_decay=0.9 data.flip=true",
+    "accumulating": "optimizer=sgd trainer.accumulate=2 trainer.clip_grad_norm=1 loss.rate_penalty=0.1",
+    "two epochs": "optimizer=sgd trainer.epochs=2 data.train_limit=12 surrogate.sharpness=[1,2]",
+    "muon": "backend=triton model=vgg9_bntt model.width=0.03 data.train_limit=16",
+    "fp16": "precision=fp16 data.train_limit=32",
+}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    original, calls = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (calls.append(graph), original(graph))[1])
+    return calls
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_they_train_as_plain_steps_do(train, folder, replays, case):
+    train(*CUDA, *CASES[case].split(), run_dir="plain")
+    assert not replays
+    train(*CUDA, *CASES[case].split(), "cuda_graphs=true")
+    assert len(replays) > len(set(replays)) >= 2
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
+    ours, expected = folder("run").curves(), folder("plain").curves()
+    assert ours.keys() == expected.keys()
+    for tag in expected.keys() - {"train/images_per_second"}:
+        assert dict(ours[tag]) == pytest.approx(dict(expected[tag]), rel=1e-3, abs=1e-5), tag
+
+
+def test_a_resumed_run_ends_the_same(train, folder, before_step):
+    options = (*CUDA, "encoder=poisson", "cuda_graphs=true")
+    train(*options, run_dir="whole")
+    before_step(3, lambda training: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(*options)
+    train(*options)
+    folder("run").assert_same_as("whole")
+
+
+def counts_in_python():
+    calls = itertools.count(1)
+    return lambda layer, args, output: output * (1 + 0.01 * next(calls))
+
+
+def reads_from_the_device():
+    return lambda layer, args, output: output / (1 + output.detach().abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("hook", "reason"),
+    [(counts_in_python, "first replay differs from a plain step"), (reads_from_the_device, "must not read from")],
+)
+def test_a_step_that_a_graph_cannot_repeat_is_refused(train, before_step, refusal, hook, reason):
+    before_step(1, lambda training: training.model.fc1[0].register_forward_hook(hook()))
+    message = refusal(train, *CUDA, "cuda_graphs=true", "precision=bf16")
+    assert reason in message
+    assert "Leave it out" in message
+
+
+def test_a_later_epoch_that_a_graph_cannot_repeat_takes_plain_steps(train, folder, before_step, capsys):
+    def count_unless_captured(training):
+        hook = counts_in_python()
+        plain = lambda *args: None if torch.cuda.is_current_stream_capturing() else hook(*args)  # noqa: E731
+        training.model.fc2[0].register_forward_hook(plain)
+
+    options = (*CUDA, *CASES["two epochs"].split())
+    before_step(4, count_unless_captured)
+    train(*options, run_dir="plain")
+    before_step(4, count_unless_captured)
+    train(*options, "cuda_graphs=true")
+    assert "In this epoch the model's step runs without a CUDA graph" in capsys.readouterr().err
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
