@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -38,6 +39,9 @@ def set_up(flags: argparse.Namespace) -> tuple[str, list[str]]:
     if flags.threads:
         torch.set_num_threads(flags.threads)
     device = hardware.choose_device(flags.device)
+    for precision in flags.precision or ():
+        if advice := hardware.precision_advice(precision, device):
+            print(f"warning: {advice}", file=sys.stderr)
     return str(device), list(dict.fromkeys(flags.precision or ["fp32", hardware.choose_precision("auto", device)]))
 
 

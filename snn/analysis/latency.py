@@ -83,19 +83,19 @@ def measure_latency(
     samples, seconds, correct = 0, 0.0, None
     totals: dict[tuple[str, float], Counter[str]] = defaultdict(Counter)
     times: dict[tuple[str, float], float] = defaultdict(float)
+    # At a new shape, kernels are compiled and cuDNN searches for its algorithms. No pass that meets one counts.
+    met: dict[str, set[object]] = defaultdict(set)
     with evaluating(model):
         for inputs, labels in on_device(model, batches):
             if samples == 0:
                 rules, notes = _choose_rules(model, inputs, confidences, scale_threshold)
-                passes: list[Callable[[Tensor], object]] = [model, *rules.values()]
-                for warm_up in passes:  # A first call compiles kernels, and must not be timed.
-                    with fork_rng(inputs.device):
-                        warm_up(inputs)
-            for key, rule in rules.items():
+            if inputs.shape not in met["none"]:
+                met["none"].add(inputs.shape)
                 with fork_rng(inputs.device):
-                    start = _now(inputs.device)
-                    logits, steps = rule(inputs)
-                    times[key] += _now(inputs.device) - start
+                    model(inputs, per_step=True)
+            for key, rule in rules.items():
+                logits, steps, elapsed = _time_rule(rule, inputs, met[key[0]])
+                times[key] += elapsed
                 totals[key].update(correct=int((predicted_class(logits) == labels).sum()), steps=int(steps.sum()))
             start = _now(inputs.device)
             scores = model(inputs, per_step=True)
@@ -138,6 +138,24 @@ def _choose_rules(
 def _first_steps(model: Network, steps: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
     logits = model(encoded(model, inputs)[:steps])
     return logits, torch.full((len(logits),), steps)
+
+
+def _time_rule(rule: _Rule, inputs: Tensor, met: set[object]) -> tuple[Tensor, Tensor, float]:
+    """Logits, steps and seconds. A pass that adds a shape to ``met`` is made again, on the same noise."""
+
+    def timed() -> tuple[Tensor, Tensor, float]:
+        with fork_rng(inputs.device):
+            start = _now(inputs.device)
+            return *rule(inputs), _now(inputs.device) - start
+
+    first = timed()
+    steps = first[1].cpu()
+    # The layers get the samples that still run, and after the first step a state.
+    shapes = {(inputs.shape, step > 0, int((steps > step).sum())) for step in range(int(steps.max()))}
+    if shapes <= met:
+        return first
+    met |= shapes
+    return timed()
 
 
 def _now(device: torch.device) -> float:

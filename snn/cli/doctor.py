@@ -17,6 +17,7 @@ from snn.data import Augment, Batches
 from snn.data.sources.fashion import load_fashion_sample
 from snn.models import vgg9_bntt
 from snn.neurons.base import backend_in_use
+from snn.ops.backend import Backend
 from snn.optim.optimizers import muon
 
 _TYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str]) -> None:
     failures = 0
     for device in devices:
         print(f"\n{device}: {_describe(device)}")
+        if advice := hardware.precision_advice("auto", device):
+            print(advice)
         with hardware.algorithms(device, deterministic=False):
             checks = _checks(device) if neuron is None else neuron.checks(device)
             failures += sum(not _report(title, check) for title, check in checks.items())
@@ -73,6 +76,8 @@ def _checks(device: torch.device) -> dict[str, Check]:
             if not (old_card and name == "bf16"):
                 checks[f"{backend} neuron, {name}"] = partial(_compare, kernel_checks.neuron, backend, device, dtype)
         checks[f"{backend} network, fp64"] = partial(_compare, kernel_checks.network, backend, device, torch.float64)
+        for name in ("fp32", "fp16" if old_card else "bf16") if device.type == "cuda" else ():
+            checks[f"recomputing, {name}"] = partial(_recompute, "triton", device, name)
     for name in ("fp32", "bf16") if device.type == "cpu" else ():
         checks[f"convolution, {name}"] = partial(_compare, kernel_checks.convolution, "auto", device, _TYPES[name])
     return checks | {"training": partial(_train, device)}
@@ -94,8 +99,19 @@ def _compare(
     errors, tolerance = measure(backend, device, dtype), kernel_checks.TOLERANCES[dtype]
     if not errors:
         return None, "PyTorch's own runs on this processor, so there is nothing to compare"
+    return _judge(errors, tolerance)
+
+
+def _recompute(backend: Backend, device: torch.device, precision: str) -> tuple[bool, str]:
+    errors, kept = kernel_checks.recomputation(backend, device, precision)
+    if kept:
+        return False, f"{', '.join(kept)} did not run again in backward, so recompute=true saves less than it should"
+    return _judge(errors, kernel_checks.RECOMPUTED, "a pass without it")
+
+
+def _judge(errors: dict[str, float], tolerance: float, against: str = "the reference") -> tuple[bool, str]:
     if wrong := [f"{name} by {error:.0e}" for name, error in errors.items() if not error <= tolerance]:
-        return False, f"differs from the reference in {', '.join(wrong)} ({tolerance:.0e} allowed)"
+        return False, f"differs from {against} in {', '.join(wrong)} ({tolerance:.0e} allowed)"
     return True, f"outputs and gradients within {max(errors.values()):.0e} ({tolerance:.0e} allowed)"
 
 

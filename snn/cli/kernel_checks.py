@@ -2,11 +2,13 @@
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from snn.hardware import autocast
 from snn.layers.norms import BNTT
 from snn.models import vgg9_bntt
 from snn.neurons.lif import LIF
@@ -15,6 +17,7 @@ from snn.ops.backend import Backend
 from snn.ops.winograd.convolution import convolve, winograd_wins
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+RECOMPUTED = 2e-2  # cuDNN may choose another algorithm the second time, and TF32 then rounds otherwise.
 
 
 def neuron(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
@@ -41,6 +44,30 @@ def network(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[
     return _errors(ours, plain, torch.randn(16, 3, 16, 16).to(device, dtype))
 
 
+def recomputation(backend: Backend, device: torch.device, precision: str) -> tuple[dict[str, float], list[str]]:
+    """``recompute`` against keeping, as in training, and the convolutions that backward did not run again.
+
+    Both take the same kernels, so forward flips no spike. In float64 cuDNN's layout lets little be recomputed.
+    """
+    torch.manual_seed(0)
+    ours = vgg9_bntt(3, 16, width=0.25, neuron=functools.partial(LIF, backend=backend)).to(device)
+    plain, calls = copy.deepcopy(ours), Counter[str]()
+    ours.recompute = True
+    for name, layer in ours.named_modules():
+        if isinstance(layer, nn.Conv2d):  # A hook would turn recomputing off.
+            vars(layer)["_conv_forward"] = _counting(layer._conv_forward, calls, name)
+    errors = _errors(ours, plain, torch.randn(16, 3, 16, 16).to(device), precision=precision)
+    return errors, [name for name, count in calls.items() if count < 2]
+
+
+def _counting(function: Callable[..., Tensor], calls: Counter[str], name: str) -> Callable[..., Tensor]:
+    def counted(*arguments: Tensor | None) -> Tensor:
+        calls[name] += 1
+        return function(*arguments)
+
+    return counted
+
+
 def convolution(backend: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     """Winograd's method against PyTorch's convolution. Empty where this processor would never take it."""
     torch.manual_seed(0)
@@ -63,11 +90,16 @@ class _Widened(nn.Conv2d):
 
 
 def _errors(
-    ours: nn.Module, plain: nn.Module, x: Tensor, select: Callable[[Tensor], Tensor] = lambda y: y
+    ours: nn.Module,
+    plain: nn.Module,
+    x: Tensor,
+    select: Callable[[Tensor], Tensor] = lambda y: y,
+    precision: str = "fp32",
 ) -> dict[str, float]:
     def results(module: nn.Module) -> dict[str, Tensor]:
         leaves = {"the input": x.clone().requires_grad_(), **dict(module.named_parameters())}
-        y = select(module(leaves["the input"]))
+        with autocast(x.device, precision):
+            y = select(module(leaves["the input"]))
         grads = torch.autograd.grad(y, list(leaves.values()), torch.arange(y.numel()).sin().view(y.shape).to(y))
         named = {f"the gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
         return {"the output": y.detach(), **dict(module.named_buffers()), **named}

@@ -69,6 +69,23 @@ def test_every_rule_sees_the_same_encoder_noise():
     assert [way.accuracy for way in latency.exits] == [latency.accuracy_by_step[0], latency.accuracy_by_step[-1]]
 
 
+def test_the_first_meeting_with_a_shape_is_never_timed(monkeypatch):
+    """The clock moves by 1,000 at a new shape, as when cuDNN searches, and by 1 at a known one."""
+    model, shapes, clock = mlp(encoder=snn.PoissonEncoder()), set(), [0]
+
+    def search(layer, args):
+        clock[0] += 1 if args[0].shape in shapes else 1000
+        shapes.add(args[0].shape)
+
+    model.fc2[0].register_forward_pre_hook(search)
+    monkeypatch.setattr("snn.analysis.latency._now", lambda device: clock[0])
+    batches = [(torch.randn(size, 1, 4, 4), torch.arange(size) % 3) for size in (32, 32, 32, 32, 19)]
+    latency = measure_latency(model, batches, confidences=[0.6, 0.8])
+    assert len(shapes) > 15
+    assert latency.seconds == 5
+    assert all(5 < way.seconds <= 25 for way in latency.exits)
+
+
 def test_a_model_that_cannot_stream_gets_its_curve_and_the_reason():
     class Parallel(nn.Identity):
         def scan(self, x, state):

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import torch
 
 from snn.cli import doctor, main
+from snn.ops import compact
 from snn.ops.codegen.program import parse
 from snn.ops.cpu import launch as cpu
 from snn.ops.winograd import launch as winograd
@@ -48,3 +51,23 @@ def test_winograd_is_never_called_ok_unless_it_ran(capsys, monkeypatch, avx2, ve
     ]
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [verdict] * 2
     assert passed == [verdict == "unused"] * 2
+
+
+@pytest.mark.parametrize(("backend", "device"), [("cpu", "cpu"), pytest.param("triton", "cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("fault", "words"), [(None, "within"), ("kept", "conv2.0, .* did not run again"), ("wrong", "differs from a pass")]
+)
+def test_recomputing_passes_only_if_it_happens_and_is_right(monkeypatch, backend, device, fault, words):
+    if fault == "kept":  # as in float64, where the neuron copies the convolution's output to its own layout
+        monkeypatch.setattr(compact.Recomputed, "holds", lambda self, x: False)
+    if fault == "wrong":
+        monkeypatch.setattr(compact.Recomputed, "restorer", lambda self: lambda right=self._restore: -right())
+    passed, text = doctor._recompute(backend, torch.device(device), "fp32")
+    assert passed == (fault is None), text
+    assert re.search(words, text)
+
+
+@pytest.mark.parametrize(("capability", "half"), [((7, 5), "fp16"), ((9, 0), "bf16")])
+def test_a_card_recomputes_in_the_precisions_that_it_trains_in(monkeypatch, capability, half):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert {"recomputing, fp32", f"recomputing, {half}"} <= doctor._checks(torch.device("cuda", 0)).keys()
