@@ -19,8 +19,8 @@ def theirs(train):
     train("trainer.epochs=1")
     Path("stranger.py").write_text("from snn.surrogate import Triangle\nopen('touched', 'w').close()\n")
     Path("theirs").mkdir()
-    yield Path("run/config.yaml").read_text()
-    sys.modules.pop("stranger", None)
+    sys.modules.pop("stranger", None)  # Another test's would not be imported again.
+    return Path("run/config.yaml").read_text()
 
 
 def test_a_runs_config_imports_nothing_however_hydra_comes_to_it(theirs, refusal):

@@ -114,6 +114,7 @@ def test_pickled_code_does_not_run(run):
 
 def test_an_import_path_needs_trust(run, refusal, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
+    sys.modules.pop("stranger", None)  # Another test's would not be imported again.
     Path("stranger.py").write_text("from snn.surrogate import Triangle\nopen('touched', 'w').close()\n")
     for name in ("best.pt", "last.pt"):
         edit(run / name, lambda contents: contents["config"]["surrogate"].update(_target_="stranger.Triangle"))
