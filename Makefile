@@ -2,14 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs
+.PHONY: train test lint docs check-cuda
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py $(ARGS)
 
-# Most of the time goes to compiling, on one thread. The tests of parallel kernels set their own thread counts.
+# Most of the time goes to compiling, on one thread, and some to waiting for processes.
+# The tests of parallel kernels set their own thread counts.
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -19,6 +20,9 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed-dev
 	$(BIN)/zensical build --clean --strict
+
+check-cuda: .venv/.installed-dev
+	$(BIN)/python scripts/check_cuda.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import sys
@@ -30,6 +31,13 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze():
+    """Each full collection would go through all that the imports and the compilers have left behind."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
