@@ -22,9 +22,11 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 530  # seconds for a stage
 TAIL = 60  # lines of a stage's output in the report; its log has all
 
-# The stand-in runs Triton in its interpreter.
+# The stand-in runs Triton in its interpreter, where the doctor's training and all tests would take an hour.
+_SMALL_RACE = "--tiny --precision bf16"
+_FEW_TESTS = "test_packing_is_exact or test_muons_batches or cannot_repeat"
 _SMALL_RUN = "model.width=0.0625 timesteps=2 data.batch_size=8 data.train_limit=30 data.test_limit=8 trainer.epochs=1"
-_CIFAR = "cifar-10-batches-py"
+_CIFAR = ("cifar-10-batches-bin", "cifar-10-batches-py", "cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
 
 
 class Stage(NamedTuple):
@@ -51,18 +53,18 @@ def stages(folder: Path, data: Path, rehearsal: bool) -> list[Stage]:
         return module("snn", "train", "device=cuda", *overrides, *sizes, f'run_dir="{folder / name}"')
 
     def tests(*words: str) -> list[str]:
-        plugin = ["-p", "tests.standin.plugin"] if rehearsal else []
+        plugin = ["-p", "tests.standin.plugin", "-k", _FEW_TESTS] if rehearsal else []
         workers = str(min(os.cpu_count() or 1, 4))  # Most of the time goes to compiling kernels.
         return ["pytest", *plugin, "-q", "--tb=short", "--disable-warnings", "-m", "gpu", "-n", workers, *words]
 
     def benchmark(case: str) -> list[str]:
-        peers = ["--peers", "SpikingJelly", "SpikingJelly, memopt", *(["--tiny"] if rehearsal else [])]
+        peers = ["--peers", "SpikingJelly", *(_SMALL_RACE.split() if rehearsal else ["SpikingJelly, memopt"])]
         return module("benchmarks", "--device", "cuda", "--only", case, *peers, "--output", str(folder / case))
 
     graphs = "tests/train/test_cuda_graphs.py"
     cifar = train("cifar10", "experiment=cifar10", f'data.root="{data}"', short=["trainer.epochs=3"])
     return [
-        Stage("doctor", module("snn", "doctor", "--device", "cuda")),
+        Stage("doctor", module("snn", "doctor", "--device", "cpu" if rehearsal else "cuda")),
         Stage("main-job", train("main-job", "model=vgg9_bntt")),
         Stage("kernel-tests", tests("tests/ops")),
         Stage("other-tests", tests("tests", "--ignore=tests/ops", f"--ignore={graphs}")),
@@ -70,7 +72,11 @@ def stages(folder: Path, data: Path, rehearsal: bool) -> list[Stage]:
         Stage("main-job-graphs", train("main-job-graphs", "model=vgg9_bntt", "cuda_graphs=true")),
         Stage("benchmark-t4", benchmark("train4")),
         Stage("benchmark-t25", benchmark("train25")),
-        Stage("cifar10", cifar, "" if (data / _CIFAR).is_dir() else f"there is no {data / _CIFAR}"),
+        Stage(
+            "cifar10",
+            cifar,
+            "" if any((data / name).exists() for name in _CIFAR) else f"there is no CIFAR-10 in {data}",
+        ),
     ]
 
 
@@ -142,7 +148,11 @@ def main() -> None:
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     chosen = [stage for stage in stages(folder, flags.data.resolve(), flags.rehearse) if stage.name in flags.only]
-    sys.exit(0 if check(head, chosen, folder) else 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The stage under way then ends too.
+    try:
+        sys.exit(0 if check(head, chosen, folder) else 1)
+    except KeyboardInterrupt:
+        sys.exit(f"stopped. What had ended is in {folder}")
 
 
 if __name__ == "__main__":

@@ -135,8 +135,8 @@ def test_cuda_gives_the_cpus_batches_and_never_waits(placed, augment):
 
 @pytest.mark.gpu
 def test_a_split_that_is_given_on_the_card_takes_randaugment():
-    images, labels = torch.randint(256, (8, 3, 8, 8), dtype=torch.uint8), torch.arange(8)
-    preprocess, augment = batches(2)._preprocess, Augment(flip=True, randaugment=2)
+    images, labels = torch.randint(256, (8, 1, 8, 8), dtype=torch.uint8), torch.arange(8)
+    preprocess, augment = Preprocess((0.5,), (0.2,)), Augment(flip=True, randaugment=2)
     sources = (
         Batches(Split(images.to(to), labels.to(to)), preprocess, batch_size=4, device=to) for to in ("cuda", "cpu")
     )

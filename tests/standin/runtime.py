@@ -31,7 +31,8 @@ def install() -> Card:
     vars(torch.cuda).update(basics | _devices(card) | streams(card) | graphs(card))
     vars(torch.cuda).update(_standin_kernels=kernels.register(card))  # They last as long as this reference.
     vars(torch).update(Generator=Generator)
-    vars(torch.accelerator).update(synchronize=torch.cuda.synchronize, current_stream=torch.cuda.current_stream)
+    for name in ("synchronize", "current_stream"):  # Dynamo refuses one function under two names.
+        setattr(torch.accelerator, name, functools.partial(getattr(torch.cuda, name)))
     torch.UntypedStorage.clone = _clone  # type: ignore[method-assign, assignment]
     importlib.import_module("tests.standin.interpreter").interpret_triton(card)
     return card
@@ -45,10 +46,13 @@ def _devices(card: Card) -> dict[str, Any]:
         "is_available": lambda: True,
         "set_device": lambda device: exchange_device(index_of(device)),
         "_exchange_device": exchange_device,
-        "_maybe_exchange_device": exchange_device,
+        "_maybe_exchange_device": functools.partial(exchange_device),
         "get_device_properties": lambda device=None: properties,
         "default_generators": (Generator("cuda:0"), Generator("cuda:1")),
         "mem_get_info": lambda device=None: (int(os.environ.get("STANDIN_FREE", _MEMORY)), _MEMORY),
+        "reset_peak_memory_stats": lambda device=None: None,
+        "memory_allocated": lambda device=None: 0,  # It keeps no account of memory.
+        "max_memory_allocated": lambda device=None: 0,
         "empty_cache": lambda: None,
         "synchronize": lambda device=None: card.sync(f"synchronize cuda:{index_of(device)}"),
         "get_sync_debug_mode": lambda: "error" if card.refuses_syncs else "default",
