@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 from snn.analysis.synapses import Synapse
 from snn.layers.hooks import Observer
+from snn.layers.origin import written_in
 from snn.neurons.base import neuron_layers
 
 Omission = tuple[str, str]
@@ -88,8 +89,7 @@ def _may_be_spikes(x: object) -> bool:
 
 def _is_users_code(module: nn.Module) -> bool:
     """No container fuses such a module, so a hook on it turns nothing off."""
-    home = getattr(type(module).forward, "__module__", None) or ""
-    return not home.startswith(("snn.", "torch.nn."))
+    return not written_in(type(module).forward, "snn.", "torch.nn.")
 
 
 @contextmanager

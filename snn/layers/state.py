@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from snn.errors import InputError
 from snn.layers.data_parallel import check_cut, cut_axis
+from snn.layers.origin import written_in
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
@@ -126,7 +127,7 @@ def _streams_by_forward(module: nn.Module) -> bool:
     if kind.forward is Stateful.forward:
         return True
     methods = (kind.forward, getattr(kind, "scan", None))
-    return inner is not module and all(getattr(method, "__module__", "").startswith("snn.") for method in methods)
+    return inner is not module and all(written_in(method, "snn.") for method in methods)
 
 
 def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snn.layers.checks import check_tensor
+from snn.layers.origin import written_in
 from snn.neurons import module_state
 from snn.neurons.arguments import INDEX
 from snn.neurons.declared import Declaration
@@ -102,8 +103,8 @@ class CompiledNeuron(ThresholdNeuron):
         own, kind = vars(self).values(), type(self)
         patched = any(map(callable, own)) or any(map(isinstance, own, itertools.repeat(Tensor)))
         extra = {*self._parameters, *self._buffers, *self._modules} - {"norm", "threshold", *self._declared}
-        modules = {thing.__module__ for thing in (kind, kind.step, kind.fire, kind.discharge)}  # type: ignore[attr-defined]
-        ours = all(module.startswith("snn.neurons.") for module in modules)
+        parts = kind, kind.step, kind.fire, kind.discharge  # type: ignore[attr-defined]
+        ours = all(written_in(part, "snn.neurons.") for part in parts)
         return ours and not patched and extra <= {"leak", "leak_logit"}
 
     @torch.compiler.assume_constant_result

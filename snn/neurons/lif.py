@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snn.layers.origin import written_in
 from snn.neurons.step import StepNeuron
 from snn.ops.reference import Variables
 from snn.registry import register
@@ -54,7 +55,7 @@ class LIF(StepNeuron):
         return inspect.ismethod(self.step) and _takes_values(self.step.__func__)
 
     def _inherited_step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> Any:
-        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("snn.neurons."))
+        ours = next(kind for kind in type(self).__mro__ if written_in(kind, "snn.neurons."))
         return ours.step(self, x, state, threshold, leak)  # type: ignore[attr-defined]
 
     def _for_stream(self, state: Variables) -> Variables | Tensor:
