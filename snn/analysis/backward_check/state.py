@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from snn.errors import InputError
+from snn.layers.origin import written_in
 
 _LEARNABLE = re.compile(
     r"(?<![a-z])(v?th|thr|thresh|threshold|theta|slope|leak|decay|alpha|beta|gamma|tau|gain|clip|temperature)s?(?![a-z])"
@@ -119,7 +120,7 @@ class _CutGraphs(TorchFunctionMode):
 
 
 def _from_library(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("torch", "snn")
+    return written_in(cls, "torch.", "snn.")
 
 
 def _is_numeric(value: object) -> bool:
