@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Kind = Literal["train", "infer", "alif", "containers", "adaptive", "recurrent"]
+Kind = Literal["train", "infer", "alif", "integer", "containers", "adaptive", "recurrent"]
 Group = Literal["ours", "PyTorch", "JAX", "saving"]
 
 
@@ -22,6 +22,7 @@ COMMAND_LINE = Contender("snn, command line", "ours", mallocs=(True,))
 RECOMPUTE = Contender("snn, recompute", "ours", mallocs=(False,))
 ALIF = Contender("snn, ALIF", "ours", mallocs=(False,))
 ALIF_COMMAND_LINE = Contender("snn, ALIF, command line", "ours", mallocs=(True,))
+INTEGER = Contender("snn, ILIF at T=1", "ours", mallocs=(False,))
 CONTAINERS = tuple(
     Contender(name, "ours", mallocs=(False,))
     for name in ("`snn.Sequential`", "`nn.Sequential`, given to the trainer", "A `forward` of your own")
@@ -66,6 +67,7 @@ class Case:
             "train": "VGG9-BNTT training",
             "infer": "VGG9-BNTT inference",
             "alif": "VGG9-BNTT, ALIF against LIF",
+            "integer": "VGG9-BNTT, ILIF at T=1 against LIF",
             "containers": "VGG9-BNTT in each container",
             "adaptive": f"A user's adaptive neuron, {self.width:g} wide",
             "recurrent": f"A recurrent adaptive net, 2 layers of {self.width:g}",
@@ -79,6 +81,7 @@ class Case:
             "train": (SNN, COMMAND_LINE, RECOMPUTE, *PYTORCH, MEMOPT),
             "infer": (SNN, COMMAND_LINE, *PYTORCH),
             "alif": (SNN, COMMAND_LINE, ALIF, ALIF_COMMAND_LINE),
+            "integer": (SNN, INTEGER),
             "containers": (SNN, *CONTAINERS),
             "adaptive": (SNN, COMMAND_LINE, *PYTORCH, *flexsn, JAX, JAX_CHECKPOINT),
             "recurrent": (SNN, COMMAND_LINE, *PYTORCH, JAX, JAX_CHECKPOINT),

@@ -1,11 +1,9 @@
 """What a training step of VGG9-BNTT costs in each way of holding its layers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from benchmarks import options, tables
 from benchmarks.cases import Case
-from benchmarks.race import race
 from benchmarks.results import Race
 
 CASE = Case("containers", "containers", 4, 64, 1, rounds=12, heats=1)
@@ -21,13 +19,7 @@ def markdown(result: Race) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = options.parser("benchmarks.containers", __doc__)
-    flags = parser.parse_args(arguments)
-    with options.short_errors():
-        device, precisions = options.set_up(flags)
-        for precision in precisions:
-            case = replace(CASE, device=device, precision=precision, rounds=flags.rounds or CASE.rounds)
-            print(f"\n{markdown(race(case, case.contenders))}\n")
+    options.race_alone("benchmarks.containers", __doc__, CASE, markdown, arguments)
 
 
 if __name__ == "__main__":

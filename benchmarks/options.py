@@ -3,12 +3,16 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from benchmarks.cases import Case
 from benchmarks.processes import WorkerDied
+from benchmarks.race import race
+from benchmarks.results import Race
 from snn import hardware
 from snn.errors import InputError
 
@@ -51,3 +55,15 @@ def short_errors() -> Iterator[None]:
         yield
     except (InputError, WorkerDied, OSError) as error:
         raise SystemExit(f"error: {error}") from None
+
+
+def race_alone(
+    module: str, description: str | None, case: Case, markdown: Callable[[Race], str], arguments: Sequence[str] | None
+) -> None:
+    """The whole command of a case that prints its own table, and saves nothing."""
+    flags = parser(module, description).parse_args(arguments)
+    with short_errors():
+        device, precisions = set_up(flags)
+        for precision in precisions:
+            chosen = replace(case, device=device, precision=precision, rounds=flags.rounds or case.rounds)
+            print(f"\n{markdown(race(chosen, chosen.contenders))}\n")

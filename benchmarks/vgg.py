@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import snn
-from benchmarks.cases import ALIF, ALIF_COMMAND_LINE, CONTAINERS, MEMOPT, RECOMPUTE, Case
+from benchmarks.cases import ALIF, ALIF_COMMAND_LINE, CONTAINERS, INTEGER, MEMOPT, RECOMPUTE, Case
 from benchmarks.vgg_neurons import NEURONS, Steps
 from snn.hardware import autocast
 from snn.models import Network
@@ -94,6 +94,8 @@ def network(name: str, model: Network) -> nn.Module:
 
 
 def shipped(name: str, case: Case) -> Network:
+    if name == INTEGER.name:
+        return snn.models.vgg9_bntt(timesteps=1, width=case.width, neuron=snn.ILIF)
     neuron = snn.ALIF if name in (ALIF.name, ALIF_COMMAND_LINE.name) else snn.LIF
     model = snn.models.vgg9_bntt(timesteps=case.timesteps, width=case.width, neuron=neuron)
     if case.kind == "infer":  # With the initial statistics, the later layers would be silent.

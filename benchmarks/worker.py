@@ -8,6 +8,7 @@ import torch
 from benchmarks import memory, sequences, vgg
 from benchmarks.cases import Case
 from snn.cli.malloc import keep_freed_memory
+from snn.train.memory_check import peak_tensors
 
 TURN = 0.15  # seconds, at least
 PAUSE = 0.03  # seconds for the last contender's threads to stop spinning
@@ -49,7 +50,7 @@ class Worker:
         return self.last
 
     def peak_tensors(self) -> int:
-        peak = memory.peak_tensors(self.step, self.device)
+        peak = peak_tensors(self.step, self.device)
         self._end()
         return peak
 

@@ -4,10 +4,10 @@ defaults:
   - /registered_train
   - _self_
   - model: vgg9_bntt
+  - norm: bntt # A dataset can choose only for the groups before it.
   - data: fashion_sample
   - neuron: lif
   - surrogate: triangle
-  - norm: bntt
   - encoder: direct
   - loss: cross_entropy
   - optimizer: muon

@@ -2,8 +2,16 @@
 
 from snn import activations, analysis, data, losses, models, surrogate
 from snn.analysis.backward_check import check_backward
+from snn.api.convert import convert
+from snn.api.export import export
+from snn.api.fit import Run, fit
+from snn.api.load import load
+from snn.api.report import write_report
+from snn.api.save import save
 from snn.interop.bntt import from_bntt
+from snn.interop.spikformer import from_qkformer, from_spikformer
 from snn.layers.batch_norms import TAB, TEBN, BatchNorm
+from snn.layers.delays import DelayedLinear, narrow_delays
 from snn.layers.dropout import Dropout
 from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from snn.layers.integrator import LeakyIntegrator
@@ -11,6 +19,7 @@ from snn.layers.norms import BNTT, Norm, TdBN
 from snn.layers.over_time import OverTime
 from snn.layers.state import Stateful, scan
 from snn.layers.statistics import recalibrate_norms, synchronize_norms
+from snn.models.binary.form import to_binary
 from snn.models.container import Sequential
 from snn.neurons.base import Activation
 from snn.neurons.families.adlif import AdLIF
@@ -26,7 +35,6 @@ from snn.neurons.lif import LIF
 from snn.neurons.recording import record
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
-from snn.runs.checkpoint import load
 from snn.surrogate import spike
 
 __version__ = "0.1.0"
@@ -46,6 +54,7 @@ __all__ = [
     "AdLIF",
     "BatchNorm",
     "CubaLIF",
+    "DelayedLinear",
     "DeltaEncoder",
     "DirectEncoder",
     "Dropout",
@@ -56,6 +65,7 @@ __all__ = [
     "OverTime",
     "PoissonEncoder",
     "Recurrent",
+    "Run",
     "SEAdLIF",
     "Sequential",
     "Stateful",
@@ -64,15 +74,24 @@ __all__ = [
     "activations",
     "analysis",
     "check_backward",
+    "convert",
     "data",
+    "export",
+    "fit",
     "from_bntt",
+    "from_qkformer",
+    "from_spikformer",
     "load",
     "losses",
     "models",
+    "narrow_delays",
     "recalibrate_norms",
     "record",
+    "save",
     "scan",
     "spike",
     "surrogate",
     "synchronize_norms",
+    "to_binary",
+    "write_report",
 ]

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.registry import register
 
-__all__ = ["LeakyReLU", "QuantizedReLU", "Step", "TopKTanh"]
+__all__ = ["QCFS", "LeakyReLU", "QuantizedReLU", "Step", "TopKTanh"]
+
+QCFS_THRESHOLD, QCFS_LEVELS = 2.0, 4
 
 register("neuron", "relu")(nn.ReLU)
 
@@ -125,6 +127,42 @@ class _QuantizedReLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (between,) = ctx.saved_tensors
         return torch.where(between, grad, 0), None, None, None
+
+
+class QCFS(nn.Module):
+    """Quantisation clip-floor-shift (Bu et al., 2022): a ReLU for a network that ``snn.convert`` will make spike.
+
+    ```
+    y = λ / L · floor(L · clamp(x / λ, 0, 1) + 1/2)
+    ```
+
+    That is λ times the firing rate of an integrate-and-fire neuron over L steps. The gradient passes the floor, and
+    λ is learnt, so give each layer a module of its own. It takes any shape; ``neuron=qcfs`` is the fused form.
+
+    Args:
+        threshold: The initial λ.
+        levels: L.
+
+    Example:
+        ```python
+        ann = nn.Sequential(nn.Linear(784, 256), nn.BatchNorm1d(256), snn.activations.QCFS(), nn.Linear(256, 10))
+        ```
+    """
+
+    def __init__(self, threshold: float = QCFS_THRESHOLD, levels: int = QCFS_LEVELS) -> None:
+        super().__init__()
+        check_positive("threshold", threshold)
+        check_count("levels", levels)
+        self.threshold, self.levels = nn.Parameter(torch.tensor(float(threshold))), levels
+
+    def forward(self, x: Tensor) -> Tensor:
+        _check_floating(x)
+        return clip_floor_shift(_widen(x), self.threshold, self.levels).to(x.dtype)
+
+
+def clip_floor_shift(x: Tensor, threshold: Tensor, levels: int) -> Tensor:
+    rate = (x / threshold).clamp(0, 1)
+    return threshold * ((rate.detach() * levels + 0.5).floor() / levels + (rate - rate.detach()))
 
 
 @register("neuron", "topk_tanh")

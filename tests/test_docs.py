@@ -31,12 +31,22 @@ def run_python(page, **names):
     return names
 
 
-@pytest.mark.parametrize("page", ["README", "neurons", "pytorch-tools", "custom-backward", "analysis", "migrating"])
+@pytest.mark.parametrize(
+    "page", ["README", "neurons", "pytorch-tools", "custom-backward", "analysis", "migrating", "methods", "tasks"]
+)
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     for peer in ("spikingjelly", "snntorch") if page == "migrating" else ():
         pytest.importorskip(peer)
     monkeypatch.chdir(tmp_path)
     assert "snn" in run_python(page)
+
+
+def test_the_example_of_transformers():
+    assert "mine" in run_python("transformers")
+
+
+def test_the_example_of_the_binary_form():
+    assert run_python("integer-spikes")["binary"].binary_steps == 4
 
 
 def test_the_example_of_loading_a_run(train):

@@ -14,7 +14,7 @@ from snn.cli import main
 from snn.errors import InputError
 
 PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
-PARTS, LOADING, NEURON, NORM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+PARTS, LOADING, NEURON, NORM, _ = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 (COMMAND,) = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
 
 

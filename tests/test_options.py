@@ -12,12 +12,30 @@ from snn.cli import main
 from snn.cli.overrides import CONFIGS
 from snn.registry import PARTS
 from tests.data.conftest import refused_hosts  # noqa: F401
-from tests.data.sources import test_cifar, test_fashion, test_folder, test_nmnist, test_tonic
+from tests.data.sources import (
+    test_audio,
+    test_cifar,
+    test_csv,
+    test_fashion,
+    test_folder,
+    test_nmnist,
+    test_qtdb,
+    test_spoken_digits,
+    test_tonic,
+)
 
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml"))
+OF_SIGNALS = ("task=per_step", "task=regression", "loss=squared_error", "experiment=ecg", "experiment=spoken_digits")
 SHORT = "trainer.epochs=1 data.train_limit=36 data.test_limit=4 data.val_fraction=0 data.batch_size=12"
 LEARN = "data=arrays trainer.epochs=5 data.val_fraction=0 data.batch_size=12"
+SHALLOW = {
+    "spikformer": "model.depth=1 timesteps=2",
+    "qkformer": "model.depth=3 timesteps=2",
+    "spike_driven_transformer": "model.depth=1 timesteps=2",
+}
+"""What keeps the transformers quick."""
 FUSED = ("lif", "if", "plif", "rlif", "alif", "cuba_lif", "adlif", "se_adlif", "brf", "izhikevich", "ilif")
+FUSED += ("qcfs", "converted")
 
 
 def write_arrays(path, *shape):
@@ -42,6 +60,14 @@ def write_data(data, root, monkeypatch):
         monkeypatch.setattr(getattr(pytest.importorskip("tonic").datasets, name), "_check_exists", lambda self: True)
     if name == "arrays":
         return [write_arrays(root / "x.npz", 7)]
+    if name == "csv":
+        return [f"data.root={test_csv.write(root)}", "data.sequence=id", "data.target=label"]
+    if name == "qtdb":
+        test_qtdb.write(root, 40)
+        return [f"data.root={root}", "task=per_step", "timesteps=40"]
+    if name in ("audio", "spoken_digits"):
+        (test_audio if name == "audio" else test_spoken_digits).write(root)
+        return [f"data.root={root}", "timesteps=30"]
     if name == "torchvision":
         test_fashion.write(root / data["dataset"] / "raw")
     else:
@@ -91,7 +117,7 @@ def train_everything(train, before_step, folder):
     return run
 
 
-@pytest.mark.parametrize("option", [option for option in OPTIONS if not option.startswith("data=")])
+@pytest.mark.parametrize("option", [option for option in OPTIONS if not option.startswith(("data=", *OF_SIGNALS))])
 def test_it_learns(option, composed, train_everything, folder, tmp_path):
     group = option.partition("=")[0]
     model = composed(option)["model"]["name"] if group in ("model", "experiment") else "mlp"
@@ -100,12 +126,31 @@ def test_it_learns(option, composed, train_everything, folder, tmp_path):
         "optimizer": [],
         "experiment": ["optimizer.lr=0.04", "timesteps=4"],  # A recipe's rate is for larger batches and longer runs.
     }.get(group, ["optimizer=adamw", "optimizer.lr=0.01"])
+    overrides += SHALLOW.get(model, "").split()
     side = 32 if model in ("vgg16", "vgg11_bntt") else 16 if group == "experiment" else 8
     train_everything(*overrides, write_stripes(tmp_path / "x.npz", side), option)
     first, *_, last = folder("run").epochs()
     # Over several seeds, the slowest options keep 0.7 of their loss and get 0.6 right. Guessing gets a third.
     assert last["train_loss"] < 0.8 * first["train_loss"]
     assert last["train_accuracy"] > 0.5
+
+
+@pytest.mark.parametrize("option", OF_SIGNALS)
+def test_it_learns_from_sequences(option, composed, train_everything, folder, tmp_path):
+    """The class, or the target, is whether the first feature is above 0: at each step, or in a whole sequence."""
+    config = composed(option, *["task=regression"] * (option == "loss=squared_error"))
+    rng, task = np.random.default_rng(0), config["task"]["name"]
+    stretches = 1 if task == "classification" else 3
+    y = rng.integers(2, size=(48, stretches)).repeat(24 // stretches, 1)
+    x = np.stack([2.0 * y - 1, rng.normal(size=y.shape)], 2)
+    np.savez(tmp_path / "x.npz", x_train=x, y_train=y, x_test=x[:4], y_test=y[:4])
+    data = f"data.root={tmp_path / 'x.npz'} data.layout=NTF timesteps=24 model.width=0.25"
+    recipe = [f"model={config['model']['name']}", "optimizer.lr=0.04"]
+    network = recipe if option.startswith("experiment=") else ["neuron.leak=0.3", "norm=bn", "optimizer.lr=0.005"]
+    train_everything(*LEARN.split(), *data.split(), *network, f"task={task}", option)
+    first, *_, last = folder("run").epochs()
+    assert last["train_loss"] < 0.8 * first["train_loss"]
+    assert last["train_r2" if task == "regression" else "train_accuracy"] > 0.7
 
 
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith(("data=", "experiment="))])
@@ -116,7 +161,8 @@ def test_it_trains_on_its_own_files(option, composed, train_everything, tmp_path
     config = composed(option)
     overrides = [*SHORT.split(), *write_data(config["data"], root, monkeypatch), option]
     if option.startswith("experiment="):  # With its own model, which the fixture's would replace.
-        overrides += [f"model={config['model']['name']}", "timesteps=2"]
+        overrides = ["timesteps=2", *overrides, f"model={config['model']['name']}"]
+        overrides += SHALLOW.get(config["model"]["name"], "").split()
     assert train_everything(*overrides, "model.init_gain=3", "neuron.threshold=0.3")["test_samples"] > 0
 
 

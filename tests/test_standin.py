@@ -9,6 +9,7 @@ import pytest
 from tests.standin.library import Unavailable, build
 
 TESTS = ["standin/counts.py", "train/test_cuda_graphs.py", "data/test_batches.py", "optim/test_optimizers.py"]
+TESTS += ["learning/test_training.py"]
 
 
 def test_the_trainer_on_the_stand_in():

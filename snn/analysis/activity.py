@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from snn.analysis.exits import bntt_scales
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, evaluating, on_device
+from snn.analysis.running import LabelledBatches, add_by_step, count_samples, evaluating, on_device
 from snn.analysis.snapshot import sample_neurons, trace_samples
 from snn.analysis.spikes import sum_rows
 from snn.analysis.style import (
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_RASTER_NEURONS = 24
+_RASTER_NEURONS, _MARKED_STEPS = 24, 40
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class LayerActivity:
     neurons: int
     firing_rate: float
     firing_rate_by_step: list[float]
+    """Among the sequences that last so long."""
     silent: float
     """The share of neurons that fired at no step of any sample."""
     saturated: float
@@ -84,6 +85,7 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     kinds = {name: kind_of(layer) for name, layer in layers.items()}
     counts: dict[str, Tensor] = {}
     misses: dict[str, Tensor] = {}
+    running: dict[str, Tensor] = {}
 
     def count(name: str, layer: Neuron, args: object, output: Tensor) -> None:
         if not output.amax().isfinite():
@@ -93,20 +95,22 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
         counts[name] = add_by_step(counts.get(name), by_step)
         fired = _by_step(spikes.sign()) if kinds[name] in ("integer", "spikes") else by_step
         misses[name] = add_by_step(misses.get(name), output.shape[1] - fired)
+        running[name] = add_by_step(running.get(name), torch.full((len(output), 1), output.shape[1], device="cpu"))
 
     samples, trace = 0, None
     with evaluating(model):
-        for inputs, labels in on_device(model, batches):
+        for inputs, _ in on_device(model, batches):
             trace = trace or trace_samples(model, inputs, 1)
             with ExitStack() as hooks:
                 for name, layer in layers.items():
                     hooks.enter_context(layer.register_forward_hook(partial(count, name)))
                 model(inputs)
-            samples += len(labels)
+            samples += count_samples(model, inputs)
     assert trace is not None
-    rate = sum(int(count.sum()) for count in counts.values()) / (samples * sum(map(torch.numel, counts.values())))
+    places = sum(int(running[name].sum()) * count.shape[1] for name, count in counts.items())
+    rate = sum(int(count.sum()) for count in counts.values()) / places
     described = {
-        name: _describe(name, layers[name], count.cpu(), misses[name].cpu(), samples, trace)
+        name: _describe(name, layers[name], count.cpu(), misses[name].cpu(), running[name], trace)
         for name, count in counts.items()
     }
     steps = max(map(len, counts.values()))
@@ -118,14 +122,17 @@ def _by_step(spikes: Tensor) -> Tensor:
     return torch.stack([sum_rows(step).flatten() for step in spikes]).long()
 
 
-def _describe(name: str, layer: Neuron, counts: Tensor, misses: Tensor, samples: int, trace: Trace) -> LayerActivity:
-    """``counts`` and ``misses`` are ``[T, neurons]``: each neuron's spikes, and the samples on which it had none."""
+def _describe(name: str, layer: Neuron, counts: Tensor, misses: Tensor, samples: Tensor, trace: Trace) -> LayerActivity:
+    """``counts`` and ``misses`` are ``[T, neurons]``: each neuron's spikes, and the samples on which it had none.
+
+    ``samples`` is ``[T, 1]``: how many have that step.
+    """
     rates = counts.double() / samples
     threshold, membranes = layer.effective_threshold(), trace.membranes.get(name)
     raster = sample_neurons(spikes_in(trace.spikes[name], kind_of(layer)), _RASTER_NEURONS)[:, 0].T
     return LayerActivity(
         neurons=counts.shape[1],
-        firing_rate=rates.mean().item(),
+        firing_rate=(counts.sum().double() / (samples.sum() * counts.shape[1])).item(),
         firing_rate_by_step=rates.mean(1).tolist(),
         silent=counts.eq(0).all(0).double().mean().item(),
         saturated=misses.eq(0).all(0).double().mean().item(),
@@ -210,14 +217,15 @@ def _plot_raster(axes: "Axes", activity: Activity) -> None:
         spikes = Counter((step, height) for height, steps in zip(heights, layer.raster, strict=True) for step in steps)
         steps, levels = np.array(list(spikes)).reshape(-1, 2).T
         numbers = np.array(list(spikes.values()))
-        reach, most = 0.3 * numbers / numbers.max(initial=1), numbers.max(initial=most)
+        width = max(0.3, len(layer.firing_rate_by_step) / 600)  # Among a thousand steps, one would be no pixel wide.
+        reach, most = width * numbers / numbers.max(initial=1), numbers.max(initial=most)
         axes.hlines(levels, steps - reach, steps + reach, color="black", linewidth=0.6)
         if row % 2 == 0:
             axes.axhspan(row - 0.5, row + 0.5, color="0.92", linewidth=0, zorder=0)
     shown = max(len(layer.raster) for layer in activity.layers.values())
     axes.set_title(f"Spikes on the first sample, {shown} neurons a layer" + ("\n(longer: more)" if most > 1 else ""))
     name_rows(axes, list(activity.layers))
-    _step_axis(axes, len(layer.firing_rate_by_step))
+    _step_axis(axes, len(layer.membranes[0] if layer.membranes else layer.firing_rate_by_step))
 
 
 def _plot_membranes(axes: "Axes", activity: Activity) -> None:
@@ -230,12 +238,14 @@ def _plot_membranes(axes: "Axes", activity: Activity) -> None:
         neuron = int(np.argmin(counts))
         charge, fired = np.array(layer.membranes[neuron]), np.array(layer.raster[neuron], dtype=int)
         style = series_style(index)
-        axes.plot(range(1, len(charge) + 1), charge, label=name, markerfacecolor="white", **style)
-        axes.plot(fired, charge[fired - 1], style["marker"], color=style["color"], markersize=7)
+        long = len(charge) > _MARKED_STEPS
+        line = style | {"marker": "", "linestyle": "-", "linewidth": 0.6} if long else style
+        axes.plot(range(1, len(charge) + 1), charge, label=name, markerfacecolor="white", **line)
+        axes.plot(fired, charge[fired - 1], style["marker"], color=style["color"], markersize=3 if long else 7)
         if len(layer.thresholds) == 1:
             axes.axhline(layer.thresholds[0], **REFERENCE | {"color": style["color"]})
             key = "filled: spike, dotted: threshold"
-    axes.set(title=f"One neuron's membrane ({key})", ylabel="Charge before the reset")
+    axes.set(title=f"One neuron's membrane\n({key})", ylabel="Charge before the reset")
     _step_axis(axes, len(charge))
     legend_below(axes, 3)
 

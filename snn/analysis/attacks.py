@@ -50,7 +50,7 @@ def loss_gradient(model: Network, inputs: Tensor, labels: Tensor) -> Tensor:
         else:
             with model.encoder.register_forward_hook(_straight_through):
                 logits = model(inputs)
-        return torch.autograd.grad(F.cross_entropy(logits, labels, reduction="sum"), inputs)[0]
+        return torch.autograd.grad(F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum"), inputs)[0]
 
 
 def _straight_through(encoder: nn.Module, args: tuple[Tensor, int], spikes: Tensor) -> Tensor:

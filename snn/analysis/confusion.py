@@ -10,7 +10,7 @@ import torch
 
 from snn.analysis.names import fonts_for, printable
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, evaluating, on_device, predicted_class
+from snn.analysis.running import LabelledBatches, evaluating, labelled, on_device, predicted_class, targets_of
 from snn.analysis.style import (
     DARK,
     legend_below,
@@ -18,6 +18,7 @@ from snn.analysis.style import (
     new_figure,
     paper_style,
 )
+from snn.analysis.suitability import check_suitable
 from snn.errors import InputError
 from snn.models import Network
 
@@ -60,6 +61,8 @@ class Errors(Result):
     """``confusion[true][predicted]`` is a number of samples. A list, for up to 2,000 classes."""
     pairs: list[list[int]]
     """``[true, predicted, samples]`` for each cell of ``confusion`` that is not 0."""
+    unit: str = "samples"
+    """What is counted: ``steps`` where each has a label."""
 
     def __str__(self) -> str:
         scored = sorted((value, label) for label, value in enumerate(self.accuracy_by_class) if value is not None)
@@ -71,13 +74,13 @@ class Errors(Result):
             most = f"{taken_for} ({max(mistakes):,})" if any(mistakes) else ""
             rows.append((printable(self.classes[label]), f"{accuracy:.2%}", f"{sum(row):,}", most))
         title = f"Errors, in the {_SHOWN} worst of {len(scored)} classes:" if len(scored) > _SHOWN else "Errors:"
-        return title + "\n" + table(("class", "accuracy", "samples", "most often taken for"), *rows)
+        return title + "\n" + table(("class", "accuracy", self.unit, "most often taken for"), *rows)
 
     def to_json(self) -> dict[str, Any]:
         """With ``confusion``, or for over 2,000 classes with ``pairs`` in its place."""
         values = super().to_json() | {"classes": list(map(printable, self.classes))}
         del values["confusion" if isinstance(self.confusion, _Rows) else "pairs"]
-        return values
+        return {key: value for key, value in values.items() if (key, value) != ("unit", "samples")}
 
     def figure(self) -> "Figure":
         return _plot_errors(self)
@@ -85,12 +88,13 @@ class Errors(Result):
 
 def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
     """Accuracy by class, and the confusion matrix. Classes go by ``model.classes``, or else by number."""
+    check_suitable("errors", model)
     pairs = []
     with evaluating(model):
         for inputs, labels in on_device(model, batches):
             logits = model(inputs)
-            pairs.append(torch.stack([labels, predicted_class(logits)]).cpu())
-    count = logits.shape[1]
+            pairs.append(torch.stack([labels, predicted_class(logits)])[:, labelled(model, labels)].cpu())
+    count, unit = logits.shape[-1], "steps" if targets_of(model).each_step else "samples"
     true, predicted = torch.cat(pairs, 1)
     if true.min() < 0 or true.max() >= count:
         raise InputError(
@@ -104,7 +108,7 @@ def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
     by_class = [hits / size if size else None for hits, size in zip(right, total, strict=True)]
     classes = list(model.classes or map(str, range(count)))
     confusion = list(rows) if count <= _MOST_DENSE else rows
-    return Errors(len(true), sum(right) / len(true), classes, by_class, confusion, filled)
+    return Errors(len(true), sum(right) / len(true), classes, by_class, confusion, filled, unit)
 
 
 @paper_style()
@@ -129,7 +133,7 @@ def _plot_errors(errors: Errors) -> "Figure":
     if count <= 100:  # More names would not be legible.
         _name_classes(matrix, errors.classes)
     if count <= 30:
-        matrix.set_title("Confusion matrix, with numbers of samples")
+        matrix.set_title(f"Confusion matrix, with numbers of {errors.unit}")
         for row, column, number in errors.pairs:
             colour = "white" if shares[row, column] > 60 else "black"
             matrix.text(column, row, number, ha="center", va="center", size=7, color=colour)
@@ -138,7 +142,7 @@ def _plot_errors(errors: Errors) -> "Figure":
     bars.barh(np.arange(blocks) * block + (block - 1) / 2, 100 * right / totals, 0.8 * block, **DARK)
     for label, accuracy in enumerate(errors.accuracy_by_class):
         if accuracy is None and count <= 100:
-            bars.text(2, label, "no samples", va="center", size=7)
+            bars.text(2, label, f"no {errors.unit}", va="center", size=7)
     bars.axvline(100 * errors.accuracy, color="black", linestyle="--", linewidth=1, label=f"All: {errors.accuracy:.1%}")
     bars.set(title=f"Accuracy by class{joined}", xlabel="Accuracy (%)", xlim=(0, 100))
     bars.grid(axis="x")

@@ -1,16 +1,19 @@
 """Synaptic operations, and the energy that they stand for."""
 
 import textwrap
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from snn.analysis.operations import count_operations
 from snn.analysis.result import Result
 from snn.analysis.running import LabelledBatches, evaluating, on_device
+from snn.analysis.spikes import is_spiking
 from snn.analysis.style import (
     DARK,
     LIGHT,
@@ -21,6 +24,9 @@ from snn.analysis.style import (
 )
 from snn.analysis.uncounted import by_module
 from snn.errors import InputError, check_positive
+from snn.layers.hooks import Observer
+from snn.models.binary.form import BinaryForm, most_spikes
+from snn.neurons.base import neuron_layers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,12 +50,18 @@ class Cost(Result):
     layers: dict[str, dict[str, float]]
     left_out: dict[str, list[str]]
     """By module, the work that is in none of the figures, such as ``matmul``."""
+    neuron_updates: float = 0.0
+    """One for each spiking neuron at each step, and in a binary form at each binary step. They are not priced."""
+    latency_steps: int | None = None
+    """Of a binary form: the binary steps from the input to the output."""
 
     def __str__(self) -> str:
         unit, size = energy_unit(max(self.energy_pj, self.energy_without_spikes_pj))
+        latency = "" if self.latency_steps is None else f", and a latency of {self.latency_steps:,} binary steps"
         return (
             f"Cost of one sample: {self.accumulates:,.0f} accumulates and "
             f"{self.multiply_accumulates:,.0f} multiply-accumulates.\n"
+            f"  {self.neuron_updates:,.0f} neuron updates{latency}.\n"
             f"  Estimated energy {self.energy_pj / size:.3g} {unit}, which is "
             f"{self.energy_pj / self.energy_without_spikes_pj:.1%} of the "
             f"{self.energy_without_spikes_pj / size:.3g} {unit} without spikes.\n"
@@ -71,7 +83,7 @@ def measure_cost(
     """Count the operations that the real spikes cause in each convolution and linear layer, and price them."""
     check_positive("accumulate_pj", accumulate_pj)
     check_positive("multiply_accumulate_pj", multiply_accumulate_pj)
-    with evaluating(model), count_operations(model) as operations:
+    with evaluating(model), count_operations(model) as operations, _count_updates(model) as updates:
         for inputs, _ in on_device(model, batches):
             model(inputs)
     left_out = by_module(operations.omissions)
@@ -83,7 +95,30 @@ def measure_cost(
     prices = {"accumulate_pj": accumulate_pj, "multiply_accumulate_pj": multiply_accumulate_pj}
     layers = {name: cost_per_sample(totals, **prices) for name, totals in operations.by_layer().items()}
     totals = cost_per_sample(operations.totals(), **prices)
-    return Cost(operations.samples, **totals, **prices, layers=layers, left_out=left_out)
+    return Cost(
+        operations.samples,
+        **totals,
+        **prices,
+        layers=layers,
+        left_out=left_out,
+        neuron_updates=updates.total() / operations.samples,
+        latency_steps=model.latency if isinstance(model, BinaryForm) else None,
+    )
+
+
+@contextmanager
+def _count_updates(model: nn.Module) -> Iterator[Counter[str]]:
+    updates = Counter[str]()
+
+    def count(name: str, steps: int, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        updates[name] += steps * args[0].numel()  # The output may be pooled already.
+
+    with ExitStack() as hooks:
+        for name, layer in neuron_layers(model).items():
+            if is_spiking(layer):
+                steps = most_spikes(name, layer) if isinstance(model, BinaryForm) else 1
+                hooks.enter_context(layer.register_forward_pre_hook(Observer(count, name, steps)))
+        yield updates
 
 
 def _spell(left_out: Mapping[str, list[str]]) -> str:

@@ -1,14 +1,19 @@
 """Two ways to stop a model before its last step."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
-from snn.analysis.running import evaluating, is_static
+from snn.analysis.running import evaluating
+from snn.analysis.suitability import check_suitable
 from snn.errors import check_range
-from snn.layers.norms import BNTT
-from snn.layers.state import State
+from snn.layers.norms import BNTT, Norm
+from snn.layers.state import State, has_state
 from snn.models import Network
+from snn.models.container import Container
+from snn.neurons.base import Neuron
 
 
 def early_exit(model: Network, inputs: Tensor, confidence: float) -> tuple[Tensor, Tensor]:
@@ -16,31 +21,39 @@ def early_exit(model: Network, inputs: Tensor, confidence: float) -> tuple[Tenso
 
     A sample leaves the batch once the mean of its scores so far gives one class a probability of ``confidence``.
     """
+    check_suitable("latency", model)
     check_range("confidence", confidence, 0, 1)
     with evaluating(model):
-        sequence = encoded(model, inputs)
+        sequence = model._encoded(inputs)
         running = torch.arange(sequence.shape[1], device=sequence.device)
         steps = torch.ones_like(running)
         scores, state = model.scan(sequence[:1])
-        sums = scores[0].clone()
+        sums, select = scores[0].clone(), _selector(model, sequence)
         for step in range(1, len(sequence)):
             unsure = ((sums[running] / step).softmax(1).amax(1) < confidence).nonzero().flatten()
             if len(unsure) == 0:
                 break
             if len(unsure) < len(running):
-                running, state = running[unsure], _select(state, unsure)
+                running, state = running[unsure], select(state, unsure)
             scores, state = model.scan(sequence[step, running][None], state)
             sums[running] += scores[0]
             steps[running] += 1
     return sums / steps[:, None], steps
 
 
-def _select(state: State, samples: Tensor) -> State:
-    return tree_map_only(Tensor, lambda tensor: tensor[samples] if tensor.dim() else tensor, state)
+def _selector(model: Network, sequence: Tensor) -> Callable[[State, Tensor], State]:
+    """A function that keeps some samples of a state."""
+    if all(isinstance(layer, Container | Neuron | Norm) for layer in model.modules() if has_state(layer)):
+        return lambda state, samples: tree_map_only(Tensor, lambda x: x[samples] if x.dim() else x, state)
+    single = model.scan(sequence[:1, :1])[1]  # It shows the samples' axis: in a delay's state, the steps come first.
+    return lambda state, samples: tree_map(lambda own, one: _select(own, one, samples), state, single)
 
 
-def encoded(model: Network, inputs: Tensor) -> Tensor:
-    return model.encoder(inputs, model.timesteps) if is_static(model, inputs) else inputs
+def _select(state: State, single: State, samples: Tensor) -> State:
+    if not isinstance(state, Tensor):
+        return state
+    axes = [axis for axis, sizes in enumerate(zip(state.shape, single.shape, strict=True)) if sizes[0] > sizes[1] == 1]
+    return state.index_select(axes[-1], samples) if axes else state
 
 
 def bntt_scales(model: nn.Module) -> dict[str, list[float]]:

@@ -31,7 +31,7 @@ def quantize(weight: Tensor, bits: int) -> Tensor:
 
 
 def with_quantized_weights(model: nn.Module, inputs: Tensor, bits: int) -> Tensor:
-    """The logits when the weights of all convolutions and linear layers have ``bits`` bits."""
+    """The logits when the weights of all convolutions and linear layers, delayed ones too, have ``bits`` bits."""
     paths = {module: name for name, module in model.named_modules()}
     weights = {}
     with ExitStack() as undo:

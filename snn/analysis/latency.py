@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.analysis.exits import bntt_scales, early_exit, encoded, steps_by_scales
+from snn.analysis.exits import bntt_scales, early_exit, steps_by_scales
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, add_by_step, evaluating, fork_rng, on_device, predicted_class
 from snn.analysis.style import (
@@ -21,6 +21,7 @@ from snn.analysis.style import (
     paper_style,
     series_style,
 )
+from snn.analysis.suitability import check_suitable
 from snn.errors import InputError, check_positive, check_range
 from snn.models import Network
 
@@ -53,12 +54,16 @@ class Latency(Result):
     exits: list[Exit]
     notes: list[str]
     """Why a rule is missing from ``exits``, or saved no time."""
+    mean_steps: float | None = None
+    """Of the ordinary pass, where the sequences differ in length. One that has ended keeps its last answer."""
 
     def __str__(self) -> str:
         steps = len(self.accuracy_by_step)
         shown = sorted({*range(1, steps, -(-steps // 8)), steps})
         curve = ", ".join(f"{self.accuracy_by_step[step - 1]:.2%} after {step}" for step in shown)
-        rows = [("none", f"{self.accuracy_by_step[-1]:.2%}", f"{steps:.2f}", f"{self.seconds:.2f}", "")]
+        rows = [
+            ("none", f"{self.accuracy_by_step[-1]:.2%}", f"{self.mean_steps or steps:.2f}", f"{self.seconds:.2f}", "")
+        ]
         for way in self.exits:
             numbers = (f"{way.accuracy:.2%}", f"{way.mean_steps:.2f}", f"{way.seconds:.2f}", f"{way.time_saved:.0%}")
             rows.append((f"{way.rule} {way.threshold:g}", *numbers))
@@ -77,10 +82,11 @@ def measure_latency(
     scale_threshold: float = SCALE_THRESHOLD,
 ) -> Latency:
     """Accuracy after each step, from one pass. Each early exit then takes a timed pass of its own."""
+    check_suitable("latency", model)
     for confidence in confidences:
         check_range("confidences", confidence, 0, 1)
     check_positive("scale_threshold", scale_threshold)
-    samples, seconds, correct = 0, 0.0, None
+    samples, all_steps, seconds, correct = 0, 0, 0.0, None
     totals: dict[tuple[str, float], Counter[str]] = defaultdict(Counter)
     times: dict[tuple[str, float], float] = defaultdict(float)
     # At a new shape, kernels are compiled and cuDNN searches for its algorithms. No pass that meets one counts.
@@ -100,8 +106,8 @@ def measure_latency(
             start = _now(inputs.device)
             scores = model(inputs, per_step=True)
             seconds += _now(inputs.device) - start
-            correct = add_by_step(correct, (predicted_class(scores.cumsum(0)) == labels).sum(1))
-            samples += len(labels)
+            correct = add_by_step(correct, (predicted_class(scores.cumsum(0)) == labels).sum(1), lasting=True)
+            samples, all_steps = samples + len(labels), all_steps + scores.shape[:2].numel()
     assert correct is not None
     exits = [
         Exit(*key, total["correct"] / samples, total["steps"] / samples, times[key], 1 - times[key] / seconds)
@@ -109,7 +115,8 @@ def measure_latency(
     ]
     if any(way.rule == "confidence" and way.time_saved < 0 for way in exits):
         notes.append("An exit was slower: stepping has an overhead that only larger layers or batches repay.")
-    return Latency(samples, [count / samples for count in correct.tolist()], seconds, exits, notes)
+    mean_steps = all_steps / samples if all_steps < samples * len(correct) else None
+    return Latency(samples, [count / samples for count in correct.tolist()], seconds, exits, notes, mean_steps)
 
 
 def _choose_rules(
@@ -117,7 +124,7 @@ def _choose_rules(
 ) -> tuple[dict[tuple[str, float], _Rule], list[str]]:
     """The early exits that serve this model, and why the others do not."""
     with fork_rng(inputs.device):
-        sequence = encoded(model, inputs)
+        sequence = model._encoded(inputs)
         try:
             model.scan(sequence[:1])
         except InputError as error:
@@ -136,7 +143,7 @@ def _choose_rules(
 
 
 def _first_steps(model: Network, steps: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    logits = model(encoded(model, inputs)[:steps])
+    logits = model(model._encoded(inputs)[:steps])
     return logits, torch.full((len(logits),), steps)
 
 
@@ -169,7 +176,13 @@ def _plot_latency(latency: Latency) -> "Figure":
     figure = new_figure(8 if latency.exits else 4.5, 3.5)
     by_step, *others = figure.subplots(1, 2 if latency.exits else 1, sharey=True, squeeze=False)[0]
     accuracy = 100 * np.array(latency.accuracy_by_step)
-    by_step.plot(range(1, len(accuracy) + 1), accuracy, label="Fixed number of steps", **series_style(0))
+    by_step.plot(
+        range(1, len(accuracy) + 1),
+        accuracy,
+        label="Fixed number of steps",
+        markevery=-(-len(accuracy) // 32),
+        **series_style(0),
+    )
     by_step.set(title="Accuracy against steps", xlabel="Mean steps per sample", ylabel="Accuracy (%)")
     integer_ticks(by_step.xaxis)
     for by_time in others:

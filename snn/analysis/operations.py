@@ -16,6 +16,7 @@ from snn.analysis.synapses import Synapse, fan_out, synapses
 from snn.analysis.uncounted import Omission, unwatched, watch_uncounted
 from snn.layers.encoders import DirectEncoder
 from snn.layers.hooks import Observer
+from snn.models.transformers.products import Product
 from snn.neurons.base import Neuron, neuron_layers
 from snn.neurons.firing import declared_range
 
@@ -104,7 +105,7 @@ class Operations:
             size = layer.kernel_size
             window = layer.divisor_override or (size**2 if isinstance(size, int) else math.prod(size))
         else:
-            window = args[0].numel() // output.numel()
+            window = max(1, args[0].numel() // output.numel())  # An adaptive pool may repeat its input.
         self._pass.window = window * (self._pass.window if self._pass.pooled else 1)
         self._pass.pooled = True
 
@@ -118,7 +119,8 @@ class Operations:
             tally.fan_outs[shape] = targets.to(x.device), int(targets.sum())
         targets, connections = tally.fan_outs[shape]
         dense = connections * len(x)
-        tally.dense += dense / now.repeats
+        binary_steps = len(args[0]) if args[0].dim() > output.dim() else 1  # A binary form puts them on a first axis.
+        tally.dense += dense / now.repeats / binary_steps
 
         if now.neuron is None and now.direct:  # Every step gives the same result, so it is computed once.
             tally.multiply_accumulates += dense / now.repeats
@@ -134,6 +136,18 @@ class Operations:
             tally.multiply_accumulates += dense
         else:
             tally.accumulates = tally.accumulates + (tally.spikes.by_position(x) * targets).sum()
+
+    @unwatched()
+    def _see_product(self, tally: _Tally, layer: Product, args: tuple[Tensor, ...], output: Tensor) -> None:
+        now, (x, *others) = self._pass, (factor.detach() for factor in args)
+        dense = output.numel() * layer.terms(x)
+        tally.dense += dense / now.repeats
+        if now.neuron is not None and is_spiking(now.neuron) and torch.equal(x, x.round()):
+            # In float64, which autocast leaves alone, and past the hooks.
+            met = layer.forward(x.abs().double(), *(layer.cost_of_meeting(other).double() for other in others))
+            tally.accumulates = tally.accumulates + met.sum().long()
+        else:
+            tally.multiply_accumulates += dense
 
 
 def _as_spikes(x: Tensor, windows: list[int], neuron: Neuron | None) -> _Spikes | None:
@@ -153,7 +167,9 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
     """Count every ``model(inputs)`` inside the ``with`` block. The weights must not change meanwhile."""
     # Attention uses the weights of its out_proj without calling it, so that would show as free.
     unseen = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    layers = {name: layer for name, layer in synapses(model).items() if layer not in unseen}
+    names: dict[nn.Module, str] = {layer: name for name, layer in synapses(model).items() if layer not in unseen}
+    names |= {module: name for name, module in model.named_modules() if isinstance(module, Product)}
+    layers = {names[module]: module for module in model.modules() if module in names}  # from input to output
     operations = Operations(list(layers))
     with ExitStack() as hooks:
         hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would ignore the hooks.
@@ -164,7 +180,7 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
             if isinstance(module, nn.AvgPool2d | nn.AdaptiveAvgPool2d):
                 hooks.enter_context(module.register_forward_hook(operations._see_pool))
         for name, layer in layers.items():
-            hook = Observer(operations._see_synapse, operations._tallies[name])
-            hooks.enter_context(layer.register_forward_hook(hook))
+            see = operations._see_product if isinstance(layer, Product) else operations._see_synapse
+            hooks.enter_context(layer.register_forward_hook(Observer(see, operations._tallies[name])))
         hooks.enter_context(watch_uncounted(model, operations.omissions))
         yield operations

@@ -19,6 +19,7 @@ _is_result = json_with(
     {"samples", "firing_rate", "bntt_scales"},
     {"samples", "accumulates", "accumulate_pj"},
     {"samples", "accuracy_by_step", "exits"},
+    {"samples", "ann_score", "scores"},
     {"samples", "pgd_steps", "dropped_spikes"},
     {"samples", "classes", "accuracy_by_class"},
 )

@@ -12,7 +12,16 @@ from torch import Tensor
 from snn.analysis.attacks import PixelRange, loss_gradient, pgd
 from snn.analysis.faults import with_dropped_spikes, with_quantized_weights
 from snn.analysis.result import Result
-from snn.analysis.running import LabelledBatches, evaluating, fork_rng, is_static, on_device, predicted_class
+from snn.analysis.running import (
+    LabelledBatches,
+    count_samples,
+    evaluating,
+    fork_rng,
+    is_static,
+    labelled,
+    on_device,
+    predicted_class,
+)
 from snn.analysis.style import (
     REFERENCE,
     integer_ticks,
@@ -20,6 +29,7 @@ from snn.analysis.style import (
     paper_style,
     series_style,
 )
+from snn.analysis.suitability import check_suitable
 from snn.errors import check_count, check_range
 from snn.models import Network
 from snn.seeds import derive_seed
@@ -85,12 +95,13 @@ def measure_robustness(
         input_range: The input for black and for white. By default from ``model.preprocess``, or else 0 and 1.
         seed: Of the noise, of PGD's start and of the lost spikes.
     """
+    check_suitable("robustness", model)
     _check_sizes(noise, epsilons, pgd_steps, drops, bits)
     notes = []
     if (noise or epsilons) and input_range is None and not getattr(model.preprocess, "pixels", True):
         noise = epsilons = ()
         notes.append("No noise or attacks: the inputs are no pixels, so give their valid range as the input range.")
-    samples = clean = without_gradient = 0
+    samples = scored = clean = without_gradient = 0
     correct: Counter[tuple[str, float]] = Counter()
     with evaluating(model):
         for number, (inputs, labels) in enumerate(on_device(model, batches)):
@@ -124,15 +135,15 @@ def measure_robustness(
             for key, hit in hits.items():  # An attacker leaves alone what is already wrong.
                 correct[key] += int((hit & right if key[0] in ("fgsm", "pgd") else hit).sum())
             clean += int(right.sum())
-            samples += len(labels)
+            samples, scored = samples + count_samples(model, inputs), scored + int(labelled(model, labels).sum())
 
     def curve(name: str) -> dict[float, float]:
-        return {size: count / samples for (kind, size), count in correct.items() if kind == name}
+        return {size: count / scored for (kind, size), count in correct.items() if kind == name}
 
     if without_gradient:
         notes.append(f"No gradient on {without_gradient:,} of the samples, so the attacks overrate the model.")
     curves = curve("noise"), curve("fgsm"), curve("pgd"), curve("drops"), curve("bits")
-    return Robustness(samples, clean / samples, *curves, pgd_steps, notes)
+    return Robustness(samples, clean / scored, *curves, pgd_steps, notes)
 
 
 def _check_sizes(

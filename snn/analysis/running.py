@@ -2,15 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
+from snn.layers.padding import IGNORED, checked_lengths
 from snn.models import Network
+from snn.models.targets import Targets
 
-LabelledBatches = Iterable[tuple[Tensor, Tensor]]
-"""Inputs, static ``[B, ...]`` or sequences ``[T, B, ...]``, with their labels ``[B]``. It is read once."""
+LabelledBatches = Iterable[tuple[Tensor, ...]]
+"""Inputs, static ``[B, ...]`` or sequences ``[T, B, ...]``, with their labels, and if they are padded their lengths.
+
+Labels are ``[B]``, or ``[T, B]`` for a model with one at each step. It is read once.
+"""
 
 
 @contextmanager
@@ -27,23 +33,54 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def on_device(model: nn.Module, batches: LabelledBatches) -> Iterator[tuple[Tensor, Tensor]]:
-    """The batches on the model's device. Raises if there is none."""
+    """The batches on the model's device, and without padding. Raises if there is none."""
     device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
     empty = True
-    for batch in batches:
-        if isinstance(batch, Tensor) or len(batch) != 2:
-            raise InputError("batches must give (inputs, labels) pairs. For one batch, write [(inputs, labels)].")
-        inputs, labels = (tensor.to(device) for tensor in batch)
-        samples = inputs.shape[:1] if is_static(model, inputs) else inputs.shape[1:2]
-        if labels.shape != samples:
-            raise InputError(
-                f"Inputs of shape {list(inputs.shape)} need labels of shape {list(samples)}, but these have "
-                f"{list(labels.shape)}. Give one class number for each sample, and sequences as [T, B, ...]."
-            )
+    for inputs, labels in without_padding(model, map(partial(_checked, model), batches)):
         empty = False
-        yield inputs, labels
+        yield inputs.to(device), labels.to(device)
     if empty:
         raise InputError("batches is empty. A generator serves one analysis: make a new one, or give a list.")
+
+
+def without_padding(model: nn.Module, batches: LabelledBatches) -> Iterator[tuple[Tensor, Tensor]]:
+    """Inputs and labels, with a padded batch parted into the sequences of each length, the longest first."""
+    for inputs, labels, *padded in batches:
+        if not padded:
+            yield inputs, labels
+            continue
+        lengths = checked_lengths(padded[0], inputs)
+        for length in lengths.unique().flip(0).tolist():
+            chosen = (lengths == length).to(labels.device)
+            yield inputs[:length, chosen], labels[:length, chosen] if targets_of(model).each_step else labels[chosen]
+
+
+def _checked(model: nn.Module, batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if isinstance(batch, Tensor) or len(batch) not in (2, 3):
+        raise InputError("batches must give (inputs, labels) pairs. For one batch, write [(inputs, labels)].")
+    inputs, labels, targets = batch[0], batch[1], targets_of(model)
+    samples = inputs.shape[:1] if is_static(model, inputs) else inputs.shape[1 - targets.each_step : 2]
+    if labels.shape[: len(samples) if targets.mean else None] != samples:
+        raise InputError(
+            f"Inputs of shape {list(inputs.shape)} need labels of shape {list(samples)}, but these have "
+            f"{list(labels.shape)}. Give one class number for each sample, and sequences as [T, B, ...]."
+        )
+    if len(batch) == 3 and is_static(model, inputs):
+        raise InputError("batches must give (inputs, labels) pairs. Only padded sequences have a third, their lengths.")
+    return batch
+
+
+def targets_of(model: nn.Module) -> Targets:
+    return model.targets if isinstance(model, Network) else Targets()
+
+
+def labelled(model: nn.Module, labels: Tensor) -> Tensor:
+    """Which of the ``labels`` count: all, or where each step has one those that are not ignored."""
+    return labels != IGNORED if targets_of(model).each_step else torch.ones_like(labels, dtype=torch.bool)
+
+
+def count_samples(model: nn.Module, inputs: Tensor) -> int:
+    return inputs.shape[0 if is_static(model, inputs) else 1]
 
 
 def is_static(model: nn.Module, inputs: Tensor) -> bool:
@@ -64,7 +101,9 @@ def predicted_class(logits: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
-def add_by_step(total: Tensor | None, batch: Tensor) -> Tensor:
-    if total is not None and len(total) != len(batch):
-        raise InputError(f"One batch has {len(total)} steps and another {len(batch)}: give them all the same number.")
-    return batch if total is None else total + batch
+def add_by_step(total: Tensor | None, batch: Tensor, *, lasting: bool = False) -> Tensor:
+    """After its end, the shorter of the two adds nothing, or if it is ``lasting`` its last step."""
+    if total is None:
+        return batch
+    short, long = sorted((total, batch), key=len)
+    return long + torch.cat([short, (short[-1] * lasting).expand_as(long[len(short) :])])

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.running import evaluating, fork_rng, is_static
+from snn.layers.origin import written_in
 from snn.neurons.base import neuron_layers, neuron_parameters
 from snn.neurons.firing import kind_of, spikes_in
 from snn.neurons.recording import Trace, record
 
 _SAMPLES, _RASTER_NEURONS, _HISTOGRAM_VALUES, _IMAGE_WIDTH = 8, 64, 50_000, 256
+_STEPS = 256  # Membranes come from the Python loop, which over a long sequence would outlast a short epoch.
 
 
 def trace_samples(model: nn.Module, inputs: Tensor, samples: int) -> Trace:
@@ -26,13 +28,19 @@ def sample_neurons(sequence: Tensor, count: int) -> Tensor:
     return flat[..., chosen.sort().values.to(flat.device)].float().cpu()
 
 
-def snapshot(model: nn.Module, inputs: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def snapshot(
+    model: nn.Module, inputs: Tensor, lengths: Tensor | None = None, share: float = 1
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Images ``[1, H, W]`` from 0 to 1, and values for histograms, by TensorBoard tag and on the CPU.
 
     A raster has a row for each neuron and a column for each step: white for no spike, and black for the most that it
-    shows at one step. Grey lines part the samples.
+    shows at one step. Grey lines part the samples. Of long or padded sequences it has the first steps, which all share.
+    Where memory is short, it takes only a ``share`` of its usual samples.
     """
-    trace, layers = trace_samples(model, inputs, _SAMPLES), neuron_layers(model)
+    layers, samples = neuron_layers(model), max(1, int(_SAMPLES * share))
+    if not is_static(model, inputs) and _takes_any_length(model):
+        inputs = inputs[:_STEPS]
+    trace = trace_samples(model, inputs if lengths is None else inputs[: int(lengths[:samples].min())], samples)
     images, histograms = {}, {}
     for name, output in trace.spikes.items():
         spikes = spikes_in(output, kind_of(layers[name]))
@@ -50,6 +58,12 @@ def snapshot(model: nn.Module, inputs: Tensor) -> tuple[dict[str, Tensor], dict[
     # TensorBoard raises on a histogram with no finite value.
     finite = {tag: values[values.isfinite()] for tag, values in histograms.items()}
     return images, {tag: values for tag, values in finite.items() if len(values)}
+
+
+def _takes_any_length(model: nn.Module) -> bool:
+    """A user's own ``forward`` may count on the number of steps."""
+    streams = all(layer.streams for layer in neuron_layers(model).values())
+    return streams and all(written_in(type(module).forward, "snn.", "torch.nn.") for module in model.modules())
 
 
 def _raster_image(spikes: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from snn.neurons.base import Activation, Neuron
+from snn.neurons.base import Neuron
+from snn.neurons.firing import kind_of
 
 
 def sum_rows(spikes: Tensor) -> Tensor:
@@ -26,4 +27,4 @@ def count_spikes(spikes: Tensor) -> Tensor:
 
 
 def is_spiking(layer: Neuron) -> bool:
-    return not isinstance(layer, Activation)
+    return kind_of(layer) != "activations"

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-Synapse = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+from snn.layers.delays import DelayedLinear
+
+Synapse = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | DelayedLinear
 
 
 def synapses(model: nn.Module) -> dict[str, Synapse]:
@@ -23,7 +25,7 @@ def fan_out(layer: Synapse, shape: torch.Size) -> Tensor:
     # In float64, which autocast leaves alone.
     with torch.inference_mode(False), torch.enable_grad():
         present = layer.weight.detach().ne(0)
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear | DelayedLinear):  # Of a delay's taps, one is not 0.
             return present.sum(0).cpu()
         # The gradient of the summed output counts the uses of each input, under any stride, padding and dilation.
         kernel = present.unflatten(0, (layer.groups, -1)).sum(1).cpu().double()

@@ -1,4 +1,4 @@
-"""Naming the work that a count of synaptic operations misses, such as attention's products of spikes.
+"""Naming the work that a count of synaptic operations misses, such as the products in a user's own attention.
 
 Calls are watched through a function mode. A dispatch mode would turn the fusions off, and so change a score.
 """
@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 from snn.analysis.synapses import Synapse
 from snn.layers.hooks import Observer
 from snn.layers.origin import written_in
+from snn.models.functions import SUMS_OF_PRODUCTS, name_of
+from snn.models.transformers.products import Product
 from snn.neurons.base import neuron_layers
 
 Omission = tuple[str, str]
@@ -21,13 +23,6 @@ Omission = tuple[str, str]
 
 _Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _Uncounted = nn.MultiheadAttention | nn.Bilinear | nn.RNNBase | nn.RNNCellBase | _Transposed
-_SUMS_OF_PRODUCTS = {
-    *("linear", "bilinear", "convolution", "conv_tbc", "deform_conv2d"),
-    *(f"{kind}{axes}d" for kind in ("conv", "conv_transpose") for axes in (1, 2, 3)),
-    *("matmul", "rmatmul", "mm", "bmm", "mv", "dot", "vdot", "vecdot", "multi_dot", "inner", "outer", "kron"),
-    *("addmm", "addbmm", "baddbmm", "addmv", "addr", "sparse_mm", "einsum", "tensordot", "cdist", "cosine_similarity"),
-    *("scaled_dot_product_attention", "multi_head_attention_forward", "flex_attention"),
-}
 _ELEMENTWISE = {"mul", "multiply", "and", "iand", "logical_and", "bitwise_and"}
 
 
@@ -47,12 +42,12 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.places:
-            self._see(getattr(func, "__name__", ""), [*args, *kwargs.values()])
+            self._see(name_of(func), [*args, *kwargs.values()])
         return func(*args, **kwargs)
 
     def _see(self, function: str, arguments: Sequence[Any]) -> None:
-        place, function = self.places[-1], function.partition(".")[0].strip("_").removeprefix("linalg_")
-        if function in _SUMS_OF_PRODUCTS:
+        place = self.places[-1]
+        if function in SUMS_OF_PRODUCTS:
             self.omissions.add((place.name, function))
         elif function in _ELEMENTWISE and not place.neuron:
             omission = (place.name, "elementwise product of spikes")
@@ -101,7 +96,7 @@ def unwatched() -> Iterator[None]:
 
 @contextmanager
 def watch_uncounted(model: nn.Module, omissions: set[Omission]) -> Iterator[None]:
-    """Add to ``omissions`` whatever multiplies inside ``model`` other than a linear layer or a convolution."""
+    """Add to ``omissions`` whatever multiplies inside ``model`` other than a synapse or a ``Product``."""
     watcher, neurons = _Watcher(omissions), neuron_layers(model)
     scripted: tuple[str, ...] = ()
     with ExitStack() as hooks:
@@ -112,7 +107,7 @@ def watch_uncounted(model: nn.Module, omissions: set[Omission]) -> Iterator[None
                     omissions.add((name, "TorchScript"))
                     scripted += (f"{path}.",)
                 continue
-            closed = isinstance(module, Synapse | _Uncounted)
+            closed = isinstance(module, Synapse | Product | _Uncounted)
             if closed or path in neurons or _is_users_code(module):
                 neuron = any(not outer or f"{path}.".startswith(f"{outer}.") for outer in neurons)
                 enter, leave = Observer(watcher.enter, name, neuron, not closed), Observer(watcher.leave, name)

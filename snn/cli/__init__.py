@@ -1,4 +1,4 @@
-"""The commands. Only this package knows Hydra."""
+"""The commands."""
 
 import importlib
 import sys
@@ -11,8 +11,9 @@ from snn.errors import InputError, NotFiniteError, suggest
 _COMMANDS = {
     "train": "train a model, continue a run, or run a sweep",
     "eval": "score a run on the test set, and analyse it",
-    "predict": "classify image files",
+    "predict": "predict for images, sounds, tables or arrays",
     "report": "turn the runs of a sweep into tables and figures",
+    "convert": "turn a run without spikes into a spiking one (ANN-to-SNN)",
     "export": "write a run's model as ONNX, torch.export or NIR",
     "doctor": "check this installation's kernels on each device",
 }
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif command == "--version":
             print(f"snn {__version__}")
         elif command in _COMMANDS:
-            with importlib.import_module("snn.cli.isolation").isolated():
+            with importlib.import_module("snn.api.isolation").isolated():
                 importlib.import_module(f"snn.cli.{command}").main(arguments)
         else:
             raise InputError(f"{command} is not a command. {suggest(command, _COMMANDS)}")

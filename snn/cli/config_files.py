@@ -11,7 +11,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 
-from snn.cli.overrides import CONFIGS
+from snn.api.keys import CONFIGS
 from snn.config.options import TARGET
 from snn.errors import InputError
 from snn.registry import PARTS

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from snn.analysis.result import result_files
@@ -10,6 +11,7 @@ from snn.cli.saved import add_run_arguments, checkpoints, open_from
 from snn.config.building import build_task
 from snn.files import json_bytes
 from snn.hardware import algorithms
+from snn.models.binary.form import BinaryForm, described, to_binary
 from snn.neurons.base import backend_in_use
 from snn.outputs import check_outputs, json_with, printing_beside, write_output
 from snn.tasks.base import spell_scores
@@ -28,14 +30,20 @@ def main(arguments: Sequence[str]) -> None:
     )
     add_run_arguments(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the scores to this file")
+    parser.add_argument("--binary", action="store_true", help="run integer spikes as binary ones, over more steps")
     add_analysis_arguments(parser)
     flags, run = open_from(parser, arguments)
-    chosen, folder, json = chosen_analyses(flags), output_folder(flags, run), flags.json and flags.json.expanduser()
+    run = replace(run, model=to_binary(run.model)) if flags.binary else run
+    chosen, folder, json = (
+        chosen_analyses(flags, run),
+        output_folder(flags, run),
+        flags.json and flags.json.expanduser(),
+    )
     outputs = [(json, _is_scores)] if json else []
     outputs += [file for name in chosen for file in result_files(folder / name)]
     named = " or ".join(flag for flag, used in (("--json", json), ("--output", chosen)) if used)
     check_outputs(outputs, f"Name another with {named}", force=flags.force, inputs=checkpoints(run))
-    batches, task = run.test_batches(), build_task(run.config)
+    batches, task = run.test_batches(), build_task(run.config, run.model)
     with (
         printing_beside(json),
         algorithms(run.device, run.config.deterministic),
@@ -50,6 +58,9 @@ def main(arguments: Sequence[str]) -> None:
             **final_scores(run.model, task, batches, run.precision, Processes()),
         }
         print(_SUMMARY.format(**scores, metrics=spell_scores(task.metrics, scores, "test_")))
+        if isinstance(form := run.model, BinaryForm):
+            scores |= {"binary_steps": form.binary_steps, "latency_steps": form.latency}
+            print(f"{described(form)}\nFiring rates are for each step of the integer model.")
         if json:
             write_output(json, json_bytes(scores))
         if chosen:

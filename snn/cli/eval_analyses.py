@@ -1,6 +1,7 @@
 """The flags of ``snn eval`` that add an analysis, and running what they ask for."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from tqdm import tqdm
 from snn import analysis
 from snn.analysis import cost, latency, robustness
 from snn.analysis.result import Result
+from snn.analysis.suitability import unsuitable
 from snn.data import Batches
 from snn.errors import InputError
 from snn.hardware import autocast
@@ -85,12 +87,16 @@ def numbers(text: str) -> list[float]:
     return [] if text == "none" else [int(part) if part.isdecimal() else float(part) for part in text.split(",")]
 
 
-def chosen_analyses(flags: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    """The analyses that were asked for, with the settings that were given."""
+def chosen_analyses(flags: argparse.Namespace, run: SavedRun) -> dict[str, dict[str, Any]]:
+    """The analyses that were asked for, with the settings that were given. ``--all`` is all that suit the task."""
     chosen = {}
     for name, entry in _ANALYSES.items():
         settings = {key: getattr(flags, key) for key in entry.settings if getattr(flags, key) is not None}
-        if flags.all or getattr(flags, name):
+        if (flags.all or getattr(flags, name)) and (reason := unsuitable(name, run.model)):
+            if getattr(flags, name) or settings:
+                raise InputError(f"{reason} Leave out --{name}.")
+            print(reason, file=sys.stderr)
+        elif flags.all or getattr(flags, name):
             chosen[name] = settings
         elif settings:
             raise InputError(f"{_flag(next(iter(settings)))} has no effect without --{name}: add that.")
@@ -100,8 +106,9 @@ def chosen_analyses(flags: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
-    """By default each checkpoint and each set of changes has one of its own."""
+    """By default each checkpoint, each set of changes and the binary form have one of its own."""
     parts = ["analysis", *([] if run.path.name == BEST else [run.path.stem]), *flags.changes]
+    parts += ["binary"] if flags.binary else []
     name = "".join(letter if letter.isalnum() or letter in "=._-" else "_" for letter in "-".join(parts))
     return (flags.output or run.path.parent / name).expanduser()
 
@@ -109,7 +116,7 @@ def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
 def run_analyses(
     run: SavedRun, batches: Batches, chosen: dict[str, dict[str, Any]], folder: Path, *, force: bool
 ) -> None:
-    count = -(-batches.samples // batches.batch_size)
+    count = -(-batches.samples // batches.evaluation_size)
     for name, settings in chosen.items():
         progress = tqdm(seeded(batches), name, count, leave=False, unit="batch", disable=None)
         with progress, autocast(run.device, run.precision):

@@ -1,11 +1,10 @@
 """One job of Hydra's: a single run, or a cell of a sweep. Launchers pickle ``run_job`` and call it elsewhere."""
 
-import dataclasses
 import gc
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,17 +16,14 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from snn.cli.sweep import cell_name, check_sweep_folder, free_device
+from snn.api.checking import checked_config
+from snn.api.sweep import check_sweep_folder, own_device, with_cell_folder
 from snn.cluster import placement
-from snn.config.building import build_task, validate_config
-from snn.config.schema import Config, neutral_keys, parse_config
-from snn.config.signatures import parameters
+from snn.config.building import build_task
+from snn.config.schema import Config
 from snn.errors import InputError, NotFiniteError
-from snn.hardware import choose_device
 from snn.runs.folder import CONFIG
-from snn.runs.inherited import given_state
 from snn.runs.ownership import claim, write_error
-from snn.train.messages import log_to_console
 
 
 class ConfigError(InputError):
@@ -48,23 +44,27 @@ class SweepCheck(Callback):
             raise Failure(error) from None  # Of a callback's ``Exception`` Hydra only warns.
 
 
-def run_job(node: DictConfig) -> float | None:
+def run_trusting_job(node: DictConfig) -> float | None:
+    """With ``--trust``. Hydra and its launchers need a plain function."""
+    return run_job(node, trust=True)
+
+
+def run_job(node: DictConfig, *, trust: bool = False) -> float | None:
     """Train, and return the task's first metric on the validation split, for a sweeper."""
     job = HydraConfig.get()
-    overrides = OverridesParser.create().parse_overrides(list(job.overrides.task))
+    overrides = by_key(OverridesParser.create().parse_overrides(list(job.overrides.task)))
     values = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
     sweeping = job.mode == RunMode.MULTIRUN
     if sweeping and placement().count > 1 and placement().address is None:
         raise InputError("A sweep cannot run under torchrun. Start torchrun once for each cell, with sweep_dir.")
     if sweeping and values.get("run_dir") and not OmegaConf.is_interpolation(node, "run_dir"):
         raise InputError("All cells of a sweep would share run_dir. Give sweep_dir, and each gets a folder under it.")
-    if not sweeping and all(override.key_or_group != "sweep_dir" for override in overrides):
+    if not sweeping and "sweep_dir" not in overrides:
         values["sweep_dir"] = None
-    if values.get("sweep_dir") and not values.get("run_dir"):
-        values["run_dir"] = str(Path(str(values["sweep_dir"]), cell_name(overrides, neutral_keys(values))))
+    values = with_cell_folder(values, overrides)
     try:
-        with _own_device(_check(values, overrides)) as config:
-            return _run_cell(config) if sweeping else _run(config)
+        with own_device(_check(values, overrides, trust)) as config:
+            return _run_cell(config, trust) if sweeping else _run(config, trust=trust)
     except Exception as error:
         if not sweeping:
             raise Failure(error) from None
@@ -72,52 +72,26 @@ def run_job(node: DictConfig) -> float | None:
         raise  # Hydra goes on with the other cells, and at the end raises the first error.
 
 
-def _check(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
+def by_key(overrides: Sequence[Override]) -> dict[str, object]:
+    return {override.key_or_group: "removed" if override.is_delete() else override.value() for override in overrides}
+
+
+def _check(values: dict[str, Any], overrides: dict[str, object], trust: bool) -> Config:
     try:
-        config = parse_config(values, trust=True)
-        if config.init_from is not None:
-            skip = {*config.init_skip, *given_state(config, _given_keys(config, overrides))}
-            config = parse_config(values | {"init_skip": sorted(skip)}, trust=True)
-        with log_to_console(placement().rank == 0):
-            validate_config(config)
+        return checked_config(values, overrides, trust=trust)
     except InputError as error:
         raise ConfigError(str(error)) from None
-    return config
 
 
-def _given_keys(config: Config, overrides: Sequence[Override]) -> list[str]:
-    """The overrides' keys, and those of the neuron and the norm that a config file gives by leaving their defaults."""
-    keys = [override.key_or_group for override in overrides]
-    for part in (config.neuron, config.norm):
-        values = part.options | part.shared
-        declared = parameters(part.function).values()
-        keys += [f"{part.group}.{p.name}" for p in declared if values.get(p.name, p.default) != p.default]
-    return keys
-
-
-@contextmanager
-def _own_device(config: Config) -> Iterator[Config]:
-    """With ``devices``, the config on one of them, which no other cell has meanwhile."""
-    if not config.devices:
-        yield config
-        return
-    if config.sweep_dir is None or config.device not in ("auto", "cuda"):
-        raise InputError("devices shares GPUs among the cells of a sweep. For one run, give device=cuda:N.")
-    for index in config.devices:
-        choose_device(f"cuda:{index}")
-    with free_device(Path(config.sweep_dir).expanduser(), config.devices) as index:
-        yield dataclasses.replace(config, device=f"cuda:{index}")
-
-
-def _run(config: Config) -> float | None:
+def _run(config: Config, *, trust: bool) -> float | None:
     from snn.train.fit import train  # TensorBoard imports TensorFlow if that is there, and a refusal should be quick.
 
-    return train(config)[f"val_{build_task(config).metrics[0].name}"]
+    return train(config, trust=trust)[1][f"val_{build_task(config).metrics[0].name}"]
 
 
-def _run_cell(config: Config) -> float | None:
+def _run_cell(config: Config, trust: bool) -> float | None:
     try:
-        score = _run(config)
+        score = _run(config, trust=trust)
     except Exception as error:
         failure = _without_frames(error)
     else:

@@ -3,23 +3,24 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
-
-from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag
-from snn.errors import InputError, check_choice, suggest
+from snn.api.composing import compose_options
+from snn.api.keys import options
+from snn.cli.overrides import read_override, refuse_flag
+from snn.errors import InputError, suggest
 from snn.runs.checkpoint import BEST, LAST
 from snn.runs.saved import SavedRun, open_run
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True, force: bool = True) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, for its best epoch, or a .pt file")
     if changes:
         parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as timesteps=2 or data=fashion_mnist")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint import the code that it names")
-    parser.add_argument("--force", action="store_true", help="replace files that are no earlier output of this kind")
+    if force:
+        parser.add_argument(
+            "--force", action="store_true", help="replace files that are no earlier output of this kind"
+        )
 
 
 def checkpoints(run: SavedRun) -> list[Path]:
@@ -38,13 +39,6 @@ def open_from(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tupl
     overrides = [read_override(change, sweeping=False) for change in flags.changes]
     # The values are taken as they are, never through OmegaConf, so that nothing in a checkpoint is resolved.
     values = {override.key_or_group: override.value() for override in overrides}
-    groups = {group: _option(group, name) for group, name in values.items() if options(group)}
+    groups = {group: compose_options({group: name}).get(group) for group, name in values.items() if options(group)}
     changes = groups | {key: value for key, value in values.items() if key not in groups}
     return flags, open_run(flags.run, changes, trust=flags.trust)
-
-
-def _option(group: str, name: Any) -> Any:
-    check_choice(group, name, options(group))
-    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        node = compose("train", [f"{group}={name}"]).get(group)
-    return node and OmegaConf.to_container(node, resolve=True)

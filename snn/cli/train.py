@@ -15,11 +15,13 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
+from snn.api.keys import CONFIGS, options, unknown_key
 from snn.cli import trust
 from snn.cli.config_files import FileConfigSource, check_folder, diagnose, groups_with_own_parts, own_file_source
-from snn.cli.job import ConfigError, Failure, run_job
-from snn.cli.overrides import CONFIGS, options, read_override, refuse_flag, unknown_key
+from snn.cli.job import ConfigError, Failure, run_job, run_trusting_job
+from snn.cli.overrides import read_override, refuse_flag
 from snn.errors import InputError, suggest
+from snn.runs.finetune import INHERITED
 from snn.train.messages import handling
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
@@ -41,7 +43,10 @@ def main(arguments: Sequence[str]) -> None:
     for flag, folder in folders.items():
         check_folder(folder, added=flag == "--config-dir")
     # The schema checks the keys of a user's part, so Hydra may add those that its file does not list.
-    own = tuple(f"{group}." for group in groups_with_own_parts(folders.values(), overrides))
+    groups = groups_with_own_parts(folders.values(), overrides)
+    if any(override.startswith("finetune=") for override in overrides):  # Nor does it know that run's options.
+        groups |= set(INHERITED)
+    own = tuple(f"{group}." for group in groups)
     overrides = [f"++{override}" if override.startswith(own) else override for override in overrides]
     argv = [*_QUIET_HYDRA, _SWEEP_CHECK, *overrides, *flags.hydra, "--config-name", flags.config_name]
     argv += [word for flag, folder in folders.items() for word in (flag, str(folder))]
@@ -51,7 +56,7 @@ def main(arguments: Sequence[str]) -> None:
             own_file_source(FileConfigSource if flags.trust else trust.FileConfigSource),
             nullcontext() if any(flag.startswith("--info") for flag in flags.hydra) else _showing_launches(),
         ):
-            hydra.main(str(CONFIGS), "train", version_base="1.3")(run_job)()
+            hydra.main(str(CONFIGS), "train", version_base="1.3")(run_trusting_job if flags.trust else run_job)()
     except (ConfigError, HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         names = [flags.config_name, *(name for override in overrides for name in re.split("[=,]", override)[1:])]
         fault = diagnose([*folders.values(), CONFIGS], [Path(name).stem for name in names])

@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from snn.config.given_model import GivenModel
 from snn.config.options import TARGET, Part
 from snn.config.schema import Config
 from snn.config.selection import select, train_only
 from snn.config.signatures import parameters
+from snn.conversion.procedure import converted_form
 from snn.errors import InputError
 from snn.hardware import choose_device
+from snn.layers.norms import Norm
 from snn.layers.state import Stateful
 from snn.models import Network
 from snn.neurons.base import Activation, backend_in_use, neuron_layers
+from snn.neurons.families.converted import ConvertedIF
 from snn.neurons.families.psn import PSN
 from snn.surrogate import Surrogate
 from snn.tasks.base import Task
@@ -24,6 +28,14 @@ from snn.tasks.base import Task
 
 def build_model(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
     """The network that ``config`` describes, on the CPU, with weights from PyTorch's generator."""
+    if isinstance(config.model.function, GivenModel):
+        model = config.model.function(input_shape, num_classes, config.timesteps, config.encoder.build())
+        if config.backend == "reference":
+            model.use_reference()
+        return model
+    config.neuron.require()
+    if config.neuron.function is ConvertedIF:
+        return _build_converted(config, input_shape, num_classes)
     thresholds = config.neuron.shared.get("threshold")
     if thresholds is None:
         return _build(config, input_shape, num_classes, partial(_neuron, config, config.neuron))
@@ -57,12 +69,15 @@ def build_neuron(part: Part, norm: Any, timesteps: int, surrogate: Surrogate, ba
     )
 
 
-def build_task(config: Config) -> Task:
-    return config.task.build(loss=config.loss.build())
+def build_task(config: Config, model: Network | None = None) -> Task:
+    """Without the ``model``, it can read data and name its metrics, but not score."""
+    return config.task.build(loss=config.loss.build(), model=model)
 
 
 def validate_config(config: Config) -> None:
     """Build every part once, with no memory behind it, so that a bad value is refused before any data loads."""
+    for part in config.own_parts:
+        part.require()
     build_task(config)
     config.rule.build()
     config.scheduler.build()
@@ -97,6 +112,19 @@ def _build(config: Config, input_shape: Sequence[int], num_classes: int, neuron:
     return model
 
 
+def _build_converted(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
+    """The family's network of ReLUs, in the form that conversion gives it."""
+    if config.norm.function is not Norm:
+        raise InputError(
+            f"norm={config.norm.name} does not go with neuron=converted, which folds norms. Give norm=none."
+        )
+    ann = _build(config, input_shape, num_classes, partial(Activation, nn.ReLU()))
+    model = converted_form(ann, lambda channels: _neuron(config, config.neuron, Norm(channels)))
+    if config.backend == "reference":
+        model.use_reference()
+    return model
+
+
 def _at_threshold(config: Config, threshold: float) -> Any:
     options = config.neuron.options | {"threshold": threshold}
     return partial(_neuron, config, dataclasses.replace(config.neuron, options=options))
@@ -106,7 +134,7 @@ def _neuron(config: Config, part: Part, norm: Any) -> nn.Module:
     neuron = build_neuron(part, norm, config.timesteps, config.surrogate.build(), config.backend)
     if isinstance(neuron, PSN) and config.backend not in ("auto", "reference"):
         raise InputError(f"backend={config.backend} has no kernel for neuron={part.name}: give backend=auto.")
-    if part.takes("norm"):
+    if part.takes("norm") or isinstance(neuron, ConvertedIF):
         return neuron
     if isinstance(neuron, Stateful):  # It would pass for an elementwise function.
         raise InputError(f"neuron={part.name} takes no norm: give its __init__ **options, and pass them to its parent.")

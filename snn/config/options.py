@@ -9,13 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn
 
+from snn.config.loss_functions import factory_of, is_a_loss
 from snn.config.signatures import parameters
 from snn.errors import InputError, check_choice, suggest
 
 TARGET = "_target_"
+OBJECT = "<object>"
+"""In a ``_target_``, it stands for the module of something that was given to ``snn.fit`` and cannot be imported."""
+
+Objects = Mapping[str, Callable[..., Any]]
+"""By group, what its ``_target_`` stands for, so that nothing is imported."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,17 @@ class Part:
     """The group's keys that the trainer reads itself, whichever the option."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """For a part of the user's: those of the options that its signature gave."""
+    given: bool = False
+    """Whether the function came as an object, and was not imported."""
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether it was an object of another program, so that it cannot be built."""
+        return isinstance(self.function, _Absent)
+
+    def require(self) -> None:
+        if isinstance(self.function, _Absent):
+            self.function.refuse()
 
     @property
     def is_own(self) -> bool:
@@ -37,7 +55,7 @@ class Part:
         return "." in self.name
 
     def takes(self, argument: str) -> bool:
-        return argument in parameters(self.function)
+        return self.is_absent or argument in parameters(self.function)
 
     def lacks(self, argument: str) -> bool:
         """Whether it takes ``argument``, and has neither a default nor a key for it."""
@@ -55,6 +73,29 @@ class Part:
             raise InputError(f"{self.group}.{error}") from None
 
 
+@dataclass(frozen=True)
+class _Absent:
+    """In the place of such an object, so that a run opens for all that does not need it."""
+
+    group: str
+    target: str
+
+    def __call__(self, **keys: Any) -> Any:
+        return self.refuse if self.group == "loss" else self.refuse()  # Scoring builds the loss, and never calls it.
+
+    def refuse(self, *arguments: Any) -> Any:
+        if self.group == "data":
+            raise InputError(
+                "This model's data was given in Python, or not at all, so no file says where it is. Name some, as in "
+                "data=cifar10, or data=arrays data.root=FILE.npz."
+            )
+        raise InputError(
+            f"{self.group}={self.target} was an object in a Python program, and cannot be imported. In Python, give it "
+            f"again, as in snn.load(RUN, {self.group}=...). For snn eval or snn train, put its code in a file, and add "
+            f"{self.group}.{TARGET}=module.Name."
+        )
+
+
 def read_part(
     group: str,
     node: Mapping[str, Any],
@@ -63,8 +104,9 @@ def read_part(
     trust: bool,
     supplied: Collection[str] = (),
     siblings: Collection[str] = (),
+    given: Callable[..., Any] | None = None,
 ) -> Part:
-    """The built-in part that ``name`` gives, or the user's own at ``_target_``."""
+    """The built-in part that ``name`` gives, or the user's own at ``_target_``, unless that is ``given``."""
     options = dict(node)
     name, target = options.pop("name", None), options.pop(TARGET, None)
     if target is None and name is None:
@@ -74,8 +116,11 @@ def read_part(
         )
     if target is None:
         check_choice(group, name, table)
-    function = table[name] if target is None else _import_target(group, target, trust)
-    return Part(group, str(target or name), function, check_options(group, function, options, supplied, siblings))
+    function = table[name] if target is None else _import_target(group, target, trust) if given is None else given
+    if group == "loss" and inspect.isfunction(function) and is_a_loss(function, options):
+        function = factory_of(function)
+    options = check_options(group, function, options, supplied, siblings)
+    return Part(group, str(target or name), function, options, given=function is given)
 
 
 def as_node(group: str, node: Any) -> Mapping[str, Any]:
@@ -138,18 +183,22 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any]:
     if not isinstance(target, str):
         raise InputError(f"{group}.{TARGET}={target!r} is no import path: write it as module.Name.")
+    module, _, name = target.rpartition(".")
+    if module == OBJECT or (module == "__main__" and not hasattr(sys.modules[module], name)):
+        return _Absent(group, target)
     if not trust:
         raise InputError(
             f"{group}.{TARGET}={target} would import and run code. If you trust this checkpoint's author, "
             "say so with snn.load(..., trust=True), or with --trust on the command line."
         )
-    module, _, name = target.rpartition(".")
     if str(Path.cwd()) not in sys.path:  # An installed command does not look in the working folder by itself.
         sys.path.append(str(Path.cwd()))
     try:

@@ -12,10 +12,13 @@ SUPPLIED: dict[str, tuple[str, ...]] = {
     "neuron": ("norm", "channels", "timesteps", "surrogate", "backend", "features", "threshold_steps"),
     "norm": ("channels", "timesteps"),
     "optimizer": ("model", "precision"),
-    "task": ("loss",),
+    "task": ("loss", "model"),
     "data": ("root", "timesteps"),
 }
 """The arguments that the trainer passes to a group's function where it takes them."""
+
+NETWORK = ("model", "neuron", "surrogate", "norm", "encoder")
+"""The groups from which a model is built."""
 
 CONFIGURABLE = {"neuron": ("features", "threshold_steps")}
 """Those of them that a config may give to a part of the user's, in place of the trainer."""
@@ -40,7 +43,11 @@ NEURON_ARGUMENTS = {
 }
 """For each shared key of the neuron, the arguments through which it can act."""
 
-NEWER_KEYS = {"optimizer": ("neuron_lr",)}
+NEWER_KEYS = {
+    "optimizer": ("neuron_lr", "delay_lr"),
+    "model": ("bias", "learn_readout_leak", "readout_unit_gain"),
+    "data": ("bin_ms",),
+}
 """While these are null, a user's part does not inherit them from the option that it replaces: it may predate them."""
 
 DEFAULT_OPTIONS = {"task": "classification", "rule": "bptt"}

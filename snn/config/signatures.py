@@ -1,5 +1,6 @@
 """The arguments of a part, which are the keys of the config node that chooses it."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,10 @@ Parameters = dict[str, inspect.Parameter]
 
 def parameters(function: Callable[..., Any]) -> Parameters:
     """By name, with annotations resolved. A neuron's ``**options`` stand for the arguments of its parents."""
+    if isinstance(function, functools.partial):
+        free = declared(function).keys() - function.keywords.keys()
+        taken = (declared(function.func).keys() - free) | function.keywords.keys()
+        return {name: p for name, p in parameters(function.func).items() if name not in taken}
     if not (isinstance(function, type) and issubclass(function, Neuron)):
         return declared(function)
     found: Parameters = {}

@@ -1,7 +1,7 @@
 """Datasets, splits, batches and augmentation. What is public serves a user's own ``data._target_``."""
 
 from snn.data.arrays import from_arrays
-from snn.data.augment import Augment as Augment
+from snn.data.augmentation.augment import Augment as Augment
 from snn.data.batches import Batches as Batches
 from snn.data.dataset import Dataset as Dataset
 from snn.data.dataset import Preprocess as Preprocess

@@ -1,6 +1,7 @@
 """A dataset from arrays: images, feature vectors, or sequences of either."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -10,6 +11,7 @@ import torch
 from snn.data.conversion import as_array
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.labels import encode_labels
+from snn.data.ragged import as_labels, item_lengths, lengths_of, pad_inputs, pad_labels
 from snn.errors import InputError, check_choice
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -35,40 +37,124 @@ def from_arrays(
     classes: Sequence[str] | None = None,
     timesteps: int | None = None,
 ) -> Dataset:
-    """A dataset from arrays, tensors or pandas's tables. Labels are whole numbers, names or one-hot rows.
+    """A dataset from arrays, tensors or pandas's tables, or from lists of sequences ``[T_i, ...]`` of unequal length.
 
-    ``layout`` names the axes: N samples, T steps, C channels, H height, W width and F features. ``classes`` names the
-    labels 0, 1, 2 and so on. Sequences of another length than ``timesteps`` are refused.
+    The task decides what ``y`` means. Classes are whole numbers, names or one-hot rows, and a regression's targets
+    are ``[N]`` or ``[N, K]``. For a target at each step, give ``[N, T, ...]``, or a list with one ``[T_i, ...]`` each.
+
+    Args:
+        layout: The axes: N samples, T steps, C channels, H height, W width and F features.
+        classes: The names of the labels 0, 1, 2 and so on, or of a regression's targets.
+        timesteps: Sequences of one length must have this one, and others no more.
     """
     check_choice("layout", layout, get_args(Layout))
-    x_train, x_test = _numbers("x_train", x_train), _numbers("x_test", x_test)
-    train_labels, test_labels, classes = encode_labels(y_train, y_test, classes)
-    for split, x, labels in (("train", x_train, train_labels), ("test", x_test, test_labels)):
-        if len(x) != len(labels):
-            raise InputError(f"x_{split} has {len(x):,} samples but y_{split} has {len(labels):,}: put samples first.")
-    if x_train.shape[1:] != x_test.shape[1:] or _is_float(x_train) != _is_float(x_test):
+    found = [item_lengths(x) or _dense_lengths(x, layout) for x in (x_train, x_test)]
+    if len({length for lengths in found for length in lengths}) > 1 and (layout == "auto" or "T" in layout):
+        return from_sequences(x_train, y_train, x_test, y_test, timesteps=timesteps, classes=classes, layout=layout)
+    x = _numbers("x_train", x_train), _numbers("x_test", x_test)
+    axes = _choose_axes(x[0], layout, timesteps)
+    dataset = _dataset(x, (y_train, y_test), (None, None), axes, classes)
+    check_steps(dataset, timesteps)
+    note = f"x_train {list(x[0].shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
+    return replace(dataset, note=note)
+
+
+def from_sequences(
+    x_train: Any,
+    y_train: Any,
+    x_test: Any,
+    y_test: Any,
+    *,
+    timesteps: int | None,
+    classes: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    spikes: bool | None = None,
+    layout: Layout = "auto",
+) -> Dataset:
+    """``from_arrays`` for lists of sequences of up to ``timesteps`` steps, whether their lengths differ or not.
+
+    ``columns`` names the targets. ``spikes`` are not standardised; by default, inputs of only 0 and 1 are such.
+    """
+    x, y = [x_train, x_test], [y_train, y_test]
+    lengths = [lengths_of("x_train", x_train), lengths_of("x_test", x_test)]
+    if not all(lengths):
+        raise InputError(f"The {'test' if lengths[0] else 'training'} split has no sequence: add some.")
+    longest = list(map(max, lengths))
+    if longest[0] != longest[1] and [tuple(getattr(labels, "shape", ()))[1:2] for labels in y] == [
+        (n,) for n in longest
+    ]:
+        # Each split's labels are padded to its own longest sequence.
+        y = [
+            [row[:n] for row, n in zip(as_labels("y", labels), own, strict=False)]
+            for labels, own in zip(y, lengths, strict=True)
+        ]
+    steps, sizes = max(longest), [item_lengths(labels) for labels in y]
+    by_step = sizes == lengths or any(len(set(each or ())) > 1 for each in sizes)
+    for index, split in enumerate(("train", "test")):
+        x[index] = _numbers(f"x_{split}", pad_inputs(f"x_{split}", x[index], steps))
+        if by_step:
+            y[index] = pad_labels(f"y_{split}", y[index], lengths[index], steps)
+    axes = "NTF" if layout == "auto" and x[0].ndim == 3 else _choose_axes(x[0], layout, timesteps)
+    if "T" not in axes:
+        raise InputError("The samples differ in their first axis, so they are no images of one size: resize them.")
+    dataset = _dataset(x, y, [torch.tensor(each, device="cpu") for each in lengths], axes, classes, spikes)
+    check_steps(dataset, timesteps)
+    shortest = min(map(min, lengths))
+    note = f"The sequences have {shortest:,} to {steps:,} steps of {list(dataset.input_shape)}." * (shortest < steps)
+    return replace(dataset, note=note, columns=columns or dataset.columns)
+
+
+def check_steps(dataset: Dataset, timesteps: int | None) -> None:
+    if not dataset.train.sequence or timesteps is None:
+        return
+    steps, unequal = max(split.inputs.shape[1] for split in (dataset.train, dataset.test)), dataset.train.lengths
+    if unequal is not None and steps > timesteps:
+        raise InputError(f"The longest sequence has {steps} steps, but timesteps={timesteps}: give timesteps={steps}.")
+    if unequal is None and steps != timesteps:
+        raise InputError(f"The sequences have {steps} steps, but timesteps={timesteps}: give timesteps={steps}.")
+
+
+def _dense_lengths(x: Any, layout: str) -> list[int]:
+    """The training and the test sequences may each have one length, and not the same."""
+    return [x.shape[1]] if "T" in layout and getattr(x, "ndim", 0) == len(layout) else []
+
+
+def _dataset(
+    x: Sequence[np.ndarray],
+    y: Sequence[Any],
+    lengths: Sequence[torch.Tensor | None],
+    axes: str,
+    names: Sequence[str] | None,
+    spikes: bool | None = None,
+) -> Dataset:
+    """Each of the first three arguments has the training split's, then the test split's."""
+    columns = [str(name) for name in getattr(y[0], "columns", ())] or None
+    y = [as_labels(f"y_{split}", labels) for split, labels in zip(("train", "test"), y, strict=True)]
+    for split, inputs, labels in zip(("train", "test"), x, y, strict=True):
+        if labels.shape[:1] != inputs.shape[:1]:
+            count = len(labels) if labels.ndim else 0
+            raise InputError(f"x_{split} has {len(inputs):,} samples but y_{split} has {count:,}: put samples first.")
+    if x[0].shape[1:] != x[1].shape[1:] or _is_float(x[0]) != _is_float(x[1]):
         raise InputError(
-            f"x_train is {x_train.dtype} {list(x_train.shape)} but x_test is {x_test.dtype} {list(x_test.shape)}: "
+            f"x_train is {x[0].dtype} {list(x[0].shape)} but x_test is {x[1].dtype} {list(x[1].shape)}: "
             "give their samples one shape and one type."
         )
+    try:
+        *numbers, classes = encode_labels(y[0], y[1], names)
+    except InputError:
+        if y[0].ndim == 1 and y[0].dtype.kind in "US":
+            raise
+        # They may suit another task, and classification gives this message. No loss takes -1 for a class.
+        numbers, classes = [torch.full((len(labels),), -1, device="cpu") for labels in y], ()
 
-    axes = _choose_axes(x_train, layout, timesteps)
     sequence = "T" in axes
-    if sequence:
-        check_steps(x_train.shape[1], timesteps)
-    as_bytes = all(x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255 for x in (x_train, x_test))
+    as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x)
+    train, test = (Split(_tensor(x[i], axes, as_bytes), numbers[i], sequence, lengths[i], y=y[i]) for i in (0, 1))
+    if spikes is None:
+        spikes = sequence and all(((sample == 0) | (sample == 1)).all() for sample in x[0])
     pixels = as_bytes and "H" in axes and not sequence
-    train = Split(_tensor(x_train, axes, as_bytes), train_labels, sequence)
-    test = Split(_tensor(x_test, axes, as_bytes), test_labels, sequence)
-    spikes = sequence and all(((sample == 0) | (sample == 1)).all() for sample in x_train)
     preprocess = Preprocess.unchanged(train.input_shape) if spikes else Preprocess.fitted(train, pixels=pixels)
-    note = f"x_train {list(x_train.shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
-    return Dataset(train, test, classes, preprocess, note)
-
-
-def check_steps(steps: int, timesteps: int | None) -> None:
-    if timesteps not in (None, steps):
-        raise InputError(f"The sequences have {steps} steps, but timesteps={timesteps}: give timesteps={steps}.")
+    return Dataset(train, test, classes, preprocess, names=names, columns=columns)
 
 
 def _is_float(x: np.ndarray) -> bool:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from snn.data.augment import Augment, Draws
+from snn.data.augmentation.augment import Augment, Draws
 from snn.data.dataset import Preprocess, Split
 from snn.data.prefetch import map_ahead, send
 from snn.data.stream import Stream, cached, materialize
@@ -15,11 +17,16 @@ from snn.seeds import derive_seed
 
 _BLOCK_VALUES = 1 << 22  # 21 batches of 64 CIFAR images
 
+Batch = tuple[Tensor, ...]
+"""The inputs and the labels, and after them the lengths if the inputs are padded sequences."""
+
 
 class Batches:
-    """One process's part of a split's batches. ``batch_size`` is over all processes.
+    """One process's part of a split's batches. ``batch_size`` is over all processes, and serves ``evaluate`` too
+    unless there is an ``evaluation_size``.
 
-    Static inputs come as ``[B, ...]`` and sequences as ``[T, B, ...]``.
+    Static inputs come as ``[B, ...]``, and sequences and their labels for each step as ``[T, B, ...]``. A batch of
+    padded sequences ends with its longest, unless ``one_shape`` asks for training batches that are all alike.
     ``steps`` is the number of training batches in an epoch, and ``samples`` the size of the whole split.
     """
 
@@ -32,6 +39,8 @@ class Batches:
         device: torch.device | str,
         rank: int = 0,
         world_size: int = 1,
+        one_shape: bool = False,
+        evaluation_size: int | None = None,
     ) -> None:
         check_count("data.batch_size", batch_size)
         if batch_size % world_size:
@@ -40,15 +49,18 @@ class Batches:
                 f"give a multiple of {world_size}."
             )
         self.batch_size, self.device, self.rank, self.world_size = batch_size, torch.device(device), rank, world_size
-        self.samples = len(split)
+        self.samples, self.evaluation_size = len(split), evaluation_size or batch_size
         self.steps = max(1, self.samples // batch_size)
-        self._given = self._split = Split(inputs := cached(split.inputs), split.labels, split.sequence)
+        unequal = split.lengths is not None and bool((split.lengths < split.inputs.shape[1]).any())
+        self._lengths, self._one_shape = split.lengths if unequal else None, one_shape
+        inputs = cached(split.inputs)
+        self._given = self._split = replace(split, inputs=inputs, lengths=None, y=None)
         if isinstance(inputs, Tensor) and _fits_on_device(inputs, self.device):
-            self._split = Split(inputs.to(self.device), split.labels.to(self.device), split.sequence)
+            self._split = replace(self._given, inputs=inputs.to(self.device), labels=split.labels.to(self.device))
         self._preprocess = preprocess
         self._normalise = preprocess.on(self.device)
 
-    def train(self, seed: int, epoch: int, augment: Augment, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+    def train(self, seed: int, epoch: int, augment: Augment, start: int = 0) -> Iterator[Batch]:
         """This process's share of each batch from number ``start`` on. An incomplete last batch is dropped.
 
         Which sample comes at a position of the epoch, and how it is augmented, depend on ``seed`` and ``epoch`` alone.
@@ -64,29 +76,42 @@ class Batches:
         size = share + augment.mixes
         firsts = torch.arange(self.steps, device="cpu")[start:] * self.batch_size + self.rank * share
         positions = (firsts[:, None] + torch.arange(share - size, share, device="cpu")).flatten()
-        for inputs, labels in self._blocks(seed, epoch, augment, positions, size):
+        generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
+        order = torch.randperm(self.samples, generator=generator, device="cpu")[positions]
+        drawn = {name: draw[positions] for name, draw in augment.draw(self.samples, seed, epoch).items()}
+        if augment.time_shift and self._lengths is not None:
+            drawn["lengths"] = self._lengths[order]
+        samples = iter(order.view(-1, size)[:, -share:])
+        for inputs, labels in self._blocks(order, drawn, augment, size):
             for first in range(0, len(labels), size):
-                own = self._time_first(inputs[first : first + share])
+                rows = slice(first, first + share)
+                own, *rest = self._batch(inputs[rows], labels[rows], next(samples), crop=not self._one_shape)
                 # The model keeps less for backward of a tensor that is no part of a larger one.
-                yield own.clone() if len(labels) > share else own, labels[first : first + share]
+                yield own.clone() if len(labels) > share else own, *rest
 
-    def evaluate(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Batch numbers, inputs and labels, in order. Processes take whole batches in turn, so some may get none."""
-        firsts = range(self.rank * self.batch_size, self.samples, self.world_size * self.batch_size)
-        parts = [slice(first, first + self.batch_size) for first in firsts]
-        for rows, inputs, labels in self._fetch(lambda rows: _read(self._split, rows), parts, self._split):
-            yield rows.start // self.batch_size, self._time_first(self._normalise(inputs)), labels
+    def evaluate(self) -> Iterator[tuple[Any, ...]]:
+        """Each batch after its number. Processes take whole batches in turn, so some may get none.
 
-    def _blocks(
-        self, seed: int, epoch: int, augment: Augment, positions: Tensor, size: int
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The augmented samples at ``positions``, of which a step takes ``size``, for one or more steps at a time."""
+        Samples come in order, or padded ones from the longest to the shortest, which wastes the fewest steps.
+        """
+        size = self.evaluation_size
+        parts = [slice(first, first + size) for first in range(self.rank * size, self.samples, self.world_size * size)]
+        order = None if self._lengths is None else self._lengths.argsort(descending=True, stable=True)
+        sent = None if order is None else send(order, self._split.labels.device)
+
+        def read(rows: slice) -> tuple[Tensor, Tensor]:
+            return _read(self._split, rows if sent is None else sent[rows])
+
+        for rows, inputs, labels in self._fetch(read, parts, self._split):
+            batch = self._batch(self._normalise(inputs), labels, rows if order is None else order[rows], crop=True)
+            yield rows.start // size, *batch
+
+    def _blocks(self, order: Tensor, drawn: Draws, augment: Augment, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The augmented samples ``order``, of which a step takes ``size``, for one or more steps at a time."""
         # RandAugment runs on the CPU, and fetching from a card would wait for the card.
         on_host = bool(augment.randaugment) and self._given.labels.is_cpu
         split, late = (self._given, augment.after_pixels()) if on_host else (self._split, augment)
-        generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
-        order = send(torch.randperm(self.samples, generator=generator, device="cpu")[positions], split.labels.device)
-        drawn = {name: draw[positions] for name, draw in augment.draw(self.samples, seed, epoch).items()}
+        order = send(order, split.labels.device)
         sent = {name: send(draw, self.device) for name, draw in drawn.items()}
         if split.labels.is_cuda:  # There a launch costs more than its work, so many steps share each.
             size *= max(1, _BLOCK_VALUES // (size * math.prod(split.inputs.shape[1:])))
@@ -95,9 +120,9 @@ class Batches:
             inputs, labels = _read(split, order[rows])
             return augment.change_pixels(inputs, _cut(drawn, rows)) if on_host else inputs, labels
 
-        parts = [slice(first, first + size) for first in range(0, len(positions), size)]
+        parts = [slice(first, first + size) for first in range(0, len(order), size)]
         for rows, inputs, labels in self._fetch(read, parts, split, slow=on_host):
-            yield late.apply(inputs, labels, _cut(sent, rows), self._normalise)
+            yield late.apply(inputs, labels, _cut(sent, rows), self._normalise, split.each_step)
 
     def _fetch(
         self, read: Callable[[slice], tuple[Tensor, Tensor]], parts: Sequence[slice], split: Split, slow: bool = False
@@ -111,8 +136,20 @@ class Batches:
             inputs = send(inputs, self.device)
             yield rows, inputs if self._preprocess.pixels else inputs.float(), send(labels, self.device)
 
-    def _time_first(self, inputs: Tensor) -> Tensor:
-        return inputs.transpose(0, 1).contiguous() if self._split.sequence else inputs
+    def _batch(self, inputs: Tensor, labels: Tensor, samples: Tensor | slice, crop: bool) -> Batch:
+        """With the steps first. The lengths stay on the host, where reading the longest makes no device wait."""
+        if not self._split.sequence:
+            return inputs, labels
+        lengths = None if self._lengths is None else self._lengths[samples]
+        steps = int(lengths.max()) if lengths is not None and crop else None
+        inputs = inputs[:, :steps].transpose(0, 1).contiguous()
+        labels = labels[:, :steps].transpose(0, 1).contiguous() if self._split.each_step else labels
+        return (inputs, labels) if lengths is None else (inputs, labels, send(lengths, self.device))
+
+
+def unpack(batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The inputs, the labels, and the lengths or ``None``."""
+    return batch[0], batch[1], batch[2] if len(batch) > 2 else None
 
 
 def _read(split: Split, index: Tensor | slice) -> tuple[Tensor, Tensor]:

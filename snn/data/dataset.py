@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -15,11 +15,20 @@ from snn.errors import InputError
 
 @dataclass(frozen=True)
 class Split:
-    """``inputs`` is ``[N, ...]``, or ``[N, T, ...]`` for a ``sequence``, and ``labels`` is int64 ``[N]``."""
+    """``inputs`` is ``[N, ...]``, or ``[N, T, ...]`` for a ``sequence``.
+
+    A reader gives ``labels`` as classes, int64 ``[N]``, or as -1 where they are none. The task has the last word.
+    """
 
     inputs: Tensor | Stream
     labels: Tensor
     sequence: bool = False
+    lengths: Tensor | None = None
+    """Of sequences that are padded with zeros at their ends: int64 ``[N]``."""
+    each_step: bool = False
+    """Whether ``labels`` is ``[N, T, ...]``."""
+    y: np.ndarray | None = field(default=None, repr=False, compare=False)
+    """The labels as the user gave them, until a task has read them. NaN or an empty string stands for none."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -30,11 +39,20 @@ class Split:
         return tuple(self.inputs.shape[2 if self.sequence else 1 :])
 
     def select(self, index: Tensor | slice) -> "Split":
-        return Split(self.inputs[index], self.labels[index], self.sequence)
+        lengths = None if self.lengths is None else self.lengths[index]
+        y = None if self.y is None else self.y[index.numpy() if isinstance(index, Tensor) else index]
+        return Split(self.inputs[index], self.labels[index], self.sequence, lengths, self.each_step, y)
+
+    def valid_steps(self) -> Tensor:
+        """``[N, T]``, false at the padding."""
+        steps = torch.arange(self.inputs.shape[1], device="cpu")
+        return (steps >= 0).expand(len(self), -1) if self.lengths is None else steps < self.lengths[:, None]
 
     def fingerprint(self) -> int:
         """A checksum by which a resumed run knows its data, wherever the files now lie."""
         inputs, labels = cached(self.inputs), zlib.crc32(self.labels.contiguous().numpy().data)
+        if self.lengths is not None:
+            labels = zlib.crc32(self.lengths.contiguous().numpy().data, labels)
         if isinstance(inputs, Stream):
             return inputs.checksum() ^ labels
         return zlib.crc32(inputs.contiguous().numpy().data, labels)
@@ -48,6 +66,7 @@ class Preprocess:
 
     The rest says how files became such inputs, and is no part of this function. ``bits`` is the depth at which grey
     images of over 8 bits were read. ``transposed`` marks a run that release 0.1.0 began on EMNIST as it is stored.
+    ``features`` names the columns of a table that the channels come from.
     """
 
     mean: tuple[float, ...]
@@ -56,12 +75,14 @@ class Preprocess:
     axes: int = 2
     bits: int | None = field(default=None, compare=False)
     transposed: bool = field(default=False, compare=False)
+    features: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def fitted(cls, split: Split, *, pixels: bool) -> "Preprocess":
         """With the mean and the deviation of up to 1,024 samples. A constant channel is only centred."""
         count = min(1024, 1 + (1 << 24) // math.prod(split.inputs.shape[1:]))
-        samples = materialize(split.inputs[evenly_spaced(len(split), count)])
+        chosen = split.select(evenly_spaced(len(split), count))
+        samples = materialize(chosen.inputs)[... if split.lengths is None else chosen.valid_steps()]
         values = samples.numpy().astype(np.float64) / (255 if pixels else 1)
         axes = len(split.input_shape) - 1
         values = np.moveaxis(values, -1 - axes, 0).reshape(split.input_shape[0], -1)
@@ -74,8 +95,8 @@ class Preprocess:
         return cls((0.0,) * input_shape[0], (1.0,) * input_shape[0], pixels=False, axes=len(input_shape) - 1)
 
     def described(self) -> dict[str, object]:
-        """For whoever feeds an exported model: the fields, with ``bits`` and ``transposed`` only where they are set."""
-        return {key: value for key, value in asdict(self).items() if value or key not in ("bits", "transposed")}
+        """For whoever feeds an exported model: the fields, with those about files only where they are set."""
+        return {key: value for key, value in asdict(self).items() if value or key in ("pixels", "axes")}
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.on(inputs.device)(inputs)
@@ -104,7 +125,8 @@ class Preprocess:
 class Dataset:
     """A training and a test split, as ``from_arrays`` and ``from_samples`` make them.
 
-    ``classes[label]`` is a label's name. ``note`` is what the user should see before any score. ``reread`` gives the
+    ``classes[label]`` is a label's name; they are empty until a task has read labels that are no plain classes.
+    ``note`` is what the user should see before any score. ``reread`` gives the
     same files as a model with that preprocessing has seen them, where there is more than one way to read them.
     """
 
@@ -114,6 +136,10 @@ class Dataset:
     preprocess: Preprocess
     note: str = ""
     reread: "Callable[[Preprocess], Dataset] | None" = field(default=None, repr=False, compare=False)
+    names: Sequence[str] | None = None
+    """What the user calls the classes, or a regression's targets."""
+    columns: Sequence[str] | None = None
+    """The names of the table's columns that ``y`` came from."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:

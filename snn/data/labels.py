@@ -60,7 +60,7 @@ def _flat(values: Any, split: str) -> np.ndarray:
         return labels.astype(np.int64)
     raise InputError(
         f"The {split} labels ({labels.dtype}, of shape {list(labels.shape)}) are not classes: "
-        "give each sample a whole number, a name or a one-hot row."
+        "give each sample a whole number, a name or a one-hot row. For real numbers, give task=regression."
     )
 
 

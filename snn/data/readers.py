@@ -1,21 +1,29 @@
 """Calling a dataset's reader. The user's own may return plain arrays or PyTorch datasets in place of a ``Dataset``."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader
+from torch.utils.data import Dataset as TorchDataset
 
-from snn.data.arrays import KEYS, check_steps, from_arrays
+from snn.data.arrays import KEYS, Layout, check_steps, from_arrays
 from snn.data.conversion import as_array
 from snn.data.dataset import Dataset
+from snn.data.io.held_out import choose_test, possible_classes
+from snn.data.ragged import item_lengths
 from snn.data.samples import from_samples, pairs
 from snn.errors import InputError
 from snn.registry import Builder
+
+_TEST_FRACTION = 0.2
 
 
 def found_by_path(reader: Builder) -> Builder:
@@ -31,7 +39,7 @@ def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int
     except RuntimeError as error:
         raise InputError(f"data.root={root} names a home folder that does not exist: give the full path.") from error
     try:
-        return _as_dataset(reader(folder), timesteps)
+        return as_dataset(reader(folder), timesteps)
     except OSError as error:
         raise InputError(f"Cannot read data.root={root}: {error}. Fix that, or give another data.root.") from error
 
@@ -45,35 +53,58 @@ def completed_preprocess(fields: dict[str, Any], data: object) -> dict[str, Any]
     return {"bits": 16 if own or data.get("name") == "folder" else None, "transposed": emnist} | fields
 
 
-def _as_dataset(value: object, timesteps: int | None) -> Dataset:
+def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto") -> Dataset:
+    """What a reader returns, or ``snn.fit`` is given. ``layout`` is that of any arrays in it."""
+    arrays = partial(from_arrays, timesteps=timesteps, layout=layout)
     match value:
         case Dataset():
-            if value.train.sequence:
-                check_steps(value.train.inputs.shape[1], timesteps)
+            check_steps(value, timesteps)
             return value
         case Mapping() if all(key in value for key in KEYS):
-            return from_arrays(*(value[key] for key in KEYS), timesteps=timesteps)
-        case ((x_train, y_train), (x_test, y_test)) if hasattr(x_train, "shape") or isinstance(x_train, PackedSequence):
-            return from_arrays(x_train, y_train, x_test, y_test, timesteps=timesteps)
-        case (train, test) if isinstance(next(pairs(train))[0], Image.Image | str | os.PathLike):
+            return arrays(*(value[key] for key in KEYS))
+        case DataLoader():
+            return as_dataset(value.dataset, timesteps, layout)
+        case (DataLoader() as train, DataLoader() as test):
+            return as_dataset((train.dataset, test.dataset), timesteps, layout)
+        case ((x_train, y_train), (x_test, y_test)) if _holds_samples(x_train):
+            return arrays(x_train, y_train, x_test, y_test)
+        case (train, test) if _holds_images(train):
             return from_samples(train, test)
         case (train, test):
-            return from_arrays(*_stack(train), *_stack(test), timesteps=timesteps)
+            return arrays(*_stack(train), *_stack(test))
+        case TorchDataset():
+            return from_samples(value) if _holds_images(value) else _held_out(*_stack(value), arrays)
     raise InputError(
-        f"data._target_ returned a {type(value).__name__}. Return a (train, test) pair of PyTorch datasets or of "
-        f"(x, y) arrays, a dict with {', '.join(KEYS)}, or what snn.data.from_arrays or from_samples gives."
+        f"data._target_ returned a {type(value).__name__}. Return a PyTorch dataset, a (train, test) pair of those or "
+        f"of (x, y) arrays, a dict with {', '.join(KEYS)}, or what snn.data.from_arrays or from_samples gives."
     )
 
 
-def _stack(source: Any) -> tuple[np.ndarray, Any]:
+def _holds_samples(x: object) -> bool:
+    return hasattr(x, "shape") or isinstance(x, PackedSequence) or (isinstance(x, list) and bool(item_lengths(x)))
+
+
+def _holds_images(source: Any) -> bool:
+    return isinstance(next(pairs(source))[0], Image.Image | str | os.PathLike)
+
+
+def _stack(source: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
     samples, labels = zip(*pairs(source), strict=True)
     inputs = [as_array("A sample", sample) for sample in samples]
-    if len(shapes := {sample.shape for sample in inputs}) > 1:
-        raise InputError(f"The samples have several shapes, such as {sorted(shapes)[:2]}: bring them to one.")
     again = (as_array("A sample", sample) for sample, _ in itertools.islice(pairs(source), 32))
     if any(not np.array_equal(a, b, equal_nan=True) for a, b in zip(again, inputs, strict=False)):
         raise InputError(
             "The dataset gives another input each time that a sample is read, but samples are read only once. "
             "Remove its random transforms, and augment with data.crop_padding, data.flip and their like."
         )
-    return np.stack(inputs), labels
+    return inputs, [as_array("A label", label) for label in labels]
+
+
+def _held_out(x: list[np.ndarray], y: list[np.ndarray], arrays: Callable[..., Dataset]) -> Dataset:
+    tested = choose_test(possible_classes([np.atleast_1d(label) for label in y]), _TEST_FRACTION)
+    parts = [
+        [item for i, item in enumerate(items) if (i in tested) == side] for side in (False, True) for items in (x, y)
+    ]
+    dataset = arrays(*parts)
+    note = f"{dataset.note} The data has no test split, so {_TEST_FRACTION:.0%} of it is held out as one."
+    return dataclasses.replace(dataset, note=note.strip())

@@ -71,7 +71,10 @@ def pairs(source: Any) -> Iterator[tuple[Any, Any]]:
     for index in range(len(source)):
         item = source[index]
         if not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(f"Sample {index} is a {type(item).__name__}: give each as a pair, (input, label).")
+            raise InputError(
+                f"Sample {index} is a {type(item).__name__}: give each as a pair, (input, label). Arrays come as "
+                "((x_train, y_train), (x_test, y_test))."
+            )
         yield item[0], item[1]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from snn.data.augment import Augment
+from snn.data.augmentation.augment import Augment
 from snn.errors import check_count, check_range
 
 
@@ -21,6 +21,8 @@ class DataSettings:
     cutout: int = 0
     mixup: float = 0.0
     cutmix: float = 0.0
+    time_shift: int = 0
+    event_drop: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)

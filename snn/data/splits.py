@@ -22,6 +22,8 @@ def make_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split 
         raise InputError(
             f"data.val_fraction={val_fraction}{limited} leaves {len(chosen) - held_out} of {len(chosen):,} samples "
             "to train on, and training needs at least 2. Use more samples, or hold out fewer."
+            + " Cut a long series into windows."
+            * dataset.train.sequence
         )
 
     train = dataset.train.select(chosen[held_out:].sort().values)

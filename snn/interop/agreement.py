@@ -10,15 +10,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from snn.interop.ports import input_shape, output_name
 from snn.interop.taps import ENCODER, Run, tapping
+from snn.layers.padding import masked, valid_steps
 from snn.models import Network
 
 BATCH_SIZES = (1, 7, 8, 8, 8, 8, 12, 12)
 _TOLERANCE = 1e-4  # Of a sample's largest value.
+_ROUNDINGS = 4  # Of float32 at a target's offset.
 _FLIP_SHARE, _SPARE_FLIPS = 1e-5, 2  # For each layer. Rounding flips about one output in ten million.
 
 
-class MismatchError(Exception):
+class MismatchError(RuntimeError):
     """The export does not compute what the model does."""
 
 
@@ -31,14 +34,12 @@ class Agreement:
     fired: Counter[str] = field(default_factory=Counter)
     logit_error: float = 0.0
     drew_noise: bool = False
-
-
-def input_shape(model: Network, sequence: bool, batch: int) -> tuple[int, ...]:
-    return (model.timesteps, batch, *model.input_shape) if sequence else (batch, *model.input_shape)
+    output_shape: tuple[int, ...] = ()
+    """Of one sample at one step."""
 
 
 @torch.no_grad()
-def compare(model: Network, run: Run, sequence: bool) -> Agreement:
+def compare(model: Network, run: Run, sequence: bool, padded: bool = False) -> Agreement:
     """Run both on random inputs, and raise ``MismatchError`` where rounding cannot explain a difference."""
     agreement = Agreement()
     with torch.random.fork_rng(devices=[]):
@@ -47,22 +48,43 @@ def compare(model: Network, run: Run, sequence: bool) -> Agreement:
             # From faint to strong, so that every layer gets to fire, whatever data it was trained on.
             gains = 2 ** torch.empty(batch, *[1] * len(model.input_shape)).uniform_(-2, 3)
             x = gains * (torch.randn(input_shape(model, sequence, batch)) + torch.randn_like(gains) / 2)
-            logits, theirs = run(x)
+            lengths = {"lengths": torch.randint(1, model.timesteps + 1, (batch,))} if padded else {}
+            logits, theirs = run(x, **lengths)
             with tapping(model, theirs) as ours:
-                expected = model(x)
+                expected = model(x, **lengths)
             if ENCODER in ours:
                 _compare_draws(x, ours.pop(ENCODER), theirs[ENCODER])
                 agreement.drew_noise = True
             for name, output in ours.items():
                 _count_flips(agreement, name, output, theirs[name])
-            error = (logits - expected).abs().max().item()
-            if _differing("the logits", expected[None], logits[None]).any():
-                raise MismatchError(f"from the same spikes, the logits differ by {error:.1e}")
-            agreement.logit_error = max(agreement.logit_error, error)
+            agreement.logit_error = max(agreement.logit_error, _compare_outputs(model, expected, logits, **lengths))
+            agreement.output_shape = tuple(expected.shape[1 + model.targets.each_step :])
     for name, flipped in agreement.flipped.items():
         if flipped > _SPARE_FLIPS + _FLIP_SHARE * agreement.compared[name]:
             raise MismatchError(f"{flipped:,} of {agreement.compared[name]:,} outputs of {name} differ")
     return agreement
+
+
+def _compare_outputs(model: Network, ours: Tensor, theirs: Tensor, lengths: Tensor | None = None) -> float:
+    """The largest difference. Targets are compared standardised, so that neither offset nor unit hides one."""
+    name, targets = f"the {output_name(model)}", model.targets
+    ours, theirs = (ours, theirs) if targets.each_step else (ours[None], theirs[None])
+    differing = _differing(name, ours, theirs)
+    if targets.mean:
+        scores = model._standardized(ours)
+        if lengths is not None and targets.each_step:
+            scores = masked(scores, valid_steps(lengths, len(scores)))
+        resolution = _ROUNDINGS * torch.finfo(ours.dtype).eps * ours.abs()
+        differing = (ours - theirs).abs() > _tolerance(scores) * model._target_std + resolution
+    error = (ours - theirs).abs().max().item()
+    if differing.any():
+        raise MismatchError(f"from the same spikes, {name} differ by {error:.1e}")
+    return error
+
+
+def _tolerance(values: Tensor) -> Tensor:
+    """For each sample of ``[T, B, ...]``."""
+    return _TOLERANCE * values.abs().amax((0, *range(2, values.dim())), keepdim=True) + 1e-6
 
 
 def _differing(name: str, ours: Tensor, theirs: Tensor) -> Tensor:
@@ -72,7 +94,7 @@ def _differing(name: str, ours: Tensor, theirs: Tensor) -> Tensor:
     ours, theirs = ours.flatten(2), theirs.flatten(2)
     if not (ours.isfinite().all() and theirs.isfinite().all()):
         raise MismatchError(f"{name} came out as NaN or infinite, so the checkpoint may hold a NaN")
-    return (ours - theirs).abs() > _TOLERANCE * ours.abs().amax((0, 2), keepdim=True) + 1e-6
+    return (ours - theirs).abs() > _tolerance(ours)
 
 
 def _count_flips(agreement: Agreement, name: str, ours: Tensor, theirs: Tensor) -> None:

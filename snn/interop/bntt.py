@@ -53,7 +53,7 @@ def _convert(theirs: dict[str, Tensor], leak: float, size: int | Sequence[int] |
         steps += 1
     if size is None:
         size = (
-            32 if family.global_pool else 8 * math.isqrt(theirs["fc1.weight"].shape[1] // len(theirs["conv7.weight"]))
+            32 if family is vgg11_bntt else 8 * math.isqrt(theirs["fc1.weight"].shape[1] // len(theirs["conv7.weight"]))
         )
 
     ours, factories = {"fc2.0.weight": readout}, []

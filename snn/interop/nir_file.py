@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snn.errors import InputError
 from snn.interop.nir_graph import DT, to_graph
+from snn.interop.ports import from_steps
 from snn.interop.taps import Run, tapped_layers
 from snn.models import Network
 
@@ -40,7 +41,7 @@ def read(contents: bytes, model: Network, sequence: bool) -> Run:
                 x = spikes[layers[name]] = _fire(node, x)
             else:
                 x = torch.stack([_apply(node, step) for step in x])
-        return x.mean(0), spikes
+        return from_steps(model, x), spikes
 
     return run
 

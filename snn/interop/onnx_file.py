@@ -1,6 +1,8 @@
 """ONNX: the whole sequence, or one step with explicit state."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -8,34 +10,37 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.interop.agreement import input_shape
+from snn.interop.ports import example, from_steps, output_name
 from snn.interop.step import Step
 from snn.interop.taps import Run, tapping
+from snn.layers.padding import mean_over_steps
 from snn.models import Network
 
 _OPSET = 18
+_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _SPIKES = ".spikes"  # Ends the name of a tapped layer's output inside the graph.
 
 
 def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
-    x = torch.zeros(input_shape(model, sequence, 2))
-    return _convert(model, model, (x,), ({int(sequence): "batch"},), ["input"], ["logits"], metadata)
+    x, lengths = example(model, sequence)
+    axes, outputs = ({int(sequence): "batch"}, *({0: "batch"} for _ in lengths)), [output_name(model)]
+    return _convert(model, _AllSteps(model), (x, *lengths.values()), axes, ["input", *lengths], outputs, metadata)
 
 
 def write_step(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
     step = Step(model, sequence).eval()
-    example = (torch.zeros(2, *model.input_shape), step.initial_state(2))
+    arguments = (torch.zeros(2, *model.input_shape), step.initial_state(2))
     axes = [{axis: "batch" for axis, size in enumerate(shape) if size is None} for shape in step.shapes.values()]
-    inputs, outputs = ["input", *step.shapes], ["scores", *(f"next_{name}" for name in step.shapes)]
-    return _convert(model, step, example, ({0: "batch"}, axes), inputs, outputs, metadata)
+    inputs, outputs = ["input", *step.shapes], [output_name(model, True), *(f"next_{name}" for name in step.shapes)]
+    return _convert(model, step, arguments, ({0: "batch"}, axes), inputs, outputs, metadata)
 
 
 def read(contents: bytes, model: Network, sequence: bool) -> Run:
     session = _session(contents)
 
-    def run(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        outputs = _call(session, {"input": x})
-        return outputs["logits"], _spikes(outputs)
+    def run(x: Tensor, **lengths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        outputs = _call(session, {"input": x, **lengths})
+        return outputs[output_name(model)], _spikes(outputs)
 
     return run
 
@@ -58,9 +63,22 @@ def read_step(contents: bytes, model: Network, sequence: bool) -> Run:
             steps.append(_call(session, {"input": piece, **state}))
             state = {name: steps[-1][f"next_{name}"] for name in state}
         spikes = {name: torch.cat([step[name + _SPIKES] for step in steps]) for name in _spikes(steps[0])}
-        return torch.stack([step["scores"] for step in steps]).mean(0), spikes
+        return from_steps(model, torch.stack([step[output_name(model, True)] for step in steps])), spikes
 
     return run
+
+
+class _AllSteps(nn.Module):
+    def __init__(self, model: Network) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        model, padded = self.model, {} if lengths is None else {"lengths": lengths}
+        if model.targets.each_step or not model.targets.mean:
+            return model(x, **padded)
+        # ONNX Runtime adds the steps one by one, and would lose their digits to a large offset.
+        return mean_over_steps(model(x, True, **padded) - model._target_mean, lengths) + model._target_mean
 
 
 class _Tapped(nn.Module):
@@ -70,15 +88,15 @@ class _Tapped(nn.Module):
         super().__init__()
         self.model, self.body = model, body
 
-    def forward(self, x: Tensor, state: list[Tensor] | None = None) -> tuple[Any, dict[str, Tensor]]:
+    def forward(self, x: Tensor, more: Any = None) -> tuple[Any, dict[str, Tensor]]:
         with tapping(self.model) as spikes:  # The arguments are named, since PyTorch 2.9 cannot export *inputs.
-            return self.body(x) if state is None else self.body(x, state), spikes
+            return self.body(x) if more is None else self.body(x, more), spikes
 
 
 def _convert(
     model: Network,
     body: nn.Module,
-    example: tuple[Any, ...],
+    arguments: tuple[Any, ...],
     axes: tuple[Any, ...],
     inputs: list[str],
     outputs: list[str],
@@ -87,10 +105,10 @@ def _convert(
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError("The weights exceed the 2 GB that one ONNX file holds. Use --format pt2.")
     tapped = _Tapped(model, body).eval()
-    names = [*outputs, *(name + _SPIKES for name in tapped(*example)[1])]
+    names = [*outputs, *(name + _SPIKES for name in tapped(*arguments)[1])]
     program = torch.onnx.export(
         tapped,
-        example,
+        arguments,
         input_names=inputs,
         output_names=names,
         dynamic_shapes=axes,
@@ -108,9 +126,23 @@ def _convert(
     return proto.SerializeToString()
 
 
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """The variable must be set before ONNX Runtime is imported."""
+    before = os.environ.get(_TELEMETRY)
+    os.environ[_TELEMETRY] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_TELEMETRY]
+        else:
+            os.environ[_TELEMETRY] = before
+
+
+@_without_telemetry()
 def _session(contents: bytes) -> Any:
     """The file in ONNX Runtime, with its spikes as further outputs."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It must be set before the import.
     import onnxruntime
 
     proto = onnx.load_from_string(contents)

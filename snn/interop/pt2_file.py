@@ -1,18 +1,20 @@
 """``torch.export``: a program of PyTorch's own operators, which loads without ``snn``."""
 
 import io
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from snn.interop.agreement import input_shape
+from snn.interop.ports import example
 from snn.interop.taps import Run, tapped_layers
 from snn.models import Network
 
 
 def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
-    x = torch.zeros(input_shape(model, sequence, 2))
-    program = torch.export.export(model, (x,), dynamic_shapes=({int(sequence): torch.export.Dim.DYNAMIC},))
+    (x, lengths), batch = example(model, sequence), torch.export.Dim.DYNAMIC
+    axes = ({int(sequence): batch}, *({0: batch} for _ in lengths))
+    program = torch.export.export(model, (x,), lengths, dynamic_shapes=axes)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds the paths of the exporting machine.
     buffer = io.BytesIO()
@@ -24,11 +26,25 @@ def read(contents: bytes, model: Network, sequence: bool) -> Run:
     module = torch.export.load(io.BytesIO(contents)).module()
     taps = {name: _output_of(name, module.graph) for name in tapped_layers(model)}
 
-    def run(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        interpreter = fx.Interpreter(module, garbage_collect_values=False)
-        return interpreter.run(x), {name: interpreter.env[node] for name, node in taps.items()}
+    def run(x: Tensor, **lengths: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        interpreter = _Tapping(module, set(taps.values()))
+        return interpreter.run(x, *lengths.values()), {name: interpreter.kept[node] for name, node in taps.items()}
 
     return run
+
+
+class _Tapping(fx.Interpreter):
+    """Keeps copies of some nodes' values, since a later node may change one in place."""
+
+    def __init__(self, module: fx.GraphModule, taps: set[fx.Node]) -> None:
+        super().__init__(module)
+        self.taps, self.kept = taps, dict[fx.Node, Tensor]()
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        if n in self.taps:
+            self.kept[n] = value.clone()
+        return value
 
 
 def _output_of(layer: str, graph: fx.Graph) -> fx.Node:

@@ -11,8 +11,8 @@ from snn.neurons.base import neuron_layers
 
 ENCODER = "encoder"
 
-Run = Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]
-"""An export at work: from the model's input to the logits, and to the ``[T, B, ...]`` output of each tapped layer."""
+Run = Callable[..., tuple[Tensor, dict[str, Tensor]]]
+"""An export at work: from the model's arguments to its output, and to each tapped layer's, ``[T, B, ...]``."""
 
 
 def tapped_layers(model: Network) -> dict[str, nn.Module]:
@@ -29,7 +29,7 @@ def tapping(model: Network, replacements: dict[str, Tensor] | None = None) -> It
     def hook(name: str) -> Callable[[nn.Module, object, Tensor], Tensor]:
         def keep(module: nn.Module, args: object, output: Tensor) -> Tensor:
             outputs[name] = output
-            return output if replacements is None else replacements[name]
+            return (output if replacements is None else replacements[name]).clone()  # for a user's x += y
 
         return keep
 

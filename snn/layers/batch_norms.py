@@ -88,3 +88,9 @@ class TAB(StatisticsNorm):
         offset = offsets.cumsum(0) / steps
         var = (var + offsets.square()).cumsum(0) / steps - offset.square()
         return mean[0] + offset, var, steps * count / (steps * count - 1)
+
+    def _cover_unequal(self, mean: Tensor, var: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        total, offsets = count.cumsum(0), mean - mean[0]
+        offset = (count * offsets).cumsum(0) / total
+        var = (count * (var + offsets.square())).cumsum(0) / total - offset.square()
+        return mean[0] + offset, var, total.where(count > 0, 0)  # A step that is all padding leaves its row as it is.

@@ -1,13 +1,21 @@
 """Hooks, which no fast path may go around."""
 
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 
 
-class Observer(partial[None]):
+class Observer(partial[Any]):
     """A forward hook of ``snn``'s own that changes nothing, so that a neuron or a convolution keeps its fast paths."""
+
+
+class Rewiring(Observer):
+    """A synapse's hook that returns the same values with another gradient.
+
+    A container that computes the synapse in a faster way gives it that function as one more argument.
+    """
 
 
 def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:

@@ -1,54 +1,91 @@
 """A membrane that never fires, as a readout."""
 
 import functools
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from snn.errors import check_range
+from snn.errors import InputError, check_count, check_range
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.state import Carry, Streaming
 from snn.ops import reference
 from snn.ops.backend import choose_backend, needs_plain_operations
+from snn.ops.bounds import bounded
 from snn.ops.codegen.tracing import Inputs, Traced, trace
 from snn.ops.plan import Plan
 from snn.ops.reference import Table, Variables
 from snn.ops.scan import scan
 from snn.surrogate import working_dtype
 
+_TAUS = (0.2, 2000.0)  # In steps: the range of a learnt time constant.
+
 
 class LeakyIntegrator(Streaming):
-    """``u[t] = leak * u[t-1] + x[t]``, in float32 at least (Cramer et al., 2022). It is no neuron layer."""
+    """``u[t] = leak * u[t-1] + x[t]``, in float32 at least (Cramer et al., 2022). It is no neuron layer.
+
+    Args:
+        leak: The decay per step, ``exp(-1 / τ)`` for a time constant of τ steps.
+        channels: With ``learn_leak``, each of this many channels learns its own τ. By default they share one.
+        learn_leak: Learn τ, starting from ``leak``. The parameter is ``log_tau``, and τ stays from 0.2 to 2,000 steps.
+        unit_gain: Take ``(1 - leak) * x[t]`` for ``x[t]``, so that the output's scale does not grow with τ.
+    """
 
     __constants__ = ("leak",)
     backend = "auto"
 
-    def __init__(self, leak: float = 0.9) -> None:
+    def __init__(
+        self, leak: float = 0.9, *, channels: int | None = None, learn_leak: bool = False, unit_gain: bool = False
+    ) -> None:
         super().__init__()
-        check_range("leak", leak, 0, 1)
-        self.leak = leak
+        check_leak("leak", leak, learn_leak, unit_gain)
+        if channels is not None:
+            check_count("channels", channels)
+        self.leak, self.channels, self.unit_gain = leak, channels, unit_gain
+        shape = () if channels is None else (channels,)
+        self.log_tau = nn.Parameter(torch.full(shape, -math.log(-math.log(leak)))) if learn_leak else None
+
+    def effective_leak(self) -> Tensor:
+        """The leak in use: one value, or one for each channel."""
+        if self.log_tau is None:
+            return torch.tensor(self.leak)
+        log_tau = bounded(self.log_tau.to(working_dtype(self.log_tau)), math.log(_TAUS[0]), math.log(_TAUS[1]))
+        return torch.exp(-torch.exp(-log_tau))
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        check_sequence(self, x)
+        check_sequence(self, x, self.channels)
         x = x.to(working_dtype(x))
         membrane = torch.zeros_like(x[0]) if carry is None or carry.state is None else carry.state
         check_state(membrane, x)
         state: Variables = (membrane.to(x.dtype),)
-        tables = {"leak": Table(x.new_full((), self.leak), "")}
+        leak = x.new_full((), self.leak) if self.log_tau is None else self.effective_leak().to(x.dtype)
+        axes = "C" if leak.dim() else ""
+        tables, step = {"leak": Table(leak, axes)}, _average if self.unit_gain else _integrate
         backend = "reference" if needs_plain_operations(x) else choose_backend(self.backend, x)
         if backend == "reference":
-            steps, _, state = reference.scan(_integrate, x, state, tables)
+            steps, _, state = reference.scan(step, x, state, tables)
             membranes = torch.stack(steps)
         else:
-            plan = Plan(backend, Traced(*_traced(x.dtype)))
-            membranes, state = scan(plan, _integrate, x, state, tables, variables=1, final=True)
+            plan = Plan(backend, Traced(*_traced(x.dtype, axes, self.unit_gain)))
+            membranes, state = scan(plan, step, x, state, tables, variables=1, final=True)
         if carry is not None:
             carry.state = state[0]
         return membranes.contiguous() if x[0].is_contiguous() else membranes
 
     def extra_repr(self) -> str:
-        return f"leak={self.leak}"
+        options = {"channels": self.channels, "learn_leak": self.log_tau is not None, "unit_gain": self.unit_gain}
+        return ", ".join([f"leak={self.leak}", *(f"{name}={value}" for name, value in options.items() if value)])
+
+
+def check_leak(name: str, leak: float, learn: bool, unit_gain: bool) -> None:
+    check_range(name, leak, 0, 1)
+    if learn and not math.exp(-1 / _TAUS[0]) <= leak <= math.exp(-1 / _TAUS[1]):
+        raise InputError(
+            f"{name}={leak} is no start for a learnt leak: give a number from 0.007 to 0.9995, such as 0.9."
+        )
+    if unit_gain and leak == 1:
+        raise InputError(f"{name}={leak} would let no input in at unit gain: give a number under 1.")
 
 
 def _integrate(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
@@ -56,14 +93,18 @@ def _integrate(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[
     return membrane, membrane, (membrane,)
 
 
+def _average(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+    return _integrate((1 - values["leak"]) * x, state, values)
+
+
 @torch.compiler.assume_constant_result
-def _traced(dtype: torch.dtype) -> tuple[Any, ...]:
-    return tuple(_trace_once(dtype))
+def _traced(dtype: torch.dtype, axes: str, unit_gain: bool) -> tuple[Any, ...]:
+    return tuple(_trace_once(dtype, axes, unit_gain))
 
 
 @functools.cache
-def _trace_once(dtype: torch.dtype) -> Traced:
+def _trace_once(dtype: torch.dtype, axes: str, unit_gain: bool) -> Traced:
     def step(inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
-        return _integrate(inputs.x, state, inputs.tables({"leak": ""}))[::2]
+        return (_average if unit_gain else _integrate)(inputs.x, state, inputs.tables({"leak": axes}))[::2]
 
-    return trace(step, "LeakyIntegrator", (2,), dtype, variables=1, differentiable=True)
+    return trace(step, "LeakyIntegrator", (2, 3), dtype, variables=1, differentiable=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_real
 from snn.layers.found_norm import FoundAsBatchNorm
+from snn.layers.padding import valid_moments
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, first_step
 from snn.ops import reference
@@ -28,12 +29,16 @@ class Norm(Streaming):
 
     max_steps: int | None = None
     """The number of steps that it has values for, or ``None`` when it serves any number."""
+    valid_steps: Tensor | None = None
+    """While a model runs with ``lengths``: ``[T, B]``, false at the padding, which statistics must leave out."""
 
     def __init__(self, channels: int, timesteps: int | None = None) -> None:
         """Every norm takes ``timesteps``, needed or not, so that any of them is a factory for a model."""
         super().__init__()
         check_count("channels", channels)
         self.channels = channels
+        self._diversions: list[Callable[..., tuple[Tensor, Affine]]] = []
+        """While a learning rule runs the norm in its own way: its function in the place of ``coefficients``."""
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         passed, affine = self.coefficients(x, "reference", carry)
@@ -45,6 +50,8 @@ class Norm(Streaming):
     def coefficients(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
         """The ``x`` to go on with, and the scale and shift that normalise it."""
         self._check_input(x)
+        if self._diversions:
+            return self._diversions[-1](x, backend, carry)
         start = 0 if carry is None or carry.state is None else carry.state
         if carry is not None:
             carry.state = (first_step() if carry.state is None else carry.state) + len(x)
@@ -119,7 +126,7 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
     def _terms(self, x: Tensor) -> BatchNormTerms | None:
         # A subclass may change any part, so only the class that defines ``_weight_and_bias`` counts.
         plain = "_weight_and_bias" in vars(type(self)) and self.gather is None and self.momentum is not None
-        if not (plain and self.training):
+        if not (plain and self.training) or self.valid_steps is not None:
             return None
         self._check_input(x)
         self._steps(x, 0)
@@ -158,25 +165,52 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
                 "a buffer that is no argument. Call eval(), or pass the buffers in, and batch them under vmap."
             ) from error
 
-    def _standardize(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-        """The ``x`` to go on with, its mean and the inverse of its deviation, as ``[T, C]``."""
+    def _standardize(
+        self, x: Tensor, steps: Steps, backend: str, *, apart: bool = False, tracks: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The ``x`` to go on with, its mean and the inverse of its deviation, as ``[T, C]``.
+
+        With ``apart``, each step is taken as if it came in a call of its own.
+        """
         per_step = self.running_mean.dim() == 2
         rows = steps if per_step else slice(None)
-        count: Count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step else len(x))
+        count: Count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step or apart else len(x))
+        if self.training and self.valid_steps is not None:
+            mean, var = self._of_valid_steps(x, self.valid_steps, rows)
         # A single value has no variance, so it takes the running statistics.
-        if self.training and (count > 1 or self.gather is not None):
+        elif self.training and (count > 1 or self.gather is not None):
             x, mean, var = moments(x, backend)
             if self.gather is not None:
                 everyone = self.gather(torch.stack([mean, var, torch.ones_like(mean) * count]))
                 counts = everyone[:, 2, :1, :1].detach().double()
                 (mean, var), count = _pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum()
-            mean, var, correction = self._cover(mean, var, count)
+            mean, var, correction = (mean, var, count / (count - 1)) if apart else self._cover(mean, var, count)
             with torch.no_grad():
-                self._track(rows, mean, var * correction)
+                calls = zip(mean, var, strict=True) if apart and not per_step else [(mean, var)]
+                for own_mean, own_var in calls if tracks else ():
+                    self._track(rows, own_mean, own_var * correction)
         else:
             # Copies, since a training step may update the originals before this pass's backward reads them.
             mean, var = (stat[rows].to(working_dtype(x), copy=True) for stat in (self.running_mean, self.running_var))
         return x, mean.expand(len(x), -1), (var + self.eps).rsqrt().expand(len(x), -1)
+
+    def _of_valid_steps(self, x: Tensor, valid: Tensor, rows: Steps) -> tuple[Tensor, Tensor]:
+        """The statistics of a padded batch. Where it has under two values, the running ones serve and stay."""
+        mean, var, count = valid_moments(x, valid)
+        if self.gather is not None:
+            everyone = self.gather(torch.stack([mean, var, count.expand_as(mean)]))
+            counts = everyone[:, 2, :, :1].detach()
+            (mean, var), count = _pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum(0)
+        mean, var, count = self._cover_unequal(mean, var, count)
+        enough = count > 1
+        mean, var = mean.where(enough, self.running_mean[rows]), var.where(enough, self.running_var[rows])
+        with torch.no_grad():
+            self._track(rows, mean, var * (count / (count - 1)).where(enough, 1))
+        return mean, var
+
+    def _cover_unequal(self, mean: Tensor, var: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From each step's statistics and number of values to this norm's."""
+        return (mean, var, count) if self.running_mean.dim() == 2 else (*_pooled(mean, var, count), count.sum(0))
 
     def _cover(self, mean: Tensor, var: Tensor, count: Count) -> tuple[Tensor, Tensor, Tensor | float]:
         """From each step's statistics to this norm's, with the factor that makes the variance unbiased."""
@@ -189,7 +223,9 @@ def _pooled(mean: Tensor, var: Tensor, counts: Tensor | None = None) -> tuple[Te
     """The mean and variance of groups together, from each one's along the first axis. By default, sizes are equal."""
 
     def average(values: Tensor) -> Tensor:
-        return (values if counts is None else values * (counts / counts.mean()).to(values.dtype)).mean(0)
+        if counts is None:
+            return values.mean(0)
+        return (values * (counts / counts.mean(0).clamp_min(1e-30)).to(values.dtype)).mean(0)  # A step may be empty.
 
     overall = average(mean)
     return overall, average(var + (mean - overall).square())

@@ -2,14 +2,20 @@
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from snn.errors import InputError, check_range
+
+STARTS = "_starts"
+"""A module's attribute: by name, where those of its parameters began that began as one number."""
 
 
 def parameter_or_buffer(module: nn.Module, name: str, value: Tensor, learn: bool) -> None:
     """A parameter, or else a buffer under the same key, so that checkpoints move between the two."""
     if learn:
         module.register_parameter(name, nn.Parameter(value))
+        if _has_numbers(value) and len(distinct := value.unique()) == 1:  # Training will wipe out this setting.
+            setattr(module, STARTS, getattr(module, STARTS, {}) | {name: float(f"{distinct.item():.7g}")})
     else:
         module.register_buffer(name, value)
 
@@ -26,9 +32,13 @@ def initial_value(name: str, value: float | Tensor, low: float, high: float) -> 
         )
     if value.dim() > 1 or value.numel() == 0:
         raise InputError(f"{name} has the shape {list(value.shape)}: give one value, or a vector along the channels.")
-    for number in () if value.is_meta else value.flatten().tolist():
+    for number in value.flatten().tolist() if _has_numbers(value) else ():
         check_range(name, number, low, high)
     return torch.empty(value.shape).copy_(value)
+
+
+def _has_numbers(value: Tensor) -> bool:
+    return not (value.is_meta or isinstance(value, FakeTensor))
 
 
 def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:

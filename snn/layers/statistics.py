@@ -66,7 +66,11 @@ class _Gather(torch.autograd.Function):
 
 @torch.no_grad()
 def recalibrate_norms(
-    model: nn.Module, batches: Iterable[Tensor | Sequence[Tensor]], *, batch_axis: int | None = None
+    model: nn.Module,
+    batches: Iterable[Tensor | Sequence[Tensor]],
+    *,
+    batch_axis: int | None = None,
+    lengths: Iterable[Tensor] | None = None,
 ) -> None:
     """Set the running statistics of all batch norms in ``model``, PyTorch's too, from one pass over ``batches``.
 
@@ -77,9 +81,11 @@ def recalibrate_norms(
         model: Any module, also inside ``AveragedModel``, ``DistributedDataParallel`` or ``torch.compile``.
         batches: Inputs, or pairs that begin with one, as a ``DataLoader`` gives them. They must fit in memory at once.
         batch_axis: The axis of the samples. Only a module with a ``forward`` of your own needs it.
+        lengths: Those of each batch, if they hold padded sequences.
     """
     model = _inside(model)
-    inputs = _joined(model, batches, batch_axis)
+    inputs = _joined(model, batches, batch_axis, padded=lengths is not None)
+    padding = {} if lengths is None else {"lengths": torch.cat([torch.as_tensor(each) for each in lengths])}
     norms = [norm for norm in model.modules() if isinstance(norm, _BatchNorm) and norm.running_mean is not None]
     modes, momenta = {module: module.training for module in model.modules()}, [norm.momentum for norm in norms]
     before = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
@@ -87,7 +93,7 @@ def recalibrate_norms(
         model.eval()
         for norm in norms:
             norm.train().momentum = 1.0
-        model(inputs.to(before[0][0].device) if before else inputs)
+        model(inputs.to(before[0][0].device) if before else inputs, **padding)
     except BaseException:  # Half of the norms with new statistics would fit neither.
         for buffer, old in before:
             buffer.copy_(old)
@@ -105,7 +111,7 @@ def _inside(model: nn.Module) -> nn.Module:
     return _inside(model.get_submodule("module")) if wraps else model
 
 
-def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None) -> Tensor:
+def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None, padded: bool) -> Tensor:
     if isinstance(batches, Tensor):
         raise InputError("batches is one tensor: give a list of batches, such as [x], or a DataLoader.")
     inputs = [batch[0] if type(batch) in (tuple, list) else batch for batch in batches]
@@ -115,6 +121,9 @@ def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None) -> Tenso
         check_tensor(model, batch)
     if len(inputs) == 1:
         return inputs[0]
+    if padded:
+        steps = max(map(len, inputs))
+        inputs = [torch.cat([batch, batch.new_zeros(steps - len(batch), *batch.shape[1:])]) for batch in inputs]
     try:
         return torch.cat(inputs, _batch_axis(model) if axis is None else axis)
     except (RuntimeError, IndexError) as error:

@@ -1,16 +1,20 @@
 """What the model families are built from."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from snn.errors import InputError, check_count, check_positive, check_range
+from snn.errors import InputError, check_count, check_positive
+from snn.layers.delays import DelayedLinear
 from snn.layers.dropout import Dropout, check_dropout
-from snn.layers.integrator import LeakyIntegrator
+from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
+from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.base import Activation, neuron_layers
 
@@ -67,15 +71,30 @@ def scaled(channels: int, width: float) -> int:
 
 
 def synapse(layer: nn.Conv2d | nn.Linear, init_gain: float | None) -> OverTime:
-    """``layer`` over time, with Xavier-uniform weights."""
+    return OverTime(with_gain(layer, init_gain))
+
+
+def with_gain(layer: nn.Conv2d | nn.Linear | DelayedLinear, init_gain: float | None) -> nn.Module:
+    """``layer`` with Xavier-uniform weights."""
     init_gain = 1.0 if init_gain is None else init_gain
     check_positive("init_gain", init_gain)
     nn.init.xavier_uniform_(layer.weight, init_gain)
-    return OverTime(layer)
+    return layer
 
 
-def convolution(before: int, channels: int, init_gain: float | None, kernel: int = 3, stride: int = 1) -> OverTime:
-    return synapse(nn.Conv2d(before, channels, kernel, stride, padding=kernel // 2, bias=False), init_gain)
+def convolution(
+    before: int, channels: int, init_gain: float | None, kernel: int = 3, stride: int = 1, bias: bool = False
+) -> OverTime:
+    return synapse(nn.Conv2d(before, channels, kernel, stride, padding=kernel // 2, bias=bias), init_gain)
+
+
+def global_pool() -> OverTime:
+    """From ``[T, B, C, H, W]`` to each channel's mean."""
+    return OverTime(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def chain(**layers: nn.Module) -> Sequential:
+    return Sequential(OrderedDict(layers))
 
 
 def dropped(name: str, dropout: float) -> dict[str, nn.Module]:
@@ -84,18 +103,26 @@ def dropped(name: str, dropout: float) -> dict[str, nn.Module]:
     return {name: Dropout(dropout)} if dropout else {}
 
 
-def finished(layers: dict[str, nn.Module], init_gain: float | None, readout_leak: float) -> dict[str, nn.Module]:
+def finished(
+    layers: dict[str, nn.Module], init_gain: float | None, readout_leak: float, unit_gain: bool = False
+) -> dict[str, nn.Module]:
     """``layers`` with their default gains, and a leaky integrator for the class scores unless it would keep nothing."""
-    check_range("readout_leak", readout_leak, 0, 1)
+    check_leak("readout_leak", readout_leak, False, unit_gain)
     if init_gain is None:
         _strengthen_where_no_norm_follows(nn.Sequential(*layers.values()))
-    return layers | ({"integrator": LeakyIntegrator(readout_leak)} if readout_leak else {})
+    return layers | ({"integrator": LeakyIntegrator(readout_leak, unit_gain=unit_gain)} if readout_leak else {})
 
 
 def network(
-    layers: dict[str, nn.Module], shape: Sequence[int], timesteps: int, encoder: nn.Module | None, readout: str
+    layers: dict[str, nn.Module],
+    shape: Sequence[int],
+    timesteps: int,
+    encoder: nn.Module | None,
+    readout: str,
+    **facts: Any,
 ) -> Network:
-    model = Network(layers, shape, timesteps, encoder, readout_name=readout)
+    """``facts`` are further keywords of ``Network``."""
+    model = Network(layers, shape, timesteps, encoder, readout_name=readout, **facts)
     model._any_layout = True  # Activations then stay channels-last throughout, whichever the neuron.
     return model
 
@@ -104,10 +131,12 @@ def network(
 def _strengthen_where_no_norm_follows(layers: nn.Module) -> None:
     """At a gain of 1 the spikes die out within a few such layers, and then no gradient passes."""
     spiking = [layer for layer in neuron_layers(layers).values() if not isinstance(layer, Activation)]
-    before = None
+    before: nn.Conv2d | nn.Linear | DelayedLinear | None = None
     for module in layers.modules():
         if isinstance(module, OverTime) and isinstance(module[0], nn.Conv2d | nn.Linear):
             before = module[0]
+        elif isinstance(module, DelayedLinear):
+            before = module
         elif module in spiking:
             if before is not None and type(module.norm) is Norm:
                 before.weight.mul_(2)

@@ -4,18 +4,28 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from snn.layers.checks import check_sequence
 from snn.layers.over_time import OverTime
+from snn.layers.padding import Lengths, checked_lengths
 from snn.layers.state import Carry, Streaming, call, join, split
 from snn.models.flow import Flow
 from snn.models.fusions import behaves_as, is_neuron, run_neuron, run_over_time
+from snn.models.padded import run_padded
 from snn.ops.backend import needs_plain_operations
 
 
 class Container(Streaming):
     """A module that runs its layers itself, with no code of a user's in between."""
 
-    def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        flow = Flow(x[:1], steps=len(x)) if _is_static(x) else Flow(x)
+    def forward(self, x: Tensor, *, carry: Carry | None = None, lengths: Lengths | None = None) -> Tensor:
+        """With ``lengths``, the steps after each sample's own are padding: no norm counts them, and they give 0."""
+        if lengths is None:
+            return self._steps(x, carry)
+        check_sequence(self, x)
+        return run_padded(self, self._steps, x, checked_lengths(lengths, x), carry)
+
+    def _steps(self, x: Tensor, carry: Carry | None = None) -> Tensor:
+        flow = Flow(x[:1], steps=len(x)) if is_expanded(x) else Flow(x)
         self._run(flow, carry, None)
         return flow.release()
 
@@ -92,7 +102,7 @@ def _first(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _is_static(x: Tensor) -> bool:
+def is_expanded(x: Tensor) -> bool:
     """Whether ``x`` is one step, expanded. If it needs a gradient, each step's own may be wanted."""
     if not isinstance(x, Tensor) or needs_plain_operations(x):
         return False

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.prune import BasePruningMethod
 
 from snn.layers.checks import check_tensor
-from snn.layers.hooks import Observer, has_hooks
+from snn.layers.hooks import Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.state import Carry, Streaming
 from snn.models.flow import Flow
@@ -24,6 +24,7 @@ from snn.ops.winograd.convolution import convolve, winograd_wins
 # Each acts on every sample alone, draws nothing, takes any strides, and leaves its input as it is.
 _PLAIN = (nn.Conv2d, nn.Linear, nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Identity)
 _IMAGE_CHANNELS = 3  # A convolution of so few is always cheaper to repeat than to keep.
+_MOST_POOLED = 8  # Spikes at one step. The logs add up eight windows of four in bfloat16, which counts to 256.
 
 Synapse = nn.Conv2d | nn.Linear
 
@@ -47,12 +48,14 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
     fused = plan.backend != "reference" and neuron._fuses_norm()
     if fused:
         even = flow.x.dim() == 5 and flow.x.shape[3] % 2 == 0 and flow.x.shape[4] % 2 == 0
-        pool = even and bounds == (0, 1) and _begins_with_pool(following)  # A mean of others hides how many fired.
+        counts = bounds is not None and bounds[0] >= 0 and bounds[1] <= _MOST_POOLED  # A sum would cancel signed ones.
+        pool = even and counts and _begins_with_pool(following)
         plan = Plan(plan.backend, plan.traced, pool, static=flow.steps > 0 and not torch.compiler.is_compiling())
     x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):
         flow.x = neuron(x, carry=carry, plan=plan)
-    flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, bounds, plan.window), plan.pool
+    packed = None if neuron._diversions else bounds  # A learning rule may give rates.
+    flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), plan.pool
 
 
 def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
@@ -105,7 +108,10 @@ def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool) ->
     with saving(flow.compact):
         y = convolve(x, layer.weight) if winograd else layer(x)
     for observer in layer._forward_hooks.values() if winograd else ():
-        observer(layer, (x,), y)
+        if isinstance(observer, Rewiring):
+            y = observer(layer, (x,), y, lambda other: convolve(other, layer.weight))
+        else:
+            observer(layer, (x,), y)
     if recompute and worth_it(y):
         # Copies, since a user may put other weights back through .data, as BinaryConnect does.
         weights = [None if tensor is None else tensor.detach().clone() for tensor in (layer.weight, layer.bias)]

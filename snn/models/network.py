@@ -1,4 +1,4 @@
-"""A classifier: an encoder, then layers over time, then the mean over the steps."""
+"""A whole model: an encoder, then layers over time, then the readout."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,18 +8,22 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_tensor
 from snn.layers.data_parallel import check_cut, cut_axis
+from snn.layers.delays import DelayedLinear
 from snn.layers.encoders import DirectEncoder
 from snn.layers.hooks import has_hooks
 from snn.layers.norms import Norm
+from snn.layers.padding import Lengths, checked_lengths, mean_over_steps
 from snn.layers.parameters import without_weight_decay
 from snn.layers.state import Carry, State, Stateful
-from snn.models.container import Container, run_chain
+from snn.models.container import Container, is_expanded, run_chain
 from snn.models.flow import Flow
+from snn.models.padded import run_padded
+from snn.models.targets import Targets
 from snn.neurons.base import neuron_layers, values_by_step
 
 
 class Network(Container):
-    """Runs ``layers`` as ``snn.Sequential`` does, behind an encoder. The last gives class scores at every step.
+    """Runs ``layers`` as ``snn.Sequential`` does, behind an encoder. The last gives the outputs at every step.
 
     Args:
         layers: By name. Each maps ``[T, B, ...]`` to another sequence.
@@ -29,14 +33,25 @@ class Network(Container):
         readout_name: The module whose size is the number of classes, which ``init_from`` starts anew when that
             changes. By default the last ``nn.Linear`` or ``nn.Conv2d``.
         skips_weight_decay: The names of parameters or modules that take no weight decay.
+        any_image_size: Whether the layers take any height and width, so that only the channels of ``input_shape``
+            bind. Checkpoints and exports still go by all of it.
 
     Attributes:
-        classes: The class names, on a model from ``snn.load``.
-        preprocess: From uint8 images to this model's input, on a model from ``snn.load``.
+        classes: The names of the classes, or of a regression's targets, on a trained or loaded model.
+        preprocess: From uint8 images, or numbers in the data's units, to the input of such a model.
+        targets: Whether it predicts at each step, and in regression the targets' units.
+        sequence: Whether it was trained on sequences, or ``None`` where that is not known.
+        padded: Whether those were of unequal length.
     """
 
+    targets = Targets()
+    sequence: bool | None = None
+    padded = False
+    any_image_size = False
     _any_layout = False
     _cut_axis: int | None = None
+    _target_mean: Tensor
+    _target_std: Tensor
 
     def __init__(
         self,
@@ -47,15 +62,19 @@ class Network(Container):
         *,
         readout_name: str | None = None,
         skips_weight_decay: Sequence[str] = (),
+        any_image_size: bool = False,
     ) -> None:
         super().__init__()
         check_count("timesteps", timesteps)
         if encoder is not None and not isinstance(encoder, nn.Module):
             raise InputError(f"encoder={encoder!r} is no module: give one such as snn.PoissonEncoder().")
+        if any_image_size and len(input_shape) != 3:
+            raise InputError(f"any_image_size is for images [C, H, W], but input_shape is {list(input_shape)}.")
         if isinstance(encoder, Stateful):  # It codes a sequence, as delta coding does, so it runs as the first layer.
             layers, encoder = {"coding": encoder, **layers}, None
         self.input_shape, self.timesteps = tuple(input_shape), timesteps
         self.readout_name, self.skips_weight_decay = readout_name, skips_weight_decay
+        self.any_image_size = any_image_size
         self.classes: tuple[str, ...] | None = None
         self.preprocess: Callable[[Tensor], Tensor] | None = None
         self.encoder = DirectEncoder() if encoder is None else encoder
@@ -76,27 +95,58 @@ class Network(Container):
         limits = [norm.max_steps for norm in self.modules() if isinstance(norm, Norm) and norm.max_steps is not None]
         return min([*limits, *map(len, values_by_step(self).values())], default=None)
 
-    def forward(self, x: Tensor, per_step: bool = False, *, carry: Carry | None = None) -> Tensor:
-        """Logits ``[B, classes]``, or ``[T, B, classes]`` with ``per_step``, for a static batch or a sequence."""
+    def set_targets(self, targets: Targets) -> None:
+        """Say what the outputs stand for. A regression's then come in the targets' own units."""
+        self.targets, like = targets, next(self.parameters(), torch.empty(0))
+        for name, values in (("_target_mean", targets.mean), ("_target_std", targets.std)):
+            # Like the preprocessing, they belong to the data, and so not in the state_dict.
+            self.register_buffer(name, like.new_tensor(values) if values else None, persistent=False)
+
+    def forward(
+        self, x: Tensor, per_step: bool = False, *, carry: Carry | None = None, lengths: Lengths | None = None
+    ) -> Tensor:
+        """The outputs' mean over the steps, ``[B, outputs]``, for a static batch ``[B, ...]`` or a sequence.
+
+        Args:
+            per_step: Return ``[T, B, outputs]``, as a model with a target for each step always does.
+            lengths: ``[B]``, for sequences that are padded at their ends. The padding enters no norm's statistics and
+                no mean, and its own outputs are 0.
+        """
+        per_step = per_step or carry is not None or self.targets.each_step
         if self._cut_axis is not None:
-            check_cut(self, self._cut_axis, int(not self._is_static(x)), int(per_step or carry is not None))
-        steps = self._steps(x, carry)
-        return steps if per_step or carry is not None else steps.mean(0)
+            check_cut(self, self._cut_axis, int(not self._is_static(x)), int(per_step))
+        if lengths is None:
+            steps = self._steps(x, carry)
+        elif self._is_static(x):
+            raise InputError(f"lengths is for sequences [T, B, ...], but {list(x.shape)} is a static batch.")
+        else:
+            steps = run_padded(self, self._steps, x, lengths := checked_lengths(lengths, x), carry)
+        return steps if per_step else mean_over_steps(steps, lengths)
 
     def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Run a piece of a sequence after the steps that gave ``state``: ``[T, B, classes]`` and the next state."""
         carry = Carry(state)
         return self._steps(x, carry), carry.state
 
-    def _steps(self, x: Tensor, carry: Carry | None) -> Tensor:
+    def _steps(self, x: Tensor, carry: Carry | None = None) -> Tensor:
         if not self._is_static(x):
-            flow = Flow(x, self._any_layout)
+            repeats = carry is not None and is_expanded(x)  # as a piece of an encoded image does
+            flow = Flow(x[:1], self._any_layout, steps=len(x)) if repeats else Flow(x, self._any_layout)
         elif type(self.encoder) is DirectEncoder and not has_hooks(self.encoder):
             flow = Flow(x[None], self._any_layout, steps=self.timesteps)
         else:
             flow = Flow(self.encoder(x, self.timesteps), self._any_layout)
         run_chain([getattr(self, name) for name in self._layer_names], flow, carry, None)
-        return self._widen(flow.release())
+        steps = self._widen(flow.release())
+        return steps * self._target_std + self._target_mean if self.targets.mean else steps
+
+    def _encoded(self, x: Tensor) -> Tensor:
+        """The sequence that the layers get."""
+        return self.encoder(x, self.timesteps) if self._is_static(x) else x
+
+    def _standardized(self, values: Tensor) -> Tensor:
+        """A regression's targets or predictions, as the layers know them."""
+        return (values - self._target_mean) / self._target_std
 
     def _replicate_for_data_parallel(self) -> nn.Module:
         """Only a call shows which axis holds the samples."""
@@ -110,11 +160,18 @@ class Network(Container):
             return x.to(torch.promote_types(x.dtype, parameter.dtype))
         return x
 
+    def _takes(self, shape: Sequence[int]) -> bool:
+        """Whether one sample at one step may have this shape."""
+        if self.any_image_size and len(shape) == len(self.input_shape):
+            return shape[0] == self.input_shape[0] and all(side > 0 for side in shape[1:])
+        return tuple(shape) == self.input_shape
+
     def _is_static(self, x: Tensor) -> bool:
         check_tensor(self, x)
         leading = x.dim() - len(self.input_shape)
-        sample = ", ".join(str(size) for size in self.input_shape)
-        if leading not in (1, 2) or tuple(x.shape[leading:]) != self.input_shape:
+        sizes = (self.input_shape[0], "H", "W") if self.any_image_size else self.input_shape
+        sample = ", ".join(str(size) for size in sizes)
+        if leading not in (1, 2) or not self._takes(x.shape[leading:]):
             raise InputError(f"The model expects [B, {sample}] or [T, B, {sample}], but got the shape {list(x.shape)}.")
         if not x.is_floating_point():
             raise InputError(f"The model expects floating-point input, but got {x.dtype}: normalise or convert it.")
@@ -131,7 +188,9 @@ class Network(Container):
 
 def find_readout(model: nn.Module) -> str:
     """The readout that ``model`` declares, or the part of it that holds its last synapse; or else that synapse."""
-    synapses = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    synapses = [
+        name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | DelayedLinear)
+    ]
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, module in modules.items():
         declared = getattr(module, "readout_name", None)

@@ -3,14 +3,14 @@
 from torch import nn
 
 from snn.layers.state import Carry, join, split
-from snn.models.container import Container, Sequential, run
+from snn.models.container import Container, run
 from snn.models.flow import Flow
 
 
 class Residual(Container):
     """``branch(x) + shortcut(x)``. An empty ``Sequential`` is the identity."""
 
-    def __init__(self, branch: Sequential, shortcut: Sequential) -> None:
+    def __init__(self, branch: nn.Module, shortcut: nn.Module) -> None:
         super().__init__()
         self.branch, self.shortcut = branch, shortcut
 

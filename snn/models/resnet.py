@@ -15,6 +15,7 @@ from snn.models.blocks import (
     NormFactory,
     convolution,
     finished,
+    global_pool,
     image_shape,
     network,
     neuron_maker,
@@ -92,7 +93,7 @@ class ResNet:
             layers[f"block{index}"] = block(before, channels, stride)
         if not sew:
             layers["neuron"] = next_neuron(channels, normalized=False)
-        layers["pool"] = OverTime(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        layers["pool"] = global_pool()
         layers["fc"] = synapse(nn.Linear(channels, num_classes), init_gain)
         return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from snn.layers.hooks import Observer
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.families.psn import PSN
+from snn.neurons.families.qcfs import FusedQCFS
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 
@@ -29,7 +30,7 @@ def declared_range(layer: Neuron) -> tuple[int, int] | None:
 
 def kind_of(layer: Neuron) -> Kind:
     """What its outputs are. ``spikes`` may be whole numbers or not."""
-    if isinstance(layer, Activation):
+    if isinstance(layer, Activation | FusedQCFS):
         return "activations"
     bounds = declared_range(layer)
     return "spikes" if bounds is None else "binary" if bounds == (0, 1) else "integer"

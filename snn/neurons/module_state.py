@@ -17,7 +17,7 @@ from snn.layers.hooks import has_hooks
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN = (bool, int, float, str, type(None))
-_MACHINERY = frozenset({"_declared", "_membrane_watchers", "_trace_cache"})
+_MACHINERY = frozenset({"_declared", "_diversions", "_membrane_watchers", "_trace_cache"})
 
 
 def at_path(module: nn.Module, path: str) -> Any:

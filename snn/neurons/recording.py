@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snn.layers.padding import valid_steps
 from snn.neurons.base import neuron_layers, watch_membranes
 from snn.neurons.firing import Kind, kind_of, spikes_in
 
@@ -22,11 +23,18 @@ class Trace:
     """The charge that is compared with the threshold, before the reset."""
     _kinds: dict[str, Kind] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    _lengths: Tensor | None = field(default=None, init=False, repr=False, compare=False)
+
     def firing_rates(self) -> dict[str, Tensor]:
-        """Spikes over neurons, steps and samples. An output of -1 is one spike, and one of 3 is three."""
+        """Spikes over neurons, steps and samples. An output of -1 is one spike, and one of 3 is three.
+
+        If the model was called with ``lengths``, the padding does not count.
+        """
         rates = {}
         for name, output in self.spikes.items():
             spikes = spikes_in(output, self._kinds.get(name, "spikes"))
+            if self._lengths is not None:
+                spikes = spikes[valid_steps(self._lengths.to(spikes.device), len(spikes))]
             rates[name] = spikes.mean(dtype=torch.promote_types(spikes.dtype, torch.float32))
         return rates
 
@@ -39,11 +47,16 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
     def keep(name: str, module: nn.Module, args: Any, spikes: Tensor) -> None:
         trace.spikes[name] = spikes
 
+    def note_lengths(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        trace._lengths = None if kwargs.get("lengths") is None else torch.as_tensor(kwargs["lengths"])
+
     with ExitStack() as hooks:
         if not torch.compiler.is_compiling():  # Code that is already compiled would ignore the hooks.
             with suppress(RuntimeError):  # Raised after a graph break, where the compiler does see them.
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
-        for name, layer in neuron_layers(model).items():
+        if layers := neuron_layers(model):
+            hooks.enter_context(model.register_forward_pre_hook(note_lengths, with_kwargs=True))
+        for name, layer in layers.items():
             trace._kinds[name] = kind_of(layer)
             if membrane:
                 hooks.enter_context(watch_membranes(layer, partial(trace.membranes.__setitem__, name)))

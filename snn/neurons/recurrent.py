@@ -99,7 +99,7 @@ class Recurrent(Neuron):
         elif plan.backend == "triton" and self.channels > _WIDEST_IN_TRITON:
             obstacle = f"Triton's kernel serves up to {_WIDEST_IN_TRITON} channels"
         else:
-            return Plan() if has_hooks(neuron) or has_hooks(feedback) else plan  # An analysis counts those calls.
+            return Plan() if has_hooks(neuron) else plan  # An analysis counts those calls.
         return Plan(choose_backend("auto", x, f"Recurrent cannot be fused, since {obstacle}"))
 
     def _runs_all_steps(self) -> bool:
@@ -113,6 +113,8 @@ class Recurrent(Neuron):
         matrix, weights = None if plan.backend == "reference" else self.feedback.weight, self._weight_type(x)
         feedback = Feedback(lambda spikes: self.feedback(spikes.to(weights)), matrix, fired.to(working_dtype(x)))
         spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
+        if matrix is not None and has_hooks(self.feedback):  # An analysis counts what the kernel has fed back.
+            feedback.function(torch.cat([feedback.fired[None], spikes[:-1]]).movedim(2, -1))
         return spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
 
     def _loop(self, x: Tensor, fired: Tensor, inner: Carry) -> tuple[Tensor, Tensor]:

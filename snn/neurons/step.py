@@ -86,6 +86,8 @@ class StepNeuron(CompiledNeuron, ABC):
         parameter_or_buffer(self, "leak", initial_value("leak", leak, 0, 1), learn_leak)
         self.reset, self.detach_reset, self.backend, self.inclusive = reset, detach_reset, backend, inclusive
         self._threshold_by_step = threshold_steps is not None
+        self._diversions: list[Callable[..., Tensor]] = []
+        """While a learning rule runs the layer in its own way: its function of ``x``, ``carry`` and ``plan``."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -140,7 +142,10 @@ class StepNeuron(CompiledNeuron, ABC):
         x = x if x.is_floating_point() else x.to(self.threshold.dtype)
         plan = self._plan(x) if plan is None else plan
         norm = self._norm_to_join(x) if plan.backend == "triton" and carry is None else None
-        spikes = self._run(x, carry, plan)[0] if norm is None else self._run_with_norm(x, plan, norm)
+        if self._diversions:
+            spikes = self._diversions[-1](x, carry, plan)
+        else:
+            spikes = self._run(x, carry, plan)[0] if norm is None else self._run_with_norm(x, plan, norm)
         # The kernels work channels-last. A caller who gave contiguous steps may count on .view().
         return spikes.to(x.dtype).contiguous() if x[0].is_contiguous() else spikes.to(x.dtype)
 

@@ -31,7 +31,7 @@ class _Settings(NamedTuple):
     backend: str
     width: int
     final: int
-    """The number of variables to return: all or none."""
+    """The number of variables to return, from the first on."""
 
 
 def scan(
@@ -50,6 +50,32 @@ def scan(
 
     Without a ``state``, all variables start at 0. With a ``matrix``, the last of them is the output of the step before.
     """
+    stacked = _stacked(state) if state else None
+    outputs, last = scan_stacked(plan, step, x, stacked, tables, variables, variables * final, affine, matrix)
+    return outputs, () if last is None else last.unbind()
+
+
+def _stacked(state: Variables) -> Tensor:
+    if state[0].dim() < 3 or state[0].is_contiguous():
+        return torch.stack(state)
+    return torch.stack([variable.movedim(1, -1) for variable in state]).movedim(-1, 2)  # It stays channels-last.
+
+
+def scan_stacked(
+    plan: Plan,
+    step: Step,
+    x: Tensor,
+    state: Tensor | None,
+    tables: Mapping[str, Table],
+    variables: int,
+    final: int,
+    affine: Affine | None = None,
+    matrix: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """``scan`` with the state as one tensor ``[S, B, C, ...]``, which passes from call to call without a copy.
+
+    Of the last state it returns the first ``final`` variables.
+    """
     backend, names, working, shape = plan.backend, plan.traced.values, working_dtype(x), x.shape
     alike = affine is None and matrix is None and not plan.pool and not any("C" in tables[n].axes for n in names)
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
@@ -65,19 +91,17 @@ def scan(
         outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
         if plan.pool:
             outputs = [functional.avg_pool2d(output, 2) for output in outputs]
-        last_rows = to_rows(torch.stack(last), channels, backend) if final and variables else initial[:0]
+        last_rows = to_rows(torch.stack(last[:final]), channels, backend) if final else initial[:0]
         return to_rows(torch.stack(outputs), channels, backend).to(rows.dtype), last_rows
 
     rows = to_rows(x, channels, backend)
-    initial = (
-        to_rows(torch.stack(state), channels, backend) if state else x.new_empty(0, *rows.shape[1:], dtype=working)
-    )
+    initial = x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend)
     program = _composed(plan.traced.program, affine is not None, matrix is not None)
-    settings = _Settings(program, list(plan.traced.numbers), backend, shape[4] if plan.pool else 0, variables * final)
+    settings = _Settings(program, list(plan.traced.numbers), backend, shape[4] if plan.pool else 0, final)
     weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
     values = [*(tables[name].tensor.to(working) for name in names), *(affine or ())]
     outputs, last = _Scan.apply(settings, plan.static, replay, rows, initial, weight, *values)
-    return from_rows(outputs, out_shape), from_rows(last, (variables, *shape[1:])).unbind() if settings.final else ()
+    return from_rows(outputs, out_shape), from_rows(last, (final, *shape[1:])) if final else None
 
 
 @torch.compiler.assume_constant_result
@@ -107,10 +131,10 @@ class _Scan(torch.autograd.Function):
         x, initial, matrix, *values = inputs
         wanted = [need and has for need, has in zip(needs[3:], _have_gradients(ctx.settings.program), strict=True)]
         grad_x, grad_initial, grad_matrix, *sums = _scan_backward(
-            grad_outputs, grad_final, x, initial, matrix, values, *ctx.settings[:4], ctx.static, wanted
+            grad_outputs, grad_final, x, initial, matrix, values, *ctx.settings[:4], ctx.static, wanted, needs[1]
         )
         grads = [total if want else None for total, want in zip(sums, wanted, strict=True)]
-        return None, None, None, grad_x.expand(x.shape), grad_initial, grad_matrix, *grads
+        return None, None, None, grad_x.expand(x.shape), grad_initial if needs[1] else None, grad_matrix, *grads
 
 
 def replayed(
@@ -142,7 +166,7 @@ def _scan(
     x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
     program: str, numbers: list[float], backend: str, width: int, final: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    outputs, last = allocate(x, _output_shape(x, width)), initial.new_empty(final, *x.shape[1:])
+    outputs, last = allocate(x, _output_shape(x, width)), allocate(initial, (final, *x.shape[1:]))
     kernels(backend).scan(program, numbers, width, _dense(x, initial, matrix, *values), outputs, last)
     return outputs, last
 
@@ -156,9 +180,10 @@ def _(x: Tensor, initial: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 @custom_op("snn::scan_backward", mutates_args=())
 def _scan_backward(
     grad_outputs: Tensor, grad_final: Tensor, x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
-    program: str, numbers: list[float], backend: str, width: int, static: bool, wanted: list[bool],
+    program: str, numbers: list[float], backend: str, width: int, static: bool, wanted: list[bool], to_initial: bool,
 ) -> list[Tensor]:  # fmt: skip
-    grad_x, grad_initial = allocate(x, (x[:1] if static else x).shape), initial.new_empty(initial.shape)
+    grad_x = allocate(x, (x[:1] if static else x).shape)
+    grad_initial = allocate(initial, (initial if to_initial else initial[:0]).shape)
     grads = (grad_outputs.contiguous(), grad_final.contiguous(), grad_x, grad_initial)
     inputs = _dense(x, initial, matrix, *values)
     grad_matrix, sums = kernels(backend).scan_backward(program, numbers, width, inputs, grads, tuple(wanted))
@@ -168,6 +193,7 @@ def _scan_backward(
 
 @_scan_backward.register_fake
 def _(grad_outputs: Tensor, grad_final: Tensor, x: Tensor, *args: Any) -> list[Tensor]:
-    (initial, matrix, values), (static, wanted) = args[:3], args[-2:]
+    (initial, matrix, values), (static, wanted, to_initial) = args[:3], args[-3:]
     sums = [value.new_empty(value.shape if want else 0) for value, want in zip(values, wanted, strict=True)]
-    return [*(tensor.new_empty(tensor.shape) for tensor in (x[:1] if static else x, initial, matrix)), *sums]
+    alike = (x[:1] if static else x, initial if to_initial else initial[:0], matrix)
+    return [*(tensor.new_empty(tensor.shape) for tensor in alike), *sums]

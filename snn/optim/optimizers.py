@@ -6,11 +6,14 @@ import torch
 from torch import nn
 
 from snn.errors import check_positive, check_range
+from snn.layers.delays import DelayedLinear
 from snn.layers.norms import Norm
 from snn.layers.parameters import without_weight_decay
 from snn.neurons.base import declared_values, neuron_layers
 from snn.optim.muon import Muon
 from snn.registry import register
+
+_DELAY_LR_FACTOR = 50  # A delay has to move by whole steps, and a weight by hundredths.
 
 
 @register("optimizer", "adamw")
@@ -23,9 +26,10 @@ def adamw(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     neuron_lr: float | None = None,
+    delay_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     _check_adam(betas, eps)
-    groups = _groups(model, lr, threshold_lr, neuron_lr, weight_decay, decay_norm_scales)
+    groups = _groups(model, lr, threshold_lr, neuron_lr, delay_lr, weight_decay, decay_norm_scales)
     return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
 
 
@@ -41,13 +45,14 @@ def muon(
     conv_lr_factor: float = 5.0,
     precision: str = "fp32",
     neuron_lr: float | None = None,
+    delay_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     """Muon for the convolutions, at ``conv_lr_factor`` times the rate, and AdamW for all else."""
     _check_adam(betas, eps)
     check_positive("conv_lr_factor", conv_lr_factor)
     convolutions = nn.ModuleList(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
     filters = [p for p in convolutions.parameters() if p.dim() > 1 and p.requires_grad]
-    groups, taken = _groups(model, lr, threshold_lr, neuron_lr, weight_decay, decay_norm_scales), set(filters)
+    groups, taken = _groups(model, lr, threshold_lr, neuron_lr, delay_lr, weight_decay, decay_norm_scales), set(filters)
     for group in groups:
         group["params"] = [p for p in group["params"] if p not in taken]
     skipped = without_weight_decay(model)
@@ -68,9 +73,10 @@ def sgd(
     momentum: float = 0.9,
     nesterov: bool = False,
     neuron_lr: float | None = None,
+    delay_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     check_range("momentum", momentum, 0, 1, exclude_low=nesterov)
-    groups = _groups(model, lr, threshold_lr, neuron_lr, weight_decay, decay_norm_scales)
+    groups = _groups(model, lr, threshold_lr, neuron_lr, delay_lr, weight_decay, decay_norm_scales)
     optimizer = torch.optim.SGD(groups, momentum=momentum, nesterov=nesterov, fused=True)
     for group in groups if momentum else ():  # The fused form leaves these unset if fp16's scaler skips its first step.
         for parameter in group["params"]:
@@ -89,6 +95,7 @@ def _groups(
     lr: float,
     threshold_lr: float | None,
     neuron_lr: float | None,
+    delay_lr: float | None,
     weight_decay: float,
     decay_norm_scales: bool,
 ) -> list[dict[str, Any]]:
@@ -99,10 +106,14 @@ def _groups(
     check_range("threshold_lr", threshold_lr, 0)
     if neuron_lr is not None:
         check_range("neuron_lr", neuron_lr, 0)
-    # A saved state fits only groups in this order. Without neuron_lr, the last two stay empty.
+    delay_lr = _DELAY_LR_FACTOR * lr if delay_lr is None else delay_lr
+    check_range("delay_lr", delay_lr, 0)
+    # A saved state fits only groups in this order, of which the empty ones are left out.
     settings = [(lr, weight_decay), (lr, 0.0), (threshold_lr, 0.0), (neuron_lr, weight_decay), (neuron_lr, 0.0)]
+    settings.append((delay_lr, 0.0))
     groups: list[dict[str, Any]] = [{"params": [], "lr": rate, "weight_decay": decay} for rate, decay in settings]
-    decayed, spared, thresholds, neurons_decayed, neurons_spared = (group["params"] for group in groups)
+    decayed, spared, thresholds, neurons_decayed, neurons_spared, delays = (group["params"] for group in groups)
+    of_delays = {layer.delay for layer in model.modules() if isinstance(layer, DelayedLinear)}
     of_neurons = set() if neuron_lr is None else _of_neurons(model)
     skipped = {*without_weight_decay(model), *declared_values(model).values()}
     norms = [norm for norm in model.modules() if isinstance(norm, Norm)]
@@ -112,7 +123,9 @@ def _groups(
         decays = parameter in scales or (parameter.dim() > 1 and parameter not in skipped)
         if not parameter.requires_grad:
             continue
-        if parameter in of_neurons:
+        if parameter in of_delays:
+            delays.append(parameter)
+        elif parameter in of_neurons:
             (neurons_decayed if decays else neurons_spared).append(parameter)
         else:
             (thresholds if name.endswith("threshold") else decayed if decays else spared).append(parameter)

@@ -1,3 +1,3 @@
-"""From run folders to tables and figures. Only the command ``snn report`` is public."""
+"""From run folders to tables and figures. Only ``snn report`` and ``snn.write_report`` are public."""
 
 __all__: list[str] = []

@@ -55,9 +55,10 @@ def _read(sweep: Sweep, argument: str) -> tuple[str, str]:
         hint = suggest(key, sweep.keys) or "No key does, so leave --baseline out."
         raise InputError(f"--baseline {key} is not one of the keys that vary among these runs. {hint}")
     values = {group.settings[key] for group in sweep.groups if key in group.settings}
-    for spelling in _spellings(text):
-        if spelling in values:
-            return key, spelling
+    exact = {sweep.shown({key: value})[key]: value for value in values} | {value: value for value in values}
+    for spelling in _spellings(text):  # As the table rounds it, too.
+        if spelling in exact:
+            return key, exact[spelling]
     listed = ", ".join(sorted(values, key=natural_order)) or "none"
     raise InputError(f"No finished run has --baseline {key}={text}. Give one of their values: {listed}.")
 

@@ -21,7 +21,7 @@ def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], lis
     curves: dict[Group, list[Curves]] = {group: [] for group in groups}
     notes = []
     for group in groups:
-        for run in group.runs:
+        for run in (run for run in group.runs if run.trained):
             try:
                 curves[group].append(_without(_read(run.folder / EPOCHS), run.without_gradient))
             except (OSError, ValueError, csv.Error) as error:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from snn.analysis.cost import energy_unit
 from snn.report.baseline import Baseline
@@ -55,11 +56,12 @@ def compose(title: str, sweep: Sweep, baseline: Baseline, notes: Sequence[str]) 
     if baseline.counterparts:
         tables.append(_differences(sweep, baseline))
     lists = {
-        "Runs left out": [_left_out(run, sweep.keys) for run in sweep.left_out],
+        "Best group": list(_best(sweep)),
+        "Runs left out": [_left_out(run, sweep) for run in sweep.left_out],
         "Warnings": [*_versions(sweep), *_mixtures(sweep), *_uncounted(sweep), *_unfair(sweep, baseline), *notes],
         "What the options bring": [
             f"With {option}: {label(values, values)}."
-            for option, values in implied([group.settings for group in sweep.groups], sweep.keys).items()
+            for option, values in implied([sweep.shown(group.settings) for group in sweep.groups], sweep.keys).items()
         ],
     }
     return Document(title, _summary(sweep), tables, {heading: items for heading, items in lists.items() if items})
@@ -97,17 +99,38 @@ def _quantities(sweep: Sweep, percent: str) -> list[_Quantity]:
                 else _Quantity(key, heading, 1, "#.4g")
             )
     rate = _Quantity("firing_rate", f"Firing rate ({percent})", 100, ".2f")
-    return [*scores, rate, _Quantity("energy_pj", f"Energy ({unit})", factor, ".3f")]
+    resources = [_Quantity("train_seconds", "Time (s)", 1, ".1f"), _Quantity("step_bytes", "Memory (MB)", 1e-6, ".1f")]
+    energy = _Quantity("energy_pj", f"Energy ({unit})", factor, ".3f")
+    return [*scores, *(resources if sweep.shows_resources else []), rate, energy]
 
 
-def _names(groups: Sequence[Group], keys: Sequence[str]) -> list[Column]:
-    settings = [Column(key, [group.settings.get(key, MISSING) for group in groups]) for key in keys]
+def _best(sweep: Sweep) -> Iterator[str]:
+    metric = sweep.metrics[0]
+    if len(sweep.groups) < 2:
+        return
+    if not sweep.best:
+        yield "None is named: that takes runs of one task on one dataset, with a validation split."
+        return
+    group, *tied = sweep.best
+    scores = [metric.format(fmean(group.values(f"{split}_{metric.name}").values())) for split in ("val", "test")]
+    ties = f" It ties with group {', '.join(str(other.number) for other in tied)}." if tied else ""
+    yield (
+        f"Group {group.number} ({label(sweep.shown(group.settings), sweep.keys)}) has the "
+        f"{'highest' if metric.maximize else 'lowest'} validation {metric.name}, {scores[0]} over "
+        f"{_count(len(group.runs), 'seed')}. Its test {metric.name} is {scores[1]}.{ties}"
+    )
+    yield f"Its {'first ' if group.runs[1:] else ''}run is {group.runs[0].folder}."
+
+
+def _names(groups: Sequence[Group], sweep: Sweep) -> list[Column]:
+    shown = [sweep.shown(group.settings) for group in groups]
+    settings = [Column(key, [values.get(key, MISSING) for values in shown]) for key in sweep.keys]
     return [Column("Group", [str(group.number) for group in groups], numeric=True), *settings]
 
 
 def _results(sweep: Sweep) -> Table:
     groups, (unit, factor) = sweep.groups, energy_scale(sweep)
-    columns = [*_names(groups, sweep.keys), Column("n", [str(len(group.runs)) for group in groups], numeric=True)]
+    columns = [*_names(groups, sweep), Column("n", [str(len(group.runs)) for group in groups], numeric=True)]
     for quantity in [
         *_quantities(sweep, "%"),
         _Quantity("energy_without_spikes_pj", f"Non-spiking ({unit})", factor, ".3f"),
@@ -120,6 +143,8 @@ def _results(sweep: Sweep) -> Table:
         "Mean ± sample standard deviation over n seeds. Energy is an estimate for one sample, "
         "beside that of the same network with no spikes. A dash marks a missing value."
     )
+    if sweep.shows_resources:
+        caption += " Time is that of all training steps, and memory the tensors that one adds at its peak."
     return Table("Results", caption, columns)
 
 
@@ -127,7 +152,7 @@ def _differences(sweep: Sweep, baseline: Baseline) -> Table:
     pairs = baseline.counterparts.items()
     shared = [len({run.seed for run in group.runs} & {run.seed for run in base.runs}) for group, base in pairs]
     columns = [
-        *_names(list(baseline.counterparts), sweep.keys),
+        *_names(list(baseline.counterparts), sweep),
         Column("Baseline", [str(base.number) for _, base in pairs], numeric=True),
         Column("n", list(map(str, shared)), numeric=True),
     ]
@@ -137,8 +162,9 @@ def _differences(sweep: Sweep, baseline: Baseline) -> Table:
         ]
         cells = [_interval(difference, quantity, n) for difference, n in zip(differences, shared, strict=True)]
         columns.append(Column(quantity.heading, cells, numeric=True))
+    fixed = label(sweep.shown(baseline.settings), baseline.settings)
     caption = (
-        f"Each group minus its baseline group, which has {label(baseline.settings, baseline.settings)}: the mean and "
+        f"Each group minus its baseline group, which has {fixed}: the mean and "
         f"its {CONFIDENCE:.0%} paired t-interval, over the n seeds that both have. † marks an interval that excludes "
         "zero, with no correction for the number of comparisons. Any other difference may be noise."
     )
@@ -160,8 +186,9 @@ def _interval(value: Estimate, quantity: _Quantity, n: int) -> str:
     return f"{mark}{quantity.format(value.mean, '+')} ({ends}{'' if value.n == n else f'; n={value.n}'})"
 
 
-def _left_out(run: Run, keys: Sequence[str]) -> str:
-    which = f" ({label(run.settings | {'seed': str(run.seed)}, [*keys, 'seed'])})" if run.settings else ""
+def _left_out(run: Run, sweep: Sweep) -> str:
+    settings = sweep.shown(run.settings) | {"seed": str(run.seed)}
+    which = f" ({label(settings, [*sweep.keys, 'seed'])})" if run.settings else ""
     return f"{run.status.capitalize()}: {run.folder}{which}. {run.reason}"
 
 

@@ -73,7 +73,7 @@ class _Palette:
         # Hollow markers let groups that coincide, as fixed thresholds do, show through each other.
         hollow: dict[str, Any] = {"fillstyle": "none", "markersize": 5}
         self.styles: dict[Group, dict[str, Any]] = {group: series_style(i) | hollow for i, group in enumerate(best)}
-        self._keys = sweep.keys
+        self._keys, self._shown = sweep.keys, sweep.shown
         worse = f"with {'lower' if metric.maximize else 'higher'} validation {metric.name}"
         self._others = worse if len(scores) == len(means) else "see the table"
 
@@ -90,7 +90,7 @@ class _Palette:
         return figure
 
     def _name(self, group: Group) -> str:
-        short = {key: v if len(v) <= 40 else f"{v[:12]}…{v[-27:]}" for key, v in group.settings.items()}
+        short = {key: v if len(v) <= 40 else f"{v[:12]}…{v[-27:]}" for key, v in self._shown(group.settings).items()}
         text, font = printable(label(short, self._keys) or "all runs"), get_font(findfont(FontProperties()))
         text = "".join(c if font.get_char_index(ord(c)) else f"U+{ord(c):04X} " for c in text)
         return textwrap.fill(f"{group.number}: {text}", 90, max_lines=3, placeholder=" …")

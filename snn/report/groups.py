@@ -1,17 +1,20 @@
 """Sorting runs into groups that differ only in their seed."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from snn.report.runs import CONDITIONS, FINISHED, Run
-from snn.report.settings import Settings, natural_order, varying_keys
-from snn.report.statistics import BySeed
-from snn.report.versions import with_versions
+from snn.report.settings import Settings, natural_order, short_spellings, varying_keys
+from snn.report.statistics import BySeed, estimate
+from snn.report.versions import DATA, with_versions
 from snn.tasks.base import Metric
 from snn.tasks.classification import Classification
+
+_WHICH_DATA = ("data", "data.root", "data.dataset", "data.target", DATA)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,8 @@ class Group:
     @property
     def flags(self) -> str:
         mixed = [f"mixed {name}" for key, name in CONDITIONS.items() if len(self.conditions(key)) > 1]
-        return ", ".join([*mixed, *(["energy too low"] if self.uncounted else [])])
+        stopped = ["stopped early"] if any(run.stopped_early for run in self.runs) else []
+        return ", ".join([*mixed, *(["energy too low"] if self.uncounted else []), *stopped])
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,33 @@ class Sweep:
         """Those of the runs' tasks. The first ranks the groups."""
         found = {metric.name: metric for group in self.groups for run in group.runs for metric in run.metrics}
         return tuple(found.values()) or Classification.metrics
+
+    @property
+    def shows_resources(self) -> bool:
+        """Whether some run has measured its memory, as one does that is there to compare the cost of training."""
+        return any(group.values("step_bytes") for group in self.groups)
+
+    @cached_property
+    def best(self) -> list[Group]:
+        """By the mean of the first metric on the validation split: one group, or those that tie.
+
+        Never by the test score, and none among runs of different data or tasks.
+        """
+        runs = [run for group in self.groups for run in group.runs]
+        if len({(run.metrics, *map(run.settings.get, _WHICH_DATA)) for run in runs}) > 1:
+            return []
+        metric = self.metrics[0]
+        means = {group: estimate(group.values(f"val_{metric.name}")).mean for group in self.groups}
+        merits = {group: metric.merit(mean) for group, mean in means.items() if mean is not None}
+        return [group for group, merit in merits.items() if math.isclose(merit, max(merits.values()), rel_tol=1e-12)]
+
+    def shown(self, settings: Settings) -> Settings:
+        """``settings`` with long numbers rounded, for people."""
+        return {key: self._spellings.get(key, {}).get(value, value) for key, value in settings.items()}
+
+    @cached_property
+    def _spellings(self) -> dict[str, dict[str, str]]:
+        return short_spellings([*(g.settings for g in self.groups), *(run.settings for run in self.left_out)])
 
 
 def group_runs(runs: Sequence[Run]) -> Sweep:

@@ -13,13 +13,15 @@ from snn.errors import InputError
 from snn.report.settings import Settings, read_settings
 from snn.runs import provenance
 from snn.runs.checkpoint import LAST
-from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_error, read_results, recorded_metrics
+from snn.runs.folder import CONFIG, ERROR, RESULTS, STOPPED, read_config, read_error, read_results, recorded_metrics
 from snn.runs.provenance import Provenance
 from snn.tasks.base import Metric, score_keys
 
 FINISHED = "finished"
 COSTS = ("firing_rate", "energy_pj", "energy_without_spikes_pj", "accumulates", "multiply_accumulates")
 """What every run measures, whatever its task."""
+RESOURCES = ("train_seconds", "step_bytes")
+"""What training took."""
 CONDITIONS = {
     "git_commit": "commits",
     "precision": "precisions",
@@ -49,6 +51,9 @@ class Run:
     """The name and the layer of each that got none."""
     uncounted: frozenset[str] = frozenset()
     """The kinds of work that its energies leave out, such as ``matmul``."""
+    stopped_early: bool = False
+    trained: bool = True
+    """A converted run was not, and so has no curves."""
     conditions: dict[str, str] = field(default_factory=dict)
     provenance: Provenance = field(default_factory=Provenance)
 
@@ -57,6 +62,11 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
     """The runs at any depth under ``folders``, each once, however many paths lead to it."""
     unique: dict[Path, Path] = {}
     for folder in folders:
+        if folder.is_file() and folder.suffix == ".pt":
+            raise InputError(
+                f"{folder} is a checkpoint, which holds no scores to report. Score it with snn eval, or give run "
+                f"folders: snn train finetune={folder} data=... makes one."
+            )
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Give a sweep's sweep_dir, or run folders.")
         found = list(_walk(folder, set()))
@@ -122,7 +132,9 @@ def _measurements(folder: Path) -> dict[str, Any]:
         raise InputError(f"{RESULTS} has {key}={value!r}, which {cause}. Delete it, and repeat the run's command.")
 
     recorded = [
-        key for key in (*score_keys(metrics), *COSTS) if key.startswith("test_") or results.get(key) is not None
+        key
+        for key in (*score_keys(metrics), *COSTS, *RESOURCES)
+        if key.startswith("test_") or results.get(key) is not None
     ]
 
     def table(key: str, value: Any, kind: type = object) -> dict[str, Any]:
@@ -154,6 +166,8 @@ def _measurements(folder: Path) -> dict[str, Any]:
         },
         "without_gradient": idle,
         "uncounted": frozenset(str(work) for works in uncounted.values() for work in works),
+        "trained": results.get("epochs") != 0,
+        "stopped_early": results.get(STOPPED) is True,
         "conditions": {key: str((results | version).get(key) or "unknown") for key in CONDITIONS},
         "provenance": provenance.recorded(results),
     }

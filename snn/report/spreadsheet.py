@@ -7,7 +7,8 @@ import re
 from snn.analysis.names import printable
 from snn.report.baseline import Baseline
 from snn.report.groups import Group, Sweep
-from snn.report.runs import CONDITIONS, COSTS, FINISHED
+from snn.report.runs import CONDITIONS, COSTS, FINISHED, RESOURCES
+from snn.report.settings import spell
 from snn.report.statistics import estimate, paired_difference
 from snn.tasks.base import score_keys
 
@@ -29,14 +30,14 @@ def to_csv(sweep: Sweep, baseline: Baseline) -> str:
 
 
 def _group(group: Group, sweep: Sweep, base: Group | None) -> Row:
-    keys, metrics = sweep.keys, [*score_keys(sweep.metrics), *COSTS]
+    keys, metrics = sweep.keys, [*score_keys(sweep.metrics), *COSTS, *(RESOURCES if sweep.shows_resources else ())]
     row: Row = {"group": group.number, "status": FINISHED, **{key: group.settings.get(key) for key in keys}}
     row |= {"n": len(group.runs), "seeds": " ".join(str(run.seed) for run in group.runs)}
     for metric in metrics:
         value = estimate(group.values(metric))
         row |= {f"{metric}_mean": value.mean, f"{metric}_std": value.std, f"{metric}_n": value.n}
     row |= {f"{key}_used" if key in keys else key: " ".join(group.conditions(key)) for key in CONDITIONS}
-    row["flags"] = group.flags
+    row |= {"flags": group.flags, "best": spell(group in sweep.best)}
     if base is not None:
         row["baseline_group"] = base.number
         for metric in metrics:

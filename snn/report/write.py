@@ -27,7 +27,9 @@ _KINDS = {
 }
 
 
-def write_report(folders: Sequence[Path], baseline_arguments: Sequence[str], output: Path, *, force: bool) -> Document:
+def write_report(
+    folders: Sequence[Path], baseline_arguments: Sequence[str], output: Path, *, force: bool, flag: str = "--force"
+) -> Document:
     sweep = group_runs(find_runs(folders))
     baseline = find_baseline(sweep, baseline_arguments)
     curves, unread = read_curves(sweep.groups)
@@ -39,7 +41,9 @@ def write_report(folders: Sequence[Path], baseline_arguments: Sequence[str], out
     texts = [(output / name, kind) for name, kind in _KINDS.items()]
     earlier = any(path.is_file() and may_replace(path, kind) for path, kind in texts)
     files = {plot: figure_files(output / plot.stem, accompanied=earlier) for plot in figures}
-    check_outputs([*texts, *(file for plot in drawn for file in files[plot])], "Give another --output", force=force)
+    check_outputs(
+        [*texts, *(file for plot in drawn for file in files[plot])], "Give another --output", force=force, flag=flag
+    )
     # An earlier report's figure would pass for this one's.
     stale = [path for plot in undrawn for path, kind in files[plot] if may_replace(path, kind, through=False)]
 

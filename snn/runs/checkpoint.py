@@ -1,4 +1,4 @@
-"""The checkpoint format, and ``snn.load``."""
+"""The checkpoint format."""
 
 import dataclasses
 import io
@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from snn.config.building import build_model
+from snn.config.options import Objects
+from snn.config.parts import NETWORK
 from snn.config.schema import Config, parse_config
 from snn.data import Preprocess
 from snn.data.readers import completed_preprocess
@@ -17,22 +20,44 @@ from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
 from snn.models import Network
+from snn.models.targets import Targets
+from snn.registry import Note
 
 FORMAT = 1
 BEST, LAST = "best.pt", "last.pt"
+UNKNOWN = "unknown"
+"""In a file of ``snn.save``, the key that lists which of ``classes`` and ``preprocess`` are only placeholders."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin(Note):
+    """What a loaded model keeps of its checkpoint, as ``_origin``, so that it can be saved whole."""
+
+    values: dict[str, Any]
+    setup: dict[str, Any]
+    placeholders: dict[str, Any]
+    objects: Objects | None
+    """``None`` if the model is the user's own module, and was not built from ``values``."""
 
 
 def describe(model: Network, config: Config) -> dict[str, Any]:
+    return contents_of(model, config.values)
+
+
+def contents_of(model: Network, values: Mapping[str, Any]) -> dict[str, Any]:
     """What every checkpoint holds: enough to rebuild the model and to feed it."""
     assert isinstance(model.preprocess, Preprocess)
     assert model.classes is not None
     return {
         "format": FORMAT,
-        "config": config.values,
+        "config": values,
         "state_dict": {key: tensor.cpu() for key, tensor in model.state_dict().items()},
         "input_shape": list(model.input_shape),
         "classes": list(model.classes),
         "preprocess": dataclasses.asdict(model.preprocess),
+        "targets": dataclasses.asdict(model.targets),
+        "sequence": model.sequence,
+        "padded": model.padded,
     }
 
 
@@ -76,9 +101,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return contents
 
 
-def saved_config(path: Path, values: Mapping[str, Any], *, trust: bool) -> Config:
+def saved_config(path: Path, values: Mapping[str, Any], *, trust: bool, objects: Objects | None = None) -> Config:
     try:
-        return parse_config(values, trust=trust)
+        return parse_config(values, trust=trust, objects=objects)
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
 
@@ -87,27 +112,33 @@ def empty_model(contents: Mapping[str, Any], config: Config) -> Network:
     """A model for a checkpoint's input and classes, before its weights are loaded."""
     with torch.random.fork_rng(devices=[]):  # The initial weights are thrown away, and so are their draws.
         model = build_model(config, contents["input_shape"], len(contents["classes"]))
+    vars(model).pop("_recipe", None)  # The config says more.
+    return furnished(model, contents, config)
+
+
+def furnished(model: Network, contents: Mapping[str, Any], config: Config | None) -> Network:
+    """``model`` with all that a checkpoint says of it, but for the weights. ``config`` is what it was built from."""
     model.classes = tuple(contents["classes"])
     model.preprocess = Preprocess(**contents["preprocess"])
+    model.set_targets(Targets(**contents.get("targets", {})))
+    model.sequence, model.padded = contents.get("sequence"), contents.get("padded", False)
+    placeholders = {name: getattr(model, name) for name in unknown_in(contents)}
+    origin = Origin(contents["config"], contents.get("setup", {}), placeholders, None)
+    if config is not None:
+        origin = dataclasses.replace(origin, values=config.values, objects=config.objects)
+    elif (earlier := vars(model).get("_origin")) and earlier.objects is not None:  # A loaded model, trained on.
+        values = origin.values | {group: earlier.values[group] for group in NETWORK}
+        origin = dataclasses.replace(origin, values=values, objects=earlier.objects)
+    vars(model)["_origin"] = origin
     return model
 
 
-def load_weights(model: Network, state_dict: Mapping[str, Any], path: Path) -> None:
+def unknown_in(contents: Mapping[str, Any]) -> list[str]:
+    return [name for name in ("classes", "preprocess") if name in contents.get(UNKNOWN, ())]
+
+
+def load_weights(model: nn.Module, state_dict: Mapping[str, Any], path: Path) -> None:
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:
         raise InputError(f"The weights in {path} do not fit the model. {' '.join(str(error).split())}") from None
-
-
-def load(source: str | os.PathLike[str], *, trust: bool = False) -> Network:
-    """The model of a run folder (its best epoch) or of a ``.pt`` file, on the CPU and in eval mode.
-
-    It gives its class names as ``classes``, and ``preprocess`` turns uint8 images into its input. A checkpoint that
-    names a user's own class imports that code, and so needs ``trust=True``.
-    """
-    path = find_checkpoint(source)
-    contents = read_checkpoint(path)
-    # The back end that it was trained on need not exist here.
-    model = empty_model(contents, saved_config(path, contents["config"] | {"backend": "auto"}, trust=trust))
-    load_weights(model, contents["state_dict"], path)
-    return model.eval()

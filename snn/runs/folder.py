@@ -1,5 +1,6 @@
 """The run folder: its files, and finding out whether it holds this very run."""
 
+import csv
 import itertools
 import json
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from snn.config.options import TARGET
+from snn.config.options import OBJECT, TARGET
 from snn.config.schema import Config, differences
 from snn.errors import InputError
 from snn.files import write_text
@@ -23,6 +24,8 @@ from snn.tasks.classification import Classification
 CONFIG, EPOCHS, RESULTS, ERROR, LOG = "config.yaml", "metrics.csv", "results.json", "error.txt", "train.log"
 METRICS = "metrics"
 """The key in the results that describes the task's metrics."""
+STOPPED = "stopped_early"
+"""The key in the results that says whether ``on_epoch`` ended the run."""
 HEADER = "# The config of this snn run.\n"
 ERROR_MARK = "# Written by snn.\n"
 ERROR_NOTE = "# If the run fails, error.txt says why.\n"
@@ -38,7 +41,7 @@ def choose_folder(config: Config) -> Path:
     note = Path(attempt).parents[2] / "snn_run_dir" if attempt and len(Path(attempt).parents) > 3 else None
     if note and note.exists():
         return Path(note.read_text(encoding="utf-8"))
-    stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{config.model.name}-{config.dataset.name}"
+    stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{config.model.name}-{config.dataset.name}".replace(f"{OBJECT}.", "")
     for copy in itertools.count(1):
         folder = Path("checkpoints", stem if copy == 1 else f"{stem}-{copy}")
         try:
@@ -74,7 +77,7 @@ def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
     targets = {f"{group}.{TARGET}": (_target(saved, group), _target(config.values, group)) for group in PARTS}
     changes = {key: (old, new) for key, (old, new) in targets.items() if old != new}
     if not changes:
-        values = saved_config(folder, saved, trust=True).values
+        values = saved_config(folder, saved, trust=True, objects=config.objects).values
         ignored = without_effect(values, config.values)
         changes = {key: change for key, change in differences(values, config.values).items() if key not in ignored}
     if not changes:
@@ -130,6 +133,18 @@ def read_results(folder: Path) -> dict[str, Any]:
     if not whole:
         raise InputError(f"{path} is damaged. Delete it, and the same command scores the run again.")
     return results
+
+
+def read_epochs(folder: Path) -> list[dict[str, float]]:
+    """The rows that the run wrote, one for each epoch."""
+    try:
+        rows = csv.DictReader((folder / EPOCHS).read_text(encoding="utf-8-sig").splitlines())
+        return [{key: float(cell) for key, cell in row.items() if cell} | {"epoch": int(row["epoch"])} for row in rows]
+    except (OSError, ValueError, KeyError, TypeError, csv.Error):
+        raise InputError(
+            f"{folder / EPOCHS} is missing, or not as the run wrote it. Delete {RESULTS}, and the same call writes "
+            f"both again from {LAST}."
+        ) from None
 
 
 def recorded_metrics(results: Mapping[str, Any]) -> tuple[Metric, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snn.config.options import TARGET
+from snn.config.parts import NETWORK
 from snn.config.schema import Config, differences, flatten, with_defaults
 from snn.layers.norms import TdBN
 from snn.models import Network
@@ -14,7 +15,7 @@ from snn.neurons.base import declared_values
 
 _STATE = {name: name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")} | {"tau": "leak_logit"}
 """The keys under ``neuron`` that a ``state_dict`` holds too, with their names there."""
-_COMPUTING = ("model", "neuron", "surrogate", "norm", "encoder", "timesteps")
+_COMPUTING = (*NETWORK, "timesteps")
 
 
 def given_state(config: Config, keys: Collection[str]) -> list[str]:
@@ -23,6 +24,12 @@ def given_state(config: Config, keys: Collection[str]) -> list[str]:
     if config.norm.function is TdBN:
         names |= {"norm.alpha": "gain", "norm.threshold": "gain"}
     return [state for key, state in names.items() if key in keys]
+
+
+def is_in_weights(key: str) -> bool:
+    """Whether a config key says only how tensors of the ``state_dict`` begin, or that they learn."""
+    group, _, name = key.partition(".")
+    return (group == "neuron" and name in _STATE) or name == "init_gain" or name.startswith("learn_")
 
 
 def with_fixed_values(config: Config, model: Network) -> Config:
@@ -52,7 +59,7 @@ def without_effect(saved: Mapping[str, Any], values: Mapping[str, Any]) -> set[s
 def describe_changes(model: Network, config: Config, contents: Mapping[str, Any], path: Path) -> str | None:
     """A warning, if the old weights are to run in another way than they were trained in."""
     before = with_defaults(contents["config"])
-    shared = dict(flatten(before)).keys() & dict(flatten(config.values)).keys() - {"model.init_gain"}
+    shared = dict(flatten(before)).keys() & dict(flatten(config.values)).keys() - {"model.init_gain", "neuron.source"}
     loaded = {key.rpartition(".")[2] for key in model.state_dict().keys() & contents["state_dict"].keys()}
     declared = {name: name for name in (key.rpartition(".")[2] for key in declared_values(model))}
     carried = {f"neuron.{key}" for key, name in (_STATE | declared).items() if name in loaded - set(config.init_skip)}

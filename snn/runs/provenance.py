@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +11,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from snn.config.options import OBJECT, Part
 from snn.config.schema import Config
 from snn.data import Split
 from snn.errors import InputError
 from snn.hardware import git_commit
+from snn.registry import PARTS
 from snn.runs.folder import read_results
+from snn.runs.live_code import code_checksum
 from snn.runs.sources import checksums
 
 KEY = "provenance"
@@ -27,7 +30,7 @@ class Provenance:
     """Two runs were made from different things where they give one name different checksums."""
 
     code: dict[str, str] = field(default_factory=dict)
-    """By module of the user's. Where a run was resumed with another version, the checksums are joined by a plus."""
+    """By module of the user's, and for a teacher. Where a run was resumed with another version, a plus joins them."""
     data: dict[str, str] = field(default_factory=dict)
     """The splits' checksum, under a digest of the keys that chose them."""
     commits: dict[str, str] = field(default_factory=dict)
@@ -54,21 +57,39 @@ class Provenance:
         )
 
 
-def of_code(config: Config) -> Provenance:
+def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
     record = Provenance()
     for part in config.own_parts:
         module = part.name.rpartition(".")[0]
+        if part.is_absent or part.group not in groups:
+            continue
+        if is_fileless(part):
+            if part.group != "data":  # Its samples have a checksum of their own.
+                record.code[f"{part.group}={part.name}"] = code_checksum(part.function)
+            record.defaults[part.name] = _defaults(part)
+            continue
         part_key: Any = part.function if hasattr(part.function, "__name__") else type(part.function)  # hashable
         own = checksums(module, part_key)
         record.code.update(own)
         if own and (commit := git_commit(Path(str(sys.modules[module].__file__)).parent)):
             record.commits[module] = commit
-        record.defaults[part.name] = {f"{part.group}.{key}": value for key, value in part.defaults.items()}
+        record.defaults[part.name] = _defaults(part)
     return record
+
+
+def is_fileless(part: Part) -> bool:
+    """Whether no module's file stands for it: a notebook has none, and a script also holds all that it does next."""
+    module = part.name.rpartition(".")[0]
+    return module == OBJECT or (module == "__main__" and (part.given or not hasattr(sys.modules[module], "__file__")))
+
+
+def _defaults(part: Part) -> dict[str, Any]:
+    return {f"{part.group}.{key}": value for key, value in part.defaults.items()}
 
 
 def with_data(record: Provenance, config: Config, fingerprints: Sequence[int | None]) -> Provenance:
     keys = {key: getattr(config.data, key) for key in (*_CHOOSING, *(["root"] * config.has_own_data))}
+    keys |= {"image_shape": config.image_shape} if config.image_shape else {}
     steps = config.timesteps if config.dataset.takes("timesteps") else None
     name = digest([config.dataset.name, sorted((config.dataset.options | keys).items()), steps])
     return dataclasses.replace(record, data={name: digest(list(fingerprints))})

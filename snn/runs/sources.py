@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-_FRAMEWORKS = ("snn", "torch", "torchvision")  # A run records their versions.
+FRAMEWORKS = ("snn", "torch", "torchvision")  # A run records their versions.
 
 
 @functools.cache  # The code that runs is the code that was imported, whatever has happened to its file since.
@@ -18,15 +18,15 @@ def checksums(module: str, part: object) -> dict[str, str]:
     """By module. ``part`` is what was imported from it: another object after a reload, and so read anew."""
     file = getattr(sys.modules.get(module), "__file__", None)
     package = module.partition(".")[0]
-    if file is None or package in _FRAMEWORKS:
+    if file is None or package in FRAMEWORKS:
         return {}
     home = Path(file).parents[module.count(".") + (Path(file).stem == "__init__")]
-    folders = [folder for folder in map(Path, sys.path) if not _is_library(folder)]
+    folders = [folder for folder in map(Path, sys.path) if not is_library(folder)]
     found, waiting = {}, [module]
     while waiting:
         name = waiting.pop()
         top = name.partition(".")[0]
-        if name in found or top in _FRAMEWORKS:
+        if name in found or top in FRAMEWORKS:
             continue
         # A script is ``__main__`` whatever its file is called.
         path = Path(file) if name == module else _find(name, [home] if top == package else folders)
@@ -37,7 +37,7 @@ def checksums(module: str, part: object) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def _is_library(folder: Path) -> bool:
+def is_library(folder: Path) -> bool:
     libraries = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     return any(folder.resolve().is_relative_to(Path(library).resolve()) for library in libraries)
 

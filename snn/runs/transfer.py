@@ -13,6 +13,7 @@ from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models.network import Network, find_readout
 from snn.neurons.base import Neuron, declared_values, neuron_layers, values_by_step
+from snn.runs.checkpoint import unknown_in
 
 _log = logging.getLogger(__name__)
 
@@ -26,10 +27,10 @@ def transfer(
     """
     saved, state, before = contents["state_dict"], model.state_dict(), with_defaults(contents["config"])
     skipped = select("init_skip", skip, state.keys() | saved.keys())
-    if model.classes is not None and len(model.classes) != len(contents["classes"]):
+    if other := _other_classes(model, contents, by_name=trains and config.finetune is not None):
         readout = find_readout(model)
         skipped |= {key for key in state if key.startswith(f"{readout}.")}
-        _log.info("%s has %d classes, so the readout %s starts anew.", path, len(contents["classes"]), readout)
+        _log.info("%s has %s classes, so the readout %s starts anew.", path, other, readout)
     if trains:
         skipped |= _of_other_neurons(
             model, state.keys() - saved.keys() - skipped, f"{path} lacks them, so these start anew"
@@ -50,6 +51,14 @@ def transfer(
             raise InputError(f"{key} is {shapes[0]} in {path}, but {shapes[1]} in this model. That run had {cure}.")
         state[key] = fitted
     model.load_state_dict(state)
+
+
+def _other_classes(model: Network, contents: Mapping[str, Any], *, by_name: bool) -> str:
+    """Their number if that differs, or else the word "other" if the names do and count."""
+    old, new = contents["classes"], list(model.classes or contents["classes"])
+    if len(old) != len(new):
+        return str(len(old))
+    return "other" if by_name and old != new and "classes" not in unknown_in(contents) else ""
 
 
 def _of_other_neurons(model: Network, keys: Collection[str], text: str) -> set[str]:

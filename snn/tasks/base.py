@@ -5,11 +5,18 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from snn.data import Dataset, Split
 from snn.errors import InputError
+from snn.layers.padding import mean_over_steps
+from snn.losses import ClassLoss, SquaredError
+from snn.models.targets import Targets
+from snn.tasks.labels import with_classes
+from snn.tasks.named import named_by, of_samples
 
 
 @dataclass(frozen=True)
@@ -44,29 +51,57 @@ def spell_scores(metrics: Sequence[Metric], values: Mapping[str, float], prefix:
 
 
 class Task(ABC):
-    """``steps`` is the model's output at every step, ``[T, B, outputs]``."""
+    """``steps`` is the model's output at every step, ``[T, B, outputs]``, and ``lengths`` are a padded batch's."""
 
     metrics: ClassVar[tuple[Metric, ...]]
     """The first one chooses the best epoch, and is what a sweeper gets."""
 
-    def __init__(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, loss: Callable[..., Tensor]) -> None:
         """``loss`` is the config's."""
         self._loss = loss
+        self.named = named_by(loss)
+        """Which of ``lengths``, ``inputs`` and ``spikes`` the loss asks for."""
+
+    def read(self, dataset: Dataset) -> Dataset:
+        """``dataset`` with the labels that this task takes its ``y`` for, and a name for each output as its classes."""
+        return with_classes(dataset)
+
+    def describe(self, train: Split) -> Targets:
+        """What the outputs of a model stand for that is trained on ``train``."""
+        return Targets(train.each_step)
 
     def targets(self, labels: Tensor) -> Tensor:
         """What the model is to give, from a batch's labels as the data holds them."""
         return labels
 
-    def loss(self, steps: Tensor, targets: Tensor) -> Tensor:
-        """What training minimises: a mean over the batch."""
-        return self._loss(steps, targets)
+    def loss(self, steps: Tensor, targets: Tensor, lengths: Tensor | None = None, **named: Any) -> Tensor:
+        """A mean over the batch. ``named`` has the ``inputs`` and the ``spikes``, if the loss asks for them."""
+        if "lengths" in self.named:
+            return self._loss(steps, targets, lengths=lengths, **named)
+        if lengths is None:
+            return self._loss(steps, targets, **named)
+        # A user's loss that knows of no padding gets the samples of each length by themselves.
+        groups = [(length, lengths == length) for length in lengths.unique().tolist() if length]
+        losses = [
+            self._loss(steps[:length, chosen], targets[chosen], **of_samples(named, chosen, length)) * chosen.sum()
+            for length, chosen in groups
+        ]
+        return torch.stack(losses).sum() / (lengths > 0).sum() if losses else 0 * steps.sum()
 
-    def read_out(self, steps: Tensor) -> Tensor:
+    def known(self, targets: Tensor) -> Tensor | None:
+        """``[T, B]``, the steps that have a target; or ``None`` where there is one for each sample."""
+        return None
+
+    def weight(self, targets: Tensor) -> Tensor | None:
+        """How many terms ``loss`` is the mean of, unless that is the number of samples."""
+        return None if (known := self.known(targets)) is None else known.sum()
+
+    def read_out(self, steps: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The predictions, from the steps."""
-        return steps.mean(0)
+        return mean_over_steps(steps, lengths)
 
-    def predict(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        return self.read_out(model(inputs, per_step=True))
+    def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return self.read_out(model(inputs, per_step=True, **with_lengths(lengths)), lengths)
 
     @abstractmethod
     def evaluation_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
@@ -80,8 +115,36 @@ class Task(ABC):
         """The metrics, from the tallies of many batches added up. By default each is the mean of one tally."""
         return {metric.name: tally / samples for metric, tally in zip(self.metrics, tallies, strict=True)}
 
+    def count(self, tallies: Sequence[float], samples: int) -> float:
+        """The number of predictions that ``evaluation_loss`` has added up."""
+        return samples
+
     def is_best(self, epoch: Mapping[str, float], best: Mapping[str, float]) -> bool:
         """Whether an epoch's row beats the best one so far. A tie does, so with no validation split the last wins."""
         metric = self.metrics[0]
         new, old = (metric.merit(row.get(f"val_{metric.name}", 0)) for row in (epoch, best))
         return new >= old or math.isnan(old)
+
+    def _loss_at_steps(self, steps: Tensor, targets: Tensor, known: Tensor, named: Mapping[str, Any]) -> Tensor:
+        """The mean over the steps that have a target. Each is a sample of one step, and any other one of none.
+
+        What is ``named`` keeps its time axis, which a loss could not restore.
+        """
+        steps, targets, known = steps.flatten(0, 1)[None], targets.flatten(0, 1), known.flatten()
+        if "lengths" in self.named:
+            return self._loss(steps, targets, lengths=known.long(), **named)
+        return self._loss(steps[:, known], targets[known], **named) if known.any() else 0 * steps.sum()
+
+    def _check_loss(self, task: str, *, of_classes: bool) -> None:
+        if of_classes and isinstance(self._loss, SquaredError):
+            raise InputError(f"loss=squared_error is for task=regression. For task={task}, give loss=mse.")
+        if not of_classes and isinstance(self._loss, ClassLoss):
+            raise InputError(
+                f"task={task} needs loss=squared_error, or a loss of your own. The others take classes: loss=mse "
+                "compares with a one-hot label."
+            )
+
+
+def with_lengths(lengths: Tensor | None) -> dict[str, Tensor]:
+    """Keywords for a model's ``forward``, which in a subclass need not know of padding."""
+    return {} if lengths is None else {"lengths": lengths}

@@ -1,12 +1,12 @@
 """One class for each sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snn.registry import register
-from snn.tasks.base import Metric, Task
+from snn.tasks.base import Metric, Task, with_lengths
 
 
 @register("task", "classification")
@@ -15,8 +15,12 @@ class Classification(Task):
 
     metrics = (Metric("accuracy", maximize=True, fraction=True),)
 
-    def predict(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        return model(inputs)  # A subclass of Network may have its own way to the logits.
+    def __init__(self, loss: Callable[..., Tensor]) -> None:
+        super().__init__(loss)
+        self._check_loss("classification", of_classes=True)
+
+    def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return model(inputs, **with_lengths(lengths))  # A subclass of Network may have its own way to the logits.
 
     def evaluation_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(predictions, targets, reduction="sum")

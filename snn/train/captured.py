@@ -18,6 +18,7 @@ from snn.optim.muon import Muon
 from snn.train.distributed import Processes
 from snn.train.replay import Replay, Tensors
 from snn.train.step import Measured, TrainingStep
+from snn.train.teacher import Teacher
 from snn.train.update import Update
 
 _log = logging.getLogger(__name__)
@@ -75,14 +76,20 @@ class CapturedStep(TrainingStep):
     _update_type = CapturedUpdate
 
     def __init__(
-        self, model: Network, config: Config, device: torch.device, precision: str, processes: Processes
+        self,
+        model: Network,
+        config: Config,
+        device: torch.device,
+        precision: str,
+        processes: Processes,
+        teacher: Teacher | None = None,
     ) -> None:
         if processes.count > 1:
             raise InputError(
                 f"cuda_graphs=true cannot capture what {processes.count} processes exchange. "
                 "Add compile=true, which captures only the model, or leave it out."
             )
-        super().__init__(model, config, device, precision, processes)
+        super().__init__(model, config, device, precision, processes, teacher)
         self._divisor = torch.ones((), device=device)
         self._replay = Replay("the model's step", super()._learn, self._state, device, _TOLERANCES[precision])
 
@@ -101,8 +108,10 @@ class CapturedStep(TrainingStep):
     def _share(self, loss: Tensor) -> Tensor:
         return loss / self._divisor
 
-    def _learn(self, inputs: Tensor, labels: Tensor) -> Measured:
-        measured = (self._replay if self.update.gradient_norms else self._replay.warm_up)(inputs, labels)
+    def _learn(self, inputs: Tensor, labels: Tensor, lengths: Tensor | None, taught: Tensor | None) -> Measured:
+        measured = (self._replay if self.update.gradient_norms else self._replay.warm_up)(
+            inputs, labels, lengths, taught
+        )
         self.readings.counts, self.readings.fired = measured.counts, measured.fired
         return measured
 

@@ -47,6 +47,12 @@ class Processes:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host)
         return tensor.tolist()
 
+    def share_of_mean(self, weight: torch.Tensor) -> torch.Tensor:
+        """``weight`` over its mean in all processes. It stays on the device."""
+        total = weight.clone()
+        dist.all_reduce(total)
+        return weight * self.count / total.clamp_min(1)
+
     def ask_leader(self, action: Callable[[], T]) -> T:
         """Run ``action`` in the first process, and give every process its result or its refusal."""
         answer: list[Any] = [None]

@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from snn.analysis.cost import cost_per_sample
 from snn.analysis.operations import count_operations
+from snn.analysis.running import count_samples, without_padding
 from snn.analysis.uncounted import by_module
 from snn.data import Batches
+from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
 from snn.hardware import autocast
 from snn.seeds import derive_seed
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
-from snn.train.monitor import Readings, first_not_finite, peak, watch
+from snn.train.monitor import Readings, first_not_finite, kept, peak, watch
 from snn.train.progress import Totals
 
 
@@ -42,23 +44,29 @@ def seed_noise(device: torch.device, seed: int, *labels: int | str) -> None:
         torch.manual_seed(seed)
 
 
-def seeded(batches: Batches) -> Iterator[tuple[Tensor, Tensor]]:
-    """A split's inputs and labels, each batch with its fixed noise: the same in every run and every process."""
-    for number, inputs, labels in batches.evaluate():
+def seeded(batches: Batches) -> Iterator[Batch]:
+    """A split's batches, each with its fixed noise: the same in every run and every process."""
+    for number, *batch in batches.evaluate():
         seed_noise(batches.device, 0, "evaluation", number)
-        yield inputs, labels
+        yield tuple(batch)
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, task: Task, batches: Batches, precision: str, processes: Processes) -> Score:
+def evaluate(
+    model: nn.Module, task: Task, batches: Batches, precision: str, processes: Processes, padded: bool = True
+) -> Score:
+    """Unless batches may be ``padded``, the sequences of each length run by themselves."""
     model.eval()
     sums, samples = [], 0
     with watch(model, Readings()) as readings:
-        for inputs, labels in seeded(batches):
+        for inputs, labels, lengths in map(
+            unpack, seeded(batches) if padded else without_padding(model, seeded(batches))
+        ):
+            readings.expect(inputs, lengths)
             with autocast(batches.device, precision):
-                predictions = task.predict(model, inputs)
-            targets, samples = task.targets(labels), samples + len(labels)
-            readings.peaks.append(("the logits", peak(predictions)))
+                predictions = task.predict(model, inputs, lengths)
+            targets, samples = task.targets(labels), samples + count_samples(model, inputs)
+            readings.peaks.append(("the logits", kept(peak(predictions))))
             sums.append((task.evaluation_loss(predictions, targets), *task.tally(predictions, targets)))
     if fault := next(filter(None, processes.gather(first_not_finite(readings.peaks))), None):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")
@@ -68,7 +76,8 @@ def evaluate(model: nn.Module, task: Task, batches: Batches, precision: str, pro
     totals = sum(processes.gather(Totals(loss, tuple(tallies), samples)), Totals())
     spikes, places = (sum(processes.gather(counter), Counter[str]()) for counter in readings.spike_counts())
     rates = {name: spikes[name] / size for name, size in places.items()}
-    return Score(totals.means(task), totals.samples, spikes.total() / max(1, places.total()), rates)
+    means = totals.means(task) | {"loss": totals.loss / task.count(totals.tallies, totals.samples)}
+    return Score(means, totals.samples, spikes.total() / max(1, places.total()), rates)
 
 
 def final_scores(
@@ -76,7 +85,7 @@ def final_scores(
 ) -> dict[str, Any]:
     """A test split's scores and a sample's cost, from one pass, under the keys of ``results.json``."""
     with count_operations(model) as operations:
-        score = evaluate(model, task, batches, precision, processes)
+        score = evaluate(model, task, batches, precision, processes, padded=False)  # A synapse cannot tell padding.
     return {
         **{f"test_{name}": score.means[name] for name in (*(metric.name for metric in task.metrics), "loss")},
         "test_samples": score.samples,

@@ -2,10 +2,7 @@
 
 import dataclasses
 import logging
-import shlex
-import shutil
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -14,9 +11,10 @@ from typing import Any
 import torch
 
 from snn import hardware
-from snn.analysis.names import printable
-from snn.config.building import build_model
-from snn.config.schema import Config, differences, flatten
+from snn.config.building import build_model, build_task
+from snn.config.given_model import check_gives_steps
+from snn.config.rules import evaluation_size
+from snn.config.schema import Config, DistillSettings, differences, flatten
 from snn.config.selection import train_only
 from snn.config.splits import load_splits
 from snn.data import Batches, Preprocess
@@ -27,29 +25,35 @@ from snn.neurons.base import backend_in_use, neuron_layers
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
 from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.finetune import with_normalisation, with_units
 from snn.runs.inherited import describe_changes, with_fixed_values
 from snn.runs.provenance import Provenance
+from snn.runs.teacher import build_teacher, read_teacher
 from snn.runs.transfer import transfer
 from snn.seeds import derive_seed
-from snn.tasks.base import Task, score_keys, spell_scores
+from snn.tasks.base import Task, score_keys
 from snn.train import origins
 from snn.train.board import Board
 from snn.train.captured import CapturedStep
 from snn.train.checks.statistics import StatisticsCheck
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
-from snn.train.loop import Loop
+from snn.train.loop import Loop, OnEpoch
 from snn.train.memory_check import check_memory, explaining_out_of_memory
-from snn.train.messages import log_to_console, log_to_file
+from snn.train.messages import log_conclusion, log_outputs, log_to_console, log_to_file
 from snn.train.monitor import parameter_values, thresholds
 from snn.train.progress import Progress
 from snn.train.step import TrainingStep
+from snn.train.teacher import Teacher
 
 _log = logging.getLogger(__name__)
 
 
-def train(config: Config) -> dict[str, Any]:
-    """Train to the end, score the best epoch on the test set, and return what ``results.json`` holds."""
+def train(config: Config, on_epoch: OnEpoch | None = None, *, trust: bool = False) -> tuple[Path, dict[str, Any]]:
+    """Train to the end, and score the best epoch on the test set. Returns the folder, and its ``results.json``.
+
+    ``trust`` is in the run that ``teacher`` names.
+    """
     device = hardware.choose_device(config.device)
     if config.cuda_graphs and device.type != "cuda":
         raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
@@ -68,16 +72,15 @@ def train(config: Config) -> dict[str, Any]:
 
         folder, results, saved = processes.ask_leader(open_folder)
         if results is not None:
+            processes.ask_leader(lambda: origins.check_finished(config, folder, results or {}))
             _log.info("This run is already finished, so there is nothing to do.")
-            if processes.leads:
-                origins.check_finished(config, folder, results)
         else:
             if processes.leads:
                 stack.enter_context(_recording(folder, config))
             with explaining_out_of_memory(config):
-                results = _train(config, device, processes, folder, saved)
-        _conclude(config, folder, results)
-        return results
+                results = _train(config, device, processes, folder, saved, on_epoch, trust)
+        log_conclusion(config, folder, results)
+        return folder, results
 
 
 @contextmanager
@@ -99,17 +102,39 @@ def _recording(folder: Path, config: Config) -> Iterator[None]:
 
 
 def _train(
-    config: Config, device: torch.device, processes: Processes, folder: Path, saved: dict[str, Any] | None
+    config: Config,
+    device: torch.device,
+    processes: Processes,
+    folder: Path,
+    saved: dict[str, Any] | None,
+    on_epoch: OnEpoch | None,
+    trust: bool,
 ) -> dict[str, Any]:
     source = None
     if config.init_from is not None and saved is None:
         source = processes.ask_leader(lambda: (path := find_checkpoint(str(config.init_from)), read_checkpoint(path)))
+    teacher = None
+    if config.teacher is not None:
+        teacher = build_teacher(*processes.ask_leader(lambda: read_teacher(config, folder, saved)), config, trust=trust)
+    elif config.distill != DistillSettings():
+        _log.warning("The keys under distill have no effect without teacher=RUN.")
     dataset, *splits = load_splits(config, Preprocess(**saved["preprocess"]) if saved else None)
+    targets = build_task(config).describe(splits[0])  # type: ignore[arg-type]
+    if config.finetune is not None:
+        old = source[1] if source else saved or {}
+        dataset, targets = with_normalisation(dataset, old), with_units(targets, dataset.classes, old)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
     if dataset.note:
         _log.info(dataset.note)
-    _log.info("%d classes: %s", len(dataset.classes), _listed(dataset.classes))
-    batched = partial(Batches, batch_size=config.data.batch_size, rank=processes.rank, world_size=processes.count)
+    log_outputs(dataset.classes, "target(s)" if targets.mean else "classes")
+    batched = partial(
+        Batches,
+        batch_size=config.data.batch_size,
+        evaluation_size=evaluation_size(config),
+        rank=processes.rank,
+        world_size=processes.count,
+        one_shape=config.compile or config.cuda_graphs or config.trainer.sync_norm,
+    )
     train, val, test = (
         None if split is None else batched(split, dataset.preprocess, device=device) for split in splits
     )
@@ -118,7 +143,12 @@ def _train(
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
+    if model.preprocess not in (None, dataset.preprocess):
+        _log.warning("model was trained with another normalisation, and now gets this data's. finetune=RUN keeps it.")
     model.classes, model.preprocess = dataset.classes, dataset.preprocess
+    model.sequence, model.padded = dataset.train.sequence, dataset.train.lengths is not None
+    model.set_targets(targets)
+    check_gives_steps(model)
     progress = Progress()
     if source is not None:
         transfer(model, config, source[1], source[0], config.init_skip, trains=True)
@@ -130,6 +160,7 @@ def _train(
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
     setup["data"] = provenance.fingerprints(splits)
     record = provenance.with_data(provenance.of_code(config), config, setup["data"])
+    record.code.update(teacher.checksums if teacher else {})
     origins.check_sweep(config, folder, record)
     model.recompute = config.recompute
     if device.type == "cpu":
@@ -141,7 +172,8 @@ def _train(
     if config.init_from is not None:
         config = with_fixed_values(config, model)
     step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
-    step = step_type(model, config, device, setup["precision"], processes)
+    teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
+    step = step_type(model, config, device, setup["precision"], processes, teaching if config.distill.weight else None)
     if saved is not None:
         step.update.load_state_dict(saved["training"])
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -157,13 +189,15 @@ def _train(
             folders.write_config(folder, config.values)
             events = saved["training"]["events"] if saved else {}
             board = stack.enter_context(closing(Board(folder, events, progress.step)))
-        Loop(config, step, train, val, processes, folder, board, setup, progress).fit()
+        with step.objective.recording():
+            Loop(config, step, train, val, processes, folder, board, setup, progress, on_epoch).fit()
         statistics = StatisticsCheck(config, step.task, train, setup["precision"], processes, progress)
         statistics.look(step.update.scored, len(progress.epochs))
 
         load_weights(model, processes.ask_leader(lambda: read_checkpoint(folder / BEST)["state_dict"]), folder / BEST)
         statistics.look(model, progress.best_epoch)
         results = _results(model, step.task, test, setup, progress, processes) | {"parameters": parameters}
+        results[folders.STOPPED] = len(progress.epochs) < config.trainer.epochs
         if board is not None:
             keys = [*score_keys(step.task.metrics), "firing_rate", "energy_pj"]
             scores = {f"final/{key}": results[key] for key in keys}
@@ -188,8 +222,9 @@ def _resume(
     config: Config, model: Network, folder: Path, saved: Mapping[str, Any], setup: dict[str, Any], record: Provenance
 ) -> Progress:
     if saved["setup"]["data"] != setup["data"]:
+        where = "that is given" if provenance.is_fileless(config.dataset) else f"under data.root={config.data.root}"
         raise InputError(
-            f"The data under data.root={config.data.root} is not the data that run_dir={folder} began with. "
+            f"The data {where} is not the data that run_dir={folder} began with. "
             f"Give the same data, or another run_dir and init_from={folder}."
         )
     load_weights(model, saved["state_dict"], folder / LAST)
@@ -212,10 +247,6 @@ def _identity(config: Config) -> str:
     )
 
 
-def _listed(classes: Sequence[str], most: int = 20) -> str:
-    return printable(", ".join([*classes[:most], *(["..."] if classes[most:] else [])]))
-
-
 def _results(
     model: Network, task: Task, test: Batches, setup: Mapping[str, Any], progress: Progress, processes: Processes
 ) -> dict[str, Any]:
@@ -227,34 +258,10 @@ def _results(
         "best_epoch": progress.best_epoch,
         "epochs": len(progress.epochs),
         "train_seconds": sum(row["seconds"] for row in progress.epochs),
+        **({} if progress.step_bytes is None else {"step_bytes": progress.step_bytes}),
         "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
         "neuron_parameters": parameter_values(model),
         "without_gradient": progress.without_gradient or {},
         **{key: value for key, value in setup.items() if key != "data"},
         "warnings": progress.warnings,
     }
-
-
-def _conclude(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
-    metrics = folders.recorded_metrics(results)
-    validated = results[f"val_{metrics[0].name}"] is not None
-    chosen = f"validation {spell_scores(metrics[:1], results, 'val_')}" if validated else "the last"
-    _log.info(
-        f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples "
-        f"(epoch {results['best_epoch']}, {chosen})."
-    )
-    _log.info("Run folder:  %s", folder)
-    if config.sweep_dir is not None:
-        _log.info("Report:      %s report %s\n", _command("snn"), shlex.quote(config.sweep_dir))
-        return
-    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shlex.quote(str(folder)))
-    if config.dataset.name == "fashion_sample":
-        _log.info("This was a sample. For the full dataset: %s train data=fashion_mnist", _command("snn"))
-
-
-def _command(name: str) -> str:
-    """How to call one of this environment's programs, also when the environment is not activated."""
-    own, found = Path(sys.executable).with_name(name), shutil.which(name)
-    if not own.exists() or (found and own.samefile(found)):
-        return name
-    return shlex.quote(str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own))

@@ -4,35 +4,40 @@ import itertools
 import logging
 import math
 import signal
-import sys
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from tqdm import tqdm
 
 from snn.analysis.snapshot import snapshot
 from snn.config.schema import Config
 from snn.data import Batches
+from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
 from snn.runs.checkpoint import BEST, LAST, describe, write_checkpoint
 from snn.tasks.base import spell_scores
+from snn.train.annealing import anneal
 from snn.train.board import Board, write_epochs
 from snn.train.calibration import calibrate
 from snn.train.checks.neurons import NeuronCheck, spike_range_advice
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
+from snn.train.memory_check import peak_tensors
+from snn.train.messages import progress_bar
 from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means, watch
 from snn.train.progress import Progress, Totals
-from snn.train.sharpness import sharpen
 from snn.train.signals import Signals
 from snn.train.step import TrainingStep
 
 _log = logging.getLogger(__name__)
+
+OnEpoch = Callable[[dict[str, float]], bool]
+"""Gets each epoch's row once that is saved, and says whether the run is to end there."""
 
 
 class Stopped(SystemExit):
@@ -52,6 +57,7 @@ class Loop:
     setup: dict[str, Any]
     """What the run runs on, which every checkpoint records."""
     progress: Progress
+    on_epoch: OnEpoch | None = None
 
     def __post_init__(self) -> None:
         self._steps = math.ceil(self.train.steps / self.config.trainer.accumulate)
@@ -65,16 +71,16 @@ class Loop:
             while len(self.progress.epochs) < self.config.trainer.epochs:
                 self._end_epoch(self._train_epoch(signals))
                 self._pause(signals)
+                if self.on_epoch and any(self.processes.gather(self.on_epoch(dict(self.progress.epochs[-1])))):
+                    break
 
     def _train_epoch(self, signals: Signals) -> dict[str, float]:
         """Train to the end of the epoch under way. Returns the last batch's firing rates."""
         progress, settings, schedule = self.progress, self.config.trainer, self.config.scheduler.build()
         epoch, done = len(progress.epochs), progress.step % self._steps
         batches = self._batches(epoch, done * settings.accumulate)
-        hidden = not (self.processes.leads and sys.stderr.isatty())
-        bar = tqdm(desc=self._title(), initial=done, total=self._steps, unit="step", leave=False, disable=hidden)
-        if ends := self.config.surrogate.shared["sharpness"]:
-            sharpen(self.step.model, ends, epoch, settings.epochs)
+        bar = progress_bar(self._title(), done, self._steps, self.processes.leads)
+        anneal(self.step.model, self.config, epoch)
         self.step.model.train()
         self._clock = time.monotonic()
         with bar, closing(batches), self.step.epoch():  # Closing ends the thread that reads ahead.
@@ -85,7 +91,7 @@ class Loop:
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
                 # A graph serves all steps.
                 self.step.readings.counting = logs or self.config.compile or self.config.cuda_graphs
-                self.step.run(itertools.islice(batches, count), count, progress.step, factor)
+                self._update(partial(self.step.run, itertools.islice(batches, count), count, progress.step, factor))
                 self._neurons.see(self.step.update.gradient_norms)
                 bar.update()
                 if logs:
@@ -94,7 +100,16 @@ class Loop:
                     self._pause(signals)
         return rates
 
-    def _batches(self, epoch: int, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
+    def _update(self, run: Callable[[], None]) -> None:
+        """The first one also makes the optimiser's state, so the second's memory counts."""
+        progress = self.progress
+        if self.config.trainer.measure_memory and (progress.step_bytes is None or progress.step == 2):
+            self.step.model.zero_grad()  # Freeing the last gradients would hide as much of the peak.
+            progress.step_bytes = peak_tensors(run, self.train.device)
+        else:
+            run()
+
+    def _batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         augment = self.config.data.augment(len(self.step.model.classes or ()))
         for number, batch in enumerate(self.train.train(self.config.seed, epoch, augment, start), start):
             seed_noise(self.train.device, self.config.seed, epoch, number, self.processes.rank)
@@ -133,7 +148,8 @@ class Loop:
             values = means | {"images_per_second": speed, "learning_rate": update.learning_rate}
             layers = by_layer(self.step.model, update.gradient_norms) | _prefixed("firing_rate/", rates)
             self.board.scalars(_prefixed("train/", values) | layers, progress.step)
-        line = f"loss {means['loss']:.4f}, {spell_scores(task.metrics, means, decimals=1)}, {speed:.0f} images/s"
+        unit = "sequences" if self.step.model.sequence else "images"
+        line = f"loss {means['loss']:.4f}, {spell_scores(task.metrics, means, decimals=1)}, {speed:.0f} {unit}/s"
         bar.set_postfix_str(line, refresh=False)
         if bar.disable:
             _log.info("%s, step %d/%d: %s", self._title(), (progress.step - 1) % self._steps + 1, self._steps, line)
@@ -156,7 +172,9 @@ class Loop:
             if self.board:
                 self.board.scalars(_prefixed("val/", score.means), progress.step)
         if self.board:
-            self.board.pictures(*snapshot(model, next(seeded(self.val or self.train))[0]), progress.step)
+            inputs, _, lengths = unpack(next(seeded(self.val or self.train)))
+            share = self.train.evaluation_size / self.train.batch_size
+            self.board.pictures(*snapshot(model, inputs, lengths, share), progress.step)
         row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
         progress.epochs.append(row | threshold_means(model) | _prefixed("firing_rate/", rates) | parameter_means(model))
         if not progress.best_epoch or task.is_best(row, progress.epochs[progress.best_epoch - 1]):

@@ -1,12 +1,15 @@
-"""Running out of memory: foreseeing it on the CPU, and saying what to try."""
+"""A step's memory: measuring it, foreseeing on the CPU that it will run out, and saying what to try."""
 
+import gc
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
+from snn.config.rules import steps_in_memory
 from snn.config.schema import Config
 from snn.errors import InputError
 from snn.hardware import autocast
@@ -39,10 +42,11 @@ def check_memory(model: Network, config: Config, precision: str, samples: int, p
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
     with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval(), Readings()) as readings:
         model(torch.zeros(config.timesteps, 1, *model.input_shape))
-    sizes = [places for _, _, places in readings.counts] or [0]
+    sizes = [int(places) for _, _, places in readings.counts] or [0]
     # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
     largest, size = max(sizes[1:], default=0), config.data.batch_size
     step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
+    step = step * min(steps_in_memory(config) or config.timesteps, config.timesteps) // config.timesteps
     calibration = largest * (min(samples, size * config.trainer.calibration_batches) // processes)
     need, limit = max(step, calibration) * (4 if precision == "fp32" else 2), _host_memory()
     if limit and need > limit:
@@ -50,6 +54,23 @@ def check_memory(model: Network, config: Config, precision: str, samples: int, p
             f"Out of memory: a step needs at least {need / 1e9:,.1f} GB, and this machine has {limit / 1e9:,.1f} GB. "
             f"{_cures(config)}"
         )
+
+
+def peak_tensors(step: Callable[[], object], device: torch.device) -> int:
+    """The bytes that ``step`` adds at its peak, as PyTorch's allocator counts them."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    assert profile.profiler is not None
+    assert profile.profiler.kineto_results is not None
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def _host_memory() -> int | None:

@@ -1,15 +1,31 @@
 """A run's lines for people, on the console and in its folder."""
 
 import logging
+import shlex
+import shutil
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from snn.runs.folder import LOG
+from snn.analysis.names import printable
+from snn.config.schema import Config
+from snn.layers.origin import written_in
+from snn.runs.folder import LOG, STOPPED, recorded_metrics
+from snn.tasks.base import spell_scores
+
+_log = logging.getLogger(__name__)
+
+
+class _Bar(tqdm):
+    """tqdm's own would leave a thread behind, and its lock would fix the start method of ``multiprocessing``."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
 
 
 class _Console(logging.Handler):
@@ -17,8 +33,15 @@ class _Console(logging.Handler):
         """Above the progress bar, and at once, as a scheduler's log is read while the job runs."""
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        tqdm.write(f"{'warning: ' if warning else ''}{record.getMessage()}", stream)
+        _Bar.write(f"{'warning: ' if warning else ''}{record.getMessage()}", stream)
         stream.flush()
+
+
+def progress_bar(title: str, done: int, steps: int, enabled: bool) -> tqdm:
+    """As text, in a terminal or in Jupyter, which needs no widget for that and would colour standard error red."""
+    notebook = written_in(type(sys.stdout), "ipykernel")
+    stream, shown = sys.stdout if notebook else sys.stderr, enabled and (notebook or sys.stderr.isatty())
+    return _Bar(desc=title, initial=done, total=steps, unit="step", leave=False, file=stream, disable=not shown)
 
 
 @contextmanager
@@ -45,3 +68,34 @@ def log_to_file(folder: Path) -> Any:
     handler = logging.FileHandler(folder / LOG, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     return handling(handler)
+
+
+def log_outputs(names: Sequence[str], kind: str, most: int = 20) -> None:
+    _log.info("%d %s: %s", len(names), kind, printable(", ".join([*names[:most], *(["..."] if names[most:] else [])])))
+
+
+def log_conclusion(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
+    metrics = recorded_metrics(results)
+    validated = results[f"val_{metrics[0].name}"] is not None
+    chosen = f"validation {spell_scores(metrics[:1], results, 'val_')}" if validated else "the last"
+    _log.info(
+        f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples "
+        f"(epoch {results['best_epoch']}, {chosen})."
+    )
+    if results.get(STOPPED):
+        _log.info("It was stopped after %d of %d epochs.", results["epochs"], config.trainer.epochs)
+    _log.info("Run folder:  %s", folder)
+    if config.sweep_dir is not None:
+        _log.info("Report:      %s report %s\n", _command("snn"), shlex.quote(config.sweep_dir))
+        return
+    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shlex.quote(str(folder)))
+    if config.dataset.name == "fashion_sample":
+        _log.info("This was a sample. For the full dataset: %s train data=fashion_mnist", _command("snn"))
+
+
+def _command(name: str) -> str:
+    """How to call one of this environment's programs, also when the environment is not activated."""
+    own, found = Path(sys.executable).with_name(name), shutil.which(name)
+    if not own.exists() or (found and own.samefile(found)):
+        return name
+    return shlex.quote(str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own))

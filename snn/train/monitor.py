@@ -5,33 +5,42 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from snn.analysis.spikes import count_spikes
 from snn.layers.hooks import Observer
+from snn.layers.padding import masked, valid_steps
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
 from snn.neurons.firing import Kind, kind_of, spikes_in
+
+Scalar = Tensor | float
 
 
 @dataclass
 class Readings:
-    """What the neuron layers gave since the last ``clear``. The tensors stay on their device."""
+    """What the neuron layers gave since the last ``clear``. A GPU's values stay on it."""
 
     listening: bool = True
     counting: bool = True
-    peaks: list[tuple[str, Tensor]] = field(default_factory=list)
+    peaks: list[tuple[str, Scalar]] = field(default_factory=list)
     """In the order of the calls: a value that is finite only if the layer's whole output was."""
-    counts: list[tuple[str, Tensor, int]] = field(default_factory=list)
+    counts: list[tuple[str, Scalar, Scalar]] = field(default_factory=list)
     """While ``counting``: the spikes, and the places where there could have been one."""
-    fired: list[tuple[str, Tensor]] = field(default_factory=list)
+    fired: list[tuple[str, Scalar]] = field(default_factory=list)
     """For each of the ``counts``: the places that had a spike, or several."""
 
     keeping: bool = False
-    sums: list[tuple[Tensor, int]] = field(default_factory=list)
+    sums: list[tuple[Tensor, int | Tensor]] = field(default_factory=list)
     """While ``keeping``: the same as ``counts``, but differentiable."""
+
+    _valid: Tensor | None = None
+
+    def expect(self, inputs: Tensor, lengths: Tensor | None) -> None:
+        """Before a batch: its padding has no spikes, and no places for one."""
+        self._valid = None if lengths is None else valid_steps(lengths, len(inputs))
 
     def clear(self) -> None:
         self.peaks, self.counts, self.fired, self.sums = [], [], [], []
@@ -44,9 +53,10 @@ class Readings:
     def spike_counts(self) -> tuple[Counter[str], Counter[str]]:
         """The spikes and the places, by layer. This waits for the device."""
         spikes, places = Counter[str](), Counter[str]()
-        for (name, _, size), count in zip(self.counts, fetch([count for _, count, _ in self.counts]), strict=True):
-            spikes[name] += int(count)
-            places[name] += size
+        numbers = iter(fetch([number for _, *both in self.counts for number in both]))
+        for name, *_ in self.counts:
+            spikes[name] += int(next(numbers))
+            places[name] += int(next(numbers))
         return spikes, places
 
     def firing_shares(self) -> dict[str, float]:
@@ -62,18 +72,24 @@ class Readings:
         # A NaN stays in a membrane, so the last step's spikes tell of all steps. One launch for all layers would
         # keep their outputs until the last, which takes more memory than all that backward keeps.
         values = output.detach()
-        self.peaks.append((name, peak(values) if isinstance(layer, Activation) else values[-1].amax()))
+        self.peaks.append((name, kept(peak(values) if isinstance(layer, Activation) else values[-1].amax())))
         if not (self.keeping or self.counting):
             return
         window = kwargs["plan"].window if "plan" in kwargs else 1
-        kind: Kind = "binary" if window > 1 else kind_of(layer)  # Only binary layers pool.
+        kind: Kind = "binary" if window > 1 else kind_of(layer)  # Only spikes that need no magnitude are pooled.
+        places: int | Tensor = window * output.numel()
+        if self._valid is not None:
+            output, places = masked(output, self._valid), window * output[0, 0].numel() * self._valid.sum()
+            values = output.detach()
         if self.keeping:
-            self.sums.append((window * spikes_in(output, kind).sum(dtype=torch.float32), window * output.numel()))
+            self.sums.append((window * spikes_in(output, kind).sum(dtype=torch.float32), places))
         if self.counting:
             spikes = spikes_in(values * window if window > 1 else values, kind)
-            count = count_spikes(spikes)
-            self.fired.append((name, count_spikes(spikes.sign()) if kind in ("integer", "spikes") else count))
-            self.counts.append((name, count, window * output.numel()))
+            count = kept(count_spikes(spikes))
+            # Of a window's integer spikes only the sum is known, which counts as spread over its places.
+            several = kind_of(layer) == "integer" or kind == "spikes"
+            self.fired.append((name, kept(count_spikes(spikes.clamp_max(window))) if several else count))
+            self.counts.append((name, count, kept(places)))
 
 
 @contextmanager
@@ -91,16 +107,25 @@ def peak(tensor: Tensor) -> Tensor:
     return tensor.abs().amax()
 
 
-def fetch(scalars: Sequence[Tensor]) -> list[Any]:
+def kept(scalar: Scalar) -> Scalar:
+    """To be fetched later. On the CPU it is a number at once, since a small tensor that outlives the large ones around
+    it keeps malloc from reusing their memory: tens of megabytes for each batch of an evaluation."""
+    if isinstance(scalar, Tensor) and scalar.is_cpu and not torch.compiler.is_compiling():
+        return cast(float, scalar.tolist())  # Unlike item(), it dispatches no operation.
+    return scalar
+
+
+def fetch(scalars: Sequence[Scalar]) -> list[Any]:
     """As Python's numbers. This waits for the device, but only once for each type."""
     by_type = defaultdict(list)
     for scalar in scalars:
-        by_type[scalar.dtype, scalar.shape, scalar.device].append(scalar)
+        if isinstance(scalar, Tensor):
+            by_type[scalar.dtype, scalar.shape, scalar.device].append(scalar)
     numbers = {key: iter(torch.stack(same).flatten().tolist()) for key, same in by_type.items()}
-    return [next(numbers[scalar.dtype, scalar.shape, scalar.device]) for scalar in scalars]
+    return [next(numbers[s.dtype, s.shape, s.device]) if isinstance(s, Tensor) else s for s in scalars]
 
 
-def first_not_finite(values: list[tuple[str, Tensor]]) -> str | None:
+def first_not_finite(values: Sequence[tuple[str, Scalar]]) -> str | None:
     """The name of the first value that is NaN or infinite. This waits for the device."""
     numbers = fetch([value for _, value in values])
     return next((name for (name, _), number in zip(values, numbers, strict=True) if not math.isfinite(number)), None)

@@ -13,20 +13,28 @@ from snn.errors import InputError
 from snn.runs import provenance
 from snn.runs.folder import RESULTS
 from snn.runs.provenance import Provenance
+from snn.runs.teacher import checksum_of, read_teacher
 
 _log = logging.getLogger(__name__)
 
 
 def check_finished(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
     then, now = provenance.recorded(results), provenance.of_code(config)
-    if then.data and config.has_own_data and _changed_since(Path(config.data.root).expanduser(), folder / RESULTS):
+    objects = [part for part in config.own_parts if part.given and provenance.is_fileless(part)]
+    if any(part.group == "data" for part in objects):
+        now = provenance.with_data(now, config, provenance.fingerprints(load_splits(config)[1:]))
+    elif then.data and config.has_own_data and _changed_since(Path(config.data.root).expanduser(), folder / RESULTS):
         with suppress(InputError):  # A finished run needs no data.
             now = provenance.with_data(now, config, provenance.fingerprints(load_splits(config)[1:]))
-    if changes := now.changes(then):
-        _log.warning(
-            "%s was made from %s, and is not trained again. For today's result, give another %s.",
-            *(folder, " and ".join(changes), "sweep_dir" if config.sweep_dir else "run_dir"),
-        )
+    if config.teacher is not None:
+        with suppress(InputError):  # Nor does it need its teacher.
+            now.code.update(checksum_of(config, read_teacher(config, folder)[1]))
+    if changes := now.changes(then.latest() if objects else then):
+        key = "sweep_dir" if config.sweep_dir else "run_dir"
+        text = f"{folder} was made from {' and '.join(changes)}, and is not trained again."
+        if objects:  # The program would go on with a model and scores that are not of its objects.
+            raise InputError(f"{text} For today's result, give another {key}. snn.load opens the old one.")
+        _log.warning("%s For today's result, give another %s.", text, key)
 
 
 def check_sweep(config: Config, folder: Path, now: Provenance) -> None:

@@ -53,6 +53,8 @@ class Progress:
     warnings: list[str] = field(default_factory=list)
     without_gradient: dict[str, list[str]] | None = None
     """By a trainable neuron parameter's name, the layers where it has had no gradient. ``None`` before any look."""
+    step_bytes: int | None = None
+    """What an update adds at its peak, once that is measured."""
 
     def warn(self, text: str) -> None:
         """Once in a run, in its log and in its results."""

@@ -61,15 +61,16 @@ class Replay(Generic[T]):
     ) -> None:
         self._name, self._function, self._state = name, function, state
         self._device, self._tolerance, self._stream = device, tolerance, torch.cuda.Stream(device)
-        self._captured: tuple[torch.cuda.CUDAGraph, list[Tensor], _Result] | None = None
+        self._captured: tuple[torch.cuda.CUDAGraph, list[Tensor | None], _Result] | None = None
         self._has_matched = self._suspended = False
 
-    def warm_up(self, *inputs: Tensor) -> T:
+    def warm_up(self, *inputs: Tensor | None) -> T:
         """A plain call, in which the function and CUDA's libraries may set themselves up."""
         with self._aside():
             return _Result.of(self._function(*inputs)).copy()
 
-    def __call__(self, *inputs: Tensor) -> T:
+    def __call__(self, *inputs: Tensor | None) -> T:
+        """An input that is ``None`` is so in every call."""
         if self._suspended:
             return self.warm_up(*inputs)
         if self._captured is None:
@@ -77,6 +78,8 @@ class Replay(Generic[T]):
                 return self._capture_and_check(inputs).copy()
         graph, places, result = self._captured
         for place, tensor in zip(places, inputs, strict=True):
+            if place is None or tensor is None:
+                continue
             if (place.shape, place.dtype) != (tensor.shape, tensor.dtype):
                 raise self._refusal(f"its input was {list(place.shape)}, and is now {list(tensor.shape)}")
             place.copy_(tensor)
@@ -96,7 +99,7 @@ class Replay(Generic[T]):
             yield
         main.wait_stream(self._stream)
 
-    def _capture_and_check(self, inputs: Sequence[Tensor]) -> _Result:
+    def _capture_and_check(self, inputs: Sequence[Tensor | None]) -> _Result:
         """The plain call comes first. What it advances in Python is then another value in the graph, and so shows."""
         state = self._state()
         before, draws = _copies(state), torch.cuda.get_rng_state(self._device)
@@ -108,7 +111,7 @@ class Replay(Generic[T]):
                 raise self._refusal(f"new tensors take the place of {name}, where a graph needs a change in place")
         if not _finite([plain.numbers, *state.get("the gradients", ())]):
             return plain  # An overflow, as in fp16's first steps, would prove nothing.
-        expected, places = _copies(state), [tensor.clone() for tensor in inputs]
+        expected, places = _copies(state), [None if tensor is None else tensor.clone() for tensor in inputs]
         graph, result = self._capture(places)
         _put_back(state, before)
         torch.cuda.set_rng_state(draws, self._device)
@@ -131,7 +134,7 @@ class Replay(Generic[T]):
         self._suspended = True
         return plain
 
-    def _capture(self, inputs: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, _Result]:
+    def _capture(self, inputs: Sequence[Tensor | None]) -> tuple[torch.cuda.CUDAGraph, _Result]:
         graph = torch.cuda.CUDAGraph()
         # In the default mode, any other thread's call of CUDA would end the capture.
         capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")

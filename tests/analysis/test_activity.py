@@ -6,7 +6,6 @@ import torch
 import snn
 from snn.analysis import measure_activity
 from snn.analysis.snapshot import snapshot
-from snn.errors import InputError
 from snn.models import Network
 
 # Three neurons: never, always, and one that fires at every second step of the first sample and never in the others.
@@ -40,9 +39,10 @@ def test_thresholds_are_those_in_effect_and_scales_those_of_the_steps_that_ran()
     assert activity.bntt_scales == {"lif": [1.0, 2.0]}
 
 
-def test_batches_of_different_lengths_are_refused():
-    with pytest.raises(InputError, match="2 steps and another 1"):
-        measure_activity(three_neurons(), [(CURRENTS.expand(steps, 3, 3), LABELS) for steps in (2, 1)])
+def test_batches_may_differ_in_length():
+    activity = measure_activity(three_neurons(), [(CURRENTS.expand(steps, 3, 3), LABELS) for steps in (1, 2)])
+    assert activity.firing_rate == pytest.approx(10 / 27)
+    assert activity.layers["lif"].firing_rate_by_step == pytest.approx([6 / 18, 4 / 9])
 
 
 def test_a_snapshot_draws_spikes_in_black():

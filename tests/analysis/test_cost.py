@@ -93,6 +93,11 @@ def test_a_full_window(pool, spikes):
     assert cost_of(model, torch.ones(1, 1, 1, 2, 2)).accumulates == spikes * 5
 
 
+def test_a_pool_that_enlarges_repeats_the_spikes():
+    model = nn.Sequential(LIF(), snn.OverTime(nn.AdaptiveAvgPool2d(7), nn.Flatten(), nn.Linear(49, 5)))
+    assert cost_of(model, torch.ones(1, 1, 1, 1, 1)).accumulates == 49 * 5
+
+
 def test_a_silent_first_batch_settles_nothing():
     model = nn.Sequential(LIF(), snn.OverTime(nn.Linear(4, 3, bias=False), nn.Linear(3, 2)))
     cost = cost_of(model, torch.zeros(1, 1, 4), torch.ones(1, 1, 4))

@@ -32,6 +32,8 @@ def no_data(monkeypatch):
         ("optimizer.conv_lr_factor=0", "optimizer.conv_lr_factor=0.0 is out of range"),
         ("trainer.calibration_batches=-1", "trainer.calibration_batches=-1 is out of range"),
         ("-m seed=0,1 sweep_dir=null", "${sweep_dir}"),
+        ("experiment=spikformer neuron=ilif", "The experiment sets neuron.relative, which the chosen neuron does not"),
+        ("experiment=spikformer neuron=lif +neuron.treshold=3", "Did you mean neuron.threshold?"),
         ("optimiser=sgd", "Did you mean optimizer?"),
         ("model=vgg9", "Did you mean vgg9_bntt?"),
         ("model=VGG9_BNTT", "Did you mean vgg9_bntt?"),

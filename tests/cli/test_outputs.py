@@ -14,6 +14,7 @@ from PIL import Image
 import snn
 from snn.cli import main
 from snn.errors import InputError
+from snn.interop.agreement import Agreement
 from tests.conftest import TINY
 
 RELEASED = Path(__file__).with_name("outputs_0_1_0")
@@ -66,7 +67,7 @@ def refused(refusal):
 
 def test_predictions_do_not_replace_a_photo(refused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("snn.cli.predict.read_image", lambda *_: pytest.fail("work began"))
+        patch.setattr("snn.cli.predict.read_samples", lambda *_: pytest.fail("work began"))
         message = refused("predict run --json a.png b.png")
     assert "a.png" in message
     assert "--force" in message
@@ -99,8 +100,7 @@ def test_an_export_replaces_only_an_export(refused, kind, monkeypatch):
     shutil.copytree("run", "other")
     assert "other/best.pt" in refused(f"{command} other/best.pt")
     run(f"{command} model")
-    monkeypatch.setattr("snn.cli.export._export", lambda *_: (b"new", None))
-    monkeypatch.setattr("snn.cli.export._summary", lambda *_: "")
+    monkeypatch.setattr("snn.api.export.build", lambda *_: (b"new", Agreement()))
     Path("theirs").write_bytes(Path("model").read_bytes().replace(b"snn_version", b"own_version"))
     assert "theirs" in refused(f"{command} theirs")
     run(f"{command} model")

@@ -11,10 +11,11 @@ import torch
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+import snn.api.sweep
 import snn.cli.job
 import snn.train.fit
+from snn.api.sweep import cell_name, free_device
 from snn.cli import main
-from snn.cli.sweep import cell_name, free_device
 
 
 def cells(folder="sweep"):
@@ -26,7 +27,7 @@ def sweep(train, *overrides):
 
 
 def name(*overrides):
-    return cell_name(OverridesParser.create().parse_overrides(list(overrides)), {"sweep_dir"})
+    return cell_name(snn.cli.job.by_key(OverridesParser.create().parse_overrides(list(overrides))), {"sweep_dir"})
 
 
 def test_a_cells_name_is_readable_stable_and_its_own():
@@ -120,20 +121,23 @@ def test_running_cells_hold_a_device_each(tmp_path):
     assert taken == [5]
 
 
+TRAINED = Path("cell"), {"val_accuracy": 0}
+
+
 def test_a_cell_trains_on_the_device_that_it_holds(train, monkeypatch):
     seen = []
-    monkeypatch.setattr(snn.cli.job, "choose_device", lambda name: None)
-    monkeypatch.setattr(snn.train.fit, "train", lambda config: seen.append(config.device) or {"val_accuracy": 0})
+    monkeypatch.setattr(snn.api.sweep, "choose_device", lambda name: None)
+    monkeypatch.setattr(snn.train.fit, "train", lambda config, trust: seen.append(config.device) or TRAINED)
     with free_device(Path("sweep"), [2, 7]):
         sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
     assert seen == ["cuda:7", "cuda:7"]
 
 
 def test_a_cell_touches_no_gpu_before_it_holds_one(train, monkeypatch):
-    monkeypatch.setattr(snn.cli.job, "choose_device", lambda name: None)
+    monkeypatch.setattr(snn.api.sweep, "choose_device", lambda name: None)
     monkeypatch.setattr("snn.config.building.choose_device", lambda name: torch.device("cuda", 0))
     monkeypatch.setattr("snn.config.building.backend_in_use", lambda model, device: pytest.fail(f"{device} was used"))
-    monkeypatch.setattr(snn.train.fit, "train", lambda config: {"val_accuracy": 0})
+    monkeypatch.setattr(snn.train.fit, "train", lambda config, trust: TRAINED)
     sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from snn.cli import main
@@ -62,8 +63,8 @@ def test_prediction_reads_at_the_depth_of_training(train, refusal):
         saved("dark.png", RAMP // 4, np.uint8),
         saved("lit.png", RAMP, np.uint8),
     ]
-    with mock.patch("snn.cli.predict._probabilities", return_value=[0.5, 0.5]) as score:
+    with mock.patch("snn.cli.predict._outputs", return_value=torch.zeros(2)) as score:
         main(["predict", "run", *map(str, files)])
-    assert [call.args[1].max().item() for call in score.call_args_list] == [63, 63, 255]
+    assert [call.args[1].values.max().item() for call in score.call_args_list] == [63, 63, 255]
     saved("bright.png", RAMP * 256)
     assert "uses 16 bits, but the model was trained on 12" in refusal(main, ["predict", "run", "bright.png"])

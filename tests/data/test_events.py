@@ -40,3 +40,18 @@ def test_binning_by_count_follows_time_and_fills_frames_equally():
 def test_a_count_never_wraps_around():
     with pytest.raises(InputError, match="raise timesteps"):
         Binning((1, 1, 1), 1).frames(events((0, 0, 0, 0)).repeat(40_000))
+
+
+@pytest.mark.parametrize("bin_ms", [4, 1.1])
+def test_bins_of_a_fixed_duration_start_at_the_first_event_and_leave_later_ones_out(bin_ms):
+    width = round(1000 * bin_ms)
+    recording = events(*[(x, 0, 1, 777 + t) for x, t in enumerate([0, width - 1, width, 3 * width - 1, 4 * width])])
+    binning = Binning((5, 1, 1), 3, bin_ms=bin_ms)
+    assert [frame.nonzero()[0].tolist() for frame in binning.frames(recording)] == [[0, 1], [2], [3]]
+    assert [binning.length(recording[:count]) for count in range(6)] == [1, 1, 1, 2, 3, 5]
+    with pytest.raises(InputError, match=r"does not go with data\.bin_by=count"):
+        Binning((5, 1, 1), 3, "count", bin_ms=bin_ms)
+
+
+def test_the_name_of_a_cache_stays_as_it_was():
+    assert repr(Binning((5, 1, 1), 3)) == "Binning(sensor=(5, 1, 1), timesteps=3, bin_by='time', downsample=1)"

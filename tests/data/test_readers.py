@@ -64,7 +64,7 @@ def test_what_a_users_reader_may_not_return(returned, message):
 def test_the_built_in_readers_are_registered():
     names = "arrays cifar10 cifar100 fashion_mnist fashion_sample folder mnist nmnist tonic torchvision"
     assert set(names.split()) <= set(DATASETS)
-    assert FOUND_BY_PATH == ("folder", "arrays")
+    assert FOUND_BY_PATH == ("audio", "csv", "folder", "arrays")
 
 
 def test_a_new_source_is_one_file(tmp_path):

@@ -98,12 +98,19 @@ print(files["classes"])
 
 
 def test_a_run_on_sequences_takes_sequences_and_needs_no_data(sequence_run, refusal):
+    data = Path("data.npz").read_bytes()
+    Path("data.npz").unlink()
+    export("pt2", output="known.pt2")
+    contents = torch.load("run/best.pt")
+    del contents["sequence"]  # as in an earlier release
+    torch.save(contents, "run/best.pt")
+    Path("data.npz").write_bytes(data)
     export("pt2", output="with-data.pt2")
     Path("data.npz").unlink()
     assert "--input sequence" in refusal(export, "pt2")
     export("pt2", "--input", "sequence", output="new/without-data.pt2")
     x = randn(3, 4, 2, 4, 4)
-    for name in ("with-data.pt2", "new/without-data.pt2"):
+    for name in ("known.pt2", "with-data.pt2", "new/without-data.pt2"):
         torch.testing.assert_close(torch.export.load(name).module()(x), snn.load("run")(x))
 
 

@@ -135,3 +135,9 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
 def test_a_layer_of_the_users_own_is_refused_by_name(layer, reason):
     with pytest.raises(InputError, match=reason):
         nir_file.write(snn.models.Network({"odd": layer}, (1, 4, 4), 2).eval(), False, {})
+
+
+def test_attention_is_refused_before_the_norm_and_the_neuron(tmp_path):
+    model = snn.models.spikformer(width=0.02, depth=1, norm=snn.BNTT)
+    with pytest.raises(InputError, match=r"attention1\.branch\.kv .* multiplies spikes by spikes"):
+        snn.export(model, format="nir", output=tmp_path / "model.nir", input="static")

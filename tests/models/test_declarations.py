@@ -39,6 +39,7 @@ def test_a_shipped_models_readout_holds_all_that_depends_on_the_classes(family):
     with torch.device("meta"):
         model, other = (PARTS["model"][family](num_classes=classes) for classes in (3, 5))
     resized = [key for key, value in model.state_dict().items() if value.shape != other.state_dict()[key].shape]
+    resized += {"delay_mlp": ["fc3.sigma"]}.get(family, [])  # New delays start with wide taps.
     assert resized == [key for key in model.state_dict() if key.startswith(f"{find_readout(model)}.")]
 
 

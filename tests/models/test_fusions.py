@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.layers.hooks import Observer
 from snn.ops import compact
+from snn.train.monitor import Readings, watch
 
 
 @pytest.fixture
@@ -44,6 +45,19 @@ def test_a_network_equals_the_reference_and_updates_its_statistics_once(model, i
     reference.use_reference()
     model.recompute = recompute
     torch.testing.assert_close(step(model, images), step(reference, images), rtol=1e-9, atol=1e-11)
+
+
+def test_integer_spikes_are_pooled_in_the_kernel_and_counted_as_before(model, images):
+    model = snn.models.vgg9_bntt(2, (8, 12), 5, 1, 1 / 16, neuron=functools.partial(snn.ILIF, 0.4)).double()
+    reference, shapes = copy.deepcopy(model), []
+    reference.use_reference()
+    torch.testing.assert_close(step(model, images), step(reference, images), rtol=1e-9, atol=1e-11)
+    model.neuron2.register_forward_hook(Observer(lambda layer, args, spikes: shapes.append(spikes.shape[3:])))
+    with watch(model, Readings()) as ours, watch(reference, Readings()) as theirs:
+        model(images), reference(images)
+    assert shapes == [(4, 6)]
+    assert ours.spike_counts() == theirs.spike_counts()
+    assert theirs.firing_shares()["neuron2"] <= ours.firing_shares()["neuron2"] < 1
 
 
 def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, images):

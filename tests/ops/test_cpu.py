@@ -71,7 +71,7 @@ def test_the_operators_pass_opcheck(dtype, state):
     settings = (traced.program, list(traced.numbers), "cpu", 0)
     torch.library.opcheck(torch.ops.snn.moments.default, (x.clone().requires_grad_(), "cpu"))
     torch.library.opcheck(torch.ops.snn.scan.default, (*inputs, *settings, int(state)))
-    arguments = (x.clone(), inputs[1].clone(), *inputs, *settings, False, [True, False])
+    arguments = (x.clone(), inputs[1].clone(), *inputs, *settings, False, [True, False], state)
     torch.library.opcheck(torch.ops.snn.scan_backward.default, arguments)
     torch.library.opcheck(torch.ops.snn.add_moments_gradient.default, (x.clone(), x, *torch.rand(3, 2, 3), "cpu"))
 

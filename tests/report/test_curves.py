@@ -24,7 +24,7 @@ CHANGES = {
 
 class Group:
     def __init__(self, folder):
-        self.runs = [SimpleNamespace(folder=folder, without_gradient=())]
+        self.runs = [SimpleNamespace(folder=folder, without_gradient=(), trained=True)]
 
 
 def read(folder):

@@ -26,10 +26,10 @@ class LabelAsNumber(Task):
     def targets(self, labels):
         return labels / 10
 
-    def loss(self, steps, targets):
+    def loss(self, steps, targets, lengths):
         return (self.read_out(steps) - targets).square().mean()
 
-    def read_out(self, steps):
+    def read_out(self, steps, lengths=None):
         return steps[-1, :, 0]
 
     def evaluation_loss(self, predictions, targets):

@@ -6,6 +6,8 @@ import signal
 import pytest
 import torch
 
+from tests.tasks import signals
+
 pytestmark = pytest.mark.gpu
 
 SMALL = "timesteps=2 model.width=0.02 data.train_limit=20 data.batch_size=4 data.test_limit=4 data.val_fraction=0"
@@ -45,6 +47,20 @@ def test_they_train_as_plain_steps_do(train, folder, replays, case):
     assert ours.keys() == expected.keys()
     for tag in expected.keys() - {"train/images_per_second"}:
         assert dict(ours[tag]) == pytest.approx(dict(expected[tag]), rel=1e-3, abs=1e-5), tag
+
+
+def with_spikes(steps, labels, inputs, spikes):
+    rates = sum(layer.float().mean() for layer in spikes.values())
+    return torch.nn.functional.cross_entropy(steps.mean(0), labels) + rates * inputs.abs().mean()
+
+
+def test_a_teacher_runs_outside_the_graph_and_a_loss_gets_spikes_inside(train, folder, replays):
+    train(*CUDA, "device=cpu", "encoder=poisson", "image_shape=[3,8,8]", run_dir="teacher")
+    options = (*CUDA, "encoder=poisson", "teacher=teacher", "loss=mse", f"+loss._target_={__name__}.with_spikes")
+    train(*options, "~loss.label_smoothing", run_dir="plain")
+    train(*options, "~loss.label_smoothing", "cuda_graphs=true")
+    assert replays
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
 
 
 def test_a_resumed_run_ends_the_same(train, folder, before_step):
@@ -90,3 +106,16 @@ def test_a_later_epoch_that_a_graph_cannot_repeat_takes_plain_steps(train, folde
     train(*options, "cuda_graphs=true")
     assert "In this epoch the model's step runs without a CUDA graph" in capsys.readouterr().err
     torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"), [("classification", "class"), ("per_step", "classes"), ("regression", "numbers")]
+)
+def test_they_serve_padded_sequences_and_each_task(train, folder, replays, task, kind):
+    given = (*signals.OPTIONS, *CUDA, "timesteps=9", f"task={task}", f"+data.kind={kind}", "loss.rate_penalty=0.1")
+    expected = train(*given, "device=cpu", run_dir="plain")
+    results = train(*given, "cuda_graphs=true")
+    assert len(replays) > len(set(replays)) >= 2
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
+    for key in ("test_loss", "firing_rate", "energy_pj"):
+        assert results[key] == pytest.approx(expected[key], rel=1e-3)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,9 +62,23 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
         "tdbn": (*step, "trainer.sync_norm=true", "norm=tdbn", "data.batch_size=20", "trainer.accumulate=4"),
         "apart": (*step, "data.flip=true"),
     }
+    x = np.random.default_rng(0).normal(size=(100, 6, 3))
+    arrays = {"x": x, "y": np.where(x[..., 1] > 0.5, -100, x[..., 0] > 0), "lengths": 1 + np.arange(100) % 6}
+    np.savez("steps.npz", **{f"{name}_{split}": arrays[name] for name in arrays for split in ("train", "test")})
+    runs["steps"] = (
+        *step,
+        "trainer.sync_norm=true",
+        "data=arrays",
+        "data.root=steps.npz",
+        "task=per_step",
+        "timesteps=6",
+    )
+    train(*runs["steps"], "seed=1", run_dir="teacher")
+    runs["taught"] = (*runs["steps"], "teacher=teacher")
+    runs |= {rule: (*runs["tdbn"], f"rule={rule}", "timesteps=5") for rule in ("truncated", "ottt", "rate")}
     output = torchrun([tiny(*options, f"run_dir={name}") for name, options in runs.items()])
-    assert output.count("Test accuracy") == 3
-    for name in ("bntt", "tdbn"):
+    assert output.count("Test accuracy") == 8
+    for name in runs.keys() - {"apart"}:
         one, two = train(*runs[name], run_dir=f"{name}-one"), results(name)
         assert (two["backend"], two["hardware"]["processes"], two["test_samples"]) == ("cpu", 2, 50)
         assert (two["test_accuracy"], two["val_accuracy"]) == (one["test_accuracy"], one["val_accuracy"])

@@ -102,8 +102,13 @@ def test_a_compiled_run_is_one_graph_and_logs_the_same(train, folder, graphs):
     assert ours == pytest.approx(expected, abs=1e-3)
 
 
+# These are slow to trace. Their only layers that no other model has are attention's, which tests/models compiles.
+DEEP = ("spikformer", "qkformer", "spike_driven_transformer", "resnet19")
+
+
 @pytest.mark.parametrize(
-    "option", [*(f"model={name}" for name in PARTS["model"]), "neuron=plif norm=tab encoder=poisson"]
+    "option",
+    [*(f"model={name}" for name in PARTS["model"] if name not in DEEP), "neuron=plif norm=tab encoder=poisson"],
 )
 def test_no_shipped_model_breaks_the_graph(train, monkeypatch, before_step, option):
     def stop(graph, inputs):

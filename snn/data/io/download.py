@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
@@ -28,13 +28,25 @@ RETRY = Retry(total=4, connect=1, backoff_factor=1, status_forcelist=(429, 500, 
 log = logging.getLogger(__name__)
 
 
+def md5_of(path: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 @dataclass(frozen=True)
 class RemoteFile:
-    """``path`` is the file's usual place under ``data.root``, and so on a mirror. By default it is the URL's end."""
+    """``path`` is the file's usual place under ``data.root``, and so on a mirror. By default it is the URL's end.
+
+    ``digest`` must give ``md5``. For an archive that its host packs anew each time, it is one of the contents.
+    """
 
     url: str
     md5: str
     path: str = ""
+    digest: Callable[[Path], str] = md5_of
 
     @property
     def name(self) -> str:
@@ -75,25 +87,18 @@ def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
         ) from error
 
 
-def md5_of(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 def _fetch_from_any(remote: RemoteFile, path: Path) -> None:
     *mirrors, publisher = remote.addresses()
     for mirror in mirrors:
         try:
-            return _fetch(mirror, remote.md5, path)
+            return _fetch(mirror, remote, path)
         except (OSError, HTTPError) as error:
             log.warning("%s did not give %s (%s), so its publisher is asked.", MIRROR, remote.name, _cause(error))
-    return _fetch(publisher, remote.md5, path)
+    return _fetch(publisher, remote, path)
 
 
-def _fetch(url: str, md5: str, path: Path) -> None:
+def _fetch(url: str, remote: RemoteFile, path: Path) -> None:
+    md5 = remote.md5
     part = path.with_name(f".{path.name}.{md5[:8]}.download")  # By its checksum, so that any address can go on with it.
     if part.is_symlink():
         raise OSError(f"{part} is a link, which no download made")
@@ -102,7 +107,7 @@ def _fetch(url: str, md5: str, path: Path) -> None:
             _complete(url, file, path.name)
             file.flush()
             os.fsync(file.fileno())
-        if (found := md5_of(part)) != md5:
+        if (found := remote.digest(part)) != md5:
             part.unlink()
             raise OSError(f"what came as {path.name} has the MD5 checksum {found}, not {md5}")
         part.replace(path)

@@ -17,8 +17,10 @@ OVERFLOW = 240  # A record with this y is no event: it says that the clock has p
 
 
 @register("data", "nmnist")
-def load_nmnist(root: Path, timesteps: int, bin_by: BinBy = "time", downsample: int = 1) -> Dataset:
-    binning = Binning(SENSOR, timesteps, bin_by, downsample)
+def load_nmnist(
+    root: Path, timesteps: int, bin_by: BinBy = "time", downsample: int = 1, bin_ms: float | None = None
+) -> Dataset:
+    binning = Binning(SENSOR, timesteps, bin_by, downsample, bin_ms)
     for folder in (subfolder(root, "n-mnist", "nmnist", "n_mnist") or root, root):
         if (train := subfolder(folder, "train")) and (test := subfolder(folder, "test")):
             return from_recordings([_recordings(train), _recordings(test)], binning, tuple("0123456789"))

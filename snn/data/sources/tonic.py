@@ -8,6 +8,7 @@ from snn.data.dataset import Dataset
 from snn.data.events import BinBy, Binning
 from snn.data.frames import Recordings, from_recordings
 from snn.data.io.class_folders import files_under
+from snn.data.io.extras import require
 from snn.data.io.libraries import download_guard, find_class, split_arguments
 from snn.data.io.tonic_files import with_our_files
 from snn.data.labels import class_name
@@ -27,18 +28,19 @@ def load_tonic(
     bin_by: BinBy = "time",
     downsample: int = 1,
     test_fraction: float = 0.2,
+    bin_ms: float | None = None,
 ) -> Dataset:
     """``dataset`` is a class of ``tonic.datasets``, and ``options`` are further arguments to it."""
-    cls = find_class(_require("tonic.datasets", 'pip install ".[events]"'), dataset, NOT_CLASSIFICATION)
+    cls = find_class(require("tonic.datasets", 'pip install ".[events]"'), dataset, NOT_CLASSIFICATION)
     if cls.__name__ == "CIFAR10DVS":  # Tonic would find this out only after a long download.
-        _require("aedat", "pip install aedat")
+        require("aedat", "pip install aedat")
     if root.name == cls.__name__ and not (root / root.name).is_dir():
         root = root.parent
     arguments = split_arguments(cls, _with_classes(cls, options or {}))
     with download_guard(cls, root):
         splits = [with_our_files(cls)(str(root), **each) for each in arguments]
     width, height, polarities = splits[0].sensor_size or LARGEST_RECORDING
-    binning = Binning((width, height, polarities), timesteps, bin_by, downsample)
+    binning = Binning((width, height, polarities), timesteps, bin_by, downsample, bin_ms)
     names = [class_name(name) for name in getattr(splits[0], "classes", getattr(cls, "class_map", ()))]
     if cls.__name__ == "ASLDVS":  # Tonic lists the alphabet, but j and z are signed with a movement and are left out.
         splits[0].target_transform, names = names.__getitem__, []
@@ -55,13 +57,6 @@ def _with_classes(cls: type, options: dict[str, Any]) -> dict[str, Any]:
             "which is no class: leave it out."
         )
     return options | {"single_digits": True}
-
-
-def _require(module: str, command: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"This dataset needs {module.partition('.')[0]} ({error}). Install it: {command}") from None
 
 
 def _recordings(split: Any, arguments: dict[str, Any]) -> Recordings:

@@ -22,7 +22,7 @@ class ILIF(StepNeuron):
 
     Halves round to even. The gradient passes the rounding wherever ``h / θ`` is from 0 to ``max_spikes``, so there is
     no surrogate. Firing rates and energy count an output of 3 as three spikes. The other arguments are those of
-    ``LIF``.
+    ``LIF``. A network that is trained with these at one step runs on binary spikes through ``snn.to_binary``.
 
     Args:
         max_spikes: The most spikes at one step, the paper's D.

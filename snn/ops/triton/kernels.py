@@ -36,19 +36,19 @@ def _one(table, t, channel, C):
 
 @inlined
 def _state(source, step, offsets, mask, S: tl.constexpr, GIVEN: tl.constexpr):
-    """``S`` variables that lie ``step`` apart, or zeros."""
+    """``S`` variables: the first ``GIVEN`` lie ``step`` apart, and the others are zeros."""
     dtype: tl.constexpr = source.dtype.element_ty
     state = ()
     for i in tl.static_range(S):
         state = state + (
-            load_slice(source, i, step, offsets, mask, dtype) if GIVEN else tl.zeros(offsets.shape, dtype),
+            load_slice(source, i, step, offsets, mask, dtype) if i < GIVEN else tl.zeros(offsets.shape, dtype),
         )
     return state
 
 
 @inlined
-def _keep(state, target, step, offsets, mask):
-    for i in tl.static_range(len(state)):
+def _keep(state, target, step, offsets, mask, COUNT: tl.constexpr):
+    for i in tl.static_range(COUNT):
         tl.store(target + tl.cast(i, tl.int64) * step + offsets, state[i], mask)
 
 
@@ -94,8 +94,7 @@ def scan(
             tl.store(outputs + tl.cast(t, tl.int64) * (step // 4) + out, pooled, out_mask)
         else:
             tl.store(outputs + tl.cast(t, tl.int64) * step + out, fired, out_mask)
-    if FINAL:
-        _keep(state, final, step, offsets, mask)
+    _keep(state, final, step, offsets, mask, FINAL)
 
 
 @triton.jit
@@ -103,7 +102,7 @@ def scan_backward(
     x, initial, outgoing, tables, heads, tails, grad_outputs, grad_final, grad_x, grad_initial,
     incoming, previous, grad_feedback, fixed_sums, timed_sums, scratch, slots, segment, x_step, step, T, N, C, W,
     S: tl.constexpr, POOL: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
-    STATIC: tl.constexpr, FIXED: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+    STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, FIXED: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
     dtype: tl.constexpr = initial.dtype.element_ty
@@ -113,7 +112,7 @@ def scan_backward(
     exchange = scratch + (part * tl.num_programs(1) + tl.program_id(1)) * (slots * S + 1) * (BN * BC)
     own = BN * BC + tl.arange(0, BN)[:, None] * BC + tl.arange(0, BC)[None, :]
     count = tile_count(T, segment)
-    totals = _state(initial, 0, own, None, FIXED, False)
+    totals = _state(initial, 0, own, None, FIXED, 0)
     for index in range(tl.program_id(0), tile_count(N, BN), tl.num_programs(0)):
         if POOL:
             offsets, mask, pooled = _windows(index, channel, N, C, W, BN)
@@ -130,10 +129,11 @@ def scan_backward(
             start = number * segment
             stop = tl.minimum(start + segment, T)
             if done > 0:
-                state = _state(exchange + number * (S * BN * BC), BN * BC, own, mask, S, True)
+                state = _state(exchange + number * (S * BN * BC), BN * BC, own, mask, S, S)
             for t in range(start * (done > 0), stop):
                 slot = tl.where(t < start, t // segment, number + t - start)
-                _keep(state, exchange + slot * (S * BN * BC), BN * BC, own, mask & ((t >= start) | (t % segment == 0)))
+                kept = mask & ((t >= start) | (t % segment == 0))
+                _keep(state, exchange + slot * (S * BN * BC), BN * BC, own, kept, S)
                 value = load_slice(x, t, x_step, offsets, mask, dtype)
                 _fired, state = advance(value, state, read(tables, t, channel, C), numbers)
                 if RECURRENT:
@@ -143,7 +143,7 @@ def scan_backward(
 
             for back in range(stop - start):
                 t = stop - 1 - back
-                before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, mask, S, True)
+                before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, mask, S, S)
                 value = load_slice(x, t, x_step, offsets, mask, dtype)
                 if POOL:
                     upstream = load_slice(grad_outputs, t, step // 4, pooled, mask, dtype) * 0.25
@@ -163,8 +163,7 @@ def scan_backward(
             tl.debug_barrier()  # What follows reuses the slots, and adds to the sums after this.
         if STATIC:
             tl.store(grad_x + offsets, sum_x / T, mask)
-        if INITIAL:
-            _keep(later, grad_initial, step, offsets, mask)
+        _keep(later, grad_initial, step, offsets, mask, TO_INITIAL)
     for i in tl.static_range(FIXED):
         tl.store(fixed_sums + (part * FIXED + i) * C + channel, tl.sum(totals[i], 0), real)
 

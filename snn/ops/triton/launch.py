@@ -20,7 +20,7 @@ def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], 
     program, (x, initial, *_) = parse(text), inputs
     grid, tile = tiling(x, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
-    constants = (len(program.next_state), width > 0, program.recurrent, initial.shape[0] > 0, final.shape[0] > 0)
+    constants = (len(program.next_state), width > 0, program.recurrent, len(initial), len(final))
     args = (*_inputs(inputs, numbers), outputs, final, scratch, *sizes(x, outputs.shape[0]), width, *constants)
     launch(specialize("triton", source(text)).scan, grid, tile, *args)
 
@@ -60,7 +60,7 @@ def scan_backward_in_parts(
     sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_zeros(grid[0], len(timed), steps, channels)
     scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
     factors = matrix.new_empty(2, steps + 1, *x.shape[1:]).unbind() if program.recurrent else (matrix, matrix)
-    flags = (width > 0, program.recurrent, initial.shape[0] > 0, grads[1].shape[0] > 0, grads[2].shape[0] < steps)
+    flags = (width > 0, program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
     args += (*sizes(x, steps), width, variables, *flags, len(fixed))
     launch(specialize("triton", source(text, wanted)).scan_backward, grid, tile, *args)

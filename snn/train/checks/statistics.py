@@ -10,14 +10,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from snn.analysis.running import evaluating, fork_rng
+from snn.analysis.running import count_samples, evaluating, fork_rng
+from snn.config.rules import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Augment, Batches
+from snn.data.batches import unpack
 from snn.hardware import autocast
 from snn.layers.norms import StatisticsNorm
+from snn.models import Network
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
 from snn.train.evaluation import seed_noise
@@ -40,7 +44,7 @@ class StatisticsCheck:
     _seen: set[int] = field(default_factory=set)
     _warned: bool = False
 
-    def look(self, model: nn.Module, epoch: int) -> None:
+    def look(self, model: Network, epoch: int) -> None:
         """Warn, once, if ``model`` with the weights of ``epoch`` has stale statistics. Every process calls this."""
         norms = [module for module in model.modules() if isinstance(module, StatisticsNorm | _BatchNorm)]
         if not norms or self.config.trainer.calibration_batches or self._warned or epoch in self._seen:
@@ -65,18 +69,28 @@ class StatisticsCheck:
                 "trainer.calibration_batches=16, which measures them anew after each epoch."
             )
 
-    def _score(self, model: nn.Module) -> Totals:
+    def _score(self, model: Network) -> Totals:
         """On the same unaugmented batches and noise each time. One at a time, they need less memory than training."""
         task, totals = self.task, Totals()
         seed_noise(self.train.device, 0, "statistics", self.processes.rank)
         count = math.ceil(_SAMPLES / self.train.batch_size)
-        for inputs, labels in itertools.islice(self.train.train(0, 0, Augment()), count):
+        for inputs, labels, lengths in map(unpack, itertools.islice(self.train.train(0, 0, Augment()), count)):
             with autocast(self.train.device, self.precision):
-                predictions = task.predict(model, inputs)
+                predictions = self._predict(model, inputs, lengths)
             targets = task.targets(labels)
             tallies = tuple(tally.item() for tally in task.tally(predictions, targets))
-            totals += Totals(task.evaluation_loss(predictions, targets).item(), tallies, len(labels))
+            totals += Totals(task.evaluation_loss(predictions, targets).item(), tallies, count_samples(model, inputs))
         return sum(self.processes.gather(totals), Totals())
+
+    def _predict(self, model: Network, inputs: Tensor, lengths: Tensor | None) -> Tensor:
+        """In the pieces that the learning rule takes its statistics from."""
+        if (window := steps_in_memory(self.config)) is None:
+            return self.task.predict(model, inputs, lengths)
+        state, outputs = None, []
+        for piece in model._encoded(inputs).split(window):
+            steps, state = model.scan(piece, state)
+            outputs.append(steps)
+        return self.task.read_out(torch.cat(outputs))
 
 
 @contextmanager

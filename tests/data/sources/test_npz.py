@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import re
 import zipfile
 
 import numpy as np
@@ -80,17 +81,21 @@ def test_labels_as_people_write_them(tmp_path, y, classes):
         ({"x": X[:, :, 0], "layout": "NTF", "timesteps": 4}, "give timesteps=3"),
         ({"layout": "NTF"}, "does not fit"),
         ({"y": Y[:5]}, "6 samples but y_train has 5"),
-        ({"y": Y / 2}, "not classes"),
         ({"y": Y.astype(object)}, "pickled"),
         ({"x": np.where(X > 250, np.nan, X)}, "NaN"),
         ({"arrays": {"x_test": X[:2] / 255}}, "one shape and one type"),
-        ({"arrays": {"y_test": np.array([0, 7])}}, "class 7"),
         ({"max_gib": 1e-7}, r"data\.max_gib"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_cause(tmp_path, options, message):
     with pytest.raises(InputError, match=rf"a\.npz.*{message}"):
         load(tmp_path, **options)
+
+
+@pytest.mark.parametrize(("y_train", "y_test", "message"), [(Y / 2, Y, "not classes"), (Y, Y + 7, "class 7")])
+def test_labels_that_are_no_classes_are_for_the_task_to_refuse(train, refusal, y_train, y_test, message):
+    np.savez("a.npz", x_train=X, y_train=y_train, x_test=X, y_test=y_test)
+    assert re.search(rf"a\.npz.*{message}", refusal(train, "data=arrays", "data.root=a.npz"))
 
 
 def test_files_that_are_incomplete_or_claim_a_vast_shape(tmp_path):
@@ -106,3 +111,19 @@ def test_files_that_are_incomplete_or_claim_a_vast_shape(tmp_path):
     file.write_bytes(file.read_bytes()[:500])
     with pytest.raises(InputError, match=r"a\.npz is cut short"):
         load_arrays(file, 4)
+
+
+@pytest.mark.parametrize("each_step", [False, True])
+def test_padded_sequences_come_with_their_lengths(tmp_path, each_step):
+    lengths = np.array([3, 1, 2, 3, 2, 1])
+    valid = np.arange(3) < lengths[:, None]
+    x, y = np.where(valid[..., None], X[:, :, 0], np.nan), np.tile(Y[:, None], 3) if each_step else Y
+    arrays = {"x_train": x, "y_train": y, "x_test": x, "y_test": y, "lengths_train": lengths}
+    np.savez(tmp_path / "a.npz", **arrays, lengths_test=lengths)
+    test = load_arrays(tmp_path / "a.npz", 4).test
+    assert (test.lengths.tolist(), test.inputs.tolist()) == (lengths.tolist(), np.nan_to_num(x).tolist())
+    np.testing.assert_array_equal(test.y, np.where(valid, y, np.nan)[..., None] if each_step else Y)
+    for more, message in (({}, "lacks lengths_test"), ({"lengths_test": lengths + 1}, "from 1 to T")):
+        np.savez(tmp_path / "a.npz", **arrays, **more)
+        with pytest.raises(InputError, match=message):
+            load_arrays(tmp_path / "a.npz", 4)

@@ -158,3 +158,17 @@ def test_n_tidigits_gives_its_single_digits(tmp_path, tonic):
     assert (len(dataset.train), [dataset.classes[label] for label in dataset.test.labels]) == (6, ["z", "3"])
     with pytest.raises(InputError, match="string of digits, which is no class"):
         load_tonic(tmp_path, 2, "NTIDIGITS18", {"single_digits": False})
+
+
+def test_bins_of_a_fixed_duration_in_files_of_seconds_and_of_milliseconds(tmp_path, tonic):
+    write_shd(tmp_path)
+    for _ in ("binned", "cached"):
+        whole, cut = (load_tonic(tmp_path, 5, "SHD", bin_ms=bin_ms) for bin_ms in (250, 100))
+        assert whole.train.inputs.load()[0].nonzero().tolist() == [[0, 699], [1, 5], [3, 5]]
+        assert (whole.test.lengths.tolist(), whole.note) == ([4, 4], "The recordings last 4 to 4 frames of 250 ms.")
+        assert cut.train.inputs.load()[0].nonzero().tolist() == [[0, 699], [4, 5]]
+        assert cut.test.lengths.tolist() == [5, 5]
+        assert "4 of 4 are cut to timesteps=5, and lose their later events. timesteps=10 would" in cut.note
+    assert load_tonic(tmp_path, 5, "SHD").train.lengths is None
+    write_dvs_gesture(tmp_path)
+    assert load_tonic(tmp_path, 5, "DVSGesture", bin_ms=4).test.lengths.tolist() == [3, 3, 3]

@@ -1,9 +1,11 @@
-"""A surrogate that sharpens over training, so that late gradients lie closer to the spike's own."""
+"""What changes in a model from epoch to epoch, by a schedule and not by a gradient."""
 
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from snn.config.schema import Config
+from snn.layers.delays import narrow_delays
 from snn.neurons.base import neuron_layers
 from snn.surrogate import Surrogate
 
@@ -19,8 +21,15 @@ class Sharpened(Surrogate):
         return self.factor * self.base.derivative(self.factor * x)
 
 
-def sharpen(model: nn.Module, ends: tuple[float, float], epoch: int, epochs: int) -> None:
-    """Set the factor for ``epoch``, counted from 0. It moves geometrically, as in IR-Net (Qin et al., 2020)."""
+def anneal(model: nn.Module, config: Config, epoch: int) -> None:
+    """Before ``epoch``, counted from 0."""
+    narrow_delays(model, epoch, config.trainer.epochs)
+    if ends := config.surrogate.shared["sharpness"]:
+        _sharpen(model, ends, epoch, config.trainer.epochs)
+
+
+def _sharpen(model: nn.Module, ends: tuple[float, float], epoch: int, epochs: int) -> None:
+    """So that late gradients lie closer to the spike's own. Geometrically, as in IR-Net (Qin et al., 2020)."""
     start, end = ends
     factor = start * (end / start) ** (epoch / max(1, epochs - 1))
     for layer in neuron_layers(model).values():

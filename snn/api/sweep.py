@@ -1,15 +1,19 @@
 """The cells of a sweep: a folder for each, and a GPU for each that is running."""
 
+import dataclasses
 import hashlib
 import re
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
-from hydra.core.override_parser.types import Override
 
+from snn.config.schema import Config, neutral_keys
+from snn.errors import InputError
+from snn.hardware import choose_device
 from snn.outputs import begins, check_outputs
 from snn.runs.ownership import locked
 
@@ -23,13 +27,19 @@ def check_sweep_folder(folder: Path) -> None:
     check_outputs([(folder / "multirun.yaml", _is_record)], _CURE, through=False)
 
 
-def cell_name(overrides: Sequence[Override], neutral: Collection[str]) -> str:
+def with_cell_folder(values: dict[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
+    """With ``sweep_dir`` and no ``run_dir``, a run goes to the folder that its overrides name."""
+    if not values.get("sweep_dir") or values.get("run_dir"):
+        return values
+    return values | {"run_dir": str(Path(str(values["sweep_dir"]), cell_name(overrides, neutral_keys(values))))}
+
+
+def cell_name(overrides: Mapping[str, object], neutral: Collection[str]) -> str:
     """A name such as ``neuron.threshold-0.5+seed-0``. It depends on the values alone, not on their order.
 
     It has no ``,`` or ``=``, so that it can be given to ``run_dir`` and ``init_from`` with no quotes.
     """
-    values = {o.key_or_group: "removed" if o.is_delete() else str(o.value()) for o in overrides}
-    pairs = sorted((key, _lowered(value)) for key, value in values.items() if key not in neutral)
+    pairs = sorted((key, _lowered(str(value))) for key, value in overrides.items() if key not in neutral)
     plain = [(re.sub(r"[^\w.]", "_", key), re.sub(r"[^a-z0-9_.-]+", "_", value.lower())) for key, value in pairs]
     name = "+".join(f"{key}-{value}" for key, value in plain) or "default"
     if plain == pairs and len(name) <= _LONGEST:
@@ -57,3 +67,17 @@ def free_device(folder: Path, devices: Sequence[int]) -> Iterator[int]:
                 yield device
             return
         time.sleep(0.2)
+
+
+@contextmanager
+def own_device(config: Config) -> Iterator[Config]:
+    """With ``devices``, the config on one of them, which no other cell has meanwhile."""
+    if not config.devices:
+        yield config
+        return
+    if config.sweep_dir is None or config.device not in ("auto", "cuda"):
+        raise InputError("devices shares GPUs among the cells of a sweep. For one run, give device=cuda:N.")
+    for index in config.devices:
+        choose_device(f"cuda:{index}")
+    with free_device(Path(config.sweep_dir).expanduser(), config.devices) as index:
+        yield dataclasses.replace(config, device=f"cuda:{index}")

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snn.data.augmentation.in_time import drop_events, shift_in_time, shift_labels
+from snn.data.augmentation.rand_augment import rand_augment
+from snn.data.augmentation.transforms import crop_and_flip, cut_mix, cut_out, mix_up
 from snn.data.dataset import Preprocess, Split
-from snn.data.rand_augment import rand_augment
-from snn.data.transforms import crop_and_flip, cut_mix, cut_out, mix_up
 from snn.errors import InputError, check_range
 from snn.seeds import derive_seed
 
@@ -31,14 +32,17 @@ class Augment:
     mixup: float = 0.0
     cutmix: float = 0.0
     num_classes: int = 0
+    time_shift: int = 0
+    event_drop: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("crop_padding", "randaugment", "cutout"):
+        for name in ("crop_padding", "randaugment", "cutout", "time_shift"):
             if isinstance(value := getattr(self, name), bool) or not isinstance(value, int) or value < 0:
                 raise InputError(f"data.{name}={value!r} is out of range: give a whole number, 0 or more.")
         check_range("data.randaugment_magnitude", self.randaugment_magnitude, 0, 30)
         check_range("data.mixup", self.mixup, 0)
         check_range("data.cutmix", self.cutmix, 0)
+        check_range("data.event_drop", self.event_drop, 0, 0.99)
 
     @property
     def mixes(self) -> bool:
@@ -63,6 +67,19 @@ class Augment:
                 raise InputError(
                     f"data.{name}={size} can blank a whole input of {shape[1]} x {shape[2]}: give a smaller number."
                 )
+        for name in ("time_shift", "event_drop"):
+            if getattr(self, name) and not split.sequence:
+                raise InputError(f"data.{name} needs sequences, but these inputs are static. Give data.{name}=0.")
+        if self.time_shift and self.time_shift > (steps := split.inputs.shape[1]) // 2:
+            raise InputError(
+                f"data.time_shift={self.time_shift} is over half of the sequences' {steps} steps: "
+                f"give it in steps, and at most {steps // 2}."
+            )
+        if self.event_drop and preprocess != Preprocess.unchanged(shape):
+            raise InputError(
+                "data.event_drop needs events, or spikes of 0 and 1, but these inputs are other numbers. "
+                "Give data.event_drop=0."
+            )
 
     def draw(self, samples: int, seed: int, epoch: int) -> Draws:
         """A row for each position of the epoch. Each kind has its own stream, so none changes with another option."""
@@ -78,6 +95,11 @@ class Augment:
             draws["randaugment"] = (uniform("randaugment", 1, torch.float64)[:, 0] * 2**32).long()
         if self.cutout:
             draws["cutout"] = uniform("cutout", 2)
+        if self.time_shift:
+            shifts = uniform("time_shift", 1, torch.float64)[:, 0] * (2 * self.time_shift + 1)
+            draws["time_shift"] = shifts.long() - self.time_shift
+        if self.event_drop:
+            draws["event_drop"] = (uniform("event_drop", 2, torch.float64) * 2**31).long()
         if self.mixes:
             draws |= {"box": uniform("box", 2), "pastes": uniform("pastes", 1)[:, 0] < 0.5}
         for name in ("mixup", "cutmix"):
@@ -87,12 +109,26 @@ class Augment:
         return draws
 
     def apply(
-        self, inputs: Tensor, labels: Tensor, draws: Draws, normalise: Callable[[Tensor], Tensor]
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        draws: Draws,
+        normalise: Callable[[Tensor], Tensor],
+        each_step: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Augment and normalise ``[B, ...]``. If it ``mixes``, the first row is only a partner, and is not returned."""
+        """Augment and normalise ``[B, ...]``. If it ``mixes``, the first row is only a partner, and is not returned.
+
+        Beside the draws of padded sequences are their ``lengths``. Labels for ``each_step`` move with their steps.
+        """
         inputs = normalise(self.change_pixels(inputs, draws))
         if self.cutout:
             inputs = cut_out(inputs, draws["cutout"], self.cutout)
+        if self.time_shift:
+            shifts, lengths = draws["time_shift"], draws.get("lengths")
+            inputs = shift_in_time(inputs, shifts, lengths, 0)
+            labels = shift_labels(labels, shifts, lengths) if each_step else labels
+        if self.event_drop:
+            inputs = drop_events(inputs, draws["event_drop"], self.event_drop)
         if not self.mixes:
             return inputs, labels
         mixed, shares = self._mix(inputs[1:], inputs[:-1], {name: draw[1:] for name, draw in draws.items()})

@@ -2,23 +2,41 @@
 
 import io
 import logging
+import os
+import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.version import VersionBase
+from omegaconf.basecontainer import BaseContainer
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
+    """Around a command."""
+    with own_hydra(), state_kept():
+        yield
+
+
+@contextmanager
+def state_kept() -> Iterator[None]:
+    """All but Hydra's, which ``snn.fit`` borrows only while it composes, so that a callback has the caller's."""
     with ExitStack() as stack:
-        stack.enter_context(_own_hydra())
+        stack.enter_context(torch.enable_grad())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(_restore, os.environ, dict(os.environ))
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
         stack.enter_context(warnings.catch_warnings())
         # Asking for a card's generator would start CUDA, so only those are kept that can have been used.
         stack.enter_context(
@@ -35,13 +53,21 @@ def isolated() -> Iterator[None]:
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
+def own_hydra() -> Iterator[None]:
     """Hydra allows one instance in a process, and the caller may be using it."""
     kinds, instances = (GlobalHydra, HydraConfig, JobRuntime, VersionBase), Singleton._instances
     before = {kind: instances.pop(kind) for kind in kinds if kind in instances}
+    resolvers = dict(BaseContainer._resolvers)  # Hydra replaces any of the names that it uses, such as now.
     try:
         yield
     finally:
+        _restore(BaseContainer._resolvers, resolvers)
         for kind in kinds:
             Singleton._instances.pop(kind, None)
         Singleton._instances.update(before)  # type: ignore[arg-type]
+
+
+def _restore(mapping: MutableMapping[str, Any], before: dict[str, Any]) -> None:
+    for key in mapping.keys() - before.keys():
+        del mapping[key]
+    mapping.update({key: value for key, value in before.items() if mapping.get(key) != value})

@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - /registered_data_audio
+  - override /model: rsnn
+  - override /norm: bn
+data:
+  name: audio
+  batch_size: 32
+timesteps: 500 # the most frames: 5 s at the default hop
+trainer:
+  epochs: 20

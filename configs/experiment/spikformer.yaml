@@ -1,0 +1,13 @@
+# @package _global_
+# Spikformer with its paper's neuron, norm and surrogate, which model=qkformer and model=spike_driven_transformer share.
+defaults:
+  - override /model: spikformer
+  - override /norm: bn
+  - override /neuron: plif
+  - override /surrogate: sigmoid
+
+neuron:
+  learn_leak: false
+  learn_threshold: false
+  inclusive: true
+  relative: false

@@ -1,0 +1,2 @@
+defaults: [/registered_model_delay_mlp]
+name: delay_mlp

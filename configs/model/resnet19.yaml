@@ -1,0 +1,2 @@
+defaults: [/registered_model_resnet19]
+name: resnet19

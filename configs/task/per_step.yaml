@@ -1,0 +1,2 @@
+defaults: [/registered_task_per_step]
+name: per_step

@@ -1,0 +1,172 @@
+"""``snn.convert``, and the conversion of a whole run."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from snn import hardware
+from snn.analysis.conversion import ConversionCurve
+from snn.config.building import build_task
+from snn.config.schema import Config, parse_config
+from snn.conversion.ann import ann_graph
+from snn.conversion.procedure import SAMPLES, check_static, convert_network
+from snn.data import Batches
+from snn.data.augmentation.augment import Augment
+from snn.errors import InputError, check_count
+from snn.files import write_json
+from snn.models import Network
+from snn.neurons.base import backend_in_use
+from snn.runs import folder as folders
+from snn.runs.checkpoint import BEST, describe, empty_model, write_checkpoint
+from snn.runs.converted import CONVERSION, check_folder, converted_values
+from snn.runs.saved import SavedRun
+from snn.tasks.base import Task
+from snn.train.distributed import Processes
+from snn.train.evaluation import evaluate, final_scores, seeded
+from snn.train.monitor import parameter_values, thresholds
+from snn.train.progress import Totals
+
+_log = logging.getLogger(__name__)
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def convert(
+    ann: nn.Module,
+    batches: Iterable[Any],
+    timesteps: int = 32,
+    *,
+    per_channel: bool = True,
+    calibrate_bias: bool = True,
+    samples: int = SAMPLES,
+) -> Network:
+    """A spiking network whose firing rates compute what the ReLU network ``ann`` does, which stays as it is.
+
+    Norms are folded into the weights. Each ReLU becomes a layer of integrate-and-fire neurons with spikes of 0 and 1,
+    and their threshold θ moves into the weights that follow:
+
+    ```
+    ReLU(x) ≈ θ · (spikes in T steps) / T
+    ```
+
+    The result is in eval mode, and on ``ann``'s device. It maps ``[B, ...]`` to logits ``[B, classes]``.
+
+    Args:
+        ann: A module on batches ``[B, ...]``, or a model of ``snn``'s with ``neuron=relu`` or ``neuron=qcfs``.
+        batches: Inputs from the training set, or ``(inputs, labels)`` pairs. They are read once.
+        timesteps: The number of steps T that it is calibrated for, and runs for.
+        per_channel: Whether each channel gets a threshold of its own. QCFS keeps the one that it has learnt.
+        calibrate_bias: Whether biases are corrected so that each channel's mean output is the ANN's.
+        samples: The most inputs that are read from ``batches``.
+
+    Raises:
+        InputError: With the operations that have no spiking form, and where they are.
+
+    Example:
+        ```python
+        spiking = snn.convert(ann, train_loader, timesteps=32)
+        logits = spiking(images)
+        ```
+    """
+    if not isinstance(ann, nn.Module):
+        raise InputError(f"ann is a {type(ann).__name__}: give an nn.Module, such as snn.load(RUN).")
+    ann = getattr(ann, "_orig_mod", ann)  # of torch.compile
+    ann = ann.module if isinstance(ann, _WRAPPERS) else ann
+    model = convert_network(ann, batches, timesteps, per_channel, calibrate_bias, samples)
+    # What ``snn.save`` builds it again from.
+    if (origin := vars(ann).get("_origin")) is not None and origin.objects is not None:
+        replaced = ("neuron", "norm", "surrogate")
+        objects = {group: part for group, part in origin.objects.items() if group not in replaced}
+        values = converted_values(origin.values, model, calibrate_bias, samples)
+        vars(model)["_origin"] = dataclasses.replace(origin, values=values, objects=objects)
+    elif "_recipe" in vars(ann):
+        vars(model)["_recipe"] = ann._recipe
+    return model
+
+
+def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> ConversionCurve:
+    """Convert on the run's training split, score on its test split, and write a run folder. Nothing is trained."""
+    check_count("--timesteps", timesteps)
+    check_folder(folder)
+    check_static(run.model)
+    ann_graph(run.model, torch.zeros(2, *run.model.input_shape, device=run.device))  # Refused before data loads.
+    train, test = map(run.batches, run.splits())
+    _log.info("Calibrating for T=%d on the training split.", timesteps)
+    converted = convert(run.model, train.train(run.config.seed, 0, Augment()), timesteps, **options)
+
+    values = vars(converted)["_origin"].values | {"run_dir": str(folder), "sweep_dir": None}
+    config = parse_config(values, trust=True)  # The run's own config has passed.
+    contents = describe(converted, config)
+    model = _rebuilt(contents, config).to(run.device)
+    setup = {"device": run.device.type, "precision": run.precision, "backend": backend_in_use(model, run.device)}
+    setup |= hardware.environment(run.device, 1)
+    kept = vars(run.model)["_origin"].setup
+    setup |= {key: kept[key] for key in ("data", "provenance") if key in kept and run.tested_on is not None}
+    _log.info("Scoring both networks on %s test samples.", f"{test.samples:,}")
+    results, curve = _scores(run, model, config, test)
+    record = {"source": str(run.path), **options, f"ann_test_{curve.metric}": curve.ann_score}
+
+    check_folder(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / folders.RESULTS).unlink(missing_ok=True)
+    write_checkpoint(folder / BEST, contents | {"setup": setup, CONVERSION: record})  # It marks the folder as ours.
+    folders.write_config(folder, config.values)
+    curve.save(folder / CONVERSION)
+    setup.pop("data", None)
+    write_json(folder / folders.RESULTS, results | setup | {CONVERSION: record})
+    own = (BEST, folders.CONFIG, folders.RESULTS)
+    if stale := sorted(path.name for path in folder.iterdir() if path.name not in own and path.stem != CONVERSION):
+        _log.warning("The model in %s is replaced. These are from before that: %s.", folder, ", ".join(stale))
+    return curve
+
+
+def _rebuilt(contents: Mapping[str, Any], config: Config) -> Network:
+    """The model as every command will load it, so that its scores are theirs."""
+    model = empty_model(contents, config)
+    if odd := sorted(model.state_dict().keys() ^ contents["state_dict"].keys()):
+        raise InputError(
+            f"No config builds the converted model again, since it differs at {odd[0]}: a norm there does not follow "
+            "a synapse. In Python, snn.convert(snn.load(RUN), batches) converts it."
+        )
+    model.load_state_dict(contents["state_dict"])
+    return model.eval()
+
+
+def _scores(run: SavedRun, model: Network, config: Config, test: Batches) -> tuple[dict[str, Any], ConversionCurve]:
+    """The results, and the curve over the powers of two up to the model's steps."""
+    task, processes = build_task(config, model), Processes()
+    metric, steps = task.metrics[0], [2**power for power in range((config.timesteps - 1).bit_length())]
+    before = evaluate(run.model, build_task(run.config, run.model), test, run.precision, processes)
+    with hardware.autocast(run.device, run.precision):
+        scores = [means[metric.name] for means in _scores_after(steps, model, task, test)]
+    results: dict[str, Any] = final_scores(model, task, test, run.precision, processes) | {
+        **{f"val_{each.name}": None for each in task.metrics},
+        folders.METRICS: [dataclasses.asdict(each) for each in task.metrics],
+        "best_epoch": 0,
+        "epochs": 0,
+        "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
+        "neuron_parameters": parameter_values(model),
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "warnings": [],
+    }
+    steps, scores = [*steps, config.timesteps], [*scores, results[f"test_{metric.name}"]]
+    return results, ConversionCurve(
+        test.samples, metric.name, metric.fraction, before.means[metric.name], steps, scores
+    )
+
+
+@torch.no_grad()
+def _scores_after(counts: list[int], model: Network, task: Task, test: Batches) -> list[dict[str, float]]:
+    """The task's metrics after each of these numbers of steps, from one pass over the most."""
+    totals = [Totals()] * len(counts)
+    for inputs, labels in seeded(test) if counts else ():
+        outputs, targets = model(inputs.expand(counts[-1], *inputs.shape), per_step=True), task.targets(labels)
+        for index, count in enumerate(counts):
+            tallies = tuple(each.item() for each in task.tally(task.read_out(outputs[:count]), targets))
+            totals[index] += Totals(0, tallies, len(inputs))
+    return [total.means(task) for total in totals]

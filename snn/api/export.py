@@ -1,0 +1,209 @@
+"""``snn.export``: write a model for other tools, once the result has been run and compared."""
+
+import importlib.util
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import snn
+from snn.config.splits import load_splits
+from snn.data import Preprocess
+from snn.errors import InputError, check_choice
+from snn.interop import description
+from snn.interop.agreement import MismatchError
+from snn.interop.checked import build, warn_of_unrolling
+from snn.interop.exported import KINDS
+from snn.models import Network
+from snn.models.binary.form import BinaryForm, described, to_binary
+from snn.models.binary.tracker import WAITS
+from snn.models.copies import copy_of
+from snn.outputs import check_outputs, write_output
+from snn.registry import PARTS
+from snn.runs.checkpoint import BEST, LAST
+from snn.runs.saved import SavedRun, open_run
+
+_log = logging.getLogger(__name__)
+
+FORMATS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",)}
+"""With the packages that each needs."""
+INPUTS = ("static", "sequence")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A file that has passed its check. ``print`` shows what ``snn export`` does.
+
+    Attributes:
+        path: The file.
+        size: Its bytes.
+        signature: What it takes and gives, in words.
+        check: How closely it agreed with the model, in words.
+    """
+
+    path: Path
+    size: int
+    signature: str
+    check: str
+
+    def __str__(self) -> str:
+        return f"Wrote {self.path} ({self.size / 1e6:.2f} MB): {self.signature}.\n{self.check}"
+
+
+def export(
+    source: str | os.PathLike[str] | Network,
+    output: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    step: bool = False,
+    input: str | None = None,
+    changes: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    force: bool = False,
+    binary: bool = False,
+) -> Export:
+    """Write a model as ``snn export`` does: in eval mode and float32, and only if the file computes what it does.
+
+    Args:
+        source: A run folder, a ``.pt`` file, or a model, which is left as it is.
+        output: The file to write.
+        format: ``"onnx"``, ``"pt2"`` (``torch.export``) or ``"nir"``. By default the ending of ``output``.
+        step: For ONNX: one step, with the state as inputs and outputs.
+        input: ``"static"`` for ``[B, ...]``, or ``"sequence"`` for ``[T, B, ...]`` and no encoder. By default what
+            the model was trained on.
+        changes: Keys of a saved run to change, such as ``{"timesteps": 2}``.
+        trust: Let a checkpoint import the code that it names.
+        force: Replace a file that is no earlier export in this format.
+        binary: For a model with integer spikes: write its binary form, that of ``snn.to_binary``. For ONNX and pt2.
+
+    Raises:
+        InputError: For a bad argument, or a model that the format cannot hold.
+        RuntimeError: If the file fails its check. Nothing is written.
+    """
+    path, changes = Path(output).expanduser(), changes or {}
+    format = format or path.suffix.removeprefix(".").lower()
+    if format not in FORMATS:
+        raise InputError(f"format={format!r} is not an option. Give one of: {', '.join(map(repr, FORMATS))}.")
+    if input is not None:
+        check_choice("input", input, INPUTS)
+    opened = _open(source, changes, trust)
+    try:
+        return export_opened(opened, path, format, step, input, changes, force, binary)
+    except InputError as error:
+        raise InputError(_with_keywords(str(error))).with_traceback(error.__traceback__) from None
+
+
+def export_opened(
+    source: SavedRun | Network,
+    output: Path,
+    kind: str,
+    step: bool,
+    input: str | None,
+    changed: Collection[str],
+    force: bool,
+    binary: bool = False,
+) -> Export:
+    """What the function and the command share. Its messages name the command's flags."""
+    one_step = step or kind == "nir"
+    if binary and one_step:
+        raise InputError(
+            f"--binary does not go with {'--step' if step else '--format nir'}, in which every layer moves on at each "
+            f"step: {WAITS}. Export all steps, with --format onnx or pt2."
+        )
+    _check_request(source, output, kind, step, changed, force)
+    sequence = input == "sequence" if input else _takes_sequences(source)
+    model = _plain_copy(source.model if isinstance(source, SavedRun) else source)
+    written = to_binary(model) if binary else model
+    if not one_step:
+        warn_of_unrolling(model)
+    metadata = description.metadata(written, sequence, one_step, snn.__version__)
+    try:
+        contents, agreement = build(model, kind, step, sequence, metadata, written)
+    except MismatchError as error:
+        raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
+    write_output(output, contents)
+    signature = description.signature(model, sequence, one_step, agreement.output_shape)
+    if isinstance(written, BinaryForm):
+        signature += f".\n{described(written).removesuffix('.')}"
+    return Export(output, len(contents), signature, description.summary(agreement, kind, model))
+
+
+def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Network:
+    if isinstance(source, str | os.PathLike):
+        if groups := [key for key, value in changes.items() if key in PARTS and not isinstance(value, Mapping)]:
+            raise InputError(f"changes takes single keys, such as timesteps, and not the whole group {groups[0]}.")
+        return open_run(source, {"device": "cpu", **changes}, trust=trust)
+    model = getattr(source, "_orig_mod", source)  # what torch.compile wraps
+    if not isinstance(model, Network):
+        raise InputError(
+            f"source is of the type {type(model).__name__}: give a run folder, a .pt file or a Network, such as "
+            'run.model. Wrap a module on [T, B, ...] as snn.models.Network({"body": module}, input_shape, timesteps).'
+        )
+    if isinstance(model, BinaryForm):
+        raise InputError("source is a binary form. Give the model with integer spikes, and binary=True.")
+    if changes:
+        raise InputError("changes is for a saved run. On a model, set the attribute, as in model.timesteps = 2.")
+    return model
+
+
+def _with_keywords(message: str) -> str:
+    """``--format onnx or pt2`` as ``format="onnx" or "pt2"``, and so on."""
+    choice = "|".join([*FORMATS, *INPUTS])
+
+    def keyword(match: re.Match[str]) -> str:
+        return f"{match[1]}=" + re.sub(choice, r'"\g<0>"', match[2])
+
+    message = re.sub(rf"(?<!\S)--(format|input) ((?:{choice})(?: or (?:{choice}))?)", keyword, message)
+    return re.sub(r"(?<!\S)--(step|force|binary)\b", r"\1=True", message).replace("with --output", "as output")
+
+
+def _check_request(
+    source: SavedRun | Network, output: Path, kind: str, step: bool, changed: Collection[str], force: bool
+) -> None:
+    if missing := [name for name in FORMATS[kind] if importlib.util.find_spec(name) is None]:
+        raise InputError(f'--format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
+    if step and kind != "onnx":
+        raise InputError(f"--step does not go with --format {kind}: drop it, or use --format onnx.")
+    for change in changed:
+        if change.partition("=")[0] in ("device", "precision", "backend"):
+            raise InputError(f"{change} has no effect: an export is made in float32 on the CPU. Drop it.")
+    kept = [source.path, *(source.path.parent / name for name in (BEST, LAST))] if isinstance(source, SavedRun) else []
+    check_outputs([(output, KINDS[kind])], "Name another file with --output", force=force, inputs=kept)
+
+
+def _takes_sequences(source: SavedRun | Network) -> bool:
+    """Where the model does not say, its preprocessing tells pixels and spikes apart, and its data all else."""
+    model = source.model if isinstance(source, SavedRun) else source
+    if model.sequence is not None:
+        return model.sequence
+    if model.targets.each_step or model.padded:
+        return True
+    told = isinstance(source, SavedRun) and "preprocess" not in source.unknown
+    preprocess = model.preprocess if told or source is model else None
+    if isinstance(preprocess, Preprocess) and (
+        preprocess.pixels or preprocess == Preprocess.unchanged(model.input_shape)
+    ):
+        return not preprocess.pixels
+    if not (isinstance(source, SavedRun) and told):
+        if len(model.input_shape) != 3:
+            _log.warning(
+                'The model does not say what it takes, so its file is for a static input. Give input="static" or '
+                'input="sequence" to choose.'
+            )
+        return False
+    try:
+        return load_splits(source.config)[0].train.sequence
+    except InputError as error:
+        raise InputError(
+            f"Add --input static or --input sequence: {source.path} does not say which it was trained on, and its "
+            f"data cannot be read. {error}"
+        ) from None
+
+
+def _plain_copy(model: Network) -> Network:
+    model = copy_of(model).cpu().float().eval().requires_grad_(False)
+    model.use_reference()  # The kernels round in their own way, which would blur the check.
+    return model

@@ -1,0 +1,163 @@
+"""``snn.fit``: the trainer of ``snn train``, called from Python."""
+
+import dataclasses
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from snn.api.load import into_module
+from snn.config.given_model import GivenModel
+from snn.config.schema import Config, parse_config
+from snn.errors import InputError
+from snn.models import Network
+from snn.runs.checkpoint import empty_model, find_checkpoint, load_weights, read_checkpoint, saved_config
+from snn.runs.folder import read_epochs, read_results
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        model: That of the best epoch, in eval mode, with its ``classes``, ``preprocess`` and ``targets``.
+        results: What ``results.json`` holds.
+        history: Each epoch's row of ``metrics.csv``.
+        folder: The run folder.
+    """
+
+    model: Network = field(repr=False)
+    results: dict[str, Any] = field(repr=False)
+    history: list[dict[str, float]] = field(repr=False)
+    folder: Path
+
+
+class _Raised(BaseException):
+    """Carries an error of ``on_epoch`` past the trainer, which would record an ``Exception`` as the run's failure."""
+
+
+def fit(
+    config: Mapping[str, Any] | None = None,
+    *,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+    data: Any = None,
+    on_epoch: Callable[[dict[str, float]], object] | None = None,
+    trust: bool = False,
+) -> Run:
+    """Train as ``snn train`` does, continue the run in ``run_dir``, or return it if it is finished.
+
+    Args:
+        config: The command line's keys, dotted or nested. A group's value is an option's name, or a class, a function
+            or a ``functools.partial`` that builds the part.
+        model: A module from ``[T, B, ...]`` to ``[T, B, K]`` or ``[B, K]``. It is trained in place, from its weights.
+        data: What ``snn.data.from_arrays`` gives, a PyTorch dataset, or a ``(train, test)`` pair of those or of
+            ``(x, y)`` arrays.
+        on_epoch: Gets each epoch's metrics once the epoch is saved. If it returns ``True``, the run ends there.
+        trust: Whether the runs that ``finetune`` and ``teacher`` name may import the code that they name.
+
+    Example:
+        ```python
+        run = snn.fit({"data": "cifar10", "neuron": "plif", "trainer.epochs": 3, "run_dir": "runs/a"})
+        print(run.results["test_accuracy"])
+        ```
+    """
+    from snn.api.isolation import state_kept  # ``import snn`` loads neither Hydra nor TensorBoard.
+
+    if on_epoch is not None and not callable(on_epoch):
+        raise InputError(f"on_epoch is a {type(on_epoch).__name__}: give a function of an epoch's metrics.")
+    try:
+        with state_kept():
+            return _fit(*_read({} if config is None else config, model, data, trust), on_epoch, trust)
+    except _Raised as raised:
+        error = raised.args[0]
+    raise error
+
+
+def _read(config: Mapping[str, Any], model: Any, data: Any, trust: bool) -> tuple[Config, nn.Module | None]:
+    """The checked config, and the module to train if it is the user's."""
+    from snn.api.checking import checked_config
+    from snn.api.composing import check_is_dict, read_request
+    from snn.api.given_data import add_data
+    from snn.api.given_module import add_model
+    from snn.api.sweep import with_cell_folder
+
+    check_is_dict(config)
+    config, model, data = _gathered(config, model, data)
+    request = read_request(config)
+    if model is not None:
+        add_model(request, model)
+    if data is not None:
+        add_data(request, data)
+    if isinstance(model, Network) and request.keys.setdefault("timesteps", model.timesteps) != model.timesteps:
+        steps = request.keys["timesteps"]
+        raise InputError(f"model was built with timesteps={model.timesteps}, but the run has {steps}: build it so.")
+    values = with_cell_folder(request.compose(), request.overrides)
+    try:
+        checked = checked_config(values, request.overrides, trust=trust, objects=request.objects)
+    except InputError as error:
+        raise request.explain(error, values) from None
+    if model is None:
+        return checked, None
+    # The user gave none of the keys that describe the module, so none of them wins over old weights.
+    checked = parse_config(checked.values | {"init_skip": values["init_skip"]}, trust=True, objects=checked.objects)
+    return dataclasses.replace(checked, model=dataclasses.replace(checked.model, function=GivenModel(model))), model
+
+
+def _gathered(config: Mapping[str, Any], model: Any, data: Any) -> tuple[Mapping[str, Any], nn.Module | None, Any]:
+    """A model or data may stand in the config or beside it. What is built already goes beside, and the rest in."""
+    config, built = dict(config), {}
+    for group, value in (("model", model), ("data", data)):
+        if value is not None and not isinstance(config.get(group, {}), Mapping):
+            raise InputError(f"The {group} is given twice, in the config and as {group}=: keep one.")
+        if value is None and not isinstance(config.get(group), Mapping):
+            value = config.pop(group, None)
+        if isinstance(value, nn.Module) or (group == "data" and not isinstance(value, str)):
+            built[group] = value
+        elif value is not None:
+            config[f"{group}.name"] = value
+    return config, built.get("model"), built.get("data")
+
+
+def _fit(
+    config: Config, module: nn.Module | None, on_epoch: Callable[[dict[str, float]], object] | None, trust: bool
+) -> Run:
+    from snn.api.given_module import lent
+    from snn.api.sweep import own_device
+    from snn.train.fit import train
+    from snn.train.loop import Stopped
+
+    def stops(metrics: dict[str, float]) -> bool:
+        try:
+            answer = on_epoch(metrics) if on_epoch else None
+        except Exception as error:
+            raise _Raised(error) from None
+        # Not any true value: a callback such as ``lambda row: file.write(...)`` returns one by accident.
+        answer = answer.item() if isinstance(answer, np.bool_ | Tensor) and np.size(answer) == 1 else answer
+        return answer is True
+
+    try:
+        with ExitStack() as stack:
+            if module is not None:
+                stack.enter_context(lent(module))
+            folder, _ = train(stack.enter_context(own_device(config)), stops, trust=trust)
+    except Stopped as stop:
+        if stop.code == 128 + signal.SIGTERM:  # It was held back only to save, and now ends the process as it would.
+            signal.raise_signal(signal.SIGTERM)
+        raise KeyboardInterrupt from None
+    return Run(_best_model(folder, config, module), read_results(folder), read_epochs(folder), folder.absolute())
+
+
+def _best_model(folder: Path, config: Config, module: nn.Module | None) -> Network:
+    path = find_checkpoint(folder)
+    contents = read_checkpoint(path)
+    if module is not None:
+        return into_module(module, contents, path, config.encoder.build)
+    values = contents["config"] | {"backend": "auto"}
+    model = empty_model(contents, saved_config(path, values, trust=False, objects=config.objects))
+    load_weights(model, contents["state_dict"], path)
+    return model.eval()

@@ -1,0 +1,155 @@
+"""The steps of a conversion, and the checks of what it is given."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
+
+from snn.activations import QCFS
+from snn.conversion.ann import ann_graph
+from snn.conversion.assembly import assemble
+from snn.conversion.calibration import calibrate_biases, find_thresholds
+from snn.conversion.graph import Graph, Node, evaluate
+from snn.conversion.spiking import spiking_graph
+from snn.conversion.tracing import evaluating
+from snn.errors import InputError, check_count
+from snn.layers.encoders import DirectEncoder
+from snn.models import Network
+from snn.neurons.families.converted import ConvertedIF
+from snn.neurons.families.qcfs import FusedQCFS
+
+SAMPLES = 1024
+_BATCH = 32
+
+
+@torch.no_grad()
+def convert_network(
+    ann: nn.Module, batches: Iterable[Any], timesteps: int, per_channel: bool, calibrate_bias: bool, samples: int
+) -> Network:
+    """The work of ``snn.convert``."""
+    check_count("timesteps", timesteps)
+    check_count("samples", samples)
+    like = next(ann.parameters(), torch.empty(0))
+    if like.dtype not in (torch.float32, torch.float64):
+        raise InputError(f"ann has weights of {like.dtype}, too coarse to fold and calibrate. Give ann.float().")
+    inputs = _gather(batches, samples).to(like)
+    if isinstance(ann, Network):
+        _check_network(ann, inputs)
+    probe = inputs[[0, len(inputs) // 2, -1]]
+    wanted = _outputs(ann, probe)
+    graph = ann_graph(ann, probe[:2])  # Another number of samples than it is checked on.
+    _check_graph(graph, ann, probe, wanted)
+    thresholds = find_thresholds(graph, inputs.split(_BATCH), timesteps, per_channel)
+    per_channel = per_channel or any(len(threshold) > 1 for threshold in thresholds.values())
+
+    def neuron_for(node: Node) -> ConvertedIF:
+        neuron = ConvertedIF(node.shape[0], channels=node.shape[0] if per_channel else None).to(like)
+        neuron.threshold.copy_(thresholds[node].squeeze(0))
+        return neuron
+
+    spiking = spiking_graph(graph, neuron_for)
+    if calibrate_bias:
+        calibrate_biases(graph, spiking, inputs, timesteps)
+    model = assemble(spiking, timesteps, like).eval()
+    if isinstance(ann, Network):
+        model.classes, model.preprocess, model.sequence = ann.classes, ann.preprocess, ann.sequence
+        model.set_targets(ann.targets)
+    return model
+
+
+def converted_form(ann: Network, neuron: Callable[[int], Any]) -> Network:
+    """The layers that conversion gives ``ann``, to load a converted run into. ``neuron`` takes a number of channels."""
+    check_static(ann)
+    like = next(ann.parameters())
+    graph = ann_graph(ann, like.new_zeros(2, *ann.input_shape))
+    return assemble(spiking_graph(graph, lambda node: neuron(node.shape[0])), ann.timesteps, like).train()
+
+
+def _gather(batches: Iterable[Any], samples: int) -> Tensor:
+    """It reads no further than it must, so the batches may be a whole dataset's, or endless."""
+    # A sample's first axis would pass for the batch, which a model that flattens its input does not notice.
+    unbatched = isinstance(batches, Tensor | Dataset) and not isinstance(batches, IterableDataset)
+    if unbatched or (not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__")):
+        raise InputError(f"batches is a {type(batches).__name__}: give a DataLoader, or a list such as [images].")
+    parts: list[Tensor] = []
+    for batch in batches:
+        x = batch[0] if isinstance(batch, Sequence) and batch else batch
+        if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < 2:
+            found = f"{x.dtype} of shape {list(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise InputError(
+                f"batches holds {found}. Give floating-point inputs [B, ...], normalised as in training, or "
+                "(inputs, labels) pairs."
+            )
+        if parts and x.shape[1:] != parts[0].shape[1:]:
+            raise InputError(f"batches has samples of {list(parts[0].shape[1:])} and {list(x.shape[1:])}: give one.")
+        parts.append(x[:samples].detach().clone())  # A loader may fill the same tensor again.
+        if (samples := samples - len(x)) <= 0:
+            break
+    if not sum(map(len, parts)):
+        raise InputError("batches is empty: give some inputs from the training set. A generator serves only once.")
+    if not (inputs := torch.cat(parts)).isfinite().all():
+        raise InputError("batches holds values that are not finite. Leave those samples out.")
+    return inputs
+
+
+def check_static(ann: Network) -> None:
+    if ann.sequence or ann.targets.each_step:
+        raise InputError(
+            "The model was trained on sequences, but conversion takes the steps to code one static input as rates. "
+            "Train a spiking network on them directly, as with neuron=lif."
+        )
+    if type(encoder := getattr(ann, "coding", ann.encoder)) is not DirectEncoder:
+        raise InputError(
+            f"The model has a {type(encoder).__name__}, but a converted network gets the input itself at every step. "
+            "Train it with encoder=direct."
+        )
+
+
+def _check_network(ann: Network, inputs: Tensor) -> None:
+    check_static(ann)
+    if inputs.shape[1:] != ann.input_shape:
+        raise InputError(f"ann takes samples of {list(ann.input_shape)}, but batches has {list(inputs.shape[1:])}.")
+
+
+def _outputs(ann: nn.Module, x: Tensor) -> Any:
+    try:
+        with evaluating(ann), _without_rounding(ann.modules()):
+            return ann(x.clone())
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        raise InputError(f"ann fails on the samples in batches, of shape {list(x.shape[1:])}: {error}") from error
+
+
+def _check_graph(graph: Graph, ann: nn.Module, x: Tensor, wanted: Tensor) -> None:
+    if not wanted.isfinite().all():
+        raise InputError(f"{type(ann).__name__} gives outputs that are not finite. Check its weights.")
+    with _without_rounding(node.layer for node in graph):
+        found = evaluate(graph, x)
+    if isinstance(ann, Network) and ann.targets.mean:
+        wanted = ann._standardized(wanted)
+    forms = [found, found.softmax(1), found.log_softmax(1)]
+    if not any(_is_near(form, wanted) for form in forms):
+        raise InputError(
+            f"Cannot convert {type(ann).__name__}: the calls that it was seen to make give other outputs than it does. "
+            "It may mix samples, draw random numbers in eval mode, or change a tensor in place through a view."
+        )
+
+
+@contextmanager
+def _without_rounding(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """One value that QCFS rounds the other way, once the norms are folded, changes many in the layers after it."""
+    levels = {layer: layer.levels for layer in layers if isinstance(layer, QCFS | FusedQCFS)}
+    try:
+        for layer in levels:
+            layer.levels = 2**24
+        yield
+    finally:
+        for layer, count in levels.items():
+            layer.levels = count
+
+
+def _is_near(found: Tensor, wanted: Tensor) -> bool:
+    """With room for a GPU's TF32."""
+    return found.shape == wanted.shape and bool((found - wanted).norm() <= 0.02 * wanted.norm())

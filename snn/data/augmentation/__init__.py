@@ -1,0 +1,1 @@
+"""Augmentation: ``augment.py`` chooses and draws, and the other files transform."""

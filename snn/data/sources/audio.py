@@ -1,0 +1,60 @@
+"""Sound files in a folder for each class, with or without ``train/`` and ``test/`` above them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from snn.data.arrays import from_sequences
+from snn.data.dataset import Dataset
+from snn.data.io.class_folders import files_under
+from snn.data.io.held_out import choose_test
+from snn.data.io.sound import SUFFIXES, LogMel
+from snn.data.io.split_folders import Samples, find_splits
+from snn.data.labels import check_test_fraction
+from snn.data.readers import found_by_path
+from snn.errors import InputError
+from snn.registry import register
+
+
+@register("data", "audio")
+@found_by_path
+def load_audio(
+    root: Path,
+    timesteps: int,
+    sample_rate: int = 16000,
+    mels: int = 40,
+    window_ms: float = 25.0,
+    hop_ms: float = 10.0,
+    normalize_peak: bool = False,
+    truncate: bool = False,
+    test_fraction: float = 0.2,
+) -> Dataset:
+    log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
+    check_test_fraction(test_fraction)
+    if not root.is_dir():
+        raise InputError(f"data.root={root} is not a folder: give the one that holds a folder for each class.")
+    splits = find_splits(root, SUFFIXES)
+    if len(splits) == 2:
+        train, test = splits.values()
+        notes = [f"The test split is {list(splits)[1]}."]
+    else:
+        [samples] = splits.values()
+        tested = choose_test([{label} for _, label in samples], test_fraction)
+        train, test = ([each for i, each in enumerate(samples) if (i in tested) == side] for side in (False, True))
+        notes = [f"The data has no test split, so {len(test):,} of its {len(samples):,} recordings are held out."]
+    used = {file for file, _ in train + test}
+    if unused := [file for file in files_under(root) if file not in used]:
+        notes.append(f"Left out, as no sound of a class in these splits: {len(unused):,} file(s), such as {unused[0]}.")
+    return from_sounds(train, test, log_mel, timesteps, " ".join(notes))
+
+
+def from_sounds(train: Samples, test: Samples, log_mel: LogMel, timesteps: int, note: str) -> Dataset:
+    frames = log_mel.read([file for file, _ in train + test], timesteps)
+    y_train, y_test = ([label for _, label in samples] for samples in (train, test))
+    dataset = from_sequences(
+        frames[: len(train)], y_train, frames[len(train) :], y_test, timesteps=timesteps, spikes=False
+    )
+    # A band that the recordings leave empty, as one over half their own rate, would have its rounding noise blown up.
+    preprocess = replace(dataset.preprocess, std=tuple(max(std, 1.0) for std in dataset.preprocess.std))
+    lengths = [len(each) for each in frames]
+    heard = f"Recordings are read as {min(lengths)} to {max(lengths)} frames of {log_mel.mels} log-mel bands."
+    return replace(dataset, preprocess=preprocess, note=f"{heard} {note}")

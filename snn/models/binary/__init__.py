@@ -1,0 +1,1 @@
+"""Running a network of integer spikes as one of binary spikes."""

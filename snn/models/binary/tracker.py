@@ -1,0 +1,208 @@
+"""Following spikes from the neurons to the synapses, through any ``forward``, during one call of a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+from snn.errors import InputError
+from snn.models.binary import trains
+from snn.models.binary.trains import Signal, Steps
+from snn.models.functions import SUMS_OF_PRODUCTS, name_of
+
+WAITS = "it is exact only when each layer waits for all the binary steps of the one before"
+
+
+class Tracker(TorchFunctionMode):
+    """The model's own code goes on with counts, so that its shapes hold. Whatever has weights gets their trains.
+
+    Attributes:
+        ready: The binary steps until the latest signal so far was complete.
+        longest: The most steps of any train.
+        timesteps: The most steps of any neuron's counts.
+        input_steps: By the name of each layer that has synapses, its input's steps, or 0 if any were real values.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ready = self.longest = self.timesteps = 0
+        self.input_steps: dict[str, int] = {}
+        self._signals, self._shown = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._uncoded = WeakIdKeyDictionary()  # Counts get their train at its first use: a neuron's graph ends in them.
+        self._places = ["the model"]
+        self._neuron: tuple[int, int] | None = None  # Inside one: the step at which it starts, and its most spikes.
+        self._free: dict[str, int] = {}  # By a neuron layer's name, the step at which it can go on with a stream.
+        self._paused = False
+
+    def enter(self, name: str) -> None:
+        self._places.append(name)
+
+    def leave(self) -> None:
+        self._places.pop()
+
+    def enter_neuron(self, inputs: Any, most: int, resumes: bool) -> None:
+        """``resumes`` is for a later piece of a sequence, as in a loop over the steps."""
+        start = max((signal.ready for signal in self._signals_in(inputs)), default=0)
+        self._neuron = (max(start, self._free.get(self._place, 0)) if resumes else start, most)
+
+    def leave_neuron(self, counts: Tensor) -> None:
+        assert self._neuron is not None
+        start, most = self._neuron
+        self._note(counts, Signal(start + most))
+        self._free[self._place] = start + most * len(counts)
+        self._uncoded[counts], self.longest = most, max(self.longest, most)
+        self._neuron, self.timesteps = None, max(self.timesteps, len(counts))
+
+    def show(self, x: Tensor, feedback: bool) -> Tensor:
+        """A synapse's input with the binary steps as a new first axis, if it is spikes."""
+        self._paused = True
+        if self._neuron is not None:
+            signal = Signal(0, trains.unary(x, self._neuron[1]) if feedback else ())
+        else:
+            signal = self._for_synapse(x)
+        if signal.steps:
+            x = torch.stack(signal.steps)
+            self._shown[x], self._signals[x] = signal, Signal(signal.ready, obstacle="a hook that changes them")
+        self._paused = False
+        return x
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if "input" in kwargs and not args and name in trains.SYNAPSES:
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
+        if name in trains.SYNAPSES and (self._neuron is None or args[0] in self._shown):
+            return self._synapse(func, args, kwargs)
+        operands = args[:1] if name in trains.CONFORMING else (args, kwargs)
+        if self._paused or self._neuron is not None or not (signals := self._signals_in(operands)):
+            return func(*args, **kwargs)
+        if name in trains.CONTRACTIONS:
+            return self._contraction(func, args, kwargs)
+        if name in SUMS_OF_PRODUCTS and any(signal.steps or signal.obstacle for signal in signals):
+            raise InputError(
+                f"{self._place} cannot take binary spikes: it calls {name}, which would get their counts. Use "
+                "nn.Linear, a convolution, matmul or einsum, or run the model with its integer spikes."
+            )
+        result = func(*args, **kwargs)
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        real = all(output.is_floating_point() for output in outputs)
+        if outputs and real and (replay := trains.replayed(func, args, kwargs, self._signal_of)):
+            steps, ordered = replay
+            ready = max(signal.ready for signal in signals) + len(steps) - max(len(each.steps) for each in signals)
+            for output, *train in zip(outputs, *map(tree_leaves, steps), strict=True):
+                self._note(output, Signal(ready, tuple(train), ordered))
+        else:
+            self._note_without_train(func, outputs, signals)
+        return result
+
+    def _note_without_train(self, func: Any, outputs: Sequence[Tensor], signals: Sequence[Signal]) -> None:
+        obstacle = next((signal.obstacle for signal in signals if signal.obstacle), "")
+        if outputs and not obstacle and any(signal.steps for signal in signals):
+            obstacle = f"{trains.obstacle(func, signals)} (in {self._place})"
+        for output in outputs:
+            # Dropout in eval mode gives its input back. If another function has changed it, its train will not add up.
+            known = self._signal_of(output)
+            if known is None or not known.steps:
+                self._note(output, Signal(max(signal.ready for signal in signals), obstacle=obstacle))
+
+    def _synapse(self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
+        x = args[0]
+        signal = replace(self._shown[x], steps=x.unbind()) if x in self._shown else self._for_synapse(x)
+        self._count_input(signal.steps)
+        result = trains.through_synapse(func, signal.steps, args, kwargs) if signal.steps else func(*args, **kwargs)
+        self._note(result, Signal(signal.ready))
+        return result
+
+    def _contraction(self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
+        """The first factor that is spikes comes step by step, once the others are complete."""
+        leaves, structure = tree_flatten((args, kwargs))
+        signals = {place: signal for place, leaf in enumerate(leaves) if (signal := self._signal_of(leaf))}
+        first = next((place for place, signal in signals.items() if signal.steps), None)
+        steps: Steps
+        if first is None:
+            steps, ready = (), max((signal.ready for signal in signals.values()), default=0)
+            result = func(*args, **kwargs)
+        else:
+            steps = self._for_synapse(leaves[first]).steps
+            ready = max(signal.ready + (place != first) * len(steps) for place, signal in signals.items())
+            calls = (tree_unflatten([*leaves[:first], step, *leaves[first + 1 :]], structure) for step in steps)
+            result = trains.total([func(*given, **named) for given, named in calls])
+        self._count_input(steps)
+        self._note(result, Signal(ready))
+        return result
+
+    def _count_input(self, steps: Steps) -> None:
+        counts = (len(steps), self.input_steps.get(self._place, len(steps)))
+        self.input_steps[self._place] = max(counts) if all(counts) else 0
+
+    def _for_synapse(self, x: Tensor) -> Signal:
+        """Spikes, or values that never were any."""
+        signal = self._signal_of(x) or Signal(0)
+        obstacle = signal.obstacle
+        if signal.steps and not torch.compiler.is_compiling() and not _adds_up(signal.steps, x):
+            obstacle = "a change in place, or a function that adds a constant"
+        if obstacle:
+            raise InputError(
+                f"{self._place} cannot take binary spikes: on their way to it the spikes pass {obstacle}. "
+                "Put that between a synapse and a neuron, or run the model with its integer spikes."
+            )
+        return signal
+
+    @property
+    def _place(self) -> str:
+        return self._places[-1]
+
+    def _note(self, x: Tensor, signal: Signal) -> None:
+        self._signals[x] = signal
+        self.ready, self.longest = max(self.ready, signal.ready), max(self.longest, len(signal.steps))
+
+    def _signal_of(self, value: Any) -> Signal | None:
+        if not isinstance(value, Tensor):
+            return None
+        if most := self._uncoded.pop(value, 0):
+            ready = self._signals.pop(value).ready
+            self._note(value, Signal(ready, trains.unary(value, most), sorted=True))
+        return self._signals.get(value)
+
+    def _signals_in(self, values: Any) -> list[Signal]:
+        return [signal for leaf in tree_leaves(values) if (signal := self._signal_of(leaf))]
+
+
+def _adds_up(steps: Steps, x: Tensor) -> bool:
+    if x.shape != steps[0].shape:
+        return False
+    slack = 2 * len(steps) * torch.finfo(x.dtype).eps  # Means are rounded.
+    return torch.allclose(trains.total(steps), x, rtol=slack, atol=slack, equal_nan=True)
+
+
+@contextmanager
+def tracking() -> Iterator[Tracker]:
+    """It goes beneath the other function modes, so that an analysis sees the calls that the model makes."""
+    with ExitStack() as stack:
+        others = [stack.enter_context(_pop_mode_temporarily()) for _ in _get_current_function_mode_stack()]
+        tracker = stack.enter_context(Tracker())
+        for mode in reversed(others):
+            _push_mode(mode)
+            stack.callback(_pop_mode)
+        yield tracker
+
+
+def current_tracker(layer: nn.Module) -> Tracker:
+    for mode in _get_current_function_mode_stack():
+        if isinstance(mode, Tracker):
+            return mode
+    raise InputError(
+        f"This {type(layer).__name__} is a part of a binary form, which neither streams nor runs in parts: {WAITS}. "
+        "Call the whole model on a whole input, or use the model with integer spikes."
+    )

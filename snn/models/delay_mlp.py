@@ -1,0 +1,62 @@
+"""A fully connected network whose synapses learn their delays."""
+
+import math
+from collections.abc import Sequence
+
+from torch import nn
+
+from snn.errors import check_range
+from snn.layers.delays import DelayedLinear
+from snn.layers.norms import BNTT
+from snn.models.blocks import NeuronFactory, NormFactory, network, neuron_maker, sample_shape, synapse, with_gain
+from snn.models.mlp import dense_layers, with_readout
+from snn.models.network import Network
+from snn.neurons.lif import LIF
+from snn.registry import register
+
+
+@register("model", "delay_mlp")
+def delay_mlp(
+    in_channels: int = 3,
+    image_size: int | Sequence[int] = 32,
+    num_classes: int = 10,
+    timesteps: int = 4,
+    width: float = 1.0,
+    *,
+    hidden: Sequence[int] = (256, 256),
+    dropout: float = 0.0,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
+    norm: NormFactory | None = BNTT,
+    encoder: nn.Module | None = None,
+    init_gain: float | None = None,
+    readout_leak: float = 0.0,
+    bias: bool = False,
+    learn_readout_leak: bool = False,
+    readout_unit_gain: bool = False,
+    max_delay: int = 24,
+    delay_readout: bool = True,
+    learn_delays: bool = True,
+    final_sigma: float = 0.5,
+    anneal_epochs: float = 0.25,
+) -> Network:
+    """``mlp`` with a ``DelayedLinear`` for each synapse (Hammouamri et al., 2024). ``max_delay=0`` gives ``mlp``.
+
+    The delays start so short that the first step reaches the output within ``timesteps``, by every path.
+    """
+    check_range("max_delay", max_delay, 0)
+    shape = sample_shape(in_channels, image_size)
+    next_neuron = neuron_maker(neuron, norm, timesteps, len(hidden))
+    delayed = len(hidden) + delay_readout if max_delay else 0
+    synapses = iter(range(len(hidden) + 1))
+
+    def connect(before: int, features: int) -> nn.Module:
+        if next(synapses) >= delayed:
+            return synapse(nn.Linear(before, features, bias), init_gain)
+        schedule = {"final_sigma": final_sigma, "anneal_epochs": anneal_epochs}
+        layer = DelayedLinear(before, features, max_delay, bias, learn_delays=learn_delays, **schedule)
+        layer.delay.detach().mul_(min(1, (timesteps - 1) // delayed / max_delay))
+        return with_gain(layer, init_gain)
+
+    layers = dense_layers(math.prod(shape), hidden, num_classes, width, connect, next_neuron, dropout)
+    layers = with_readout(layers, init_gain, readout_leak, learn_readout_leak, readout_unit_gain)
+    return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")

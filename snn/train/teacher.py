@@ -1,0 +1,144 @@
+"""A frozen model that predicts for each of the student's batches."""
+
+import logging
+import math
+
+import torch
+from torch import Tensor
+
+from snn.analysis.names import printable
+from snn.analysis.running import fork_rng
+from snn.config.schema import Config, differences
+from snn.data import Preprocess
+from snn.data.images import MODES
+from snn.data.translation import translation
+from snn.errors import InputError
+from snn.hardware import autocast
+from snn.models import Network
+from snn.runs.teacher import SavedTeacher
+from snn.tasks.base import with_lengths
+from snn.train.evaluation import seed_noise
+
+_log = logging.getLogger(__name__)
+
+
+class Teacher:
+    """It takes the student's inputs, and gives outputs in the student's order. One that cannot do so is refused."""
+
+    def __init__(
+        self, saved: SavedTeacher, student: Network, config: Config, device: torch.device, precision: str
+    ) -> None:
+        model, unknown = saved.model, saved.unknown
+        if unknown:
+            _log.warning("The teacher was saved without its %s, and is given the student's.", " and ".join(unknown))
+        given, wanted = student.preprocess, student.preprocess if "preprocess" in unknown else model.preprocess
+        assert isinstance(given, Preprocess)
+        assert isinstance(wanted, Preprocess)
+        try:
+            _check_task(model, student)
+            order = _order_of_outputs(model, student, named="classes" not in unknown)
+            _check_inputs(model, student, wanted, given, resizes="preprocess" not in unknown)
+            _check_reading(model, saved.config, student, config)
+        except InputError as error:
+            raise InputError(f"teacher={config.teacher} {error}") from None
+        if not unknown:
+            _check_split(saved.config, config)
+        self._model, self._device, self._precision = model.to(device), device, precision
+        self._order = torch.tensor(order, device=device)
+        self._translate = translation(given, wanted, model.input_shape, device)
+        self._try_out(student, config)
+        size = f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters"
+        _log.info("The teacher is %s: %s (%s), T=%d.", config.teacher, saved.config.model.name, size, model.timesteps)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """``[B, K]``, or ``[T, B, K]`` where there is a target for each step."""
+        inputs = self._translate(inputs)
+        with fork_rng(self._device), autocast(self._device, self._precision):
+            seed_noise(self._device, torch.initial_seed(), "teacher")  # It follows the batch's seed, as the student's.
+            return self._model(inputs, **with_lengths(lengths))[..., self._order]
+
+    def _try_out(self, student: Network, config: Config) -> None:
+        """So that what its layers refuse, such as more steps than a norm has values for, is said of the teacher."""
+        steps = (student.timesteps,) if student.sequence else ()
+        lengths = torch.tensor(steps, device=self._device) if student.padded else None
+        try:
+            self(torch.zeros(*steps, 1, *student.input_shape, device=self._device), lengths)
+        except InputError as error:
+            raise InputError(f"teacher={config.teacher} cannot run on the student's batches. {error}") from None
+
+
+def _check_task(teacher: Network, student: Network) -> None:
+    def spelt(model: Network) -> str:
+        stepwise = " with a target for each step" if model.targets.each_step and model.targets.mean else ""
+        return f"task={model.targets.task}{stepwise}"
+
+    if spelt(teacher) != spelt(student):
+        raise InputError(f"was trained for {spelt(teacher)}, but this run has {spelt(student)}. Give one of that task.")
+
+
+def _order_of_outputs(teacher: Network, student: Network, named: bool) -> list[int]:
+    """For each of the student's outputs, the teacher's of that name."""
+    theirs, ours = teacher.classes or (), student.classes or ()
+    if theirs == ours or (not named and len(theirs) == len(ours)):
+        return list(range(len(ours)))
+    if sorted(theirs) == sorted(ours) and len(set(ours)) == len(ours):
+        return [theirs.index(name) for name in ours]
+    word = "targets" if student.targets.mean else "classes"
+    odd = [(name, "the teacher") for name in theirs if name not in ours]
+    odd += [(name, "the data") for name in ours if name not in theirs]
+    example = f": only {odd[0][1]} has '{printable(odd[0][0])}'" if odd and named else ""
+    raise InputError(
+        f"has {len(theirs)} {word}, which are not the data's {len(ours)}{example}. Give a teacher with the same names, "
+        "or fine-tune this one on the data first, with finetune=RUN."
+    )
+
+
+def _check_inputs(teacher: Network, student: Network, wanted: Preprocess, given: Preprocess, resizes: bool) -> None:
+    def spelt(model: Network, preprocess: Preprocess) -> str:
+        sequence = student.sequence if model.sequence is None else model.sequence
+        kind = "8-bit images" if preprocess.pixels else "sequences of numbers" if sequence else "static numbers"
+        return f"{kind}{' stored transposed' * preprocess.transposed}"
+
+    theirs, ours = spelt(teacher, wanted), spelt(student, given)
+    images = resizes and given.pixels and {teacher.input_shape[0], student.input_shape[0]} <= MODES.keys()
+    if theirs != ours or not (images or teacher.input_shape == student.input_shape):
+        raise InputError(
+            f"takes {theirs} of the shape {list(teacher.input_shape)}, but the data has {ours} of the shape "
+            f"{list(student.input_shape)}. Only grey or colour images can be converted. Give a teacher of such data."
+        )
+    if wanted.features and given.features and tuple(wanted.features) != tuple(given.features):
+        raise InputError("was trained on other columns of a table, or on another order of them. Give the same columns.")
+    if wanted.bits and given.bits and wanted.bits != given.bits:
+        raise InputError(
+            f"read its images as {wanted.bits} bits, but this run as {given.bits}. Give one of such images."
+        )
+
+
+def _check_reading(teacher: Network, own: Config, student: Network, config: Config) -> None:
+    """A batch cannot be read again from the files, so the teacher gets the student's frames."""
+    if not student.sequence or own.dataset.name != config.dataset.name:
+        return
+    binned = config.dataset.takes("bin_by") and config.dataset.options.get("bin_ms") is None
+    if binned and teacher.timesteps != student.timesteps:
+        raise InputError(
+            f"was trained on events in {teacher.timesteps} frames, and would get this run's {student.timesteps}, which "
+            "hold other counts. Give both the same timesteps, or the same data.bin_ms."
+        )
+    if changes := differences(own.dataset.options, config.dataset.options):
+        listed = ", ".join(f"data.{key} ({old} there, {new} here)" for key, (old, new) in changes.items())
+        _log.warning("The teacher was trained with another %s, and gets this run's sequences.", listed)
+
+
+def _check_split(own: Config, config: Config) -> None:
+    """Validation takes the first samples of an order that the seed fixes, so the teacher's must hold the student's."""
+    theirs, ours = own.data, config.data
+    same = own.dataset.name == config.dataset.name and (not config.has_own_data or theirs.root == ours.root)
+    their_limit, our_limit = (data.train_limit or math.inf for data in (theirs, ours))
+    fewer = ours.val_fraction <= theirs.val_fraction and our_limit <= their_limit
+    if same and ours.val_fraction and not (fewer and theirs.split_seed == ours.split_seed):
+        _log.warning(
+            "The teacher may have learnt from this run's validation samples, which would then score too high. It had "
+            "data.val_fraction=%s data.split_seed=%s data.train_limit=%s.",
+            *(theirs.val_fraction, theirs.split_seed, theirs.train_limit or "null"),
+        )

@@ -1,0 +1,97 @@
+"""A run is not taken for that of another model, and a model is not given weights of another in silence."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import snn
+from snn.config.given_model import model_node
+from snn.config.network_nodes import network_nodes
+from snn.errors import InputError
+from snn.runs.checkpoint import read_checkpoint
+from snn.runs.finetune import inherit
+from snn.runs.live_code import code_checksum
+from snn.runs.saved import open_run
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.factor = scale
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda value: snn.LIF(value),
+        lambda value: snn.LIF(leak=1 / value, learn_leak=True),
+        lambda value: snn.LIF(leak=torch.tensor([0.1, 1 / value])),
+        lambda value: snn.PLIF(tau=value),
+        Scaled,
+    ],
+)
+def test_a_module_is_known_by_the_values_that_it_was_built_with_also_after_training(layer):
+    trained = nn.Sequential(nn.Linear(2, 2), layer(2.0))
+    for parameter in trained.parameters():
+        parameter.data.add_(0.1)
+    same, other = (model_node(nn.Sequential(nn.Linear(2, 2), layer(value))) for value in (2.0, 3.0))
+    assert model_node(trained) == same != other
+
+
+def test_a_familys_config_has_the_threshold_that_its_factory_gave():
+    model = snn.models.mlp(3, (), hidden=[2], neuron=lambda **options: snn.LIF(0.3, **options))
+    assert network_nodes(model)[0]["neuron"]["threshold"] == 0.3
+
+
+def test_a_function_is_known_by_the_settings_that_it_reads():
+    settings = {"threshold": 1.0}
+    build = lambda: snn.LIF(settings["threshold"])  # noqa: E731
+    before = code_checksum(build)
+    settings["threshold"] = 2.0
+    assert code_checksum(build) != before
+
+
+def test_loading_into_a_family_of_other_settings_warns(caplog):
+    mlp = partial(snn.models.mlp, 3, (), hidden=[2], norm=None)
+    snn.save(mlp(timesteps=8, neuron=partial(snn.LIF, threshold=0.5, reset="hard")), "a.pt")
+    snn.load("a.pt", model=mlp(timesteps=8, neuron=partial(snn.LIF, reset="hard")))
+    assert not caplog.text
+    snn.load("a.pt", model=mlp())
+    assert "neuron.reset (hard there, soft here), timesteps (8 there, 4 here)" in caplog.text
+
+
+def test_finetune_keeps_the_users_part_where_the_checkpoints_has_the_same_name():
+    snn.save(snn.models.mlp(3, (), hidden=[2]), "a.pt", config={"task": "regression"})
+    contents = read_checkpoint(Path("a.pt"))
+    values = contents["config"] | {"finetune": "a.pt", "loss": {"_target_": "mine.Loss"}}
+    contents["config"]["loss"] = {"_target_": "strangers.Loss"}
+    torch.save(contents, "a.pt")
+    assert inherit(values, ["loss", "data"], {}, trust=False)["loss"]["_target_"] == "mine.Loss"
+    with pytest.raises(InputError, match=r"strangers\.Loss would import"):
+        inherit(values, ["data"], {}, trust=False)
+
+
+def test_numbers_reach_a_model_with_no_known_normalisation_as_they_are():
+    x, y = np.arange(12.0).reshape(4, 3), np.arange(4) % 2
+    np.savez("a.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    snn.save(snn.models.mlp(3, (), 2, hidden=[2]), "a.pt", config={"data": "arrays", "data.root": "a.npz"})
+    assert next(open_run("a.pt", {}, trust=False).test_batches().evaluate())[1].tolist() == x.tolist()
+
+
+def test_finetune_takes_torchvisions_tensors_as_images_with_their_names():
+    snn.save(snn.models.mlp(3, 4, 2, hidden=[2]), "a.pt", preprocess=(0.25, 0.5))
+    photos = TensorDataset(torch.rand(12, 3, 7, 6), torch.arange(12) % 2)
+    photos.classes = ["cat", "dog"]
+    model = snn.fit({"finetune": "a.pt", "trainer.epochs": 1, "device": "cpu"}, data=(photos, photos)).model
+    assert (model.input_shape, model.classes) == ((3, 4, 4), ("cat", "dog"))
+    assert model.preprocess(torch.full((1, 3, 4, 4), 255, dtype=torch.uint8)).unique() == 1.5

@@ -1,0 +1,211 @@
+"""Each rule's gradients, against a separate derivation, SpikingJelly, and BPTT where they must agree."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import snn
+from snn.conversion.max_pool import RateMaxPool
+from snn.learning.bptt import BPTT
+from snn.learning.ottt import OTTT
+from snn.learning.rate import RateBased
+from snn.learning.truncated import SLTT, Truncated
+from snn.models import fusions
+from tests.learning.plain import EPS, LEAK, SLOPE, Plain
+
+T, LABELS = 6, torch.arange(5) % 3
+EXACT = {"rtol": 1e-8, "atol": 1e-11}
+
+
+class Learner:
+    unlogged = staticmethod(nullcontext)
+    backward = staticmethod(torch.Tensor.backward)
+
+    def __init__(self, model):
+        self.model, self.forward = model, partial(model, per_step=True)
+
+    def scan(self, inputs, state, last=True):
+        return self.model.scan(inputs, state)
+
+    def loss(self, steps, targets):
+        return F.cross_entropy(steps.mean(0), targets)
+
+    def part_of_loss(self, steps, targets, start, total):
+        return self.loss(steps, targets) * len(steps) / total
+
+
+def learn(rule, model, inputs, labels=LABELS):
+    rule.prepare(model)
+    return rule(Learner(model), inputs, labels).detach()
+
+
+def gradients(model):
+    return {key: value.grad for key, value in model.named_parameters()}
+
+
+def lif(**options):
+    return snn.LIF(leak=LEAK, surrogate=snn.surrogate.Sigmoid(SLOPE), relative=False, **options)
+
+
+def network(norm, neuron=lif, width=4, side=4, bias=True, steps=T):
+    layers = {
+        "synapse0": snn.OverTime(nn.Identity(), nn.Conv2d(2, width, 3, padding=1, bias=False)),
+        "neuron0": neuron(norm=norm(width, steps)),
+        "synapse1": snn.OverTime(nn.AvgPool2d(2), nn.Conv2d(width, width, 3, padding=1, bias=bias)),
+        "neuron1": neuron(norm=norm(width, steps)),
+        "synapse2": snn.OverTime(nn.Flatten(), nn.Linear(width * side**2 // 4, 3)),
+    }
+    model = snn.models.Network(layers, (2, side, side), steps).double()
+    for key, value in model.named_parameters():
+        value.data += 0.2 * torch.rand_like(value) if ".norm." in key else 0
+    return model
+
+
+def check(model, plain, steps, expected):
+    torch.testing.assert_close(steps, expected, **EXACT)
+    wanted = {key: value.grad for key, value in plain.values.items()}
+    torch.testing.assert_close(gradients(model), wanted, **EXACT)
+    assert all(grad.abs().max() > 1e-4 for key, grad in wanted.items() if key != "synapse1.1.bias")
+    running = [[norm.running_mean, norm.running_var] for norm in (model.neuron0.norm, model.neuron1.norm)]
+    torch.testing.assert_close(running, plain.running, **EXACT)
+
+
+@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize(
+    ("rule", "norm", "options"),
+    [
+        (partial(Truncated, 4), snn.BNTT, {"window": 4}),
+        *((SLTT, norm, {}) for norm in (snn.BNTT, snn.TdBN)),
+        *((OTTT, norm, {"decay": LEAK}) for norm in (snn.BNTT, snn.TdBN)),
+        (partial(OTTT, 0.3), snn.BNTT, {"decay": 0.3}),
+    ],
+)
+def test_the_online_rules_follow_their_equations(backend, rule, norm, options, static):
+    model = network(partial(norm, eps=EPS), partial(lif, backend=backend))
+    x = torch.randn(*([] if static else [T]), 5, 2, 4, 4).double()
+    plain = Plain(model, per_step=norm is snn.BNTT)
+    check(model, plain, learn(rule(), model, x), plain.online(x.expand(T, 5, 2, 4, 4), LABELS, **options))
+
+
+@pytest.mark.parametrize(
+    ("norm", "reset", "detached", "static"),
+    [
+        (snn.BNTT, "soft", True, True),
+        (snn.TdBN, "soft", True, False),
+        (snn.BNTT, "soft", False, False),
+        (snn.BatchNorm, "hard", False, True),
+    ],
+)
+def test_rate_based_backpropagation_follows_its_equations(backend, norm, reset, detached, static):
+    model = network(partial(norm, eps=EPS), partial(lif, backend=backend, reset=reset, detach_reset=detached))
+    x = torch.randn(*([] if static else [T]), 5, 2, 4, 4).double()
+    plain = Plain(model, per_step=norm is snn.BNTT)
+    expected = plain.rate(x.expand(T, 5, 2, 4, 4), LABELS, reset, detached)
+    check(model, plain, learn(RateBased(), model, x), expected)
+
+
+class Mine(snn.StepNeuron):
+    variables = 2
+
+    def __init__(self, **options):
+        super().__init__(learn_leak=True, leak=0.8, detach_reset=False, **options)
+        self.declare("gain", torch.rand(8), axes="C", bounds=(0, 1))
+        self.offset = nn.Parameter(torch.tensor(0.1))
+
+    def initial_state(self, x):
+        return torch.full_like(x, 0.3), torch.zeros_like(x)
+
+    def step(self, x, state, threshold, leak, gain, t):
+        u, a = state
+        h = leak * u + x * (1 + 0.1 * t) - gain * a.tanh()
+        s = self.fire(h, threshold + self.offset)
+        return s, h, (self.discharge(h, s, threshold), 0.9 * a + s)
+
+
+NEURONS = {
+    "mine": Mine,
+    "plif": snn.PLIF,
+    "alif": snn.ALIF,
+    "ilif": partial(snn.ILIF, learn_threshold=True),
+    "reference": partial(Mine, backend="reference"),
+}
+
+
+@pytest.mark.parametrize("neuron", NEURONS)
+def test_the_rate_of_one_layer_under_a_constant_input_has_bptts_gradient(neuron):
+    layers = {
+        "fc1": snn.OverTime(nn.Linear(3, 8)),
+        "norm": snn.BatchNorm(8),
+        "neuron": NEURONS[neuron](),
+        "dropout": snn.Dropout(0.3),
+        "fc2": snn.OverTime(nn.Linear(8, 3)),
+    }
+    ours, x = snn.models.Network(layers, (3,), T).double(), torch.randn(5, 3).double()
+    bptt, outputs = copy.deepcopy(ours), []
+    for rule, model in ((RateBased(), ours), (BPTT(), bptt)):
+        torch.manual_seed(1)
+        outputs.append(learn(rule, model, x))
+    torch.testing.assert_close(*outputs, **EXACT)
+    torch.testing.assert_close(gradients(ours), gradients(bptt), **EXACT)
+    assert all(value.grad.any() for value in ours.neuron.parameters())
+
+
+def test_a_converted_max_pool_passes_on_the_highest_rate():
+    layers = {
+        "conv": snn.OverTime(nn.Conv2d(2, 4, 3, padding=1)),
+        "neuron": lif(threshold=0.5, backend="reference"),
+        "pool": RateMaxPool(nn.MaxPool2d(2)),
+        "fc": snn.OverTime(nn.Flatten(), nn.Linear(16, 3)),
+    }
+    # With 8 steps the rates are exact, so both break ties alike.
+    ours, x = snn.models.Network(layers, (2, 4, 4), 8).double(), torch.randn(5, 2, 4, 4).double()
+    bptt = copy.deepcopy(ours)
+    torch.testing.assert_close(learn(RateBased(), ours, x), learn(BPTT(), bptt, x), **EXACT)
+    torch.testing.assert_close(gradients(ours), gradients(bptt), **EXACT)
+
+
+def test_each_steps_threshold_gets_an_equal_share_of_a_rates_gradient():
+    shared, each = (network(snn.BNTT, partial(lif, threshold_steps=steps)) for steps in (None, T))
+    each.load_state_dict({key: v for key, v in shared.state_dict().items() if "threshold" not in key}, strict=False)
+    x = torch.randn(5, 2, 4, 4).double()
+    for model in (shared, each):
+        learn(RateBased(), model, x)
+    torch.testing.assert_close(each.neuron0.threshold.grad, shared.neuron0.threshold.grad.expand(T) / T, **EXACT)
+
+
+@pytest.mark.parametrize("rule", [SLTT, OTTT])
+def test_they_match_spikingjelly(rule):
+    pytest.importorskip("spikingjelly")
+    from spikingjelly.activation_based import layer, neuron, surrogate
+
+    model = network(snn.Norm, partial(lif, learn_threshold=False, threshold=0.25, inclusive=True))
+    kind, container = (
+        (neuron.OTTTLIFNode, layer.OTTTSequential) if rule is OTTT else (neuron.SLTTLIFNode, nn.Sequential)
+    )
+    node = partial(kind, 1 / (1 - LEAK), False, 0.25, None, surrogate.Sigmoid(SLOPE), detach_reset=True)
+    first, second, third = (copy.deepcopy(getattr(model, f"synapse{number}")) for number in range(3))
+    theirs = container(*first, node(), *second, node(), *third)
+    x = torch.randn(5, 2, 4, 4).double()
+    for _ in range(T):
+        (F.cross_entropy(theirs(x), LABELS) / T).backward()
+    learn(rule(), model, x)
+    torch.testing.assert_close([*gradients(model).values()], [*gradients(theirs).values()], **EXACT)
+
+
+@pytest.mark.parametrize("rule", [OTTT, RateBased])
+def test_the_fusions_of_a_large_layer_change_no_gradient(rule, monkeypatch):
+    """Winograd's method, spikes kept as bits, and synapses that are computed again."""
+    monkeypatch.setattr(fusions, "winograd_wins", lambda x, weight: x.shape[1] == 32)
+    model = network(snn.BNTT, width=32, side=32, bias=False, steps=3).float()
+    reference, x, labels = copy.deepcopy(model), torch.randn(8, 2, 32, 32), torch.arange(8) % 3
+    reference.use_reference()
+    model.recompute = True
+    for each in (model, reference):
+        learn(rule(), each, x, labels)
+    for key, expected in gradients(reference).items():
+        assert (gradients(model)[key] - expected).norm() < 0.01 * expected.norm(), key
