@@ -10,7 +10,7 @@ train: .venv/.installed
 # Most of the time goes to compiling, on one thread, and some to waiting for processes.
 # The tests of parallel kernels set their own thread counts.
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ TINY = (
     "model=mlp model.width=0.05 data.train_limit=100 data.test_limit=50 data.val_fraction=0.2 data.batch_size=16 "
     "precision=fp32 device=cpu"
 )
+LONGEST = ("test_standin.py", "test_triton.py", "test_options.py", "test_processes.py", "test_speed_options.py")
 
 
 def pytest_addoption(parser):
@@ -26,6 +27,11 @@ def pytest_configure(config):
     # pytest listens to each logger that does not propagate, and for a listener torch.compile describes every tensor.
     trace = logging.getLogger("torch.__trace")
     trace.handlers, trace.propagate = [], True
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,7 @@ import torch
 
 import snn
 from snn import surrogate
+from tests.marks import with_slow
 from tests.ops import operations
 
 SURROGATES = [surrogate.Triangle(), surrogate.ArcTan(), surrogate.Sigmoid(), surrogate.MultiGaussian()]
@@ -51,7 +52,7 @@ class Drawn(snn.StepNeuron):
         return spikes, charge, (self.discharge(charge, spikes, threshold), *others)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", with_slow(range(40), 11))
 def test_a_drawn_step_equals_the_reference(kernels, seed):
     if kernels.interpreted and seed >= 12:
         pytest.skip("too slow in the interpreter")

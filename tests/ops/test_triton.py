@@ -17,6 +17,7 @@ import snn
 from snn.layers.state import Carry
 from snn.ops import rows
 from snn.surrogate import ArcTan, Gaussian, Sigmoid
+from tests.marks import with_slow
 
 triton = pytest.importorskip("triton")
 
@@ -25,9 +26,10 @@ triton = pytest.importorskip("triton")
     TorchVersion(triton.__version__) < "3.6" and TorchVersion(np.__version__) >= "2.4",
     reason="Triton 3.5's interpreter needs a NumPy older than 2.4",
 )
-def test_the_kernel_tests_pass_in_the_interpreter():
+@pytest.mark.parametrize("cases", with_slow(["not slow", "slow"], "slow"))
+def test_the_kernel_tests_pass_in_the_interpreter(cases):
     here = Path(__file__).parent
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "interpreter"]
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", cases, "-k", "interpreter"]
     names = ("fused", "fusions", "normalized_scan", "formulas", "random_steps", "recurrence", "tracing")
     command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in names)]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)

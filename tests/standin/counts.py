@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from snn.cli import main
+from tests.marks import with_slow
 from tests.standin.step_cost import step_cost
 
 SMALL = ("data.batch_size=8", "data.train_limit=100", "data.test_limit=8", "data.crop_padding=4", "data.flip=true")
@@ -23,8 +24,9 @@ def test_the_stand_in_refuses_and_counts_as_a_card_would(card):
     assert (card.launches.total(), card.syncs.total()) == (2, 1)
 
 
-def test_a_step_of_the_main_job(card):
-    cost = step_cost(card, ["model=vgg9_bntt", *SMALL])
+@pytest.mark.parametrize("width", with_slow([0.125, 1], 1))
+def test_a_step_of_the_main_job(card, width):
+    cost = step_cost(card, ["model=vgg9_bntt", f"model.width={width}", *SMALL])
     assert sum(count for (name, _), count in cost.launches.items() if name == "triton scan_backward") == 8
     assert cost.launches.total() <= 250
     assert not cost.syncs

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 
+from tests.marks import with_slow
 from tests.tasks import signals
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +37,7 @@ def replays(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", with_slow(CASES, "muon"))
 def test_they_train_as_plain_steps_do(train, folder, replays, case):
     train(*CUDA, *CASES[case].split(), run_dir="plain")
     assert not replays

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.marks import with_slow
+
 # Trains each command line in turn, so that several runs share one start of the processes.
 SCRIPT = """
 import json, os, signal, sys
@@ -88,7 +90,7 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
     assert not torch.allclose(folder("apart").weights()[key], folder("bntt").weights()[key], atol=1e-3)
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", with_slow([1, 2], 1))
 def test_a_restart_goes_on_in_the_same_folder_and_so_does_another_process_count(train, tiny, folder, nodes):
     noisy = ("encoder=poisson", "scheduler=constant", "trainer.checkpoint_minutes=0")
     output = torchrun([tiny(*noisy), tiny(*noisy, "run_dir=alone")], nodes=nodes, restarts=1, fault=(8, 9))

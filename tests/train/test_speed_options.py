@@ -13,6 +13,7 @@ from snn.optim import optimizers
 from snn.registry import PARTS
 from snn.train import memory_check
 from snn.train.step import TrainingStep
+from tests.marks import with_slow
 
 VGG = ("model=vgg9_bntt", "model.width=0.1")
 
@@ -104,12 +105,11 @@ def test_a_compiled_run_is_one_graph_and_logs_the_same(train, folder, graphs):
 
 # These are slow to trace. Their only layers that no other model has are attention's, which tests/models compiles.
 DEEP = ("spikformer", "qkformer", "spike_driven_transformer", "resnet19")
+TRACED = [*(f"model={name}" for name in PARTS["model"] if name not in DEEP), "neuron=plif norm=tab encoder=poisson"]
+LARGE = [f"model={name}" for name in ("vgg11_bntt", "vgg16", "plif_net", "sew_resnet18", "ms_resnet18")]
 
 
-@pytest.mark.parametrize(
-    "option",
-    [*(f"model={name}" for name in PARTS["model"] if name not in DEEP), "neuron=plif norm=tab encoder=poisson"],
-)
+@pytest.mark.parametrize("option", with_slow(TRACED, *LARGE))
 def test_no_shipped_model_breaks_the_graph(train, monkeypatch, before_step, option):
     def stop(graph, inputs):
         nodes = (node for part in graph.modules() for node in part.graph.nodes)  # An autograd Function is a part.
