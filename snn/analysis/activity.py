@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from snn.analysis.exits import bntt_scales
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, count_samples, evaluating, on_device
+from snn.analysis.running import LabelledBatches, add_by_step, count_samples, on_device
 from snn.analysis.snapshot import sample_neurons, trace_samples
 from snn.analysis.spikes import sum_rows
 from snn.analysis.style import (
@@ -28,6 +28,7 @@ from snn.analysis.style import (
     series_style,
 )
 from snn.errors import InputError
+from snn.layers.modes import evaluating
 from snn.neurons.base import Neuron, neuron_layers
 from snn.neurons.firing import kind_of, spikes_in
 from snn.neurons.recording import Trace

@@ -10,7 +10,7 @@ import torch
 
 from snn.analysis.names import fonts_for, printable
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, evaluating, labelled, on_device, predicted_class, targets_of
+from snn.analysis.running import LabelledBatches, labelled, on_device, predicted_class, targets_of
 from snn.analysis.style import (
     DARK,
     legend_below,
@@ -20,6 +20,7 @@ from snn.analysis.style import (
 )
 from snn.analysis.suitability import check_suitable
 from snn.errors import InputError
+from snn.layers.modes import evaluating
 from snn.models import Network
 
 if TYPE_CHECKING:

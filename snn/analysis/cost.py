@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snn.analysis.operations import count_operations
 from snn.analysis.result import Result
-from snn.analysis.running import LabelledBatches, evaluating, on_device
+from snn.analysis.running import LabelledBatches, on_device
 from snn.analysis.spikes import is_spiking
 from snn.analysis.style import (
     DARK,
@@ -25,6 +25,7 @@ from snn.analysis.style import (
 from snn.analysis.uncounted import by_module
 from snn.errors import InputError, check_positive
 from snn.layers.hooks import Observer
+from snn.layers.modes import evaluating
 from snn.models.binary.form import BinaryForm, most_spikes
 from snn.neurons.base import neuron_layers
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snn.analysis.exits import bntt_scales, early_exit, steps_by_scales
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, evaluating, fork_rng, on_device, predicted_class
+from snn.analysis.running import LabelledBatches, add_by_step, fork_rng, on_device, predicted_class
 from snn.analysis.style import (
     REFERENCE,
     integer_ticks,
@@ -23,6 +23,7 @@ from snn.analysis.style import (
 )
 from snn.analysis.suitability import check_suitable
 from snn.errors import InputError, check_positive, check_range
+from snn.layers.modes import evaluating
 from snn.models import Network
 
 if TYPE_CHECKING:

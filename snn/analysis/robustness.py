@@ -15,7 +15,6 @@ from snn.analysis.result import Result
 from snn.analysis.running import (
     LabelledBatches,
     count_samples,
-    evaluating,
     fork_rng,
     is_static,
     labelled,
@@ -31,6 +30,7 @@ from snn.analysis.style import (
 )
 from snn.analysis.suitability import check_suitable
 from snn.errors import check_count, check_range
+from snn.layers.modes import evaluating
 from snn.models import Network
 from snn.seeds import derive_seed
 

@@ -1,7 +1,7 @@
 """Running a model for a measurement, so that it is left as it was."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -17,19 +17,6 @@ LabelledBatches = Iterable[tuple[Tensor, ...]]
 
 Labels are ``[B]``, or ``[T, B]`` for a model with one at each step. It is read once.
 """
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each module is back in its own mode."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def on_device(model: nn.Module, batches: LabelledBatches) -> Iterator[tuple[Tensor, Tensor]]:

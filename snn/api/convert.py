@@ -19,6 +19,7 @@ from snn.data import Batches
 from snn.data.augmentation.augment import Augment
 from snn.errors import InputError, check_count
 from snn.files import write_json
+from snn.layers.wrappers import PARALLEL, unwrapped
 from snn.models import Network
 from snn.neurons.base import backend_in_use
 from snn.runs import folder as folders
@@ -32,8 +33,6 @@ from snn.train.monitor import parameter_values, thresholds
 from snn.train.progress import Totals
 
 _log = logging.getLogger(__name__)
-
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def convert(
@@ -75,8 +74,7 @@ def convert(
     """
     if not isinstance(ann, nn.Module):
         raise InputError(f"ann is a {type(ann).__name__}: give an nn.Module, such as snn.load(RUN).")
-    ann = getattr(ann, "_orig_mod", ann)  # of torch.compile
-    ann = ann.module if isinstance(ann, _WRAPPERS) else ann
+    ann = unwrapped(ann, *PARALLEL)
     model = convert_network(ann, batches, timesteps, per_channel, calibrate_bias, samples)
     # What ``snn.save`` builds it again from.
     if (origin := vars(ann).get("_origin")) is not None and origin.objects is not None:

@@ -17,6 +17,7 @@ from snn.interop import description
 from snn.interop.agreement import MismatchError
 from snn.interop.checked import build, warn_of_unrolling
 from snn.interop.exported import KINDS
+from snn.layers.wrappers import unwrapped
 from snn.models import Network
 from snn.models.binary.form import BinaryForm, described, to_binary
 from snn.models.binary.tracker import WAITS
@@ -136,7 +137,7 @@ def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Ne
         if groups := [key for key, value in changes.items() if key in PARTS and not isinstance(value, Mapping)]:
             raise InputError(f"changes takes single keys, such as timesteps, and not the whole group {groups[0]}.")
         return open_run(source, {"device": "cpu", **changes}, trust=trust)
-    model = getattr(source, "_orig_mod", source)  # what torch.compile wraps
+    model = unwrapped(source)
     if not isinstance(model, Network):
         raise InputError(
             f"source is of the type {type(model).__name__}: give a run folder, a .pt file or a Network, such as "

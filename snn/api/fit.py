@@ -16,7 +16,7 @@ from snn.config.given_model import GivenModel
 from snn.config.schema import Config, parse_config
 from snn.errors import InputError
 from snn.models import Network
-from snn.runs.checkpoint import empty_model, find_checkpoint, load_weights, read_checkpoint, saved_config
+from snn.runs.checkpoint import find_checkpoint, read_checkpoint, saved_config, trained_model
 from snn.runs.folder import read_epochs, read_results
 
 
@@ -158,6 +158,4 @@ def _best_model(folder: Path, config: Config, module: nn.Module | None) -> Netwo
     if module is not None:
         return into_module(module, contents, path, config.encoder.build)
     values = contents["config"] | {"backend": "auto"}
-    model = empty_model(contents, saved_config(path, values, trust=False, objects=config.objects))
-    load_weights(model, contents["state_dict"], path)
-    return model.eval()
+    return trained_model(contents, saved_config(path, values, trust=False, objects=config.objects), path)

@@ -17,7 +17,14 @@ from snn.config.schema import differences, read_group, with_defaults
 from snn.errors import InputError, check_choice
 from snn.models import Network
 from snn.registry import PARTS
-from snn.runs.checkpoint import empty_model, find_checkpoint, furnished, load_weights, read_checkpoint, saved_config
+from snn.runs.checkpoint import (
+    find_checkpoint,
+    furnished,
+    load_weights,
+    read_checkpoint,
+    saved_config,
+    trained_model,
+)
 from snn.runs.inherited import is_in_weights
 
 _log = logging.getLogger(__name__)
@@ -60,9 +67,7 @@ def load(
         return into_module(
             model, contents, path, lambda: read_group("encoder", node, trust, objects.get("encoder")).build()
         )
-    network = empty_model(contents, saved_config(path, values, trust=trust, objects=objects))
-    load_weights(network, contents["state_dict"], path)
-    return network.eval()
+    return trained_model(contents, saved_config(path, values, trust=trust, objects=objects), path)
 
 
 def into_module(

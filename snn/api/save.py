@@ -18,12 +18,12 @@ from snn.config.schema import parse_config, with_defaults
 from snn.data import Preprocess
 from snn.data.images import MODES
 from snn.errors import InputError
+from snn.layers.wrappers import PARALLEL, unwrapped
 from snn.models import Network
 from snn.models.targets import Targets
 from snn.outputs import check_outputs, write_output
 from snn.runs.checkpoint import UNKNOWN, Origin, contents_of, read_checkpoint
 
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _NO_DATA = {TARGET: f"{OBJECT}.data"}
 _OTHERWISE = "Keep its weights with torch.save(model.state_dict(), path), or train it with snn.fit(model=...)."
 
@@ -53,8 +53,7 @@ def save(
         raise InputError("The model comes first: write snn.save(model, path).")
     file = Path(path).expanduser()
     check_outputs([(file, _is_saved)], "Give another path", force=force, flag="force=True")
-    model = getattr(model, "_orig_mod", model)  # of torch.compile
-    model = model.module if isinstance(model, _WRAPPERS) else model
+    model = unwrapped(model, *PARALLEL)
     if not isinstance(model, Network):
         raise InputError(f"model is a {type(model).__name__}, which no config can build again. {_OTHERWISE}")
     origin: Origin | None = vars(model).get("_origin")

@@ -13,6 +13,7 @@ from snn.config.objects import is_plain, object_node
 from snn.config.options import plain
 from snn.config.signatures import parameters
 from snn.errors import InputError
+from snn.layers.modes import evaluating
 from snn.layers.origin import written_in
 from snn.layers.parameters import STARTS
 from snn.models import Network
@@ -58,18 +59,15 @@ class GivenModel:
 
 
 def _probe(module: nn.Module, shape: list[int]) -> Any:
-    like, modes = next(module.parameters(), torch.empty(0)), {layer: layer.training for layer in module.modules()}
+    like = next(module.parameters(), torch.empty(0))
     try:
-        with torch.no_grad():
-            return module.eval()(like.new_zeros(shape), **({"per_step": True} if isinstance(module, Network) else {}))
+        with evaluating(module):
+            return module(like.new_zeros(shape), **({"per_step": True} if isinstance(module, Network) else {}))
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"model, a {type(module).__name__}, fails on a batch of the data, [T, B, ...] = {shape}: {error}. Check "
             "its sizes. A layer that knows no time axis goes in snn.OverTime."
         ) from error
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
 
 
 def check_gives_steps(model: Network) -> None:

@@ -14,9 +14,9 @@ from snn.conversion.assembly import assemble
 from snn.conversion.calibration import calibrate_biases, find_thresholds
 from snn.conversion.graph import Graph, Node, evaluate
 from snn.conversion.spiking import spiking_graph
-from snn.conversion.tracing import evaluating
 from snn.errors import InputError, check_count
 from snn.layers.encoders import DirectEncoder
+from snn.layers.modes import evaluating
 from snn.models import Network
 from snn.neurons.families.converted import ConvertedIF
 from snn.neurons.families.qcfs import FusedQCFS

@@ -1,14 +1,13 @@
 """From a model to its graph."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
-import torch
 from torch import Tensor, nn
 
 from snn.conversion.graph import Graph, Node, leading_to
 from snn.conversion.operations import Merge
 from snn.conversion.recorder import record
+from snn.layers.modes import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.models import Network
@@ -17,7 +16,6 @@ from snn.models.residual import Residual
 from snn.neurons.base import Neuron
 
 
-@torch.no_grad()
 def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
     """The graph of ``model`` in eval mode, on the batch ``x``. The model stays as it is.
 
@@ -35,17 +33,6 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
         else:
             _, output = record(model, "", x, graph[0], graph)
     return leading_to(graph, output)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 class _Walk:

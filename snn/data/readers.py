@@ -17,7 +17,7 @@ from torch.utils.data import Dataset as TorchDataset
 from snn.data.arrays import KEYS, Layout, check_steps, from_arrays
 from snn.data.conversion import as_array
 from snn.data.dataset import Dataset
-from snn.data.io.held_out import choose_test, possible_classes
+from snn.data.io.held_out import choose_test, parted, possible_classes
 from snn.data.ragged import item_lengths
 from snn.data.samples import from_samples, pairs
 from snn.errors import InputError
@@ -102,9 +102,7 @@ def _stack(source: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
 
 def _held_out(x: list[np.ndarray], y: list[np.ndarray], arrays: Callable[..., Dataset]) -> Dataset:
     tested = choose_test(possible_classes([np.atleast_1d(label) for label in y]), _TEST_FRACTION)
-    parts = [
-        [item for i, item in enumerate(items) if (i in tested) == side] for side in (False, True) for items in (x, y)
-    ]
-    dataset = arrays(*parts)
+    (x_train, x_test), (y_train, y_test) = parted(x, tested), parted(y, tested)
+    dataset = arrays(x_train, y_train, x_test, y_test)
     note = f"{dataset.note} The data has no test split, so {_TEST_FRACTION:.0%} of it is held out as one."
     return dataclasses.replace(dataset, note=note.strip())

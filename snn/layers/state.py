@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from snn.errors import InputError
 from snn.layers.data_parallel import check_cut, cut_axis
 from snn.layers.origin import written_in
+from snn.layers.wrappers import unwrapped
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
@@ -123,7 +124,7 @@ def first_step() -> Tensor:
 
 def _streams_by_forward(module: nn.Module) -> bool:
     """Whether a call with a carry does all that ``scan`` would. Only a call reaches hooks and wrappers."""
-    kind = type(inner := _unwrapped(module))
+    kind = type(inner := unwrapped(module, nn.parallel.DistributedDataParallel))
     if kind.forward is Stateful.forward:
         return True
     methods = (kind.forward, getattr(kind, "scan", None))
@@ -142,8 +143,3 @@ def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor
 
 def _needs_scan(module: nn.Module) -> InputError:
     return InputError(f"{type(module).__name__} holds layers with state: give it a method scan(x, state).")
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
-    return _unwrapped(module.module) if isinstance(module, nn.parallel.DistributedDataParallel) else module

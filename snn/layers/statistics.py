@@ -14,9 +14,11 @@ from torch.optim.swa_utils import AveragedModel
 from snn.errors import InputError
 from snn.layers.axes import with_the_same_axes
 from snn.layers.checks import check_tensor
+from snn.layers.modes import evaluating
 from snn.layers.norms import StatisticsNorm
 from snn.layers.over_time import OverTime
 from snn.layers.state import has_state
+from snn.layers.wrappers import PARALLEL, unwrapped
 
 
 def synchronize_norms(model: nn.Module, process_group: "dist.ProcessGroup | None" = None) -> nn.Module:
@@ -83,17 +85,17 @@ def recalibrate_norms(
         batch_axis: The axis of the samples. Only a module with a ``forward`` of your own needs it.
         lengths: Those of each batch, if they hold padded sequences.
     """
-    model = _inside(model)
+    model = unwrapped(model, AveragedModel, *PARALLEL)
     inputs = _joined(model, batches, batch_axis, padded=lengths is not None)
     padding = {} if lengths is None else {"lengths": torch.cat([torch.as_tensor(each) for each in lengths])}
     norms = [norm for norm in model.modules() if isinstance(norm, _BatchNorm) and norm.running_mean is not None]
-    modes, momenta = {module: module.training for module in model.modules()}, [norm.momentum for norm in norms]
+    momenta = [norm.momentum for norm in norms]
     before = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:
-        model.eval()
-        for norm in norms:
-            norm.train().momentum = 1.0
-        model(inputs.to(before[0][0].device) if before else inputs, **padding)
+        with evaluating(model):
+            for norm in norms:
+                norm.train().momentum = 1.0
+            model(inputs.to(before[0][0].device) if before else inputs, **padding)
     except BaseException:  # Half of the norms with new statistics would fit neither.
         for buffer, old in before:
             buffer.copy_(old)
@@ -101,14 +103,6 @@ def recalibrate_norms(
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
-        for module, training in modes.items():
-            module.training = training
-
-
-def _inside(model: nn.Module) -> nn.Module:
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
-    wraps = isinstance(model, AveragedModel | nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return _inside(model.get_submodule("module")) if wraps else model
 
 
 def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None, padded: bool) -> Tensor:

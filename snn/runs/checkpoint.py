@@ -116,6 +116,13 @@ def empty_model(contents: Mapping[str, Any], config: Config) -> Network:
     return furnished(model, contents, config)
 
 
+def trained_model(contents: Mapping[str, Any], config: Config, path: Path) -> Network:
+    """The same with the checkpoint's weights, in eval mode."""
+    model = empty_model(contents, config)
+    load_weights(model, contents["state_dict"], path)
+    return model.eval()
+
+
 def furnished(model: Network, contents: Mapping[str, Any], config: Config | None) -> Network:
     """``model`` with all that a checkpoint says of it, but for the weights. ``config`` is what it was built from."""
     model.classes = tuple(contents["classes"])

@@ -15,7 +15,13 @@ from snn.config.schema import Config
 from snn.errors import InputError
 from snn.models import Network
 from snn.runs import provenance
-from snn.runs.checkpoint import empty_model, find_checkpoint, load_weights, read_checkpoint, saved_config, unknown_in
+from snn.runs.checkpoint import (
+    find_checkpoint,
+    read_checkpoint,
+    saved_config,
+    trained_model,
+    unknown_in,
+)
 from snn.runs.provenance import Provenance
 
 
@@ -65,10 +71,9 @@ def build_teacher(path: Path, contents: Mapping[str, Any], student: Config, *, t
                 f"teacher={student.teacher} cannot be built from its checkpoint: its {part.group}, {part.name}, was an "
                 f"object in a Python program. Give this run the same one, or train the teacher with one from a file."
             )
-    model = empty_model(contents, config)
-    load_weights(model, contents["state_dict"], path)
+    model = trained_model(contents, config, path).requires_grad_(False)
     checksums = provenance.of_code(config, NETWORK).code | checksum_of(student, contents)
-    return SavedTeacher(model.eval().requires_grad_(False), config, unknown_in(contents), checksums)
+    return SavedTeacher(model, config, unknown_in(contents), checksums)
 
 
 def checksum_of(config: Config, contents: Mapping[str, Any]) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence, Set
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from snn.errors import InputError
 from snn.seeds import derive_seed
+
+Item = TypeVar("Item")
 
 
 def possible_classes(targets: list[np.ndarray]) -> list[set[Hashable]]:
@@ -41,3 +44,9 @@ def choose_test(classes: Sequence[Set[Hashable]], test_fraction: float) -> set[i
     if not tested:
         raise InputError("The data has no test split, and one sample a class is too few to make one: add samples.")
     return tested
+
+
+def parted(items: Sequence[Item], tested: Set[int]) -> tuple[list[Item], list[Item]]:
+    """Those to train on, and those whose numbers are ``tested``."""
+    train = [item for index, item in enumerate(items) if index not in tested]
+    return train, [items[index] for index in sorted(tested)]

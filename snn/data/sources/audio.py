@@ -6,7 +6,7 @@ from pathlib import Path
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
 from snn.data.io.class_folders import files_under
-from snn.data.io.held_out import choose_test
+from snn.data.io.held_out import choose_test, parted
 from snn.data.io.sound import SUFFIXES, LogMel
 from snn.data.io.split_folders import Samples, find_splits
 from snn.data.labels import check_test_fraction
@@ -38,8 +38,7 @@ def load_audio(
         notes = [f"The test split is {list(splits)[1]}."]
     else:
         [samples] = splits.values()
-        tested = choose_test([{label} for _, label in samples], test_fraction)
-        train, test = ([each for i, each in enumerate(samples) if (i in tested) == side] for side in (False, True))
+        train, test = parted(samples, choose_test([{label} for _, label in samples], test_fraction))
         notes = [f"The data has no test split, so {len(test):,} of its {len(samples):,} recordings are held out."]
     used = {file for file, _ in train + test}
     if unused := [file for file in files_under(root) if file not in used]:

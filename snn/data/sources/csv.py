@@ -9,7 +9,7 @@ import numpy as np
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
 from snn.data.io.class_folders import entries
-from snn.data.io.held_out import choose_test, possible_classes
+from snn.data.io.held_out import choose_test, parted, possible_classes
 from snn.data.io.series import Columns, Names, as_names, windows
 from snn.data.io.split_folders import TRAIN
 from snn.data.io.table import Decimal, Table
@@ -101,8 +101,7 @@ def _split_rows(table: Table, column: str) -> list[Sequence[int]]:
 def _hold_out(pairs: list[Pair], test_fraction: float) -> tuple[list[Pair], list[Pair], str]:
     if len(pairs) < 2:
         raise InputError("The data has one sequence, and no test split: leave data.sequence out to cut it in windows.")
-    tested = choose_test(possible_classes([y for _, y in pairs]), test_fraction)
-    train, test = ([pair for index, pair in enumerate(pairs) if (index in tested) == side] for side in (False, True))
+    train, test = parted(pairs, choose_test(possible_classes([y for _, y in pairs]), test_fraction))
     return train, test, f"The data has no test split, so {len(test):,} of its {len(pairs):,} sequences are held out."
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.errors import InputError
 from snn.layers.hooks import Observer
+from snn.layers.wrappers import unwrapped
 from snn.models.binary.tracker import WAITS, current_tracker, tracking
 from snn.models.copies import Model, copy_of
 from snn.models.network import Network
@@ -82,7 +83,7 @@ def to_binary(model: Model, example: Tensor | None = None) -> Model:
         binary.latency  # 32: 8 layers of neurons, of 4 steps each
         ```
     """
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    model = unwrapped(model)
     _check_model(model)
     example = _example(model) if example is None else example
     if not isinstance(example, Tensor):

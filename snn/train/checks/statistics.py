@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from snn.analysis.running import count_samples, evaluating, fork_rng
+from snn.analysis.running import count_samples, fork_rng
 from snn.config.rules import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Augment, Batches
 from snn.data.batches import unpack
 from snn.hardware import autocast
+from snn.layers.modes import evaluating
 from snn.layers.norms import StatisticsNorm
 from snn.models import Network
 from snn.tasks.base import Task
