@@ -8,8 +8,8 @@ from snn.api.fit import Run, fit
 from snn.api.load import load
 from snn.api.report import write_report
 from snn.api.save import save
-from snn.interop.bntt import from_bntt
-from snn.interop.spikformer import from_qkformer, from_spikformer
+from snn.conversion.binary import to_binary
+from snn.interop.authors import from_bntt, from_qkformer, from_spikformer
 from snn.layers.batch_norms import TAB, TEBN, BatchNorm
 from snn.layers.delays import DelayedLinear, narrow_delays
 from snn.layers.dropout import Dropout
@@ -19,7 +19,6 @@ from snn.layers.norms import BNTT, Norm, TdBN
 from snn.layers.over_time import OverTime
 from snn.layers.state import Stateful, scan
 from snn.layers.statistics import recalibrate_norms, synchronize_norms
-from snn.models.binary.form import to_binary
 from snn.models.container import Sequential
 from snn.neurons.base import Activation
 from snn.neurons.families.adlif import AdLIF

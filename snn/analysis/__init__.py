@@ -3,8 +3,7 @@
 from snn.analysis.activity import measure_activity
 from snn.analysis.confusion import measure_errors
 from snn.analysis.cost import measure_cost
-from snn.analysis.exits import early_exit
-from snn.analysis.latency import measure_latency
+from snn.analysis.latency import early_exit, measure_latency
 from snn.analysis.robustness import measure_robustness
 
 __all__ = [

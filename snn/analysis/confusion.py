@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, labelled, on_device, predicted_class, targets_of
-from snn.analysis.suitability import check_suitable
+from snn.analysis.running import LabelledBatches, check_suitable, labelled, on_device, predicted_class, targets_of
 from snn.errors import InputError
 from snn.layers.introspection.modes import evaluating
 from snn.models import Network

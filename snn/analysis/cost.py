@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor, nn
 
-from snn.analysis.counting.operations import count_operations
-from snn.analysis.counting.spikes import is_spiking
-from snn.analysis.counting.uncounted import by_module
+from snn.analysis.counting import by_module, count_operations, is_spiking
 from snn.analysis.result import Result
 from snn.analysis.running import LabelledBatches, on_device
+from snn.conversion.binary import BinaryForm, most_spikes
 from snn.errors import InputError, check_positive
 from snn.layers.introspection.hooks import Observer
 from snn.layers.introspection.modes import evaluating
-from snn.models.binary.form import BinaryForm, most_spikes
 from snn.neurons.base import neuron_layers
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style
 

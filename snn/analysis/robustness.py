@@ -1,19 +1,25 @@
-"""Accuracy under noise, attacks, lost spikes and coarse weights."""
+"""Accuracy under noise, attacks, lost spikes and coarse weights.
+
+Noise and attacks have their sizes in pixel levels: 255 is the way from black to white.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from snn.analysis.attacks import PixelRange, loss_gradient, pgd
-from snn.analysis.faults import with_dropped_spikes, with_quantized_weights
+from snn.analysis.counting import synapses
 from snn.analysis.result import Result
 from snn.analysis.running import (
     LabelledBatches,
+    check_suitable,
     count_samples,
     fork_rng,
     is_static,
@@ -21,10 +27,11 @@ from snn.analysis.running import (
     on_device,
     predicted_class,
 )
-from snn.analysis.suitability import check_suitable
-from snn.errors import check_count, check_range
+from snn.errors import InputError, check_count, check_range
+from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection.modes import evaluating
 from snn.models import Network
+from snn.neurons.base import neuron_layers
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
 from snn.seeds import derive_seed
 
@@ -207,3 +214,102 @@ def _plot_robustness(result: Robustness) -> "Figure":
     label = f"Undisturbed: {result.accuracy:.1%} of {result.samples:,} samples"
     figure.legend([clean], [label], loc="outside lower center")
     return figure
+
+
+@dataclass(frozen=True)
+class PixelRange:
+    """The model's input for a black and for a white image."""
+
+    black: Tensor
+    white: Tensor
+
+    @classmethod
+    def of(cls, model: Network, inputs: Tensor, given: Sequence[float] | None) -> "PixelRange":
+        if given is not None and len(given) != 2:
+            raise InputError(f"input_range={given} is no range: give the lowest and the highest valid input.")
+        if given is None and model.preprocess is not None:
+            images = [torch.full(model.input_shape, level, dtype=torch.uint8) for level in (0, 255)]
+            black, white = (model.preprocess(image).to(inputs) for image in images)
+        else:
+            black, white = inputs.new_tensor((0, 1) if given is None else given)
+        margin = (white - black) * 1e-3
+        if not ((black < white) & (inputs >= black - margin) & (inputs <= white + margin)).all():
+            raise InputError(
+                f"The inputs run from {inputs.min():g} to {inputs.max():g}, but black and white are {black.min():g} "
+                f"and {white.max():g}. Give their true values as input_range=(black, white), or set model.preprocess."
+            )
+        return cls(black, white)
+
+    def move(self, inputs: Tensor, levels: Tensor) -> Tensor:
+        """``inputs`` changed by so many levels, and kept a valid image."""
+        return (inputs + levels * ((self.white - self.black) / 255)).clamp(self.black, self.white)
+
+
+def loss_gradient(model: Network, inputs: Tensor, labels: Tensor) -> Tensor:
+    """Of the cross-entropy, with respect to the input. No parameter's ``grad`` changes."""
+    inputs = inputs.detach().requires_grad_()
+    with torch.enable_grad():
+        if isinstance(model.encoder, DirectEncoder):  # A hook would cost it its fast path.
+            logits = model(inputs)
+        else:
+            with model.encoder.register_forward_hook(_straight_through):
+                logits = model(inputs)
+        return torch.autograd.grad(F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum"), inputs)[0]
+
+
+def _straight_through(encoder: nn.Module, args: tuple[Tensor, int], spikes: Tensor) -> Tensor:
+    """Drawing spikes has no gradient, which would pass for robustness. An encoder with weights has its own."""
+    image = args[0]
+    if list(encoder.parameters()) or spikes.shape[1:] != image.shape:
+        return spikes
+    return spikes.detach() + (image - image.detach())
+
+
+def pgd(
+    model: Network, inputs: Tensor, labels: Tensor, pixels: PixelRange, epsilon: float, steps: int, start: Tensor
+) -> Tensor:
+    """Projected gradient ascent within ``epsilon`` levels of each pixel, from ``start * epsilon``."""
+    attacked = pixels.move(inputs, start * epsilon)
+    low, high = (pixels.move(inputs, inputs.new_tensor(bound)) for bound in (-epsilon, epsilon))
+    for _ in range(steps):
+        direction = loss_gradient(model, attacked, labels).sign()
+        attacked = pixels.move(attacked, direction * (2.5 * epsilon / steps)).clamp(low, high)
+    return attacked
+
+
+def with_dropped_spikes(model: nn.Module, inputs: Tensor, probability: float, generator: torch.Generator) -> Tensor:
+    """The logits when each spike is lost on its way with ``probability``. Its neuron is still reset."""
+
+    def drop(layer: nn.Module, args: object, spikes: Tensor) -> Tensor:
+        draws = torch.empty_like(spikes, dtype=torch.float32).uniform_(generator=generator)
+        return spikes * (draws >= probability)
+
+    with ExitStack() as hooks:
+        for layer in neuron_layers(model).values():
+            hooks.enter_context(layer.register_forward_hook(drop))
+        return model(inputs)
+
+
+def quantize(weight: Tensor, bits: int) -> Tensor:
+    """Round to ``2**bits - 1`` even levels around zero, which reach each output channel's largest weight."""
+    peak = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True)
+    step = torch.where(peak > 0, peak / (2 ** (bits - 1) - 1), 1)
+    return (weight / step).round() * step
+
+
+def with_quantized_weights(model: nn.Module, inputs: Tensor, bits: int) -> Tensor:
+    """The logits when the weights of all convolutions and linear layers, delayed ones too, have ``bits`` bits."""
+    paths = {module: name for name, module in model.named_modules()}
+    weights = {}
+    with ExitStack() as undo:
+        for layer in synapses(model).values():
+            if parametrize.is_parametrized(layer, "weight"):
+                computed = layer.get_submodule("parametrizations.weight")
+                undo.enter_context(computed.register_forward_hook(lambda _, args, weight: quantize(weight, bits)))
+            elif hasattr(layer, "weight_mask"):  # Pruning makes the weight anew in each call, and leaves it there.
+                pruned = layer.get_parameter("weight_orig") * layer.get_buffer("weight_mask")
+                weights[f"{paths[layer]}.weight_orig"] = quantize(pruned, bits)
+                undo.callback(setattr, layer, "weight", layer.weight)
+            else:
+                weights[f"{paths[layer]}.weight"] = quantize(layer.weight, bits)
+        return torch.func.functional_call(model, weights, (inputs,))

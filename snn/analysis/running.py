@@ -1,4 +1,4 @@
-"""Running a model for a measurement, so that it is left as it was."""
+"""Running a model for a measurement that suits it, so that it is left as it was."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from snn.conversion.binary import BinaryForm
+from snn.conversion.trains import WAITS
 from snn.errors import InputError
 from snn.layers.padding import IGNORED, checked_lengths
 from snn.models import Network
@@ -94,3 +96,28 @@ def add_by_step(total: Tensor | None, batch: Tensor, *, lasting: bool = False) -
         return batch
     short, long = sorted((total, batch), key=len)
     return long + torch.cat([short, (short[-1] * lasting).expand_as(long[len(short) :])])
+
+
+_REASONS = {
+    ("latency", "per_step"): "it asks how early a sequence's one class is known, and here every step has its own",
+    ("latency", "regression"): "it asks how early a class is known, and a number has no confidence to exit on",
+    ("errors", "regression"): "a confusion matrix needs classes. snn predict gives the predicted values",
+    ("robustness", "regression"): "its curves are accuracies, and its attacks aim at a class",
+}
+_BINARY_REASONS = {
+    "latency": f"it stops after each step, and {WAITS}",
+    "robustness": "its attacks need gradients and its faults drop whole counts, so it is for the integer model",
+}
+
+
+def unsuitable(analysis: str, model: nn.Module) -> str | None:
+    """A sentence that says why, or ``None`` where the analysis serves the model and its task."""
+    if isinstance(model, BinaryForm) and analysis in _BINARY_REASONS:
+        return f"The {analysis} analysis does not serve a binary form: {_BINARY_REASONS[analysis]}."
+    reason = _REASONS.get((analysis, task := targets_of(model).task))
+    return reason and f"The {analysis} analysis makes no sense for task={task}: {reason}."
+
+
+def check_suitable(analysis: str, model: nn.Module) -> None:
+    if reason := unsuitable(analysis, model):
+        raise InputError(reason)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from snn import hardware
-from snn.analysis.conversion import ConversionCurve
+from snn.analysis.result import ConversionCurve
 from snn.config.building import build_task
 from snn.config.schema import Config, parse_config
 from snn.conversion.ann import ann_graph

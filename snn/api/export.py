@@ -11,16 +11,15 @@ from typing import Any
 
 import snn
 from snn.config.splits import load_splits
+from snn.conversion.binary import BinaryForm, described, to_binary
+from snn.conversion.trains import WAITS
 from snn.data import Preprocess
 from snn.errors import InputError, check_choice
-from snn.interop import description
+from snn.interop import exporting
 from snn.interop.agreement import MismatchError
-from snn.interop.checked import build, warn_of_unrolling
-from snn.interop.exported import KINDS
+from snn.interop.exporting import KINDS, build, warn_of_unrolling
 from snn.layers.introspection.wrappers import unwrapped
 from snn.models import Network
-from snn.models.binary.form import BinaryForm, described, to_binary
-from snn.models.binary.tracker import WAITS
 from snn.models.copies import copy_of
 from snn.outputs import check_outputs, write_output
 from snn.registry import PARTS
@@ -131,16 +130,16 @@ def export_opened(
     written = to_binary(model) if binary else model
     if not one_step:
         warn_of_unrolling(model)
-    metadata = description.metadata(written, sequence, one_step, snn.__version__)
+    metadata = exporting.metadata(written, sequence, one_step, snn.__version__)
     try:
         contents, agreement = build(model, kind, step, sequence, metadata, written)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
     write_output(output, contents)
-    signature = description.signature(model, sequence, one_step, agreement.output_shape)
+    signature = exporting.signature(model, sequence, one_step, agreement.output_shape)
     if isinstance(written, BinaryForm):
         signature += f".\n{described(written).removesuffix('.')}"
-    return Export(output, len(contents), signature, description.summary(agreement, kind, model))
+    return Export(output, len(contents), signature, exporting.summary(agreement, kind, model))
 
 
 def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Network:

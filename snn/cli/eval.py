@@ -9,9 +9,9 @@ from snn.analysis.result import result_files
 from snn.cli.eval_analyses import add_analysis_arguments, chosen_analyses, output_folder, run_analyses
 from snn.cli.saved import add_run_arguments, open_from
 from snn.config.building import build_task
+from snn.conversion.binary import BinaryForm, described, to_binary
 from snn.files import json_bytes
 from snn.hardware import algorithms
-from snn.models.binary.form import BinaryForm, described, to_binary
 from snn.neurons.base import backend_in_use
 from snn.outputs import check_outputs, json_with, printing_beside, write_output
 from snn.tasks.base import spell_scores

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from snn import analysis
 from snn.analysis import cost, latency, robustness
 from snn.analysis.result import Result
-from snn.analysis.suitability import unsuitable
+from snn.analysis.running import unsuitable
 from snn.data import Batches
 from snn.errors import InputError
 from snn.hardware import autocast

@@ -1,1 +1,1 @@
-"""A model as a graph of layers, and what is made of that: folded norms, and a spiking network from one of ReLUs."""
+"""From one kind of network to another: ReLUs to spikes, and integer spikes to binary ones."""

@@ -6,11 +6,24 @@ import torch
 from torch import Tensor, nn
 
 from snn.activations import QCFS
-from snn.conversion.folding import as_affine, fold_backward, fold_forward, is_affine
-from snn.conversion.graph import Graph, Node, bypass
-from snn.conversion.operations import AveragePool, Call, ChannelAffine, MaxPool, Merge, Synapse, Unknown
-from snn.conversion.tracing import trace
 from snn.errors import InputError
+from snn.graph.nodes import (
+    AveragePool,
+    Call,
+    ChannelAffine,
+    Graph,
+    MaxPool,
+    Merge,
+    Node,
+    Synapse,
+    Unknown,
+    as_affine,
+    bypass,
+    fold_backward,
+    fold_forward,
+    is_affine,
+)
+from snn.graph.tracing import trace
 from snn.layers.dropout import Dropout
 from snn.layers.norms import Norm
 from snn.neurons.base import Activation, Neuron

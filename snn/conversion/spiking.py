@@ -1,18 +1,66 @@
-"""From an ANN's graph to a spiking one. A spike stands for its neuron's threshold, which moves into what follows."""
+"""From an ANN's graph to a spiking ``Network``, which streams and has the fusions of the shipped models.
 
-from collections.abc import Callable
+A spike stands for its neuron's threshold, which moves into what follows.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from snn.conversion.ann import Rectifier
-from snn.conversion.folding import bias_of, scaled_inputs
-from snn.conversion.graph import Graph, Node, leading_to, users
-from snn.conversion.max_pool import RateMaxPool
-from snn.conversion.operations import Call, ChannelAffine, MaxPool, Merge, Synapse, with_weights
+from snn.graph.nodes import (
+    Call,
+    ChannelAffine,
+    Graph,
+    MaxPool,
+    Merge,
+    Node,
+    Synapse,
+    bias_of,
+    leading_to,
+    scaled_inputs,
+    users,
+    with_weights,
+)
+from snn.layers.checks import check_sequence, check_state
 from snn.layers.dropout import Dropout
 from snn.layers.over_time import OverTime
+from snn.layers.state import Carry, State, Stateful, join, split
+from snn.models import Network
+from snn.models.blocks import network
+from snn.models.container import Container, run
+from snn.models.flow import Flow
 from snn.neurons.families.converted import ConvertedIF
+from snn.surrogate import working_dtype
+
+
+class RateMaxPool(Stateful):
+    """A max pool whose mean over the steps is the largest of its inputs' means.
+
+    ```
+    n[t] = x[1] + ... + x[t]
+    y[t] = pool(n[t]) - pool(n[t - 1])
+    ```
+
+    So it fires when the highest count in its window rises, and spikes of 0 and 1 stay so. Pooling each step by itself
+    would fire when any input does, at up to the sum of their rates.
+    """
+
+    def __init__(self, pool: nn.Module) -> None:
+        super().__init__()
+        self.pool = pool
+
+    def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
+        check_sequence(self, x)
+        counts = torch.zeros_like(x[0], dtype=working_dtype(x)) if state is None else state
+        check_state(counts, x)
+        highest = [self.pool(counts)]
+        for step in x:
+            counts = counts + step
+            highest.append(self.pool(counts))
+        stacked = torch.stack(highest)
+        return (stacked[1:] - stacked[:-1]).to(x.dtype), counts
 
 
 @torch.no_grad()
@@ -93,3 +141,60 @@ def _channels_through(node: Node) -> Tensor | None:
     moved = layer(numbers)[0].reshape(node.shape[0], -1)
     highest = moved.amax(1, keepdim=True)  # Padding has the number 0, and any scale will do for it.
     return (highest[:, 0].long() - 1).clamp_min(0) if ((moved == highest) | (moved == 0)).all() else None
+
+
+class Paths(Container):
+    """Layers whose paths part and meet again. ``sources`` gives each one's inputs: 0 is the block's, 1 the first's."""
+
+    def __init__(self, layers: dict[str, nn.Module], sources: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.sources = sources
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def _run(self, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+        parts, flows = split(carry, len(self.sources)), {0: flow}
+        for number, (layer, sources, part) in enumerate(zip(self.children(), self.sources, parts, strict=True), 1):
+            own = flows[sources[0]].fork()
+            if isinstance(layer, Merge):
+                own.put(layer(own.expand(), *(flows[source].fork().expand() for source in sources[1:])))
+                join(part, [])
+            else:
+                run(layer, own, part)
+            later = {source for each in self.sources[number:] for source in each}
+            flows = {source: kept for source, kept in flows.items() if source in later} | {number: own}
+        join(carry, parts)
+        flow.steps = own.steps
+        flow.put(own.x)
+
+
+def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
+    """The network has the type and the device of ``like``."""
+    layers: dict[str, nn.Module] = {}
+    start, readout = 0, None
+    for end in range(1, len(graph)):
+        if any(source in graph[:end] for node in graph[end + 1 :] for source in node.inputs):
+            continue  # A path goes past this node.
+        before, *block = graph[start : end + 1]
+        alone, start = len(block) == 1 and not isinstance(block[0].layer, Merge), end
+        name = _free(block[-1].name, layers)
+        layers[name] = block[0].layer if alone else _paths(before, block, name)
+        for path, module in layers[name].named_modules(prefix=name):
+            if isinstance(module, OverTime) and isinstance(module[0], Synapse):
+                readout = path
+    return network(layers, graph[0].shape, timesteps, None, readout).to(like)  # type: ignore[arg-type]
+
+
+def _paths(before: Node, block: Graph, name: str) -> Paths:
+    layers: dict[str, nn.Module] = {}
+    for node in block:
+        layers[_free(node.name.removeprefix(f"{name.removesuffix('_add')}_"), layers)] = node.layer
+    return Paths(layers, [[[before, *block].index(source) for source in node.inputs] for node in block])
+
+
+def _free(name: str, layers: dict[str, nn.Module]) -> str:
+    """A user's name may be that of one of a network's attributes."""
+    taken = {*layers, *dir(Network), *vars(Network({}, (1,), 1)), "encoder", "coding", "body", "sources"}
+    while name in taken:
+        name += "_"
+    return name

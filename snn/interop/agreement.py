@@ -1,19 +1,76 @@
-"""Whether an export computes what the model does.
+"""What goes into an export and what comes out, and whether it computes what the model does.
 
 In float32 one rounding can flip a spike, and the flip spreads, so logits alone cannot tell a right export from a
 slightly wrong one. Here each layer of the model is fed the export's spikes, and a flip stays where it arose.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from snn.interop.ports import input_shape, output_name
-from snn.interop.taps import ENCODER, Run, tapping
+from snn.layers.encoders import PoissonEncoder
 from snn.layers.padding import masked, valid_steps
 from snn.models import Network
+from snn.neurons.base import neuron_layers
+
+
+def input_shape(model: Network, sequence: bool, batch: int) -> tuple[int, ...]:
+    return (model.timesteps, batch, *model.input_shape) if sequence else (batch, *model.input_shape)
+
+
+def takes_lengths(model: Network, sequence: bool) -> bool:
+    """Whether a file of all steps has each sample's length as a second input."""
+    return sequence and model.padded
+
+
+def example(model: Network, sequence: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    """An input to trace a file of all steps with, and the model's keyword arguments."""
+    lengths = {"lengths": torch.tensor([model.timesteps, 1])} if takes_lengths(model, sequence) else {}
+    return torch.zeros(input_shape(model, sequence, 2)), lengths
+
+
+def output_name(model: Network, one_step: bool = False) -> str:
+    return "predictions" if model.targets.mean else "scores" if one_step else "logits"
+
+
+def from_steps(model: Network, steps: Tensor) -> Tensor:
+    """The model's output, from those of a file of one step."""
+    return steps if model.targets.each_step else steps.mean(0)
+
+
+ENCODER = "encoder"
+
+Run = Callable[..., tuple[Tensor, dict[str, Tensor]]]
+"""An export at work: from the model's arguments to its output, and to each tapped layer's, ``[T, B, ...]``."""
+
+
+def tapped_layers(model: Network) -> dict[str, nn.Module]:
+    """A random encoder, and every neuron layer."""
+    encoder = {ENCODER: model.encoder} if isinstance(model.encoder, PoissonEncoder) else {}
+    return {**encoder, **neuron_layers(model)}
+
+
+@contextmanager
+def tapping(model: Network, replacements: dict[str, Tensor] | None = None) -> Iterator[dict[str, Tensor]]:
+    """Collect what the tapped layers put out. With ``replacements``, the layers after them see those instead."""
+    outputs: dict[str, Tensor] = {}
+
+    def hook(name: str) -> Callable[[nn.Module, object, Tensor], Tensor]:
+        def keep(module: nn.Module, args: object, output: Tensor) -> Tensor:
+            outputs[name] = output
+            return (output if replacements is None else replacements[name]).clone()  # for a user's x += y
+
+        return keep
+
+    with ExitStack() as hooks:
+        for name, layer in tapped_layers(model).items():
+            hooks.enter_context(layer.register_forward_hook(hook(name)))
+        yield outputs
+
 
 BATCH_SIZES = (1, 7, 8, 8, 8, 8, 12, 12)
 _TOLERANCE = 1e-4  # Of a sample's largest value.

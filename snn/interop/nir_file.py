@@ -1,20 +1,207 @@
-"""NIR files, and a simulator of NIR's own equations to check them with."""
+"""A model as a NIR graph or the reason why it has none, and a simulator of NIR's own equations to check it with."""
 
 import importlib.metadata
 import io
+import math
+from collections.abc import Iterator
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import nir
+import numpy as np
 import torch
 import torch.nn.functional as F
 from packaging.version import Version
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.interop.nir_graph import DT, to_graph
-from snn.interop.ports import from_steps
-from snn.interop.taps import Run, tapped_layers
+from snn.graph.nodes import ChannelAffine, Node, as_affine, bias_of, fold_backward, is_affine, synapse
+from snn.graph.tracing import trace
+from snn.interop.agreement import Run, from_steps, tapped_layers
+from snn.layers.delays import DelayedLinear
+from snn.layers.dropout import Dropout
+from snn.layers.encoders import DirectEncoder
+from snn.layers.integrator import LeakyIntegrator
 from snn.models import Network
+from snn.models.transformers.products import Product
+from snn.neurons.base import Neuron
+from snn.neurons.families.converted import ConvertedIF
+from snn.neurons.families.lif_variants import IF, PLIF
+from snn.neurons.lif import LIF
+from snn.neurons.step import StepNeuron
+
+DT = 1e-4
+"""Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""
+
+_CURE = "Train with experiment=deployable, or use --format onnx or pt2."
+
+
+@torch.no_grad()
+def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
+    """A chain from one step's input to that step's scores. Nodes have the names of the model's layers."""
+    if not sequence and type(model.encoder) is not DirectEncoder:
+        raise InputError(
+            f"NIR has no node for the encoder {type(model.encoder).__name__}. Add --input sequence, and feed the "
+            "graph with spikes that you encode yourself, or use --format onnx or pt2."
+        )
+    for name, layer in model.named_modules():
+        if isinstance(layer, Product):  # Said first, since no other neuron or norm would cure it.
+            raise InputError(
+                f"{name} is a part of attention, and NIR has no node that multiplies spikes by spikes. "
+                "Use --format onnx or pt2."
+            )
+    chain = trace(model, torch.zeros(1, *model.input_shape), opens=False)
+    graph = chain[:1]
+    for node, following in zip_longest(chain[1:], chain[2:]):
+        if node.is_norm and following and isinstance(following.layer, Neuron):  # Another norm would not cure these.
+            _check_neuron(following.name, following.layer)
+        for name, layer in _lowered(node, graph[-1].shape):
+            graph.append(Node(name, layer, node.shape, [graph[-1]]))
+    fold_backward(graph)
+    nodes = {"input": nir.Input(np.array(model.input_shape))} | {node.name: _written(node) for node in graph[1:]}
+    if model.targets.mean:
+        nodes["targets"] = nir.Affine(_array(model._target_std.diag()), _array(model._target_mean))
+    nodes["output"] = nir.Output(np.array(graph[-1].shape))
+    return nir.NIRGraph(nodes, list(pairwise(nodes)), metadata=metadata | {"dt": str(DT)})
+
+
+def _lowered(node: Node, shape: tuple[int, ...]) -> Iterator[tuple[str, nn.Module]]:
+    """A layer as those that NIR has, and as scales to fold into them. ``shape`` is that of its input."""
+    name, layer, kind = node.name, node.layer, type(node.layer)
+    if node.is_norm:
+        yield name, _affine(name.removesuffix("_norm"), layer)
+    elif isinstance(layer, LIF):
+        _check_neuron(name, layer)
+        if layer.reset != "hard":
+            raise InputError(
+                f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value, as "
+                f"neuron.reset=hard does. {_CURE}"
+            )
+        yield name, ChannelAffine(_gain(layer).expand(shape[0]))
+        yield name, layer
+    elif isinstance(layer, nn.AvgPool2d | nn.AdaptiveAvgPool2d) and kind in (nn.AvgPool2d, nn.AdaptiveAvgPool2d):
+        yield name, _pool(name, layer, shape)
+    elif kind is nn.Linear or (kind is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == 1):
+        yield name, layer
+    elif kind is nn.Flatten:
+        yield from [(name, layer)] if len(shape) > 1 else []
+    elif kind not in (nn.Identity, nn.Dropout, Dropout):
+        raise _refusal(name, layer)
+
+
+def _refusal(name: str, layer: nn.Module) -> InputError:
+    if isinstance(layer, LeakyIntegrator):
+        return InputError(
+            f"{name} is a LeakyIntegrator, and Norse, SpikingJelly and snnTorch cannot run NIR's node for one. "
+            "Train with model.readout_leak=0, or use --format onnx or pt2."
+        )
+    if isinstance(layer, DelayedLinear):
+        return InputError(
+            f"{name} has a delay for each connection, but NIR's Delay node has one for each neuron. "
+            "Train with model.max_delay=0, or use --format onnx or pt2."
+        )
+    if isinstance(layer, ConvertedIF):
+        return InputError(
+            f"{name} is a converted neuron, which keeps its rate by subtracting the threshold, but NIR's neurons "
+            "reset to a fixed value. Use --format onnx or pt2."
+        )
+    cure = _CURE
+    if isinstance(layer, StepNeuron):
+        cure = "Train with neuron=lif, if or plif and experiment=deployable, or use --format onnx or pt2."
+    return InputError(f"{name} is of the type {type(layer).__name__}, for which snn knows no exact NIR form. {cure}")
+
+
+def _affine(name: str, norm: Any) -> ChannelAffine:
+    kind = type(norm).__name__
+    if not is_affine(norm):
+        raise InputError(f"The norm of {name} is of the type {kind}, which snn cannot fold into weights. {_CURE}")
+    if norm.max_steps is not None:
+        raise InputError(
+            f"The norm of {name} is {kind}, whose scale changes at each step, but NIR's weights are the same at "
+            f"every step. {_CURE}"
+        )
+    return as_affine(norm, torch.empty(0, dtype=torch.float64))
+
+
+def _pool(name: str, layer: nn.AvgPool2d | nn.AdaptiveAvgPool2d, shape: tuple[int, ...]) -> nn.Module:
+    """An average pool as a convolution: Norse reads no ``AvgPool2d``, and the others no ``SumPool2d`` or groups."""
+    if isinstance(layer, nn.AvgPool2d):
+        size, stride, padding = _geometry(layer)
+        if size[0] != size[1]:  # NIR infers a convolution's output from its kernel's height alone.
+            return layer
+        side, divisor = size[0], layer.divisor_override or size.prod()
+    elif layer.output_size in (1, (1, 1)):
+        side, divisor = max(shape[1:]), math.prod(shape[1:])  # Padded to a square, for the same reason.
+        stride, padding = np.full(2, side), (side - np.array(shape[1:]) + 1) // 2
+    else:
+        raise _refusal(name, layer)
+    weight = (torch.eye(shape[0]) / divisor)[:, :, None, None].expand(-1, -1, side, side)
+    return synapse(weight, None, tuple(stride.tolist()), tuple(padding.tolist()), 1, 1)
+
+
+def _geometry(pool: nn.AvgPool2d) -> list[np.ndarray]:
+    return [np.full(2, value) for value in (pool.kernel_size, pool.stride, pool.padding)]
+
+
+def _check_neuron(name: str, layer: nn.Module) -> None:
+    if not (isinstance(layer, LIF) and type(layer) in (LIF, IF, PLIF)):
+        raise _refusal(name, layer)
+    if layer.leak.numel() > 1:
+        raise InputError(
+            f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer. "
+            "Use --format onnx or pt2."
+        )
+    if layer._by_step():
+        raise InputError(
+            f"{name} has a {layer._by_step()[0]} for each step, but NIR's neurons are the same at every step. "
+            "Train without neuron.per_step_threshold, or use --format onnx or pt2."
+        )
+    if layer.inclusive:
+        raise InputError(
+            f"{name} fires at a charge that equals its threshold, but NIR's neurons fire only above it. "
+            "Add neuron.inclusive=false to export it so, or use --format onnx or pt2."
+        )
+
+
+def _leak(layer: LIF) -> float:
+    return min(max(layer.leak.item(), 0.0), 1.0)
+
+
+def _gain(layer: LIF) -> Tensor:
+    """The threshold goes into the weights, since simulators take only one for a whole layer."""
+    leak = _leak(layer)
+    gain = (1 - leak if isinstance(layer, PLIF) else 1) / layer.effective_threshold().double()
+    # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in too.
+    return gain if leak == 1 else gain / (1 - leak)
+
+
+def _written(node: Node) -> Any:
+    layer: Any = node.layer
+    (source,) = node.inputs
+    if isinstance(layer, ChannelAffine):
+        raise InputError(
+            f"{node.name.removesuffix('_norm')} follows {source.name}, which has no weights to fold its norm and "
+            f"threshold into. {_CURE}"
+        )
+    if isinstance(layer, LIF):
+        ones, leak = np.ones(node.shape, np.float32), _leak(layer)
+        if leak == 1:
+            return nir.IF(r=ones / DT, v_threshold=ones, v_reset=0 * ones)
+        return nir.LIF(tau=ones * (DT / (1 - leak)), r=ones, v_leak=0 * ones, v_threshold=ones, v_reset=0 * ones)
+    if isinstance(layer, nn.AvgPool2d):
+        return nir.AvgPool2d(*_geometry(layer))
+    if isinstance(layer, nn.Flatten):
+        # From the end, because SpikingJelly counts these axes without the batch, and snnTorch with it.
+        return nir.Flatten(np.array(source.shape), start_dim=-len(source.shape), end_dim=-1)
+    weight, bias = _array(layer.weight), _array(bias_of(layer))
+    if isinstance(layer, nn.Conv2d):
+        return nir.Conv2d(source.shape[1:], weight, layer.stride, layer.padding, layer.dilation, 1, bias)
+    return nir.Linear(weight) if layer.bias is None else nir.Affine(weight, bias)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().float().contiguous().numpy()
+
 
 _OLDEST = "1.0.6"  # Before it, a neuron has no v_reset.
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from snn.interop.ports import example
-from snn.interop.taps import Run, tapped_layers
+from snn.interop.agreement import Run, example, tapped_layers
 from snn.models import Network
 
 

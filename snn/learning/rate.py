@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from snn.conversion.max_pool import RateMaxPool
+from snn.conversion.spiking import RateMaxPool
 from snn.errors import InputError
 from snn.layers.batch_norms import BatchNorm
 from snn.layers.dropout import Dropout

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from snn.analysis.cost import cost_per_sample
-from snn.analysis.counting.operations import count_operations
-from snn.analysis.counting.uncounted import by_module
+from snn.analysis.counting import by_module, count_operations
 from snn.analysis.running import count_samples, without_padding
 from snn.data import Batches
 from snn.data.batches import Batch, unpack

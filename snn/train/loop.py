@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from snn.analysis.snapshot import snapshot
+from snn.analysis.activity import snapshot
 from snn.config.schema import Config
 from snn.data import Batches
 from snn.data.batches import Batch, unpack

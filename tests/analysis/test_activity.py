@@ -5,7 +5,7 @@ import torch
 
 import snn
 from snn.analysis import measure_activity
-from snn.analysis.snapshot import snapshot
+from snn.analysis.activity import snapshot
 from snn.models import Network
 
 # Three neurons: never, always, and one that fires at every second step of the first sample and never in the others.

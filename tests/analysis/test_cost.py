@@ -10,8 +10,7 @@ from torch.nn.utils import prune
 import snn
 from snn.analysis import measure_cost
 from snn.analysis.cost import cost_per_sample
-from snn.analysis.counting.operations import count_operations
-from snn.analysis.counting.spikes import count_spikes
+from snn.analysis.counting import count_operations, count_spikes
 from snn.errors import InputError
 from snn.models import Network
 from snn.neurons.base import Neuron

@@ -7,8 +7,14 @@ from torch.nn.utils import parametrizations, prune
 
 import snn
 from snn.analysis import measure_robustness
-from snn.analysis.attacks import PixelRange, loss_gradient, pgd
-from snn.analysis.faults import quantize, with_dropped_spikes, with_quantized_weights
+from snn.analysis.robustness import (
+    PixelRange,
+    loss_gradient,
+    pgd,
+    quantize,
+    with_dropped_spikes,
+    with_quantized_weights,
+)
 from snn.data import Preprocess
 from snn.errors import InputError
 from snn.models import Network

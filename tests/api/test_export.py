@@ -16,8 +16,7 @@ from torch.nn.utils import prune
 import snn
 from snn.api.export import export
 from snn.errors import InputError
-from snn.interop.agreement import MismatchError, compare
-from snn.interop.taps import tapping
+from snn.interop.agreement import MismatchError, compare, tapping
 from snn.models.targets import Targets
 
 UNITS = ((5000.0, -3.0), (2.0, 1e-3))
@@ -165,7 +164,7 @@ def test_neither_an_offset_nor_a_small_unit_hides_a_wrong_export(each_step, padd
 
 def test_a_long_sequence_is_announced_before_the_work(monkeypatch):
     said = []
-    monkeypatch.setattr("snn.interop.checked._log.warning", said.append)
+    monkeypatch.setattr("snn.interop.exporting._log.warning", said.append)
     monkeypatch.setattr("snn.interop.pt2_file.write", lambda *_: said.append("work") or 1 / 0)
     for timesteps in (1300, 20):
         with pytest.raises(RuntimeError, match="was not written"):

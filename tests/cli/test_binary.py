@@ -9,10 +9,10 @@ from torch import nn
 
 import snn
 from snn.cli import main
+from snn.conversion import trains
+from snn.conversion.binary import to_binary
 from snn.errors import InputError
 from snn.interop.agreement import MismatchError
-from snn.models.binary import trains
-from snn.models.binary.form import to_binary
 
 
 def read(path):

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import snn
 from snn.activations import QCFS
 from snn.api.convert import convert
-from snn.conversion.max_pool import RateMaxPool
+from snn.conversion.spiking import RateMaxPool
 from snn.errors import InputError
 from snn.neurons.families.qcfs import FusedQCFS
 

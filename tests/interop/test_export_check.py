@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import snn
-from snn.interop.agreement import MismatchError, compare
-from snn.interop.taps import tapping
+from snn.interop.agreement import MismatchError, compare, tapping
 
 
 @pytest.fixture

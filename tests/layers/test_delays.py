@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import snn
-from snn.analysis.counting.operations import count_operations
-from snn.analysis.faults import quantize, with_quantized_weights
+from snn.analysis.counting import count_operations
+from snn.analysis.robustness import quantize, with_quantized_weights
 from snn.errors import InputError
 from snn.layers.delays import DelayedLinear, narrow_delays
 from snn.ops.causal import convolve, convolve_spectra, spectra_win

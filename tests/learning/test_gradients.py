@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snn
-from snn.conversion.max_pool import RateMaxPool
+from snn.conversion.spiking import RateMaxPool
 from snn.learning.bptt import BPTT
 from snn.learning.ottt import OTTT
 from snn.learning.rate import RateBased

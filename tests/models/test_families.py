@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import snn
-from snn.analysis.counting.operations import count_operations
+from snn.analysis.counting import count_operations
 from snn.errors import InputError
 from tests.marks import with_slow
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import snn
 from snn.analysis import measure_activity, measure_cost
-from snn.analysis.snapshot import snapshot
+from snn.analysis.activity import snapshot
 from snn.cli import main
 from snn.errors import InputError
 from snn.models import Network

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from snn.analysis.counting.spikes import count_spikes
+from snn.analysis.counting import count_spikes
 from snn.layers.introspection.hooks import Observer
 from snn.layers.padding import masked, valid_steps
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters

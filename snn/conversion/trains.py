@@ -1,8 +1,13 @@
-"""Following spikes from the neurons to the synapses, through any ``forward``, during one call of a model."""
+"""Following spikes from the neurons to the synapses, through any ``forward``, during one call of a binary form.
 
+A tensor of counts stands for a train: one tensor for each binary step, which add up to it. A function that is linear
+acts on each of them. After any other there is no train, and so nothing that a synapse could be given.
+"""
+
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,9 +23,116 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.errors import InputError
-from snn.models.binary import trains
-from snn.models.binary.trains import Signal, Steps
-from snn.models.functions import SUMS_OF_PRODUCTS, name_of
+from snn.graph.calls import CONVOLUTIONS, SUMS_OF_PRODUCTS, name_of
+
+Steps = tuple[Tensor, ...]
+
+SYNAPSES = {"linear", *CONVOLUTIONS}
+CONTRACTIONS = {"matmul", "rmatmul", "mm", "bmm", "einsum"}
+"""Sums of products, as in attention. Each spike of one factor adds the other's values."""
+CONFORMING = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+"""They take only the type or the shape of a second tensor."""
+
+_REARRANGEMENTS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "repeat", "repeat_interleave"),
+    *("tile", "permute", "transpose", "swapaxes", "movedim", "t", "T", "mT", "flip", "roll", "pad", "unfold"),
+    *("getitem", "select", "index_select", "gather", "narrow", "chunk", "split", "unbind"),
+    *("pixel_shuffle", "pixel_unshuffle", "zeros_like", "new_zeros"),
+    *("contiguous", "clone", "detach", "data", "float", "double", "half", "bfloat16", "cpu", "cuda", *CONFORMING),
+}
+_LINEAR = {"sum", "mean", "neg", "interpolate", *(f"{a}avg_pool{n}d" for a in ("", "adaptive_") for n in (1, 2, 3))}
+_MAXIMA = {"amax", *(f"{a}max_pool{n}d" for a in ("", "adaptive_") for n in (1, 2, 3))}
+_JOINS = {"cat", "concat", "concatenate", "stack"}
+_ARITHMETIC: dict[str, Callable[..., Tensor]] = {  # Never in place, since a step may belong to other trains too.
+    **dict.fromkeys(("add", "iadd", "radd"), torch.add),
+    **dict.fromkeys(("sub", "isub"), torch.sub),
+    **dict.fromkeys(("mul", "imul", "rmul"), torch.mul),
+    **dict.fromkeys(("div", "truediv", "itruediv"), torch.div),
+}
+
+
+@dataclass(frozen=True)
+class Signal:
+    """What is known of a tensor that comes from spikes. With neither ``steps`` nor ``obstacle`` it is a current."""
+
+    ready: int
+    """The binary steps from the input until it is complete."""
+    steps: Steps = ()
+    sorted: bool = False
+    """Whether each value's train is ones and then zeros."""
+    obstacle: str = ""
+    """What turned spikes into values that have no train."""
+
+
+def unary(counts: Tensor, most: int) -> Steps:
+    """``s`` as ``s`` ones and then ``most - s`` zeros. A NaN stays one."""
+    return tuple((counts - step).clamp(0, 1) for step in range(most))
+
+
+def through_synapse(function: Callable[..., Tensor], steps: Steps, args: Sequence[Any], kwargs: Any) -> Tensor:
+    """The sum of a linear layer's or a convolution's outputs, with its bias at the first step alone."""
+    rest, unbiased = args[1:], {key: value for key, value in kwargs.items() if key != "bias"}
+    later = (rest[0], None, *rest[2:]) if len(rest) > 1 else rest
+    first = function(steps[0], *rest, **kwargs)
+    return total([first, *(function(step, *later, **unbiased) for step in steps[1:])])
+
+
+def total(steps: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, steps)
+
+
+def replayed(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Any, signal_of: Callable[[Any], Signal | None]
+) -> tuple[list[Any], bool] | None:
+    """The function's result at each binary step, and whether those are sorted. ``None`` if no steps add up to it."""
+    name = name_of(function)
+    operands = args[0] if name in _JOINS and args else args[:2]
+    signals = [signal_of(operand) for operand in operands]
+    trains = [signal.steps if signal else () for signal in signals]
+    if name in _JOINS and trains and all(trains):
+        ordered = all(signal and signal.sorted for signal in signals)
+        return [function(list(step), *args[1:], **kwargs) for step in _side_by_side(trains)], ordered
+    if name in _ARITHMETIC and len(args) == 2 and not kwargs:
+        steps = _arithmetic(_ARITHMETIC[name], operands, trains)
+        return (steps, False) if steps else None
+    if not (signals and signals[0] and trains[0]):
+        return None
+    # The largest of some sorted trains has a one wherever any of them has.
+    ordered = signals[0].sorted and name in _REARRANGEMENTS | _MAXIMA
+    if ordered or name in _REARRANGEMENTS | _LINEAR:
+        return [function(step, *args[1:], **kwargs) for step in trains[0]], ordered
+    return None
+
+
+def _why_no_train(function: Any, signals: Sequence[Signal]) -> str:
+    """Why ``replayed`` gave nothing, in words."""
+    name = name_of(function)
+    if name in _MAXIMA:
+        return f"{name} of sums or means of spikes, whose largest is not the sum of each step's largest"
+    if name in _ARITHMETIC and len([signal for signal in signals if signal.steps]) < 2:
+        return f"{name} of spikes and values that are no spikes"
+    return f"{name}, which is not known to be linear"
+
+
+def _arithmetic(function: Callable[..., Tensor], operands: Sequence[Any], trains: Sequence[Steps]) -> list[Tensor]:
+    if all(trains) and function is torch.mul:  # Each spike of one meets each of the other, so the product is binary.
+        return [first * second for second in trains[1] for first in trains[0]]
+    if all(trains) and function is not torch.div:
+        return [function(*step) for step in _side_by_side(trains)]
+    number = operands[1]
+    if isinstance(number, int | float) and (function in (torch.mul, torch.div) or number == 0):  # sum() starts at 0.
+        return [function(step, number) for step in trains[0]]
+    return []
+
+
+def _side_by_side(trains: Sequence[Steps]) -> list[Steps]:
+    """Step by step, with zeros after the end of the shorter trains."""
+    length = max(map(len, trains))
+    return [
+        tuple(train[step] if step < len(train) else torch.zeros_like(train[0]) for train in trains)
+        for step in range(length)
+    ]
+
 
 WAITS = "it is exact only when each layer waits for all the binary steps of the one before"
 
@@ -69,7 +181,7 @@ class Tracker(TorchFunctionMode):
         """A synapse's input with the binary steps as a new first axis, if it is spikes."""
         self._paused = True
         if self._neuron is not None:
-            signal = Signal(0, trains.unary(x, self._neuron[1]) if feedback else ())
+            signal = Signal(0, unary(x, self._neuron[1]) if feedback else ())
         else:
             signal = self._for_synapse(x)
         if signal.steps:
@@ -80,14 +192,14 @@ class Tracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if "input" in kwargs and not args and name in trains.SYNAPSES:
+        if "input" in kwargs and not args and name in SYNAPSES:
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        if name in trains.SYNAPSES and (self._neuron is None or args[0] in self._shown):
+        if name in SYNAPSES and (self._neuron is None or args[0] in self._shown):
             return self._synapse(func, args, kwargs)
-        operands = args[:1] if name in trains.CONFORMING else (args, kwargs)
+        operands = args[:1] if name in CONFORMING else (args, kwargs)
         if self._paused or self._neuron is not None or not (signals := self._signals_in(operands)):
             return func(*args, **kwargs)
-        if name in trains.CONTRACTIONS:
+        if name in CONTRACTIONS:
             return self._contraction(func, args, kwargs)
         if name in SUMS_OF_PRODUCTS and any(signal.steps or signal.obstacle for signal in signals):
             raise InputError(
@@ -97,7 +209,7 @@ class Tracker(TorchFunctionMode):
         result = func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         real = all(output.is_floating_point() for output in outputs)
-        if outputs and real and (replay := trains.replayed(func, args, kwargs, self._signal_of)):
+        if outputs and real and (replay := replayed(func, args, kwargs, self._signal_of)):
             steps, ordered = replay
             ready = max(signal.ready for signal in signals) + len(steps) - max(len(each.steps) for each in signals)
             for output, *train in zip(outputs, *map(tree_leaves, steps), strict=True):
@@ -109,7 +221,7 @@ class Tracker(TorchFunctionMode):
     def _note_without_train(self, func: Any, outputs: Sequence[Tensor], signals: Sequence[Signal]) -> None:
         obstacle = next((signal.obstacle for signal in signals if signal.obstacle), "")
         if outputs and not obstacle and any(signal.steps for signal in signals):
-            obstacle = f"{trains.obstacle(func, signals)} (in {self._place})"
+            obstacle = f"{_why_no_train(func, signals)} (in {self._place})"
         for output in outputs:
             # Dropout in eval mode gives its input back. If another function has changed it, its train will not add up.
             known = self._signal_of(output)
@@ -120,7 +232,7 @@ class Tracker(TorchFunctionMode):
         x = args[0]
         signal = replace(self._shown[x], steps=x.unbind()) if x in self._shown else self._for_synapse(x)
         self._count_input(signal.steps)
-        result = trains.through_synapse(func, signal.steps, args, kwargs) if signal.steps else func(*args, **kwargs)
+        result = through_synapse(func, signal.steps, args, kwargs) if signal.steps else func(*args, **kwargs)
         self._note(result, Signal(signal.ready))
         return result
 
@@ -137,7 +249,7 @@ class Tracker(TorchFunctionMode):
             steps = self._for_synapse(leaves[first]).steps
             ready = max(signal.ready + (place != first) * len(steps) for place, signal in signals.items())
             calls = (tree_unflatten([*leaves[:first], step, *leaves[first + 1 :]], structure) for step in steps)
-            result = trains.total([func(*given, **named) for given, named in calls])
+            result = total([func(*given, **named) for given, named in calls])
         self._count_input(steps)
         self._note(result, Signal(ready))
         return result
@@ -172,7 +284,7 @@ class Tracker(TorchFunctionMode):
             return None
         if most := self._uncoded.pop(value, 0):
             ready = self._signals.pop(value).ready
-            self._note(value, Signal(ready, trains.unary(value, most), sorted=True))
+            self._note(value, Signal(ready, unary(value, most), sorted=True))
         return self._signals.get(value)
 
     def _signals_in(self, values: Any) -> list[Signal]:
@@ -183,7 +295,7 @@ def _adds_up(steps: Steps, x: Tensor) -> bool:
     if x.shape != steps[0].shape:
         return False
     slack = 2 * len(steps) * torch.finfo(x.dtype).eps  # Means are rounded.
-    return torch.allclose(trains.total(steps), x, rtol=slack, atol=slack, equal_nan=True)
+    return torch.allclose(total(steps), x, rtol=slack, atol=slack, equal_nan=True)
 
 
 @contextmanager

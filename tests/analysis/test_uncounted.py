@@ -11,7 +11,7 @@ from torch import nn
 
 import snn
 from snn.analysis import measure_cost
-from snn.analysis.counting.operations import count_operations
+from snn.analysis.counting import count_operations
 from snn.cli import main
 from snn.errors import InputError
 from snn.models import Network, fusions

@@ -11,8 +11,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 
 import snn
+from snn.conversion.binary import to_binary
 from snn.errors import InputError
-from snn.models.binary.form import to_binary
 
 ILIF = partial(snn.ILIF, threshold=0.5, backend="reference")
 exactly = partial(torch.testing.assert_close, rtol=1e-12, atol=1e-12)
@@ -232,7 +232,7 @@ def test_other_synapses_get_binary_spikes_too(last, monkeypatch):
     model = alive(Own(lambda a, b: a, last()), X)
     binary, expected, calls = to_binary(model, X), model(X), Calls()
     # With no other mode in sight, the tracker goes on top of this one.
-    monkeypatch.setattr("snn.models.binary.tracker._get_current_function_mode_stack", hiding(calls))
+    monkeypatch.setattr("snn.conversion.trains._get_current_function_mode_stack", hiding(calls))
     with calls:
         exactly(binary(X), expected)
     assert len(calls.factors) == 1 + 4
@@ -246,7 +246,7 @@ def hiding(mode):
 def test_a_matrix_product_takes_one_factor_spike_by_spike(monkeypatch):
     model = alive(Own(lambda a, b: a @ (b.mT @ a), nn.Identity()), X)
     binary, expected, calls = to_binary(model, X), model(X), Calls()
-    monkeypatch.setattr("snn.models.binary.tracker._get_current_function_mode_stack", hiding(calls))
+    monkeypatch.setattr("snn.conversion.trains._get_current_function_mode_stack", hiding(calls))
     with calls:
         exactly(binary(X), expected)
     assert [is_binary(factor) for factor in calls.factors] == [False] + [True] * (2 + 4)

@@ -16,9 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.activations import LeakyReLU, QuantizedReLU, Step, TopKTanh
 from snn.analysis.backward_check import check_backward
-from snn.analysis.backward_check.run import _without_tf32
-from snn.analysis.backward_check.state import unregistered_numbers
-from snn.analysis.backward_check.watcher import FunctionWatcher
+from snn.analysis.backward_pass import FunctionWatcher, _without_tf32, unregistered_numbers
 from snn.errors import InputError
 from snn.layers.norms import BNTT
 from snn.neurons.lif import LIF

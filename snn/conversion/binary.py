@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from snn.conversion.trains import WAITS, current_tracker, tracking
 from snn.errors import InputError
 from snn.layers.introspection.hooks import Observer
 from snn.layers.introspection.wrappers import unwrapped
-from snn.models.binary.tracker import WAITS, current_tracker, tracking
 from snn.models.copies import Model, copy_of
 from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers

@@ -1,24 +1,182 @@
-"""Counting a model's synaptic operations through hooks, while it runs for some other purpose."""
+"""Counting a model's spikes and synaptic operations through hooks, while it runs for some other purpose."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from snn.analysis.counting.spikes import is_spiking, sum_rows
-from snn.analysis.counting.synapses import Synapse, fan_out, synapses
-from snn.analysis.counting.uncounted import Omission, unwatched, watch_uncounted
 from snn.analysis.running import is_static
+from snn.graph.calls import SUMS_OF_PRODUCTS, name_of
+from snn.layers.delays import DelayedLinear
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection.hooks import Observer
+from snn.layers.introspection.origin import written_in
 from snn.models.transformers.products import Product
 from snn.neurons.base import Neuron, neuron_layers
-from snn.neurons.firing import declared_range
+from snn.neurons.firing import declared_range, kind_of
+
+
+def sum_rows(spikes: Tensor) -> Tensor:
+    """The float32 sum over the first axis. Exact for values up to 32: bfloat16 counts to 256, and float32 to 2**24."""
+    if spikes.dim() > 2 and spikes.stride(1) < spikes.stride(-1):  # Channels-last: sum in the order of the memory.
+        return _sum_rows(spikes.movedim(1, -1)).movedim(-1, 0)
+    return _sum_rows(spikes)
+
+
+def _sum_rows(spikes: Tensor) -> Tensor:
+    # Widening is the slow part, so eight rows are first added in their own type.
+    return spikes.unflatten(0, (math.gcd(len(spikes), 8), -1)).sum(0).sum(0, dtype=torch.float32)
+
+
+def count_spikes(spikes: Tensor) -> Tensor:
+    """The sum of the whole numbers ``[T, B, ...]``, as an int64 on the same device."""
+    return sum_rows(spikes.flatten(0, 1)).long().sum()
+
+
+def is_spiking(layer: Neuron) -> bool:
+    return kind_of(layer) != "activations"
+
+
+Synapse = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | DelayedLinear
+
+
+def synapses(model: nn.Module) -> dict[str, Synapse]:
+    """By name, from input to output. One that is alone in its ``OverTime`` goes by that name: conv1, not conv1.0."""
+    found = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Synapse):
+            parent_name = name.rpartition(".")[0]
+            parent = model.get_submodule(parent_name)
+            alone = parent_name and isinstance(parent, nn.Sequential) and len(parent) == 1
+            found[parent_name if alone else name] = module
+    return found
+
+
+def fan_out(layer: Synapse, shape: torch.Size) -> Tensor:
+    """For each position of one input of ``shape``, the number of non-zero weights that it meets. On the CPU."""
+    # In float64, which autocast leaves alone.
+    with torch.inference_mode(False), torch.enable_grad():
+        present = layer.weight.detach().ne(0)
+        if isinstance(layer, nn.Linear | DelayedLinear):  # Of a delay's taps, one is not 0.
+            return present.sum(0).cpu()
+        # The gradient of the summed output counts the uses of each input, under any stride, padding and dilation.
+        kernel = present.unflatten(0, (layer.groups, -1)).sum(1).cpu().double()
+        x = torch.zeros(1, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
+        (uses,) = torch.autograd.grad(layer._conv_forward(x, kernel, None).sum(), x)
+    return uses[0].round().long()
+
+
+Omission = tuple[str, str]
+"""A module's name, and what it did."""
+
+_Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+_Uncounted = nn.MultiheadAttention | nn.Bilinear | nn.RNNBase | nn.RNNCellBase | _Transposed
+_ELEMENTWISE = {"mul", "multiply", "and", "iand", "logical_and", "bitwise_and"}
+
+
+class _Place(NamedTuple):
+    name: str
+    neuron: bool
+    """In a neuron layer, an elementwise product is a reset, and no synaptic work."""
+    undo: ExitStack
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, omissions: set[Omission]) -> None:
+        super().__init__()
+        self.omissions = omissions
+        self.places: list[_Place] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.places:
+            self._see(name_of(func), [*args, *kwargs.values()])
+        return func(*args, **kwargs)
+
+    def _see(self, function: str, arguments: Sequence[Any]) -> None:
+        place = self.places[-1]
+        if function in SUMS_OF_PRODUCTS:
+            self.omissions.add((place.name, function))
+        elif function in _ELEMENTWISE and not place.neuron:
+            omission = (place.name, "elementwise product of spikes")
+            if omission not in self.omissions and len(arguments) > 1 and all(map(_may_be_spikes, arguments[:2])):
+                self.omissions.add(omission)
+
+    def enter(self, name: str, neuron: bool, watched: bool, module: nn.Module, args: object) -> None:
+        undo = ExitStack()
+        if not watched:
+            undo.enter_context(unwatched())
+        self.places.append(_Place(name, neuron, undo))
+        if isinstance(module, _Uncounted):
+            self.omissions.add((name, type(module).__name__))
+
+    def leave(self, name: str, module: nn.Module, args: object, output: object) -> None:
+        # A fused synapse calls only its forward hooks, and so does a module whose earlier hook raised.
+        if self.places and self.places[-1].name == name:
+            self.places.pop().undo.close()
+
+    def leave_all(self) -> None:
+        """After Ctrl-C, which calls no forward hook."""
+        while self.places:
+            self.places.pop().undo.close()
+
+
+def _may_be_spikes(x: object) -> bool:
+    """Whole numbers that are neither a constant factor nor weights, which may well start at 1."""
+    if not isinstance(x, Tensor) or x.dim() < 2 or x.is_complex():
+        return False
+    if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter):
+        return False
+    return not x.is_floating_point() or torch.equal(x, x.round())
+
+
+def _is_users_code(module: nn.Module) -> bool:
+    """No container fuses such a module, so a hook on it turns nothing off."""
+    return not written_in(type(module).forward, "snn.", "torch.nn.")
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Take the mode away: while it sees one, ``nn.MultiheadAttention`` takes a path that rounds otherwise."""
+    with _pop_mode_temporarily() if isinstance(_get_current_function_mode(), _Watcher) else nullcontext():
+        yield
+
+
+@contextmanager
+def watch_uncounted(model: nn.Module, omissions: set[Omission]) -> Iterator[None]:
+    """Add to ``omissions`` whatever multiplies inside ``model`` other than a synapse or a ``Product``."""
+    watcher, neurons = _Watcher(omissions), neuron_layers(model)
+    scripted: tuple[str, ...] = ()
+    with ExitStack() as hooks:
+        for path, module in model.named_modules():
+            name = path or type(module).__name__
+            if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                if not path.startswith(scripted):
+                    omissions.add((name, "TorchScript"))
+                    scripted += (f"{path}.",)
+                continue
+            closed = isinstance(module, Synapse | Product | _Uncounted)
+            if closed or path in neurons or _is_users_code(module):
+                neuron = any(not outer or f"{path}.".startswith(f"{outer}.") for outer in neurons)
+                enter, leave = Observer(watcher.enter, name, neuron, not closed), Observer(watcher.leave, name)
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        hooks.enter_context(watcher)
+        hooks.callback(watcher.leave_all)
+        yield
+
+
+def by_module(omissions: Iterable[Omission]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for name, work in sorted(set(omissions)):
+        grouped.setdefault(name, []).append(work)
+    return grouped
 
 
 @dataclass

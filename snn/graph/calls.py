@@ -1,4 +1,4 @@
-"""PyTorch's functions by name, for the tools that watch a model's calls through a function mode."""
+"""Following the calls of PyTorch's functions that a model makes."""
 
 CONVOLUTIONS = {f"{kind}{axes}d" for kind in ("conv", "conv_transpose") for axes in (1, 2, 3)}
 SUMS_OF_PRODUCTS = {

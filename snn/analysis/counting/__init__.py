@@ -1,1 +1,0 @@
-"""Counting spikes and synaptic operations while a model runs."""

@@ -1,0 +1,213 @@
+"""A model as a list of nodes, each after its inputs, and the folding of scales and shifts into its weights.
+
+The first node is the model's input, and the last its output. Every layer takes batches ``[B, C, ...]``.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snn.layers.norms import Norm
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    """The path of its module in the model, with underscores for dots."""
+    layer: nn.Module
+    shape: tuple[int, ...]
+    """Of its output, for one sample at one step. The first axis holds the channels."""
+    inputs: list["Node"] = field(default_factory=list)
+    is_norm: bool = False
+    """Whether the layer is a norm on sequences: one of ours, or whatever a neuron layer was given as its norm."""
+
+
+Graph = list[Node]
+
+
+def users(graph: Graph, node: Node) -> list[Node]:
+    """One that takes ``node`` twice is listed twice."""
+    return [user for user in graph for source in user.inputs if source is node]
+
+
+def bypass(graph: Graph, node: Node) -> None:
+    """Take out a node that has one input, which its users then get."""
+    graph.remove(node)
+    for user in graph:
+        user.inputs = [node.inputs[0] if source is node else source for source in user.inputs]
+
+
+def leading_to(graph: Graph, output: Node) -> Graph:
+    """The nodes that ``output`` depends on, with names that differ."""
+    needed = {graph[0], output}
+    for node in reversed(graph):
+        if node in needed:
+            needed.update(node.inputs)
+    kept, taken = [node for node in graph if node in needed], set()
+    for node in kept:
+        stem, number = node.name, 1
+        while node.name in taken:
+            node.name = f"{stem}_{(number := number + 1)}"
+        taken.add(node.name)
+    return kept
+
+
+def evaluate(
+    graph: Graph, x: Tensor, call: Callable[..., Tensor] = lambda node, *inputs: node.layer(*inputs)
+) -> Tensor:
+    """The output for ``x``. ``call(node, *inputs)`` gives a node's, which is kept only until its last use."""
+    values, uses = {graph[0]: x}, Counter(source for node in graph for source in node.inputs)
+    for node in graph[1:]:
+        values[node] = call(node, *(values[source] for source in node.inputs))
+        uses.subtract(node.inputs)
+        values = {source: value for source, value in values.items() if uses[source] or source is node}
+    return values[graph[-1]]
+
+
+Synapse = nn.Linear | nn.Conv1d | nn.Conv2d
+AveragePool = nn.AvgPool1d | nn.AvgPool2d | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d
+MaxPool = nn.MaxPool1d | nn.MaxPool2d | nn.AdaptiveMaxPool1d | nn.AdaptiveMaxPool2d
+
+
+class Unknown(nn.Module):
+    """A call that has no layer. It is refused only if the output depends on it."""
+
+    def __init__(self, operation: str, description: str) -> None:
+        super().__init__()
+        self.operation, self.description = operation, description
+
+
+class ChannelAffine(nn.Module):
+    """``scale * x + shift``, with a value of each for every channel."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, scale: Tensor, shift: Tensor | None = None) -> None:
+        super().__init__()
+        self.register_buffer("scale", scale.detach().clone())
+        self.register_buffer("shift", torch.zeros_like(scale) if shift is None else shift.detach().clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.dim() - 2))
+        return x * self.scale.view(shape) + self.shift.view(shape)
+
+
+class Merge(nn.Module):
+    """The sum of its inputs, or with ``side_by_side`` all their channels. Its ``axis`` holds the channels."""
+
+    def __init__(self, side_by_side: bool = False, axis: int = 1) -> None:
+        super().__init__()
+        self.side_by_side, self.axis = side_by_side, axis
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return torch.cat(inputs, self.axis) if self.side_by_side else sum(inputs[1:], inputs[0])
+
+
+class Call(nn.Module):
+    """A linear method of tensors, or ``pad``, with fixed arguments."""
+
+    def __init__(self, name: str, *arguments: Any) -> None:
+        super().__init__()
+        self.name, self.arguments = name, arguments
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether each output is one input, or 0."""
+        return self.name not in ("sum", "mean")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.pad(x, *self.arguments) if self.name == "pad" else getattr(x, self.name)(*self.arguments)
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, (self.name, *self.arguments)))
+
+
+def synapse(weight: Tensor, bias: Tensor | None, *geometry: Any) -> Synapse:
+    """A new layer with copies of the tensors. A convolution's ``geometry`` is its stride, padding, dilation, groups."""
+    layer: Any
+    if weight.dim() == 2:  # On the meta device, no random number is drawn.
+        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    else:
+        kind: Any = nn.Conv1d if weight.dim() == 3 else nn.Conv2d
+        layer = kind(weight.shape[1] * geometry[3], len(weight), tuple(weight.shape[2:]), *geometry, device="meta")
+    layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+    layer.bias = None if bias is None else nn.Parameter(bias.detach().to(weight, copy=True))
+    return layer
+
+
+def with_weights(layer: Synapse, weight: Tensor, bias: Tensor | None) -> Synapse:
+    """A layer like ``layer``, which stays as it is."""
+    geometry = () if isinstance(layer, nn.Linear) else (layer.stride, layer.padding, layer.dilation, layer.groups)
+    return synapse(weight.to(layer.weight), bias, *geometry)
+
+
+def is_affine(norm: nn.Module) -> bool:
+    """Whether it is one of our norms, which in eval mode are a scale and a shift."""
+    return isinstance(norm, Norm) and type(norm).forward is Norm.forward
+
+
+def as_affine(norm: Norm, like: Tensor) -> ChannelAffine:
+    """What ``norm`` does in eval mode at the first step, in the type and on the device of ``like``."""
+    training, norm.training = norm.training, False
+    try:
+        _, affine = norm.coefficients(like.new_zeros(1, 1, norm.channels), "reference", None)
+    finally:
+        norm.training = training
+    return ChannelAffine(like.new_ones(norm.channels)) if affine is None else ChannelAffine(affine[0][0], affine[1][0])
+
+
+@torch.no_grad()
+def fold_backward(graph: Graph) -> None:
+    """Move each ``ChannelAffine`` into the synapse or the other one before it, unless something else reads that."""
+    for node in reversed(graph[1:]):  # A run of them becomes one first, so that the weights are rounded once.
+        affine, source = node.layer, node.inputs[0]
+        if not isinstance(affine, ChannelAffine) or users(graph, source) != [node]:
+            continue
+        if isinstance(layer := source.layer, ChannelAffine):
+            source.layer = ChannelAffine(layer.scale * affine.scale, layer.shift * affine.scale + affine.shift)
+        elif isinstance(layer, Synapse):
+            weight = layer.weight * affine.scale.view(-1, *[1] * (layer.weight.dim() - 1))
+            source.layer = with_weights(layer, weight, bias_of(layer) * affine.scale + affine.shift)
+        else:
+            continue
+        bypass(graph, node)
+
+
+@torch.no_grad()
+def fold_forward(graph: Graph) -> None:
+    """Move each ``ChannelAffine`` into the synapse after it. Padding is not shifted, so that must have none."""
+    for node in graph[1:]:
+        if isinstance(affine := node.layer, ChannelAffine) and (target := _next_synapse(graph, node)):
+            layer: Synapse = target.layer  # type: ignore[assignment]
+            repeats = target.inputs[0].shape[0] // node.shape[0]
+            scale, shift = (values.repeat_interleave(repeats) for values in (affine.scale, affine.shift))
+            bias = bias_of(layer) + scaled_inputs(layer, shift).flatten(1).sum(1)
+            target.layer = with_weights(layer, scaled_inputs(layer, scale), bias)
+            bypass(graph, node)
+
+
+def scaled_inputs(layer: Synapse, scale: Tensor) -> Tensor:
+    """The weight that does to ``x`` what ``layer``'s does to ``scale * x``."""
+    weight, groups = layer.weight, getattr(layer, "groups", 1)
+    by_group = weight.unflatten(0, (groups, -1)) * scale.view(groups, 1, -1, *[1] * (weight.dim() - 2))
+    return by_group.flatten(0, 1)
+
+
+def bias_of(layer: Synapse) -> Tensor:
+    return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+
+
+def _next_synapse(graph: Graph, node: Node) -> Node | None:
+    while len(following := users(graph, node)) == 1:
+        (node,) = following
+        layer = node.layer
+        if isinstance(layer, Synapse):
+            return node if getattr(layer, "padding", "valid") in ("valid", (0,), (0, 0)) else None
+        if not isinstance(layer, nn.Flatten | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d):
+            break
+    return None

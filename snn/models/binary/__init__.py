@@ -1,1 +1,0 @@
-"""Running a network of integer spikes as one of binary spikes."""
