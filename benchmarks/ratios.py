@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snn.report.statistics import estimate
+from snn.report.groups import estimate
 
 
 class Ratio(NamedTuple):

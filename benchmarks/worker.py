@@ -8,7 +8,7 @@ import torch
 from benchmarks import memory, sequences, vgg
 from benchmarks.cases import Case
 from snn.cli.malloc import keep_freed_memory
-from snn.train.memory_check import peak_tensors
+from snn.train.checks import peak_tensors
 
 TURN = 0.15  # seconds, at least
 PAUSE = 0.03  # seconds for the last contender's threads to stop spinning

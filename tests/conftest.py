@@ -9,7 +9,7 @@ import torch
 from hydra._internal.hydra import Hydra
 
 from snn.cli import main
-from snn.plot.raster_images import RasterImages
+from snn.train.board import RasterImages
 from snn.train.step import TrainingStep
 from tests.run_folder import Folder
 
@@ -66,7 +66,7 @@ def _compose_once(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _blank_rasters(monkeypatch):
-    """Drawing them takes a sixth of a tiny run. ``tests/train/logs/test_board.py`` draws real ones."""
+    """Drawing them takes a sixth of a tiny run. ``tests/train/test_board.py`` draws real ones."""
     monkeypatch.setattr(RasterImages, "draw", lambda self, spikes: torch.zeros(1, 1, 3))
 
 

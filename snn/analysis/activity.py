@@ -21,7 +21,7 @@ from snn.layers.introspection.origin import written_in
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
 from snn.neurons.firing import kind_of, spikes_in
 from snn.neurons.recording import Trace, record
-from snn.plot.inputs import some_neurons
+from snn.plot.layers import some_neurons
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style, series_style, step_axis
 
 if TYPE_CHECKING:

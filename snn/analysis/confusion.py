@@ -13,8 +13,7 @@ from snn.analysis.running import LabelledBatches, check_suitable, labelled, on_d
 from snn.errors import InputError
 from snn.layers.introspection.modes import evaluating
 from snn.models import Network
-from snn.plot.names import fonts_for, printable
-from snn.plot.style import DARK, legend_below, name_rows, new_figure, paper_style
+from snn.plot.style import DARK, fonts_for, legend_below, name_rows, new_figure, paper_style, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from snn.files import json_bytes
 from snn.outputs import Kind, check_outputs, json_with, may_replace, write_output
 from snn.plot import style
-from snn.plot.names import columns
-from snn.plot.style import REFERENCE, new_figure, paper_style, series_style
+from snn.plot.style import REFERENCE, columns, new_figure, paper_style, series_style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from snn.config.signatures import parameters
 from snn.errors import InputError
 from snn.runs.finetune import INHERITED, inherit, is_inherited
 from snn.runs.inherited import given_state
-from snn.train.logs.messages import log_to_console
+from snn.train.progress import log_to_console
 
 
 def checked_config(

@@ -29,7 +29,7 @@ from snn.runs.saved import SavedRun
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, final_scores, seeded
-from snn.train.logs.monitor import count_parameters, parameter_values, thresholds
+from snn.train.monitor import count_parameters, parameter_values, thresholds
 from snn.train.progress import Totals
 
 _log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from snn.errors import InputError, check_count
 from snn.hardware import algorithms
 from snn.runs.checkpoint import BEST, LAST
 from snn.runs.converted import CONVERSION
-from snn.train.logs.messages import log_to_console
-from snn.train.memory_check import explaining_out_of_memory
+from snn.train.checks import explaining_out_of_memory
+from snn.train.progress import log_to_console
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -15,9 +15,9 @@ from snn.hardware import algorithms
 from snn.neurons.base import backend_in_use
 from snn.outputs import check_outputs, json_with, printing_beside, write_output
 from snn.tasks.base import spell_scores
+from snn.train.checks import explaining_out_of_memory
 from snn.train.distributed import Processes
 from snn.train.evaluation import final_scores
-from snn.train.memory_check import explaining_out_of_memory
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
 Test {metrics} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""

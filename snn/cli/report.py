@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from snn.report.formats.text import to_terminal
+from snn.report.formats import to_terminal
 from snn.report.write import write_report
 
 

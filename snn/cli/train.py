@@ -23,7 +23,7 @@ from snn.cli.job import ConfigError, Failure, run_job, run_trusting_job
 from snn.cli.overrides import read_override, refuse_flag
 from snn.errors import InputError, suggest
 from snn.runs.finetune import INHERITED
-from snn.train.logs.messages import handling
+from snn.train.progress import handling
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 # A run writes its own folder, so Hydra makes none. As arguments, these hold for a user's primary config too.

@@ -1,9 +1,11 @@
 """Finding run folders, and reading each as plain data."""
 
+import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +20,7 @@ from snn.report.settings import Settings, read_settings, spell
 from snn.runs import provenance
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, STOPPED, read_config, read_error, read_results, recorded_metrics
-from snn.runs.provenance import Provenance
+from snn.runs.provenance import Provenance, digest
 from snn.tasks.base import Metric, score_keys
 
 FINISHED = "finished"
@@ -211,4 +213,47 @@ def _measurements(folder: Path, config: Mapping[str, Any], settings: Settings) -
         "stopped_early": results.get(STOPPED) is True,
         "conditions": {key: str((results | version).get(key) or "unknown") for key in CONDITIONS},
         "provenance": provenance.recorded(results),
+    }
+
+
+CODE, DATA = "code_version", "data_version"
+
+
+def with_versions(runs: Sequence[Run]) -> list[Run]:
+    """The runs with a setting for the version of each module or dataset that occurs in several."""
+    contested_code = _contested(run.provenance.code for run in runs)
+    contested_data = _contested(run.provenance.data for run in runs)
+    defaults = _defaults(runs)
+    versioned = []
+    for run in runs:
+        inherited = {key: value for target in run.settings.values() for key, value in defaults.get(target, {}).items()}
+        settings = run.settings | {key: value for key, value in inherited.items() if key not in run.settings}
+        for key, own, contested in (
+            (CODE, run.provenance.code, contested_code),
+            (DATA, run.provenance.data, contested_data),
+        ):
+            if checksums := [own[name] for name in sorted(contested & own.keys())]:
+                settings[key] = digest(checksums)
+        versioned.append(dataclasses.replace(run, settings=settings))
+    return versioned
+
+
+def _contested(records: Iterable[Mapping[str, str]]) -> set[str]:
+    values = defaultdict(set)
+    for record in records:
+        for name, value in record.items():
+            values[name].add(value)
+    return {name for name, seen in values.items() if len(seen) > 1}
+
+
+def _defaults(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
+    """By ``_target_``, those on which the runs agree. They complete the config of a run that has no record."""
+    records = defaultdict(list)
+    for run in runs:
+        for target, values in run.provenance.defaults.items():
+            records[target].append({key: spell(value) for key, value in values.items()})
+    contested = {target: _contested(each) for target, each in records.items()}
+    return {
+        target: {key: value for record in each for key, value in record.items() if key not in contested[target]}
+        for target, each in records.items()
     }

@@ -6,17 +6,11 @@ from pathlib import Path
 from snn.errors import InputError
 from snn.outputs import begins, check_outputs, may_replace, write_output
 from snn.plot.style import figure_files, save_figure
-from snn.report.baseline import find_baseline
 from snn.report.columns import choose_columns
-from snn.report.curves import read_curves
 from snn.report.document import Document, compose
-from snn.report.figures import draw_figures
-from snn.report.formats.latex import to_latex
-from snn.report.formats.page import to_html
-from snn.report.formats.spreadsheet import to_csv
-from snn.report.formats.text import to_markdown
-from snn.report.groups import group_runs
-from snn.report.rows import name_rows
+from snn.report.figures import draw_figures, read_curves
+from snn.report.formats import to_csv, to_html, to_latex, to_markdown
+from snn.report.groups import find_baseline, group_runs, name_rows
 from snn.report.runs import find_runs
 
 _SUMMARY = r"[\d,]+ finished runs? in "

@@ -19,7 +19,7 @@ from snn.hardware import autocast
 from snn.seeds import derive_seed
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
-from snn.train.logs.monitor import Readings, first_not_finite, kept, peak, watch
+from snn.train.monitor import Readings, first_not_finite, kept, peak, watch
 from snn.train.progress import Totals
 
 

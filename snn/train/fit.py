@@ -33,17 +33,15 @@ from snn.runs.teacher import SavedTeacher, build_teacher, read_teacher
 from snn.runs.transfer import transfer
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
-from snn.train.checks import origins
-from snn.train.checks.statistics import StatisticsCheck
+from snn.train import origins
+from snn.train.board import Board
+from snn.train.checks import StatisticsCheck, check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
-from snn.train.graphs.captured import CapturedStep
-from snn.train.logs.board import Board
-from snn.train.logs.messages import log_conclusion, log_outputs, log_to_console, log_to_file
-from snn.train.logs.monitor import count_parameters, parameter_values, thresholds
+from snn.train.graphs import CapturedStep
 from snn.train.loop import Loop, OnEpoch
-from snn.train.memory_check import check_memory, explaining_out_of_memory
-from snn.train.progress import Progress
+from snn.train.monitor import count_parameters, parameter_values, thresholds
+from snn.train.progress import Progress, log_conclusion, log_outputs, log_to_console, log_to_file
 from snn.train.step import TrainingStep
 from snn.train.teacher import Teacher
 

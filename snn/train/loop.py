@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import signal
+import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -12,26 +13,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from snn.analysis.activity import snapshot
 from snn.config.schema import Config
-from snn.data import Batches
+from snn.data import Augment, Batches
 from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
+from snn.hardware import autocast
+from snn.layers.delays import narrow_delays
+from snn.layers.statistics import recalibrate_norms
+from snn.models import Network
+from snn.neurons.base import neuron_layers
 from snn.runs.checkpoint import BEST, LAST, contents_of, write_checkpoint
+from snn.surrogate import Surrogate
 from snn.tasks.base import spell_scores
-from snn.train.annealing import anneal
-from snn.train.calibration import calibrate
-from snn.train.checks.neurons import NeuronCheck, spike_range_advice
+from snn.train.board import Board, write_epochs
+from snn.train.checks import NeuronCheck, peak_tensors, spike_range_advice
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
-from snn.train.logs.board import Board, write_epochs
-from snn.train.logs.messages import progress_bar
-from snn.train.logs.monitor import by_layer, first_not_finite, parameter_means, threshold_means, watch
-from snn.train.memory_check import peak_tensors
-from snn.train.progress import Progress, Totals
-from snn.train.signals import Signals
+from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means, watch
+from snn.train.progress import Progress, Totals, progress_bar
 from snn.train.step import TrainingStep
 
 _log = logging.getLogger(__name__)
@@ -42,6 +45,51 @@ OnEpoch = Callable[[dict[str, float]], bool]
 
 class Stopped(SystemExit):
     """A signal stopped the run, after it was saved. Not an ``Exception``, so that it ends a whole sweep."""
+
+
+_STOPPING = ("SIGINT", "SIGTERM")
+_WARNING = ("SIGUSR1", "SIGUSR2")  # Schedulers send these some time before they end a job.
+
+
+class Signals:
+    """Inside a ``with`` block, signals wait in a queue."""
+
+    def __init__(self) -> None:
+        self._queue: list[int] = []
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            for number in (getattr(signal, name) for name in _STOPPING + _WARNING if hasattr(signal, name)):
+                self._previous[number] = signal.signal(number, self._hold)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @property
+    def pending(self) -> int:
+        """The signal that has waited longest, or 0."""
+        return self._queue[0] if self._queue else 0
+
+    def release(self, number: int) -> bool:
+        """Let a signal take its course, now that the run is saved. Returns whether the run is to stop.
+
+        A handler that was there before, such as submitit's, which requeues the job, decides by itself.
+        """
+        if number in self._queue:
+            self._queue.remove(number)
+        handler = self._previous.get(number)
+        if callable(handler) and handler is not signal.default_int_handler:
+            handler(number, None)
+            return False
+        return signal.Signals(number).name in _STOPPING
+
+    def _hold(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in self._queue:  # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        self._queue.append(number)
 
 
 @dataclass
@@ -222,3 +270,43 @@ class Loop:
 
 def _prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
     return {prefix + name: value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Sharpened(Surrogate):
+    """``factor`` times as narrow and as high as ``base``, and so with the same area."""
+
+    base: Surrogate
+    factor: float
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return self.factor * self.base.derivative(self.factor * x)
+
+
+def anneal(model: nn.Module, config: Config, epoch: int) -> None:
+    """Before ``epoch``, counted from 0."""
+    narrow_delays(model, epoch, config.trainer.epochs)
+    if ends := config.surrogate.shared["sharpness"]:
+        _sharpen(model, ends, epoch, config.trainer.epochs)
+
+
+def _sharpen(model: nn.Module, ends: tuple[float, float], epoch: int, epochs: int) -> None:
+    """So that late gradients lie closer to the spike's own. Geometrically, as in IR-Net (Qin et al., 2020)."""
+    start, end = ends
+    factor = start * (end / start) ** (epoch / max(1, epochs - 1))
+    for layer in neuron_layers(model).values():
+        if isinstance(surrogate := getattr(layer, "surrogate", None), Surrogate):
+            base = surrogate.base if isinstance(surrogate, Sharpened) else surrogate
+            setattr(layer, "surrogate", Sharpened(base, factor))  # noqa: B010
+
+
+def calibrate(model: Network, train: Batches, count: int, precision: str) -> None:
+    """Set the norms' running statistics from the same ``count`` unaugmented batches each time, joined into one.
+
+    A flat background fires or not as a whole, and can do either from one batch to the next. The next norm's moving
+    average then fits neither case. Statistics from a single pass are just those that eval mode meets on its samples.
+    """
+    inputs, _, lengths = zip(*map(unpack, itertools.islice(train.train(0, 0, Augment()), count)), strict=True)
+    seed_noise(train.device, 0, "calibration")
+    with autocast(train.device, precision):
+        recalibrate_norms(model.eval(), inputs, lengths=None if lengths[0] is None else lengths)

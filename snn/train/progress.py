@@ -1,13 +1,25 @@
-"""Where a run stands."""
+"""Where a run stands, and the lines that tell people so, on the console and in its folder."""
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+import shlex
+import shutil
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
-from snn.tasks.base import Task
+from tqdm import tqdm
+
+from snn.config.schema import Config
+from snn.layers.introspection.origin import written_in
+from snn.plot.style import printable
+from snn.runs.folder import LOG, STOPPED, recorded_metrics
+from snn.tasks.base import Task, spell_scores
 
 _log = logging.getLogger(__name__)
 
@@ -73,3 +85,83 @@ class Progress:
             loss, *tallies, samples, seconds = state[key]
             values[key] = Totals(loss, tuple(tallies), samples, seconds)
         return cls(**values)
+
+
+class _Bar(tqdm):
+    """tqdm's own would leave a thread behind, and its lock would fix the start method of ``multiprocessing``."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        """Above the progress bar, and at once, as a scheduler's log is read while the job runs."""
+        warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if warning else sys.stdout
+        _Bar.write(f"{'warning: ' if warning else ''}{record.getMessage()}", stream)
+        stream.flush()
+
+
+def progress_bar(title: str, done: int, steps: int, enabled: bool) -> tqdm:
+    """As text, in a terminal or in Jupyter, which needs no widget for that and would colour standard error red."""
+    notebook = written_in(type(sys.stdout), "ipykernel")
+    stream, shown = sys.stdout if notebook else sys.stderr, enabled and (notebook or sys.stderr.isatty())
+    return _Bar(desc=title, initial=done, total=steps, unit="step", leave=False, file=stream, disable=not shown)
+
+
+@contextmanager
+def handling(handler: logging.Handler, name: str = "snn") -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        handler.close()
+
+
+def log_to_console(enabled: bool = True) -> Any:
+    return handling(_Console() if enabled else logging.NullHandler())
+
+
+def log_to_file(folder: Path) -> Any:
+    handler = logging.FileHandler(folder / LOG, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    return handling(handler)
+
+
+def log_outputs(names: Sequence[str], kind: str, most: int = 20) -> None:
+    _log.info("%d %s: %s", len(names), kind, printable(", ".join([*names[:most], *(["..."] if names[most:] else [])])))
+
+
+def log_conclusion(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
+    metrics = recorded_metrics(results)
+    validated = results[f"val_{metrics[0].name}"] is not None
+    chosen = f"validation {spell_scores(metrics[:1], results, 'val_')}" if validated else "the last"
+    _log.info(
+        f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples "
+        f"(epoch {results['best_epoch']}, {chosen})."
+    )
+    if results.get(STOPPED):
+        _log.info("It was stopped after %d of %d epochs.", results["epochs"], config.trainer.epochs)
+    _log.info("Run folder:  %s", folder)
+    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shlex.quote(config.sweep_dir or str(folder)))
+    _log.info("             http://localhost:6006/#custom_scalars then has training and validation in one chart.")
+    if config.sweep_dir is not None:
+        _log.info("Report:      %s report %s\n", _command("snn"), shlex.quote(config.sweep_dir))
+    elif config.dataset.name == "fashion_sample":
+        _log.info("This was a sample. For the full dataset: %s train data=fashion_mnist", _command("snn"))
+
+
+def _command(name: str) -> str:
+    """How to call one of this environment's programs, also when the environment is not activated."""
+    own, found = Path(sys.executable).with_name(name), shutil.which(name)
+    if not own.exists() or (found and own.samefile(found)):
+        return name
+    return shlex.quote(str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own))

@@ -15,10 +15,10 @@ from snn.errors import InputError
 from snn.hardware import autocast
 from snn.layers.padding import with_lengths
 from snn.models import Network
-from snn.plot.names import printable
+from snn.plot.style import printable
 from snn.runs.teacher import SavedTeacher
 from snn.train.evaluation import seed_noise
-from snn.train.logs.monitor import count_parameters
+from snn.train.monitor import count_parameters
 
 _log = logging.getLogger(__name__)
 

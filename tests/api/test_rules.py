@@ -10,7 +10,7 @@ from torch import nn
 import snn
 from snn.errors import InputError
 from snn.learning.ottt import OTTT
-from snn.train.objective import Objective
+from snn.train.step import Objective
 
 ONE_UPDATE = {"optimizer": "sgd", "optimizer__lr": 1, "scheduler": "constant", "trainer__epochs": 1}
 ONE_UPDATE |= {"data__batch_size": 64, "data__val_fraction": 0, "backend": "reference"}

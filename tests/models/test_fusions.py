@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.layers.introspection.hooks import Observer
 from snn.ops import compact
-from snn.train.logs.monitor import Readings, watch
+from snn.train.monitor import Readings, watch
 
 
 @pytest.fixture

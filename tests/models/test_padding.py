@@ -10,7 +10,7 @@ from torch import nn
 import snn
 from snn.errors import InputError
 from snn.layers.padding import masked, valid_steps
-from snn.train.logs.monitor import Readings, watch
+from snn.train.monitor import Readings, watch
 
 LENGTHS = torch.tensor([6, 2, 4, 1, 4])
 NORMS = [snn.BNTT, snn.TdBN, snn.BatchNorm, snn.TEBN, snn.TAB]

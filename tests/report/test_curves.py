@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from snn.report.curves import read_curves
-from snn.train.logs.board import write_epochs
+from snn.report.figures import read_curves
+from snn.train.board import write_epochs
 
 CHANGES = {
     "empty": lambda text: "",

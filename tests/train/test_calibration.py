@@ -3,7 +3,7 @@ import torch
 
 import snn
 from snn.data import Batches, Preprocess, Split
-from snn.train.calibration import calibrate
+from snn.train.loop import calibrate
 
 
 @pytest.mark.parametrize("norm", [snn.BNTT, snn.TdBN, snn.TAB])

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from snn.cli import main
 from snn.optim import optimizers
 from snn.registry import PARTS
-from snn.train import memory_check
+from snn.train import checks
 from snn.train.step import TrainingStep
 from tests.marks import with_slow
 
@@ -67,7 +67,7 @@ def test_eval_has_advice_of_its_own(train, refusal, monkeypatch):
 
 def test_a_step_that_cannot_fit_a_container_is_refused_before_it_is_killed(train, refusal, tmp_path, monkeypatch):
     # Layers 2 to 8 have 6·28² + 2·13·14² + 3·26·7² + 102 = 13,724 neurons: 3,513,344 bytes at T=4 and batch 16.
-    monkeypatch.setattr(memory_check, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
+    monkeypatch.setattr(checks, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
     limit.write_text("3513343\n")
     assert "a step needs at least" in refusal(train, *VGG)
     assert train(*VGG, "trainer.epochs=1", "recompute=true")["epochs"] == 1

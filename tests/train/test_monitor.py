@@ -2,7 +2,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import snn
-from snn.train.logs.monitor import Readings, first_not_finite, watch
+from snn.train.monitor import Readings, first_not_finite, watch
 
 
 def test_readings_on_the_cpu_hold_no_tensor_which_would_keep_malloc_from_reusing_memory():

@@ -18,8 +18,8 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, get_experiment
 
 import snn
 from snn.config.schema import flatten
-from snn.plot.raster_images import RasterImages
 from snn.runs.folder import read_config
+from snn.train.board import RasterImages
 
 SMALL = {"model": "mlp", "model.hidden": [6, 6], "trainer.epochs": 1, "data.val_fraction": 0.25, "device": "cpu"}
 CELLS = {

@@ -25,7 +25,7 @@ def test_statistics_that_have_caught_up_give_no_warning(train):
 
 def test_looking_changes_nothing_in_the_run(train, folder, monkeypatch):
     looked = train("encoder=poisson")
-    monkeypatch.setattr("snn.train.checks.statistics.StatisticsCheck.look", lambda *_: None)
+    monkeypatch.setattr("snn.train.checks.StatisticsCheck.look", lambda *_: None)
     alone = train("encoder=poisson", run_dir="alone")
     folder("run").assert_same_as("alone")
     assert (looked["test_loss"], looked["firing_rate"]) == (alone["test_loss"], alone["firing_rate"])

@@ -1,0 +1,245 @@
+"""A report for the terminal, and as Markdown, HTML, LaTeX and CSV. Each format escapes what users wrote."""
+
+import base64
+import csv
+import html
+import io
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+
+from snn.plot.style import columns, printable
+from snn.report.columns import Columns, Quantity
+from snn.report.document import MISSING, Column, Document, Table
+from snn.report.figures import Plot
+from snn.report.groups import Baseline, Group, Sweep, estimate, paired_difference
+from snn.report.runs import CONDITIONS, COSTS, FINISHED, RESOURCES
+from snn.report.settings import implied, label, spell
+from snn.tasks.base import score_keys
+
+# An underscore inside a word is no markup. The last two would make a link of an address.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+
+
+def to_terminal(document: Document) -> str:
+    blocks = [printable(document.summary)]
+    for table in document.tables:
+        rows = ["  ".join(row).rstrip() for row in _aligned(table, printable)]
+        blocks.append("\n".join([table.title, *rows, printable(table.caption)]))
+    for heading, items in document.lists.items():
+        blocks.append("\n".join([heading, *(f"  {printable(item)}" for item in items)]))
+    return "\n\n".join(blocks)
+
+
+def to_markdown(document: Document, plots: Sequence[Plot]) -> str:
+    blocks = [f"# {_markdown(document.title)}", _markdown(document.summary)]
+    for table in document.tables:
+        header, *rows = _aligned(table, _markdown)
+        rule = [
+            "-" * (len(name) - 1) + (":" if c.numeric else "-") for name, c in zip(header, table.columns, strict=True)
+        ]
+        lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
+        blocks += [f"## {table.title}", "\n".join(lines), _markdown(table.caption)]
+    for heading, items in document.lists.items():
+        blocks += [f"## {heading}", "\n".join(f"- {_markdown(item)}" for item in items)]
+    for plot in plots:
+        blocks += [f"## {plot.title}", f"![{plot.title}]({plot.stem}.png)", _markdown(plot.caption)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _markdown(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def _aligned(table: Table, escape: Callable[[str], str]) -> list[tuple[str, ...]]:
+    """The header and the rows, padded."""
+    padded = []
+    for column in table.columns:
+        cells = [escape(cell) for cell in (column.name, *column.cells)]
+        width = max(3, *map(columns, cells))
+        gaps = {cell: " " * (width - columns(cell)) for cell in cells}
+        padded.append([gaps[cell] + cell if column.numeric else cell + gaps[cell] for cell in cells])
+    return list(zip(*padded, strict=True))
+
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 84em; margin: 2em auto;
+  padding: 0 1em; }
+h1 { font-size: 1.5em; }
+h2 { font-size: 1.15em; margin-top: 1.8em; }
+h1, p, li { overflow-wrap: anywhere; }
+p, ul { max-width: 60em; }
+div { overflow-x: auto; }
+table { border-collapse: collapse; border-block: 2px solid; font-size: 0.9em; font-variant-numeric: tabular-nums; }
+th, td { padding: 0.3em 0.7em; text-align: left; }
+th { border-bottom: 1px solid; vertical-align: bottom; }
+.number { text-align: right; }
+td.number { white-space: nowrap; }
+tbody tr:nth-child(even) { background: #f4f4f4; }
+.caption { color: #555; font-size: 0.9em; }
+img { width: 100%; max-width: 56em; }
+</style>"""
+
+
+def to_html(document: Document, plots: Mapping[Plot, bytes]) -> str:
+    """Each plot comes with its PNG."""
+    parts = [_HEAD, _tag("title", document.title), _tag("h1", document.title), _tag("p", document.summary)]
+    for table in document.tables:
+        parts += [_tag("h2", table.title), _table(table), _tag("p", table.caption, "caption")]
+    for heading, items in document.lists.items():
+        parts += [_tag("h2", heading), "<ul>", *(_tag("li", item) for item in items), "</ul>"]
+    for plot, png in plots.items():
+        data = base64.b64encode(png).decode()
+        image = f'<img alt="{plot.title}" src="data:image/png;base64,{data}">'
+        parts += [_tag("h2", plot.title), image, _tag("p", plot.caption, "caption")]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _table(table: Table) -> str:
+    columns = []
+    for column in table.columns:
+        style = "number" if column.numeric else ""
+        columns.append([_tag("th", column.name, style), *(_tag("td", cell, style) for cell in column.cells)])
+    header, *rows = (f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
+    return "\n".join([f"<div><table><thead>{header}</thead><tbody>", *rows, "</tbody></table></div>"])
+
+
+def _tag(name: str, text: str, style: str = "") -> str:
+    attribute = f' class="{style}"' if style else ""
+    return f"<{name}{attribute}>{html.escape(printable(text))}</{name}>"
+
+
+_ROWS = 28  # A tabular cannot break across pages.
+_PREAMBLE = r"""\documentclass{article}
+\usepackage[T1]{fontenc}
+\IfFileExists{lmodern.sty}{\usepackage{lmodern}}{}
+\usepackage[a4paper,landscape,margin=15mm]{geometry}
+\usepackage{booktabs,graphicx}
+\pagestyle{empty}
+\setlength{\parindent}{0pt}
+\begin{document}
+\raggedright"""
+_SHRINK = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+_GREEK = {
+    letter: (str.title if letter.isupper() else str.lower)(unicodedata.name(letter).split()[-1]).replace("mda", "mbda")
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+}
+_SPECIAL = {
+    **{character: f"\\{character}" for character in "_%&#${}"},
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "\\": r"\textbackslash{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "`": r"\textasciigrave{}",
+    "'": r"\textquotesingle{}",
+    "|": r"\textbar{}",
+    **{character: f"{{{character}}}" for character in "[]*"},  # At a row's start, they would belong to the last \\.
+    **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
+    "±": r"$\pm$",
+    "\N{MULTIPLICATION SIGN}": r"$\times$",
+    "µ": r"\textmu{}",
+    "†": r"\dag{}",
+    MISSING: r"\textendash{}",
+}
+
+
+def to_latex(document: Document) -> str:
+    blocks = [_PREAMBLE, rf"\section*{{{_prose(document.title)}}}", _prose(document.summary)]
+    for table in document.tables:
+        blocks.append(rf"\subsection*{{{table.title}}}")
+        blocks += [_tabular(table, start) for start in range(0, len(table.columns[0].cells), _ROWS)]
+        blocks.append(_prose(table.caption))
+    for heading, items in document.lists.items():
+        lines = [r"\begin{itemize}", *(rf"\item {_prose(item)}" for item in items), r"\end{itemize}"]
+        blocks += [rf"\subsection*{{{heading}}}", "\n".join(lines)]
+    return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
+
+
+def _tabular(table: Table, start: int) -> str:
+    columns = [[_latex(c.name), *(_cell(c, text) for text in c.cells[start : start + _ROWS])] for c in table.columns]
+    header, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+    begin = rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in table.columns)}}}"
+    lines = [_SHRINK, begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}\par\medskip"]
+    return "\n".join(lines)
+
+
+def _cell(column: Column, text: str) -> str:
+    return re.sub("[-+]", r"$\g<0>$", _latex(text)) if column.numeric else _latex(text)
+
+
+def _prose(text: str) -> str:
+    """A long path may break after its separators."""
+    return re.sub(r"(?<=[/+])", r"\\allowbreak{}", _latex(text))
+
+
+def _latex(text: str) -> str:
+    escaped = "".join(_SPECIAL.get(c) or (c if _in_font(c) else f"U+{ord(c):04X} ") for c in printable(text))
+    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # Two in a row would join into a dash or a quotation mark.
+
+
+def _in_font(character: str) -> bool:
+    """pdfLaTeX stops at any character but ASCII and the common accented letters."""
+    accented = character < "\u017f" and unicodedata.normalize("NFD", character)[0].isascii()
+    return accented or "\u00c0" <= character <= "\u00ff" or character in "ŁłŒœ"
+
+
+Row = dict[str, str | float | None]
+
+
+def to_csv(sweep: Sweep, baseline: Baseline, columns: Columns) -> str:
+    rows = [_group(group, sweep, baseline.counterparts.get(group), columns) for group in sweep.groups]
+    if columns.chosen or sweep.named:
+        brought = implied(
+            [group.settings for group in sweep.groups], [*sweep.keys, *filter(columns.has, sweep.all_keys)]
+        )
+        keys = dict.fromkeys(key for values in brought.values() for key in values)
+        for group, named in zip(sweep.groups, rows, strict=True):
+            named["other_settings"] = label(group.settings, keys)
+    for run in sweep.left_out:
+        row: Row = {"status": run.status, "seeds": run.seed, "folder": str(run.folder), "reason": run.reason}
+        rows.append(row | {key: run.settings.get(key) for key in sweep.keys})
+    last = ["folder", "reason"]
+    names = [*dict.fromkeys(["group", "status", *(name for row in rows for name in row if name not in last)]), *last]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, names))
+    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    return text.getvalue()
+
+
+def _group(group: Group, sweep: Sweep, base: Group | None, columns: Columns) -> Row:
+    usual = [*score_keys(sweep.metrics), *COSTS, *(RESOURCES if sweep.shows_resources else ())]
+    metrics = [quantity.key for quantity in columns.quantities] if columns.chosen else usual
+    row: Row = {"group": group.number, "status": FINISHED}
+    row |= {"name": group.name} if sweep.named else {}
+    row |= {key: group.settings.get(key) for key in sweep.keys if not columns.has(key)}
+    row |= {"n": len(group.runs), "seeds": " ".join(str(run.seed) for run in group.runs)}
+    for key in [e.key if isinstance(e, Quantity) else e for e in columns.entries] if columns.chosen else usual:
+        if key in metrics:
+            value = estimate(group.values(key))
+            row |= {f"{key}_mean": value.mean, f"{key}_std": value.std, f"{key}_n": value.n}
+        else:
+            row.setdefault(key, group.settings.get(key))
+    row |= {f"{key}_used" if key in row else key: " ".join(group.conditions(key)) for key in CONDITIONS}
+    row |= {"flags": group.flags, "best": spell(group in sweep.best)}
+    if base is not None:
+        row["baseline_group"] = base.number
+        for metric in metrics:
+            difference = paired_difference(group.values(metric), base.values(metric))
+            low, high = difference.interval or (None, None)
+            parts = {"diff": difference.mean, "diff_low": low, "diff_high": high, "diff_n": difference.n}
+            row |= {f"{metric}_{name}": part for name, part in parts.items()}
+    return row
+
+
+def _inert(cell: str | float | None) -> str | float | None:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(cell, str):
+        return cell
+    formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[\d.]+(e[-+]\d+)?", cell)
+    return ("'" if formula else "") + printable(cell)

@@ -1,1 +1,0 @@
-"""One file format of a report a file. Each escapes what users wrote."""

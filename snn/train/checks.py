@@ -1,0 +1,262 @@
+"""What goes wrong in training without an error: dead neurons, stale statistics, and too little memory."""
+
+import gc
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from snn.analysis.running import count_samples, fork_rng
+from snn.config.rules import steps_in_memory
+from snn.config.schema import Config
+from snn.data import Augment, Batches
+from snn.data.batches import unpack
+from snn.errors import InputError
+from snn.hardware import autocast
+from snn.layers.introspection.modes import evaluating
+from snn.layers.norms import StatisticsNorm
+from snn.models import Network
+from snn.neurons.base import neuron_layers
+from snn.neurons.firing import kind_of
+from snn.neurons.step import StepNeuron
+from snn.tasks.base import Task
+from snn.train.distributed import Processes
+from snn.train.evaluation import seed_noise
+from snn.train.monitor import Readings, watch
+from snn.train.progress import Progress, Totals
+
+_NEVER = " never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
+_ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
+_NO_GRADIENT = "No gradient has reached "
+
+
+def spike_range_advice(model: nn.Module) -> str:
+    """A sentence to follow the report of a NaN, if a neuron of the user's is held to a range of spikes."""
+    for layer in model.modules():
+        if isinstance(layer, StepNeuron) and layer.spike_range is not None and not layer._is_built_in():
+            return (
+                f" {type(layer).__name__} declares spike_range={layer.spike_range}, and any output that is no whole "
+                "number in that range becomes NaN: check its step, or set spike_range to None."
+            )
+    return ""
+
+
+class NeuronCheck:
+    """What it learns goes into ``progress``, and so outlasts a restart."""
+
+    def __init__(self, model: nn.Module, progress: Progress) -> None:
+        self._layers, self._progress = neuron_layers(model), progress
+        keys = {id(parameter): key for key, parameter in model.named_parameters()}
+        known = progress.without_gradient
+        self._waiting = {
+            (name, place): keys[id(parameter)]
+            for place, layer in self._layers.items()
+            for name, (parameter, _) in layer._logged_parameters().items()
+            if parameter.requires_grad and (known is None or place in known.get(name, ()))
+        }
+        """The key of each parameter that has had no gradient yet. As a rule the first step empties it."""
+        self._norms: dict[str, list[Tensor]] = defaultdict(list)
+
+    def warn_of_firing(self, shares: Mapping[str, float]) -> None:
+        """``shares`` is, by layer, that of its outputs which were not 0."""
+        for name, layer in self._layers.items():
+            if kind_of(layer) != "activations" and shares.get(name) in (0, 1):
+                self._progress.warn(name + (_ALWAYS if shares[name] else _NEVER))
+
+    def see(self, norms: Mapping[str, Tensor]) -> None:
+        """An update's gradient norms, which stay on the device."""
+        for key in norms.keys() & self._waiting.values():
+            self._norms[key].append(norms[key])
+
+    def read(self) -> None:
+        """Strike off the parameters that had a gradient. This waits for the device."""
+        reached = {key for key, norms in self._norms.items() if torch.stack(norms).any()}
+        self._norms.clear()
+        self._waiting = {names: key for names, key in self._waiting.items() if key not in reached}
+        self._progress.without_gradient = {}
+        for name, place in self._waiting:
+            self._progress.without_gradient.setdefault(name, []).append(place)
+
+    def warn_of_gradients(self) -> None:
+        """Once in a run, after an epoch's updates."""
+        warnings = self._progress.warnings
+        if any(text.startswith(_NO_GRADIENT) for text in warnings):
+            return
+        # A layer that never or always fires passes only zeros back, and its own warning has the cause.
+        stuck = any(text.endswith((_NEVER, _ALWAYS)) for text in warnings)
+        places = defaultdict(list)
+        for name, place in self._waiting:
+            if not stuck or self._layers[place]._logged_parameters()[name].parameter.grad is None:
+                places[name].append(place)
+        if places:
+            listed = "; ".join(f"{name} of {', '.join(layers)}" for name, layers in places.items())
+            self._progress.warn(
+                f"{_NO_GRADIENT}{listed}. The logged values are not learnt: the neuron does not use them, or only "
+                "through an operation without a derivative. Use them through self.fire, or make them fixed"
+                f"{', as with neuron.learn_threshold=false' if 'threshold' in places else ''}."
+            )
+
+
+_SAMPLES = 256
+_LEAST_GAIN = 0.1  # of the metric's range
+
+
+@dataclass
+class StatisticsCheck:
+    """Running statistics that no longer fit the weights at the end of a run. Earlier on they lag, and then catch up.
+
+    A gap between training and test scores may be overfitting. So the same training samples are scored twice, with the
+    running statistics and with each batch's own: nothing else differs.
+    """
+
+    config: Config
+    task: Task
+    train: Batches
+    precision: str
+    processes: Processes
+    progress: Progress
+    _seen: set[int] = field(default_factory=set)
+    _warned: bool = False
+
+    def look(self, model: Network, epoch: int) -> None:
+        """Warn, once, if ``model`` with the weights of ``epoch`` has stale statistics. Every process calls this."""
+        norms = [module for module in model.modules() if isinstance(module, StatisticsNorm | _BatchNorm)]
+        if not norms or self.config.trainer.calibration_batches or self._warned or epoch in self._seen:
+            return
+        self._seen.add(epoch)
+        with evaluating(model), fork_rng(self.train.device), _restoring_buffers(model):
+            running = self._score(model)
+            for norm in norms:
+                norm.train()
+            own = self._score(model)
+        metric = self.task.metrics[0]
+        stale, fresh = (totals.means(self.task)[metric.name] for totals in (running, own))
+        # A metric with no bounds is measured against where the run began, since a close fit makes any ratio large.
+        span = 1 if metric.fraction else max(abs(self.progress.epochs[0][f"train_{metric.name}"]), abs(fresh))
+        least = span * max(_LEAST_GAIN, 2 / math.sqrt(own.samples))  # On few samples, chance makes more.
+        if metric.merit(fresh) - metric.merit(stale) > least and own.loss < running.loss:
+            self._warned = True
+            self.progress.warn(
+                f"The norms' running statistics are stale after epoch {epoch}. On {own.samples:,} training samples, "
+                f"{metric.name} is {metric.format(stale, 1)} with them, as in validation and test, but "
+                f"{metric.format(fresh, 1)} with each batch's own. Start a new run with "
+                "trainer.calibration_batches=16, which measures them anew after each epoch."
+            )
+
+    def _score(self, model: Network) -> Totals:
+        """On the same unaugmented batches and noise each time. One at a time, they need less memory than training."""
+        task, totals = self.task, Totals()
+        seed_noise(self.train.device, 0, "statistics", self.processes.rank)
+        count = math.ceil(_SAMPLES / self.train.batch_size)
+        for inputs, labels, lengths in map(unpack, itertools.islice(self.train.train(0, 0, Augment()), count)):
+            with autocast(self.train.device, self.precision):
+                predictions = self._predict(model, inputs, lengths)
+            targets = task.targets(labels)
+            tallies = tuple(tally.item() for tally in task.tally(predictions, targets))
+            totals += Totals(task.evaluation_loss(predictions, targets).item(), tallies, count_samples(model, inputs))
+        return sum(self.processes.gather(totals), Totals())
+
+    def _predict(self, model: Network, inputs: Tensor, lengths: Tensor | None) -> Tensor:
+        """In the pieces that the learning rule takes its statistics from."""
+        if (window := steps_in_memory(self.config)) is None:
+            return self.task.predict(model, inputs, lengths)
+        state, outputs = None, []
+        for piece in model._encoded(inputs).split(window):
+            steps, state = model.scan(piece, state)
+            outputs.append(steps)
+        return self.task.read_out(torch.cat(outputs))
+
+
+@contextmanager
+def _restoring_buffers(model: nn.Module) -> Iterator[None]:
+    saved = {key: buffer.clone() for key, buffer in model.named_buffers()}
+    try:
+        yield
+    finally:
+        for key, value in saved.items():
+            model.get_buffer(key).copy_(value)
+
+
+_GROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_SIGNS = ("out of memory", "defaultcpuallocator", "_alloc_failed", "_allocation_failed")  # The last two: cuBLAS, cuDNN.
+
+
+@contextmanager
+def explaining_out_of_memory(config: Config, *, training: bool = True) -> Iterator[None]:
+    """Turn any device's failure to allocate into a message."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or any(sign in text for sign in _SIGNS):
+            cause = ". ".join(str(error).partition("\n")[0].split(". ")[:2]).rpartition("] ")[2].rstrip(".")
+            cures = _cures(config) if training else f"Try a data.batch_size under {config.data.batch_size}."
+            message = f"Out of memory ({cause or 'in Python'}). {cures}"
+            if training and config.run_dir and not config.sweep_dir:  # A run is saved before its first step.
+                each = config.compile or config.recompute
+                message += f" {'Each needs' if each else 'All but recompute=true need'} another run_dir."
+            raise InputError(message) from None
+        raise
+
+
+def check_memory(model: Network, config: Config, precision: str, samples: int, processes: int) -> None:
+    """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
+    with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval(), Readings()) as readings:
+        model(torch.zeros(config.timesteps, 1, *model.input_shape))
+    sizes = [int(places) for _, _, places in readings.counts] or [0]
+    # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
+    largest, size = max(sizes[1:], default=0), config.data.batch_size
+    step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
+    step = step * min(steps_in_memory(config) or config.timesteps, config.timesteps) // config.timesteps
+    calibration = largest * (min(samples, size * config.trainer.calibration_batches) // processes)
+    need, limit = max(step, calibration) * (4 if precision == "fp32" else 2), _host_memory()
+    if limit and need > limit:
+        raise InputError(
+            f"Out of memory: a step needs at least {need / 1e9:,.1f} GB, and this machine has {limit / 1e9:,.1f} GB. "
+            f"{_cures(config)}"
+        )
+
+
+def peak_tensors(step: Callable[[], object], device: torch.device) -> int:
+    """The bytes that ``step`` adds at its peak, as PyTorch's allocator counts them."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    assert profile.profiler is not None
+    assert profile.profiler.kineto_results is not None
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def _host_memory() -> int | None:
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf.
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _GROUP_LIMITS:  # a container's
+        with suppress(OSError, ValueError):
+            limits.append(int(path.read_text()))
+    return min(limits, default=None)
+
+
+def _cures(config: Config) -> str:
+    size, count = config.data.batch_size, config.trainer.accumulate
+    cures = [] if config.recompute else [f"recompute=true{' without compile' if config.compile else ''}"]
+    if config.trainer.calibration_batches > 1:  # They are joined into one batch.
+        cures.insert(0, "fewer trainer.calibration_batches")
+    if size > 1:
+        cures.append(f"a smaller batch with accumulation (data.batch_size={size // 2} trainer.accumulate={2 * count})")
+    return f"Try {', '.join([*cures, 'fewer timesteps'])}, or a narrower model."

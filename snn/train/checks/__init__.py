@@ -1,1 +1,0 @@
-"""Signs that a run's numbers mislead. Each gives a warning, and changes nothing in the run."""
