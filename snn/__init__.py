@@ -10,27 +10,20 @@ from snn.api.report import write_report
 from snn.api.save import save
 from snn.conversion.binary import to_binary
 from snn.interop.authors import from_bntt, from_qkformer, from_spikformer
-from snn.layers.batch_norms import TAB, TEBN, BatchNorm
+from snn.layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
 from snn.layers.delays import DelayedLinear, narrow_delays
-from snn.layers.dropout import Dropout
 from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from snn.layers.integrator import LeakyIntegrator
-from snn.layers.norms import BNTT, Norm, TdBN
-from snn.layers.over_time import OverTime
+from snn.layers.norms import Norm
+from snn.layers.over_time import Dropout, OverTime
 from snn.layers.state import Stateful, scan
 from snn.layers.statistics import recalibrate_norms, synchronize_norms
 from snn.models.container import Sequential
+from snn.neurons.adaptive import ALIF, AdLIF, SEAdLIF
 from snn.neurons.base import Activation
-from snn.neurons.families.adlif import AdLIF
-from snn.neurons.families.alif import ALIF
-from snn.neurons.families.brf import BRF
-from snn.neurons.families.cuba_lif import CubaLIF
-from snn.neurons.families.ilif import ILIF
-from snn.neurons.families.izhikevich import Izhikevich
-from snn.neurons.families.lif_variants import IF, PLIF
-from snn.neurons.families.psn import PSN
-from snn.neurons.families.se_adlif import SEAdLIF
-from snn.neurons.lif import LIF
+from snn.neurons.lif import IF, ILIF, LIF, PLIF, CubaLIF
+from snn.neurons.oscillating import BRF, Izhikevich
+from snn.neurons.psn import PSN
 from snn.neurons.recording import record
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron

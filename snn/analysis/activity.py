@@ -16,11 +16,9 @@ from snn.analysis.latency import bntt_scales
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, add_by_step, count_samples, fork_rng, is_static, on_device
 from snn.errors import InputError
-from snn.layers.introspection.modes import evaluating
-from snn.layers.introspection.origin import written_in
+from snn.layers.introspection import evaluating, written_in
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
-from snn.neurons.firing import kind_of, spikes_in
-from snn.neurons.recording import Trace, record
+from snn.neurons.recording import Trace, kind_of, record, spikes_in
 from snn.plot.layers import some_neurons
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style, series_style, step_axis
 

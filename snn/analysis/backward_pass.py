@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from snn.errors import InputError
-from snn.layers.introspection.origin import written_in
+from snn.layers.introspection import written_in
 from snn.seeds import derive_seed, seeded_generator
 
 

@@ -11,7 +11,7 @@ import torch
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, check_suitable, labelled, on_device, predicted_class, targets_of
 from snn.errors import InputError
-from snn.layers.introspection.modes import evaluating
+from snn.layers.introspection import evaluating
 from snn.models import Network
 from snn.plot.style import DARK, fonts_for, legend_below, name_rows, new_figure, paper_style, printable
 

@@ -15,8 +15,7 @@ from snn.analysis.result import Result
 from snn.analysis.running import LabelledBatches, on_device
 from snn.conversion.binary import BinaryForm, most_spikes
 from snn.errors import InputError, check_positive
-from snn.layers.introspection.hooks import Observer
-from snn.layers.introspection.modes import evaluating
+from snn.layers.introspection import Observer, evaluating
 from snn.neurons.base import neuron_layers
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style
 

@@ -15,11 +15,10 @@ from snn.analysis.running import is_static
 from snn.graph.calls import SUMS_OF_PRODUCTS, name_of
 from snn.layers.delays import DelayedLinear
 from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection.hooks import Observer
-from snn.layers.introspection.origin import written_in
-from snn.models.transformers.products import Product
+from snn.layers.introspection import Observer, written_in
+from snn.models.attention import Product
 from snn.neurons.base import Neuron, neuron_layers
-from snn.neurons.firing import declared_range, kind_of
+from snn.neurons.recording import declared_range, kind_of
 
 
 def sum_rows(spikes: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map, tree_map_only
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, add_by_step, check_suitable, fork_rng, on_device, predicted_class
 from snn.errors import InputError, check_positive, check_range
-from snn.layers.introspection.modes import evaluating
-from snn.layers.norms import BNTT, Norm
+from snn.layers.batch_norms import BNTT
+from snn.layers.introspection import evaluating
+from snn.layers.norms import Norm
 from snn.layers.state import State, has_state
 from snn.models import Network
 from snn.models.container import Container

@@ -29,7 +29,7 @@ from snn.analysis.running import (
 )
 from snn.errors import InputError, check_count, check_range
 from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection.modes import evaluating
+from snn.layers.introspection import evaluating
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style

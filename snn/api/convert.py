@@ -19,7 +19,7 @@ from snn.data import Batches
 from snn.data.augmentation.augment import Augment
 from snn.errors import InputError, check_count
 from snn.files import write_json
-from snn.layers.introspection.wrappers import PARALLEL, unwrapped
+from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
 from snn.neurons.base import backend_in_use
 from snn.runs import folder as folders

@@ -18,9 +18,8 @@ from snn.errors import InputError, check_choice
 from snn.interop import exporting
 from snn.interop.agreement import MismatchError
 from snn.interop.exporting import KINDS, build, warn_of_unrolling
-from snn.layers.introspection.wrappers import unwrapped
+from snn.layers.introspection import copy_of, unwrapped
 from snn.models import Network
-from snn.models.copies import copy_of
 from snn.outputs import check_outputs, write_output
 from snn.registry import PARTS
 from snn.runs.saved import SavedRun, open_run

@@ -18,7 +18,7 @@ from snn.config.schema import parse_config, with_defaults
 from snn.data import Preprocess
 from snn.data.images.decoding import MODES
 from snn.errors import InputError
-from snn.layers.introspection.wrappers import PARALLEL, unwrapped
+from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
 from snn.models.targets import Targets
 from snn.outputs import check_outputs, write_output

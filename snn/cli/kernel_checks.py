@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.hardware import autocast
-from snn.layers.norms import BNTT
+from snn.layers.batch_norms import BNTT
 from snn.models import vgg9_bntt
 from snn.neurons.lif import LIF
 from snn.neurons.recording import record

@@ -14,7 +14,8 @@ from snn.config.building import build_neuron
 from snn.config.options import TARGET
 from snn.config.schema import read_group, shared_defaults
 from snn.errors import InputError, suggest
-from snn.layers.norms import BNTT, Norm
+from snn.layers.batch_norms import BNTT
+from snn.layers.norms import Norm
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.registry import PARTS

@@ -20,8 +20,8 @@ from snn.layers.norms import Norm
 from snn.layers.state import Stateful
 from snn.models import Network
 from snn.neurons.base import Activation, backend_in_use, neuron_layers
-from snn.neurons.families.converted import ConvertedIF
-from snn.neurons.families.psn import PSN
+from snn.neurons.converted import ConvertedIF
+from snn.neurons.psn import PSN
 from snn.surrogate import Surrogate
 from snn.tasks.base import Task
 

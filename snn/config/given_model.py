@@ -13,8 +13,7 @@ from snn.config.objects import is_plain, object_node
 from snn.config.options import plain
 from snn.config.signatures import parameters
 from snn.errors import InputError
-from snn.layers.introspection.modes import evaluating
-from snn.layers.introspection.origin import written_in
+from snn.layers.introspection import evaluating, written_in
 from snn.layers.parameters import STARTS
 from snn.models import Network
 from snn.neurons.base import Neuron

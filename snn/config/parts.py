@@ -4,7 +4,7 @@ from typing import Any
 
 from snn.registry import discover
 
-for _package in ("layers", "neurons", "neurons.families", "models", "optim", "tasks", "learning"):
+for _package in ("layers", "neurons", "models", "optim", "tasks", "learning"):
     discover(f"snn.{_package}")
 
 SUPPLIED: dict[str, tuple[str, ...]] = {

@@ -24,10 +24,10 @@ from snn.graph.nodes import (
     is_affine,
 )
 from snn.graph.tracing import trace
-from snn.layers.dropout import Dropout
 from snn.layers.norms import Norm
+from snn.layers.over_time import Dropout
 from snn.neurons.base import Activation, Neuron
-from snn.neurons.families.qcfs import FusedQCFS
+from snn.neurons.converted import FusedQCFS
 
 _log = logging.getLogger(__name__)
 

@@ -10,12 +10,10 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.conversion.trains import WAITS, current_tracker, tracking
 from snn.errors import InputError
-from snn.layers.introspection.hooks import Observer
-from snn.layers.introspection.wrappers import unwrapped
-from snn.models.copies import Model, copy_of
+from snn.layers.introspection import Model, Observer, copy_of, unwrapped
 from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers
-from snn.neurons.firing import declared_range
+from snn.neurons.recording import declared_range
 from snn.neurons.recurrent import Recurrent
 
 

@@ -14,10 +14,9 @@ from snn.conversion.spiking import assemble, spiking_graph
 from snn.errors import InputError, check_count
 from snn.graph.nodes import Graph, Merge, Node, evaluate
 from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection.modes import evaluating
+from snn.layers.introspection import evaluating
 from snn.models import Network
-from snn.neurons.families.converted import ConvertedIF
-from snn.neurons.families.qcfs import FusedQCFS
+from snn.neurons.converted import ConvertedIF, FusedQCFS
 
 SAMPLES = 1024
 _BATCH = 32

@@ -24,14 +24,13 @@ from snn.graph.nodes import (
     with_weights,
 )
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.dropout import Dropout
-from snn.layers.over_time import OverTime
+from snn.layers.over_time import Dropout, OverTime
 from snn.layers.state import Carry, State, Stateful, join, split
 from snn.models import Network
 from snn.models.blocks import network
 from snn.models.container import Container, run
-from snn.models.flow import Flow
-from snn.neurons.families.converted import ConvertedIF
+from snn.models.fusions import Flow
+from snn.neurons.converted import ConvertedIF
 from snn.surrogate import working_dtype
 
 

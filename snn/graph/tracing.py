@@ -19,12 +19,11 @@ from torch.utils._pytree import tree_leaves
 from snn.activations import QCFS
 from snn.errors import InputError
 from snn.graph.nodes import Call, ChannelAffine, Graph, Merge, Node, Unknown, leading_to, synapse
-from snn.layers.introspection.modes import evaluating
+from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.models import Network
-from snn.models.container import Sequential
-from snn.models.residual import Residual
+from snn.models.container import Residual, Sequential
 from snn.neurons.base import Neuron
 
 Layers = list[nn.Module] | None

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snn.data.sources.qtdb import CHANNELS
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.interop.foreign import read_any_dict
 from snn.layers.encoders import PoissonEncoder
 from snn.models import Network, qkformer, spikformer, vgg9_bntt, vgg11_bntt
-from snn.models.transformers.parts import PAPER_NEURON
-from snn.models.transformers.spikformer import CHANNELS
+from snn.models.transformers import PAPER_NEURON
+from snn.neurons.base import MIN_THRESHOLD
 from snn.neurons.lif import LIF
-from snn.neurons.threshold import MIN_THRESHOLD
 from snn.ops.backend import Backend
 
 

@@ -19,15 +19,14 @@ from snn.graph.nodes import ChannelAffine, Node, as_affine, bias_of, fold_backwa
 from snn.graph.tracing import trace
 from snn.interop.agreement import Run, from_steps, tapped_layers
 from snn.layers.delays import DelayedLinear
-from snn.layers.dropout import Dropout
 from snn.layers.encoders import DirectEncoder
 from snn.layers.integrator import LeakyIntegrator
+from snn.layers.over_time import Dropout
 from snn.models import Network
-from snn.models.transformers.products import Product
+from snn.models.attention import Product
 from snn.neurons.base import Neuron
-from snn.neurons.families.converted import ConvertedIF
-from snn.neurons.families.lif_variants import IF, PLIF
-from snn.neurons.lif import LIF
+from snn.neurons.converted import ConvertedIF
+from snn.neurons.lif import IF, LIF, PLIF
 from snn.neurons.step import StepNeuron
 
 DT = 1e-4

@@ -1,13 +1,14 @@
-"""Plain batch norm, and the two norms that weight its steps."""
+"""The batch norms: plain, through time, threshold-dependent, and the two that weight the steps."""
 
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_count
+from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Affine, Count, StatisticsNorm, Steps
 from snn.layers.parameters import parameter_or_buffer
 from snn.ops.batch_norm import fold_statistics
 from snn.registry import register
+from snn.surrogate import working_dtype
 
 
 @register("norm", "bn")
@@ -55,6 +56,108 @@ class BatchNorm(StatisticsNorm):
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
         x, mean, inverse = self._standardize(x, steps, backend)
         return x, fold_statistics([self.weight, self.bias], mean, inverse)
+
+
+@register("norm", "bntt")
+class BNTT(StatisticsNorm):
+    """Batch normalisation through time (BNTT; Kim and Panda, 2021), with statistics and a scale for each time step.
+
+    ```
+    y[t] = weight[t] · (x[t] - mean[t]) / sqrt(var[t] + eps)
+    ```
+
+    In training, ``mean[t]`` and ``var[t]`` are each channel's statistics over the batch and the pixels of step ``t``.
+    Eval mode uses their running averages. As in the paper, there is no learnt shift.
+
+    Args:
+        channels: The number of channels C.
+        timesteps: The number of time steps that it has values for. The input may have fewer, but not more.
+        learn_scale: Whether ``weight``, ``[timesteps, C]``, is learnt. Otherwise it stays 1.
+        eps: Added to the variance for numerical stability.
+        momentum: The weight of each batch in the running statistics, as in ``nn.BatchNorm2d``.
+
+    Shape:
+        The input and the output are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        lif = snn.LIF(norm=snn.BNTT(16, timesteps=4))  # The norm runs inside the neuron's kernel.
+        spikes = lif(torch.randn(4, 8, 16, 5, 5))  # [4, 8, 16, 5, 5]
+        ```
+    """
+
+    def __init__(
+        self, channels: int, timesteps: int, *, learn_scale: bool = True, eps: float = 1e-4, momentum: float = 0.1
+    ) -> None:
+        check_count("timesteps", timesteps)
+        super().__init__(channels, timesteps, learn_scale, eps, momentum)
+
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
+    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
+        x, mean, inverse = self._standardize(x, steps, backend)
+        return x, fold_statistics([self.weight[steps]], mean, inverse)
+
+
+@register("norm", "tdbn")
+class TdBN(StatisticsNorm):
+    """Threshold-dependent batch normalisation (tdBN; Zheng et al., 2021), which scales its output to the threshold.
+
+    ```
+    y[t] = weight · alpha · threshold · (x[t] - mean) / sqrt(var + eps) + bias
+    ```
+
+    In training, ``mean`` and ``var`` are each channel's statistics over all time steps, samples and pixels. Eval mode
+    uses their running averages. The other arguments are those of ``snn.BatchNorm``.
+
+    Args:
+        alpha: The paper's factor on the threshold.
+        threshold: By default the initial threshold of the neuron that owns this norm, or 1 without one. It stays
+            constant, since following a learnable threshold would cancel that threshold's gradient.
+
+    Shape:
+        The input and the output are ``[T, B, C, ...]``, for any T.
+
+    Example:
+        ```python
+        lif = snn.LIF(threshold=0.5, norm=snn.TdBN(16))
+        spikes = lif(torch.randn(4, 8, 16))  # [4, 8, 16]
+        ```
+    """
+
+    gain: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        timesteps: int | None = None,
+        *,
+        alpha: float = 1.0,
+        threshold: float | None = None,
+        learn_scale: bool = True,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+    ) -> None:
+        super().__init__(channels, None, learn_scale, eps, momentum)
+        check_positive("alpha", alpha)
+        if threshold is not None:
+            check_positive("threshold", threshold)
+        self._gain_per_threshold = alpha if threshold is None else None
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("gain", torch.tensor(float(alpha * (threshold or 1))))
+
+    def adopt_threshold(self, threshold: float) -> None:
+        if self._gain_per_threshold is not None:
+            self.gain.fill_(self._gain_per_threshold * threshold)
+
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return self.weight.to(working_dtype(self.weight)) * self.gain, self.bias
+
+    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
+        x, mean, inverse = self._standardize(x, steps, backend)
+        weight = self.weight.to(inverse.dtype) * self.gain.to(inverse.dtype)
+        return x, fold_statistics([weight, self.bias], mean, inverse)
 
 
 @register("norm", "tebn")

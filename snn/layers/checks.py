@@ -1,9 +1,14 @@
-"""What layers with state check in each call."""
+"""What layers refuse: an input that is no sequence, and a norm or a wrapper that would misread its axes."""
+
+import traceback
+from collections.abc import Iterator
 
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.rnn import PackedSequence
 
 from snn.errors import InputError
+from snn.layers.introspection import written_in
 
 
 def check_tensor(layer: nn.Module, x: object) -> None:
@@ -42,4 +47,56 @@ def check_state(state: Tensor, x: Tensor) -> None:
         raise InputError(
             f"The state is for steps of shape {list(state.shape)} on {state.device}, but these have the "
             f"shape {list(x.shape[1:])} on {x.device}. Start a new batch with state=None."
+        )
+
+
+_USUAL_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm)
+_OTHER_NORMS = (_NormBase, nn.LocalResponseNorm, nn.CrossMapLRN2d)
+
+
+def with_the_same_axes(module: nn.Module) -> Iterator[nn.Module]:
+    """``module``, or the layers of a chain, for as long as the first two axes are sure to be those of its input."""
+    for layer in _chain(module):
+        yield layer
+        if isinstance(layer, nn.Flatten | nn.Unflatten) or not written_in(layer.forward, "torch.nn.", "snn."):
+            return  # A user's own forward may rearrange the axes.
+
+
+def check_norm(norm: object) -> None:
+    for layer in with_the_same_axes(norm) if isinstance(norm, nn.Module) else ():
+        unchanged = written_in(layer.forward, "torch.nn.")
+        if isinstance(layer, _USUAL_NORMS) or (isinstance(layer, _OTHER_NORMS) and unchanged):
+            name = type(layer).__name__
+            raise InputError(f"{name} would take the batch axis for the channels: give snn.OverTime({name}(...)).")
+
+
+def _chain(module: nn.Module) -> Iterator[nn.Module]:
+    """Opens ``nn.Sequential`` and ``snn.Sequential``, but not ``OverTime``, which joins the axes."""
+    plain = type(module).forward is nn.Sequential.forward
+    if isinstance(module, nn.Sequential) and (plain or written_in(module.forward, "snn.models.")):
+        for layer in module:
+            yield from _chain(layer)
+    else:
+        yield module
+
+
+def cut_axis(layer: nn.Module, default: int | None = None) -> int | None:
+    """While ``layer`` is being replicated: the axis along which its input is cut, or ``None`` where nobody can tell.
+
+    PyTorch tells a module neither the axis nor what encloses it, so both are read from the caller. ``default`` is for
+    a caller that is no ``nn.DataParallel``.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(wrapper := frame.f_locals.get("self"), nn.DataParallel):
+            return wrapper.dim if layer in with_the_same_axes(wrapper.module) else None
+    return default
+
+
+def check_cut(layer: nn.Module, axis: int | None, samples_in: int = 1, samples_out: int = 1) -> None:
+    """It cuts the input and joins the outputs along one ``axis``, which must hold the samples in both."""
+    if axis is not None and not axis == samples_in == samples_out:
+        raise InputError(
+            f"nn.DataParallel cuts and joins axis {axis}, but {type(layer).__name__} has the samples on axis "
+            f"{samples_in} of its input and on axis {samples_out} of its output: sequences are [T, B, ...]. Use "
+            "DistributedDataParallel under torchrun, as in: torchrun --nproc-per-node 2 -m snn train."
         )

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_real
-from snn.layers.found_norm import FoundAsBatchNorm
 from snn.layers.padding import valid_moments
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, count_steps
 from snn.ops import reference
-from snn.ops.batch_norm import BatchNormTerms, fold_statistics
+from snn.ops.batch_norm import BatchNormTerms
 from snn.ops.moments import moments
 from snn.ops.reference import Affine
 from snn.registry import register
@@ -126,6 +127,35 @@ class Norm(Streaming):
 
     def extra_repr(self) -> str:
         return f"{self.channels}" + ("" if self.max_steps is None else f", timesteps={self.max_steps}")
+
+
+class _NoSuchPart(InputError, AttributeError):
+    """``hasattr`` takes it for a no."""
+
+
+class FoundAsBatchNorm(_BatchNorm):
+    """A batch norm in type alone: ``update_bn`` then measures it anew, and a tool that would replace it is refused."""
+
+    _version = nn.Module._version
+    _load_from_state_dict = nn.Module._load_from_state_dict  # PyTorch's would ask a checkpoint for a count of batches.
+    __constants__ = []  # noqa: RUF012
+
+    def __init__(self) -> None:
+        super(_NormBase, self).__init__()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("num_features", "affine", "track_running_stats"):
+            raise _NoSuchPart(
+                f"{type(self).__name__} takes sequences [T, B, C, ...], so it has no {name}, and no batch norm of "
+                "PyTorch's can replace it. In place of convert_sync_batchnorm, call snn.synchronize_norms(model). "
+                "For torch.func, call model.eval()."
+            )
+        return super().__getattr__(name)
+
+    @property
+    def reset_parameters(self) -> Any:
+        """Absent, since loops call it on every module that has it, and PyTorch's would not fit."""
+        raise AttributeError("reset_parameters")
 
 
 class StatisticsNorm(Norm, FoundAsBatchNorm):
@@ -259,105 +289,3 @@ def _pooled(mean: Tensor, var: Tensor, counts: Tensor | None = None) -> tuple[Te
 
     overall = average(mean)
     return overall, average(var + (mean - overall).square())
-
-
-@register("norm", "bntt")
-class BNTT(StatisticsNorm):
-    """Batch normalisation through time (BNTT; Kim and Panda, 2021), with statistics and a scale for each time step.
-
-    ```
-    y[t] = weight[t] · (x[t] - mean[t]) / sqrt(var[t] + eps)
-    ```
-
-    In training, ``mean[t]`` and ``var[t]`` are each channel's statistics over the batch and the pixels of step ``t``.
-    Eval mode uses their running averages. As in the paper, there is no learnt shift.
-
-    Args:
-        channels: The number of channels C.
-        timesteps: The number of time steps that it has values for. The input may have fewer, but not more.
-        learn_scale: Whether ``weight``, ``[timesteps, C]``, is learnt. Otherwise it stays 1.
-        eps: Added to the variance for numerical stability.
-        momentum: The weight of each batch in the running statistics, as in ``nn.BatchNorm2d``.
-
-    Shape:
-        The input and the output are ``[T, B, C, ...]``.
-
-    Example:
-        ```python
-        lif = snn.LIF(norm=snn.BNTT(16, timesteps=4))  # The norm runs inside the neuron's kernel.
-        spikes = lif(torch.randn(4, 8, 16, 5, 5))  # [4, 8, 16, 5, 5]
-        ```
-    """
-
-    def __init__(
-        self, channels: int, timesteps: int, *, learn_scale: bool = True, eps: float = 1e-4, momentum: float = 0.1
-    ) -> None:
-        check_count("timesteps", timesteps)
-        super().__init__(channels, timesteps, learn_scale, eps, momentum)
-
-    def _weight_and_bias(self) -> tuple[Tensor, ...]:
-        return (self.weight,)
-
-    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
-        x, mean, inverse = self._standardize(x, steps, backend)
-        return x, fold_statistics([self.weight[steps]], mean, inverse)
-
-
-@register("norm", "tdbn")
-class TdBN(StatisticsNorm):
-    """Threshold-dependent batch normalisation (tdBN; Zheng et al., 2021), which scales its output to the threshold.
-
-    ```
-    y[t] = weight · alpha · threshold · (x[t] - mean) / sqrt(var + eps) + bias
-    ```
-
-    In training, ``mean`` and ``var`` are each channel's statistics over all time steps, samples and pixels. Eval mode
-    uses their running averages. The other arguments are those of ``snn.BatchNorm``.
-
-    Args:
-        alpha: The paper's factor on the threshold.
-        threshold: By default the initial threshold of the neuron that owns this norm, or 1 without one. It stays
-            constant, since following a learnable threshold would cancel that threshold's gradient.
-
-    Shape:
-        The input and the output are ``[T, B, C, ...]``, for any T.
-
-    Example:
-        ```python
-        lif = snn.LIF(threshold=0.5, norm=snn.TdBN(16))
-        spikes = lif(torch.randn(4, 8, 16))  # [4, 8, 16]
-        ```
-    """
-
-    gain: Tensor
-
-    def __init__(
-        self,
-        channels: int,
-        timesteps: int | None = None,
-        *,
-        alpha: float = 1.0,
-        threshold: float | None = None,
-        learn_scale: bool = True,
-        eps: float = 1e-5,
-        momentum: float = 0.1,
-    ) -> None:
-        super().__init__(channels, None, learn_scale, eps, momentum)
-        check_positive("alpha", alpha)
-        if threshold is not None:
-            check_positive("threshold", threshold)
-        self._gain_per_threshold = alpha if threshold is None else None
-        self.bias = nn.Parameter(torch.zeros(channels))
-        self.register_buffer("gain", torch.tensor(float(alpha * (threshold or 1))))
-
-    def adopt_threshold(self, threshold: float) -> None:
-        if self._gain_per_threshold is not None:
-            self.gain.fill_(self._gain_per_threshold * threshold)
-
-    def _weight_and_bias(self) -> tuple[Tensor, ...]:
-        return self.weight.to(working_dtype(self.weight)) * self.gain, self.bias
-
-    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
-        x, mean, inverse = self._standardize(x, steps, backend)
-        weight = self.weight.to(inverse.dtype) * self.gain.to(inverse.dtype)
-        return x, fold_statistics([weight, self.bias], mean, inverse)

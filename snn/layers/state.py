@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.layers.data_parallel import check_cut, cut_axis
-from snn.layers.introspection.origin import written_in
-from snn.layers.introspection.wrappers import unwrapped
+from snn.layers.checks import check_cut, cut_axis
+from snn.layers.introspection import unwrapped, written_in
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""

@@ -12,10 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import AveragedModel
 
 from snn.errors import InputError
-from snn.layers.axes import with_the_same_axes
-from snn.layers.checks import check_tensor
-from snn.layers.introspection.modes import evaluating
-from snn.layers.introspection.wrappers import PARALLEL, unwrapped
+from snn.layers.checks import check_tensor, with_the_same_axes
+from snn.layers.introspection import PARALLEL, evaluating, unwrapped
 from snn.layers.norms import StatisticsNorm
 from snn.layers.over_time import OverTime
 from snn.layers.state import has_state

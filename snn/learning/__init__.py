@@ -1,1 +1,1 @@
-"""Learning rules: from a batch to gradients. One rule a file."""
+"""Learning rules: from a batch to gradients."""

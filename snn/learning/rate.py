@@ -1,9 +1,11 @@
-"""Rate-based backpropagation."""
+"""Rate-based backpropagation. A neuron's two passes both follow from its traced step, and run as kernels."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +13,27 @@ from torch.utils._pytree import tree_leaves
 
 from snn.conversion.spiking import RateMaxPool
 from snn.errors import InputError
-from snn.layers.batch_norms import BatchNorm
-from snn.layers.dropout import Dropout
+from snn.layers.batch_norms import BNTT, BatchNorm, TdBN
 from snn.layers.encoders import LatencyEncoder
-from snn.layers.norms import BNTT, Norm, StatisticsNorm, TdBN
-from snn.layers.state import State, has_state
-from snn.learning import rate_neurons, rate_norms
-from snn.learning.base import Learner, LearningRule
-from snn.learning.refusals import check_streams, refusal
+from snn.layers.norms import Norm, StatisticsNorm
+from snn.layers.over_time import Dropout
+from snn.layers.state import Carry, State, has_state, join, split
+from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
 from snn.models.container import Container
 from snn.neurons.base import Activation
 from snn.neurons.step import StepNeuron
+from snn.ops import reference
+from snn.ops.batch_norm import fold_statistics
+from snn.ops.codegen.interpreter import as_step
+from snn.ops.codegen.program import parse
+from snn.ops.codegen.sensitivity import with_sensitivities
+from snn.ops.codegen.tracing import Traced, trace_function
+from snn.ops.plan import Plan
+from snn.ops.reference import Affine, Step, Table, Variables
+from snn.ops.scan import scan_stacked
 from snn.registry import register
+from snn.surrogate import working_dtype
 
 _WINDOW = 4  # steps at once in the first pass: a kernel reads and writes a neuron's sums once for all of them
 
@@ -47,13 +57,13 @@ class RateBased(LearningRule):
         model, state, outputs = learner.model, None, []
         sequence = model._encoded(inputs)
         for start in range(0, len(sequence), _WINDOW):
-            accumulate = partial(rate_neurons.accumulate, last=start + _WINDOW >= len(sequence))
-            with torch.no_grad(), _diverted(model, accumulate, rate_norms.accumulate):
+            accumulate = partial(_sum_spikes, last=start + _WINDOW >= len(sequence))
+            with torch.no_grad(), _diverted(model, accumulate, _sum_statistics):
                 steps, state = learner.scan(sequence[start : start + _WINDOW], state, last=False)
             outputs.append(steps)
         _check_carried(model, state)
         mean_input = sequence[:1] if sequence.stride(0) == 0 else sequence.mean(0, keepdim=True)
-        with learner.unlogged(), _diverted(model, rate_neurons.give_rates, rate_norms.give_means):
+        with learner.unlogged(), _diverted(model, _give_rates, _give_means):
             mean = learner.scan(mean_input, state)[0]
         del state  # Backward can then free each layer's sums.
         # The loss sees the true steps, and all their gradients go to the mean.
@@ -93,10 +103,135 @@ def _obstacle(layer: nn.Module) -> tuple[str, str] | None:
 
 def _check_carried(model: Network, state: State) -> None:
     """Only the state shows whether a user's ``scan`` carries values of its own, beside those of its layers."""
-    leaves = tree_leaves(state, is_leaf=lambda node: isinstance(node, rate_norms.Sums))
+    leaves = tree_leaves(state, is_leaf=lambda node: isinstance(node, Sums))
     carried = sum(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in leaves)
     if carried and carried > sum(isinstance(layer, RateMaxPool) for layer in model.modules()):
         raise InputError(
             "rule=rate cannot train this model: a scan method of its own carries values from step to step that no "
             "firing rate stands for. Give rule=truncated or sltt, or rule=bptt."
         )
+
+
+@dataclass
+class _Stream:
+    """A layer's state. It changes in place, so that the old one goes as soon as the layer has the new one."""
+
+    traced: Traced
+    """The step with its sensitivities."""
+    learning: tuple[str, ...]
+    """The values that it has sensitivities for."""
+    variables: Tensor | None
+    steps: int = 0
+
+
+def _sum_spikes(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan, last: bool) -> Tensor:
+    """The spikes. The state also sums them, and their derivatives by the input current and by each learnt value.
+
+    After the ``last`` steps it holds only those sums.
+    """
+    own, of_norm = parts = split(carry, 2)
+    assert own is not None
+    x, affine = layer._normalize(x, plan.backend, of_norm)
+    stream = own.state = own.state or _begin(layer, x)
+    tables, count = _tables(layer, stream.traced, x, stream.steps), len(parse(stream.traced.program).next_state)
+    plan, step = plan._replace(traced=stream.traced), as_step(stream.traced)
+    final = 2 + len(stream.learning) if last else count
+    spikes, stream.variables = _scan(plan, step, x, stream.variables, count, tables, affine, final)
+    stream.steps += len(x)
+    join(carry, parts)
+    return spikes
+
+
+def _give_rates(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan) -> Tensor:
+    """One step whose output is the firing rate, and whose derivatives are the means of the steps'."""
+    own, of_norm = split(carry, 2)
+    assert own is not None
+    stream, (x, affine) = own.state, layer._normalize(x, plan.backend, of_norm)
+    every_step = _tables(layer, stream.traced, x.expand(stream.steps, *x.shape[1:]), 0)
+    tables = {name: _over_steps(every_step[name]) for name in stream.learning}
+    axes, sums = tuple((name, table.axes) for name, table in tables.items()), stream.variables
+    plan, step = plan._replace(traced=_traced(axes, stream.steps, sums.dtype)), functools.partial(_rate, stream.steps)
+    return _scan(plan, step, x, sums, len(sums), tables, affine, final=0)[0]
+
+
+def _begin(layer: StepNeuron, x: Tensor) -> _Stream:
+    with torch.enable_grad():
+        traced = layer._trace_for(x)
+        if traced.obstacle:
+            raise InputError(f"rule=rate takes its derivatives from the traced step, but {traced.obstacle}.")
+        tables, grads = _tables(layer, traced, x, 0), parse(traced.program).grad_values
+    learning = {n: name for n, name in enumerate(traced.values) if grads[n] and tables[name].tensor.requires_grad}
+    traced = traced._replace(program=with_sensitivities(traced.program, tuple(learning)))
+    variables = None
+    if type(layer).initial_state is not StepNeuron.initial_state:
+        first = layer._first_state(x, None, 0)
+        zero, sources = torch.zeros_like(x[0], dtype=working_dtype(x)), 1 + len(learning)
+        variables = torch.stack([*[zero] * (1 + sources), *first, *[zero] * (sources * len(first))])
+    return _Stream(traced, tuple(learning.values()), variables)
+
+
+def _tables(layer: StepNeuron, traced: Traced, x: Tensor, start: int) -> dict[str, Table]:
+    declared = {name: layer._table(name, axes, x, start) for name, axes in layer._axes().items()}
+    return declared | layer._attribute_tables(Plan(traced=traced))
+
+
+def _over_steps(table: Table) -> Table:
+    return Table(table.tensor.mean(0), table.axes[1:]) if "T" in table.axes else table
+
+
+def _rate(steps: int, x: Tensor, sums: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+    total, *slopes = (variable.detach() for variable in sums)
+    for source, slope in zip([x, *values.values()], slopes, strict=True):
+        total = total + slope * (source - source.detach())
+    return total / steps, x, sums
+
+
+@functools.lru_cache(256)
+def _traced(axes: tuple[tuple[str, str], ...], steps: int, dtype: torch.dtype) -> Traced:
+    return trace_function(functools.partial(_rate, steps), "rule=rate", dict(axes), dtype, variables=2 + len(axes))
+
+
+def _scan(
+    plan: Plan,
+    step: Step,
+    x: Tensor,
+    state: Tensor | None,
+    count: int,
+    tables: dict[str, Table],
+    affine: Affine | None,
+    final: int,
+) -> tuple[Tensor, Tensor | None]:
+    """On either back end, with a state of ``count`` variables, of which it returns the first ``final``."""
+    if plan.backend != "reference":
+        return scan_stacked(plan, step, x, state, tables, count, final, affine)
+    currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
+    first = (torch.zeros_like(currents[0]),) * count if state is None else state.unbind()
+    outputs, _, last = reference.scan(step, currents, first, tables)
+    return torch.stack(outputs), torch.stack(last[:final]) if final else None
+
+
+class Sums(NamedTuple):
+    steps: int = 0
+    mean: Tensor | float = 0
+    var: Tensor | float = 0
+    """With the norm's ``eps``."""
+
+
+def _sum_statistics(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry) -> tuple[Tensor, Affine]:
+    """Normalise each step by its own statistics, and add those up."""
+    sums = carry.state or Sums()
+    steps = norm._steps(x, sums.steps)
+    x, mean, inverse = norm._standardize(x, steps, backend, apart=True)
+    carry.state = Sums(sums.steps + len(x), sums.mean + mean.sum(0), sums.var + inverse.pow(-2).sum(0))
+    values = [value if value.dim() == 1 else value[steps] for value in norm._weight_and_bias()]
+    return x, fold_statistics(values, mean, inverse)
+
+
+def _give_means(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry) -> tuple[Tensor, Affine]:
+    """The statistics have the values of the steps' means, and the gradients of those of ``x``, the mean input."""
+    steps, means, variances = carry.state
+    x, mean, inverse = norm._standardize(x, slice(0, 1), backend, apart=True, tracks=False)
+    var = inverse.pow(-2)
+    mean, var = means / steps + (mean - mean.detach()), variances / steps + (var - var.detach())
+    values = [value if value.dim() == 1 else value[:steps].mean(0) for value in norm._weight_and_bias()]
+    return x, fold_statistics(values, mean, var.rsqrt())

@@ -1,16 +1,24 @@
-"""Backpropagation through a few steps at a time, or through none."""
+"""Rules that take a batch in pieces, and backpropagate through a few steps at a time, or through none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from snn.errors import check_count
-from snn.learning.base import Learner, LearningRule
-from snn.learning.refusals import check_streams
+from snn.errors import InputError, check_count, check_range
+from snn.layers.delays import DelayedLinear
+from snn.layers.introspection import Observer, Rewiring
+from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
+from snn.neurons.base import Neuron, neuron_layers
+from snn.neurons.lif import IF
+from snn.neurons.recurrent import Recurrent
+from snn.neurons.step import StepNeuron
 from snn.registry import register
+from snn.surrogate import working_dtype
 
 
 @register("rule", "truncated")
@@ -56,3 +64,105 @@ def _with_gradient_deferred(sequence: Tensor) -> Tensor:
     copy = sequence.detach().requires_grad_()
     sequence.register_hook(lambda grad: grad if copy.grad is None else grad + copy.grad)
     return copy
+
+
+_SYNAPSES = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+@register("rule", "ottt")
+class OTTT(SLTT):
+    """Online training through time (Xiao et al., 2022): SLTT, but a weight's gradient takes the trace
+    ``a' = decay · a + s`` for its input ``s``. Biases and the synapses before the first neuron have no trace.
+
+    Args:
+        decay: By default the neurons' leak, if they all have the same fixed one.
+    """
+
+    compiles = False
+
+    def __init__(self, decay: float | None = None) -> None:
+        super().__init__()
+        if decay is not None:
+            check_range("decay", decay, 0, 1)
+        self._decay = decay
+
+    def prepare(self, model: Network) -> None:
+        super().prepare(model)
+        for name, layer in model.named_modules():
+            if isinstance(layer, Recurrent | DelayedLinear):
+                raise refusal(name, layer, "keeps no traces for its synapses", "rule=truncated")
+        self._decay = _common_leak(model) if self._decay is None else self._decay
+
+    def _windows(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Iterator[Tensor]:
+        assert self._decay is not None
+        traces, model = _Traces(self._decay), learner.model
+        with ExitStack() as hooks:
+            for neuron in neuron_layers(model).values():
+                hooks.enter_context(neuron.register_forward_hook(Observer(traces.see_spikes)))
+            for layer in model.modules():
+                if isinstance(layer, _SYNAPSES):
+                    hooks.enter_context(layer.register_forward_hook(Rewiring(traces.rewire)))
+            for steps in super()._windows(learner, inputs, targets):
+                traces.end_step()
+                yield steps
+
+
+class _Traces:
+    """One for each call of a synapse within a step, since a model may call one twice."""
+
+    def __init__(self, decay: float) -> None:
+        self._decay, self._spiked, self._calls = decay, False, 0
+        self._traces: dict[int, Tensor] = {}
+
+    def end_step(self) -> None:
+        self._spiked, self._calls = False, 0
+
+    def see_spikes(self, *_: object) -> None:
+        self._spiked = True
+
+    def rewire(
+        self, layer: nn.Module, args: tuple[Tensor], y: Tensor, function: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        if not self._spiked:
+            return y
+        (x,), before = args, self._traces.get(self._calls)
+        spikes = x.detach().to(working_dtype(x), copy=before is None)
+        trace = self._traces[self._calls] = spikes if before is None else spikes.add(before, alpha=self._decay)
+        self._calls += 1
+        if before is None:  # At the first step the trace is the input.
+            return y
+        return _WithValues.apply((function or layer.forward)(_WithValues.apply(x, trace.to(x.dtype))), y.detach())
+
+
+class _WithValues(torch.autograd.Function):
+    """The second tensor's values, whose gradient goes to the first."""
+
+    @staticmethod
+    def forward(ctx: Any, receiver: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _common_leak(model: Network) -> float:
+    layers = neuron_layers(model).values()
+    if all(map(_decays_by_leak, layers)):
+        leaks: list[Any] = [getattr(layer, "leak", None) for layer in layers]
+        if all(isinstance(leak, Tensor) and not leak.requires_grad for leak in leaks):
+            values = {value for leak in leaks for value in leak.flatten().tolist()}
+            if len(values) == 1:
+                return values.pop()
+    raise InputError(
+        "its traces decay as the membrane potentials do, but these neurons have no one fixed leak. "
+        "Give the decay per step, such as rule.decay=0.5."
+    )
+
+
+def _decays_by_leak(layer: Neuron) -> bool:
+    """A step may take a leak and ignore it, as Izhikevich's does."""
+    if not isinstance(layer, StepNeuron) or "leak" not in layer._axes():
+        return False
+    traced = layer._trace_for(layer._sample(layer.threshold.device))
+    return isinstance(layer, IF) or bool(traced.obstacle) or "leak" in traced.values

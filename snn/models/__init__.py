@@ -1,16 +1,10 @@
 """Ready-made networks, for any image size, channel count and width."""
 
-from snn.models.delay_mlp import delay_mlp
-from snn.models.fast_cnn import fast_cnn
-from snn.models.mlp import mlp, rsnn
+from snn.models.convnets import fast_cnn, plif_net, vgg9_bntt, vgg11_bntt, vgg16
+from snn.models.dense import delay_mlp, mlp, rsnn
 from snn.models.network import Network
-from snn.models.plif_net import plif_net
-from snn.models.resnet import ms_resnet18, sew_resnet18
-from snn.models.resnet19 import resnet19
-from snn.models.transformers.qkformer import qkformer
-from snn.models.transformers.spike_driven import spike_driven_transformer
-from snn.models.transformers.spikformer import spikformer
-from snn.models.vgg import vgg9_bntt, vgg11_bntt, vgg16
+from snn.models.resnet import ms_resnet18, resnet19, sew_resnet18
+from snn.models.transformers import qkformer, spike_driven_transformer, spikformer
 
 __all__ = [
     "Network",

@@ -10,10 +10,9 @@ from torch import nn
 
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.delays import DelayedLinear
-from snn.layers.dropout import Dropout, check_dropout
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.norms import Norm
-from snn.layers.over_time import OverTime
+from snn.layers.over_time import Dropout, OverTime, check_dropout
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.base import Activation, neuron_layers

@@ -6,18 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
-from snn.layers.checks import check_tensor
-from snn.layers.data_parallel import check_cut, cut_axis
+from snn.layers.checks import check_cut, check_tensor, cut_axis
 from snn.layers.delays import DelayedLinear
 from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection.hooks import has_hooks
+from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.padding import Lengths, checked_lengths, mean_over_steps
 from snn.layers.parameters import without_weight_decay
 from snn.layers.state import Carry, State, Stateful
-from snn.models.container import Container, is_expanded, run_chain
-from snn.models.flow import Flow
-from snn.models.padded import run_padded
+from snn.models.container import Container, is_expanded, run_chain, run_padded
+from snn.models.fusions import Flow
 from snn.models.targets import Targets
 from snn.neurons.base import neuron_layers, values_by_step
 

@@ -1,1 +1,1 @@
-"""Layers of neurons: the base classes, then one family a file."""
+"""Layers of neurons: the base classes, and the families."""

@@ -1,19 +1,22 @@
-"""What all of a network's nonlinear layers share, and the one that does not spike."""
+"""What all of a network's nonlinear layers share, the one that does not spike, and those with a threshold."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from snn.layers.axes import check_norm
-from snn.layers.checks import check_tensor
-from snn.layers.introspection.hooks import has_hooks
+from snn.errors import InputError, check_count, check_positive
+from snn.layers.checks import check_norm, check_tensor
+from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
+from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.layers.state import Carry, Streaming, call, join
+from snn.ops.bounds import bounded
 from snn.ops.reference import Affine
-from snn.surrogate import working_dtype
+from snn.surrogate import Surrogate, check_surrogate, spike, working_dtype
 
 
 class Logged(NamedTuple):
@@ -169,3 +172,71 @@ def values_by_step(model: nn.Module) -> dict[str, Tensor]:
     """By key, the neurons' tensors that have a row for each step."""
     layers = ((f"{path}." if path else "", m) for path, m in model.named_modules() if isinstance(m, Neuron))
     return {prefix + name: getattr(layer, name) for prefix, layer in layers for name in layer._by_step()}
+
+
+MIN_THRESHOLD = 0.01
+LEAK = 0.95
+
+Reset = Literal["soft", "hard", "none"]
+
+
+class ThresholdNeuron(Neuron):
+    """A threshold with its floor, and a surrogate. The threshold has an axis for ``steps`` and for ``channels``."""
+
+    threshold: Tensor
+    inclusive = False
+
+    def __init__(
+        self,
+        threshold: float | Tensor,
+        steps: int | None,
+        channels: int | None,
+        learn_threshold: bool,
+        norm: nn.Module | None,
+        surrogate: Surrogate,
+        min_threshold: float,
+        relative: bool,
+    ) -> None:
+        super().__init__(norm)
+        check_positive("min_threshold", min_threshold)
+        initial = initial_value("threshold", threshold, min_threshold, math.inf)
+        if initial.dim():
+            raise InputError(
+                f"threshold has the shape {list(initial.shape)}: give one number. For a threshold in each channel, "
+                "give channels= too, and copy your values into layer.threshold."
+            )
+        check_surrogate(surrogate)
+        sizes = {name: size for name, size in (("threshold_steps", steps), ("channels", channels)) if size is not None}
+        for name, size in sizes.items():
+            check_count(name, size)
+        parameter_or_buffer(self, "threshold", initial.expand([*sizes.values()]).clone(), learn_threshold)
+        self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
+        if isinstance(norm, Norm):
+            norm.adopt_threshold(float(threshold))
+
+    def effective_threshold(self) -> Tensor:
+        return bounded(self.threshold.to(working_dtype(self.threshold)), self.min_threshold, math.inf)
+
+    def fire(self, charge: Tensor, threshold: Tensor) -> Tensor:
+        """Return the spikes: 1 where the membrane potential exceeds the threshold, or reaches it if ``inclusive``.
+
+        The backward pass uses this layer's surrogate gradient, at ``h / θ - 1`` if ``relative`` and else at ``h - θ``.
+
+        Args:
+            charge: The membrane potential ``h`` before the reset. The spikes have its shape.
+            threshold: The threshold θ, which broadcasts against it.
+
+        Example:
+            ```python
+            assert snn.LIF().fire(torch.tensor([0.5, 1.25]), torch.tensor(1.0)).tolist() == [0, 1]
+            ```
+        """
+        # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
+        distance = charge - threshold
+        return spike(distance / threshold if self.relative else distance, self.surrogate, inclusive=self.inclusive)
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        logged = super()._logged_parameters()
+        if leak := logged.get("leak"):
+            logged["leak"] = Logged(leak.parameter, leak.value.clamp(0, 1))
+        return logged

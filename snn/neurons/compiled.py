@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from snn.layers.checks import check_tensor
-from snn.layers.introspection.origin import written_in
+from snn.layers.introspection import written_in
 from snn.neurons import module_state
-from snn.neurons.arguments import INDEX
-from snn.neurons.declared import Declaration
+from snn.neurons.base import ThresholdNeuron
+from snn.neurons.declared import INDEX, Declaration
 from snn.neurons.module_state import at_path, settled, with_tensors
-from snn.neurons.threshold import ThresholdNeuron
 from snn.ops.backend import Backend, choose_backend, may_fuse
 from snn.ops.codegen.cache import TraceCache
 from snn.ops.codegen.fingerprint import fingerprint

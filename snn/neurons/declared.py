@@ -1,12 +1,16 @@
-"""A neuron's own values, for a layer, a channel, a step or both, and their way to the steps of one call."""
+"""What a neuron declares: its values, the arguments by which ``step`` takes them, and the range of its spikes."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_choice
+from snn.errors import InputError, check_choice, check_count, check_range
+from snn.neurons.base import Neuron
 from snn.ops.bounds import UNBOUNDED, bounded
 from snn.ops.reference import Table
 
@@ -69,3 +73,77 @@ def table(layer: nn.Module, name: str, value: Tensor, axes: str, x: Tensor, star
             f"{after}. Use {len(value)} steps or fewer."
         )
     return Table(value[start : start + len(x)], axes)
+
+
+INDEX = "t"
+_USUAL = ("threshold", "leak")
+
+Binding = tuple[tuple[str, ...], tuple[str, ...]]
+"""The values to pass by position, after the input and the state, and those to pass by keyword."""
+
+
+@functools.lru_cache(256)
+def bind(step: Callable[..., object], bound: bool, declared: tuple[str, ...]) -> Binding:
+    """The third and fourth arguments may have names of their own. They are then the threshold and the leak."""
+    parameters = list(inspect.signature(step).parameters.values())
+    kinds, known = {p.kind for p in parameters}, (*_USUAL, *declared, INDEX)
+    ordered = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][2 + bound :]
+    names = [p.name for p in ordered[:2]]
+    if len(names) == 2 and names[0] == INDEX and not {"threshold", *declared} & {p.name for p in parameters}:
+        names[0] = "threshold"
+    positional = [name if name in known else usual for name, usual in zip(names, _USUAL, strict=False)]
+    if len(set(positional)) < len(positional):
+        raise _unknown(step, next(name for name in names if name not in known), known)
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        positional += _USUAL[len(positional) :]
+    others = [*ordered[2:], *(p for p in parameters if p.kind == p.KEYWORD_ONLY)]
+    for parameter in others:
+        if parameter.name not in known and parameter.default is parameter.empty:
+            raise _unknown(step, parameter.name, known)
+    named = [p.name for p in others if p.name in known]
+    if inspect.Parameter.VAR_KEYWORD in kinds:
+        named += [name for name in declared if name not in (*positional, *named)]
+    return tuple(positional), tuple(named)
+
+
+def _unknown(step: Callable[..., object], name: str, known: tuple[str, ...]) -> InputError:
+    return InputError(
+        f"{getattr(step, '__qualname__', 'step')} takes {name}, but the neuron has only {', '.join(known)}. "
+        f"Add self.declare({name!r}, ...) to its __init__."
+    )
+
+
+Range = tuple[float, float]
+
+
+def check_ends(name: str, ends: Range, low: float = -math.inf, *, exclude_low: bool = False) -> None:
+    if not isinstance(ends, tuple | list) or len(ends) != 2:
+        raise InputError(f"{name}={ends!r} is no range: give its two ends, the lower one first.")
+    for end in ends:
+        check_range(name, end, low, exclude_low=exclude_low)
+    if ends[0] > ends[1]:
+        raise InputError(f"{name}={list(ends)} is the wrong way round: give the lower end first.")
+
+
+def uniform(features: int, ends: Range) -> Tensor:
+    check_count("features", features)
+    return torch.empty(features).uniform_(*ends)
+
+
+_ROUNDING = 1e-4  # A straight-through estimator such as (hard - soft).detach() + soft misses by less.
+
+
+def check_spike_range(layer: Neuron) -> None:
+    bounds = layer.spike_range
+    if bounds is None:
+        return
+    whole = isinstance(bounds, tuple) and len(bounds) == 2 and all(isinstance(bound, int) for bound in bounds)
+    if not whole or bounds[0] >= bounds[1]:
+        raise InputError(f"{type(layer).__name__}.spike_range={bounds!r} is refused: give two integers such as (0, 4).")
+
+
+def held_to(bounds: tuple[int, int], spikes: Tensor) -> Tensor:
+    """``spikes`` as exact whole numbers, and NaN where they are not what was declared. The gradient passes."""
+    values = spikes.detach()
+    error = values.round().clamp(*bounds) - values
+    return spikes + torch.where(error.abs() <= _ROUNDING, error, math.nan)

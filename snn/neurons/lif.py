@@ -1,17 +1,23 @@
-"""The leaky integrate-and-fire neuron."""
+"""The leaky integrate-and-fire neuron, and its variants with another leak, a synaptic current or integer spikes."""
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from snn.layers.introspection.origin import written_in
+from snn.errors import check_count, check_range
+from snn.layers.introspection import written_in
+from snn.layers.parameters import initial_value, parameter_or_buffer
+from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.step import StepNeuron
+from snn.ops.backend import Backend
 from snn.ops.reference import Variables
 from snn.registry import register
+from snn.surrogate import Surrogate, Triangle, working_dtype
 
 
 @register("neuron", "lif")
@@ -85,3 +91,298 @@ class LIF(StepNeuron):
 def _takes_values(step: Callable[..., Any]) -> bool:
     parameters = inspect.signature(step).parameters.values()
     return len(parameters) > 3 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+
+
+@register("neuron", "if")
+class IF(LIF):
+    """A layer of integrate-and-fire (IF) neurons: ``snn.LIF`` with a membrane potential that does not leak.
+
+    ```
+    h[t] = u[t-1] + x[t]
+    s[t] = 1 if h[t] > θ else 0
+    u[t] = h[t] - θ · s[t]        with the default, reset="soft"
+    ```
+
+    The symbols and the arguments are those of ``snn.LIF``.
+
+    Shape:
+        The input currents and the output spikes are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        spikes = snn.IF()(torch.full((4, 1, 1), 0.6))  # [4, 1, 1]
+        assert spikes.flatten().tolist() == [0, 1, 0, 1]
+        ```
+    """
+
+    def __init__(
+        self,
+        threshold: float = 1.0,
+        *,
+        reset: Reset = "soft",
+        learn_threshold: bool = True,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        backend: Backend = "auto",
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
+    ) -> None:
+        super().__init__(
+            threshold,
+            leak=1.0,
+            learn_leak=False,
+            reset=reset,
+            learn_threshold=learn_threshold,
+            channels=channels,
+            norm=norm,
+            surrogate=surrogate,
+            backend=backend,
+            min_threshold=min_threshold,
+            detach_reset=detach_reset,
+            relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
+        )
+        self.register_buffer("leak", self.leak, persistent=False)  # No checkpoint may make it leak.
+
+
+@register("neuron", "plif")
+class PLIF(LIF):
+    """A layer of parametric leaky integrate-and-fire (PLIF) neurons, which learn their time constant.
+
+    The equations are those of Fang et al. (2021), with the paper's hard reset by default:
+
+    ```
+    h[t] = u[t-1] + (x[t] - u[t-1]) / tau
+    s[t] = 1 if h[t] > θ else 0
+    u[t] = h[t] · (1 - s[t])
+    ```
+
+    The learnt parameter is ``leak_logit``, the logit of the leak ``1 - 1 / tau``, which is the paper's ``-a``. The
+    symbols and the other arguments are those of ``snn.LIF``.
+
+    Args:
+        tau: The initial membrane time constant in steps, above 1. A vector ``[C]`` gives each channel its own.
+        learn_leak: Whether the time constant is learnt.
+
+    Shape:
+        The input currents and the output spikes are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        plif = snn.PLIF(tau=torch.full((16,), 2.0))
+        spikes = plif(3 * torch.randn(4, 8, 16))  # [4, 8, 16]
+        tau = 1 / (1 - plif.leak)  # [16]
+        ```
+    """
+
+    spike_range = (0, 1)
+    leak_logit: Tensor
+
+    def __init__(
+        self,
+        threshold: float = 1.0,
+        tau: float | Tensor = 2.0,
+        reset: Reset = "hard",
+        *,
+        learn_leak: bool = True,
+        learn_threshold: bool = True,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        backend: Backend = "auto",
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
+    ) -> None:
+        super().__init__(
+            threshold,
+            leak=0.0,
+            reset=reset,
+            learn_threshold=learn_threshold,
+            channels=channels,
+            norm=norm,
+            surrogate=surrogate,
+            backend=backend,
+            min_threshold=min_threshold,
+            detach_reset=detach_reset,
+            relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
+        )
+        if isinstance(tau, Tensor):
+            logit = (initial_value("tau", tau, math.nextafter(1, 2), math.inf) - 1).log()
+        else:
+            check_range("tau", tau, 1, exclude_low=True)
+            logit = torch.tensor(math.log(tau - 1))
+        del self._buffers["leak"]
+        parameter_or_buffer(self, "leak_logit", logit, learn_leak)
+
+    @property
+    def leak(self) -> Tensor:  # type: ignore[override]
+        return self.leak_logit.to(working_dtype(self.leak_logit)).sigmoid()
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        return super().step((1 - leak) * x, state, threshold, leak)
+
+    def _logged_parameters(self) -> dict[str, Logged]:
+        logged = super()._logged_parameters()
+        if logit := logged.pop("leak_logit", None):
+            logged["tau"] = Logged(logit.parameter, 1 + logit.value.exp())
+        return logged
+
+
+@register("neuron", "cuba_lif")
+class CubaLIF(StepNeuron):
+    """A layer of current-based (CUBA) leaky integrate-and-fire neurons, whose synaptic current decays exponentially.
+
+    This is the second-order neuron of Neftci, Mostafa and Zenke (2019), with the synaptic current ``i``:
+
+    ```
+    i[t] = synaptic_leak · i[t-1] + x[t]
+    h[t] = leak · u[t-1] + i[t]
+    s[t] = 1 if h[t] > θ else 0
+    u[t] = h[t] - θ · s[t]        with the default, reset="soft"
+    ```
+
+    The symbols and the other arguments are those of ``snn.LIF``.
+
+    Args:
+        synaptic_leak: The synaptic current's decay per step, exp(-dt/τ) for the synaptic time constant τ; ``alpha`` in
+            snnTorch's ``Synaptic``.
+
+    Shape:
+        The input currents and the output spikes are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        spikes = snn.CubaLIF(synaptic_leak=0.8, leak=0.9)(torch.randn(20, 8, 16))  # [20, 8, 16]
+        ```
+    """
+
+    variables = 2
+    spike_range = (0, 1)
+    __constants__ = ("synaptic_leak",)
+
+    def __init__(
+        self,
+        threshold: float = 1.0,
+        *,
+        synaptic_leak: float = 0.5,
+        leak: float | Tensor = LEAK,
+        reset: Reset = "soft",
+        learn_threshold: bool = True,
+        learn_leak: bool = False,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        backend: Backend = "auto",
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
+    ) -> None:
+        super().__init__(
+            threshold,
+            leak=leak,
+            reset=reset,
+            learn_threshold=learn_threshold,
+            learn_leak=learn_leak,
+            channels=channels,
+            norm=norm,
+            surrogate=surrogate,
+            backend=backend,
+            min_threshold=min_threshold,
+            detach_reset=detach_reset,
+            relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
+        )
+        check_range("synaptic_leak", synaptic_leak, 0, 1)
+        self.synaptic_leak = synaptic_leak
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        membrane, current = state
+        current = self.synaptic_leak * current + x
+        charge = leak * membrane + current
+        spikes = self.fire(charge, threshold)
+        return spikes, charge, (self.discharge(charge, spikes, threshold), current)
+
+
+@register("neuron", "ilif")
+class ILIF(StepNeuron):
+    """A layer of integer leaky integrate-and-fire (I-LIF) neurons, which fire several spikes in one time step.
+
+    The equations are those of Luo et al. (2024), where halves round to the even number:
+
+    ```
+    h[t] = leak · u[t-1] + x[t]
+    s[t] = round(clamp(h[t] / θ, 0, max_spikes))
+    u[t] = h[t] - θ · s[t]
+    ```
+
+    The backward pass is a straight-through estimator wherever ``h / θ`` is in [0, max_spikes], so there is no
+    ``surrogate`` to choose. Firing rates and energy count an output of 3 as three spikes. ``snn.to_binary`` makes a
+    trained network run on binary spikes. The symbols and the other arguments are those of ``snn.LIF``.
+
+    Args:
+        max_spikes: The largest number of spikes in one time step, the paper's D.
+
+    Shape:
+        The input currents and the output spike counts are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        counts = snn.ILIF(max_spikes=4)(torch.tensor([[[-1.0, 0.7, 2.2, 9.0]]]))  # [1, 1, 4]
+        assert counts.flatten().tolist() == [0, 1, 2, 4]
+        ```
+    """
+
+    spike_range: tuple[int, int]
+
+    def __init__(
+        self,
+        threshold: float = 1.0,
+        *,
+        max_spikes: int = 4,
+        leak: float | Tensor = 0.25,
+        learn_threshold: bool = False,
+        learn_leak: bool = False,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        backend: Backend = "auto",
+        min_threshold: float = MIN_THRESHOLD,
+        detach_reset: bool = True,
+        threshold_steps: int | None = None,
+    ) -> None:
+        super().__init__(
+            threshold,
+            leak=leak,
+            learn_threshold=learn_threshold,
+            learn_leak=learn_leak,
+            channels=channels,
+            norm=norm,
+            backend=backend,
+            min_threshold=min_threshold,
+            detach_reset=detach_reset,
+            threshold_steps=threshold_steps,
+        )
+        check_count("max_spikes", max_spikes)
+        self.spike_range = (0, int(max_spikes))
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        charge = leak * state[0] + x
+        level, (least, most) = charge / threshold, self.spike_range
+        inside = level.where((level >= least) & (level <= most), 0)  # The ends pass the gradient too.
+        spikes = level.detach().clamp(least, most).round() + (inside - inside.detach())
+        return spikes, charge, (self.discharge(charge, spikes, threshold),)
+
+    def extra_repr(self) -> str:
+        return f"max_spikes={self.spike_range[1]}, backend={self.backend}"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.layers.introspection.hooks import has_hooks
+from snn.layers.introspection import has_hooks
 from snn.ops.codegen.fingerprint import OF_EVERY_MODULE, TABLES
 
 _PLAIN = (bool, int, float, str, type(None))

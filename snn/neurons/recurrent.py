@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
-from snn.layers.introspection.hooks import Observer, has_hooks
+from snn.layers.introspection import Observer, has_hooks
 from snn.layers.norms import Norm
 from snn.layers.state import Carry, join, split
 from snn.neurons.base import Activation, Logged, Neuron, watch_membranes

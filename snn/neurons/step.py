@@ -13,12 +13,21 @@ from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Norm
 from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.layers.state import Carry, count_steps, join, split
-from snn.neurons.arguments import INDEX, Binding, bind
-from snn.neurons.base import Logged
+from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
-from snn.neurons.declared import ANY_SHAPE, Axes, Declaration, check_channels, declaration, table
-from snn.neurons.spike_range import check_spike_range, held_to
-from snn.neurons.threshold import LEAK, MIN_THRESHOLD, Reset
+from snn.neurons.declared import (
+    ANY_SHAPE,
+    INDEX,
+    Axes,
+    Binding,
+    Declaration,
+    bind,
+    check_channels,
+    check_spike_range,
+    declaration,
+    held_to,
+    table,
+)
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.batch_norm import BatchNormTerms

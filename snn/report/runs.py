@@ -14,7 +14,7 @@ from typing import Any
 from snn.config.schema import flatten
 from snn.errors import InputError
 from snn.neurons.base import Neuron
-from snn.neurons.families.qcfs import FusedQCFS
+from snn.neurons.converted import FusedQCFS
 from snn.registry import PARTS
 from snn.report.settings import Settings, read_settings, spell
 from snn.runs import provenance

@@ -12,7 +12,7 @@ from snn.conversion.procedure import SAMPLES
 from snn.errors import InputError
 from snn.models import Network
 from snn.neurons.base import neuron_layers
-from snn.neurons.families.converted import SURROGATE
+from snn.neurons.converted import SURROGATE
 from snn.outputs import Kind, check_outputs
 from snn.runs.checkpoint import BEST, LAST, read_checkpoint
 from snn.runs.folder import CONFIG, RESULTS, read_config, read_results

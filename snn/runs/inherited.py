@@ -9,7 +9,7 @@ from typing import Any
 from snn.config.options import TARGET
 from snn.config.parts import NETWORK
 from snn.config.schema import Config, differences, flatten, with_defaults
-from snn.layers.norms import TdBN
+from snn.layers.batch_norms import TdBN
 from snn.models import Network
 from snn.neurons.base import declared_values
 

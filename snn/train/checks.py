@@ -21,11 +21,11 @@ from snn.data import Augment, Batches
 from snn.data.batches import unpack
 from snn.errors import InputError
 from snn.hardware import autocast
-from snn.layers.introspection.modes import evaluating
+from snn.layers.introspection import evaluating
 from snn.layers.norms import StatisticsNorm
 from snn.models import Network
 from snn.neurons.base import neuron_layers
-from snn.neurons.firing import kind_of
+from snn.neurons.recording import kind_of
 from snn.neurons.step import StepNeuron
 from snn.tasks.base import Task
 from snn.train.distributed import Processes

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.counting import count_spikes
-from snn.layers.introspection.hooks import Observer
+from snn.layers.introspection import Observer
 from snn.layers.padding import masked, valid_steps
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
-from snn.neurons.firing import Kind, kind_of, spikes_in
+from snn.neurons.recording import Kind, kind_of, spikes_in
 
 Scalar = Tensor | float
 

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from snn.config.schema import Config
-from snn.layers.introspection.origin import written_in
+from snn.layers.introspection import written_in
 from snn.plot.style import printable
 from snn.runs.folder import LOG, STOPPED, recorded_metrics
 from snn.tasks.base import Task, spell_scores

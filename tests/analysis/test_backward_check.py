@@ -18,7 +18,7 @@ from snn.activations import LeakyReLU, QuantizedReLU, Step, TopKTanh
 from snn.analysis.backward_check import check_backward
 from snn.analysis.backward_pass import FunctionWatcher, _without_tf32, unregistered_numbers
 from snn.errors import InputError
-from snn.layers.norms import BNTT
+from snn.layers.batch_norms import BNTT
 from snn.neurons.lif import LIF
 
 

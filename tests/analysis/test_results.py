@@ -12,7 +12,7 @@ from torch import nn
 import snn
 from snn.analysis import measure_activity, measure_cost, measure_errors, measure_latency, measure_robustness
 from snn.errors import InputError
-from snn.layers.introspection.hooks import has_hooks
+from snn.layers.introspection import has_hooks
 from snn.models import Network
 
 ANALYSES = [measure_activity, measure_cost, measure_errors, measure_latency, measure_robustness]

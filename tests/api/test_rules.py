@@ -9,7 +9,7 @@ from torch import nn
 
 import snn
 from snn.errors import InputError
-from snn.learning.ottt import OTTT
+from snn.learning.truncated import OTTT
 from snn.train.step import Objective
 
 ONE_UPDATE = {"optimizer": "sgd", "optimizer__lr": 1, "scheduler": "constant", "trainer__epochs": 1}

@@ -11,10 +11,9 @@ from torch import nn
 
 import snn
 from snn.conversion.spiking import RateMaxPool
-from snn.learning.bptt import BPTT
-from snn.learning.ottt import OTTT
+from snn.learning.base import BPTT
 from snn.learning.rate import RateBased
-from snn.learning.truncated import SLTT, Truncated
+from snn.learning.truncated import OTTT, SLTT, Truncated
 from snn.models import fusions
 from tests.learning.plain import EPS, LEAK, SLOPE, Plain
 

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import snn
-from snn.layers.introspection.hooks import Observer
+from snn.layers.introspection import Observer
 from snn.ops import compact
 from snn.train.monitor import Readings, watch
 

@@ -16,7 +16,7 @@ import snn
 from snn.cli import main
 from snn.config.building import build_model
 from snn.errors import InputError
-from snn.models.transformers.products import Product
+from snn.models.attention import Product
 from snn.neurons.base import neuron_layers
 from snn.ops import compact
 from snn.optim.optimizers import adamw, muon

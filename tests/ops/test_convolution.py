@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import snn
-from snn.layers.introspection.hooks import Observer
+from snn.layers.introspection import Observer
 from snn.ops.winograd import convolution, launch
 
 

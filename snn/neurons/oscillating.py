@@ -1,11 +1,13 @@
-"""The balanced resonate-and-fire neuron."""
+"""Neurons whose membrane potential can oscillate: resonate-and-fire, and Izhikevich's."""
 
+import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_positive, check_range
-from snn.neurons.families.ranges import Range, check_ends, uniform
+from snn.layers.norms import Norm
+from snn.neurons.base import MIN_THRESHOLD
+from snn.neurons.declared import Range, check_ends, uniform
 from snn.neurons.step import StepNeuron
-from snn.neurons.threshold import MIN_THRESHOLD
 from snn.ops.backend import Backend
 from snn.ops.reference import Variables
 from snn.registry import register
@@ -108,3 +110,97 @@ class BRF(StepNeuron):
         u, v = u + self.dt * (b * u - omega * v + self.input_gain * x), v + self.dt * (omega * u + b * v)
         spikes = self.fire(u - q, threshold)
         return spikes, u, (u, v, self.refractory_leak * q + spikes)
+
+
+_START = -70.0  # mV
+
+
+@register("neuron", "izhikevich")
+class Izhikevich(StepNeuron):
+    """A layer of Izhikevich (2003) neurons, with the membrane potential ``v`` in mV and the recovery variable ``w``.
+
+    ```
+    v[t] = v[t-1] + dt · (0.04 · v[t-1]² + 5 · v[t-1] + 140 - w[t-1] + input_gain · x[t])
+    w[t] = w[t-1] + dt · a · (b · v[t-1] - w[t-1])
+    s[t] = 1 if v[t] > θ else 0        a spike then sets v[t] = c, and adds d to w[t]
+    ```
+
+    The state starts at ``v = -70`` and ``w = b · v``. The defaults of ``a``, ``b``, ``c`` and ``d`` give tonic firing.
+    The relative surrogate is evaluated at ``(v - θ) / (θ + 70)``, so that it reaches down to the resting potential.
+    The other arguments are those of ``snn.LIF``.
+
+    Args:
+        threshold: The peak θ of a spike, in mV.
+        input_gain: A factor on the input. The paper's is 1, at which a normalised input does not fire.
+        dt: The duration of a time step, in ms.
+        a: The rate of the recovery variable, in 1/ms.
+        b: The sensitivity of the recovery variable to the membrane potential.
+        c: The reset potential, in mV.
+        d: The rise of the recovery variable after a spike.
+
+    Shape:
+        The input currents and the output spikes are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        spikes = snn.Izhikevich(c=-50.0, d=2.0)(torch.rand(20, 8, 16))  # [20, 8, 16]
+        ```
+    """
+
+    variables = 2
+    spike_range = (0, 1)
+    __constants__ = ("input_gain", "dt", "a", "b", "c", "d")
+
+    def __init__(
+        self,
+        threshold: float = 30.0,
+        *,
+        input_gain: float = 200.0,
+        dt: float = 0.25,
+        a: float = 0.02,
+        b: float = 0.2,
+        c: float = -65.0,
+        d: float = 6.0,
+        detach_reset: bool = True,
+        learn_threshold: bool = False,
+        channels: int | None = None,
+        norm: nn.Module | None = None,
+        surrogate: Surrogate = Triangle(),
+        backend: Backend = "auto",
+        min_threshold: float = MIN_THRESHOLD,
+        relative: bool = True,
+        inclusive: bool = False,
+        threshold_steps: int | None = None,
+    ) -> None:
+        super().__init__(
+            threshold,
+            reset="hard",
+            detach_reset=detach_reset,
+            learn_threshold=learn_threshold,
+            channels=channels,
+            norm=norm,
+            surrogate=surrogate,
+            backend=backend,
+            min_threshold=min_threshold,
+            relative=relative,
+            inclusive=inclusive,
+            threshold_steps=threshold_steps,
+        )
+        check_positive("input_gain", input_gain)
+        check_positive("dt", dt)
+        for name, value in (("a", a), ("b", b), ("c", c), ("d", d)):
+            check_range(name, value)
+        self.input_gain, self.dt, self.a, self.b, self.c, self.d = input_gain, dt, a, b, c, d
+        if isinstance(norm, Norm):
+            norm.adopt_threshold(1.0)  # input_gain sets the scale, and tdBN would multiply it by the 30 mV.
+
+    def initial_state(self, x: Tensor) -> Variables:
+        return torch.full_like(x, _START), torch.full_like(x, self.b * _START)
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        v, w = state
+        charge = v + self.dt * (0.04 * v.square() + 5 * v + 140 - w + self.input_gain * x)
+        w = w + self.dt * self.a * (self.b * v - w)
+        spikes = self.fire(charge - _START, threshold - _START)
+        fired = spikes.detach() if self.detach_reset else spikes
+        return spikes, charge, (self.discharge(charge, spikes, threshold) + self.c * fired, w + self.d * fired)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence
 from snn.layers.state import Carry
-from snn.neurons.threshold import MIN_THRESHOLD, ThresholdNeuron
+from snn.neurons.base import MIN_THRESHOLD, ThresholdNeuron
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle
 

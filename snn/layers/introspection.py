@@ -1,0 +1,67 @@
+"""What any PyTorch module may bring with it: hooks, wrappers, its mode, and code of a user's."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+
+class Observer(partial[Any]):
+    """A forward hook of ``snn``'s own that changes nothing, so that a neuron or a convolution keeps its fast paths."""
+
+
+class Rewiring(Observer):
+    """A synapse's hook that returns the same values with another gradient.
+
+    A container that computes the synapse in a faster way gives it that function as one more argument.
+    """
+
+
+def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
+    """Whether someone watches or changes this module's calls, other than by a hook of a ``harmless`` type."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    watched = any(hooks) and any(not isinstance(hook, harmless) for table in hooks for hook in table.values())
+    replaced = "forward" in module.__dict__ or module._compiled_call_impl is not None
+    return watched or replaced or bool(_has_any_global_hook())
+
+
+def written_in(code: object, *packages: str) -> bool:
+    """Whether a class or function comes from one of ``packages``. One that ``exec`` made may have no module."""
+    return (getattr(code, "__module__", None) or "").startswith(packages)
+
+
+PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def unwrapped(model: Any, *wrappers: type[nn.Module]) -> Any:
+    """What is inside ``torch.compile`` and these ``wrappers``, which hold it as ``module``, in any order."""
+    model = getattr(model, "_orig_mod", model)
+    return unwrapped(model.module, *wrappers) if isinstance(model, wrappers) else model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each module is back in its own mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def copy_of(model: Model) -> Model:
+    """A deep copy, also of a pruned model: that leaves a weight with a graph behind, which ``deepcopy`` refuses."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    detached = {id(value): value.detach() for value in attributes if isinstance(value, Tensor) and not value.is_leaf}
+    return copy.deepcopy(model, detached)

@@ -1,0 +1,269 @@
+"""Plain convolutional networks: the VGGs, the network of the PLIF paper, and a shallow one that learns fast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from snn.errors import check_choice, check_count
+from snn.layers.batch_norms import BNTT
+from snn.layers.over_time import OverTime
+from snn.models.blocks import (
+    NeuronFactory,
+    NormFactory,
+    convolution,
+    dropped,
+    finished,
+    global_pool,
+    image_shape,
+    network,
+    neuron_maker,
+    scaled,
+    synapse,
+)
+from snn.models.network import Network
+from snn.neurons.lif import LIF
+from snn.registry import register
+
+
+@dataclass(frozen=True)
+class VGG:
+    """One member of the family, as a table of widths. Calling it builds the network."""
+
+    stages: tuple[tuple[int, ...], ...]
+    """The channels of each 3 x 3 convolution. A pool ends each stage."""
+    hidden: tuple[int, ...]
+    global_pool: bool = False
+
+    def __call__(
+        self,
+        in_channels: int = 3,
+        image_size: int | Sequence[int] = 32,
+        num_classes: int = 10,
+        timesteps: int = 4,
+        width: float = 1.0,
+        *,
+        dropout: float = 0.0,
+        neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
+        norm: NormFactory | None = BNTT,
+        encoder: nn.Module | None = None,
+        init_gain: float | None = None,
+        readout_leak: float = 0.0,
+    ) -> Network:
+        """Build a spiking VGG network: 3 x 3 convolutions with average pooling, then fully connected layers.
+
+        ``vgg9_bntt`` (7 convolutions) and ``vgg11_bntt`` (8) are the networks of the paper on batch normalisation
+        through time (BNTT; Kim and Panda, 2021). ``vgg16`` (13) is that of Simonyan and Zisserman (2015). A norm and a
+        layer of neurons follow each synapse but the last, which is the readout. No synapse has a bias.
+
+        Args:
+            in_channels: The number of input channels C.
+            image_size: The side of a square image, or ``(H, W)``.
+            num_classes: The number of outputs.
+            timesteps: The number of time steps T.
+            width: A factor on the number of channels in every hidden layer.
+            dropout: The probability of ``snn.Dropout`` after each hidden fully connected layer.
+            neuron: A class or a ``functools.partial`` that builds each layer of neurons as ``neuron(norm=...)``. It
+                also gets ``features`` and ``timesteps`` if it has no default for them. A list gives one for each layer.
+            norm: A class that builds each norm as ``norm(channels, timesteps)``, or ``None`` for no normalisation.
+            encoder: The input encoder, such as ``snn.PoissonEncoder()``. The default is ``snn.DirectEncoder``.
+            init_gain: The gain of the Xavier-uniform initialisation. The default is 1, and 2 for a synapse that feeds
+                spiking neurons with no norm.
+            readout_leak: Above 0, the outputs pass through an ``snn.LeakyIntegrator`` with this decay per step.
+
+        Shape:
+            The model maps images ``[B, C, H, W]``, or frames ``[T, B, C, H, W]``, to logits ``[B, num_classes]``.
+
+        Example:
+            ```python
+            model = snn.models.vgg9_bntt(in_channels=1, image_size=28, width=0.125, neuron=snn.PLIF)
+            logits = model(torch.randn(2, 1, 28, 28))  # [2, 10]
+            ```
+        """
+        check_count("num_classes", num_classes)
+        channels, rows, columns = shape = image_shape(in_channels, image_size)
+        next_neuron = neuron_maker(neuron, norm, timesteps, sum(map(len, self.stages)) + len(self.hidden))
+        layers: dict[str, nn.Module] = {}
+        index = 1
+        for number, stage in enumerate(self.stages, 1):
+            for size in stage:
+                before, channels = channels, scaled(size, width)
+                layers[f"conv{index}"] = convolution(before, channels, init_gain)
+                layers[f"neuron{index}"] = next_neuron(channels)
+                index += 1
+            if self.global_pool and number == len(self.stages):
+                layers[f"pool{number}"], rows, columns = OverTime(nn.AdaptiveAvgPool2d(1)), 1, 1
+            elif min(rows, columns) > 1:  # A small image runs out of pixels to pool.
+                layers[f"pool{number}"], rows, columns = OverTime(nn.AvgPool2d(2)), rows // 2, columns // 2
+        layers["flatten"], features = OverTime(nn.Flatten()), channels * rows * columns
+        for number, size in enumerate(self.hidden, 1):
+            before, features = features, scaled(size, width)
+            layers[f"fc{number}"] = synapse(nn.Linear(before, features, bias=False), init_gain)
+            layers[f"neuron{index}"] = next_neuron(features)
+            layers |= dropped(f"dropout{number}", dropout)
+            index += 1
+        readout = f"fc{len(self.hidden) + 1}"
+        layers[readout] = synapse(nn.Linear(features, num_classes, bias=False), init_gain)
+        return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, readout)
+
+
+vgg9_bntt = register("model", "vgg9_bntt")(VGG(((64, 64), (128, 128), (256, 256, 256)), hidden=(1024,)))
+vgg11_bntt = register("model", "vgg11_bntt")(
+    VGG(((64,), (128,), (256, 256), (512, 512), (512, 512)), hidden=(4096,), global_pool=True)
+)
+vgg16 = register("model", "vgg16")(
+    VGG(((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)), hidden=(4096, 4096))
+)
+
+
+VOTERS = 10
+"""The output neurons of each class."""
+
+Votes = Literal["sum", "mean"]
+
+
+class _Vote(nn.Module):
+    """The paper takes the mean, for a squared error. Cross-entropy learns badly from scores that end at 1."""
+
+    def __init__(self, votes: Votes) -> None:
+        super().__init__()
+        check_choice("votes", votes, get_args(Votes))
+        self.divisor = VOTERS if votes == "mean" else 1
+
+    def forward(self, spikes: Tensor) -> Tensor:
+        return spikes.unflatten(-1, (-1, VOTERS)).sum(-1) / self.divisor
+
+
+@register("model", "plif_net")
+def plif_net(
+    in_channels: int = 3,
+    image_size: int | Sequence[int] = 32,
+    num_classes: int = 10,
+    timesteps: int = 4,
+    width: float = 1.0,
+    *,
+    channels: int = 256,
+    stages: Sequence[int] = (3, 3),
+    hidden: int = 2048,
+    votes: Votes = "sum",
+    dropout: float = 0.5,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
+    norm: NormFactory | None = BNTT,
+    encoder: nn.Module | None = None,
+    init_gain: float | None = None,
+    readout_leak: float = 0.0,
+) -> Network:
+    """Build the convolutional network of the paper on parametric leaky integrate-and-fire (PLIF) neurons.
+
+    Stages of 3 x 3 convolutions, each with a max pool, lead to two fully connected layers of neurons, of which the
+    last has 10 voting neurons for each class. The default sizes are those of Fang et al. (2021) for CIFAR-10. For the
+    paper's network, also give ``neuron=snn.PLIF``, ``norm=snn.BatchNorm`` and ``votes="mean"``. The other arguments
+    are those of ``vgg9_bntt``.
+
+    Args:
+        channels: The channels of every convolution, which ``width`` multiplies.
+        stages: The number of convolutions before each max pool.
+        hidden: The neurons of the hidden fully connected layer, which ``width`` multiplies.
+        votes: Whether a class's score is the ``sum`` or the ``mean`` of its neurons' spikes. Cross-entropy learns badly
+            from the mean, which is at most 1.
+        dropout: The probability of ``snn.Dropout`` before each fully connected layer.
+        init_gain: As in ``vgg9_bntt``, but the default for the fully connected layers, which have no norm, is 0.5.
+
+    Shape:
+        The model maps images ``[B, C, H, W]``, or frames ``[T, B, C, H, W]``, to scores ``[B, num_classes]``.
+
+    Example:
+        ```python
+        model = snn.models.plif_net(image_size=16, width=0.0625, neuron=snn.PLIF, norm=snn.BatchNorm)
+        scores = model(torch.randn(2, 3, 16, 16))  # [2, 10]
+        ```
+    """
+    for name, size in (("num_classes", num_classes), ("channels", channels), ("hidden", hidden)):
+        check_count(name, size)
+    for count in stages:
+        check_count("stages", count)
+    before, rows, columns = shape = image_shape(in_channels, image_size)
+    channels, hidden = scaled(channels, width), scaled(hidden, width)
+    next_neuron = neuron_maker(neuron, norm, timesteps, sum(stages) + 2)
+    layers: dict[str, nn.Module] = {}
+    index = 1
+    for number, count in enumerate(stages, 1):
+        for _ in range(count):
+            layers[f"conv{index}"] = convolution(before, channels, init_gain)
+            layers[f"neuron{index}"] = next_neuron(channels)
+            before, index = channels, index + 1
+        if min(rows, columns) > 1:
+            layers[f"pool{number}"], rows, columns = OverTime(nn.MaxPool2d(2)), rows // 2, columns // 2
+    layers["flatten"], before = OverTime(nn.Flatten()), before * rows * columns
+    layers = finished(layers, init_gain, readout_leak=0)
+    # Max pools and dropout make the linear layers' input large, and they have no norm to undo that.
+    init_gain = 0.5 if init_gain is None else init_gain
+    for number, size in enumerate((hidden, VOTERS * num_classes), 1):
+        layers |= dropped(f"dropout{number}", dropout)
+        layers[f"fc{number}"] = synapse(nn.Linear(before, size, bias=False), init_gain)
+        layers[f"neuron{index}"] = next_neuron(size, normalized=False)
+        before, index = size, index + 1
+    layers["vote"] = OverTime(_Vote(votes))
+    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc2")
+
+
+STEM, STAGES = 32, (64, 256, 256)
+
+
+@register("model", "fast_cnn")
+def fast_cnn(
+    in_channels: int = 3,
+    image_size: int | Sequence[int] = 32,
+    num_classes: int = 10,
+    timesteps: int = 4,
+    width: float = 1.0,
+    *,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
+    norm: NormFactory | None = BNTT,
+    encoder: nn.Module | None = None,
+    init_gain: float | None = None,
+    readout_leak: float = 0.0,
+) -> Network:
+    """Seven convolutions that learn in few epochs, for small images ``[B, C, H, W]`` of any height and width.
+
+    With C a 3 x 3 convolution, P a 2 x 2 max pool, and N a norm and its neurons, a stem computes ``N(C x)``, and each
+    of three stages ``N(C N(P C x))``. A global average pool and a linear readout follow. The pools take input
+    currents, so every convolution but the first gets spikes, and the neurons run on a quarter of the pixels.
+
+    The stages, and filters that start as the identity, are those of Jordan (2024). That network whitens its input
+    with a fixed layer and ends in a max pool, where this one learns its stem and averages.
+
+    Args:
+        width: Multiplies every layer's channels: 32 in the stem, then 64, 256 and 256.
+
+    Example:
+        ```python
+        model = snn.models.fast_cnn(width=0.125, timesteps=1, neuron=snn.ILIF)
+        logits = model(torch.randn(8, 3, 32, 32))  # [8, 10]
+        ```
+    """
+    check_count("num_classes", num_classes)
+    shape = image_shape(in_channels, image_size)
+    next_neuron = neuron_maker(neuron, norm, timesteps, 1 + 2 * len(STAGES))
+    channels = scaled(STEM, width)
+    layers = {"conv1": convolution(in_channels, channels, init_gain), "neuron1": next_neuron(channels)}
+    for stage, size in enumerate(STAGES, 1):
+        before, channels = channels, scaled(size, width)
+        layers[f"conv{2 * stage}"] = _passing_on(before, channels, init_gain)
+        layers[f"pool{stage}"] = OverTime(nn.MaxPool2d(2, ceil_mode=True))  # An odd side keeps its last pixel.
+        layers[f"neuron{2 * stage}"] = next_neuron(channels)
+        layers[f"conv{2 * stage + 1}"] = _passing_on(channels, channels, init_gain)
+        layers[f"neuron{2 * stage + 1}"] = next_neuron(channels)
+    layers |= {"pool": global_pool(), "fc": synapse(nn.Linear(channels, num_classes), init_gain)}
+    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
+
+
+@torch.no_grad()
+def _passing_on(before: int, channels: int, init_gain: float | None) -> OverTime:
+    """A convolution whose first filters each start as a copy of one input channel."""
+    layer = convolution(before, channels, init_gain)
+    (weight,) = layer.parameters()
+    nn.init.dirac_(weight[:before]).mul_(init_gain or 1)
+    return layer

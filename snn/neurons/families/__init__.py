@@ -1,1 +1,0 @@
-"""The shipped neurons other than ``LIF``, one family a file."""
