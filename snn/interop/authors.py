@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn.data.sources.qtdb import CHANNELS
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.interop.foreign import read_any_dict
 from snn.layers.encoders import PoissonEncoder
 from snn.models import Network, qkformer, spikformer, vgg9_bntt, vgg11_bntt
-from snn.models.transformers import PAPER_NEURON
+from snn.models.transformers import PAPER_NEURON, SPIKFORMER_CHANNELS
 from snn.neurons.base import MIN_THRESHOLD
 from snn.neurons.lif import LIF
 from snn.ops.backend import Backend
@@ -197,7 +196,7 @@ class _Theirs:
             model = family(
                 filters.shape[1],
                 num_classes=classes,
-                width=channels / CHANNELS,
+                width=channels / SPIKFORMER_CHANNELS,
                 heads=heads,
                 mlp_ratio=len(hidden) / channels,
                 neuron=partial(PAPER_NEURON, backend=backend),

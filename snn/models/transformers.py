@@ -37,6 +37,8 @@ PAPER_NEURON = partial(
 )
 """That of all three papers: ``h = u + (x - u) / 2``, which fires at ``h >= 1`` and is reset to 0."""
 
+SPIKFORMER_CHANNELS = 384
+
 Layers = dict[str, nn.Module]
 
 
@@ -181,7 +183,7 @@ def spikformer(
     """
     check_count("num_classes", num_classes)
     check_count("depth", depth)
-    shape, channels = image_shape(in_channels, image_size), scaled(384, width)
+    shape, channels = image_shape(in_channels, image_size), scaled(SPIKFORMER_CHANNELS, width)
     heads = head_count(heads, channels, 12)
     parts = Parts(neuron_maker(neuron, norm, timesteps, 5 + 7 * depth), norm, timesteps, init_gain)
     layers = parts.stem(in_channels, channels, patch_size, ends_in_spikes=True)
