@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from snn.cli import main
-from snn.data.sources.nmnist import load_nmnist
+from snn.data.sources.events import load_nmnist
 from tests.data.sources import test_nmnist, test_qtdb
 from tests.test_docs import PAGES, ROOT, python_blocks, run_python
 

@@ -17,7 +17,7 @@ from snn.config.objects import describe_object
 from snn.config.options import TARGET
 from snn.config.parts import SHARED_KEYS
 from snn.config.signatures import parameters
-from snn.data import DataSettings
+from snn.data.splits import DataSettings
 from snn.errors import InputError, check_choice
 from snn.registry import PARTS
 

@@ -16,7 +16,7 @@ from snn.config.schema import Config, parse_config
 from snn.conversion.ann import ann_graph
 from snn.conversion.procedure import SAMPLES, check_static, convert_network
 from snn.data import Batches
-from snn.data.augmentation.augment import Augment
+from snn.data.augment import Augment
 from snn.errors import InputError, check_count
 from snn.files import write_json
 from snn.layers.introspection import PARALLEL, unwrapped

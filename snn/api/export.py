@@ -13,7 +13,7 @@ import snn
 from snn.config.splits import load_splits
 from snn.conversion.binary import BinaryForm, described, to_binary
 from snn.conversion.trains import WAITS
-from snn.data import Preprocess
+from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop import exporting
 from snn.interop.agreement import MismatchError

@@ -9,10 +9,10 @@ from torch.utils.data import Dataset as TorchDataset
 from snn.api.composing import Request
 from snn.config.objects import Ready, describe_object
 from snn.config.options import OBJECT, TARGET
-from snn.data import Dataset
-from snn.data.labels import class_name
+from snn.data.conversion import class_name
+from snn.data.dataset import Dataset
+from snn.data.images import pairs
 from snn.data.readers import as_dataset
-from snn.data.samples import pairs
 from snn.errors import InputError
 
 

@@ -15,8 +15,8 @@ from snn.config.given_model import model_node
 from snn.config.network_nodes import network_nodes, rebuilding_nodes
 from snn.config.options import OBJECT, TARGET
 from snn.config.schema import parse_config, with_defaults
-from snn.data import Preprocess
-from snn.data.images.decoding import MODES
+from snn.data.dataset import Preprocess
+from snn.data.images import MODES
 from snn.errors import InputError
 from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network

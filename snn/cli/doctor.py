@@ -14,7 +14,7 @@ from snn import hardware
 from snn.cli import kernel_checks
 from snn.cli.neuron_check import NeuronUnderTest
 from snn.data import Augment, Batches
-from snn.data.sources.fashion import load_fashion_sample
+from snn.data.sources.mnist import load_fashion_sample
 from snn.models import vgg9_bntt
 from snn.neurons.base import backend_in_use
 from snn.ops.backend import Backend

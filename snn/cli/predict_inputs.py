@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.data.images.decoding import read_image
-from snn.data.io.series import Columns, windows
-from snn.data.io.sound import LogMel
+from snn.data.images import read_image
+from snn.data.sources.audio import LogMel
+from snn.data.table import Columns, windows
 from snn.errors import InputError
 from snn.runs.saved import SavedRun
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from snn.config.signatures import parameters
-from snn.tasks.named import NAMES
+from snn.tasks.base import NAMES
 
 
 def is_a_loss(function: Callable[..., Any], keys: Collection[str] = ()) -> bool:

@@ -10,7 +10,8 @@ from snn.config.options import TARGET, Objects, Part, as_node, check_options, co
 from snn.config.parts import CONFIGURABLE, DEFAULT_OPTIONS, NEURON_ARGUMENTS, NEWER_KEYS, SHARED_KEYS, SUPPLIED
 from snn.config.signatures import parameters
 from snn.config.target_defaults import spell_out
-from snn.data import FOUND_BY_PATH, DataSettings
+from snn.data import FOUND_BY_PATH
+from snn.data.splits import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.ops.backend import Backend
 from snn.registry import PARTS

@@ -4,8 +4,10 @@ import logging
 
 from snn.config.building import build_task
 from snn.config.schema import Config
-from snn.data import Dataset, Preprocess, Split, make_splits, read_from
-from snn.data.images.resizing import with_image_shape
+from snn.data import read_from
+from snn.data.dataset import Dataset, Preprocess, Split
+from snn.data.images import with_image_shape
+from snn.data.splits import make_splits
 from snn.errors import InputError
 from snn.layers.state import Stateful
 

@@ -8,10 +8,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from snn.data.conversion import as_array
+from snn.data.conversion import as_array, as_labels, encode_labels, item_lengths, lengths_of, pad_inputs, pad_labels
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.labels import encode_labels
-from snn.data.ragged import as_labels, item_lengths, lengths_of, pad_inputs, pad_labels
 from snn.errors import InputError, check_choice
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")

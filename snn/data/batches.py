@@ -1,17 +1,18 @@
 """Batches of a split, made on the device, and the same for any number of processes."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from snn.data.augmentation.augment import Augment, Draws
-from snn.data.dataset import Preprocess, Split
-from snn.data.prefetch import map_ahead, send
-from snn.data.stream import Stream, cached, materialize
+from snn.data.augment import Augment, Draws
+from snn.data.dataset import Preprocess, Split, Stream, cached, materialize
 from snn.errors import InputError, check_count
 from snn.seeds import seeded_generator
 
@@ -19,6 +20,11 @@ _BLOCK_VALUES = 1 << 22  # 21 batches of 64 CIFAR images
 
 Batch = tuple[Tensor, ...]
 """The inputs and the labels, and after them the lengths if the inputs are padded sequences."""
+
+_DEPTH = 2
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 
 class Batches:
@@ -165,3 +171,27 @@ def _fits_on_device(inputs: Tensor, device: torch.device) -> bool:
     """Whether the inputs leave most of the device's memory to the network."""
     budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
     return inputs.nbytes <= budget
+
+
+def map_ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]:
+    """``map``, on a thread that keeps a few results ready and ends with the iterator. An error waits for its turn.
+
+    ``make`` must not draw from a global generator, which is the training's.
+    """
+    pool = ThreadPoolExecutor(1, "snn-prefetch")
+    try:
+        submitted = (pool.submit(make, item) for item in items)
+        waiting = deque(itertools.islice(submitted, _DEPTH))
+        while waiting:
+            waiting.extend(itertools.islice(submitted, 1))
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor.to(device)``. From pageable memory, that would wait for all the work that a card has queued."""
+    if not tensor.is_cpu or device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # Pinning starts CUDA on the current card.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -15,11 +15,10 @@ from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
 from snn.data.arrays import KEYS, Layout, check_steps, from_arrays
-from snn.data.conversion import as_array
+from snn.data.conversion import as_array, item_lengths
 from snn.data.dataset import Dataset
-from snn.data.io.held_out import choose_test, parted, possible_classes
-from snn.data.ragged import item_lengths
-from snn.data.samples import from_samples, pairs
+from snn.data.images import from_samples, pairs
+from snn.data.splits import choose_test, parted, possible_classes
 from snn.errors import InputError
 from snn.registry import Builder
 

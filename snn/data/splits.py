@@ -1,11 +1,50 @@
-"""Cutting a dataset into training, validation and test splits."""
+"""Which samples are trained on, validated on and tested on, and the keys under ``data`` that all datasets share."""
 
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence, Set
+from dataclasses import dataclass, fields
+from typing import TypeVar
+
+import numpy as np
 import torch
 
+from snn.data.augment import Augment
 from snn.data.dataset import Dataset, Split
-from snn.data.settings import DataSettings
-from snn.errors import InputError
+from snn.errors import InputError, check_count, check_range
 from snn.seeds import seeded_generator
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    root: str = "data"
+    batch_size: int = 64
+    val_fraction: float = 0.05
+    split_seed: int = 0
+    train_limit: int | None = None
+    test_limit: int | None = None
+    crop_padding: int = 0
+    flip: bool = False
+    randaugment: int = 0
+    randaugment_magnitude: int = 9
+    cutout: int = 0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    time_shift: int = 0
+    event_drop: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_range("val_fraction", self.val_fraction, 0, 0.99)
+        for name in ("train_limit", "test_limit"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        self.augment(0)  # It checks its own keys.
+
+    def augment(self, num_classes: int) -> Augment:
+        keys = {field.name: getattr(self, field.name) for field in fields(Augment) if field.name != "num_classes"}
+        return Augment(**keys, num_classes=num_classes)
 
 
 def make_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split | None, Split]:
@@ -29,3 +68,60 @@ def make_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split 
     train = dataset.train.select(chosen[held_out:].sort().values)
     val = dataset.train.select(chosen[:held_out].sort().values) if held_out else None
     return train, val, dataset.test.select(slice(settings.test_limit))
+
+
+def possible_classes(targets: list[np.ndarray]) -> list[set[Hashable]]:
+    """Those in each sequence, if the targets could be classes: names, or whole numbers of which most recur."""
+    if targets[0].dtype.kind in "USO":
+        return [set(y.flatten().tolist()) - {""} for y in targets]
+    found = [set(y[~np.isnan(y)].tolist()) for y in targets]
+    values, counts = np.unique([value for values in found for value in values], return_counts=True)
+    if targets[0].ndim == 1 and not (values % 1).any() and 2 * (counts > 1).sum() >= len(values):
+        return found
+    return [set() for _ in targets]
+
+
+def choose_test(classes: Sequence[Set[Hashable]], test_fraction: float) -> set[int]:
+    """Which sequences to hold out, given the classes that occur in each. It is the same under every seed.
+
+    Sequences with the same classes are drawn from in proportion, and every class stays in training.
+    """
+    generator = seeded_generator(0, "test")
+    order = torch.randperm(len(classes), generator=generator, device="cpu").tolist()
+    alike = defaultdict(list)
+    for index in order:
+        alike[frozenset(classes[index])].append(index)
+    turn = {index: (rank + 0.5) / len(group) for group in alike.values() for rank, index in enumerate(group)}
+    left, wanted = Counter(label for labels in classes for label in labels), max(1, round(test_fraction * len(classes)))
+    tested: set[int] = set()
+    for index in sorted(order, key=turn.__getitem__):
+        if len(tested) < min(wanted, len(classes) - 1) and all(left[label] > 1 for label in classes[index]):
+            tested.add(index)
+            left.subtract(classes[index])
+    if not tested:
+        raise InputError("The data has no test split, and one sample a class is too few to make one: add samples.")
+    return tested
+
+
+def parted(items: Sequence[Item], tested: Set[int]) -> tuple[list[Item], list[Item]]:
+    """Those to train on, and those whose numbers are ``tested``."""
+    train = [item for index, item in enumerate(items) if index not in tested]
+    return train, [items[index] for index in sorted(tested)]
+
+
+def check_test_fraction(test_fraction: float) -> None:
+    check_range("data.test_fraction", test_fraction, 0, 0.9, exclude_low=True)
+
+
+def hold_out(split: Split, test_fraction: float) -> tuple[Split, Split, str]:
+    """A training and a test split, the same under every seed, and a note that says so."""
+    generator = seeded_generator(0, "test")
+    order = torch.randperm(len(split), generator=generator, device="cpu")
+    tested = torch.zeros(len(split), dtype=torch.bool, device="cpu")
+    for label in split.labels.unique():
+        members = order[split.labels[order] == label]
+        tested[members[: min(len(members) - 1, max(1, round(test_fraction * len(members))))]] = True
+    if not tested.any():
+        raise InputError("The data has no test split, and one sample a class is too few to make one: add samples.")
+    note = f"The data has no test split, so {100 * test_fraction:g}% of each class is held out as one."
+    return split.select(~tested), split.select(tested), note

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from snn.conversion.binary import BinaryForm
-from snn.data import Preprocess
+from snn.data.dataset import Preprocess
 from snn.errors import InputError
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
 from snn.models import Network

@@ -1,4 +1,4 @@
-"""The optimisers, and which parameters train at which rate and decay."""
+"""The optimisers, which parameters train at which rate and decay, and the moving average of the weights."""
 
 from typing import Any
 
@@ -136,3 +136,11 @@ def _of_neurons(model: nn.Module) -> set[torch.Tensor]:
     """The neurons' own parameters but for their thresholds."""
     logged = (layer._logged_parameters() for layer in neuron_layers(model).values())
     return {parameter for own in logged for name, (parameter, _) in own.items() if name != "threshold"}
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+    """Follow ``model`` after its update number ``step``. Early on the decay is lower, to forget the initial weights."""
+    pairs = zip(average.state_dict().values(), model.state_dict().values(), strict=True)
+    old, new = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
+    torch._foreach_lerp_(old, new, 1 - min(decay, step / (step + 9)))

@@ -14,7 +14,7 @@ from snn.config.building import build_model
 from snn.config.options import Objects
 from snn.config.parts import NETWORK
 from snn.config.schema import Config, parse_config
-from snn.data import Preprocess
+from snn.data.dataset import Preprocess
 from snn.data.readers import completed_preprocess
 from snn.errors import InputError
 from snn.files import atomic_write

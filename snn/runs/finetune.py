@@ -10,7 +10,7 @@ from snn.config.options import OBJECT, TARGET, Objects, as_node
 from snn.config.parts import NETWORK
 from snn.config.schema import with_defaults
 from snn.config.signatures import parameters
-from snn.data import Dataset, Preprocess
+from snn.data.dataset import Dataset, Preprocess
 from snn.errors import InputError
 from snn.models.targets import Targets
 from snn.registry import PARTS

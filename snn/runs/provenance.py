@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from snn.config.options import OBJECT, Part
 from snn.config.schema import Config
-from snn.data import Split
+from snn.data.dataset import Split
 from snn.errors import InputError
 from snn.hardware import git_commit
 from snn.registry import PARTS

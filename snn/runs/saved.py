@@ -16,7 +16,8 @@ from snn.config.options import TARGET
 from snn.config.rules import evaluation_size
 from snn.config.schema import Config, parse_config
 from snn.config.splits import load_splits
-from snn.data import Batches, Preprocess, Split
+from snn.data import Batches
+from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError
 from snn.models import Network
 from snn.runs import provenance

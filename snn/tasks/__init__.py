@@ -1,1 +1,1 @@
-"""What a model is trained for: its targets, its loss, its metrics, and which epoch is best. One task a file."""
+"""What a model is trained for: its targets, its loss, its metrics, and which epoch is best."""

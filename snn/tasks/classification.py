@@ -1,13 +1,22 @@
-"""One class for each sample."""
+"""Classes: one for each sample, or one for each step."""
 
+import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from snn.layers.padding import with_lengths
+from snn.data.conversion import encode_labels
+from snn.data.dataset import Dataset
+from snn.errors import InputError, check_range
+from snn.layers.padding import IGNORED, with_lengths
 from snn.registry import register
-from snn.tasks.base import Metric, Task
+from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step, relabelled
+
+_log = logging.getLogger(__name__)
 
 
 @register("task", "classification")
@@ -29,3 +38,75 @@ class Classification(Task):
     def tally(self, predictions: Tensor, targets: Tensor) -> Sequence[Tensor]:
         truth = targets if targets.dim() == 1 else targets.argmax(1)  # A mixed image counts as its larger share.
         return [(predictions.argmax(1) == truth).sum()]
+
+
+@register("task", "per_step")
+class PerStep(Task):
+    """Loss and accuracy are means over the steps that have a label, so a longer sequence counts for more.
+
+    Args:
+        ignore: The label of the steps to leave out. NaN, an empty name and a one-hot row of zeros are left out too.
+        warmup_steps: So many steps at the start of each sequence are left out.
+    """
+
+    metrics = (Metric("accuracy", maximize=True, fraction=True),)
+
+    def __init__(self, loss: Callable[..., Tensor], ignore: int | str = IGNORED, warmup_steps: int = 0) -> None:
+        super().__init__(loss)
+        self._check_loss("per_step", of_classes=True)
+        check_range("warmup_steps", warmup_steps, 0)
+        self._ignore, self._warmup_steps = ignore, warmup_steps
+
+    def read(self, dataset: Dataset) -> Dataset:
+        if not is_by_step(dataset):
+            inputs = "sequences" if dataset.train.sequence else "static inputs"
+            raise InputError(
+                f"task=per_step needs sequences with a label for each step, but these are {inputs} of the shape "
+                f"{list(dataset.train.inputs.shape)} with labels {list(given(dataset)[0].shape)}. Give y with "
+                "the inputs' N and T, or as one [T_i] for each sequence. For one label each, give task=classification."
+            )
+        steps, names = by_step(dataset, self._warmup_steps), list(dataset.names or ())
+        ignored = [_is_ignored(y, self._ignore, names) for y, _ in steps]
+        known = [counted & ~left_out for (_, counted), left_out in zip(steps, ignored, strict=True)]
+        check_known(known, "task.ignore and task.warmup_steps")
+        if self._ignore != IGNORED and all(
+            (own == counted).all() for own, (_, counted) in zip(known, steps, strict=True)
+        ):
+            _log.warning("task.ignore=%s leaves out nothing: no step has that label.", self._ignore)
+        *numbers, classes = encode_labels(steps[0][0][known[0]], steps[1][0][known[1]], dataset.names)
+        labels = [torch.full(mask.shape, IGNORED, device="cpu") for mask in known]
+        for padded, mask, own in zip(labels, known, numbers, strict=True):
+            padded[torch.from_numpy(mask)] = own
+        note = "-1 is a class. To leave its steps out, give task.ignore=-1." if "-1" in classes else ""
+        return relabelled(dataset, labels, classes, each_step=True, note=note)
+
+    def loss(self, steps: Tensor, targets: Tensor, lengths: Tensor | None = None, **named: Any) -> Tensor:
+        return self._loss_at_steps(steps, targets.clamp_min(0), self.known(targets), named)
+
+    def read_out(self, steps: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return steps
+
+    def evaluation_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(predictions.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    def tally(self, predictions: Tensor, targets: Tensor) -> Sequence[Tensor]:
+        return (predictions.argmax(2) == targets).sum(), (targets != IGNORED).sum()
+
+    def scores(self, tallies: Sequence[float], samples: int) -> dict[str, float]:
+        return {"accuracy": tallies[0] / self.count(tallies, samples)}
+
+    def count(self, tallies: Sequence[float], samples: int) -> float:
+        return max(1, tallies[1])
+
+    def known(self, targets: Tensor) -> Tensor:
+        return targets != IGNORED
+
+
+def _is_ignored(y: np.ndarray, ignore: int | str, names: list[str]) -> np.ndarray:
+    """``[N, T]``, from labels ``[N, T, 1]`` or one-hot rows."""
+    if y.dtype.kind in "US":
+        return y[..., 0].astype(str) == str(ignore)
+    label = names.index(ignore) if isinstance(ignore, str) and ignore in names else ignore
+    if y.shape[2] == 1:
+        return (y[..., 0] == label) | (y[..., 0] == IGNORED)
+    return ~y.any(2) | (y.argmax(2) == label)

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.data import Dataset, Split
+from snn.data.dataset import Dataset, Split
 from snn.errors import InputError, check_range
 from snn.models import Network
 from snn.models.targets import Targets
 from snn.registry import register
-from snn.tasks.base import Metric, Task
-from snn.tasks.labels import by_step, check_known, given, is_by_step, one_for_each_sequence, relabelled
+from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step, one_for_each_sequence, relabelled
 
 _LARGEST_OFFSET = 1e5  # standard deviations: float32 then resolves a hundredth of one
 

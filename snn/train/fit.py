@@ -17,7 +17,8 @@ from snn.config.rules import evaluation_size
 from snn.config.schema import Config, DistillSettings, differences, flatten
 from snn.config.selection import train_only
 from snn.config.splits import load_splits
-from snn.data import Batches, Dataset, Preprocess, Split
+from snn.data import Batches
+from snn.data.dataset import Dataset, Preprocess, Split
 from snn.errors import InputError
 from snn.files import write_json
 from snn.models import Network

@@ -22,11 +22,11 @@ from snn.errors import InputError
 from snn.hardware import autocast
 from snn.layers.padding import masked, valid_steps, with_lengths
 from snn.layers.state import State, scan
+from snn.losses import distillation_loss
 from snn.models import Network
 from snn.neurons.base import neuron_layers
-from snn.optim.average import update_average
+from snn.optim.optimizers import update_average
 from snn.tasks.base import Task
-from snn.tasks.distillation import distillation_loss
 from snn.train.distributed import Processes
 from snn.train.monitor import Readings, Scalar, fetch, first_not_finite, gradient_norms, peak
 from snn.train.progress import Totals

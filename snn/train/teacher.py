@@ -8,9 +8,8 @@ from torch import Tensor
 
 from snn.analysis.running import fork_rng
 from snn.config.schema import Config, differences
-from snn.data import Preprocess
-from snn.data.images.decoding import MODES
-from snn.data.images.translation import translation
+from snn.data.dataset import Preprocess
+from snn.data.images import MODES, translation
 from snn.errors import InputError
 from snn.hardware import autocast
 from snn.layers.padding import with_lengths

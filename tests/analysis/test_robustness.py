@@ -15,7 +15,7 @@ from snn.analysis.robustness import (
     with_dropped_spikes,
     with_quantized_weights,
 )
-from snn.data import Preprocess
+from snn.data.dataset import Preprocess
 from snn.errors import InputError
 from snn.models import Network
 

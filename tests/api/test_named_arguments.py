@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snn
-from snn.tasks.named import named_by
+from snn.tasks.base import named_by
 from tests.api.test_teacher import assert_follows, one_update, student
 from tests.tasks import signals
 

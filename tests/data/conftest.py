@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from snn.data.io import download
+from snn.data import download
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def refused_hosts(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_pause_between_tries(monkeypatch):
-    monkeypatch.setattr(download, "RETRY", download.RETRY.new(backoff_factor=0))
+    monkeypatch.setattr(download, "BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snn.data import Augment, Batches, Preprocess, Split
-from snn.data.stream import Stream
+from snn.data import Augment, Batches
+from snn.data.dataset import Preprocess, Split, Stream
 from snn.errors import InputError
 
 IMAGES = torch.randint(1, 256, (50, 2, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -108,7 +108,7 @@ def test_batches_arrive_on_the_device(monkeypatch, resident):
 def placed(request, monkeypatch):
     """Makes the batches of grey images that lie in that place, for the second of two processes."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((request.param == "on the card") << 30, 1 << 30))
-    monkeypatch.setattr("snn.data.stream.MEMORY_BYTES", 0)
+    monkeypatch.setattr("snn.data.dataset.MEMORY_BYTES", 0)
     monkeypatch.setattr("snn.data.batches._BLOCK_VALUES", 3 * 4 * 64)  # three or four steps
     images = IMAGES[:, :1]
     if request.param == "on disk":

@@ -9,8 +9,8 @@ import torch
 
 import snn
 from snn.cli import main
-from tests.data.images.test_depth import saved
 from tests.data.sources.test_torchvision import write_emnist_letters
+from tests.data.test_depth import saved
 
 IMAGES = np.random.default_rng(0).integers(256, size=(40, 28, 28), dtype=np.uint8)
 
@@ -18,13 +18,13 @@ IMAGES = np.random.default_rng(0).integers(256, size=(40, 28, 28), dtype=np.uint
 def emnist():
     write_emnist_letters(Path("data"), IMAGES, np.arange(40, dtype=np.uint8) % 26 + 1)
     arguments = ["data=torchvision", "data.dataset=EMNIST", "+data.options.split=letters"]
-    return arguments, ("snn.data.sources.torchvision._upright", lambda stored: stored), (27, 26)
+    return arguments, ("snn.data.sources.libraries._upright", lambda stored: stored), (27, 26)
 
 
 def twelve_bits():
     for number, image in enumerate(IMAGES):
         saved(f"data/{number % 2}/{number}.png", image.astype(np.uint16) * 16)
-    return ["data=folder"], ("snn.data.images.depth.DEPTHS", (16,)), (2, 2)
+    return ["data=folder"], ("snn.data.images.DEPTHS", (16,)), (2, 2)
 
 
 @pytest.mark.parametrize("write", [emnist, twelve_bits])

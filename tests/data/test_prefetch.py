@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from snn.data import Augment, Batches, Preprocess, Split, from_samples
-from snn.data.stream import Stream
+from snn.data import Augment, Batches, from_samples
+from snn.data.dataset import Preprocess, Split, Stream
 from snn.errors import InputError
 
 IMAGES = torch.randint(256, (24, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -18,7 +18,7 @@ AUGMENT = Augment(2, True, randaugment=2, mixup=0.4, num_classes=24)
 
 @pytest.fixture(autouse=True)
 def _streamed(monkeypatch):
-    monkeypatch.setattr("snn.data.stream.MEMORY_BYTES", 0)
+    monkeypatch.setattr("snn.data.dataset.MEMORY_BYTES", 0)
 
 
 def batches(read=IMAGES.__getitem__, ahead=True):

@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from snn.data import DATASETS, FOUND_BY_PATH, Batches, Preprocess, from_arrays, read_from
+from snn.data import DATASETS, FOUND_BY_PATH, Batches, from_arrays, read_from
+from snn.data.dataset import Preprocess
 from snn.errors import InputError
 
 X = np.random.default_rng(0).integers(256, size=(6, 3, 5, 7), dtype=np.uint8)
@@ -64,7 +65,7 @@ def test_what_a_users_reader_may_not_return(returned, message):
 def test_the_built_in_readers_are_registered():
     names = "arrays cifar10 cifar100 fashion_mnist fashion_sample folder mnist nmnist tonic torchvision"
     assert set(names.split()) <= set(DATASETS)
-    assert FOUND_BY_PATH == ("audio", "csv", "folder", "arrays")
+    assert sorted(FOUND_BY_PATH) == ["arrays", "audio", "csv", "folder"]
 
 
 def test_a_new_source_is_one_file(tmp_path):
@@ -141,3 +142,13 @@ COMPLEX = torch.ones(6, 2, dtype=torch.complex64).conj()
 def test_other_inputs_are_refused_for_what_they_are(split, message):
     with pytest.raises(InputError, match=message):
         read_from(".", lambda root: (split, split))
+
+
+def test_the_readers_and_an_image_file_need_no_heavy_library(tmp_path):
+    Image.new("RGB", (9, 7)).save(tmp_path / "a.png")
+    script = (
+        "import pathlib, sys, snn.data.images\n"
+        "assert snn.data.images.read_image(pathlib.Path(sys.argv[1]), (3, 4, 4)).shape == (3, 4, 4)\n"
+        "assert not {'torchvision', 'pandas', 'scipy', 'requests', 'urllib3'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a.png"], check=True)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from snn.data import Dataset, DataSettings, Preprocess, Split, make_splits
+from snn.data.dataset import Dataset, Preprocess, Split
+from snn.data.splits import DataSettings, make_splits
 from snn.errors import InputError
 
 

@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 
 import snn
 from snn import hardware
-from snn.optim import optimizers, orthogonal, schedules
+from snn.optim import muon, optimizers, schedules
 
 
 @pytest.mark.parametrize("make", [optimizers.adamw, optimizers.muon, optimizers.sgd])
@@ -114,8 +114,8 @@ def test_muons_step_has_the_same_size_in_every_direction_for_any_gradient(scale)
 @pytest.mark.parametrize("waste", [0, 1e9], ids=["several batches", "one batch"])
 def test_muons_batches_on_a_card_equal_its_single_matrices(waste, monkeypatch):
     """Wide and tall matrices; gradients that are tiny, huge and gone; and a step that overflows."""
-    monkeypatch.setattr(orthogonal, "_WASTE", waste)
-    monkeypatch.setattr(orthogonal, "plan_batches", orthogonal.plan_batches.__wrapped__)
+    monkeypatch.setattr(muon, "_WASTE", waste)
+    monkeypatch.setattr(muon, "plan_batches", muon.plan_batches.__wrapped__)
     shapes = [(1, 16, 3), (16, 6, 3), (6, 9, 1), (9, 4, 3), (9, 4, 3)]
     models = [torch.nn.Sequential(*(torch.nn.Conv2d(*shape) for shape in shapes))]
     models.append(copy.deepcopy(models[0]).cuda())

@@ -11,8 +11,7 @@ from PIL import Image
 
 import snn
 from snn.cli import main
-from snn.data.images.decoding import read_image
-from snn.data.images.resizing import with_image_shape
+from snn.data.images import read_image, with_image_shape
 from snn.errors import InputError
 from snn.runs.finetune import with_normalisation
 

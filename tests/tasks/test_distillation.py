@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snn.tasks.distillation import distillation_loss
+from snn.losses import distillation_loss
 
 
 def distance(student, teacher, temperature):

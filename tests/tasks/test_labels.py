@@ -10,8 +10,7 @@ import snn
 from snn.data import Batches, read_from
 from snn.errors import InputError
 from snn.models.targets import Targets
-from snn.tasks.classification import Classification
-from snn.tasks.per_step import PerStep
+from snn.tasks.classification import Classification, PerStep
 from snn.tasks.regression import Regression
 
 NAN, NONE = np.nan, -100

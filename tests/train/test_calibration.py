@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import snn
-from snn.data import Batches, Preprocess, Split
+from snn.data import Batches
+from snn.data.dataset import Preprocess, Split
 from snn.train.loop import calibrate
 
 

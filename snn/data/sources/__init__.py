@@ -1,1 +1,1 @@
-"""One dataset or format a file. Each registers its reader with ``@register("data", NAME)``, and needs no import."""
+"""One format a file. Each registers its readers with ``@register("data", NAME)``, and needs no import."""

@@ -1,16 +1,153 @@
-"""Sound files in a folder for each class, with or without ``train/`` and ``test/`` above them."""
+"""Sound files as log-mel frames: the user's own in class folders, and the Free Spoken Digit Dataset (Jackson et al.).
 
-from dataclasses import replace
+Training and prediction both come through here, so that they hear the same.
+"""
+
+import hashlib
+import math
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.lib.stride_tricks import sliding_window_view
 
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
-from snn.data.io.held_out import choose_test, parted
-from snn.data.io.sound import SUFFIXES, LogMel
-from snn.data.io.split_folders import Samples, find_splits, left_out_notes
-from snn.data.labels import check_test_fraction
+from snn.data.download import RemoteFile, damaged, download, read_matching, require
 from snn.data.readers import found_by_path
+from snn.data.sources.folder import Samples, entries, find_splits, left_out_notes
+from snn.data.splits import check_test_fraction, choose_test, parted
+from snn.errors import InputError, check_choice, check_count, check_positive
 from snn.registry import register
+
+SOUND_SUFFIXES = (
+    ".wav",
+    ".flac",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".mp3",
+    ".aif",
+    ".aiff",
+    ".aifc",
+    ".au",
+    ".caf",
+    ".w64",
+    ".sph",
+)
+FLOOR = 1e-6  # Added before the logarithm. It lies over the rounding noise of 16 bits, so deeper files sound alike.
+# libsndfile reads what there is of a file that is cut short, and says so only in its log.
+SHORTFALL = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")
+UNKNOWN_SIZE = 0x7F000000  # A program that writes to a pipe puts at least this in the header.
+INSTALL = 'pip install ".[audio]"'
+
+FOLDER = "free-spoken-digit-dataset"
+NAME = re.compile(r"(?P<digit>[0-9])_(?P<speaker>\w+)_(?P<index>[0-9]+)\.wav")
+TEST_INDICES = range(5)
+
+
+@dataclass(frozen=True)
+class LogMel:
+    """The fields are the keys under ``data``. A frame starts at every hop, so a second gives ``1000 / hop_ms``."""
+
+    sample_rate: int
+    mels: int
+    window_ms: float
+    hop_ms: float
+    normalize_peak: bool = False
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("data.sample_rate", self.sample_rate)
+        check_count("data.mels", self.mels)
+        for name in ("window_ms", "hop_ms"):
+            check_positive(f"data.{name}", milliseconds := getattr(self, name))
+            if self._samples(milliseconds) < 1:
+                raise InputError(
+                    f"data.{name}={milliseconds:g} is less than a sample at data.sample_rate={self.sample_rate}: "
+                    "give the first in milliseconds, and the second in hertz."
+                )
+        if not self._filters.any(0).all():
+            raise InputError(
+                f"data.mels={self.mels} leaves a band empty, since a window of {self.window_ms:g} ms resolves too few "
+                "frequencies: lower data.mels, or raise data.window_ms."
+            )
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "LogMel":
+        """From a reader's keys."""
+        return cls(**{field.name: options[field.name] for field in fields(cls)})
+
+    def read(self, paths: list[Path], timesteps: int | None) -> list[np.ndarray]:
+        """float32 ``[T_i, mels]`` for each file. One of over ``timesteps`` frames is refused, unless ``truncate``."""
+        recordings, too_long = [], []
+        for path in paths:
+            wave = read_wave(path, self.sample_rate)
+            if timesteps is not None and len(wave) > timesteps * self._samples(self.hop_ms) and not self.truncate:
+                too_long.append((len(wave), path))
+            elif not too_long:
+                recordings.append(self.frames(wave, timesteps))
+        if too_long:
+            samples, path = max(too_long)
+            steps = math.ceil(samples / self._samples(self.hop_ms))
+            others = f", the longest of {len(too_long):,} such files" if too_long[1:] else ""
+            raise InputError(
+                f"{path} lasts {samples / self.sample_rate:.2f} s, or {steps} frames, and is over timesteps={timesteps}"
+                f"{others}. Train with timesteps={steps}, a larger data.hop_ms, or data.truncate=true to keep each "
+                "recording's start."
+            )
+        return recordings
+
+    def frames(self, wave: np.ndarray, most: int | None = None) -> np.ndarray:
+        """The natural logarithm of each band's power under a Hann window. Silence follows the recording's end."""
+        window, hop = self._samples(self.window_ms), self._samples(self.hop_ms)
+        if self.normalize_peak and (peak := np.abs(wave).max()):
+            wave = wave / peak
+        pieces = sliding_window_view(np.pad(wave, (0, window - 1)), window)[::hop][:most]
+        power = np.abs(np.fft.rfft(pieces * np.hanning(window + 1)[:-1])) ** 2
+        return np.log(power @ self._filters + FLOOR).astype(np.float32)
+
+    @cached_property
+    def _filters(self) -> np.ndarray:
+        """``[frequencies, mels]``: triangles of height 1, evenly spaced on HTK's mel scale up to half the rate."""
+        edges = 700 * np.expm1(np.linspace(0, math.log1p(self.sample_rate / 2 / 700), self.mels + 2))
+        hertz = np.fft.rfftfreq(self._samples(self.window_ms), 1 / self.sample_rate)
+        return np.stack([np.interp(hertz, edges[band : band + 3], (0, 1, 0)) for band in range(self.mels)], 1)
+
+    def _samples(self, milliseconds: float) -> int:
+        return round(milliseconds * self.sample_rate / 1000)
+
+
+def read_wave(path: Path, sample_rate: int) -> np.ndarray:
+    """The mean of the file's channels at ``sample_rate``, with full scale as 1."""
+    soundfile, soxr = require("soundfile", INSTALL), require("soxr", INSTALL)
+    try:
+        with path.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
+            wave, rate = sound.read(dtype="float32", always_2d=True).mean(1), sound.samplerate
+            sizes = SHORTFALL.search(sound.extra_info)
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
+    except (soundfile.SoundFileError, ValueError, MemoryError) as error:  # A damaged header can claim any length.
+        cause = str(getattr(error, "error_string", error)).rstrip(".")
+        raise InputError(
+            f"{path} is damaged, or is not WAV, FLAC, Ogg, MP3, AIFF or the like ({cause}): "
+            "give a whole copy, convert it, or leave it out."
+        ) from None
+    if sizes and int(sizes[2]) < int(sizes[1]) < UNKNOWN_SIZE:
+        raise InputError(f"{path} is cut short, at {sizes[2]} of {sizes[1]} bytes: give a whole copy, or leave it out.")
+    if not np.isfinite(wave).all():
+        raise InputError(f"{path} holds a NaN or an infinity: give a whole copy, or leave it out.")
+    if rate != sample_rate:
+        wave = soxr.resample(wave, rate, sample_rate)
+    if not len(wave):
+        raise InputError(f"{path} holds no samples: give a whole copy, or leave it out.")
+    return wave
 
 
 @register("data", "audio")
@@ -28,7 +165,7 @@ def load_audio(
 ) -> Dataset:
     log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
     check_test_fraction(test_fraction)
-    splits = find_splits(root, SUFFIXES)
+    splits = find_splits(root, SOUND_SUFFIXES)
     if len(splits) == 2:
         train, test = splits.values()
         notes = [f"The test split is {list(splits)[1]}."]
@@ -51,3 +188,72 @@ def from_sounds(train: Samples, test: Samples, log_mel: LogMel, timesteps: int, 
     lengths = [len(each) for each in frames]
     heard = f"Recordings are read as {min(lengths)} to {max(lengths)} frames of {log_mel.mels} log-mel bands."
     return replace(dataset, preprocess=preprocess, note=f"{heard} {note}")
+
+
+def md5_of_recordings(archive: Path) -> str:
+    """Of their names and bytes, since GitHub does not promise that an archive's own bytes stay the same."""
+    digest = hashlib.md5(usedforsecurity=False)
+    try:
+        recordings = read_matching(archive, NAME.fullmatch)
+    except InputError:  # What is no archive holds none, and so fails the comparison.
+        recordings = {}
+    for name, content in sorted(recordings.items()):
+        digest.update(name.encode() + content)
+    return digest.hexdigest()
+
+
+REMOTE = RemoteFile(
+    f"https://github.com/Jakobovski/{FOLDER}/archive/26eb9aaf76e81b692f806f9140c2d2777410d7a1.tar.gz",
+    "6a6d1ec584542fd2c3e0f5b8fdade606",
+    f"{FOLDER}/{FOLDER}.tar.gz",
+    md5_of_recordings,
+)
+
+
+@register("data", "spoken_digits")
+def load_spoken_digits(
+    root: Path,
+    timesteps: int,
+    test_speaker: str | None = None,
+    sample_rate: int = 8000,
+    mels: int = 40,
+    window_ms: float = 32.0,
+    hop_ms: float = 16.0,
+    normalize_peak: bool = False,
+    truncate: bool = False,
+) -> Dataset:
+    log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
+    folders = (root / FOLDER / "recordings", root / "recordings", root)
+    folder = next((folder for folder in folders if _recordings(folder)), None) or _fetch(folders[0])
+    recordings = _recordings(folder)
+    if test_speaker is not None:
+        check_choice("data.test_speaker", test_speaker, {name["speaker"] for name in recordings})
+    train: Samples = []
+    test: Samples = []
+    for name in recordings:
+        tested = int(name["index"]) in TEST_INDICES if test_speaker is None else name["speaker"] == test_speaker
+        (test if tested else train).append((folder / name[0], name["digit"]))
+    if not (train and test):
+        raise damaged(folder, f"has no recordings to {'test' if train else 'train'} on")
+    split = "the official one, indices 0 to 4" if test_speaker is None else f"all that {test_speaker} says"
+    return from_sounds(train, test, log_mel, timesteps, f"The test split is {split}.")
+
+
+def _recordings(folder: Path) -> list[re.Match[str]]:
+    return [name for path in entries(folder) if (name := NAME.fullmatch(path.name))] if folder.is_dir() else []
+
+
+def _fetch(folder: Path) -> Path:
+    """``folder`` appears with all its recordings or not at all."""
+    download([REMOTE], folder.parent)
+    archive = folder.parent / REMOTE.name
+    with FileLock(folder.parent / ".download.lock"):
+        if not _recordings(folder):  # Another process may have been first.
+            if not (recordings := read_matching(archive, NAME.fullmatch)):
+                raise damaged(archive, "holds no recordings")
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+                (partial := Path(scratch, folder.name)).mkdir()
+                for name, content in recordings.items():
+                    (partial / name).write_bytes(content)
+                partial.rename(folder)
+    return folder

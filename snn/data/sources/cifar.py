@@ -1,25 +1,119 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009): finding them, in either version, extracted or not."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), extracted or not, in either of their versions.
 
+The binary one has records of one or two label bytes, then 3,072 pixel bytes. The Python one has pickles, which are read
+without importing or calling anything that they name.
+"""
+
+import io
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.io.archive import read_members
-from snn.data.io.cifar_binary import check_lengths, read_records
-from snn.data.io.cifar_pickle import read_pickle
-from snn.data.io.download import RemoteFile, download
-from snn.data.io.integrity import check_not_web_page, checked_split, damaged
-from snn.data.stream import materialize
+from snn.data.dataset import Dataset, Preprocess, Split, materialize
+from snn.data.download import RemoteFile, check_not_web_page, checked_split, damaged, download, read_members
 from snn.registry import register
+
+PIXELS = 3 * 32 * 32
 
 URL = "https://www.cs.toronto.edu/~kriz"
 # The numbers of the BNTT recipe, which takes CIFAR-10's for CIFAR-100 too.
 PREPROCESS = Preprocess(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
+
+
+def read_records(file: str, content: bytes, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pixels ``[N, 3072]`` and labels. Of CIFAR-100's two labels, the second is the fine one."""
+    size = label_bytes + PIXELS
+    if len(content) % size:
+        raise damaged(file, f"is cut short: {len(content):,} bytes are not a whole number of {size:,}-byte records")
+    records = np.frombuffer(content, np.uint8).reshape(-1, size)
+    return records[:, label_bytes:], records[:, label_bytes - 1]
+
+
+def check_lengths(counts: dict[str, int]) -> None:
+    """Catch a file that was cut between two records. ``counts`` has the training files, then the test file.
+
+    The format has no header, so only the other files can tell. A set that is small throughout passes.
+    """
+    *train, test = counts
+    published = dict.fromkeys(train, 50_000 // len(train)) | {test: 10_000}
+    expected = dict.fromkeys(train, max(counts[file] for file in train))
+    odd = [file for file in counts if counts[file] != published[file]]
+    if len(odd) == 1:
+        expected = published
+    for file, count in expected.items():
+        if counts[file] < count:
+            raise damaged(file, f"is cut short: it has {counts[file]:,} images, and the other files imply {count:,}")
+
+
+# NumPy's own constructors trust a pickle's flags and can build object arrays. So the names that an array needs map to
+# these stand-ins, which only keep its bytes for ``np.frombuffer``.
+class _Dtype:
+    def __init__(self, code: str | bytes, *flags: object) -> None:
+        self.code, self.byte_order = _text(code), "="
+
+    def __setstate__(self, state: tuple) -> None:
+        self.byte_order = _text(state[1])
+
+
+class _Array:
+    def __init__(self, *placeholder: object) -> None:
+        pass
+
+    def __setstate__(self, state: tuple) -> None:
+        _, self.shape, self.dtype, self.fortran, self.content = state
+
+    def to_numpy(self) -> np.ndarray:
+        flat = np.frombuffer(self.content, self.dtype.byte_order + self.dtype.code)
+        return flat.reshape(self.shape, order="F" if self.fortran else "C")
+
+
+def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> _Array:
+    array = _Array()
+    array.__setstate__((1, shape, dtype, order == "F", content))
+    return array
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode("latin1") if isinstance(value, bytes) else value
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        match module.replace("numpy._core", "numpy.core"), name:
+            case ("numpy", "ndarray") | ("numpy.core.multiarray", "_reconstruct"):
+                return _Array
+            case "numpy", "dtype":
+                return _Dtype
+            case "numpy.core.numeric", "_frombuffer":
+                return lambda *arguments: _from_buffer(*arguments)
+            case "numpy.core.multiarray", "scalar":
+                return lambda dtype, content: _from_buffer(content, dtype, (), "C").to_numpy().item()
+            case "_codecs", "encode":  # how Python 3 writes bytes under protocol 2
+                return lambda text, encoding: text.encode("latin1")
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no array needs")
+
+
+def read_pickle(file: str, content: bytes, label_key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Pixels ``[N, 3072]`` and labels."""
+    try:
+        batch = {_text(key): value for key, value in _Unpickler(io.BytesIO(content), encoding="bytes").load().items()}
+        pixels, labels = (
+            value.to_numpy() if isinstance(value, _Array) else np.array(value)
+            for value in (batch["data"], batch[label_key])
+        )
+    except Exception as error:  # a broken pickle can raise nearly anything
+        raise damaged(file, f"is cut short, or is not a CIFAR batch ({type(error).__name__}: {error})") from error
+    if pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
+        raise damaged(file, f"has {pixels.dtype} data of shape {list(pixels.shape)}, not uint8 [N, {PIXELS}]")
+    if labels.dtype.kind not in "iu" or labels.ndim != 1:
+        raise damaged(file, f"has {label_key} that are not a list of whole numbers")
+    return pixels, labels
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,10 @@ import numpy as np
 
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
-from snn.data.io.class_folders import entries
-from snn.data.io.held_out import choose_test, parted, possible_classes
-from snn.data.io.series import Columns, Names, as_names, windows
-from snn.data.io.split_folders import TRAIN
-from snn.data.io.table import Decimal, Table
-from snn.data.labels import check_test_fraction
 from snn.data.readers import found_by_path
+from snn.data.sources.folder import TRAIN, entries
+from snn.data.splits import check_test_fraction, choose_test, parted, possible_classes
+from snn.data.table import Columns, Decimal, Names, Table, as_names, windows
 from snn.errors import InputError
 from snn.registry import register
 

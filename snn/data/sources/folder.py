@@ -1,15 +1,27 @@
-"""Image files in a folder for each class, with or without ``train/`` and ``test/`` above them."""
+"""Files in a folder for each class, with or without ``train/`` and ``test/`` above them; and images that lie so."""
 
+import csv
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from snn.data.dataset import Dataset
-from snn.data.images.decoding import SUFFIXES
-from snn.data.io.split_folders import find_splits, left_out_notes
+from snn.data.images import SUFFIXES, ImageSize, from_samples
 from snn.data.readers import found_by_path
-from snn.data.samples import ImageSize, from_samples
 from snn.errors import InputError
 from snn.registry import register
+
+TRAIN = ("train", "training")
+TEST = ("test", "testing", "val", "valid", "validation")  # by preference
+UNLABELLED = ("pred", "predict", "prediction", "unknown", "unlabeled", "unlabelled")
+HELD_OUT = ("eval", "evaluation", "dev", "holdout")  # splits, but not surely for testing
+ANNOTATIONS = "val_annotations.txt"  # Tiny-ImageNet's: a file's name, a tab, its class, and more
+
+Samples = list[tuple[Path, str]]
+
+LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__")
 
 
 @register("data", "folder")
@@ -26,3 +38,123 @@ def load_folder(
     notes = [dataset.note, *(f"The test split is {folder}." for folder in list(splits)[1:])]
     notes += left_out_notes(root, splits, "image")
     return replace(dataset, note=" ".join(notes))
+
+
+def find_splits(root: Path, suffixes: Collection[str]) -> dict[Path, Samples]:
+    """By folder: the training files with their classes, then the test files if some folder labels any."""
+    if not root.is_dir():
+        raise InputError(f"data.root={root} is not a folder: give the one that holds a folder for each class.")
+    train, tests = _split_folders(root, suffixes)
+    if train != root:
+        train = _unwrapped(train)
+    splits = {train: labelled_files(train, suffixes)}
+    classes = {label for _, label in splits[train]}
+    for test in tests:
+        if samples := _test_samples(test, suffixes, classes):
+            return splits | {test: samples}
+    return splits
+
+
+def left_out_notes(root: Path, splits: dict[Path, Samples], kind: str) -> list[str]:
+    """A note on the files under ``root`` that are in no split, if there are any."""
+    used = {file for samples in splits.values() for file, _ in samples}
+    if unused := [file for file in files_under(root) if file not in used]:
+        return [f"Left out, as no {kind} of a class in these splits: {len(unused):,} file(s), such as {unused[0]}."]
+    return []
+
+
+def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
+    """The training folder, and those that may be the test split."""
+    if train := subfolder(root, *TRAIN):
+        tests = [test for name in TEST if (test := subfolder(root, name))]
+        # Among "bus" and "car", a "train" of images is a class.
+        return (train, tests) if tests or not _holds_files(train, suffixes) else (root, [])
+
+    folders = [entry for entry in entries(root) if entry.is_dir()]
+    trains, others = _named(folders, TRAIN), _named(folders, TEST + HELD_OUT + UNLABELLED)
+    # "seg_train" and "seg_test" differ in that word alone, as the classes "bullet_train" and "test_tube" do not.
+    alike = set(trains.values()) & set(others.values())
+    alone = len(trains | others) == len(folders) and not any(_holds_files(train, suffixes) for train in trains)
+    if not (trains and others and (alike or alone)):
+        return root, []
+    if len(trains) > 1:
+        raise InputError(
+            f"{root} has several training folders ({', '.join(train.name for train in trains)}): "
+            "rename the one to use to train, and its test folder to test."
+        )
+    return next(iter(trains)), list(_named(folders, TEST))
+
+
+def _named(folders: list[Path], words: tuple[str, ...]) -> dict[Path, frozenset[str]]:
+    """The folders that have one of ``words`` in their names, in the order of ``words``, with their other words."""
+    spelt = {folder: _words(folder.name) for folder in folders}
+    return {folder: spelt[folder] - {word} for word in words for folder in folders if word in spelt[folder]}
+
+
+def _words(name: str) -> frozenset[str]:
+    """Those of ``seg_train``, ``TrainingSet`` or ``trainset``."""
+    parted = re.sub(r"(set|data|images)$", r"_\1", name)
+    return frozenset(map(str.lower, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", parted)))
+
+
+def _holds_files(folder: Path, suffixes: Collection[str]) -> bool:
+    return any(entry.suffix.lower() in suffixes for entry in entries(folder))
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Archives often unpack to ``seg_train/seg_train/``."""
+    inner = [entry for entry in entries(folder) if entry.is_dir()]
+    return inner[0] if [entry.name for entry in inner] == [folder.name] else folder
+
+
+def _test_samples(folder: Path, suffixes: Collection[str], classes: set[str]) -> Samples:
+    """Empty if the folder's files have no labels."""
+    if folder.name not in classes:
+        folder = _unwrapped(folder)
+    names = {entry.name for entry in entries(folder) if entry.is_dir()}
+    if names & classes or not {name.lower() for name in names} <= {"images", *UNLABELLED}:
+        return labelled_files(folder, suffixes)
+    if not (table := folder / ANNOTATIONS).is_file():
+        return []
+    rows = csv.reader(table.read_text("utf-8-sig", "surrogateescape").splitlines(), delimiter="\t")
+    labels = {row[0]: row[1] for row in rows if len(row) > 1}
+    files = [file for file in files_under(folder) if file.suffix.lower() in suffixes]
+    if unlisted := [file for file in files if file.name not in labels]:
+        raise InputError(f"{table} gives no class for {unlisted[0]}: add a line with its name, a tab and its class.")
+    return [(file, labels[file.name]) for file in files]
+
+
+def entries(folder: Path) -> list[Path]:
+    """In an order that is the same on every system."""
+    paths = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in LITTER)
+    return sorted(paths, key=_name)
+
+
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """The first of ``names`` that is there, in any case."""
+    found = {path.name.lower(): path for path in entries(folder) if path.is_dir()} if folder.is_dir() else {}
+    return next((found[name] for name in names if name in found), None)
+
+
+def labelled_files(folder: Path, suffixes: Collection[str]) -> list[tuple[Path, str]]:
+    """Each file that has one of ``suffixes``, at any depth, with its class folder's name."""
+    files = ((file, entry) for entry in entries(folder) if entry.is_dir() for file in files_under(entry))
+    samples = [(file, _name(entry)) for file, entry in files if file.suffix.lower() in suffixes]
+    if not samples:
+        raise InputError(
+            f"{folder} has no class folders with {', '.join(suffixes)} files. "
+            f"Give each class a folder, as in {folder / 'CLASS' / 'FILE'}, or give another data.root."
+        )
+    return samples
+
+
+def files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif (real := path.resolve()) not in above:  # A link may lead back up.
+        for entry in entries(path):
+            yield from files_under(entry, (*above, real))
+
+
+def _name(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.name)  # macOS writes an accent as a character of its own.

@@ -8,8 +8,7 @@ import numpy as np
 
 from snn.data.arrays import from_arrays
 from snn.data.dataset import Dataset
-from snn.data.io.download import RemoteFile, download
-from snn.data.io.integrity import check_not_web_page, damaged
+from snn.data.download import RemoteFile, check_not_web_page, damaged, download
 from snn.registry import register
 
 URL = "https://raw.githubusercontent.com/byin-cwi/Efficient-spiking-networks/bfd47cff62d26b0812bb2cc24c5f220245443a32"

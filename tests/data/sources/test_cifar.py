@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 
 from snn.data import DATASETS, read_from
-from snn.data.io.cifar_binary import check_lengths
-from snn.data.io.cifar_pickle import read_pickle
-from snn.data.io.download import RemoteFile
-from snn.data.sources.cifar import CIFAR10
+from snn.data.download import RemoteFile
+from snn.data.sources.cifar import CIFAR10, check_lengths, read_pickle
 from snn.errors import InputError
 
 BATCHES = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]

@@ -10,7 +10,7 @@ import torch
 from torchvision.datasets import MNIST, FashionMNIST
 
 from snn.data import DATASETS, read_from
-from snn.data.sources import fashion, mnist
+from snn.data.sources import mnist
 from snn.errors import InputError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(7, 28, 28), dtype=np.uint8)
@@ -59,8 +59,10 @@ def test_it_loads_from_every_root_with_no_write_or_download(tmp_path, refused_ho
 
 def test_only_the_missing_files_are_downloaded(tmp_path, server, monkeypatch):
     server.files = {f"{name}.gz": gzip.compress(content) for name, content in FILES.items()}
-    monkeypatch.setattr(fashion, "URL", server.url)
-    monkeypatch.setattr(fashion, "MD5", {name: hashlib.md5(server.files[f"{name}.gz"]).hexdigest() for name in FILES})
+    monkeypatch.setattr(mnist, "FASHION_URL", server.url)
+    monkeypatch.setattr(
+        mnist, "FASHION_MD5", {name: hashlib.md5(server.files[f"{name}.gz"]).hexdigest() for name in FILES}
+    )
     read_from(tmp_path, DATASETS["fashion_mnist"])
     (tmp_path / "FashionMNIST/raw/t10k-labels-idx1-ubyte.gz").unlink()
     assert read_from(tmp_path, DATASETS["fashion_mnist"]).test.labels.tolist() == [1, 5]
@@ -98,7 +100,7 @@ def test_the_sample_is_balanced_and_reads_as_torchvision_reads_it(tmp_path):
 
     raw = tmp_path / "FashionMNIST" / "raw"
     raw.mkdir(parents=True)
-    for path in fashion.SAMPLE.glob("*.gz"):
+    for path in mnist.SAMPLE.glob("*.gz"):
         (raw / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
     for split, train in ((sample.train, True), (sample.test, False)):
         expected = FashionMNIST(tmp_path, train=train)
@@ -115,8 +117,8 @@ def test_loading_does_not_import_torchvision():
 
 
 def test_mnist_has_torchvisions_addresses_and_reads_what_it_reads(tmp_path):
-    assert f"{mnist.URL}/" in MNIST.mirrors
-    assert {f"{name}.gz": md5 for name, md5 in mnist.MD5.items()} == dict(MNIST.resources)
+    assert f"{mnist.MNIST_URL}/" in MNIST.mirrors
+    assert {f"{name}.gz": md5 for name, md5 in mnist.MNIST_MD5.items()} == dict(MNIST.resources)
     write(tmp_path / "MNIST" / "raw")
     dataset, expected = read_from(tmp_path, DATASETS["mnist"]), MNIST(tmp_path)
     assert torch.equal(dataset.train.inputs[:, 0], expected.data)
@@ -126,7 +128,7 @@ def test_mnist_has_torchvisions_addresses_and_reads_what_it_reads(tmp_path):
 @pytest.mark.parametrize("prefix", ["train", "t10k"])
 def test_mnist_and_fashion_mnist_are_not_taken_for_each_other(tmp_path, refused_hosts, prefix):
     name = f"{prefix}-labels-idx1-ubyte.gz"
-    (tmp_path / name).write_bytes((fashion.SAMPLE / name).read_bytes())
+    (tmp_path / name).write_bytes((mnist.SAMPLE / name).read_bytes())
     with pytest.raises(InputError, match="belongs to FashionMNIST, not to MNIST: give data=fashion_mnist"):
         read_from(tmp_path, DATASETS["mnist"])
     digits = {"train": "50419213143536172869", "t10k": "72104149590690159734"}[prefix]

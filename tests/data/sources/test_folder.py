@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from snn.data import Augment, Batches
-from snn.data.images.decoding import read_image
+from snn.data.dataset import Stream
+from snn.data.images import read_image
 from snn.data.sources.folder import load_folder
-from snn.data.stream import Stream
 from snn.errors import InputError
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 8), dtype=np.uint8)
@@ -111,7 +111,7 @@ def test_a_streamed_folder_gives_the_same_batches_and_knows_its_data(tmp_path, m
 
     write(tmp_path / "a")
     _, expected = epoch()
-    monkeypatch.setattr("snn.data.stream.MEMORY_BYTES", 0)
+    monkeypatch.setattr("snn.data.dataset.MEMORY_BYTES", 0)
     split, batches = epoch()
     assert isinstance(split.inputs.cached, Stream)
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from snn.data import Batches
-from snn.data.sources import nmnist
-from snn.data.sources.nmnist import load_nmnist, parse_events
+from snn.data.sources.events import load_nmnist, parse_events
 from snn.errors import InputError
 
 
@@ -56,7 +55,9 @@ def test_the_cache_serves_only_the_same_files_and_options(tmp_path, monkeypatch,
         return load_nmnist(tmp_path, timesteps, **options).train.fingerprint(), len(reads)
 
     reads = []
-    monkeypatch.setattr(nmnist, "parse_events", lambda content: reads.append(1) or parse_events(content))
+    monkeypatch.setattr(
+        "snn.data.sources.events.parse_events", lambda content: reads.append(1) or parse_events(content)
+    )
     write(tmp_path)
     first, count = load()
     assert (count, load()) == (4, (first, 0))

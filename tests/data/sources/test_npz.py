@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from snn.data import Batches, Preprocess
+from snn.data import Batches
+from snn.data.dataset import Preprocess
 from snn.data.sources.npz import load_arrays
 from snn.errors import InputError
 

@@ -8,7 +8,7 @@ from snn.data.sources import qtdb
 from snn.data.sources.qtdb import load_qtdb
 from snn.errors import InputError
 from snn.losses import CrossEntropy
-from snn.tasks.per_step import PerStep
+from snn.tasks.classification import PerStep
 
 
 def write(root, steps=1300):

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from snn.data.sources import spoken_digits
-from snn.data.sources.spoken_digits import load_spoken_digits
+from snn.data.sources import audio
+from snn.data.sources.audio import load_spoken_digits
 from snn.errors import InputError
 
 soundfile = pytest.importorskip("soundfile")
@@ -45,9 +45,7 @@ def test_a_speaker_is_held_out(tmp_path):
 def test_a_download_is_checked_by_its_recordings_and_unpacked(tmp_path, server, monkeypatch):
     files = sorted(write(tmp_path / "publisher").iterdir())
     md5 = hashlib.md5(b"".join(file.name.encode() + file.read_bytes() for file in files)).hexdigest()
-    monkeypatch.setattr(
-        spoken_digits, "REMOTE", dataclasses.replace(spoken_digits.REMOTE, url=f"{server.url}/a", md5=md5)
-    )
+    monkeypatch.setattr(audio, "REMOTE", dataclasses.replace(audio.REMOTE, url=f"{server.url}/a", md5=md5))
 
     def packed():
         return Path(shutil.make_archive(tmp_path / "a", "gztar", tmp_path / "publisher")).read_bytes()

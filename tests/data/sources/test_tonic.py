@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from snn.data.sources.tonic import load_tonic
+from snn.data.sources.libraries import load_tonic
 from snn.errors import InputError
 
 

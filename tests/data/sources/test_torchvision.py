@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
 
-from snn.data.sources.torchvision import load_torchvision
+from snn.data.sources.libraries import load_torchvision
 from snn.errors import InputError
 from tests.data.sources.test_fashion import idx
 

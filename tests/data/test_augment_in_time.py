@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snn.data import Augment, Batches, Preprocess, Split
-from snn.data.augmentation.in_time import drop_events, shift_in_time
+from snn.data import Augment, Batches
+from snn.data.augment import drop_events, shift_in_time
+from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError
-from snn.tasks.per_step import IGNORED
+from snn.layers.padding import IGNORED
 
 LENGTHS = torch.arange(24) % 9 + 2
 COUNTS = (torch.arange(1, 11) + 100 * torch.arange(24)[:, None]) * (torch.arange(10) < LENGTHS[:, None])

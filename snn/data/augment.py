@@ -1,20 +1,29 @@
-"""Which augmentations a run uses, their draws for an epoch, and the order in which they apply."""
+"""Augmentation: which kinds a run uses, their draws for an epoch, and the transforms.
 
+Each sample has its own draw. Its result does not depend on the batch, or on how far it is padded.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from snn.data.augmentation.in_time import drop_events, shift_in_time, shift_labels
-from snn.data.augmentation.rand_augment import rand_augment
-from snn.data.augmentation.transforms import crop_and_flip, cut_mix, cut_out, mix_up
 from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError, check_range
+from snn.layers.padding import IGNORED
 from snn.seeds import derive_seed, seeded_generator
 
 Draws = dict[str, Tensor]
+
+_LEVELS = 31
+
+_Operation = tuple[Callable[[Tensor, float], Tensor], float, bool]
+"""A function of an image and an amount, the amount, and whether its sign is drawn."""
 
 
 @dataclass(frozen=True)
@@ -157,3 +166,129 @@ class Augment:
         paste = draws["cutmix"].masked_fill(~draws["pastes"], 1)
         mixed, kept = cut_mix(mix_up(inputs, others, blend), others, paste, draws["box"])
         return mixed, blend * kept
+
+
+def crop_and_flip(inputs: Tensor, draws: Tensor, padding: int) -> Tensor:
+    """``draws`` is int64 ``[B, 3]``: the crop's top and left in the padded image, and 1 for a flip."""
+    height, width = inputs.shape[-2:]
+    padded = F.pad(inputs.flatten(1, -3), [padding] * 4)
+    top, left, flipped = draws[:, :, None].unbind(1)
+    rows = top + torch.arange(height, device=inputs.device)
+    columns = left + torch.arange(width, device=inputs.device)
+    columns = torch.where(flipped.bool(), columns.flip(1), columns)
+    pixels = (rows[:, :, None] * padded.shape[-1] + columns[:, None, :]).flatten(1)
+    return padded.flatten(2).gather(2, pixels[:, None].expand(-1, padded.shape[1], -1)).view(inputs.shape)
+
+
+def cut_out(inputs: Tensor, centres: Tensor, size: int) -> Tensor:
+    """Zero a square, which may reach over the edge (DeVries and Taylor, 2017)."""
+    first = _pixel(inputs, centres) - size // 2
+    return inputs.masked_fill(_broadcast(_box(inputs, first, first + size), inputs), 0)
+
+
+def mix_up(inputs: Tensor, others: Tensor, shares: Tensor) -> Tensor:
+    """``share * input + (1 - share) * other`` (Zhang et al., 2018)."""
+    return others.lerp(inputs, _broadcast(shares, inputs))
+
+
+def cut_mix(inputs: Tensor, others: Tensor, shares: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Paste in a box of ``1 - share`` of the area (Yun et al., 2019). Also gives the shares once it is clipped."""
+    half = torch.stack([(0.5 * (1 - shares).sqrt() * side).long() for side in inputs.shape[-2:]], 1)
+    centre = _pixel(inputs, centres)
+    box = _box(inputs, centre - half, centre + half)
+    return torch.where(_broadcast(box, inputs), others, inputs), 1 - box.float().mean((1, 2))
+
+
+def _pixel(inputs: Tensor, points: Tensor) -> Tensor:
+    """Rows and columns ``[B, 2]`` from fractions of the height and the width."""
+    return torch.stack([(points[:, axis] * side).long() for axis, side in enumerate(inputs.shape[-2:])], 1)
+
+
+def _box(inputs: Tensor, first: Tensor, end: Tensor) -> Tensor:
+    places = [torch.arange(side, device=inputs.device) for side in inputs.shape[-2:]]
+    rows, columns = (
+        (place >= first[:, axis, None]) & (place < end[:, axis, None]) for axis, place in enumerate(places)
+    )
+    return rows[:, :, None] & columns[:, None, :]
+
+
+def _broadcast(values: Tensor, inputs: Tensor) -> Tensor:
+    """``[B]`` or ``[B, H, W]``, shaped to broadcast against ``inputs``."""
+    return values.view(len(values), *[1] * (inputs.dim() - values.dim()), *values.shape[1:])
+
+
+def rand_augment(images: Tensor, seeds: Tensor, operations: int, magnitude: int) -> Tensor:
+    """uint8 ``[B, C, H, W]``, each by its own seed, on the CPU."""
+    choices = _operations(magnitude, *images.shape[-2:])
+    generator, results = torch.Generator(), []
+    for image, seed in zip(images.cpu(), seeds.tolist(), strict=True):
+        generator.manual_seed(seed)
+        for _ in range(operations):
+            function, amount, signed = choices[int(torch.randint(len(choices), (), generator=generator, device="cpu"))]
+            negative = signed and torch.rand((), generator=generator, device="cpu").item() <= 0.5
+            image = function(image, -amount if negative else amount)
+        results.append(image)
+    return torch.stack(results).to(images.device)
+
+
+def _operations(magnitude: int, height: int, width: int) -> list[_Operation]:
+    from torchvision.transforms.v2 import functional as F
+
+    def level(least: float, most: float) -> float:
+        return torch.linspace(least, most, _LEVELS, device="cpu")[magnitude].item()
+
+    move = partial(F.affine, angle=0.0, translate=[0, 0], scale=1.0, shear=[0.0, 0.0])
+    shear, factor = math.degrees(math.atan(level(0, 0.3))), level(0, 0.9)
+    return [
+        (lambda image, _: image, 0, False),
+        (lambda image, angle: move(image, shear=[angle, 0.0], center=[0, 0]), shear, True),
+        (lambda image, angle: move(image, shear=[0.0, angle], center=[0, 0]), shear, True),
+        (lambda image, pixels: move(image, translate=[int(pixels), 0]), level(0, 150 / 331 * width), True),
+        (lambda image, pixels: move(image, translate=[0, int(pixels)]), level(0, 150 / 331 * height), True),
+        (F.rotate, level(0, 30), True),
+        (lambda image, change: F.adjust_brightness(image, 1 + change), factor, True),
+        (lambda image, change: F.adjust_saturation(image, 1 + change), factor, True),
+        (lambda image, change: F.adjust_contrast(image, 1 + change), factor, True),
+        (lambda image, change: F.adjust_sharpness(image, 1 + change), factor, True),
+        (F.posterize, round(8 - 4 * magnitude / (_LEVELS - 1)), False),
+        (F.solarize, 255 * level(1, 0), False),
+        (lambda image, _: F.autocontrast(image), 0, False),
+        (lambda image, _: F.equalize(image), 0, False),
+    ]
+
+
+def shift_in_time(values: Tensor, shifts: Tensor, lengths: Tensor | None, fill: float) -> Tensor:
+    """Delay each sequence by its shift, of at most half its length. It keeps that length, and ``fill`` moves in."""
+    ends = (torch.full_like(shifts, values.shape[1]) if lengths is None else lengths)[:, None]
+    steps = torch.arange(values.shape[1], device=values.device)
+    sources = steps - shifts[:, None].clamp(-(ends // 2), ends // 2)
+    empty = (sources < 0) | (sources >= ends) | (steps >= ends)
+    moved = values[torch.arange(len(values), device=values.device)[:, None], sources.masked_fill(empty, 0)]
+    return moved.masked_fill_(empty.view(*empty.shape, *[1] * (values.dim() - 2)), fill)
+
+
+def shift_labels(labels: Tensor, shifts: Tensor, lengths: Tensor | None) -> Tensor:
+    """The same for labels at each step. A step that moves in has none."""
+    return shift_in_time(labels, shifts, lengths, math.nan if labels.is_floating_point() else IGNORED)
+
+
+def drop_events(inputs: Tensor, seeds: Tensor, probability: float) -> Tensor:
+    """Take the share ``probability`` of each cell's count, rounded up or down at random: a lone event goes or stays.
+
+    ``seeds`` is int64 ``[B, 2]``, under 2 ** 31.
+
+    A cell's draw is the product of a hash of its step and one of its place. That is the same on every device, as no
+    generator is, and takes one pass over the batch.
+    """
+    steps, places = _odd_hashes(seeds[:, 0], inputs.shape[1]), _odd_hashes(seeds[:, 1], math.prod(inputs.shape[2:]))
+    hashes = steps[:, :, None] * places[:, None, :]  # The product wraps around.
+    draws = (hashes >> 9).view(inputs.shape) / 2**23 + 0.5  # So few bits, that no draw is rounded to 1.
+    return inputs - (inputs * probability + draws).floor()
+
+
+def _odd_hashes(seeds: Tensor, count: int) -> Tensor:
+    """int32 ``[B, count]``. An odd factor loses none of the other's bits."""
+    x = seeds[:, None] + torch.arange(count, device=seeds.device)
+    for _ in range(3):
+        x = (x ^ (x >> 16)) * 0x45D9F3B & 0xFFFFFFFF
+    return ((x ^ (x >> 16) | 1) - 2**31).int()

@@ -10,7 +10,7 @@ from PIL import Image
 
 from snn.cli import main
 from snn.data import from_samples
-from snn.data.images.decoding import read_image
+from snn.data.images import read_image
 from snn.errors import InputError
 
 RAMP = np.arange(256).reshape(16, 16)
@@ -33,7 +33,7 @@ def test_deep_images_keep_their_contrast_and_a_dark_one_stays_dark(tmp_path, suf
 
 def test_images_of_unlike_depths_give_a_warning(tmp_path):
     samples = [(saved(tmp_path / f"{factor}.png", RAMP * factor), factor) for factor in (1, 256)]
-    with mock.patch("snn.data.images.depth.log") as log:
+    with mock.patch("snn.data.images.log") as log:
         from_samples(samples, samples)
     assert f"16 levels or fewer, such as {tmp_path / '1.png'}" in log.warning.call_args[0][0]
 

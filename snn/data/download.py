@@ -1,31 +1,43 @@
-"""Downloads that go on where they broke off, and never leave half a file under its real name."""
+"""Published files: fetching them, reading their archives, and naming one that is damaged.
 
+A download goes on where it broke off, and never leaves half a file under its real name.
+"""
+
+import gzip
 import hashlib
+import importlib
 import logging
 import os
+import re
 import sys
+import tarfile
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-import requests
+import numpy as np
+import torch
 from filelock import FileLock
-from requests.adapters import HTTPAdapter
-from tqdm import tqdm
-from urllib3.exceptions import HTTPError
-from urllib3.util import Retry
 
+from snn.data.dataset import Split
 from snn.errors import InputError
 from snn.files import remove_partials
+
+if TYPE_CHECKING:
+    import requests
 
 MIRROR = "SNN_DATA_MIRROR"  # No key: it belongs to the machine, and a stranger's checkpoint must not choose a host.
 CONNECT_SECONDS = 8.0
 STALL_SECONDS = 30.0
-RETRY = Retry(total=4, connect=1, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
+BACKOFF_SECONDS = 1.0
+PASSING_FAULTS = (429, 500, 502, 503, 504)
 
 log = logging.getLogger(__name__)
+
+WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body)", re.IGNORECASE)
 
 
 def md5_of(path: Path) -> str:
@@ -75,7 +87,7 @@ def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
             for remote in missing():
                 remove_partials(folder, remote.name)
                 _fetch_from_any(remote, folder / remote.name)
-    except (OSError, HTTPError) as error:
+    except OSError as error:
         urls = "".join(
             f"\n  {remote.url}" + ("" if remote.url.endswith(remote.name) else f" as {remote.name}")
             for remote in missing()
@@ -92,7 +104,7 @@ def _fetch_from_any(remote: RemoteFile, path: Path) -> None:
     for mirror in mirrors:
         try:
             return _fetch(mirror, remote, path)
-        except (OSError, HTTPError) as error:
+        except OSError as error:
             log.warning("%s did not give %s (%s), so its publisher is asked.", MIRROR, remote.name, _cause(error))
     return _fetch(publisher, remote, path)
 
@@ -118,24 +130,36 @@ def _fetch(url: str, remote: RemoteFile, path: Path) -> None:
 
 def _complete(url: str, file: BinaryIO, name: str) -> None:
     """The session retries a request. A body that breaks off is asked for again for as long as that brings more."""
-    with requests.Session() as session:
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, HTTPAdapter(max_retries=RETRY))
-        retry = RETRY
-        while True:
-            before = file.tell()
-            headers = {"User-Agent": "snn", "Accept-Encoding": "identity"}
-            headers |= {"Range": f"bytes={before}-"} if before else {}
-            with session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, STALL_SECONDS)) as response:
-                try:
-                    return _append(response, file, name)
-                except HTTPError as error:
-                    retry = (RETRY if file.tell() > before else retry).increment("GET", url, error=error)
-            log.info("%s broke off after %s bytes, and is asked for again.", name, f"{file.tell():,}")
-            retry.sleep()
+    import requests
+    from requests.adapters import HTTPAdapter
+    from urllib3.exceptions import HTTPError
+    from urllib3.util import Retry
+
+    retry = fresh = Retry(
+        total=4, connect=1, backoff_factor=BACKOFF_SECONDS, status_forcelist=PASSING_FAULTS, raise_on_status=False
+    )
+    try:
+        with requests.Session() as session:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, HTTPAdapter(max_retries=fresh))
+            while True:
+                before = file.tell()
+                headers = {"User-Agent": "snn", "Accept-Encoding": "identity"}
+                headers |= {"Range": f"bytes={before}-"} if before else {}
+                with session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, STALL_SECONDS)) as answer:
+                    try:
+                        return _append(answer, file, name)
+                    except HTTPError as error:
+                        retry = (fresh if file.tell() > before else retry).increment("GET", url, error=error)
+                log.info("%s broke off after %s bytes, and is asked for again.", name, f"{file.tell():,}")
+                retry.sleep()
+    except HTTPError as error:  # Those of requests are OSErrors already.
+        raise OSError from error
 
 
-def _append(response: requests.Response, file: BinaryIO, name: str) -> None:
+def _append(response: "requests.Response", file: BinaryIO, name: str) -> None:
+    from tqdm import tqdm
+
     if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return  # All of it had come.
     if response.status_code not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
@@ -157,3 +181,58 @@ def _cause(error: BaseException) -> str:
     while (inner := error.__cause__ or error.__context__) is not None:
         error = inner
     return str(error).rstrip(".")
+
+
+def damaged(file: Path | str, cause: str) -> InputError:
+    return InputError(f"{file} {cause}. Replace it with a whole copy, or remove the dataset to download it again.")
+
+
+def check_not_web_page(file: Path | str, content: bytes) -> None:
+    """Login portals and error pages get saved under the name of the file that was asked for."""
+    if WEB_PAGE.match(content):
+        raise damaged(file, "is a web page, not data")
+
+
+def checked_split(file: Path | str, images: np.ndarray, labels: np.ndarray, num_classes: int) -> Split:
+    """A copy of ``images`` and ``labels`` as a split. ``file`` is where the labels came from."""
+    if len(labels) != len(images):
+        raise damaged(file, f"has {len(labels):,} labels for {len(images):,} images")
+    if len(labels) == 0:
+        raise damaged(file, "holds no samples")
+    wrong = labels[(labels < 0) | (labels >= num_classes)]
+    if len(wrong):
+        raise damaged(file, f"has the label {wrong[0]}, but the classes are 0 to {num_classes - 1}")
+    return Split(torch.from_numpy(images.copy()), torch.from_numpy(labels.astype(np.int64)))
+
+
+def read_members(archive: Path, names: Sequence[str]) -> list[bytes]:
+    """The contents of the files called ``names``, in whichever of the archive's folders they lie."""
+    found = read_matching(archive, names.__contains__)
+    if missing := [name for name in names if name not in found]:
+        raise damaged(archive, f"lacks {', '.join(missing)}")
+    return [found[name] for name in names]
+
+
+def read_matching(archive: Path, wanted: Callable[[str], object]) -> dict[str, bytes]:
+    """The contents of the files whose names are ``wanted``, by their names without the folders."""
+    with archive.open("rb") as file:
+        check_not_web_page(archive, file.read(1024))
+    found = {}
+    try:
+        with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+            for member in tar:
+                name = PurePosixPath(member.name).name
+                if wanted(name) and member.isfile() and (content := tar.extractfile(member)):
+                    found[name] = content.read()
+            while stream.read(1 << 20):  # gzip checks its CRC only at the very end
+                pass
+    except (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError) as error:
+        raise damaged(archive, f"is cut short or corrupt ({error})") from error
+    return found
+
+
+def require(module: str, command: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"This dataset needs {module.partition('.')[0]} ({error}). Install it: {command}") from None

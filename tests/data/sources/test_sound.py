@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from snn.data.io.sound import LogMel
+from snn.data.sources.audio import LogMel
 from snn.errors import InputError
 
 soundfile = pytest.importorskip("soundfile")

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torchvision.transforms.functional as TF
 
-from snn.data import Augment, Preprocess
+from snn.data import Augment
+from snn.data.dataset import Preprocess
 from snn.errors import InputError
 
 IMAGES = torch.randint(256, (40, 3, 6, 9), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

@@ -2,9 +2,8 @@ import pytest
 import torch
 from PIL import Image
 
-from snn.data import Preprocess
-from snn.data.images.decoding import to_pixels
-from snn.data.images.translation import translation
+from snn.data.dataset import Preprocess
+from snn.data.images import to_pixels, translation
 
 CPU = torch.device("cpu")
 

@@ -10,10 +10,10 @@ import pytest
 from torchvision import datasets
 
 from snn.data import DATASETS, read_from
-from snn.data.io import download as module
-from snn.data.io.download import RemoteFile, download
+from snn.data import download as module
+from snn.data.download import RemoteFile, download
 from snn.data.sources.cifar import CIFAR10, CIFAR100
-from snn.data.sources.fashion import MD5
+from snn.data.sources.mnist import FASHION_MD5
 from snn.errors import InputError
 
 CONTENT = bytes(range(256)) * 1000
@@ -32,7 +32,7 @@ def names(folder):
 def test_checksums_are_torchvisions():
     assert CIFAR10.remote.md5 == datasets.CIFAR10.tgz_md5
     assert CIFAR100.remote.md5 == datasets.CIFAR100.tgz_md5
-    assert [(f"{name}.gz", md5) for name, md5 in MD5.items()] == datasets.FashionMNIST.resources
+    assert [(f"{name}.gz", md5) for name, md5 in FASHION_MD5.items()] == datasets.FashionMNIST.resources
 
 
 @pytest.mark.parametrize(

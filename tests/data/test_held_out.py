@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from snn.data.io.held_out import choose_test
+from snn.data.splits import choose_test
 from snn.errors import InputError
 
 

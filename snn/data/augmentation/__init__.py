@@ -1,1 +1,0 @@
-"""Augmentation: ``augment.py`` chooses and draws, and the other files transform."""

@@ -1,0 +1,325 @@
+"""Images as pixels: decoding files, their bit depth, datasets of them, and the shape that a model takes.
+
+Training and prediction both come through here, so that they see the same.
+"""
+
+import logging
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from snn.data.conversion import encode_labels, refuse_packed
+from snn.data.dataset import Dataset, Preprocess, Split, Stream, evenly_spaced, materialize
+from snn.data.splits import check_test_fraction, hold_out
+from snn.errors import InputError, check_count
+
+DEPTHS = (8, 10, 12, 14, 16)
+_DIM = 4  # An image that leaves this many of the upper bits empty keeps 16 levels at most.
+
+log = logging.getLogger(__name__)
+
+MAX_PIXELS = 150_000_000  # above the photos of a 108-megapixel camera
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+MODES = {1: "L", 3: "RGB"}
+
+ImageSize = int | tuple[int, int] | None
+MAX_NATIVE_SIDE = 96  # Larger images are scaled down unless a size is given: a net for photos would not fit in memory.
+DEFAULT_SIDE = 64
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, by which Pillow makes grey of colour
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The first of ``DEPTHS`` that holds an image's brightest pixel."""
+
+    bits: int
+    grey: bool
+
+
+def measure(image: Image.Image) -> Depth | None:
+    """None for an image of 8 bits, which is not decoded, and for a blank one."""
+    grey = image.mode.startswith("I")
+    # Of 16-bit colour, Pillow keeps the upper bytes. Only its plan for decoding tells that there were more.
+    if not grey and not re.search(";16[BLN]", str(getattr(image, "tile", ""))):
+        return None
+    values = np.asarray(image) if grey else np.asarray(image.convert("RGB"), np.uint16) << 8 | 0xFF
+    if values.min() < 0 or values.max() > 0xFFFF:
+        raise ValueError("its pixels are negative, or need more than 16 bits")
+    return Depth(next(bits for bits in DEPTHS if values.max() < 1 << bits), grey) if values.any() else None
+
+
+def choose_bits(depths: Mapping[str, Depth], trained: int | None = None) -> int | None:
+    """One scale for all the grey images, so that a dark one stays dark: a model's own, or else the brightest's."""
+    colour = {name: depth.bits for name, depth in depths.items() if not depth.grey}
+    if colour and max(colour.values()) <= 16 - _DIM:
+        raise InputError(
+            f"{next(iter(colour))} has 16-bit colour or alpha, of which only the upper 8 bits can be read, and it "
+            f"uses {max(colour.values())} bits at most: save it with 8 bits, or scale it to the full range."
+        )
+    grey = {name: depth.bits for name, depth in depths.items() if depth.grey}
+    bits = trained or max(grey.values(), default=None)
+    if bits is None:
+        return None
+    if over := [name for name in grey if grey[name] > bits]:
+        raise InputError(f"{over[0]} uses {grey[over[0]]} bits, but the model was trained on {bits}: scale it to that.")
+    if dim := [name for name in grey if grey[name] <= bits - _DIM]:
+        log.warning(
+            f"Deep images are read as {bits}-bit, which leaves {len(dim):,} of them 16 levels or fewer, such as "
+            f"{dim[0]}. Unless those are meant to be dark, scale them to {bits} bits."
+        )
+    return bits
+
+
+def to_eight_bits(image: Image.Image, bits: int | None) -> Image.Image:
+    """Pillow's own conversion would clip deep grey at 255, and so turn nearly all of it white."""
+    if not image.mode.startswith("I"):
+        return image
+    if bits is None:
+        bits = depth.bits if (depth := measure(image)) else 8
+    return Image.fromarray((np.asarray(image) >> bits - 8).astype(np.uint8))
+
+
+def read_image(path: Path, shape: tuple[int, int, int], bits: int | None = None) -> Tensor:
+    """One file for a model that was trained on deep images of ``bits``, or on none."""
+    depth = depth_of(path)
+    return decode(path, shape, choose_bits({str(path): depth} if depth else {}, bits))
+
+
+def depth_of(path: Path) -> Depth | None:
+    if path.suffix.lower() in (".jpg", ".jpeg"):  # Never deep, and a million photos take long to open.
+        return None
+    with open_image(path) as image:
+        return measure(image)
+
+
+def decode(path: Path, shape: tuple[int, int, int], bits: int | None) -> Tensor:
+    """uint8 ``[C, H, W]``: upright, grey or RGB, and stretched to ``shape`` if it has another size."""
+    with open_image(path) as image:
+        side = 4 * max(shape[1:])
+        image.draft(None, (side, side))  # A large JPEG decodes far faster at a fraction of its size.
+        return to_pixels(image, shape, bits)
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """The file with only its header read. What goes wrong while it is decoded names the file too."""
+    too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit: scale it down."
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise InputError(too_large)
+            if image.mode == "F":
+                raise InputError(f"{path} has floating-point pixels, of no known range: save it with 8 or 16 bits.")
+            yield image
+    except InputError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InputError(too_large) from None
+    except UnidentifiedImageError:
+        raise InputError(
+            f"{path} is not a JPEG, PNG, BMP, GIF, TIFF, WebP or PPM image: convert it, or leave it out."
+        ) from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's decoders raise all of these
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read the image {path} ({cause}): give a whole copy, or leave it out.") from None
+
+
+def to_pixels(image: Image.Image, shape: tuple[int, int, int], bits: int | None = None) -> Tensor:
+    channels, height, width = shape
+    if channels not in MODES:
+        raise InputError(f"An image has 1 or 3 channels, so it cannot become an input of shape {list(shape)}.")
+    image = to_eight_bits(ImageOps.exif_transpose(image) or image, bits)
+    if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary; a viewer shows white.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1).contiguous()
+
+
+def from_samples(
+    train: Any,
+    test: Any = None,
+    *,
+    classes: Sequence[str] | None = None,
+    image_size: ImageSize = None,
+    channels: int | None = None,
+    test_fraction: float = 0.2,
+) -> Dataset:
+    """Build an image dataset for ``snn.fit`` from lists, or PyTorch datasets, of ``(image, label)`` pairs.
+
+    Args:
+        train: The training pairs. An image is a file's path or a PIL image, and a label is an integer or a name.
+        test: The test pairs. Without them, ``test_fraction`` of each class is held out from ``train``.
+        classes: The names of the labels 0, 1, 2 and so on.
+        image_size: The side, or ``(H, W)``, to which images are resized. The default is their commonest size, or 64 if
+            that has a side over 96 pixels.
+        channels: 1 for grey, or 3 for colour. By default it follows the images.
+        test_fraction: The fraction that is held out when there is no ``test``.
+
+    Example:
+        ```python
+        from PIL import Image
+
+        pairs = [(Image.new("L", (8, 8), shade), "dark" if shade < 128 else "light") for shade in range(0, 250, 10)]
+        data = snn.data.from_samples(pairs, test_fraction=0.2)
+        ```
+    """
+    check_test_fraction(test_fraction)
+    train_labels, train_identity, train_depths = _scan(train, "training")
+    test_labels, test_identity, test_depths = (train_labels, 0, {}) if test is None else _scan(test, "test")
+    train_numbers, test_numbers, names = encode_labels(train_labels, test_labels, classes)
+    shape, depths = _choose_shape(train, image_size, channels), train_depths | test_depths
+
+    def read_at(bits: int | None) -> Dataset:
+        first = Split(_stream(train, shape, train_identity, bits), train_numbers)
+        if test is None:
+            first, second, note = hold_out(first, test_fraction)
+        else:
+            second, note = Split(_stream(test, shape, test_identity, bits), test_numbers), ""
+        deep = f", and those of over 8 bits as {bits}-bit" if bits else ""
+        note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width){deep}. {note}".strip()
+        return Dataset(first, second, names, replace(Preprocess.fitted(first, pixels=True), bits=bits), note)
+
+    dataset = read_at(choose_bits(depths))
+    if dataset.preprocess.bits is None:
+        return dataset
+    return replace(dataset, reread=lambda trained: read_at(choose_bits(depths, trained.bits)))
+
+
+def pairs(source: Any) -> Iterator[tuple[Any, Any]]:
+    refuse_packed("A split", source)
+    if hasattr(source, "columns"):
+        raise InputError("A split is a table with no labels beside it: give (x_train, y_train), (x_test, y_test).")
+    if not hasattr(source, "__len__") or not hasattr(source, "__getitem__") or len(source) == 0:
+        raise InputError(f"A split is an empty or unindexed {type(source).__name__}: give a list or a PyTorch dataset.")
+    for index in range(len(source)):
+        item = source[index]
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise InputError(
+                f"Sample {index} is a {type(item).__name__}: give each as a pair, (input, label). Arrays come as "
+                "((x_train, y_train), (x_test, y_test))."
+            )
+        yield item[0], item[1]
+
+
+def _scan(source: Any, split: str) -> tuple[list[Any], int, dict[str, Depth]]:
+    """The labels, a checksum of the files' names and sizes, and the depths of the images that have over 8 bits."""
+    labels, identity, depths = [], 0, {}
+    for index, (image, label) in enumerate(pairs(source)):
+        if isinstance(image, str | os.PathLike):
+            identity = zlib.crc32(ascii((Path(image).name, Path(image).stat().st_size)).encode(), identity)
+            name, depth = str(image), depth_of(Path(image))
+        elif isinstance(image, Image.Image):
+            name, depth = f"{split} image {index}", measure(image)
+        else:
+            raise InputError(f"An input is a {type(image).__name__}, not a path or a PIL image: use from_arrays.")
+        if depth:
+            depths[name] = depth
+        labels.append(label)
+    return labels, identity, depths
+
+
+def _stream(source: Any, shape: tuple[int, int, int], identity: int, bits: int | None) -> Stream:
+    def read(index: int) -> Tensor:
+        image = source[index][0]
+        return to_pixels(image, shape, bits) if isinstance(image, Image.Image) else decode(Path(image), shape, bits)
+
+    ids, listed = torch.arange(len(source), device="cpu"), isinstance(source, list)
+    return Stream(read, ids, shape, torch.uint8, identity, threaded=listed, ahead=listed)
+
+
+def _choose_shape(source: Any, image_size: ImageSize, channels: int | None) -> tuple[int, int, int]:
+    """What was given, or else what 64 of the images suggest: their commonest size, and grey if all of them are."""
+    if channels not in (None, 1, 3):
+        raise InputError(f"data.channels={channels} is out of range: give 1 for grey or 3 for colour.")
+    sizes: Counter[tuple[int, int]] = Counter()
+    coloured = False
+    for index in evenly_spaced(len(source), 64).tolist() if image_size is None or channels is None else ():
+        item = source[index][0]
+        with nullcontext(item) if isinstance(item, Image.Image) else open_image(Path(item)) as image:
+            upright = ImageOps.exif_transpose(image) or image
+            sizes[upright.height, upright.width] += 1
+            pixels = to_pixels(upright, (3, DEFAULT_SIDE, DEFAULT_SIDE))
+            coloured |= bool((pixels != pixels[0]).any())
+    if image_size is None:
+        [(common, _)] = sizes.most_common(1)
+        image_size = common if max(common) <= MAX_NATIVE_SIDE else DEFAULT_SIDE
+    height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+    for side in (height, width):
+        check_count("data.image_size", side)
+    return channels or (3 if coloured else 1), height, width
+
+
+def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
+    """Each image becomes what ``snn predict`` would make of it as a file."""
+    if all(map(_is_of_to_tensor, (dataset.train, dataset.test))):
+        train, test = (
+            replace(s, inputs=(materialize(s.inputs) * 255).round().byte()) for s in (dataset.train, dataset.test)
+        )
+        note = f"{dataset.note} Its numbers from 0 to 1 are read as 8-bit pixels.".strip()
+        dataset = replace(dataset, train=train, test=test, preprocess=Preprocess.fitted(train, pixels=True), note=note)
+    if dataset.input_shape == shape:
+        return dataset
+    if not dataset.preprocess.pixels or not {dataset.input_shape[0], shape[0]} <= MODES.keys():
+        raise InputError(
+            f"The samples are {list(dataset.input_shape)}, and cannot be brought to image_shape={list(shape)}: that "
+            "takes 8-bit images, grey or in colour. Give data of that shape, or as uint8, or from 0 to 1."
+        )
+    train, test = (_resized(split, shape) for split in (dataset.train, dataset.test))
+    fitted = Preprocess.fitted(train, pixels=True)
+    before, after = (" x ".join(map(str, sizes)) for sizes in (dataset.input_shape, shape))
+    note = f"{dataset.note} The images are brought from {before} to {after} (channels, height, width).".strip()
+    preprocess = replace(dataset.preprocess, mean=fitted.mean, std=fitted.std)
+    return replace(dataset, train=train, test=test, preprocess=preprocess, note=note)
+
+
+def _is_of_to_tensor(split: Split) -> bool:
+    """Whether it holds images as torchvision's ``ToTensor`` leaves them."""
+    x, shape = split.inputs, split.input_shape
+    images = not split.sequence and len(shape) == 3 and shape[0] in MODES
+    return images and isinstance(x, Tensor) and x.is_floating_point() and bool(x.min() >= 0 and x.max() <= 1)
+
+
+def _resized(split: Split, shape: tuple[int, int, int]) -> Split:
+    source = split.inputs
+
+    def read(index: int) -> Tensor:
+        pixels = source.read(index) if isinstance(source, Stream) else source[index]
+        return to_pixels(Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy()), shape)
+
+    if isinstance(source, Stream):
+        return replace(split, inputs=replace(source, read=read, sample_shape=shape))
+    return replace(split, inputs=Stream(read, torch.arange(len(split), device="cpu"), shape, torch.uint8, ahead=True))
+
+
+def translation(
+    given: Preprocess, wanted: Preprocess, shape: Sequence[int], device: torch.device
+) -> Callable[[Tensor], Tensor]:
+    """Undo ``given``, bring images to the channels and the size ``shape``, and normalise them as ``wanted`` does."""
+    (mean, std), (new_mean, new_std) = given.constants(device), wanted.constants(device)
+    luma = torch.tensor(_LUMA, dtype=torch.float32, device=device).view(3, 1, 1)
+
+    def translate(inputs: Tensor) -> Tensor:
+        if given == wanted and inputs.shape[-len(shape) :] == tuple(shape):
+            return inputs
+        x = inputs * std + mean
+        if len(given.mean) > len(wanted.mean):  # The other way round, grey broadcasts to three channels below.
+            x = (x * luma).sum(-3, keepdim=True)
+        if given.pixels and x.shape[-2:] != tuple(shape[1:]):
+            x = F.interpolate(x, tuple(shape[1:]), mode="bilinear", antialias=True)
+        return (x - new_mean) / new_std
+
+    return translate
