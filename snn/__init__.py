@@ -11,13 +11,13 @@ from snn.api.save import save
 from snn.conversion.binary import to_binary
 from snn.interop.authors import from_bntt, from_qkformer, from_spikformer
 from snn.layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
-from snn.layers.delays import DelayedLinear, narrow_delays
 from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout, OverTime
 from snn.layers.state import Stateful, scan
 from snn.layers.statistics import recalibrate_norms, synchronize_norms
+from snn.layers.synapses import DelayedLinear, narrow_delays
 from snn.models.container import Sequential
 from snn.neurons.adaptive import ALIF, AdLIF, SEAdLIF
 from snn.neurons.base import Activation

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from snn.analysis.counting import synapses
 from snn.analysis.result import Result
 from snn.analysis.running import (
     LabelledBatches,
@@ -30,6 +29,7 @@ from snn.analysis.running import (
 from snn.errors import InputError, check_count, check_range
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import evaluating
+from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style

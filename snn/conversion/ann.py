@@ -15,7 +15,6 @@ from snn.graph.nodes import (
     MaxPool,
     Merge,
     Node,
-    Synapse,
     Unknown,
     as_affine,
     bypass,
@@ -26,6 +25,7 @@ from snn.graph.nodes import (
 from snn.graph.tracing import trace
 from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout
+from snn.layers.synapses import PlainSynapse
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.converted import FusedQCFS
 
@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 Rectifier = nn.ReLU | nn.Hardtanh | QCFS
 """What becomes a layer of neurons. A ``Hardtanh`` here begins at 0."""
 
-_OTHERS = Synapse | AveragePool | MaxPool | ChannelAffine | Merge | Call | nn.Flatten | Dropout
+_OTHERS = PlainSynapse | AveragePool | MaxPool | ChannelAffine | Merge | Call | nn.Flatten | Dropout
 _CURE = (
     "A network converts if it is made of convolutions, linear layers on [B, features], batch norm with running "
     "statistics, ReLU or QCFS, pools, dropout, reshaping, and sums or concatenations of paths."

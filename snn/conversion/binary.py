@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, SupportsIndex, cast
+from typing import Any, SupportsIndex, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from snn.conversion.trains import WAITS, current_tracker, tracking
 from snn.errors import InputError
 from snn.layers.introspection import Model, Observer, copy_of, unwrapped
+from snn.layers.synapses import PlainSynapse
 from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers
 from snn.neurons.recording import declared_range
@@ -179,7 +180,7 @@ def _attach(model: nn.Module) -> None:
 
 def _is_plain_synapse(module: nn.Module) -> bool:
     """Whether it hands its input straight to PyTorch's function. Any other gets counts, until it calls that."""
-    plain = type_before_parametrizations(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    plain = type_before_parametrizations(module) in get_args(PlainSynapse)
     return plain and getattr(module, "padding_mode", "zeros") == "zeros" and "forward" not in vars(module)
 
 

@@ -16,7 +16,6 @@ from snn.graph.nodes import (
     MaxPool,
     Merge,
     Node,
-    Synapse,
     bias_of,
     leading_to,
     scaled_inputs,
@@ -26,6 +25,7 @@ from snn.graph.nodes import (
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.over_time import Dropout, OverTime
 from snn.layers.state import Carry, State, Stateful, join, split
+from snn.layers.synapses import PlainSynapse
 from snn.models import Network
 from snn.models.blocks import network
 from snn.models.container import Container, run
@@ -91,7 +91,7 @@ class _Builder:
             self.scales[node] = layer.effective_threshold().to(layer.bias).expand(node.shape[0])
             if self._gives_bias(source):
                 layer.bias.copy_(bias_of(source.layer))  # type: ignore[arg-type]
-        elif isinstance(layer, Synapse):
+        elif isinstance(layer, PlainSynapse):
             weight = layer.weight if scale is None else scaled_inputs(layer, scale)
             layer = OverTime(with_weights(layer, weight, None if self._gives_bias(node) else bias_of(layer)))
         elif isinstance(layer, ChannelAffine):
@@ -125,7 +125,9 @@ class _Builder:
     def _gives_bias(self, node: Node) -> bool:
         """Whether it is a synapse whose neurons add its bias, which they do for free in their kernel."""
         following = users(self.ann, node)
-        return isinstance(node.layer, Synapse) and len(following) == 1 and isinstance(following[0].layer, Rectifier)
+        return (
+            isinstance(node.layer, PlainSynapse) and len(following) == 1 and isinstance(following[0].layer, Rectifier)
+        )
 
 
 def _channels_through(node: Node) -> Tensor | None:
@@ -179,7 +181,7 @@ def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
         name = _free(block[-1].name, layers)
         layers[name] = block[0].layer if alone else _paths(before, block, name)
         for path, module in layers[name].named_modules(prefix=name):
-            if isinstance(module, OverTime) and isinstance(module[0], Synapse):
+            if isinstance(module, OverTime) and isinstance(module[0], PlainSynapse):
                 readout = path
     return network(layers, graph[0].shape, timesteps, None, readout).to(like)  # type: ignore[arg-type]
 

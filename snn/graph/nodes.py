@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.layers.norms import Norm
+from snn.layers.synapses import PlainSynapse
 
 
 @dataclass(eq=False)
@@ -68,7 +69,6 @@ def evaluate(
     return values[graph[-1]]
 
 
-Synapse = nn.Linear | nn.Conv1d | nn.Conv2d
 AveragePool = nn.AvgPool1d | nn.AvgPool2d | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d
 MaxPool = nn.MaxPool1d | nn.MaxPool2d | nn.AdaptiveMaxPool1d | nn.AdaptiveMaxPool2d
 
@@ -127,20 +127,20 @@ class Call(nn.Module):
         return ", ".join(map(str, (self.name, *self.arguments)))
 
 
-def synapse(weight: Tensor, bias: Tensor | None, *geometry: Any) -> Synapse:
+def synapse(weight: Tensor, bias: Tensor | None, *geometry: Any) -> PlainSynapse:
     """A new layer with copies of the tensors. A convolution's ``geometry`` is its stride, padding, dilation, groups."""
     layer: Any
     if weight.dim() == 2:  # On the meta device, no random number is drawn.
         layer = nn.Linear(weight.shape[1], len(weight), device="meta")
     else:
-        kind: Any = nn.Conv1d if weight.dim() == 3 else nn.Conv2d
+        kind: Any = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[weight.dim() - 3]
         layer = kind(weight.shape[1] * geometry[3], len(weight), tuple(weight.shape[2:]), *geometry, device="meta")
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
     layer.bias = None if bias is None else nn.Parameter(bias.detach().to(weight, copy=True))
     return layer
 
 
-def with_weights(layer: Synapse, weight: Tensor, bias: Tensor | None) -> Synapse:
+def with_weights(layer: PlainSynapse, weight: Tensor, bias: Tensor | None) -> PlainSynapse:
     """A layer like ``layer``, which stays as it is."""
     geometry = () if isinstance(layer, nn.Linear) else (layer.stride, layer.padding, layer.dilation, layer.groups)
     return synapse(weight.to(layer.weight), bias, *geometry)
@@ -170,7 +170,7 @@ def fold_backward(graph: Graph) -> None:
             continue
         if isinstance(layer := source.layer, ChannelAffine):
             source.layer = ChannelAffine(layer.scale * affine.scale, layer.shift * affine.scale + affine.shift)
-        elif isinstance(layer, Synapse):
+        elif isinstance(layer, PlainSynapse):
             weight = layer.weight * affine.scale.view(-1, *[1] * (layer.weight.dim() - 1))
             source.layer = with_weights(layer, weight, bias_of(layer) * affine.scale + affine.shift)
         else:
@@ -183,7 +183,7 @@ def fold_forward(graph: Graph) -> None:
     """Move each ``ChannelAffine`` into the synapse after it. Padding is not shifted, so that must have none."""
     for node in graph[1:]:
         if isinstance(affine := node.layer, ChannelAffine) and (target := _next_synapse(graph, node)):
-            layer: Synapse = target.layer  # type: ignore[assignment]
+            layer: PlainSynapse = target.layer  # type: ignore[assignment]
             repeats = target.inputs[0].shape[0] // node.shape[0]
             scale, shift = (values.repeat_interleave(repeats) for values in (affine.scale, affine.shift))
             bias = bias_of(layer) + scaled_inputs(layer, shift).flatten(1).sum(1)
@@ -191,14 +191,14 @@ def fold_forward(graph: Graph) -> None:
             bypass(graph, node)
 
 
-def scaled_inputs(layer: Synapse, scale: Tensor) -> Tensor:
+def scaled_inputs(layer: PlainSynapse, scale: Tensor) -> Tensor:
     """The weight that does to ``x`` what ``layer``'s does to ``scale * x``."""
     weight, groups = layer.weight, getattr(layer, "groups", 1)
     by_group = weight.unflatten(0, (groups, -1)) * scale.view(groups, 1, -1, *[1] * (weight.dim() - 2))
     return by_group.flatten(0, 1)
 
 
-def bias_of(layer: Synapse) -> Tensor:
+def bias_of(layer: PlainSynapse) -> Tensor:
     return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
 
 
@@ -206,7 +206,7 @@ def _next_synapse(graph: Graph, node: Node) -> Node | None:
     while len(following := users(graph, node)) == 1:
         (node,) = following
         layer = node.layer
-        if isinstance(layer, Synapse):
+        if isinstance(layer, PlainSynapse):
             return node if getattr(layer, "padding", "valid") in ("valid", (0,), (0, 0)) else None
         if not isinstance(layer, nn.Flatten | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d):
             break

@@ -18,10 +18,10 @@ from snn.errors import InputError
 from snn.graph.nodes import ChannelAffine, Node, as_affine, bias_of, fold_backward, is_affine, synapse
 from snn.graph.tracing import trace
 from snn.interop.agreement import Run, from_steps, tapped_layers
-from snn.layers.delays import DelayedLinear
 from snn.layers.encoders import DirectEncoder
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.over_time import Dropout
+from snn.layers.synapses import DelayedLinear
 from snn.models import Network
 from snn.models.attention import Product
 from snn.neurons.base import Neuron

@@ -10,6 +10,7 @@ from snn.errors import InputError, check_range
 from snn.layers.checks import check_sequence, check_state, check_tensor
 from snn.layers.introspection import has_hooks
 from snn.layers.state import Carry, Streaming, has_state
+from snn.layers.synapses import Synapse
 from snn.surrogate import working_dtype
 
 
@@ -54,7 +55,7 @@ class OverTime(nn.Sequential):
 
     def _warn_of_recompute(self) -> None:
         """A container runs these layers by itself, and so comes here only for the sake of a hook."""
-        synapses = any(isinstance(layer, nn.Conv2d | nn.Linear) for layer in self)
+        synapses = any(isinstance(layer, Synapse) for layer in self)
         if synapses and torch.is_grad_enabled() and not has_hooks(self):
             warnings.warn(
                 "recompute saves no memory in layers that a forward method of your own calls. "

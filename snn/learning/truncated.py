@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from snn.errors import InputError, check_count, check_range
-from snn.layers.delays import DelayedLinear
 from snn.layers.introspection import Observer, Rewiring
+from snn.layers.synapses import DelayedLinear, Synapse, Transposed
 from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
 from snn.neurons.base import Neuron, neuron_layers
@@ -66,9 +66,6 @@ def _with_gradient_deferred(sequence: Tensor) -> Tensor:
     return copy
 
 
-_SYNAPSES = (nn.Linear, nn.modules.conv._ConvNd)
-
-
 @register("rule", "ottt")
 class OTTT(SLTT):
     """Online training through time (Xiao et al., 2022): SLTT, but a weight's gradient takes the trace
@@ -100,7 +97,7 @@ class OTTT(SLTT):
             for neuron in neuron_layers(model).values():
                 hooks.enter_context(neuron.register_forward_hook(Observer(traces.see_spikes)))
             for layer in model.modules():
-                if isinstance(layer, _SYNAPSES):
+                if isinstance(layer, Synapse | Transposed):
                     hooks.enter_context(layer.register_forward_hook(Rewiring(traces.rewire)))
             for steps in super()._windows(learner, inputs, targets):
                 traces.end_step()

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from snn.errors import InputError, check_count, check_positive
-from snn.layers.delays import DelayedLinear
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout, OverTime, check_dropout
+from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.base import Activation, neuron_layers
@@ -69,11 +69,11 @@ def scaled(channels: int, width: float) -> int:
     return max(1, round(channels * width))
 
 
-def synapse(layer: nn.Conv2d | nn.Linear, init_gain: float | None) -> OverTime:
+def synapse(layer: Synapse, init_gain: float | None) -> OverTime:
     return OverTime(with_gain(layer, init_gain))
 
 
-def with_gain(layer: nn.Conv2d | nn.Linear | DelayedLinear, init_gain: float | None) -> nn.Module:
+def with_gain(layer: Synapse, init_gain: float | None) -> nn.Module:
     """``layer`` with Xavier-uniform weights."""
     init_gain = 1.0 if init_gain is None else init_gain
     check_positive("init_gain", init_gain)
@@ -130,9 +130,9 @@ def network(
 def _strengthen_where_no_norm_follows(layers: nn.Module) -> None:
     """At a gain of 1 the spikes die out within a few such layers, and then no gradient passes."""
     spiking = [layer for layer in neuron_layers(layers).values() if not isinstance(layer, Activation)]
-    before: nn.Conv2d | nn.Linear | DelayedLinear | None = None
+    before: Synapse | None = None
     for module in layers.modules():
-        if isinstance(module, OverTime) and isinstance(module[0], nn.Conv2d | nn.Linear):
+        if isinstance(module, OverTime) and isinstance(module[0], Synapse):  # Not a neuron's own feedback.
             before = module[0]
         elif isinstance(module, DelayedLinear):
             before = module

@@ -9,9 +9,9 @@ from torch import nn
 
 from snn.errors import check_count, check_range
 from snn.layers.batch_norms import BNTT
-from snn.layers.delays import DelayedLinear
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.over_time import OverTime
+from snn.layers.synapses import DelayedLinear
 from snn.models.blocks import (
     NeuronFactory,
     NormFactory,

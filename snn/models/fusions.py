@@ -15,6 +15,7 @@ from snn.layers.checks import check_tensor
 from snn.layers.introspection import Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.state import Carry, Streaming
+from snn.layers.synapses import Synapse
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
 from snn.ops.plan import Plan
@@ -69,8 +70,6 @@ class Flow:
 _PLAIN = (nn.Conv2d, nn.Linear, nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Identity)
 _IMAGE_CHANNELS = 3  # A convolution of so few is always cheaper to repeat than to keep.
 _MOST_POOLED = 8  # Spikes at one step. The logs add up eight windows of four in bfloat16, which counts to 256.
-
-Synapse = nn.Conv2d | nn.Linear
 
 
 def behaves_as(layer: nn.Module | None, kind: type[nn.Module], harmless: tuple[type, ...] = ()) -> bool:

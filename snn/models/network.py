@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_cut, check_tensor, cut_axis
-from snn.layers.delays import DelayedLinear
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.padding import Lengths, checked_lengths, mean_over_steps
 from snn.layers.parameters import without_weight_decay
 from snn.layers.state import Carry, State, Stateful
+from snn.layers.synapses import Synapse
 from snn.models.container import Container, is_expanded, run_chain, run_padded
 from snn.models.fusions import Flow
 from snn.models.targets import Targets
@@ -31,7 +31,7 @@ class Network(Container):
         timesteps: The number of time steps T to which a static input is encoded.
         encoder: A module from ``[B, ...]`` to ``[T, B, ...]``. The default is ``snn.DirectEncoder``.
         readout_name: The name of the module whose size is the number of classes, which ``init_from`` initialises anew
-            when that number changes. The default is the last ``nn.Linear`` or ``nn.Conv2d``.
+            when that number changes. The default is the last linear layer or convolution.
         skips_weight_decay: The names of parameters or modules that take no weight decay.
         any_image_size: Whether the layers take any height and width, so that only the channels of ``input_shape`` are
             checked. Checkpoints and exports still use all of it.
@@ -201,9 +201,7 @@ class Network(Container):
 
 def find_readout(model: nn.Module) -> str:
     """The readout that ``model`` declares, or the part of it that holds its last synapse; or else that synapse."""
-    synapses = [
-        name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | DelayedLinear)
-    ]
+    synapses = [name for name, layer in model.named_modules() if isinstance(layer, Synapse)]
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, module in modules.items():
         declared = getattr(module, "readout_name", None)
@@ -215,5 +213,5 @@ def find_readout(model: nn.Module) -> str:
                 )
             return name
     if not synapses:
-        raise InputError("The model has no nn.Linear or nn.Conv2d: give it the name of its readout as readout_name.")
+        raise InputError("The model has no nn.Linear or convolution: give the name of its readout as readout_name.")
     return synapses[-1]

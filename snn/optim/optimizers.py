@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from snn.errors import check_positive, check_range
-from snn.layers.delays import DelayedLinear
 from snn.layers.norms import Norm
 from snn.layers.parameters import without_weight_decay
+from snn.layers.synapses import DelayedLinear
 from snn.neurons.base import declared_values, neuron_layers
 from snn.optim.muon import Muon
 from snn.registry import register

@@ -22,8 +22,8 @@ from snn.data import Augment, Batches
 from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
 from snn.hardware import autocast
-from snn.layers.delays import narrow_delays
 from snn.layers.statistics import recalibrate_norms
+from snn.layers.synapses import narrow_delays
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.runs.checkpoint import BEST, LAST, contents_of, write_checkpoint

@@ -10,7 +10,7 @@ import snn
 from snn.analysis.counting import count_operations
 from snn.analysis.robustness import quantize, with_quantized_weights
 from snn.errors import InputError
-from snn.layers.delays import DelayedLinear, narrow_delays
+from snn.layers.synapses import DelayedLinear, narrow_delays
 from snn.ops.causal import convolve, convolve_spectra, spectra_win
 from snn.optim.optimizers import adamw, muon, sgd
 
