@@ -1,0 +1,89 @@
+from . import activations, analysis, data, errors, losses, models, plot, surrogate
+from .analysis.backward_check import check_backward
+from .api.convert import convert
+from .api.export import export
+from .api.fit import Run, fit
+from .api.load import load
+from .api.report import write_report
+from .api.save import save
+from .conversion.binary import to_binary
+from .interop.authors import from_bntt, from_qkformer, from_spikformer
+from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
+from .layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
+from .layers.integrator import LeakyIntegrator
+from .layers.norms import Norm
+from .layers.over_time import Dropout, OverTime
+from .layers.state import Stateful, scan
+from .layers.statistics import recalibrate_norms, synchronize_norms
+from .layers.synapses import DelayedLinear, narrow_delays
+from .models.container import Sequential
+from .neurons.adaptive import ALIF, AdLIF, SEAdLIF
+from .neurons.base import Activation
+from .neurons.lif import IF, ILIF, LIF, PLIF, CubaLIF
+from .neurons.oscillating import BRF, Izhikevich
+from .neurons.psn import PSN
+from .neurons.recording import record
+from .neurons.recurrent import Recurrent
+from .neurons.step import StepNeuron
+from .surrogate import spike
+
+__version__: str
+
+__all__ = [
+    "ALIF",
+    "BNTT",
+    "BRF",
+    "IF",
+    "ILIF",
+    "LIF",
+    "PLIF",
+    "PSN",
+    "TAB",
+    "TEBN",
+    "Activation",
+    "AdLIF",
+    "BatchNorm",
+    "CubaLIF",
+    "DelayedLinear",
+    "DeltaEncoder",
+    "DirectEncoder",
+    "Dropout",
+    "Izhikevich",
+    "LatencyEncoder",
+    "LeakyIntegrator",
+    "Norm",
+    "OverTime",
+    "PoissonEncoder",
+    "Recurrent",
+    "Run",
+    "SEAdLIF",
+    "Sequential",
+    "Stateful",
+    "StepNeuron",
+    "TdBN",
+    "activations",
+    "analysis",
+    "check_backward",
+    "convert",
+    "data",
+    "errors",
+    "export",
+    "fit",
+    "from_bntt",
+    "from_qkformer",
+    "from_spikformer",
+    "load",
+    "losses",
+    "models",
+    "narrow_delays",
+    "plot",
+    "recalibrate_norms",
+    "record",
+    "save",
+    "scan",
+    "spike",
+    "surrogate",
+    "synchronize_norms",
+    "to_binary",
+    "write_report",
+]
