@@ -3,16 +3,15 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from typing_extensions import Unpack
 
 from snn.errors import check_positive, check_range
-from snn.neurons.base import LEAK, MIN_THRESHOLD, Reset
 from snn.neurons.declared import Range, check_ends, uniform
+from snn.neurons.options import FiringOptions, NeuronOptions
 from snn.neurons.step import StepNeuron
-from snn.ops.backend import Backend
 from snn.ops.reference import Variables
 from snn.registry import register
-from snn.surrogate import Surrogate, Triangle
 
 
 @register("neuron", "alif")
@@ -54,36 +53,9 @@ class ALIF(StepNeuron):
         *,
         adaptation: float = 0.2,
         adaptation_leak: float = 0.9,
-        leak: float | Tensor = LEAK,
-        reset: Reset = "soft",
-        learn_threshold: bool = True,
-        learn_leak: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        detach_reset: bool = True,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
+        **options: Unpack[NeuronOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            leak=leak,
-            reset=reset,
-            learn_threshold=learn_threshold,
-            learn_leak=learn_leak,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            detach_reset=detach_reset,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, **options)
         check_range("adaptation", adaptation, 0)
         check_range("adaptation_leak", adaptation_leak, 0, 1)
         self.adaptation, self.adaptation_leak = adaptation, adaptation_leak
@@ -147,28 +119,9 @@ class AdLIF(StepNeuron):
         b_range: Range = (0.0, 2.0),
         detach_reset: bool = False,
         learn_threshold: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
+        **options: Unpack[FiringOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            detach_reset=detach_reset,
-            learn_threshold=learn_threshold,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, detach_reset=detach_reset, learn_threshold=learn_threshold, **options)
         check_positive("input_gain", input_gain)
         self.input_gain = input_gain
         for name, key, taus in (("alpha", "tau_u_range", tau_u_range), ("beta", "tau_w_range", tau_w_range)):
@@ -238,29 +191,9 @@ class SEAdLIF(StepNeuron):
         adaptation_gain: float = 120.0,
         detach_reset: bool = True,
         learn_threshold: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
+        **options: Unpack[FiringOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            reset="hard",
-            detach_reset=detach_reset,
-            learn_threshold=learn_threshold,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, reset="hard", detach_reset=detach_reset, learn_threshold=learn_threshold, **options)
         check_positive("input_gain", input_gain)
         check_range("adaptation_gain", adaptation_gain, 0)
         check_ends("tau_u_range", tau_u_range, 0, exclude_low=True)

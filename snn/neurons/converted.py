@@ -1,11 +1,13 @@
 """The two ends of a conversion: the activation that is trained for it, and the neuron that takes its place."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from typing_extensions import Unpack
 
 from snn.activations import QCFS_LEVELS, QCFS_THRESHOLD, clip_floor_shift
 from snn.errors import check_count
 from snn.neurons.lif import IF
+from snn.neurons.options import LayerOptions
 from snn.neurons.step import StepNeuron
 from snn.ops.backend import Backend
 from snn.ops.reference import Variables
@@ -23,11 +25,9 @@ class FusedQCFS(StepNeuron):
         *,
         levels: int = QCFS_LEVELS,
         learn_threshold: bool = True,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        backend: Backend = "auto",
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(threshold, 0.0, learn_threshold=learn_threshold, channels=channels, norm=norm, backend=backend)
+        super().__init__(threshold, 0.0, learn_threshold=learn_threshold, **options)
         check_count("levels", levels)
         self.levels = levels
         self.register_buffer("leak", self.leak, persistent=False)  # It has no membrane.

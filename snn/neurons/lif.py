@@ -7,17 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from typing_extensions import Unpack
 
 from snn.errors import check_count, check_range
 from snn.layers.introspection import written_in
 from snn.layers.parameters import initial_value, parameter_or_buffer
-from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
+from snn.neurons.base import Logged, Reset
+from snn.neurons.options import IntegerOptions, NeuronOptions, ResetOptions
 from snn.neurons.step import StepNeuron
-from snn.ops.backend import Backend
 from snn.ops.reference import Variables
 from snn.registry import register
-from snn.surrogate import Surrogate, Triangle, working_dtype
+from snn.surrogate import working_dtype
 
 
 @register("neuron", "lif")
@@ -115,38 +116,8 @@ class IF(LIF):
         ```
     """
 
-    def __init__(
-        self,
-        threshold: float = 1.0,
-        *,
-        reset: Reset = "soft",
-        learn_threshold: bool = True,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        detach_reset: bool = True,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
-    ) -> None:
-        super().__init__(
-            threshold,
-            leak=1.0,
-            learn_leak=False,
-            reset=reset,
-            learn_threshold=learn_threshold,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            detach_reset=detach_reset,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+    def __init__(self, threshold: float = 1.0, *, reset: Reset = "soft", **options: Unpack[ResetOptions]) -> None:
+        super().__init__(threshold, 1.0, reset, **options)
         self.register_buffer("leak", self.leak, persistent=False)  # No checkpoint may make it leak.
 
 
@@ -190,32 +161,9 @@ class PLIF(LIF):
         reset: Reset = "hard",
         *,
         learn_leak: bool = True,
-        learn_threshold: bool = True,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        detach_reset: bool = True,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
+        **options: Unpack[ResetOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            leak=0.0,
-            reset=reset,
-            learn_threshold=learn_threshold,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            detach_reset=detach_reset,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, 0.0, reset, **options)
         if isinstance(tau, Tensor):
             logit = (initial_value("tau", tau, math.nextafter(1, 2), math.inf) - 1).log()
         else:
@@ -270,41 +218,8 @@ class CubaLIF(StepNeuron):
     spike_range = (0, 1)
     __constants__ = ("synaptic_leak",)
 
-    def __init__(
-        self,
-        threshold: float = 1.0,
-        *,
-        synaptic_leak: float = 0.5,
-        leak: float | Tensor = LEAK,
-        reset: Reset = "soft",
-        learn_threshold: bool = True,
-        learn_leak: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        detach_reset: bool = True,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
-    ) -> None:
-        super().__init__(
-            threshold,
-            leak=leak,
-            reset=reset,
-            learn_threshold=learn_threshold,
-            learn_leak=learn_leak,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            detach_reset=detach_reset,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+    def __init__(self, threshold: float = 1.0, *, synaptic_leak: float = 0.5, **options: Unpack[NeuronOptions]) -> None:
+        super().__init__(threshold, **options)
         check_range("synaptic_leak", synaptic_leak, 0, 1)
         self.synaptic_leak = synaptic_leak
 
@@ -354,26 +269,9 @@ class ILIF(StepNeuron):
         max_spikes: int = 4,
         leak: float | Tensor = 0.25,
         learn_threshold: bool = False,
-        learn_leak: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        detach_reset: bool = True,
-        threshold_steps: int | None = None,
+        **options: Unpack[IntegerOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            leak=leak,
-            learn_threshold=learn_threshold,
-            learn_leak=learn_leak,
-            channels=channels,
-            norm=norm,
-            backend=backend,
-            min_threshold=min_threshold,
-            detach_reset=detach_reset,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, leak, learn_threshold=learn_threshold, **options)
         check_count("max_spikes", max_spikes)
         self.spike_range = (0, int(max_spikes))
 

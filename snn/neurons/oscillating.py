@@ -1,17 +1,16 @@
 """Neurons whose membrane potential can oscillate: resonate-and-fire, and Izhikevich's."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from typing_extensions import Unpack
 
 from snn.errors import InputError, check_positive, check_range
 from snn.layers.norms import Norm
-from snn.neurons.base import MIN_THRESHOLD
 from snn.neurons.declared import Range, check_ends, uniform
+from snn.neurons.options import FiringOptions
 from snn.neurons.step import StepNeuron
-from snn.ops.backend import Backend
 from snn.ops.reference import Variables
 from snn.registry import register
-from snn.surrogate import Surrogate, Triangle
 
 _MOST_TURN = 0.99  # of dt · omega: at 1 the root's gradient is infinite, and above it the root is NaN
 
@@ -66,28 +65,9 @@ class BRF(StepNeuron):
         damping_range: Range = (2.0, 3.0),
         refractory_leak: float = 0.9,
         learn_threshold: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
+        **options: Unpack[FiringOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            reset="none",
-            learn_threshold=learn_threshold,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, reset="none", learn_threshold=learn_threshold, **options)
         check_positive("input_gain", input_gain)
         check_positive("dt", dt)
         check_range("refractory_leak", refractory_leak, 0, 1)
@@ -163,36 +143,16 @@ class Izhikevich(StepNeuron):
         d: float = 6.0,
         detach_reset: bool = True,
         learn_threshold: bool = False,
-        channels: int | None = None,
-        norm: nn.Module | None = None,
-        surrogate: Surrogate = Triangle(),
-        backend: Backend = "auto",
-        min_threshold: float = MIN_THRESHOLD,
-        relative: bool = True,
-        inclusive: bool = False,
-        threshold_steps: int | None = None,
+        **options: Unpack[FiringOptions],
     ) -> None:
-        super().__init__(
-            threshold,
-            reset="hard",
-            detach_reset=detach_reset,
-            learn_threshold=learn_threshold,
-            channels=channels,
-            norm=norm,
-            surrogate=surrogate,
-            backend=backend,
-            min_threshold=min_threshold,
-            relative=relative,
-            inclusive=inclusive,
-            threshold_steps=threshold_steps,
-        )
+        super().__init__(threshold, reset="hard", detach_reset=detach_reset, learn_threshold=learn_threshold, **options)
         check_positive("input_gain", input_gain)
         check_positive("dt", dt)
         for name, value in (("a", a), ("b", b), ("c", c), ("d", d)):
             check_range(name, value)
         self.input_gain, self.dt, self.a, self.b, self.c, self.d = input_gain, dt, a, b, c, d
-        if isinstance(norm, Norm):
-            norm.adopt_threshold(1.0)  # input_gain sets the scale, and tdBN would multiply it by the 30 mV.
+        if isinstance(self.norm, Norm):
+            self.norm.adopt_threshold(1.0)  # input_gain sets the scale, and tdBN would multiply it by the 30 mV.
 
     def initial_state(self, x: Tensor) -> Variables:
         return torch.full_like(x, _START), torch.full_like(x, self.b * _START)

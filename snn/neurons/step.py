@@ -28,6 +28,7 @@ from snn.neurons.declared import (
     held_to,
     table,
 )
+from snn.neurons.options import list_options
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.batch_norm import BatchNormTerms
@@ -109,6 +110,7 @@ class StepNeuron(CompiledNeuron, ABC):
         """While a learning rule runs the layer in its own way: its function of ``x``, ``carry`` and ``plan``."""
 
     def __init_subclass__(cls, **options: Any) -> None:
+        list_options(cls)
         super().__init_subclass__(**options)
         if "spike_range" not in vars(cls) and {"step", "fire", "forward"} & vars(cls).keys():
             cls.spike_range = None  # What its parent declared need not hold.
