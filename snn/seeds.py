@@ -1,6 +1,7 @@
 """Independent random streams from one seed."""
 
 import hashlib
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -18,3 +19,10 @@ def derive_seed(seed: int, *labels: int | str) -> int:
 def seeded_generator(seed: int, *labels: int | str) -> torch.Generator:
     """A generator on the CPU, at the start of the stream that ``labels`` name."""
     return torch.Generator().manual_seed(derive_seed(seed, *labels))
+
+
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Rewind PyTorch's generator afterwards, so that the next pass gets the same noise from a random encoder."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)

@@ -14,13 +14,14 @@ from snn import plot
 from snn.analysis.counting import sum_rows
 from snn.analysis.latency import bntt_scales
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, count_samples, fork_rng, is_static, on_device
+from snn.analysis.running import LabelledBatches, add_by_step, count_samples, is_static, on_device
 from snn.errors import InputError
 from snn.layers.introspection import evaluating, written_in
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
 from snn.neurons.recording import Trace, kind_of, record, spikes_in
 from snn.plot.layers import some_neurons
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style, series_style, step_axis
+from snn.seeds import fork_rng
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

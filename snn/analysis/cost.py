@@ -1,21 +1,19 @@
 """Synaptic operations, and the energy that they stand for."""
 
 import textwrap
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from snn.analysis.counting import by_module, count_operations, is_spiking
 from snn.analysis.result import Result
 from snn.analysis.running import LabelledBatches, on_device
 from snn.conversion.binary import BinaryForm, most_spikes
 from snn.errors import InputError, check_positive
-from snn.layers.introspection import Observer, evaluating
+from snn.layers.introspection import evaluating
 from snn.neurons.base import neuron_layers
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style
 
@@ -103,7 +101,7 @@ def measure_cost(
     """
     check_positive("accumulate_pj", accumulate_pj)
     check_positive("multiply_accumulate_pj", multiply_accumulate_pj)
-    with evaluating(model), count_operations(model) as operations, _count_updates(model) as updates:
+    with evaluating(model), count_operations(model) as operations:
         for inputs, _ in on_device(model, batches):
             model(inputs)
     left_out = by_module(operations.omissions)
@@ -115,30 +113,20 @@ def measure_cost(
     prices = {"accumulate_pj": accumulate_pj, "multiply_accumulate_pj": multiply_accumulate_pj}
     layers = {name: cost_per_sample(totals, **prices) for name, totals in operations.by_layer().items()}
     totals = cost_per_sample(operations.totals(), **prices)
+    updates = sum(
+        operations.updates[layer] * (most_spikes(name, layer) if isinstance(model, BinaryForm) else 1)
+        for name, layer in neuron_layers(model).items()
+        if is_spiking(layer)
+    )
     return Cost(
         operations.samples,
         **totals,
         **prices,
         layers=layers,
         left_out=left_out,
-        neuron_updates=updates.total() / operations.samples,
+        neuron_updates=updates / operations.samples,
         latency_steps=model.latency if isinstance(model, BinaryForm) else None,
     )
-
-
-@contextmanager
-def _count_updates(model: nn.Module) -> Iterator[Counter[str]]:
-    updates = Counter[str]()
-
-    def count(name: str, steps: int, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        updates[name] += steps * args[0].numel()  # The output may be pooled already.
-
-    with ExitStack() as hooks:
-        for name, layer in neuron_layers(model).items():
-            if is_spiking(layer):
-                steps = most_spikes(name, layer) if isinstance(model, BinaryForm) else 1
-                hooks.enter_context(layer.register_forward_pre_hook(Observer(count, name, steps)))
-        yield updates
 
 
 def _spell(left_out: Mapping[str, list[str]]) -> str:

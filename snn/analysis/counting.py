@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from snn.analysis.running import is_static
-from snn.graph.calls import SUMS_OF_PRODUCTS, name_of
+from snn.graph.calls import Follower, Place, Role, follow, name_of, role_of
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import Observer, written_in
 from snn.layers.synapses import Synapse, Transposed, fan_out, synapses
@@ -46,54 +45,57 @@ Omission = tuple[str, str]
 """A module's name, and what it did."""
 
 _Uncounted = nn.MultiheadAttention | nn.Bilinear | nn.RNNBase | nn.RNNCellBase | Transposed
-_ELEMENTWISE = {"mul", "multiply", "and", "iand", "logical_and", "bitwise_and"}
+_Closed = Synapse | Product | _Uncounted
 
 
-class _Place(NamedTuple):
-    name: str
-    neuron: bool
-    """In a neuron layer, an elementwise product is a reset, and no synaptic work."""
-    undo: ExitStack
+class _Watcher(Follower):
+    """It notes whatever multiplies, other than a synapse or a ``Product``."""
 
-
-class _Watcher(TorchFunctionMode):
-    def __init__(self, omissions: set[Omission]) -> None:
+    def __init__(self, neurons: Iterable[nn.Module], omissions: set[Omission]) -> None:
         super().__init__()
-        self.omissions = omissions
-        self.places: list[_Place] = []
+        self.neurons, self.omissions, self.pauses = set(neurons), omissions, list[ExitStack]()
+        self.in_neurons = {part for neuron in self.neurons for part in neuron.modules()}
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self.places:
-            self._see(name_of(func), [*args, *kwargs.values()])
+            place, role, factors = self.places[-1], role_of(func), [*args, *kwargs.values()][:2]
+            if role in Role.SUM_OF_PRODUCTS:
+                self.omissions.add((place.name, name_of(func)))
+            elif role in Role.MULTIPLY | Role.AND and place.module not in self.in_neurons:  # There it is a reset.
+                omission = (place.name, "elementwise product of spikes")
+                if omission not in self.omissions and len(factors) == 2 and all(map(_may_be_spikes, factors)):
+                    self.omissions.add(omission)
         return func(*args, **kwargs)
 
-    def _see(self, function: str, arguments: Sequence[Any]) -> None:
-        place = self.places[-1]
-        if function in SUMS_OF_PRODUCTS:
-            self.omissions.add((place.name, function))
-        elif function in _ELEMENTWISE and not place.neuron:
-            omission = (place.name, "elementwise product of spikes")
-            if omission not in self.omissions and len(arguments) > 1 and all(map(_may_be_spikes, arguments[:2])):
-                self.omissions.add(omission)
+    def enter(self, place: Place) -> None:
+        super().enter(place)
+        self.pauses.append(ExitStack())
+        if isinstance(place.module, _Closed):  # While attention sees a mode, it takes a path that rounds otherwise.
+            self.pauses[-1].enter_context(self.at_depth(None))
+        if isinstance(place.module, _Uncounted):
+            self.omissions.add((place.name, type(place.module).__name__))
 
-    def enter(self, name: str, neuron: bool, watched: bool, module: nn.Module, args: object) -> None:
-        undo = ExitStack()
-        if not watched:
-            undo.enter_context(unwatched())
-        self.places.append(_Place(name, neuron, undo))
-        if isinstance(module, _Uncounted):
-            self.omissions.add((name, type(module).__name__))
+    def leave(self, output: Any) -> None:
+        super().leave(output)
+        self.pauses.pop().close()
 
-    def leave(self, name: str, module: nn.Module, args: object, output: object) -> None:
-        # A fused synapse calls only its forward hooks, and so does a module whose earlier hook raised.
-        if self.places and self.places[-1].name == name:
-            self.places.pop().undo.close()
-
-    def leave_all(self) -> None:
-        """After Ctrl-C, which calls no forward hook."""
-        while self.places:
-            self.places.pop().undo.close()
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        scripted: tuple[str, ...] = ()
+        with ExitStack() as hooks:
+            for path, module in model.named_modules():
+                if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                    if not path.startswith(scripted):
+                        self.omissions.add((Place(path, module).name, "TorchScript"))
+                        scripted += (f"{path}.",)
+                elif isinstance(module, _Closed) or module in self.neurons or _is_users_code(module):
+                    hooks.enter_context(follow(path, module, lambda _: self, fuses=True, always_call=True))
+            hooks.enter_context(self)
+            try:
+                yield
+            finally:
+                while self.places:  # After Ctrl-C, which calls no forward hook.
+                    self.leave(None)
 
 
 def _may_be_spikes(x: object) -> bool:
@@ -108,37 +110,6 @@ def _may_be_spikes(x: object) -> bool:
 def _is_users_code(module: nn.Module) -> bool:
     """No container fuses such a module, so a hook on it turns nothing off."""
     return not written_in(type(module).forward, "snn.", "torch.nn.")
-
-
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """Take the mode away: while it sees one, ``nn.MultiheadAttention`` takes a path that rounds otherwise."""
-    with _pop_mode_temporarily() if isinstance(_get_current_function_mode(), _Watcher) else nullcontext():
-        yield
-
-
-@contextmanager
-def watch_uncounted(model: nn.Module, omissions: set[Omission]) -> Iterator[None]:
-    """Add to ``omissions`` whatever multiplies inside ``model`` other than a synapse or a ``Product``."""
-    watcher, neurons = _Watcher(omissions), neuron_layers(model)
-    scripted: tuple[str, ...] = ()
-    with ExitStack() as hooks:
-        for path, module in model.named_modules():
-            name = path or type(module).__name__
-            if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                if not path.startswith(scripted):
-                    omissions.add((name, "TorchScript"))
-                    scripted += (f"{path}.",)
-                continue
-            closed = isinstance(module, Synapse | Product | _Uncounted)
-            if closed or path in neurons or _is_users_code(module):
-                neuron = any(not outer or f"{path}.".startswith(f"{outer}.") for outer in neurons)
-                enter, leave = Observer(watcher.enter, name, neuron, not closed), Observer(watcher.leave, name)
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-        hooks.enter_context(watcher)
-        hooks.callback(watcher.leave_all)
-        yield
 
 
 def by_module(omissions: Iterable[Omission]) -> dict[str, list[str]]:
@@ -195,6 +166,8 @@ class Operations:
     def __init__(self, names: list[str]) -> None:
         self.samples = 0
         self.omissions: set[Omission] = set()
+        self.updates = Counter[Neuron]()
+        """By layer, its neurons times its steps and samples."""
         self._tallies = {name: _Tally() for name in names}
         self._pass = _Pass()
 
@@ -224,7 +197,8 @@ class Operations:
             self._pass = _Pass(len(args[0]) if args[0].stride(0) == 0 else 1)  # An expanded image is no sequence.
             self.samples += args[0].shape[1]
 
-    def _see_neuron(self, layer: Neuron, args: object) -> None:
+    def _see_neuron(self, layer: Neuron, args: tuple[Tensor, ...]) -> None:
+        self.updates[layer] += args[0].numel() if args else 0  # The output may be pooled already.
         self._pass.neuron, self._pass.pooled = layer, False
 
     def _see_pool(self, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -236,7 +210,6 @@ class Operations:
         self._pass.window = window * (self._pass.window if self._pass.pooled else 1)
         self._pass.pooled = True
 
-    @unwatched()
     def _see_synapse(self, tally: _Tally, layer: Synapse, args: tuple[Tensor, ...], output: Tensor) -> None:
         now, x = self._pass, args[0].detach()
         shape = x.shape[1 - layer.weight.dim() :]
@@ -264,7 +237,6 @@ class Operations:
         else:
             tally.accumulates = tally.accumulates + (tally.spikes.by_position(x) * targets).sum()
 
-    @unwatched()
     def _see_product(self, tally: _Tally, layer: Product, args: tuple[Tensor, ...], output: Tensor) -> None:
         now, (x, *others) = self._pass, (factor.detach() for factor in args)
         dense = output.numel() * layer.terms(x)
@@ -297,17 +269,20 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
     names: dict[nn.Module, str] = {layer: name for name, layer in synapses(model).items() if layer not in unseen}
     names |= {module: name for name, module in model.named_modules() if isinstance(module, Product)}
     layers = {names[module]: module for module in model.modules() if module in names}  # from input to output
-    operations = Operations(list(layers))
+    operations, neurons = Operations(list(layers)), neuron_layers(model).values()
+    watcher = _Watcher(neurons, operations.omissions)
     with ExitStack() as hooks:
         hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would ignore the hooks.
         hooks.enter_context(model.register_forward_pre_hook(operations._start))
-        for neuron in neuron_layers(model).values():
+        for neuron in neurons:
             hooks.enter_context(neuron.register_forward_pre_hook(operations._see_neuron))
         for module in model.modules():
             if isinstance(module, nn.AvgPool2d | nn.AdaptiveAvgPool2d):
                 hooks.enter_context(module.register_forward_hook(operations._see_pool))
         for name, layer in layers.items():
             see = operations._see_product if isinstance(layer, Product) else operations._see_synapse
-            hooks.enter_context(layer.register_forward_hook(Observer(see, operations._tallies[name])))
-        hooks.enter_context(watch_uncounted(model, operations.omissions))
+            hooks.enter_context(
+                layer.register_forward_hook(Observer(watcher.at_depth(None)(see), operations._tallies[name]))
+            )
+        hooks.enter_context(watcher.watching(model))
         yield operations

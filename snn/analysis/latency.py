@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, check_suitable, fork_rng, on_device, predicted_class
+from snn.analysis.running import LabelledBatches, add_by_step, check_suitable, on_device, predicted_class
 from snn.errors import InputError, check_positive, check_range
 from snn.layers.batch_norms import BNTT
 from snn.layers.introspection import evaluating
@@ -23,6 +23,7 @@ from snn.models import Network
 from snn.models.container import Container
 from snn.neurons.base import Neuron
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
+from snn.seeds import fork_rng
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

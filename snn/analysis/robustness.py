@@ -20,7 +20,6 @@ from snn.analysis.running import (
     LabelledBatches,
     check_suitable,
     count_samples,
-    fork_rng,
     is_static,
     labelled,
     on_device,
@@ -33,7 +32,7 @@ from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
-from snn.seeds import derive_seed
+from snn.seeds import derive_seed, fork_rng
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

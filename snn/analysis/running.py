@@ -1,7 +1,6 @@
 """Running a model for a measurement that suits it, so that it is left as it was."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -74,13 +73,6 @@ def count_samples(model: nn.Module, inputs: Tensor) -> int:
 
 def is_static(model: nn.Module, inputs: Tensor) -> bool:
     return isinstance(model, Network) and inputs.dim() == len(model.input_shape) + 1
-
-
-def fork_rng(device: torch.device) -> AbstractContextManager[None]:
-    """Rewind PyTorch's generator afterwards, so that the next pass gets the same noise from a random encoder."""
-    if device.type == "cpu":
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def predicted_class(logits: Tensor) -> Tensor:

@@ -13,8 +13,7 @@ from snn import hardware
 from snn.analysis.result import ConversionCurve
 from snn.config.building import build_task
 from snn.config.schema import Config, parse_config
-from snn.conversion.ann import ann_graph
-from snn.conversion.procedure import SAMPLES, check_static, convert_network
+from snn.conversion.procedure import SAMPLES, ann_graph, check_static, convert_network
 from snn.data import Batches
 from snn.data.augment import Augment
 from snn.errors import InputError, check_count

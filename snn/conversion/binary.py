@@ -10,12 +10,14 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.conversion.trains import WAITS, current_tracker, tracking
 from snn.errors import InputError
+from snn.graph.calls import follow
 from snn.layers.introspection import Model, Observer, copy_of, unwrapped
 from snn.layers.synapses import PlainSynapse
 from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers
 from snn.neurons.recording import declared_range
 from snn.neurons.recurrent import Recurrent
+from snn.seeds import fork_rng
 
 
 class BinaryForm(nn.Module):
@@ -32,14 +34,13 @@ class BinaryForm(nn.Module):
     latency: int
     input_steps: dict[str, int]
 
-    @torch.compiler.disable  # It would compile the tracker, piece by piece.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("carry") is not None:
             self.scan()
         if self.training:
             raise InputError("A binary form is for inference: call .eval(), and train the model with integer spikes.")
         # An export would record the change of mode as a graph within its graph.
-        with tracking(), nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
+        with tracking(self), nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
             return super().__call__(*args, **kwargs)
 
     def scan(self, x: Any = None, state: Any = None) -> Any:
@@ -91,7 +92,7 @@ def to_binary(model: Model, example: Tensor | None = None) -> Model:
         raise InputError(f"example is of the type {type(example).__name__}: give one input of the model, as a tensor.")
     binary = copy_of(model).eval().requires_grad_(False)
     _attach(binary)
-    with torch.random.fork_rng([example.device] if example.is_cuda else []), tracking() as tracker, torch.no_grad():
+    with fork_rng(example.device), tracking(binary) as tracker, torch.no_grad():
         binary(example)
     if tracker.longest < 2:
         raise InputError("The model called no layer of integer spikes. Write neuron(x), and not neuron.forward(x).")
@@ -113,7 +114,8 @@ def described(form: BinaryForm) -> str:
 
 
 def _form_of(kind: type) -> type:
-    return type(f"Binary{kind.__name__}", (BinaryForm, kind), {})
+    # The compiler would take the tracker piece by piece. As a decorator, this would load it with the package.
+    return type(f"Binary{kind.__name__}", (BinaryForm, kind), {"__call__": torch.compiler.disable(BinaryForm.__call__)})
 
 
 def _empty_form(kind: type) -> object:
@@ -168,10 +170,10 @@ def _attach(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if module in inner or (isinstance(model, Network) and module is model.encoder):
             continue
-        module.register_forward_pre_hook(
-            partial(_enter, name or type(module).__name__, mosts.get(module)), with_kwargs=True
-        )
-        module.register_forward_hook(Observer(_leave, module in mosts))
+        follow(name, module, current_tracker)
+        if module in mosts:
+            module.register_forward_pre_hook(partial(_enter_neuron, mosts[module]))
+            module.register_forward_hook(Observer(_leave_neuron), prepend=True)
         if _is_plain_synapse(module):
             module.register_forward_pre_hook(partial(_show, module in feedbacks))
         if isinstance(module, Recurrent):
@@ -184,19 +186,12 @@ def _is_plain_synapse(module: nn.Module) -> bool:
     return plain and getattr(module, "padding_mode", "zeros") == "zeros" and "forward" not in vars(module)
 
 
-def _enter(name: str, most_spikes: int | None, module: nn.Module, args: Any, kwargs: Any) -> None:
-    tracker = current_tracker(module)
-    tracker.enter(name)
-    if most_spikes is not None:
-        carry = kwargs.get("carry")
-        tracker.enter_neuron((args, kwargs), most_spikes, resumes=carry is not None and carry.state is not None)
+def _enter_neuron(most: int, layer: nn.Module, args: object) -> None:
+    current_tracker(layer).enter_neuron(most)
 
 
-def _leave(is_neuron: bool, module: nn.Module, args: object, output: Any) -> None:
-    tracker = current_tracker(module)
-    if is_neuron:
-        tracker.leave_neuron(output)
-    tracker.leave()
+def _leave_neuron(layer: nn.Module, args: object, counts: Tensor) -> None:
+    current_tracker(layer).leave_neuron(counts)
 
 
 def _show(feedback: bool, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

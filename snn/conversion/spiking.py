@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from snn.conversion.ann import Rectifier
 from snn.graph.nodes import (
     Call,
     ChannelAffine,
@@ -16,6 +15,7 @@ from snn.graph.nodes import (
     MaxPool,
     Merge,
     Node,
+    Rectifier,
     bias_of,
     leading_to,
     scaled_inputs,
@@ -95,7 +95,7 @@ class _Builder:
             weight = layer.weight if scale is None else scaled_inputs(layer, scale)
             layer = OverTime(with_weights(layer, weight, None if self._gives_bias(node) else bias_of(layer)))
         elif isinstance(layer, ChannelAffine):
-            layer = OverTime(ChannelAffine(layer.scale * (1 if scale is None else scale), layer.shift))
+            layer = OverTime(ChannelAffine.of(layer.scale * (1 if scale is None else scale), layer.shift))
         elif isinstance(layer, Merge):
             if layer.side_by_side and all(each in self.scales for each in node.inputs):
                 self.scales[node] = torch.cat([self.scales[each] for each in node.inputs])
@@ -118,7 +118,7 @@ class _Builder:
         """Its twin with the ANN's values, for a user that has no weights: one weight for each channel does it."""
         if node not in self.scales:
             return self.twins[node]
-        layer = OverTime(ChannelAffine(self.scales[node]))
+        layer = OverTime(ChannelAffine.of(self.scales[node]))
         self.graph.append(Node(f"{node.name}_scale", layer, node.shape, [self.twins[node]]))
         return self.graph[-1]
 

@@ -6,48 +6,27 @@ acts on each of them. After any other there is no train, and so nothing that a s
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    _pop_mode,
-    _pop_mode_temporarily,
-    _push_mode,
-)
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.errors import InputError
-from snn.graph.calls import CONVOLUTIONS, SUMS_OF_PRODUCTS, name_of
+from snn.graph.calls import Follower, Place, Role, name_of, role_of
+from snn.layers.state import Carry
 
 Steps = tuple[Tensor, ...]
 
-SYNAPSES = {"linear", *CONVOLUTIONS}
-CONTRACTIONS = {"matmul", "rmatmul", "mm", "bmm", "einsum"}
-"""Sums of products, as in attention. Each spike of one factor adds the other's values."""
-CONFORMING = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-"""They take only the type or the shape of a second tensor."""
-
-_REARRANGEMENTS = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "repeat", "repeat_interleave"),
-    *("tile", "permute", "transpose", "swapaxes", "movedim", "t", "T", "mT", "flip", "roll", "pad", "unfold"),
-    *("getitem", "select", "index_select", "gather", "narrow", "chunk", "split", "unbind"),
-    *("pixel_shuffle", "pixel_unshuffle", "zeros_like", "new_zeros"),
-    *("contiguous", "clone", "detach", "data", "float", "double", "half", "bfloat16", "cpu", "cuda", *CONFORMING),
-}
-_LINEAR = {"sum", "mean", "neg", "interpolate", *(f"{a}avg_pool{n}d" for a in ("", "adaptive_") for n in (1, 2, 3))}
-_MAXIMA = {"amax", *(f"{a}max_pool{n}d" for a in ("", "adaptive_") for n in (1, 2, 3))}
-_JOINS = {"cat", "concat", "concatenate", "stack"}
-_ARITHMETIC: dict[str, Callable[..., Tensor]] = {  # Never in place, since a step may belong to other trains too.
-    **dict.fromkeys(("add", "iadd", "radd"), torch.add),
-    **dict.fromkeys(("sub", "isub"), torch.sub),
-    **dict.fromkeys(("mul", "imul", "rmul"), torch.mul),
-    **dict.fromkeys(("div", "truediv", "itruediv"), torch.div),
+_ARITHMETIC: dict[Role, Callable[..., Tensor]] = {  # Never in place, since a step may belong to other trains too.
+    Role.ADD: torch.add,
+    Role.SUBTRACT: torch.sub,
+    Role.MULTIPLY: torch.mul,
+    Role.DIVIDE: torch.div,
 }
 
 
@@ -85,31 +64,31 @@ def replayed(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Any, signal_of: Callable[[Any], Signal | None]
 ) -> tuple[list[Any], bool] | None:
     """The function's result at each binary step, and whether those are sorted. ``None`` if no steps add up to it."""
-    name = name_of(function)
-    operands = args[0] if name in _JOINS and args else args[:2]
+    role = role_of(function)
+    operands = args[0] if role is Role.JOIN and args else args[:2]
     signals = [signal_of(operand) for operand in operands]
     trains = [signal.steps if signal else () for signal in signals]
-    if name in _JOINS and trains and all(trains):
+    if role is Role.JOIN and trains and all(trains):
         ordered = all(signal and signal.sorted for signal in signals)
         return [function(list(step), *args[1:], **kwargs) for step in _side_by_side(trains)], ordered
-    if name in _ARITHMETIC and len(args) == 2 and not kwargs:
-        steps = _arithmetic(_ARITHMETIC[name], operands, trains)
+    if role in _ARITHMETIC and len(args) == 2 and not kwargs:
+        steps = _arithmetic(_ARITHMETIC[role], operands, trains)
         return (steps, False) if steps else None
     if not (signals and signals[0] and trains[0]):
         return None
     # The largest of some sorted trains has a one wherever any of them has.
-    ordered = signals[0].sorted and name in _REARRANGEMENTS | _MAXIMA
-    if ordered or name in _REARRANGEMENTS | _LINEAR:
+    ordered = signals[0].sorted and role in Role.REARRANGE | Role.MAXIMUM
+    if ordered or role in Role.REARRANGE | Role.LINEAR:
         return [function(step, *args[1:], **kwargs) for step in trains[0]], ordered
     return None
 
 
 def _why_no_train(function: Any, signals: Sequence[Signal]) -> str:
     """Why ``replayed`` gave nothing, in words."""
-    name = name_of(function)
-    if name in _MAXIMA:
+    name, role = name_of(function), role_of(function)
+    if role is Role.MAXIMUM:
         return f"{name} of sums or means of spikes, whose largest is not the sum of each step's largest"
-    if name in _ARITHMETIC and len([signal for signal in signals if signal.steps]) < 2:
+    if role in _ARITHMETIC and len([signal for signal in signals if signal.steps]) < 2:
         return f"{name} of spikes and values that are no spikes"
     return f"{name}, which is not known to be linear"
 
@@ -137,7 +116,7 @@ def _side_by_side(trains: Sequence[Steps]) -> list[Steps]:
 WAITS = "it is exact only when each layer waits for all the binary steps of the one before"
 
 
-class Tracker(TorchFunctionMode):
+class Tracker(Follower):
     """The model's own code goes on with counts, so that its shapes hold. Whatever has weights gets their trains.
 
     Attributes:
@@ -147,25 +126,19 @@ class Tracker(TorchFunctionMode):
         input_steps: By the name of each layer that has synapses, its input's steps, or 0 if any were real values.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(Place("", model))
         self.ready = self.longest = self.timesteps = 0
         self.input_steps: dict[str, int] = {}
         self._signals, self._shown = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._uncoded = WeakIdKeyDictionary()  # Counts get their train at its first use: a neuron's graph ends in them.
-        self._places = ["the model"]
         self._neuron: tuple[int, int] | None = None  # Inside one: the step at which it starts, and its most spikes.
         self._free: dict[str, int] = {}  # By a neuron layer's name, the step at which it can go on with a stream.
         self._paused = False
 
-    def enter(self, name: str) -> None:
-        self._places.append(name)
-
-    def leave(self) -> None:
-        self._places.pop()
-
-    def enter_neuron(self, inputs: Any, most: int, resumes: bool) -> None:
-        """``resumes`` is for a later piece of a sequence, as in a loop over the steps."""
+    def enter_neuron(self, most: int) -> None:
+        inputs = self.places[-1].inputs
+        resumes = any(isinstance(each, Carry) and each.state is not None for each in inputs)  # As in a loop over steps.
         start = max((signal.ready for signal in self._signals_in(inputs)), default=0)
         self._neuron = (max(start, self._free.get(self._place, 0)) if resumes else start, most)
 
@@ -190,21 +163,21 @@ class Tracker(TorchFunctionMode):
         self._paused = False
         return x
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        if "input" in kwargs and not args and name in SYNAPSES:
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        role = role_of(func)
+        if "input" in kwargs and not args and role is Role.SYNAPSE:
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        if name in SYNAPSES and (self._neuron is None or args[0] in self._shown):
+        if role is Role.SYNAPSE and (self._neuron is None or args[0] in self._shown):
             return self._synapse(func, args, kwargs)
-        operands = args[:1] if name in CONFORMING else (args, kwargs)
+        operands = args[:1] if role is Role.CONFORM else (args, kwargs)
         if self._paused or self._neuron is not None or not (signals := self._signals_in(operands)):
             return func(*args, **kwargs)
-        if name in CONTRACTIONS:
+        if role is Role.CONTRACTION:
             return self._contraction(func, args, kwargs)
-        if name in SUMS_OF_PRODUCTS and any(signal.steps or signal.obstacle for signal in signals):
+        if role in Role.SUM_OF_PRODUCTS and any(signal.steps or signal.obstacle for signal in signals):
             raise InputError(
-                f"{self._place} cannot take binary spikes: it calls {name}, which would get their counts. Use "
-                "nn.Linear, a convolution, matmul or einsum, or run the model with its integer spikes."
+                f"{self._place} cannot take binary spikes: it calls {name_of(func)}, which would get their counts. "
+                "Use nn.Linear, a convolution, matmul or einsum, or run the model with its integer spikes."
             )
         result = func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
@@ -273,7 +246,7 @@ class Tracker(TorchFunctionMode):
 
     @property
     def _place(self) -> str:
-        return self._places[-1]
+        return self.places[-1].name
 
     def _note(self, x: Tensor, signal: Signal) -> None:
         self._signals[x] = signal
@@ -299,14 +272,9 @@ def _adds_up(steps: Steps, x: Tensor) -> bool:
 
 
 @contextmanager
-def tracking() -> Iterator[Tracker]:
+def tracking(model: nn.Module) -> Iterator[Tracker]:
     """It goes beneath the other function modes, so that an analysis sees the calls that the model makes."""
-    with ExitStack() as stack:
-        others = [stack.enter_context(_pop_mode_temporarily()) for _ in _get_current_function_mode_stack()]
-        tracker = stack.enter_context(Tracker())
-        for mode in reversed(others):
-            _push_mode(mode)
-            stack.callback(_pop_mode)
+    with (tracker := Tracker(model)).at_depth(0):
         yield tracker
 
 

@@ -1,6 +1,7 @@
 """A model as a list of nodes, each after its inputs, and the folding of scales and shifts into its weights.
 
-The first node is the model's input, and the last its output. Every layer takes batches ``[B, C, ...]``.
+The first node is the model's input, and the last its output. Every layer takes batches ``[B, C, ...]``. A checkpoint
+rebuilds a layer from its constructor's arguments, so those are plain values, and all else is in its ``state_dict``.
 """
 
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snn.activations import QCFS
 from snn.layers.norms import Norm
 from snn.layers.synapses import PlainSynapse
 
@@ -69,6 +71,8 @@ def evaluate(
     return values[graph[-1]]
 
 
+Rectifier = nn.ReLU | nn.Hardtanh | QCFS
+"""What a conversion turns into neurons. A ``Hardtanh`` here begins at 0."""
 AveragePool = nn.AvgPool1d | nn.AvgPool2d | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d
 MaxPool = nn.MaxPool1d | nn.MaxPool2d | nn.AdaptiveMaxPool1d | nn.AdaptiveMaxPool2d
 
@@ -87,10 +91,18 @@ class ChannelAffine(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, scale: Tensor, shift: Tensor | None = None) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.register_buffer("scale", scale.detach().clone())
-        self.register_buffer("shift", torch.zeros_like(scale) if shift is None else shift.detach().clone())
+        self.register_buffer("scale", torch.ones(channels))
+        self.register_buffer("shift", torch.zeros(channels))
+
+    @classmethod
+    def of(cls, scale: Tensor, shift: Tensor | None = None) -> "ChannelAffine":
+        """With copies of the tensors."""
+        layer = cls(len(scale))
+        layer.scale = scale.detach().clone()
+        layer.shift = torch.zeros_like(scale) if shift is None else shift.detach().clone()
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
         shape = (-1, *[1] * (x.dim() - 2))
@@ -109,7 +121,7 @@ class Merge(nn.Module):
 
 
 class Call(nn.Module):
-    """A linear method of tensors, or ``pad``, with fixed arguments."""
+    """A linear method of tensors, ``pad`` or ``index``, with fixed arguments as ``plain`` gives them."""
 
     def __init__(self, name: str, *arguments: Any) -> None:
         super().__init__()
@@ -121,20 +133,31 @@ class Call(nn.Module):
         return self.name not in ("sum", "mean")
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.name == "index":
+            parts = (slice(*part) if isinstance(part, tuple | list) else part for part in self.arguments)
+            return x[tuple(... if part == "..." else part for part in parts)]
         return nn.functional.pad(x, *self.arguments) if self.name == "pad" else getattr(x, self.name)(*self.arguments)
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, (self.name, *self.arguments)))
 
 
+def plain(value: Any) -> Any:
+    """An argument of a call as one that a checkpoint can hold. A slice becomes ``(start, stop, step)``."""
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    return "..." if value is ... else value.tolist() if hasattr(value, "tolist") else value
+
+
 def synapse(weight: Tensor, bias: Tensor | None, *geometry: Any) -> PlainSynapse:
     """A new layer with copies of the tensors. A convolution's ``geometry`` is its stride, padding, dilation, groups."""
-    layer: Any
-    if weight.dim() == 2:  # On the meta device, no random number is drawn.
-        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-    else:
-        kind: Any = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[weight.dim() - 3]
-        layer = kind(weight.shape[1] * geometry[3], len(weight), tuple(weight.shape[2:]), *geometry, device="meta")
+    outputs, inputs, *kernel = weight.shape
+    kind: Any = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(kernel)]
+    sizes = (inputs * geometry[3], outputs, kernel, *geometry) if kernel else (inputs, outputs)
+    with torch.device("meta"):  # No random number is drawn there.
+        layer = kind(*plain(sizes), bias=bias is not None)
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
     layer.bias = None if bias is None else nn.Parameter(bias.detach().to(weight, copy=True))
     return layer
@@ -158,7 +181,9 @@ def as_affine(norm: Norm, like: Tensor) -> ChannelAffine:
         _, affine = norm.coefficients(like.new_zeros(1, 1, norm.channels), "reference", None)
     finally:
         norm.training = training
-    return ChannelAffine(like.new_ones(norm.channels)) if affine is None else ChannelAffine(affine[0][0], affine[1][0])
+    if affine is None:
+        return ChannelAffine(norm.channels).to(like)
+    return ChannelAffine.of(affine[0][0], affine[1][0])
 
 
 @torch.no_grad()
@@ -169,7 +194,7 @@ def fold_backward(graph: Graph) -> None:
         if not isinstance(affine, ChannelAffine) or users(graph, source) != [node]:
             continue
         if isinstance(layer := source.layer, ChannelAffine):
-            source.layer = ChannelAffine(layer.scale * affine.scale, layer.shift * affine.scale + affine.shift)
+            source.layer = ChannelAffine.of(layer.scale * affine.scale, layer.shift * affine.scale + affine.shift)
         elif isinstance(layer, PlainSynapse):
             weight = layer.weight * affine.scale.view(-1, *[1] * (layer.weight.dim() - 1))
             source.layer = with_weights(layer, weight, bias_of(layer) * affine.scale + affine.shift)

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from snn.activations import QCFS
 from snn.errors import InputError
-from snn.graph.nodes import Call, ChannelAffine, Graph, Merge, Node, Unknown, leading_to, synapse
+from snn.graph.calls import OPERATORS, Follower, Place, Role, follow, name_of, role_of
+from snn.graph.nodes import Call, ChannelAffine, Graph, Merge, Node, Unknown, leading_to, plain, synapse
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
@@ -85,21 +85,19 @@ class _Walk:
         return y, self.graph[-1]
 
 
-_READS_VALUES = ("item", "bool", "int", "float", "tolist", "numpy", "array", "equal", "allclose")
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 """NumPy's keywords, which PyTorch takes too."""
 
 
 def record(module: nn.Module, name: str, x: Tensor, source: Node, graph: Graph) -> tuple[Tensor, Node]:
     """Call ``module`` on ``x``, the output of ``source``, and add what it does to ``graph``."""
-    recorder, x = _Recorder(graph, len(x)), x.clone()  # It may work in place.
+    recorder, x = _Recorder(graph, len(x), Place(name, module)), x.clone()  # It may work in place.
     recorder.nodes[id(x)] = x, source
     with ExitStack() as hooks:
         for path, part in module.named_modules(prefix=name):
             if isinstance(part, torch.jit.ScriptModule):
                 raise InputError(f"{path or 'The model'} is TorchScript, whose calls are hidden. Give the nn.Module.")
-            hooks.enter_context(part.register_forward_pre_hook(partial(recorder.enter, path)))
-            hooks.enter_context(part.register_forward_hook(recorder.leave, prepend=True, with_kwargs=True))
+            hooks.enter_context(follow(path, part, lambda _: recorder, prepend=True))
         with recorder:
             y = module(x)
     if id(y) not in recorder.nodes:
@@ -110,33 +108,28 @@ def record(module: nn.Module, name: str, x: Tensor, source: Node, graph: Graph) 
     return y, recorder.nodes[id(y)][1]
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, graph: Graph, batch: int) -> None:
-        super().__init__()
+class _Recorder(Follower):
+    def __init__(self, graph: Graph, batch: int, outermost: Place) -> None:
+        super().__init__(outermost)  # It stays, for the calls in that module's hooks.
         self.graph, self.batch = graph, batch
         self.nodes: dict[int, tuple[Tensor, Node]] = {}
         """By id, what depends on the input. The tensors are kept, so that no id is used again."""
-        self.places: list[tuple[str, nn.Module]] = []
 
-    def enter(self, path: str, module: nn.Module, args: object) -> None:
-        self.places.append((path, module))
+    def leave(self, output: Any) -> None:
+        _, module, inputs = self.places[-1]
+        if type(module) is QCFS and (x := self.nodes.get(id(inputs[0]))):
+            self._add("qcfs", [module], [x[1]], output)  # The nodes of its own calls are left unused.
+        super().leave(output)
 
-    def leave(self, module: nn.Module, args: Any, kwargs: dict[str, Any], y: Tensor) -> None:
-        if type(module) is QCFS and (x := self.nodes.get(id(args[0] if args else kwargs["x"]))):
-            self._add("qcfs", [module], [x[1]], y)  # The nodes of its own calls are left unused.
-        if len(self.places) > 1:  # The outermost stays, for the calls in its hooks.
-            self.places.pop()
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         sources = [self.nodes[id(tensor)][1] for tensor in tensors if id(tensor) in self.nodes]
         if not sources:
             return result
-        name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")  # type: ignore[attr-defined]
+        name = name_of(func)
         outputs = [leaf for leaf in tree_leaves(args[0] if name == "setitem" else result) if isinstance(leaf, Tensor)]
-        if not outputs and name in _READS_VALUES:
+        if not outputs and role_of(func) is Role.READ:
             raise InputError(
                 f"Cannot convert {self._spell(name)}: it takes values out of a tensor, so the model may compute "
                 "something else for each input."
@@ -164,7 +157,7 @@ class _Recorder(TorchFunctionMode):
         return reader(y, *args, **kwargs)
 
     def _add(self, function: str, layers: list[nn.Module], sources: list[Node], y: Tensor) -> None:
-        path, module = self.places[-1]
+        path, module, _ = self.places[-1]
         leaf = path and all(name == "parametrizations" for name, _ in module.named_children())
         name = (path if leaf else f"{path}.{function}").strip(".").replace(".", "_")
         for layer in layers:
@@ -176,7 +169,7 @@ class _Recorder(TorchFunctionMode):
         self.nodes[id(y)] = y, sources[0]
 
     def _spell(self, function: str) -> str:
-        path, module = self.places[-1]
+        path, module, _ = self.places[-1]
         return f"{function} in {path} ({type(module).__name__})" if path else f"{function} in {type(module).__name__}"
 
 
@@ -211,7 +204,7 @@ def _batch_norm(
     if training or running_mean is None or running_var is None:
         return None
     scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
-    return [ChannelAffine(scale, (0 if bias is None else bias) - running_mean * scale)]
+    return [ChannelAffine.of(scale, (0 if bias is None else bias) - running_mean * scale)]
 
 
 def _clamp(y: Tensor, input: Tensor, min: Any = None, max: Any = None) -> Layers:
@@ -227,7 +220,9 @@ def _hardtanh(y: Tensor, input: Tensor, min_val: float = -1, max_val: float = 1,
 def _pool(kind: Any, y: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> Layers:
     if "MaxPool" in kind.__name__ and arguments[4:]:  # The function and the module have it at different positions.
         arguments, keywords = arguments[:4], keywords | {"ceil_mode": arguments[4]}
-    return [kind(*arguments, **keywords)] if input.dim() == int(kind.__name__[-2]) + 2 else None
+    if input.dim() != int(kind.__name__[-2]) + 2:
+        return None
+    return [kind(*plain(arguments), **{key: plain(value) for key, value in keywords.items()})]
 
 
 def _reshape(y: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> Layers:
@@ -241,17 +236,17 @@ def _reduce(name: str, y: Tensor, input: Tensor, dim: Any = (), keepdim: bool = 
     if name != "sum" and input.dim() in (3, 4) and axes == [*range(2, input.dim())]:
         pool = getattr(nn, f"Adaptive{'Avg' if name == 'mean' else 'Max'}Pool{len(axes)}d")(1)
         return [pool] if keepdim else [pool, nn.Flatten()]
-    return None if name == "amax" or 0 in axes else [Call(name, axes, keepdim)]
+    return None if name == "amax" or 0 in axes else [Call(name, plain(axes), keepdim)]
 
 
 def _pad(y: Tensor, input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Layers:
-    return None if value else [Call("pad", tuple(pad), mode)]
+    return None if value else [Call("pad", plain(pad), mode)]
 
 
 def _index(y: Tensor, input: Tensor, index: Any) -> Layers:
     parts = index if isinstance(index, tuple) else (index,)
-    plain = all(part is None or part is ... or isinstance(part, int | slice) for part in parts)
-    return [Call("__getitem__", index)] if plain and parts[0] in (slice(None), ...) else None
+    basic = all(part is None or part is ... or isinstance(part, int | slice) for part in parts)
+    return [Call("index", *plain(parts))] if basic and parts[0] in (slice(None), ...) else None
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], y: Tensor, input: Tensor, other: Any) -> Layers:
@@ -261,7 +256,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], y: Tensor, input: Tensor, o
     if input.shape != y.shape or constant.numel() != sizes[1]:
         return None
     scale, shift = function(torch.ones(y.shape[1], dtype=y.dtype, device=y.device), constant.flatten())
-    return [ChannelAffine(scale, shift)]
+    return [ChannelAffine.of(scale, shift)]
 
 
 def _unchanged(y: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> Layers:
@@ -291,17 +286,17 @@ READERS: dict[str, Callable[..., Layers]] = {
         for function in ("avg", "max", "adaptive_avg", "adaptive_max")
         for axes in (1, 2)
     },
-    **dict.fromkeys(("flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze"), _reshape),
+    **dict.fromkeys(OPERATORS[Role.RESHAPE], _reshape),
     **{name: partial(_reduce, name) for name in ("mean", "sum", "amax")},
     "pad": _pad,
     "getitem": _index,
-    "permute": lambda y, input, *dims: [Call("permute", *dims)],
-    "transpose": lambda y, input, dim0, dim1: [Call("transpose", dim0, dim1)],
+    "permute": lambda y, input, *dims: [Call("permute", *plain(dims))],
+    "transpose": lambda y, input, dim0, dim1: [Call("transpose", plain(dim0), plain(dim1))],
     "add": partial(_arithmetic, lambda one, c: (one, one * c)),
     "sub": partial(_arithmetic, lambda one, c: (one, -one * c)),
     "mul": partial(_arithmetic, lambda one, c: (one * c, 0 * one)),
     "div": partial(_arithmetic, lambda one, c: (one / c, 0 * one)),
-    **dict.fromkeys(("contiguous", "clone", "detach", "to", "cpu", "cuda", "float", "double", "type_as"), _unchanged),
+    **dict.fromkeys((*OPERATORS[Role.COPY], "to", "type_as"), _unchanged),
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "alpha_dropout"), _dropout),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
 }

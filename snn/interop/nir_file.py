@@ -76,7 +76,7 @@ def _lowered(node: Node, shape: tuple[int, ...]) -> Iterator[tuple[str, nn.Modul
                 f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value, as "
                 f"neuron.reset=hard does. {_CURE}"
             )
-        yield name, ChannelAffine(_gain(layer).expand(shape[0]))
+        yield name, ChannelAffine.of(_gain(layer).expand(shape[0]))
         yield name, layer
     elif isinstance(layer, nn.AvgPool2d | nn.AdaptiveAvgPool2d) and kind in (nn.AvgPool2d, nn.AdaptiveAvgPool2d):
         yield name, _pool(name, layer, shape)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from snn.analysis.running import count_samples, fork_rng
+from snn.analysis.running import count_samples
 from snn.config.rules import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Augment, Batches
@@ -27,6 +27,7 @@ from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.recording import kind_of
 from snn.neurons.step import StepNeuron
+from snn.seeds import fork_rng
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
 from snn.train.evaluation import seed_noise

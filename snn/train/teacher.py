@@ -6,7 +6,6 @@ import math
 import torch
 from torch import Tensor
 
-from snn.analysis.running import fork_rng
 from snn.config.schema import Config, differences
 from snn.data.dataset import Preprocess
 from snn.data.images import MODES, translation
@@ -16,6 +15,7 @@ from snn.layers.padding import with_lengths
 from snn.models import Network
 from snn.plot.style import printable
 from snn.runs.teacher import SavedTeacher
+from snn.seeds import fork_rng
 from snn.train.evaluation import seed_noise
 from snn.train.monitor import count_parameters
 

@@ -126,6 +126,14 @@ def test_an_error_in_a_layer_leaves_pytorch_as_it_was(error):
     assert not torch._C._is_torch_function_mode_enabled()
 
 
+def test_one_count_inside_another():
+    model = Network({"block": Block(lambda self, q, k: q @ k)}, (4, 4), 2)
+    with count_operations(model) as outer, count_operations(model) as inner:
+        model(torch.randn(3, 4, 4))
+    assert outer.omissions == inner.omissions == {("block", "matmul")}
+    assert not torch._C._is_torch_function_mode_enabled()
+
+
 def test_a_runs_results_and_its_analysis_name_what_is_left_out(train, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     assert train("neuron=psn", "trainer.epochs=1")["cost_left_out"]["neuron1"] == ["tensordot"]

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import snn
 from snn.conversion.binary import to_binary
+from snn.conversion.trains import Tracker
 from snn.errors import InputError
 
 ILIF = partial(snn.ILIF, threshold=0.5, backend="reference")
@@ -208,6 +209,13 @@ class Calls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    """The tracker goes on top of this mode, and not beneath it."""
+    monkeypatch.setattr(Tracker, "at_depth", lambda self, depth: self)
+    return Calls()
+
+
 class Signed(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.weight.sign(), bias=self.bias)
@@ -228,25 +236,18 @@ def pruned():
         lambda: nn.ConvTranspose1d(16, 2, 3, stride=2),
     ],
 )
-def test_other_synapses_get_binary_spikes_too(last, monkeypatch):
+def test_other_synapses_get_binary_spikes_too(last, calls):
     model = alive(Own(lambda a, b: a, last()), X)
-    binary, expected, calls = to_binary(model, X), model(X), Calls()
-    # With no other mode in sight, the tracker goes on top of this one.
-    monkeypatch.setattr("snn.conversion.trains._get_current_function_mode_stack", hiding(calls))
+    binary, expected = to_binary(model, X), model(X)
     with calls:
         exactly(binary(X), expected)
     assert len(calls.factors) == 1 + 4
     assert all(map(is_binary, calls.factors[1:]))
 
 
-def hiding(mode):
-    return lambda: [other for other in torch.overrides._get_current_function_mode_stack() if other is not mode]
-
-
-def test_a_matrix_product_takes_one_factor_spike_by_spike(monkeypatch):
+def test_a_matrix_product_takes_one_factor_spike_by_spike(calls):
     model = alive(Own(lambda a, b: a @ (b.mT @ a), nn.Identity()), X)
-    binary, expected, calls = to_binary(model, X), model(X), Calls()
-    monkeypatch.setattr("snn.conversion.trains._get_current_function_mode_stack", hiding(calls))
+    binary, expected = to_binary(model, X), model(X)
     with calls:
         exactly(binary(X), expected)
     assert [is_binary(factor) for factor in calls.factors] == [False] + [True] * (2 + 4)

@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,6 +103,37 @@ def test_rates_approach_the_ann_with_binary_spikes_and_it_streams(make):
     first, state = spiking.scan(steps[:3])
     torch.testing.assert_close(torch.cat([first, spiking.scan(steps[3:], state)[0]]), whole)
     assert {spiking.get_submodule(name).backend_for(spikes) for name, spikes in trace.spikes.items()} == {"cpu"}
+
+
+def moved(x):
+    x = x.view(-1, 2, 2)[..., None, np.int64(0) :].permute([0, 3, 1, 2])[:, :, 1]
+    return F.avg_pool1d(x.transpose(1, 2), x.shape[2:]).sum(2, keepdim=True).flatten(1)
+
+
+@pytest.mark.parametrize("make", [Functional, Shortcuts, mlp, None])
+def test_each_layer_is_rebuilt_from_plain_arguments_and_its_state(make, monkeypatch):
+    ann, x = prepared(make) if make else prepared(lambda: Calls(moved), (4,))
+    given, layers = {}, list(convert(ann, [x], 1, calibrate_bias=False).modules())[1:]
+
+    def noting(init):
+        def construct(self, *args, **kwargs):
+            given.setdefault(self, (args, kwargs))
+            init(self, *args, **kwargs)
+
+        return construct
+
+    def rebuilt(layer):
+        text = json.dumps(given[layer], default=lambda module: {"module": list(given).index(module)})
+        args, kwargs = json.loads(text, object_hook=lambda d: rebuilt(list(given)[d["module"]]) if "module" in d else d)
+        return type(layer)(*args, **kwargs)
+
+    for kind in {type(layer) for layer in layers}:
+        monkeypatch.setattr(kind, "__init__", noting(kind.__init__))
+    spiking = convert(ann, [x], 8)
+    parts = {name: rebuilt(layer) for name, layer in spiking.named_children() if name != "encoder"}
+    again = snn.models.Network(parts, x.shape[1:], 8).eval()
+    again.load_state_dict(spiking.state_dict())
+    torch.testing.assert_close(again(x), spiking(x))
 
 
 @pytest.mark.parametrize("name", ["sew_resnet18", "ms_resnet18"])
