@@ -30,4 +30,4 @@ def draw(races: Sequence[Race], stem: Path) -> None:
                 axes.invert_yaxis()
                 axes.tick_params(labelleft=names != shown)
             shown = names
-    save_figure(figure, stem)
+    save_figure(figure, stem, force=True)

@@ -8,22 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.files import json_bytes
-from snn.outputs import Kind, check_outputs, json_with, may_replace, write_output
+from snn.outputs import check_outputs, write_output
 from snn.plot import style
 from snn.plot.style import REFERENCE, columns, new_figure, paper_style, series_style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-# Some keys of each analysis, which every release has written.
-_is_result = json_with(
-    {"samples", "firing_rate", "bntt_scales"},
-    {"samples", "accumulates", "accumulate_pj"},
-    {"samples", "accuracy_by_step", "exits"},
-    {"samples", "ann_score", "scores"},
-    {"samples", "pgd_steps", "dropped_spikes"},
-    {"samples", "classes", "accuracy_by_class"},
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +31,17 @@ class Result(ABC):
     def save(self, stem: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write ``stem`` with ``.json``, ``.pdf`` and ``.png`` added.
 
-        They replace an earlier result's files. Any other file raises ``InputError``, unless ``force`` is true.
+        They replace an earlier result's unedited files. Any other file raises ``InputError``, unless ``force`` is true.
         """
         stem = Path(stem).expanduser()
         check_outputs(result_files(stem), "Give another name", force=force, flag="force=True")
-        write_output(stem.with_name(f"{stem.name}.json"), json_bytes(self.to_json()))
-        style.save_figure(self.figure(), stem)
+        write_output(stem.with_name(f"{stem.name}.json"), json_bytes(self.to_json()), "analysis", force=force)
+        style.save_figure(self.figure(), stem, force=force)
 
 
-def result_files(stem: Path) -> list[tuple[Path, Kind]]:
+def result_files(stem: Path) -> list[tuple[Path, str]]:
     """What ``Result.save`` writes."""
-    numbers = stem.with_name(f"{stem.name}.json")
-    earlier = numbers.is_file() and may_replace(numbers, _is_result)
-    return [(numbers, _is_result), *style.figure_files(stem, accompanied=earlier)]
+    return [(stem.with_name(f"{stem.name}.json"), "analysis"), *style.figure_files(stem)]
 
 
 def table(*rows: tuple[str, ...]) -> str:

@@ -17,10 +17,11 @@ from snn.conversion.procedure import SAMPLES, ann_graph, check_static, convert_n
 from snn.data import Batches
 from snn.data.augment import Augment
 from snn.errors import InputError, check_count
-from snn.files import write_json
+from snn.files import json_bytes
 from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
 from snn.neurons.base import backend_in_use
+from snn.outputs import RECORD, RUN, write_output
 from snn.runs import folder as folders
 from snn.runs.checkpoint import BEST, contents_of, empty_model, write_checkpoint
 from snn.runs.converted import CONVERSION, check_folder, converted_values
@@ -122,8 +123,8 @@ def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> 
     folders.write_config(folder, config.values)
     curve.save(folder / CONVERSION)
     setup.pop("data", None)
-    write_json(folder / folders.RESULTS, results | setup | {CONVERSION: record})
-    own = (BEST, folders.CONFIG, folders.RESULTS)
+    write_output(folder / folders.RESULTS, json_bytes(results | setup | {CONVERSION: record}), RUN)
+    own = (RECORD, BEST, folders.CONFIG, folders.RESULTS)
     if stale := sorted(path.name for path in folder.iterdir() if path.name not in own and path.stem != CONVERSION):
         _log.warning("The model in %s is replaced. These are from before that: %s.", folder, ", ".join(stale))
     return curve

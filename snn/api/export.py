@@ -17,7 +17,7 @@ from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop import exporting
 from snn.interop.agreement import MismatchError
-from snn.interop.exporting import KINDS, build, warn_of_unrolling
+from snn.interop.exporting import build, warn_of_unrolling
 from snn.layers.introspection import copy_of, unwrapped
 from snn.models import Network
 from snn.outputs import check_outputs, write_output
@@ -134,7 +134,7 @@ def export_opened(
         contents, agreement = build(model, kind, step, sequence, metadata, written)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
-    write_output(output, contents)
+    write_output(output, contents, kind, force=force)
     signature = exporting.signature(model, sequence, one_step, agreement.output_shape)
     if isinstance(written, BinaryForm):
         signature += f".\n{described(written).removesuffix('.')}"
@@ -181,7 +181,7 @@ def _check_request(
         if change.partition("=")[0] in ("device", "precision", "backend"):
             raise InputError(f"{change} has no effect: an export is made in float32 on the CPU. Drop it.")
     kept = source.checkpoints if isinstance(source, SavedRun) else []
-    check_outputs([(output, KINDS[kind])], "Name another file with --output", force=force, inputs=kept)
+    check_outputs([(output, kind)], "Name another file with --output", force=force, inputs=kept)
 
 
 def _takes_sequences(source: SavedRun | Network) -> bool:

@@ -22,7 +22,7 @@ from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
 from snn.models.targets import Targets
 from snn.outputs import check_outputs, write_output
-from snn.runs.checkpoint import UNKNOWN, Origin, contents_of, read_checkpoint
+from snn.runs.checkpoint import UNKNOWN, Origin, contents_of
 
 _NO_DATA = {TARGET: f"{OBJECT}.data"}
 _OTHERWISE = "Keep its weights with torch.save(model.state_dict(), path), or train it with snn.fit(model=...)."
@@ -61,7 +61,7 @@ def save(
     if isinstance(path, nn.Module):
         raise InputError("The model comes first: write snn.save(model, path).")
     file = Path(path).expanduser()
-    check_outputs([(file, _is_saved)], "Give another path", force=force, flag="force=True")
+    check_outputs([(file, "model")], "Give another path", force=force, flag="force=True")
     model = unwrapped(model, *PARALLEL)
     if not isinstance(model, Network):
         raise InputError(f"model is a {type(model).__name__}, which no config can build again. {_OTHERWISE}")
@@ -86,11 +86,7 @@ def save(
         contents["setup"] = {key: value for key, value in origin.setup.items() if not (config and key == "data")}
     buffer = io.BytesIO()
     torch.save(contents, buffer)
-    write_output(file, buffer.getvalue())
-
-
-def _is_saved(path: Path) -> bool:
-    return UNKNOWN in read_checkpoint(path)
+    write_output(file, buffer.getvalue(), "model", force=force)
 
 
 def _settings(model: Network, origin: Origin | None, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,19 +13,12 @@ from filelock import Timeout
 from snn.config.schema import Config
 from snn.errors import InputError
 from snn.hardware import choose_device
-from snn.outputs import begins, check_outputs
 from snn.registry import PARTS
 from snn.runs.ownership import locked
 
 _LONGEST = 160  # characters; most file systems allow 255 bytes
 _LONGEST_VALUE = 32
 _CURE = "Give another sweep_dir"
-# Hydra lists the overrides that ``snn train`` gives it. It writes in place, so a kill can leave the file empty.
-_is_record = begins(r"(?s)\Z|hydra:\n.*- hydra\.sweep\.subdir=\.\n +- hydra/job_logging=none\n")
-
-
-def check_sweep_folder(folder: Path) -> None:
-    check_outputs([(folder / "multirun.yaml", _is_record)], _CURE, through=False)
 
 
 def cell_name(overrides: Mapping[str, object], neutral: Collection[str]) -> str:

@@ -13,7 +13,7 @@ from snn.conversion.binary import BinaryForm, described, to_binary
 from snn.files import json_bytes
 from snn.hardware import algorithms
 from snn.neurons.base import backend_in_use
-from snn.outputs import check_outputs, json_with, printing_beside, write_output
+from snn.outputs import check_outputs, printing_beside, write_output
 from snn.tasks.base import spell_scores
 from snn.train.checks import explaining_out_of_memory
 from snn.train.distributed import Processes
@@ -21,7 +21,6 @@ from snn.train.evaluation import final_scores
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
 Test {metrics} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""
-_is_scores = json_with({"checkpoint", "data", "timesteps", "backend", "test_samples", "firing_rates"})
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -39,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
         output_folder(flags, run),
         flags.json and flags.json.expanduser(),
     )
-    outputs = [(json, _is_scores)] if json else []
+    outputs = [(json, "scores")] if json else []
     outputs += [file for name in chosen for file in result_files(folder / name)]
     named = " or ".join(flag for flag, used in (("--json", json), ("--output", chosen)) if used)
     check_outputs(outputs, f"Name another with {named}", force=flags.force, inputs=run.checkpoints)
@@ -62,6 +61,6 @@ def main(arguments: Sequence[str]) -> None:
             scores |= {"binary_steps": form.binary_steps, "latency_steps": form.latency}
             print(f"{described(form)}\nFiring rates are for each step of the integer model.")
         if json:
-            write_output(json, json_bytes(scores))
+            write_output(json, json_bytes(scores), "scores", force=flags.force)
         if chosen:
             run_analyses(run, batches, chosen, folder, force=flags.force)

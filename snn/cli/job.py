@@ -18,13 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from snn.api.cells import checked_in_folder, refused_folder
 from snn.api.checking import checked_config
-from snn.api.sweep import check_sweep_folder, own_device
+from snn.api.sweep import own_device
 from snn.cluster import placement
 from snn.config.building import build_task
 from snn.config.schema import CellNames, Config, neutral_keys
 from snn.errors import InputError, NotFiniteError, check_choice
 from snn.runs.folder import CONFIG
-from snn.runs.ownership import claim, write_error
+from snn.runs.ownership import claim, claim_sweep, write_error
 
 
 class ConfigError(InputError):
@@ -47,8 +47,8 @@ class SweepCheck(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         names = config.get("cell_names", "long")
         try:
-            check_sweep_folder(Path(str(config.hydra.sweep.dir)))
             check_choice("cell_names", names, get_args(CellNames))
+            claim_sweep(Path(str(config.hydra.sweep.dir)), OmegaConf.to_yaml(config))
         except InputError as error:
             raise Failure(error) from None  # Of a callback's ``Exception`` Hydra only warns.
         given = {override.key_or_group for override in _parsed(config.hydra.overrides.task)}
@@ -146,5 +146,5 @@ def _free_memory(config: Config) -> None:
 def _note_failure(folder: Path, error: Exception) -> None:
     print(f"The cell {folder} failed, and the sweep goes on: {error}", file=sys.stderr)
     if not (folder / CONFIG).exists():  # Otherwise the trainer has written the reason, or the folder is another run's.
-        with suppress(InputError, OSError), claim(folder, cell=True):  # The cell's own error is the one to show.
-            write_error(folder, error, cell=True)
+        with suppress(InputError, OSError), claim(folder):  # The cell's own error is the one to show.
+            write_error(folder, error)

@@ -14,7 +14,7 @@ from snn.cli.saved import add_run_arguments
 from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
-from snn.outputs import check_outputs, json_with, printing_beside, write_output
+from snn.outputs import check_outputs, printing_beside, write_output
 from snn.runs.saved import SavedRun, open_run
 from snn.train.evaluation import seed_noise
 
@@ -24,14 +24,6 @@ MOST_VALUES = 6
 Answer = tuple[str, dict[str, Any]]
 """What is printed, and what ``--json`` holds."""
 
-_is_predictions = json_with(
-    *(
-        {source, *answer}
-        for source in ("image", "input")
-        for answer in (("class", "probabilities"), ("classes", "probabilities"), ("predicted",))
-    )
-)
-
 
 def main(arguments: Sequence[str]) -> None:
     flags = _parser().parse_intermixed_args(arguments)
@@ -40,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     json = flags.json and flags.json.expanduser()
     if json:
         inputs = [*run.checkpoints, *(Path(name).expanduser() for name in flags.files)]
-        check_outputs([(json, _is_predictions)], "Name another with --json", force=flags.force, inputs=inputs)
+        check_outputs([(json, "predictions")], "Name another with --json", force=flags.force, inputs=inputs)
     spelling = {key: value for key in ("decimal", "encoding") if (value := getattr(flags, key))}
     samples = [sample for name in flags.files for sample in read_samples(run, name, spelling)]
 
@@ -56,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
             lines = {"lines": sample.lines} if sample.lines else {}
             predictions.append({"image" if takes_images(run) else "input": sample.name, **answer, **lines})
     if json:
-        write_output(json, json_bytes(predictions))
+        write_output(json, json_bytes(predictions), "predictions", force=flags.force)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -37,7 +37,9 @@ def main(arguments: Sequence[str]) -> None:
         help="name the groups that have these values; repeat it for each row, in the order that you want",
     )
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="where to write (default: the first FOLDER)")
-    parser.add_argument("--force", action="store_true", help="replace files that are not of an earlier report")
+    parser.add_argument(
+        "--force", action="store_true", help="replace files that are edited, or not of an earlier report"
+    )
     flags = parser.parse_intermixed_args(arguments)
     folders = [folder.expanduser() for folder in flags.folders]
     output = (flags.output or folders[0]).expanduser()

@@ -5,10 +5,8 @@ import io
 import json
 import logging
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
 
 import torch
 
@@ -18,7 +16,6 @@ from snn.errors import InputError
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
 from snn.models import Network
 from snn.neurons.base import neuron_layers
-from snn.outputs import Kind, head
 
 _log = logging.getLogger(__name__)
 
@@ -120,28 +117,3 @@ def summary(agreement: Agreement, kind: str, model: Network) -> str:
     if silent := [name for name, count in agreement.fired.items() if not count]:
         lines.append(f"warning: {', '.join(silent)} never fired, so the weights around them are unchecked.")
     return "\n".join(lines)
-
-
-_KEY = "snn_version"
-
-
-def _is_onnx(path: Path) -> bool:
-    import onnx
-
-    if b"pytorch" not in head(path)[:32]:  # The producer's name. A tool that converts the file writes its own.
-        return False
-    return any(entry.key == _KEY for entry in onnx.load_from_string(path.read_bytes()).metadata_props)
-
-
-def _is_pt2(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(f"/extra/{_KEY}") for name in archive.namelist())
-
-
-def _is_nir(path: Path) -> bool:
-    import nir
-
-    return _KEY in nir.read(path).metadata
-
-
-KINDS: dict[str, Kind] = {"onnx": _is_onnx, "pt2": _is_pt2, "nir": _is_nir}

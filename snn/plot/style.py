@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snn.outputs import Kind, head, write_output
+from snn.outputs import write_output
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,9 +25,6 @@ _LINES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 DARK: dict[str, Any] = {"color": _COLOURS[0]}
 LIGHT: dict[str, Any] = {"color": _COLOURS[1], "hatch": "////", "edgecolor": "white", "linewidth": 0}
 REFERENCE: dict[str, Any] = {"color": "0.45", "linestyle": ":", "linewidth": 1}
-
-_MARK = "snn, with Matplotlib"
-_200_DPI = b"pHYs" + (7874).to_bytes(4, "big")  # A PNG counts pixels a metre.
 
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,
@@ -100,37 +97,19 @@ def legend_below(axes: "Axes", columns: int = 2) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4.2, ncols=columns, handlelength=2.2)
 
 
-def save_figure(figure: "Figure", stem: Path) -> bytes:
+def figure_files(stem: Path) -> list[tuple[Path, str]]:
+    """What ``save_figure`` writes, with its kind."""
+    return [(stem.with_name(f"{stem.name}.{suffix}"), "figure") for suffix in ("pdf", "png")]
+
+
+def save_figure(figure: "Figure", stem: Path, *, force: bool = False) -> bytes:
     """Write ``stem`` with ``.pdf`` and with ``.png`` added. Returns the PNG."""
     with paper_style():  # Ticks are made when the figure is drawn.
-        for kind, metadata in (("pdf", {"Creator": _MARK, "CreationDate": None}), ("png", {"Software": _MARK})):
-            figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
-            write_output(stem.with_name(f"{stem.name}.{kind}"), buffer.getvalue())
+        for path, kind in figure_files(stem):
+            undated = {"CreationDate": None} if path.suffix == ".pdf" else None
+            figure.savefig(buffer := io.BytesIO(), format=path.suffix[1:], metadata=undated)
+            write_output(path, buffer.getvalue(), kind, force=force)
     return buffer.getvalue()
-
-
-def figure_files(stem: Path, *, accompanied: bool) -> list[tuple[Path, Kind]]:
-    """What ``save_figure`` writes.
-
-    Release 0.1.0 did not mark its figures. One is known by Matplotlib's name and that release's settings, and only
-    if it is ``accompanied`` by the numbers or the report that it was written with.
-    """
-    pdf, png = (stem.with_name(f"{stem.name}.{kind}") for kind in ("pdf", "png"))
-
-    def marked_pdf() -> bool:
-        return pdf.is_file() and f"/Creator ({_MARK})".encode() in pdf.read_bytes()
-
-    def is_pdf(path: Path) -> bool:
-        contents = path.read_bytes()
-        unmarked = b"/Creator (Matplotlib" in contents and b"/CreationDate" not in contents
-        return marked_pdf() or (accompanied and unmarked)
-
-    def is_png(path: Path) -> bool:
-        start = head(path)
-        unmarked = b"Software\0Matplotlib" in start and _200_DPI in start
-        return f"Software\0{_MARK}".encode() in start or (accompanied and unmarked and not marked_pdf())
-
-    return [(pdf, is_pdf), (png, is_png)]
 
 
 def printable(name: str) -> str:

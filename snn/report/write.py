@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from snn.errors import InputError
-from snn.outputs import begins, check_outputs, may_replace, write_output
+from snn.outputs import Record, check_outputs, may_replace, remove_output, set_aside, write_output
 from snn.plot.style import figure_files, save_figure
 from snn.report.columns import choose_columns
 from snn.report.document import Document, compose
@@ -12,15 +12,9 @@ from snn.report.figures import draw_figures, read_curves
 from snn.report.formats import to_csv, to_html, to_latex, to_markdown
 from snn.report.groups import find_baseline, group_runs, name_rows
 from snn.report.runs import find_runs
+from snn.runs.ownership import unrecorded_outputs
 
-_SUMMARY = r"[\d,]+ finished runs? in "
-# How each file begins, in every release.
-_KINDS = {
-    "report.md": begins(rf"# Report on .*\n\n{_SUMMARY}"),
-    "report.csv": begins(r"group,status,(.*,)?folder,reason\n"),
-    "report.tex": begins(rf"\\documentclass.*\n(\\.*\n)*\n\\section\*\{{Report on .*\n\n{_SUMMARY}"),
-    "report.html": begins(rf"(?s)<!DOCTYPE html>\n.*<h1>Report on [^<]*</h1>\n<p>{_SUMMARY}"),
-}
+_KIND = "report"
 
 
 def write_report(
@@ -42,26 +36,28 @@ def write_report(
     drawn = {plot: figure for plot, figure in figures.items() if figure is not None}
     undrawn = [plot for plot in figures if plot not in drawn]
 
-    texts = [(output / name, kind) for name, kind in _KINDS.items()]
-    earlier = any(path.is_file() and may_replace(path, kind) for path, kind in texts)
-    files = {plot: figure_files(output / plot.stem, accompanied=earlier) for plot in figures}
-    check_outputs(
-        [*texts, *(file for plot in drawn for file in files[plot])], "Give another --output", force=force, flag=flag
-    )
-    # An earlier report's figure would pass for this one's.
-    stale = [path for plot in undrawn for path, kind in files[plot] if may_replace(path, kind, through=False)]
+    texts = [(output / f"report.{suffix}", _KIND) for suffix in ("md", "csv", "tex", "html")]
+    written = [*(file for plot in drawn for file in figure_files(output / plot.stem)), *texts]
+    stale = [file for plot in undrawn for file in figure_files(output / plot.stem)]  # They would pass for this one's.
+    unrecorded = [] if Record(output, _KIND) else unrecorded_outputs(output, _KIND)
+    earlier = [path for path, kind in (*stale, *written) if path in unrecorded and not may_replace(path, kind)]
+    check_outputs(written, "Give another --output", force=force, flag=flag, allowed=earlier)
 
     missed = [plot.title.lower() for plot in undrawn if plot.expected]
     notes = [f"There is no figure of {name}: no finished run has the data." for name in missed]
     document = compose(title, sweep, baseline, columns, [*unread, *notes] if sweep.groups else [])
     try:
-        for path in stale:
-            path.unlink(missing_ok=True)
-        plots = {plot: save_figure(figure, output / plot.stem) for plot, figure in drawn.items()}
-        write_output(output / "report.md", to_markdown(document, list(plots)).encode())
-        write_output(output / "report.csv", to_csv(sweep, baseline, columns).encode())
-        write_output(output / "report.tex", to_latex(document).encode())
-        write_output(output / "report.html", to_html(document, plots).encode())
+        for path in earlier:
+            if not path.is_symlink():
+                set_aside(path)
+        for path, kind in stale:
+            remove_output(path, kind)
+        plots = {plot: save_figure(figure, output / plot.stem, force=force) for plot, figure in drawn.items()}
+        markdown, csv = to_markdown(document, list(plots)), to_csv(sweep, baseline, columns)
+        for (path, kind), text in zip(
+            texts, (markdown, csv, to_latex(document), to_html(document, plots)), strict=True
+        ):
+            write_output(path, text.encode(), kind, force=force)
     except OSError as error:
         raise InputError(f"Cannot write the report to {output}: {error.strerror}. Give another --output.") from None
     return document

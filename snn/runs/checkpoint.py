@@ -21,6 +21,7 @@ from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
 from snn.models import Network
 from snn.models.targets import Targets
+from snn.outputs import RUN, write_output
 from snn.registry import Note
 
 FORMAT = 1
@@ -61,8 +62,11 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # Written to a file, torch.save would hide a full disk behind an error of its own.
     torch.save(contents, buffer)
     try:
-        with atomic_write(path) as file:
-            file.write(buffer.getbuffer())
+        if path.name == LAST:  # The run goes on from whatever it holds, so its checksum would only cost time.
+            with atomic_write(path) as file:
+                file.write(buffer.getbuffer())
+        else:
+            write_output(path, buffer.getbuffer(), RUN)
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. The previous checkpoint is whole. "

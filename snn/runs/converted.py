@@ -13,9 +13,9 @@ from snn.errors import InputError
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.converted import SURROGATE
-from snn.outputs import Kind, check_outputs
+from snn.outputs import RECORD, RUN, check_outputs
 from snn.runs.checkpoint import BEST, LAST, read_checkpoint
-from snn.runs.folder import CONFIG, RESULTS, read_config, read_results
+from snn.runs.folder import CONFIG, RESULTS
 
 CONVERSION = "conversion"
 """The key by which a converted run's checkpoint and results are known, and the name of its figure."""
@@ -44,12 +44,11 @@ def check_folder(folder: Path) -> None:
     earlier = False
     with suppress(InputError):
         earlier = (folder / BEST).is_file() and CONVERSION in read_checkpoint(folder / BEST)
-    if folder.is_dir() and any(folder.iterdir()) and (not earlier or (folder / LAST).exists()):
+    if (
+        folder.is_dir()
+        and any(path.name != RECORD for path in folder.iterdir())
+        and (not earlier or (folder / LAST).exists())
+    ):
         raise InputError(f"{folder} holds files that snn convert did not write. {_CURE}.")
-    kinds: dict[str, Kind] = {
-        BEST: lambda _: earlier,
-        CONFIG: lambda _: bool(read_config(folder)),
-        RESULTS: lambda _: CONVERSION in read_results(folder),
-    }
-    outputs = [(folder / name, kind) for name, kind in kinds.items()]
+    outputs = [(folder / name, RUN) for name in (BEST, CONFIG, RESULTS)]
     check_outputs([*outputs, *result_files(folder / CONVERSION)], _CURE, through=False)

@@ -15,6 +15,7 @@ from snn.config.options import OBJECT, TARGET
 from snn.config.schema import Config, differences
 from snn.errors import InputError
 from snn.files import write_text
+from snn.outputs import RUN, write_output
 from snn.registry import PARTS
 from snn.runs.checkpoint import BEST, LAST, read_checkpoint, saved_config
 from snn.runs.inherited import without_effect
@@ -28,8 +29,6 @@ STOPPED = "stopped_early"
 """The key in the results that says whether ``on_epoch`` ended the run."""
 HEADER = "# The config of this snn run.\n"
 ERROR_MARK = "# Written by snn.\n"
-ERROR_NOTE = "# If the run fails, error.txt says why.\n"
-"""In a config, it shows that the run ends its errors with the mark."""
 
 
 def choose_folder(config: Config) -> Path:
@@ -107,7 +106,7 @@ def _target(values: Mapping[str, Any], group: str) -> Any:
 
 
 def write_config(folder: Path, values: Mapping[str, Any]) -> None:
-    write_text(folder / CONFIG, HEADER + ERROR_NOTE + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    write_output(folder / CONFIG, (HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)).encode(), RUN)
 
 
 def read_error(folder: Path) -> str:

@@ -1,70 +1,91 @@
-"""Which files in a run's folder are the run's own, and holding the folder. No other file is changed."""
+"""Which files in a run's or a sweep's folder are its own, and holding the folder. No other file is changed."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from snn.errors import InputError, NotFiniteError
-from snn.files import remove_partials, write_text
-from snn.outputs import Kind, begins, check_outputs, head, may_replace
-from snn.runs.checkpoint import BEST, LAST, read_checkpoint
-from snn.runs.folder import CONFIG, EPOCHS, ERROR, ERROR_MARK, ERROR_NOTE, LOG, RESULTS, read_config, read_results
+from snn.files import read_tensors, remove_partials
+from snn.outputs import (
+    RECORD,
+    RUN,
+    Record,
+    check_outputs,
+    checksum,
+    file_checksum,
+    may_replace,
+    set_aside,
+    write_output,
+)
+from snn.runs.checkpoint import BEST, LAST
+from snn.runs.folder import CONFIG, EPOCHS, ERROR, LOG, RESULTS
 
-_LOCK = ".lock"
+_FILES = (CONFIG, LAST, BEST, EPOCHS, RESULTS, ERROR)
+_LOCK, _SWEEP_FILE, _SWEEP = ".lock", "multirun.yaml", "sweep"
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\..+\.\d+\.\d+\.(?P<start>\d+)")
 """TensorBoard's name, with the time, host, process and a count, and then the step at which the file starts."""
-_LOG_LINE = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (INFO|WARNING) ")
+_BY_NAME = "-"
+"""In place of a checksum, for events: they grow, and no other file has their name."""
 _CURE = "Give another run_dir"
-_is_epochs = begins(r"\n\Z|epoch,(.*,)?train_loss,.*learning_rate,.*seconds")
-# An exception's name, a refusal of one line, or a failed download.
-_is_unmarked_error = begins(r"[A-Z]\w*: |.*[.?]\n\Z|Data is missing from |Cannot load or download ")
-# On a file system without locks, filelock writes the holder's process and host.
-_is_lock = begins(r"\Z|\d+\n\S+\n")
 
 
 @contextmanager
-def claim(folder: Path, *, cell: bool) -> Iterator[None]:
+def claim(folder: Path) -> Iterator[None]:
     """Hold the folder against other runs. The system lets go of it however the process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not ((folder / RESULTS).is_file() and _holds_a_run(folder)):  # A finished run may only be read.
-            check_folder(folder, {}, cell=cell)
+        released = _released(folder)
+        if not ((folder / RESULTS).is_file() and (released or Record(folder, RUN))):  # A finished run is only read.
+            _check(folder, (), released)
         lock = locked(folder / _LOCK, _CURE).acquire(timeout=0)
     except Timeout:
         raise InputError(f"run_dir={folder} is in use by another run. Wait for it, or give another.") from None
     except OSError as error:
         raise InputError(f"Cannot write to run_dir={folder}: {error.strerror}. Give another folder.") from None
     with lock:
-        for name in (CONFIG, LAST, BEST, EPOCHS, RESULTS, ERROR):
+        for name in _FILES:
             remove_partials(folder, name)
         yield
 
 
 def locked(path: Path, cure: str) -> FileLock:
     """A lock on ``path``, not yet acquired. Taking one may empty or delete the file."""
-    check_outputs([(path, _is_lock)], cure, through=False)
+    check_outputs([(path, RUN)], cure, through=False, allowed=[path] if _is_lock(path) else [])
     return FileLock(path)
 
 
-def check_folder(folder: Path, events: Mapping[str, int], *, cell: bool) -> None:
-    """Refuse a folder in which a run would change what is not its own. ``events`` are those of its checkpoint."""
-    begun = _holds_a_run(folder)  # The config comes first, so without one the others only look like a run's.
-    kinds: dict[str, Kind] = {
-        CONFIG: _is_config,
-        LAST: lambda _: begun,  # It is read before it is replaced, and a fault in it gets its own message.
-        BEST: lambda path: begun and _is_checkpoint(path),
-        EPOCHS: lambda path: begun and _is_epochs(path),
-        RESULTS: lambda _: begun and bool(read_results(folder)),
-        LOG: lambda path: not path.stat().st_size or (begun and bool(_LOG_LINE.search(path.read_bytes()))),
-        ERROR: lambda path: _is_error(path, cell),
-        _LOCK: _is_lock,
-    }
-    # Another tool's events may stay. Another run's would later pass for this one's.
-    kinds |= {path.name: lambda _: begun for path in event_files(folder) if path.name in events or _has_steps(path)}
-    check_outputs([(folder / name, kind) for name, kind in kinds.items()], _CURE, through=False)
+def check_folder(folder: Path, events: Collection[str]) -> None:
+    """Refuse a claimed folder in which a run would change what is not its own. ``events`` are its checkpoint's.
+
+    Call it before the first write, since it puts a run that has no record on record.
+    """
+    released = _released(folder)
+    _check(folder, events, released)
+    Record(folder, RUN).add({path.name: _checksum(path) for path in released})
+
+
+def claim_sweep(folder: Path, text: str) -> None:
+    """Hydra is about to write ``text``, its config as YAML, into the sweep's folder."""
+    path, record = folder / _SWEEP_FILE, Record(folder, _SWEEP)
+    known = record.has(path.name) or unrecorded_outputs(folder, _SWEEP)
+    check_outputs([(path, _SWEEP)], "Give another sweep_dir", through=False, allowed=[path] if known else [])
+    if not may_replace(path, _SWEEP):  # No refusal: Hydra writes in place, so a kill or a second sweep can garble it.
+        set_aside(path)
+    folder.mkdir(parents=True, exist_ok=True)
+    record.add({path.name: checksum(text.replace("\n", os.linesep).encode())})
+
+
+def record_log(folder: Path, text: str) -> None:
+    """The run's log is about to begin with ``text``."""
+    Record(folder, RUN).add({LOG: checksum(text.encode().splitlines()[0])})
+
+
+def record_events(path: Path) -> None:
+    Record(path.parent, RUN).add({path.name: _BY_NAME})
 
 
 def event_files(folder: Path) -> set[Path]:
@@ -73,52 +94,103 @@ def event_files(folder: Path) -> set[Path]:
 
 
 def is_lost_attempt(path: Path, step: int) -> bool:
-    """Whether these events are of an attempt that began at ``step`` or later, and whose checkpoints are gone."""
+    """Whether these events, which no checkpoint lists, are of an attempt that began at ``step`` or later."""
     name = _EVENTS.fullmatch(path.name)
-    return name is not None and int(name["start"]) >= step and _has_steps(path)
+    return name is not None and int(name["start"]) >= step and Record(path.parent, RUN).has(path.name, _BY_NAME)
 
 
-def write_error(folder: Path, error: Exception, *, cell: bool = False) -> None:
-    """Leave the reason of a failure, unless another's file has that name."""
-    if may_replace(folder / ERROR, lambda path: _is_error(path, cell), through=False):
+def write_error(folder: Path, error: Exception) -> None:
+    """Leave the reason of a failure in a claimed folder, unless another's file has that name."""
+    Record(folder, RUN).add({path.name: _checksum(path) for path in _released(folder)})
+    if may_replace(folder / ERROR, RUN, through=False):
         kind = "" if isinstance(error, InputError | NotFiniteError) else f"{type(error).__name__}: "
-        write_text(folder / ERROR, f"{kind}{error}\n{ERROR_MARK}")
+        write_output(folder / ERROR, f"{kind}{error}\n".encode(errors="backslashreplace"), RUN)
 
 
 def discard(folder: Path) -> None:
     """Remove a folder that was made for a run that never began. It stays if anything else has been put in it."""
-    for path in (folder / CONFIG, folder / LOG, folder / _LOCK, *event_files(folder)):
-        path.unlink(missing_ok=True)
+    record = Record(folder, RUN)
+    for path in (folder / CONFIG, folder / LOG, *event_files(folder)):
+        if path.is_file() and (not path.stat().st_size or record.has(path.name, _checksum(path))):
+            path.unlink()
+    for name in (_LOCK, RECORD):
+        (folder / name).unlink(missing_ok=True)
     folder.rmdir()
 
 
-def _holds_a_run(folder: Path) -> bool:
-    for name, kind in ((CONFIG, _is_config), (LAST, _is_checkpoint)):
-        with suppress(InputError):
-            if (folder / name).is_file() and kind(folder / name):
-                return True
+def _check(folder: Path, events: Collection[str], released: Collection[Path]) -> None:
+    record, log, lock = Record(folder, RUN), folder / LOG, folder / _LOCK
+    listed = [folder / name for name in events]
+    allowed = [*released, *listed, record.path, *([lock] if _is_lock(lock) else [])]
+    if record or released:  # The run goes on from it, edited or not, and a fault in it gets its own message.
+        allowed.append(folder / LAST)
+    if log.is_file() and (not log.stat().st_size or record.has(LOG, _checksum(log))):
+        allowed.append(log)
+    paths = [*(folder / name for name in _FILES), log, lock, record.path, *listed]
+    check_outputs([(path, RUN) for path in paths], _CURE, through=False, allowed=allowed)
+
+
+def _checksum(path: Path) -> str:
+    """The log is only added to, so its first line stands for it."""
+    if path.name == LOG:
+        with path.open("rb") as file:
+            return checksum(file.readline().rstrip(b"\r\n"))
+    return _BY_NAME if _EVENTS.fullmatch(path.name) else file_checksum(path)
+
+
+def _is_lock(path: Path) -> bool:
+    """It is empty, or on a file system without locks has the holder's process and host."""
+    with suppress(OSError):
+        return path.is_file() and bool(re.match(rb"\Z|\d+\n\S+\n", path.read_bytes()))
     return False
 
 
-def _is_config(path: Path) -> bool:
-    return bool(read_config(path.parent))
+def _released(folder: Path) -> list[Path]:
+    return [] if Record(folder, RUN) else unrecorded_outputs(folder, RUN)
 
 
-def _is_checkpoint(path: Path) -> bool:
-    return bool(read_checkpoint(path))
+def unrecorded_outputs(folder: Path, kind: str) -> list[Path]:
+    """The files of a ``"run"``, ``"sweep"`` or ``"report"`` in a folder from before 0.3.0, which kept no record.
 
+    They are known by how they begin, so an edit may go unseen. A copy that has lost its record is read alike.
+    """
 
-def _has_steps(path: Path) -> bool:
-    return path.is_file() and b"train/images_per_second" in head(path)
+    def matching(name: str, pattern: str) -> list[Path]:
+        found = []
+        for path in filter(Path.is_file, sorted(folder.glob(name))):
+            with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+                found += [path] if re.match(pattern, file.read(2**16)) else []
+        return found
 
+    def checkpoint(name: str) -> list[Path]:
+        with suppress(InputError):
+            return [folder / name] if {"format", "config"} <= read_tensors(folder / name).keys() else []
+        return []
 
-def _is_error(path: Path, cell: bool) -> bool:
-    if path.read_bytes().endswith(ERROR_MARK.encode()):
-        return True
-    # Release 0.1.0 left no mark. It wrote beside a config that lacks the note, or alone in a sweep's refused cell.
-    config = path.with_name(CONFIG)
-    if config.is_file():
-        expected = _is_config(config) and ERROR_NOTE.encode() not in head(config)
-    else:
-        expected = cell and {other.name for other in path.parent.iterdir()} <= {ERROR, _LOCK}
-    return expected and _is_unmarked_error(path)
+    if kind == "sweep":
+        return matching("multirun.yaml", r"(?s)\Z|hydra:\n.*- hydra\.sweep\.subdir=\.\n +- hydra/job_logging=none\n")
+    if kind == "report":
+        texts = matching("report.csv", r"group,status,(.*,)?folder,reason\n")
+        for name in ("report.md", "report.tex", "report.html"):
+            texts += matching(name, r"(?s).*Report on [^\n]*\n+(<p>)?[\d,]+ finished runs? in ")
+        return [*sorted(folder.glob("report-*.p[dn][fg]")), *texts] if texts else []
+
+    config = matching("config.yaml", r"(?s).*# The config of this snn run\.\n")
+    error = matching("error.txt", r"(?s).*\n# Written by snn\.\n\Z")
+    # 0.1.0 left no mark on an error. It wrote one beside a config without this note, or alone in a sweep's cell.
+    alone = {path.name for path in folder.iterdir()} <= {"error.txt", ".lock"}
+    if (alone and (folder.parent / "multirun.yaml").exists()) or (
+        config and not matching("config.yaml", r"(?s).*# If the run fails, error\.txt says why")
+    ):
+        error += matching("error.txt", r"[A-Z]\w*: |.*[.?]\n\Z|Data is missing from |Cannot load or download ")
+    if not (first := config or checkpoint("last.pt")):  # Without one, the others only look like a run's.
+        return error
+    return [
+        *first,
+        *error,
+        *checkpoint("best.pt"),
+        *matching("metrics.csv", r"\n\Z|epoch,(.*,)?train_loss,.*learning_rate,.*seconds"),
+        *matching("results.json", r'(?s)\{.*"test_samples": '),
+        *matching("train.log", r"(?s)(.*\n)?\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (INFO|WARNING) "),
+        *matching("events.out.tfevents.*.*.*.*.[0-9]*", r"(?s).*train/images_per_second"),
+    ]

@@ -16,12 +16,12 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from snn.config.schema import flatten
-from snn.files import write_text
 from snn.neurons.base import neuron_layers
+from snn.outputs import RUN, write_output
 from snn.plot.layers import raster
 from snn.plot.style import new_figure, paper_style
 from snn.runs.folder import EPOCHS
-from snn.runs.ownership import event_files, is_lost_attempt
+from snn.runs.ownership import event_files, is_lost_attempt, record_events
 from snn.tasks.base import Metric
 from snn.train.monitor import thresholds
 
@@ -41,13 +41,15 @@ class Board:
         for path in self._files:
             if path.stat().st_size > sizes[path.name]:
                 os.truncate(path, sizes[path.name])
-        # A run saves before its first step, so any other file of its own has steps only if checkpoints were removed.
         for path in before - self._files:
             if is_lost_attempt(path, step):
                 path.unlink()
         # A TensorBoard that is open has read the lost steps already, and purge_step takes them back.
         self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, filename_suffix=f".{step}")
-        self._files |= {path for path in event_files(folder) - before if path.match(f"*.{os.getpid()}.*.{step}")}
+        for path in event_files(folder) - before:
+            if path.match(f"*.{os.getpid()}.*.{step}"):
+                record_events(path)
+                self._files.add(path)
         self._metric, self._rasters = metrics[0].name, RasterImages()
         self.writer.add_custom_scalars(_layout(model, metrics))
 
@@ -120,7 +122,7 @@ def write_epochs(folder: Path, rows: Sequence[Mapping[str, float]]) -> None:
     writer = csv.DictWriter(text, list({key: None for row in rows for key in row}), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    write_text(folder / EPOCHS, text.getvalue())
+    write_output(folder / EPOCHS, text.getvalue().encode(), RUN)
 
 
 _COLUMNS = 256

@@ -20,10 +20,11 @@ from snn.config.splits import load_splits
 from snn.data import Batches
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.errors import InputError
-from snn.files import write_json
+from snn.files import json_bytes
 from snn.models import Network
 from snn.models.targets import Targets
 from snn.neurons.base import backend_in_use, neuron_layers
+from snn.outputs import RUN, write_output
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
 from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
@@ -66,11 +67,11 @@ def train(config: Config, on_epoch: OnEpoch | None = None, *, trust: bool = Fals
         stack.enter_context(log_to_console(processes.leads))
 
         def open_folder() -> tuple[Path, dict[str, Any] | None, dict[str, Any] | None]:
-            folder, cell = folders.choose_folder(config), config.sweep_dir is not None
-            stack.enter_context(ownership.claim(folder, cell=cell))
+            folder = folders.choose_folder(config)
+            stack.enter_context(ownership.claim(folder))
             results, saved = folders.inspect(folder, config)
             if results is None:
-                ownership.check_folder(folder, saved["training"]["events"] if saved else {}, cell=cell)
+                ownership.check_folder(folder, saved["training"]["events"] if saved else {})
             return folder, results, saved
 
         folder, results, saved = processes.ask_leader(open_folder)
@@ -152,7 +153,7 @@ def _train(
             loop.fit()
         results = _score_best_epoch(loop, test)
     if processes.leads:  # Last of all, since this file says that the run is finished.
-        write_json(folder / folders.RESULTS, results)
+        write_output(folder / folders.RESULTS, json_bytes(results), RUN)
     return results
 
 

@@ -19,6 +19,7 @@ from snn.config.schema import Config
 from snn.layers.introspection import written_in
 from snn.plot.style import printable
 from snn.runs.folder import LOG, STOPPED, recorded_metrics
+from snn.runs.ownership import record_log
 from snn.tasks.base import Task, spell_scores
 
 _log = logging.getLogger(__name__)
@@ -103,6 +104,13 @@ class _Console(logging.Handler):
         stream.flush()
 
 
+class _File(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.stream and not self.stream.tell():
+            record_log(Path(self.baseFilename).parent, self.format(record))
+        super().emit(record)
+
+
 def progress_bar(title: str, done: int, steps: int, enabled: bool) -> tqdm:
     """As text, in a terminal or in Jupyter, which needs no widget for that and would colour standard error red."""
     notebook = written_in(type(sys.stdout), "ipykernel")
@@ -131,7 +139,7 @@ def log_to_console(enabled: bool = True) -> Any:
 
 
 def log_to_file(folder: Path) -> Any:
-    handler = logging.FileHandler(folder / LOG, encoding="utf-8")
+    handler = _File(folder / LOG, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     return handling(handler)
 

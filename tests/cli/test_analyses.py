@@ -20,7 +20,7 @@ def read(path):
 def test_all_analyses_agree_with_the_runs_own_score(results, capsys):
     main(["eval", "run", "--all", "--epsilons", "4", "--pgd-steps", "2", "--noise", "none", "--accumulate-pj", "2"])
     names = ("activity", "cost", "latency", "robustness", "errors")
-    written = {path.name for path in Path("run/analysis").iterdir()}
+    written = {path.name for path in Path("run/analysis").glob("[!.]*")}
     assert written == {f"{name}.{kind}" for name in names for kind in ("json", "png", "pdf")}
     printed = capsys.readouterr().out
     assert all(name.capitalize() in printed for name in names)
@@ -34,7 +34,7 @@ def test_all_analyses_agree_with_the_runs_own_score(results, capsys):
 
 
 def test_files_are_written_only_on_request_and_changed_keys_get_their_own_folder(results, monkeypatch):
-    monkeypatch.setattr("snn.plot.style.save_figure", lambda figure, stem: None)
+    monkeypatch.setattr("snn.plot.style.save_figure", lambda figure, stem, force: None)
     main(["eval", "run"])
     main(["eval", "run", "--cost", "timesteps=2"])
     main(["eval", "run", "--cost", "--output", "else/where"])

@@ -20,13 +20,13 @@ def read(path):
 
 
 def test_the_commands(train, refusal, capsys, monkeypatch):
-    monkeypatch.setattr("snn.plot.style.save_figure", lambda figure, stem: None)
+    monkeypatch.setattr("snn.plot.style.save_figure", lambda figure, stem, force: None)
     results = train("neuron=ilif", "timesteps=1", "backend=reference", "trainer.epochs=1", "model.hidden=[200,100]")
     capsys.readouterr()
     main(["eval", "run", "--binary", "--all", "--json", "scores.json"])
     printed, scores, cost = capsys.readouterr(), read("scores.json"), read("run/analysis-binary/cost.json")
     assert "each layer waits for all the binary steps of the one before, so the latency is 8 steps" in printed.out
-    assert {path.stem for path in Path("run/analysis-binary").iterdir()} == {"activity", "cost", "errors"}
+    assert {path.stem for path in Path("run/analysis-binary").glob("[!.]*")} == {"activity", "cost", "errors"}
     assert all(f"The {name} analysis does not serve a binary form" in printed.err for name in ("latency", "robustness"))
     for key in ("test_accuracy", "test_loss", "firing_rate", "accumulates", "multiply_accumulates", "energy_pj"):
         assert scores[key] == pytest.approx(results[key], rel=1e-5)

@@ -1,9 +1,10 @@
-"""An output replaces only an earlier one of its kind. ``outputs_0_1_0`` holds what that release wrote."""
+"""An output replaces only an unedited one of its kind. ``outputs_0_1_0`` holds what that release wrote."""
 
 import json
 import os
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import snn
 from snn.cli import main
 from snn.errors import InputError
 from snn.interop.agreement import Agreement
+from snn.outputs import RECORD, may_replace, write_output
 from tests.conftest import TINY
 
 RELEASED = Path(__file__).with_name("outputs_0_1_0")
@@ -85,7 +87,8 @@ def test_no_flag_replaces_the_runs_checkpoints(refused, command):
 
 
 def test_json_of_another_kind_is_kept(refused):
-    shutil.copytree(RELEASED, "old")
+    run("predict run a.png --json old/predictions.json")
+    run("eval run --cost --json old/scores.json --output old")
     for path in ("run/results.json", "old/predictions.json", "old/cost.json"):
         assert path in refused(f"eval run --json {path}")
     assert "old/scores.json" in refused("predict run a.png --json old/scores.json")
@@ -101,7 +104,7 @@ def test_an_export_replaces_only_an_export(refused, kind, monkeypatch):
     assert "other/best.pt" in refused(f"{command} other/best.pt")
     run(f"{command} model")
     monkeypatch.setattr("snn.api.export.build", lambda *_: (b"new", Agreement()))
-    Path("theirs").write_bytes(Path("model").read_bytes().replace(b"snn_version", b"own_version"))
+    shutil.copy("model", "theirs")
     assert "theirs" in refused(f"{command} theirs")
     run(f"{command} model")
     run(f"{command} theirs --force")
@@ -123,21 +126,49 @@ def test_a_report_keeps_a_paper_and_its_figures(refused):
     assert "1 finished run" in Path("paper/report.tex").read_text()
 
 
-def test_a_report_removes_only_its_own_stale_figures():
-    shutil.copytree(RELEASED, "paper")
-    ours = [
-        shutil.copy(RELEASED / f"cost.{kind}", f"paper/report-thresholds-by-depth.{kind}") for kind in ("pdf", "png")
-    ]
-    theirs = [f"paper/report-thresholds-by-epoch.{kind}" for kind in ("pdf", "png")]
-    for path in theirs:
-        Figure((1, 1)).savefig(path)
+@pytest.mark.parametrize("name", ["report.tex", "report.md", "report.csv", "report.html", f"{FIGURE}.pdf"])
+def test_an_edited_report_is_the_users(refused, name):
+    run("report run --output paper")
+    with Path("paper", name).open("a") as file:
+        file.write("% My edit\n")
+    assert refused("report run --output paper").startswith(f"error: paper/{name} is in the way: edited")
     run("report run --output paper --force")
-    assert [path for path in [*ours, *theirs] if Path(path).exists()] == theirs
+    assert b"My edit" not in b"".join(files().values())
+
+
+def test_a_report_removes_only_its_own_stale_figures(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("snn.report.figures._by_depth", lambda *_: Figure((1, 1)))
+        run("report run --output paper")
+    edited, theirs = "paper/report-thresholds-by-depth.png", "paper/report-thresholds-by-epoch.pdf"
+    for path in (edited, theirs):
+        Figure((2, 1)).savefig(path)
+    run("report run --output paper --force")
+    assert sorted(map(str, Path("paper").glob("report-*-by-*"))) == [edited, theirs]
+
+
+def test_a_report_from_before_the_record_is_kept_beside_the_new_one(caplog):
+    shutil.copytree(RELEASED, "out")
+    for stem in (FIGURE, "report-thresholds-by-depth", "report-of-my-own"):
+        shutil.copy("out/cost.png", f"out/{stem}.png")
+    with Path("out/report.tex").open("a") as file:
+        file.write("% My edit\n")
+    Path("out/report.tex.bak").write_text("mine")
+    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    for _ in range(2):
+        run("report run --output out")
+    moved = ["report.md", "report.csv", "report.html", f"{FIGURE}.png", "report-thresholds-by-depth.png"]
+    kept = {name: name for name in before} | {name: f"{name}.bak" for name in moved} | {"report.tex": "report.tex.bak2"}
+    assert {name: Path("out", kept[name]).read_bytes() for name in before} == before
+    assert len(list(Path("out").glob("*.bak*"))) == 7
+    assert not Path("out/report-thresholds-by-depth.png").exists()
+    assert "# Report on run\n" in Path("out/report.md").read_text()
+    assert "kept as report.tex.bak2" in caplog.text
 
 
 def test_an_analysis_keeps_a_users_files(refused):
     run("eval run --cost --output figures")
-    Figure((1, 1)).savefig("figures/cost.png", dpi=200)
+    Figure((2, 1)).savefig("figures/cost.png", dpi=200)
     Path("figures/errors.json").write_text('{"samples": 3, "accuracy": 0.5}')
     message = refused("eval run --cost --errors --output figures --json scores.json")
     assert message.startswith("error: figures/cost.png, figures/errors.json are ")
@@ -156,17 +187,56 @@ def test_saving_a_result_keeps_a_users_files():
     assert json.loads(Path("a.json").read_text())["samples"] == 1
 
 
-def test_commands_run_again_over_the_releases_outputs_and_their_own():
-    shutil.copytree(RELEASED, "out")
-    for kind in ("pdf", "png"):
-        shutil.copy(f"out/cost.{kind}", f"out/{FIGURE}.{kind}")
-    before = files()
-    for _ in range(2):
-        run("eval run --json out/scores.json --all --output out --noise none --epsilons none --drops none --bits none")
-        run("predict run b.png --json out/predictions.json")
-        run("report run --output out")
-    unchanged = [path.name for path in before if path.parent.name == "out" and path.read_bytes() == before[path]]
-    assert unchanged == ["multirun.yaml"]
+def test_commands_run_again_in_a_folder_that_was_copied_or_moved():
+    for folder, carry in (("out", shutil.copytree), ("copy", shutil.move), ("moved", None)):
+        few = "--noise none --epsilons none --drops none --bits none"
+        run(f"eval run --json {folder}/scores.json --all --output {folder} {few}")
+        run(f"predict run b.png --json {folder}/predictions.json")
+        run(f"report run --output {folder}")
+        if carry:
+            carry(folder, {"out": "copy", "copy": "moved"}[folder])
+    assert not list(Path().rglob("*.bak"))
+
+
+def test_an_output_with_no_record_needs_force_once(refused):
+    shutil.copytree(RELEASED, "old")
+    assert "old/cost.json, old/cost.pdf, old/cost.png are in" in refused("eval run --cost --output old")
+    run("eval run --cost --output old --force")
+    run("eval run --cost --output old")
+
+
+def test_an_edit_made_while_the_command_works_is_kept():
+    path = Path("scores.json")
+    write_output(path, b"first", "scores")
+    path.write_text("edited")
+    write_output(path, b"second", "scores")
+    assert (path.read_text(), Path("scores.json.bak").read_text()) == ("second", "edited")
+
+
+def test_a_kill_at_any_moment_leaves_the_output_on_record(monkeypatch):
+    path, replace = Path("my scores\n.json"), Path.replace
+
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    write_output(path, b"first", "scores")
+    for contents, ending in ((b"first", kill), (b"second", lambda *paths: kill(replace(*paths)))):
+        with Path(RECORD).open("a") as record:
+            record.write("\nscores a-line-cut-sh")
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", ending)
+            with pytest.raises(KeyboardInterrupt):
+                write_output(path, b"second", "scores")
+        assert path.read_bytes() == contents
+        assert may_replace(path, "scores")
+
+
+def test_writers_side_by_side_lose_no_record():
+    paths = [Path("out", f"{number % 8}.json") for number in range(64)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: write_output(sorted(paths)[number], b"%d" % number, "scores"), range(64)))
+    assert all(may_replace(path, "scores") for path in paths)
+    assert set(Path("out").iterdir()) == {*paths, Path("out", RECORD)}
 
 
 def test_a_link_is_written_through(refused):

@@ -16,7 +16,7 @@ def drawn(report, monkeypatch):
     def run():
         figures = {}
 
-        def keep(figure, stem):
+        def keep(figure, stem, force):
             figures[stem.name.removeprefix("report-")] = figure
             return b""
 

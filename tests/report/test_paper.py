@@ -59,7 +59,7 @@ def test_the_table_has_the_chosen_columns_and_rows_in_every_format(paper, report
 def test_python_selects_a_row_by_its_class_and_the_legends_have_the_names(paper, monkeypatch):
     legends = []
 
-    def keep(figure, stem):
+    def keep(figure, stem, force):
         legends.append([entry.get_text() for entry in figure.legends[0].texts])
         return b""
 

@@ -7,6 +7,7 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 from snn.cli import main
+from snn.outputs import RECORD
 from tests.cli.test_outputs import RELEASED
 from tests.conftest import TINY
 from tests.release.interface import RELEASE
@@ -89,12 +90,36 @@ def test_a_file_put_into_a_run_is_kept(trained, train, refusal, name):
     assert files() == before
 
 
-def test_another_runs_events_are_kept(trained, train, refusal):
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.csv", "results.json"])
+def test_an_edited_file_of_a_run_is_kept(trained, train, refusal, name):
+    shutil.copytree(trained, "run")
+    put("run", name, Path("run", name).read_text() + "\n")
+    before = files()
+    assert f"run/{name} is in the way: edited" in refusal(train, *LONGER)
+    assert files() == before
+    Path("run", name).unlink()
+    assert train(*LONGER)["epochs"] == 2
+
+
+def test_an_edit_during_a_run_is_kept(train, folder, before_step):
+    before_step(7, lambda _: put("run", "metrics.csv", "saved;by;a;spreadsheet\n"))
+    train(*LONGER)
+    assert Path("run/metrics.csv.bak").read_text() == "saved;by;a;spreadsheet\n"
+    assert len(folder("run").epochs()) == 2
+
+
+def test_a_copy_without_hidden_files_goes_on_and_is_then_on_record(trained, train, refusal):
+    shutil.copytree(trained, "run", ignore=shutil.ignore_patterns(".*"))
+    assert train(*LONGER)["epochs"] == 2
+    assert not list(Path("run").glob("*.bak"))
+    put("run", "config.yaml", Path("run/config.yaml").read_text() + "# A note\n")
+    assert "run/config.yaml is in the way" in refusal(train, *QUICK, "trainer.epochs=3")
+
+
+def test_another_runs_events_are_kept(trained, train):
     Path("run").mkdir()
-    events = shutil.copy(next(trained.glob("events.*")), "run")
-    assert events in refusal(train, *QUICK)
-    shutil.copytree(trained, "run", dirs_exist_ok=True)
-    copied = Path(shutil.copy(events, "run/events.out.tfevents.1700000000.elsewhere.1.0.0"))
+    copied = Path(shutil.copy(next(trained.glob("events.*")), "run/events.out.tfevents.1700000000.elsewhere.1.0.0"))
+    train(*QUICK)
     train(*LONGER)
     assert copied.read_bytes() == next(trained.glob("events.*")).read_bytes()
 
@@ -163,13 +188,19 @@ def test_a_sweep_replaces_only_its_own_record(train, refusal, configs):
     sweep(train)
     sweep(train)
     assert len(configs) == 2
+    put("sweep", "multirun.yaml", edited := Path("sweep/multirun.yaml").read_text() + "# A note\n")
+    sweep(train)
+    kept = [path.read_text() for path in sorted(Path("sweep").glob("*.bak*"))]
+    assert kept == [(RELEASED / "multirun.yaml").read_text(), edited]
 
 
 def test_a_failed_cell_replaces_only_its_own_error(train, refusal):
     refusal(sweep, train, "neuron.leak=1.5")
     (error,) = Path("sweep").glob("*/error.txt")
-    for earlier in (error.read_text(), "device=cuda, but there is no CUDA device.\n"):  # The second is the release's.
-        error.write_text(earlier.replace("1.5", "earlier"))
+    refusal(sweep, train, "neuron.leak=1.5")
+    for earlier in ("It failed\n# Written by snn.\n", "device=cuda, but there is no CUDA device.\n"):  # 0.2.0 and 0.1.0
+        error.with_name(RECORD).unlink()
+        error.write_text(earlier)
         refusal(sweep, train, "neuron.leak=1.5")
         assert "neuron.leak=1.5" in error.read_text()
     error.write_text("my notes\n")

@@ -20,7 +20,7 @@ def figures(monkeypatch):
     def report():
         drawn = {}
 
-        def keep(figure, stem):
+        def keep(figure, stem, force):
             drawn[stem.name.removeprefix("report-")] = figure
             return b""
 
