@@ -1,20 +1,24 @@
-"""Choosing the device and the precision, and recording what a run ran on."""
+"""The machine: choosing the device and the precision, allocating memory, and recording what a run ran on."""
 
+import ctypes
 import importlib.metadata
 import json
 import logging
+import mmap
 import os
 import platform
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from snn.cluster import placement
 from snn.errors import InputError
+from snn.private import cpu_has_bfloat16
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +58,7 @@ def choose_precision(name: str, device: torch.device) -> str:
         return name
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
-    fast = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    fast = device.type == "cpu" and torch.backends.mkldnn.is_available() and cpu_has_bfloat16()
     return "bf16" if fast else "fp32"
 
 
@@ -105,7 +109,7 @@ def algorithms(device: torch.device, deterministic: bool) -> Iterator[None]:
 def environment(device: torch.device, processes: int) -> dict[str, Any]:
     """All that must stay the same for a run to repeat bit for bit."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("snn", "numba", "triton"):
+    for package in ("snn", "llvmlite", "triton"):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
@@ -154,3 +158,18 @@ def _own_commit() -> str | None:
     except (OSError, importlib.metadata.PackageNotFoundError):
         return None
     return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
+
+
+_HUGE_PAGE = 1 << 21
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Only Linux has it.
+_LIBC = None if _ADVICE is None else ctypes.CDLL(None)
+
+
+def allocate(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """``like.new_empty(shape)``, on huge pages: faulting in small ones takes longer than the kernel that fills them."""
+    tensor = like.new_empty(shape)
+    if _LIBC is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        size = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _LIBC.madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size), _ADVICE)
+    return tensor

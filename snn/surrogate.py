@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import InputError, check_positive
+from snn.private import in_forward_mode
 from snn.registry import register
 
 __all__ = [
@@ -336,11 +337,6 @@ class _SpikeWithTangent(_Spike):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return _Spike.backward(ctx, tangent)[0]
-
-
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents, as under ``torch.func.jvp``. A custom operator would drop them."""
-    return torch.autograd.forward_ad._current_level >= 0
 
 
 def spike(x: Tensor, surrogate: Surrogate = Triangle(), *, inclusive: bool = False) -> Tensor:

@@ -1,7 +1,9 @@
 import gc
 import json
 import logging
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Workers and subprocesses inherit these. Set them yourself to keep the kernels from session to session.
+    kernels = tempfile.TemporaryDirectory(prefix="snn-kernels-")
+    config.add_cleanup(kernels.cleanup)
+    for name in ("SNN_KERNEL_CACHE", "TRITON_CACHE_DIR"):
+        os.environ.setdefault(name, str(Path(kernels.name, name)))
     # pytest listens to each logger that does not propagate, and for a listener torch.compile describes every tensor.
     trace = logging.getLogger("torch.__trace")
     trace.handlers, trace.propagate = [], True

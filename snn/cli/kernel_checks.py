@@ -14,7 +14,7 @@ from snn.models import vgg9_bntt
 from snn.neurons.lif import LIF
 from snn.neurons.recording import record
 from snn.ops.backend import Backend
-from snn.ops.winograd.convolution import convolve, winograd_wins
+from snn.ops.winograd import convolve, winograd_wins
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 RECOMPUTED = 2e-2  # cuDNN may choose another algorithm the second time, and TF32 then rounds otherwise.

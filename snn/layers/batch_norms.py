@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Affine, Count, StatisticsNorm, Steps
 from snn.layers.parameters import parameter_or_buffer
-from snn.ops.batch_norm import fold_statistics
+from snn.ops.reference import fold_statistics
 from snn.registry import register
 from snn.surrogate import working_dtype
 

@@ -12,10 +12,9 @@ from snn.layers.checks import check_sequence, check_state
 from snn.layers.state import Carry, Streaming
 from snn.ops import reference
 from snn.ops.backend import choose_backend, needs_plain_operations
-from snn.ops.bounds import bounded
 from snn.ops.codegen.tracing import Traced, trace_function
-from snn.ops.plan import Plan
-from snn.ops.reference import Table, Variables
+from snn.ops.reference import Table, Variables, bounded
+from snn.ops.rows import Plan
 from snn.ops.scan import scan
 from snn.surrogate import working_dtype
 

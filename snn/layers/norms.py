@@ -14,9 +14,9 @@ from snn.layers.padding import valid_moments
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, count_steps
 from snn.ops import reference
-from snn.ops.batch_norm import BatchNormTerms
 from snn.ops.moments import moments
-from snn.ops.reference import Affine
+from snn.ops.reference import Affine, BatchNormTerms
+from snn.ops.rows import moments
 from snn.registry import register
 from snn.surrogate import working_dtype
 

@@ -10,8 +10,8 @@ from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_sequence
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming
-from snn.ops.bounds import bounded
 from snn.ops.causal import convolve, convolve_spectra, spectra_win
+from snn.ops.reference import bounded
 
 _FAINTEST = -40  # The logarithm of a tap. Fainter ones would lead to subnormal numbers, which are slow.
 

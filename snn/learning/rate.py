@@ -24,13 +24,10 @@ from snn.models.container import Container
 from snn.neurons.base import Activation
 from snn.neurons.step import StepNeuron
 from snn.ops import reference
-from snn.ops.batch_norm import fold_statistics
-from snn.ops.codegen.interpreter import as_step
-from snn.ops.codegen.program import parse
-from snn.ops.codegen.sensitivity import with_sensitivities
-from snn.ops.codegen.tracing import Traced, trace_function
-from snn.ops.plan import Plan
-from snn.ops.reference import Affine, Step, Table, Variables
+from snn.ops.codegen.program import parse, with_sensitivities
+from snn.ops.codegen.tracing import Traced, as_step, trace_function
+from snn.ops.reference import Affine, Step, Table, Variables, fold_statistics
+from snn.ops.rows import Plan
 from snn.ops.scan import scan_stacked
 from snn.registry import register
 from snn.surrogate import working_dtype

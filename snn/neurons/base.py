@@ -14,8 +14,7 @@ from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.layers.state import Carry, Streaming, call, join
-from snn.ops.bounds import bounded
-from snn.ops.reference import Affine
+from snn.ops.reference import Affine, bounded
 from snn.surrogate import Surrogate, check_surrogate, spike, working_dtype
 
 

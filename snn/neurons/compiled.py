@@ -15,12 +15,11 @@ from snn.neurons.base import ThresholdNeuron
 from snn.neurons.declared import INDEX, Declaration
 from snn.neurons.module_state import at_path, settled, with_tensors
 from snn.ops.backend import Backend, choose_backend, may_fuse
-from snn.ops.codegen.cache import TraceCache
 from snn.ops.codegen.fingerprint import fingerprint
-from snn.ops.codegen.stand_in import Obstacle
-from snn.ops.codegen.tracing import Inputs, Traced, trace
-from snn.ops.plan import Plan
+from snn.ops.codegen.recorder import Obstacle
+from snn.ops.codegen.tracing import Inputs, TraceCache, Traced, trace
 from snn.ops.reference import Step, Table, Variables
+from snn.ops.rows import Plan
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_choice, check_count, check_range
 from snn.neurons.base import Neuron
-from snn.ops.bounds import UNBOUNDED, bounded
-from snn.ops.reference import Table
+from snn.ops.reference import UNBOUNDED, Table, bounded
 
 Axes = Literal["", "C", "T", "TC"]
 ANY_SHAPE = "*"

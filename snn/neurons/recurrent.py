@@ -16,7 +16,7 @@ from snn.neurons.base import Activation, Logged, Neuron, watch_membranes
 from snn.neurons.lif import LIF
 from snn.neurons.step import Feedback, StepNeuron
 from snn.ops.backend import choose_backend, needs_plain_operations
-from snn.ops.plan import Plan
+from snn.ops.rows import Plan
 from snn.registry import register
 from snn.surrogate import working_dtype
 

@@ -31,10 +31,8 @@ from snn.neurons.declared import (
 from snn.neurons.options import list_options
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
-from snn.ops.batch_norm import BatchNormTerms
-from snn.ops.bounds import UNBOUNDED
-from snn.ops.plan import Plan
-from snn.ops.reference import Affine, Table, Variables
+from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Table, Variables
+from snn.ops.rows import Plan
 from snn.ops.scan import scan
 from snn.surrogate import Surrogate, Triangle, working_dtype
 

@@ -9,10 +9,10 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from snn.errors import InputError, check_choice
 from snn.ops.first_use import disagreement
+from snn.private import count_dispatch_modes, in_func_transform, is_fake
 from snn.surrogate import in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
@@ -29,7 +29,7 @@ def choose_backend(requested: str, x: Tensor, obstacle: str = "") -> str:
     """The back end that runs ``x``. One that the user named raises where it cannot serve."""
     if _is_reference(requested, x):
         return "reference"
-    backend, obstacle = _decide(requested, x.device, not isinstance(x, FakeTensor), _transform() or obstacle)
+    backend, obstacle = _decide(requested, x.device, not is_fake(x), _transform() or obstacle)
     if obstacle and requested != "auto":
         raise InputError(f"backend={requested} cannot serve: {obstacle}. Use backend=auto or backend=reference.")
     return backend
@@ -40,7 +40,7 @@ def _is_reference(requested: str, x: Tensor) -> bool:
 
 
 def _transform() -> str:
-    if torch._C._are_functorch_transforms_active():
+    if in_func_transform():
         return "torch.func transforms need plain operations"
     return "forward-mode differentiation needs plain operations" if in_forward_mode() else ""
 
@@ -49,7 +49,7 @@ def needs_plain_operations(x: Tensor) -> bool:
     """Whether something traces or transforms the operations on ``x``, so that no optional fast path may hide them."""
     if _exporting() or torch.jit.is_tracing() or _transform():
         return True
-    return not torch.compiler.is_compiling() and (type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0)
+    return not torch.compiler.is_compiling() and (type(x) is not Tensor or count_dispatch_modes() > 0)
 
 
 @torch.compiler.assume_constant_result
@@ -83,5 +83,5 @@ def _unavailable(backend: str, device: torch.device) -> str:
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != ("cuda" if backend == "triton" else "cpu") and not interpreted:
         return f"the {backend} kernels do not run on a {device.type} device"
-    package = "triton" if backend == "triton" else "numba"
+    package = "triton" if backend == "triton" else "llvmlite"
     return "" if importlib.util.find_spec(package) else f"{package} is not installed (pip install {package})"

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from snn.ops.backend import needs_plain_operations
 from snn.ops.rows import kernels
+from snn.private import in_saved_tensors_hooks, version
 
 _LEAST = 1 << 16  # elements that are worth the calls
 
@@ -26,11 +27,11 @@ class Compact:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor: Tensor | None = tensor.detach()
-        self._version = tensor._version
+        self._version = version(tensor)
 
     @property
     def intact(self) -> bool:
-        return self._tensor is not None and self._tensor._version == self._version
+        return self._tensor is not None and version(self._tensor) == self._version
 
     def holds(self, x: Tensor) -> bool:
         """Whether ``x`` is the tensor or a view of it, unchanged."""
@@ -95,7 +96,7 @@ class Recomputed(Compact):
 def as_spikes(spikes: Tensor, backend: str, bounds: tuple[int, int] | None, window: int) -> Spikes | None:
     if backend == "reference" or bounds is None or not worth_it(spikes):
         return None
-    no_half = backend == "cpu" and spikes.dtype == torch.float16  # Numba has no float16.
+    no_half = backend == "cpu" and spikes.dtype == torch.float16  # Its kernels have no float16.
     packs = _bits(bounds, window) <= 8 and spikes.numel() % 8 == 0 and not no_half
     return Spikes(spikes, backend, bounds, window) if packs else None
 
@@ -104,8 +105,7 @@ def may_save_less(x: Tensor) -> bool:
     """The compiler plans memory by itself, and so does a caller with hooks of its own, such as ``checkpoint``."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or needs_plain_operations(x):
         return False
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return not x.is_inference() and not x.is_meta and hooks is None
+    return not x.is_inference() and not x.is_meta and not in_saved_tensors_hooks()
 
 
 def worth_it(x: Tensor) -> bool:
@@ -123,13 +123,13 @@ def saving(compact: Compact | None) -> AbstractContextManager[object]:
 def keep(x: Tensor, compact: Compact | None) -> Restore:
     """A function that gives ``x`` back in backward."""
     if compact is None or not compact.holds(x):
-        return functools.partial(_unchanged, x.detach(), x._version)
+        return functools.partial(_unchanged, x.detach(), version(x))
     restore, view = compact.restorer(), (x.shape, x.stride(), x.storage_offset())
     return lambda: restore().as_strided(*view)
 
 
-def _unchanged(x: Tensor, version: int) -> Tensor:
-    if x._version != version:  # Autograd leaves this check to whoever sets hooks.
+def _unchanged(x: Tensor, saved: int) -> Tensor:
+    if version(x) != saved:  # Autograd leaves this check to whoever sets hooks.
         raise RuntimeError(
             f"A tensor of shape {list(x.shape)} that backward needs was modified by an inplace operation."
         )

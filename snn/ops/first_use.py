@@ -4,12 +4,9 @@ import torch
 from torch import Tensor
 
 from snn.ops import reference
-from snn.ops.batch_norm import BatchNormTerms, batch_norm
-from snn.ops.bounds import UNBOUNDED
 from snn.ops.codegen.tracing import trace_function
-from snn.ops.moments import moments
-from snn.ops.plan import Plan
-from snn.ops.reference import Table, Variables
+from snn.ops.reference import UNBOUNDED, BatchNormTerms, Table, Variables, batch_norm
+from snn.ops.rows import Plan, moments
 from snn.ops.scan import scan
 from snn.surrogate import spike
 

@@ -12,15 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from snn.ops import reference
-from snn.ops.batch_norm import BatchNormTerms, batch_norm
-from snn.ops.bounds import Bounds, bounded
 from snn.ops.codegen.program import parse, with_affine
-from snn.ops.plan import Plan
-from snn.ops.reference import Step, Table
-from snn.ops.rows import from_rows, needs_plain_gradient, stored, to_rows
+from snn.ops.reference import BatchNormTerms, Bounds, Step, Table, batch_norm, bounded
+from snn.ops.rows import Plan, from_rows, needs_plain_gradient, stored, to_rows
 from snn.ops.scan import replayed
-from snn.ops.triton import launch, norm_launch
-from snn.ops.triton.norm_launch import Value
+from snn.ops.triton import launch
+from snn.ops.triton.launch import Value
 from snn.surrogate import working_dtype
 
 
@@ -54,7 +51,7 @@ class _NormalizedScan(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
         (steps, samples, channels), count = rows.shape, len(call.bounds)
         x, bounds = stored(rows), [bound for pair in call.bounds for bound in pair]
-        statistics, copies = norm_launch.normalize(x, steps, call.norm, learnt[:count], bounds)
+        statistics, copies = launch.normalize(x, steps, call.norm, learnt[:count], bounds)
         nothing, outputs = statistics.mean.new_empty(0, 0), x.new_empty(steps, samples // call.plan.window, channels)
         inputs = (nothing, nothing, *copies, statistics.scale, statistics.shift)
         launch.scan(call.program, list(call.plan.traced.numbers), call.width, (x, *inputs), outputs, nothing)
@@ -76,7 +73,7 @@ class _NormalizedScan(torch.autograd.Function):
         grad_x = x.new_empty(1 if call.plan.static else steps, *x.shape[1:])
         numbers, grads = list(call.plan.traced.numbers), (grad.contiguous(), nothing, grad_x, nothing)
         partials, _ = launch.scan_backward_in_parts(call.program, numbers, call.width, (x, *ctx.inputs), grads, wanted)
-        grad_values, grad_affine, slopes = norm_launch.totals(
+        grad_values, grad_affine, slopes = launch.totals(
             [partials[n] for n in sorted(partials)],
             [Value(copies[n], program.axes[n], call.bounds[n]) for n in learning],
             statistics,
@@ -85,7 +82,7 @@ class _NormalizedScan(torch.autograd.Function):
         )
         if ctx.needs_input_grad[1]:
             slopes = slopes.mean(1, keepdim=True) if call.plan.static and slopes.dim() == 3 else slopes
-            norm_launch.moments_backward(grad_x, x, statistics.mean, slopes[0], slopes[1])
+            launch.moments_backward(grad_x, x, statistics.mean, slopes[0], slopes[1])
         by_number = dict(zip(learning, grad_values, strict=True))
         return None, grad_x.expand(rows.shape), *map(by_number.get, range(len(copies))), *grad_affine
 

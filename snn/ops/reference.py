@@ -1,10 +1,13 @@
 """The equations in plain PyTorch: the back end of last resort, and the oracle for every kernel."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from snn.surrogate import in_forward_mode
 
 Affine = tuple[Tensor, Tensor]
 Variables = tuple[Tensor, ...]
@@ -71,3 +74,78 @@ def with_feedback(step: Step, feedback: Callable[[Tensor], Tensor]) -> Step:
         return output, charge, (*own, output.to(x.dtype))
 
     return recurrent
+
+
+class BatchNormTerms(NamedTuple):
+    """The tensors are contiguous, and all ``[T, C]`` for statistics of each step, or ``[C]`` for those of all steps."""
+
+    affine: tuple[Tensor, ...]
+    """The weight, and the bias if there is one."""
+    running: tuple[Tensor, Tensor]
+    """The mean and the variance. They may have rows for more steps."""
+    eps: float
+    momentum: float
+
+
+def fold_statistics(weight_and_bias: Iterable[Tensor], mean: Tensor, inverse: Tensor) -> Affine:
+    """The scale and the shift of ``weight · (x - mean) · inverse + bias``. The bias may be left out."""
+    weight, *bias = [value.to(inverse.dtype) for value in weight_and_bias]
+    scale = weight * inverse
+    return scale, bias[0] - mean * scale if bias else -mean * scale
+
+
+def batch_norm(rows: Tensor, affine: tuple[Tensor, ...], eps: float) -> Tensor:
+    """Of ``[T, N, C]``, in plain PyTorch. It tracks nothing."""
+    var, mean = torch.var_mean(rows, dim=1 if affine[0].dim() == 2 else (0, 1), correction=0, keepdim=True)
+    scale, shift = fold_statistics([tensor.unsqueeze(-2) for tensor in affine], mean, (var + eps).rsqrt())
+    return rows * scale + shift
+
+
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
+
+
+class _Bounded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, low: float, high: float) -> Tensor:
+        return value.clamp(low, high)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
+        value, low, high = inputs
+        ctx.save_for_backward(value <= low, value >= high)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        under, over = ctx.saved_tensors
+        return grad.masked_fill(torch.where(grad > 0, under, over), 0), None, None
+
+
+def bounded(value: Tensor, low: float, high: float) -> Tensor:
+    """``value`` clamped. At or past a bound only a gradient that leads back passes, so that it can leave again."""
+    return value.clamp(low, high) if in_forward_mode() else _Bounded.apply(value, low, high)
+
+
+class _AvgPool2x2(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return nn.functional.avg_pool2d(x, 2)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.size = inputs[0].shape[-2:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        height, width = ctx.size
+        spread = nn.functional.interpolate(grad / 4, scale_factor=2)
+        return nn.functional.pad(spread, (0, width % 2, 0, height % 2)) if width % 2 or height % 2 else spread
+
+
+def avg_pool_2x2(x: Tensor) -> Tensor:
+    """Of ``[N, C, H, W]``. PyTorch's own holds on to its whole input, only to read its shape in backward."""
+    return nn.functional.avg_pool2d(x, 2) if in_forward_mode() else _AvgPool2x2.apply(x)

@@ -1,14 +1,50 @@
-"""Activations as the kernels take them, in rows ``[T, N, C]``, and the kernels themselves."""
+"""What the kernels' operators share: the plan of a call, activations in rows ``[T, N, C]``, and a norm's statistics.
 
-from collections.abc import Sequence
+What the compiler traces outside Dynamo, as it does a gradient, must not call ``len`` on a tensor, which fixes its
+length.
+"""
+
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from snn.ops import reference
+from snn.ops.codegen.tracing import Traced
+from snn.private import is_batched, never_compiled
+from snn.surrogate import working_dtype
+
+
+class Plan(NamedTuple):
+    backend: str = "reference"
+    traced: Traced = Traced()
+    pool: bool = False
+    """Give the mean of each 2 x 2 window of spikes. The height and the width are even."""
+    static: bool = False
+    """The input is one step, expanded. Give every step the mean of their gradients, as their sum is all that counts."""
+
+    @property
+    def window(self) -> int:
+        """The number of spikes behind each value of the output."""
+        return 4 if self.pool else 1
+
+
+def operator(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """As ``torch.library.custom_op``, whose operators import Dynamo at their first call."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        schema = torch.library.infer_schema(function, mutates_args=mutates)
+        torch.library.define(f"snn::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
+        torch.library.impl(f"snn::{name}", "default", never_compiled(function))
+        return getattr(torch.ops.snn, name).default
+
+    return define
+
 
 def kernels(backend: str) -> ModuleType:
-    """Imported on first use: Numba and Triton are slow to load, and a machine may have only one."""
+    """Imported on first use: LLVM and Triton are slow to load, and a machine may have only one."""
     if backend == "cpu":
         from snn.ops.cpu import launch as cpu
 
@@ -19,7 +55,7 @@ def kernels(backend: str) -> ModuleType:
 
 
 def to_rows(x: Tensor, channels: int, backend: str) -> Tensor:
-    if x.dtype == torch.float16 and backend == "cpu":  # Numba has no float16.
+    if x.dtype == torch.float16 and backend == "cpu":  # The CPU's kernels have no float16.
         x = x.float()
     rows = (x if channels == 1 else x.movedim(2, -1)).reshape(x.shape[0], -1, channels)
     return rows if rows.stride(0) == 0 else rows.contiguous()
@@ -40,6 +76,74 @@ def needs_plain_gradient(*grads: Tensor) -> bool:
     """In backward: whether it is to be differentiated in turn, or runs on a batch of gradients. No kernel can."""
     if torch.compiler.is_compiling():
         return False
-    functorch = torch._C._functorch  # is_grads_batched and torch.func.vmap each have a kind of tensor of their own.
-    batched = any(functorch.is_legacy_batchedtensor(grad) or functorch.is_batchedtensor(grad) for grad in grads)
-    return batched or torch.is_grad_enabled()
+    return any(map(is_batched, grads)) or torch.is_grad_enabled()
+
+
+def moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The ``x`` to go on with, and its mean and biased variance for each step and channel.
+
+    Only a neuron may use the returned ``x``: the statistics' gradient is added in place to the one that it sends back.
+    """
+    if backend == "reference":
+        x = x.to(working_dtype(x))
+        return x, *reference.moments(x)
+    rows = to_rows(x, x.shape[2], backend)
+    if torch.compiler.is_compiling():  # The compiler fuses that addition by itself.
+        mean, var = _moments(rows, backend)
+    else:
+        rows, mean, var = _MomentsInPlace.apply(rows, backend)
+    return from_rows(rows, x.shape), mean, var
+
+
+@operator("moments")
+def _moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    dtype, (centre, sums, squares) = working_dtype(x), kernels(backend).moments(stored(x))
+    offset = sums / x.shape[1]
+    mean, var = centre + offset, (squares / x.shape[1] - offset * offset).clamp_min(0)
+    return mean.to(dtype).expand(len(x), -1).contiguous(), var.to(dtype).expand(len(x), -1).contiguous()
+
+
+@torch.library.register_fake(_moments)
+def _(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    mean = x.new_empty(x.shape[0], x.shape[2], dtype=working_dtype(x))
+    return mean, torch.empty_like(mean)
+
+
+def _save_moments(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[0])
+
+
+def _moments_gradient(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor, None]:
+    x, mean = ctx.saved_tensors
+    return ((grad_mean[:, None] + 2 * grad_var[:, None] * (x - mean[:, None])) / x.shape[1]).to(x.dtype), None
+
+
+torch.library.register_autograd(_moments, _moments_gradient, setup_context=_save_moments)
+
+
+class _MomentsInPlace(torch.autograd.Function):
+    """Hands ``x`` through, so that both of its gradients meet here in one pass and one buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+        mean, var = _moments(x, backend)
+        ctx.save_for_backward(x, mean)
+        ctx.backend = backend
+        return x.view_as(x), mean, var
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor, None]:
+        if needs_plain_gradient(grad, grad_mean, grad_var):
+            return grad + _moments_gradient(ctx, grad_mean, grad_var)[0], None
+        x, mean = ctx.saved_tensors
+        offset, slope = grad_mean / x.shape[1], grad_var * (2 / x.shape[1])
+        if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
+            grad, mean, offset, slope = grad[:1], mean[:1], offset.mean(0, True), slope.mean(0, True)
+        grad = grad.contiguous()
+        _add_moments_gradient(grad, x, mean, offset, slope, ctx.backend)
+        return grad.expand(x.shape), None
+
+
+@operator("add_moments_gradient", mutates=["grad"])
+def _add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor, backend: str) -> None:
+    kernels(backend).moments_backward(grad, stored(x), mean, offset.contiguous(), slope.contiguous())

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 from torch.nn import functional
 
+from snn.hardware import allocate
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine, with_feedback
-from snn.ops.memory import allocate
-from snn.ops.plan import Plan
 from snn.ops.reference import Affine, Step, Table, Variables
-from snn.ops.rows import from_rows, kernels, needs_plain_gradient, stored, to_rows
+from snn.ops.rows import Plan, from_rows, kernels, needs_plain_gradient, operator, stored, to_rows
 from snn.surrogate import working_dtype
 
 Replay = Callable[..., tuple[Tensor, ...]]
@@ -156,7 +154,7 @@ def _output_shape(x: Tensor, width: int) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1] // 4 if width else x.shape[1], x.shape[2]
 
 
-@custom_op("snn::scan", mutates_args=())
+@operator("scan")
 def _scan(
     x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
     program: str, numbers: list[float], backend: str, width: int, final: int,
@@ -166,13 +164,13 @@ def _scan(
     return outputs, last
 
 
-@_scan.register_fake
+@torch.library.register_fake(_scan)
 def _(x: Tensor, initial: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     width, final = args[-2:]
     return x.new_empty(_output_shape(x, width)), initial.new_empty(final, *x.shape[1:])
 
 
-@custom_op("snn::scan_backward", mutates_args=())
+@operator("scan_backward")
 def _scan_backward(
     grad_outputs: Tensor, grad_final: Tensor, x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
     program: str, numbers: list[float], backend: str, width: int, static: bool, wanted: list[bool], to_initial: bool,
@@ -186,7 +184,7 @@ def _scan_backward(
     return [grad_x, grad_initial, grad_matrix.contiguous(), *totals]
 
 
-@_scan_backward.register_fake
+@torch.library.register_fake(_scan_backward)
 def _(grad_outputs: Tensor, grad_final: Tensor, x: Tensor, *args: Any) -> list[Tensor]:
     (initial, matrix, values), (static, wanted, to_initial) = args[:3], args[-3:]
     sums = [value.new_empty(value.shape if want else 0) for value, want in zip(values, wanted, strict=True)]

@@ -7,7 +7,7 @@ from snn.cli import doctor, main
 from snn.ops import compact
 from snn.ops.codegen.program import parse
 from snn.ops.cpu import launch as cpu
-from snn.ops.winograd import launch as winograd
+from snn.ops.cpu import winograd
 
 
 @pytest.fixture

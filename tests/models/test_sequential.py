@@ -11,8 +11,7 @@ from torch import nn
 import snn
 from snn.errors import InputError
 from snn.ops import compact
-from snn.ops.cpu import launch
-from snn.ops.winograd import launch as winograd
+from snn.ops.cpu import launch, winograd
 
 
 @pytest.fixture(autouse=True)

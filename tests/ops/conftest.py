@@ -99,13 +99,13 @@ class Kernels:
             torch.testing.assert_close(grads[key], value, rtol=0, atol=atol, msg=lambda text, key=key: f"{key}: {text}")
 
 
-@pytest.fixture(params=["interpreter"] if INTERPRETED else ["numba", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["interpreter"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernels(request):
-    return Kernels("cpu" if request.param == "numba" else "triton", "cuda" if request.param == "cuda" else "cpu")
+    return Kernels("cpu" if request.param == "cpu" else "triton", "cuda" if request.param == "cuda" else "cpu")
 
 
 @pytest.fixture
-def numba_kernels():
+def cpu_kernels():
     return Kernels("cpu", "cpu")
 
 

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.errors import InputError
-from snn.ops import backend, moments, scan
+from snn.ops import backend, rows, scan
 from snn.ops.cpu import launch as cpu
 from snn.ops.first_use import disagreement
 
@@ -35,12 +35,14 @@ def test_a_back_end_that_is_set_later_is_checked():
         lif(X)
 
 
-def test_without_numba(monkeypatch, caplog):
+def test_without_llvmlite(monkeypatch, caplog):
     find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "numba" else find(name, *rest))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "llvmlite" else find(name, *rest)
+    )
     assert snn.LIF().backend_for(X) == "reference"
-    assert "numba is not installed" in caplog.text
-    with pytest.raises(InputError, match="pip install numba"):
+    assert "llvmlite is not installed" in caplog.text
+    with pytest.raises(InputError, match="pip install llvmlite"):
         snn.LIF(backend="cpu")(X)
 
 
@@ -53,9 +55,9 @@ def test_function_transforms_run_the_reference():
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    """Numba's kernels in the place of Triton's, so that the first-use check has something to check."""
+    """The CPU's kernels in the place of Triton's, so that the first-use check has something to check."""
     monkeypatch.setattr(backend, "_unavailable", lambda *_: "")
-    for module in (moments, scan):
+    for module in (rows, scan):
         monkeypatch.setattr(module, "kernels", lambda _: cpu)
     monkeypatch.setattr(backend, "disagreement", lambda _, device: disagreement("cpu", device))
 

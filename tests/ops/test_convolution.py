@@ -6,7 +6,10 @@ import torch.nn.functional as F
 
 import snn
 from snn.layers.introspection import Observer
-from snn.ops.winograd import convolution, launch
+from snn.ops import winograd as convolution
+from snn.ops.cpu import winograd as launch
+from snn.ops.triton.launch import launch
+from snn.ops.winograd import convolution
 
 
 def results(convolve, x, weight, upstream):
@@ -47,6 +50,14 @@ def test_workers_that_share_out_a_wide_layers_outputs(threads, outputs):
     exact = results(plain, *(tensor.double() for tensor in tensors))[2]
     ours = results(convolution.convolve, *tensors)[2]
     torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-5 * exact.abs().max().item())
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_the_vectors_of_avx2_and_of_avx512(monkeypatch, lanes):
+    monkeypatch.setattr(launch, "vector_lanes", lambda _: lanes)
+    tensors = [torch.randn(shape) for shape in ((13, 32, 7, 5), (64, 32, 3, 3), (13, 64, 7, 5))]
+    for ours, exact in zip(results(convolution.convolve, *tensors), results(plain, *tensors), strict=True):
+        torch.testing.assert_close(ours, exact, rtol=0, atol=1e-5 * exact.abs().max().item())
 
 
 def test_a_sample_depends_on_no_other_and_silence_stays_zero():

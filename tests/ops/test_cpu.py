@@ -1,15 +1,15 @@
 import os
+import sys
 from contextlib import contextmanager
 
-import numba
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import snn
 from snn.cli import kernel_checks
-from snn.ops.codegen import specialize
 from snn.ops.cpu import launch as cpu
+from snn.ops.cpu import native
 
 
 @contextmanager
@@ -23,28 +23,27 @@ def threads(count):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_any_number_of_threads_gives_the_reference_and_stays(numba_kernels, count):
+def test_any_number_of_threads_gives_the_reference_and_stays(cpu_kernels, count):
     x = torch.randn(3, 9, 37, 11, 13)
     with threads(count):
         assert cpu._parts(x) == count
         for view in (lambda x: x, lambda x: x[0].expand_as(x)):
             lif = snn.LIF(channels=37, learn_leak=True, norm=snn.BNTT(37, 3))
-            numba_kernels.assert_equal(lif, x, streaming=True, view=view)
+            cpu_kernels.assert_equal(lif, x, streaming=True, view=view)
         assert torch.get_num_threads() == count
 
 
-def test_both_thread_counts_stay_when_numba_starts_its_threads(monkeypatch):
-    start = numba.set_num_threads
-
-    def start_and_reset(count):  # as Numba's first parallel call in a process does
-        start(count)
-        torch.set_num_threads(1)
-
-    start(1)
-    monkeypatch.setattr(numba, "set_num_threads", start_and_reset)
+def test_without_openmp_threads_of_python_give_the_same(monkeypatch):
+    lif, x = snn.LIF(norm=snn.BNTT(37, 3)), torch.randn(3, 1000, 37, requires_grad=True)
     with threads(3):
-        snn.LIF()(torch.randn(4, 50_000))
-        assert (torch.get_num_threads(), numba.get_num_threads()) == (3, 1)
+        expected = torch.autograd.grad(lif(x), [x, *lif.parameters()], x)
+        monkeypatch.setattr(native, "_openmp", lambda: None)
+        torch.testing.assert_close(torch.autograd.grad(lif(x), [x, *lif.parameters()], x), expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's other builds may have another runtime")
+def test_the_kernels_find_pytorchs_threads():
+    assert native._openmp() is not None
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -74,27 +73,6 @@ def test_the_operators_pass_opcheck(dtype, state):
     arguments = (x.clone(), inputs[1].clone(), *inputs, *settings, False, [True, False], state)
     torch.library.opcheck(torch.ops.snn.scan_backward.default, arguments)
     torch.library.opcheck(torch.ops.snn.add_moments_gradient.default, (x.clone(), x, *torch.rand(3, 2, 3), "cpu"))
-
-
-def test_a_damaged_file_in_the_cache_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    path = specialize._store("kernel.py", "whole")
-    path.write_text("who")
-    assert specialize._store("kernel.py", "whole") == tmp_path / "snn" / "kernel.py"
-    assert path.read_text() == "whole"
-
-
-@pytest.mark.parametrize("fault", ["cannot be made", "is read-only"])
-def test_kernels_go_to_a_temporary_folder_when_the_cache(tmp_path, monkeypatch, fault):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    if fault == "cannot be made":
-        (tmp_path / "snn").touch()
-    else:
-        specialize._store("kernel.py", "source")
-        monkeypatch.setattr(os, "access", lambda *_: False)  # File modes do not stop root.
-    path = specialize._store("kernel.py", "source")
-    assert path.read_text() == "source"
-    assert path.parent != tmp_path / "snn"
 
 
 @pytest.mark.parametrize("count", [2, 3])

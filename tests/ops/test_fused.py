@@ -1,4 +1,4 @@
-"""What every fused back end owes: Numba here, Triton in its interpreter and on a card."""
+"""What every fused back end owes: the CPU's here, Triton in its interpreter and on a card."""
 
 import itertools
 import math
@@ -102,7 +102,7 @@ def test_input_without_a_channel_axis(kernels, layout):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 1100), (2, 7, 3, 11, 13)])
 def test_one_element_and_several_tiles(kernels, shape, monkeypatch):
     if kernels.backend == "triton":
-        monkeypatch.setattr("snn.ops.triton.grids._PROGRAMS", 3)  # Each program then walks over several tiles.
+        monkeypatch.setattr("snn.ops.triton.launch._PROGRAMS", 3)  # Each program then walks over several tiles.
     lif = scramble(snn.LIF(channels=shape[2], learn_leak=True, norm=snn.BNTT(shape[2], 2)).double())
     kernels.assert_equal(lif, torch.randn(shape, dtype=torch.float64), streaming=True)
 
@@ -236,7 +236,7 @@ def test_scratch_memory_grows_with_the_root_of_the_steps(kernels, monkeypatch):
     monkeypatch.setattr(launcher, "scan_backward", watched)
     layer = snn.ALIF(backend=kernels.backend).to(kernels.device)
     layer.backend_for(torch.zeros(1, 1, device=kernels.device))  # The check of the first use needs the kernels.
-    function = "cpu.scan_launch._launch" if kernels.backend == "cpu" else "triton.launch.launch"
+    function = "cpu.native.Kernel.__call__" if kernels.backend == "cpu" else "triton.launch.launch"
     monkeypatch.setattr(f"snn.ops.{function}", lambda *_, **__: None)
     totals.clear()
     for steps in (125, 2000):

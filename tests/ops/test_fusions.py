@@ -7,7 +7,7 @@ from torch import nn
 import snn
 from snn.layers.state import Carry
 from snn.ops import rows
-from snn.ops.pooling import avg_pool_2x2
+from snn.ops.reference import avg_pool_2x2
 
 FUSIONS = [{"pool": True}, {"static": True}, {"pool": True, "static": True}]
 

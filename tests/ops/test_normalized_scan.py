@@ -63,7 +63,7 @@ def results(layer, x, spikes):
 @pytest.mark.parametrize("seed", range(12))
 def test_it_equals_the_reference(kernels, seed, monkeypatch):
     if kernels.backend == "triton":
-        monkeypatch.setattr("snn.ops.triton.norm_launch._TABLE_TILE", (2, 32))  # The partial sums take several tiles.
+        monkeypatch.setattr("snn.ops.triton.launch._TABLE_TILE", (2, 32))  # The partial sums take several tiles.
     draw = random.Random(seed)
     torch.manual_seed(seed)
     steps, channels, static, pool = draw.randint(1, 4), draw.choice([1, 3, 37]), seed % 2 == 0, seed % 4 < 2
@@ -163,5 +163,5 @@ def test_too_many_steps_or_channels_are_refused(kernels):
 def test_the_first_use_check_covers_the_node(kernels, monkeypatch):
     assert not disagreement(kernels.backend, torch.device(kernels.device))
     if kernels.backend == "triton":
-        monkeypatch.setattr("snn.ops.triton.norm_launch.moments_backward", lambda *_: None)
+        monkeypatch.setattr("snn.ops.triton.launch.moments_backward", lambda *_: None)
         assert "differ from the reference" in disagreement("triton", torch.device(kernels.device))

@@ -68,7 +68,7 @@ def test_a_hook_on_the_feedback_is_called_at_each_step(caplog):
     assert "its feedback has a hook" in caplog.text
 
 
-def test_a_parametrised_feedback_stays_in_the_kernel(numba_kernels):
+def test_a_parametrised_feedback_stays_in_the_kernel(cpu_kernels):
     layer = recurrent(4)
     nn.utils.parametrizations.weight_norm(layer.feedback)
-    numba_kernels.assert_exact(layer, torch.randn(5, 2, 4))
+    cpu_kernels.assert_exact(layer, torch.randn(5, 2, 4))

@@ -59,9 +59,9 @@ def test_a_format_1_run_goes_on_from_its_own_config_whatever_the_defaults(run, f
 
 def test_loading_needs_neither_hydra_nor_tensorboard_and_draws_nothing():
     script = (
-        "import sys, torch, snn; assert not {'numba', 'matplotlib'} & set(sys.modules); state = torch.get_rng_state();"
+        "import sys, torch, snn; assert not {'llvmlite', 'matplotlib'} & {*sys.modules}; state = torch.get_rng_state();"
         "snn.load(sys.argv[1]); assert torch.equal(state, torch.get_rng_state());"
-        "assert not {'hydra', 'omegaconf', 'tensorboard', 'numba'} & set(sys.modules)"
+        "assert not {'hydra', 'omegaconf', 'tensorboard', 'llvmlite'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, FORMAT_1], check=True)
 

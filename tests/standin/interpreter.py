@@ -30,6 +30,6 @@ def interpret_triton(card: Card) -> None:
     triton.knobs.runtime.interpret = True
     os.environ.pop("TRITON_INTERPRET", None)  # With it set, snn would give Triton the CPU's tensors too.
 
-    from snn.ops.triton import grids
+    from snn.ops.triton import launch
 
-    grids._TILE = 1 << 15  # The interpreter pays for each program.
+    launch._TILE = 1 << 15  # The interpreter pays for each program.

@@ -28,7 +28,7 @@ def wait_until(condition, process, pause=0.0002):
 
 def test_a_run_killed_at_random_moments_ends_as_one_left_alone(tiny, folder, tmp_path, full):
     context = multiprocessing.get_context("forkserver")  # Each start then skips the imports.
-    context.set_forkserver_preload(["snn.cli.train", "snn.train.fit", "torch._dynamo", "numba"])
+    context.set_forkserver_preload(["snn.cli.train", "snn.train.fit", "torch._dynamo", "llvmlite"])
     kills, draws, run = 30 if full else 4, random.Random(0), tmp_path / "killed"
     options = (
         f"model={'vgg9_bntt' if full else 'mlp'}",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import reduce
 from operator import mul
 
-from snn.ops.codegen.graph import Node, Number, Operand
+from snn.ops.codegen.program import Node, Number, Operand
 
 
 def _primitive(name: str) -> Callable[[Node], Node]:

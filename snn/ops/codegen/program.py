@@ -1,11 +1,116 @@
-"""One step of one neuron with its gradients, as plain data."""
+"""A neuron's step and its gradients as plain data: scalar expressions, in the few primitives that a back end knows.
+
+They are ``add``, ``sub``, ``mul``, ``div``, ``neg``, ``abs``, ``floor``, ``sqrt``, ``exp``, ``log``, ``exp2``,
+``log2``, ``sin``, ``cos``, ``erf``, ``lt``, ``le``, ``eq``, ``ne``, ``where``, ``fma``, which rounds ``a * b + c``
+once, and ``single``, which rounds to float32. There is one type, the kernel's float, and a truth value is 0 or 1.
+"""
 
 import functools
 import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from snn.ops.codegen.graph import COMPARISONS, Entry, Graph, Node, evaluate, needed
+Entry = tuple[Any, ...]
+"""A primitive with the positions of its operands, or a leaf with its argument."""
+
+LEAVES = frozenset({"x", "state", "value", "number", "constant", "grad_output", "grad_next"})
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+
+Result = TypeVar("Result")
+
+
+class Number(float):
+    """A number from the user's code. It becomes an argument of the kernel, so that changing it compiles nothing."""
+
+
+class Graph:
+    """Entries in the order in which they can be computed. No expression stands in it twice."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.numbers: list[float] = []
+        self._nodes: dict[Entry, int] = {}
+
+    def leaf(self, kind: str, argument: float = 0) -> "Node":
+        return self._node((kind, argument))
+
+    def apply(self, primitive: str, *operands: "Operand") -> "Node":
+        return self._node((primitive, *[self.lift(operand).index for operand in operands]))
+
+    def lift(self, operand: "Operand") -> "Node":
+        if isinstance(operand, Node):
+            return operand
+        if not isinstance(operand, Number):
+            return self.leaf("constant", float(operand))
+        self.numbers.append(float(operand))
+        return self.leaf("number", len(self.numbers) - 1)
+
+    def _node(self, entry: Entry) -> "Node":
+        index = self._nodes.setdefault(entry, len(self.entries))
+        if index == len(self.entries):
+            self.entries.append(entry)
+        return Node(self, index)
+
+
+def _operator(primitive: str, swapped: bool = False) -> Callable[["Node", "Operand"], "Node"]:
+    if swapped:
+        return lambda node, other: node.graph.apply(primitive, other, node)
+    return lambda node, other: node.graph.apply(primitive, node, other)
+
+
+class Node:
+    """An expression in a graph, with Python's operators."""
+
+    __slots__ = ("graph", "index")
+
+    def __init__(self, graph: Graph, index: int) -> None:
+        self.graph, self.index = graph, index
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    eq, ne = _operator("eq"), _operator("ne")
+
+    def __neg__(self) -> "Node":
+        return self.graph.apply("neg", self)
+
+    def __abs__(self) -> "Node":
+        return self.graph.apply("abs", self)
+
+
+Operand = Node | float
+
+
+def needed(entries: Sequence[Entry], wanted: Iterable[int], given: Iterable[int] = ()) -> list[int]:
+    """The positions that ``wanted`` are computed from, in order. What lies behind a ``given`` one is left out."""
+    found, stops = set(wanted), set(given)
+    for index in reversed(range(len(entries))):
+        if index in found and index not in stops and entries[index][0] not in LEAVES:
+            found.update(entries[index][1:])
+    return sorted(found)
+
+
+def evaluate(
+    entries: Sequence[Entry],
+    wanted: Sequence[int],
+    leaf: Callable[[str, Any], Result],
+    apply: Callable[..., Result],
+    given: Mapping[int, Callable[[], Result]] | None = None,
+) -> list[Result]:
+    """Compute ``wanted`` in any domain: machine code, source, or another graph."""
+    results: dict[int, Result] = {}
+    for index in needed(entries, wanted, given or ()):
+        kind, *operands = entries[index]
+        if given and index in given:
+            results[index] = given[index]()
+        else:
+            results[index] = leaf(kind, *operands) if kind in LEAVES else apply(kind, *map(results.get, operands))
+    return [results[index] for index in wanted]
+
 
 _CACHED = 1024
 
@@ -110,3 +215,76 @@ def _is_binary(entries: tuple[Entry, ...], index: int) -> bool:
     if kind == "constant":
         return operands[0] in (0, 1)
     return kind in COMPARISONS
+
+
+@functools.lru_cache(256)
+def with_sensitivities(text: str, values: tuple[int, ...]) -> str:
+    """The step with more variables, which start at 0. Its first ``2 + len(values)`` are sums over the steps so far.
+
+    They sum the output, and its derivatives by a shift that all steps share: of the input, and of each of ``values``.
+    The step's own variables follow, and then their derivatives by the same shifts. A step acts on each element
+    alone, so its gradient for an upstream of 1 at one result is that result's row of the Jacobian.
+    """
+    program, graph = parse(text), Graph()
+    count, sources = len(program.next_state), [program.grad_x, *(program.grad_values[number] for number in values)]
+    sums = 1 + len(sources)
+    output, *state = _computed(program, graph, sums, [program.output, *program.next_state])
+    upstreams = [("grad_output", 0), *(("grad_next", variable) for variable in range(count))]
+    rows = [_computed(program, graph, sums, [*program.grad_state, *sources], upstream) for upstream in upstreams]
+    terms = [output]
+    for source in range(len(sources)):
+        before = [graph.leaf("state", sums + len(state) + variable) for variable in range(count)]
+        products = ([_simplified(graph, "mul", *pair) for pair in zip(row, before, strict=False)] for row in rows)
+        add = functools.partial(_simplified, graph, "add")
+        of_output, *of_state = (
+            functools.reduce(add, indirect, row[count + source]) for indirect, row in zip(products, rows, strict=True)
+        )
+        terms.append(of_output)
+        state += of_state
+    state = [graph.leaf("state", number) + term for number, term in enumerate(terms)] + state
+    return Program(tuple(graph.entries), program.axes, output.index, tuple(node.index for node in state)).text()
+
+
+def _computed(
+    program: Program, graph: Graph, skipped: int, wanted: Sequence[Any], upstream: object = None
+) -> list[Node]:
+    """Entries of ``program`` in ``graph``, whose state has ``skipped`` variables before the program's.
+
+    The gradient ``upstream`` is 1, and all others are 0.
+    """
+
+    def leaf(kind: str, argument: Any) -> Node:
+        if kind.startswith("grad"):
+            return graph.lift((kind, argument) == upstream)
+        return graph.leaf(kind, skipped + argument if kind == "state" else argument)
+
+    # The forward entries stay as they are, so that they round as in any other run and pass a NaN on.
+    forward = [program.output, *program.next_state]
+    known = dict(zip(forward, evaluate(program.entries, forward, leaf, graph.apply), strict=True))
+    given = {index: functools.partial(known.__getitem__, index) for index in known}
+    return evaluate(program.entries, wanted, leaf, functools.partial(_simplified, graph), given)
+
+
+def _simplified(graph: Graph, primitive: str, *operands: Node) -> Node:
+    """Most of a Jacobian is products with 0 and 1."""
+    zero, one = ([graph.entries[node.index] == ("constant", number) for node in operands] for number in (0, 1))
+    if primitive == "fma" and (any(zero) or any(one[:2])):
+        return _simplified(graph, "add", _simplified(graph, "mul", *operands[:2]), operands[2])
+    vanishes = {"mul": any(zero), "div": zero[0], "neg": zero[0], "where": all(zero[1:])}
+    if vanishes.get(primitive):
+        return graph.lift(0)
+    neutral = {"mul": one, "add": zero, "sub": [False, zero[-1]]}.get(primitive, ())
+    return operands[1 - neutral.index(True)] if any(neutral) else graph.apply(primitive, *operands)
+
+
+_WHOLE = 32  # steps, up to which a first sweep would cost more than it saves
+
+
+def segments(steps: int) -> tuple[int, int]:
+    """The length of a segment, and the number of slots, in which backward keeps a long sequence's states: about 2√T.
+
+    A first sweep leaves the state before segment ``s`` in slot ``s``. Then, from the last segment to the first, the
+    state before its step ``k`` is recomputed into slot ``s + k``, which is free by then.
+    """
+    length = steps if steps <= _WHOLE else math.isqrt(steps - 1) + 1
+    return length, -(-steps // length) + length

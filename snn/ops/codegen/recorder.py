@@ -1,17 +1,71 @@
-"""The dispatch mode that writes each operation of a step into a graph, and computes nothing."""
+"""Tensors without data, and the dispatch mode that writes each operation on them into a graph."""
 
 import functools
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from snn.errors import InputError
 from snn.ops.codegen.formulas import FORMULAS, trunc, where
-from snn.ops.codegen.graph import COMPARISONS, Graph, Node, Number, Operand
-from snn.ops.codegen.stand_in import Contents, Obstacle, StandIn, Varies, is_vector, stand_in
+from snn.ops.codegen.program import COMPARISONS, Graph, Node, Number, Operand
+from snn.private import DispatchMode, schema, without_data
+
+Varies = Literal["nowhere", "channels", "everywhere"]
+
+
+class Obstacle(Exception):
+    """Why a step cannot be fused. It reads as the end of "it ..."."""
+
+
+@dataclass
+class Contents:
+    """What a tensor and its views share."""
+
+    node: Node
+    writable: bool = True
+    summed: bool = False
+    """Whether it is the sum of ``node`` over elements, as the gradient of a value that was broadcast is."""
+    refusal: str = ""
+    """Why no operation may take it."""
+
+
+class StandIn(Tensor):
+    """It has the real shape and type, so that a step may read those."""
+
+    contents: Contents
+    varies: Varies
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            "A neuron's step kept this tensor, but the fused kernels run no Python at each step, so it has no values. "
+            "Use snn.record, or give the neuron backend='reference'."
+        )
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise Obstacle("assigns to .data")
+
+
+def stand_in(contents: Contents, varies: Varies, shape: tuple[int, ...], dtype: torch.dtype) -> StandIn:
+    # On the CPU whatever the real device, so that autograd stays on this thread and touches no card.
+    tensor = without_data(StandIn, shape, dtype)
+    tensor.contents, tensor.varies = contents, varies
+    return tensor
+
+
+def is_vector(shape: tuple[int, ...]) -> bool:
+    """Whether it has one axis at most that is longer than 1."""
+    return len(shape) - shape.count(1) <= 1
+
 
 Shape = tuple[int, ...]
 
@@ -24,7 +78,7 @@ _SUMS = {"add": (0, 1), "sub": (0, 1), "where": (1, 2), "masked_fill": (0, 2)}
 _PRODUCTS = {"mul": (0, 1), "div": (0,), "neg": (0,)} | {name: (0,) for name in FORMULAS if name.endswith("_backward")}
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """``shape`` and ``dtype`` are those of one step's input."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
@@ -34,7 +88,7 @@ class Recorder(TorchDispatchMode):
         self.obstacle: Obstacle | None = None
         """The first, which counts even if the step caught it."""
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return self._record(func, args, kwargs or {})
         except Obstacle as obstacle:
@@ -51,7 +105,7 @@ class Recorder(TorchDispatchMode):
         self._broadcast([tensor], self.shape)
         return tensor
 
-    def _record(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, in_place = _name(func)
         if (made := self._made(name, args, kwargs)) is not None:
             return made
@@ -59,7 +113,7 @@ class Recorder(TorchDispatchMode):
             raise Obstacle(f"draws random numbers with {name}")
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if tensors and not any(isinstance(tensor, StandIn) or tensor.requires_grad for tensor in tensors):
-            if func._schema.is_mutable:
+            if schema(func).is_mutable:
                 raise Obstacle(f"changes a tensor that outlives the step, with {name}_")
             return func(*args, **kwargs)
         args = [self._tensor(value) if isinstance(value, Tensor) else value for value in args]
@@ -69,7 +123,7 @@ class Recorder(TorchDispatchMode):
             return self._masked(*args)
         if name in _ALIASES:
             return stand_in(args[0].contents, args[0].varies, args[0].shape, args[0].dtype)
-        if name in _VIEWS and func._overloadname != "dtype":
+        if name in _VIEWS and not func.name().endswith(".dtype"):
             return self._view(name, args[0], _result_shape(func, args[0].shape, _frozen(args[1:]), ()))
         if name == "select_backward" and math.prod(args[1]) == args[0].numel():
             return self._view(name, args[0], tuple(args[1]))
@@ -105,7 +159,7 @@ class Recorder(TorchDispatchMode):
             raise Obstacle("reads a tensor that is no attribute of the neuron")
         return self._result(Number(tensor.item()), "nowhere", tensor.shape, tensor.dtype)
 
-    def _elementwise(self, name: str, func: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
+    def _elementwise(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
         if name.startswith("bitwise_") and args[0].dtype == torch.bool:
             name = name.replace("bitwise", "logical")
         if name == "_local_scalar_dense":
@@ -178,7 +232,7 @@ class Recorder(TorchDispatchMode):
         result.contents.summed = tensor.contents.summed
         return result
 
-    def _new_contents(self, name: str, func: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
+    def _new_contents(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
         """What an operation in place leaves in its first argument."""
         target = args[0]
         if name in ("copy", "fill", "zero"):
@@ -239,19 +293,19 @@ def _frozen(args: list[Any]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _name(func: OpOverload) -> tuple[str, bool]:
+def _name(func: Any) -> tuple[str, bool]:
     """Without the underscore of an operation in place, and whether it has one."""
-    name = func._schema.name.removeprefix("aten::")
+    name = schema(func).name.removeprefix("aten::")
     return name.removesuffix("_"), name.endswith("_")
 
 
 @functools.cache
-def _defaults(func: OpOverload) -> list[tuple[str, Any]]:
-    return [(argument.name, argument.default_value) for argument in func._schema.arguments]
+def _defaults(func: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in schema(func).arguments]
 
 
 @functools.cache
-def _result_type(func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
+def _result_type(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
     def sample(kind: Any) -> Any:
         if isinstance(kind, tuple):
             return torch.ones((1,) * kind[1], dtype=kind[0], device="cpu")
@@ -261,8 +315,10 @@ def _result_type(func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[st
 
 
 @functools.lru_cache(1024)
-def _result_shape(func: OpOverload, shape: Shape, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Shape:
+def _result_shape(func: Any, shape: Shape, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Shape:
     return func(torch.empty(shape, device="meta"), *args, **dict(kwargs)).shape
 
 
-_broadcast_shape = functools.lru_cache(1024)(torch.broadcast_shapes)
+@functools.lru_cache(1024)
+def _broadcast_shape(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)  # PyTorch's would import SymPy.

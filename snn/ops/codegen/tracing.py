@@ -3,10 +3,11 @@
 So a user's own ``autograd.Function`` is fused like anything else: its ``backward`` is just more operations.
 """
 
+import itertools
 import linecache
 import random
 import traceback
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from snn.errors import InputError
 from snn.ops import reference
-from snn.ops.codegen.program import Program, pruned
-from snn.ops.codegen.recorder import Recorder
-from snn.ops.codegen.stand_in import Contents, Obstacle, StandIn, is_vector, stand_in
+from snn.ops.codegen.program import COMPARISONS, Program, evaluate, parse, pruned
+from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
+from snn.private import never_compiled, without_dispatch_modes
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
@@ -84,7 +84,7 @@ Step = Callable[[Inputs, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
 """From the inputs and the state to the output and the next state."""
 
 
-@torch.compiler.disable
+@never_compiled
 def trace(
     step: Step, name: str, shape: tuple[int, ...], dtype: torch.dtype, variables: int, differentiable: bool
 ) -> Traced:
@@ -144,10 +144,10 @@ def _program(recorder: Recorder, step: Step, inputs: Inputs, differentiable: boo
 def _undisturbed(differentiable: bool) -> Iterator[None]:
     """Free of the caller's modes and hooks, which are meant for real tensors."""
     with (
-        _disable_current_modes(),
+        without_dispatch_modes(),
         torch.inference_mode(False),
         torch.set_grad_enabled(differentiable),
-        torch._C._DisableAutocast(),
+        torch.autocast("cpu", enabled=False),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
     ):
@@ -178,3 +178,67 @@ def _explain(error: Exception) -> str:
             owner = f"{type(frame.f_locals['self']).__name__}." if "self" in frame.f_locals else ""
             return f"{reason} ({file}, line {number}, in {owner}{function}: {linecache.getline(file, number).strip()})"
     return reason
+
+
+_KEPT = 8
+_SERIALS = itertools.count()
+
+
+class TraceCache:
+    """A copy starts empty."""
+
+    def __init__(self) -> None:
+        self.serial = next(_SERIALS)
+        """No other cache has it."""
+        self._kept: dict[Hashable, Traced] = {}
+        self._unsteady = False
+
+    def traced(self, call: Hashable, fingerprint: Callable[[], Hashable], trace: Callable[[], Traced]) -> Traced | None:
+        """``None`` for a step whose traces differ, as those of one that counts its calls or has a generator do."""
+        if self._unsteady:
+            return None
+        read = fingerprint()
+        known = self._kept.get((call, read))
+        if known is not None and read is not None:
+            return known
+        traced = trace()
+        suspect = known is None if read is None else fingerprint() != read
+        if suspect and repr(trace()) != repr(traced):  # As text, a NaN equals itself.
+            self._unsteady = True
+            return None
+        self._kept = dict([*self._kept.items(), ((call, read), traced)][-_KEPT:])
+        return traced
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return TraceCache, ()
+
+
+_NOT_IN_TORCH: dict[str, Callable[..., Tensor]] = {
+    "where": lambda condition, chosen, other: torch.where(condition != 0, chosen, other),
+    "fma": lambda a, b, c: torch.addcmul(c, a, b),
+    "single": lambda x: x.float().to(x.dtype),
+}
+
+
+def as_step(traced: Traced) -> reference.Step:
+    """In plain PyTorch, for a program that was derived from another. Its output stands for the charge too."""
+    program = parse(traced.program)
+
+    def step(
+        x: Tensor, state: reference.Variables, values: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor, reference.Variables]:
+        def leaf(kind: str, argument: Any) -> Tensor:
+            if kind in ("number", "constant"):
+                return x.new_full((), traced.numbers[argument] if kind == "number" else argument)
+            return x if kind == "x" else state[argument] if kind == "state" else values[traced.values[argument]]
+
+        results = evaluate(program.entries, [program.output, *program.next_state], leaf, _apply)
+        output, *later = (result.expand_as(x) for result in results)
+        return output, output, tuple(later)
+
+    return step
+
+
+def _apply(primitive: str, *operands: Tensor) -> Tensor:
+    result = (_NOT_IN_TORCH.get(primitive) or getattr(torch, primitive))(*operands)
+    return result.to(operands[0].dtype) if primitive in COMPARISONS else result

@@ -1,1 +1,1 @@
-"""The CPU back end: kernels from LLVM and Numba, on Numba's threads."""
+"""The CPU back end: kernels that LLVM compiles, on PyTorch's threads."""

@@ -1,37 +1,37 @@
-"""Writing a kernel in LLVM's intermediate form, and compiling it.
+"""Writing a kernel in LLVM's intermediate form.
 
-Numba would take seconds for each neuron, and would leave it to chance whether a loop is vectorised. Its own code
-generator, given explicit vectors, takes a fraction of a second. Every number here is a vector, if only of one lane.
+Explicit vectors compile in a fraction of a second, and do not leave it to chance whether a loop is vectorised. Every
+number here is a vector, if only of one lane.
 """
 
 import functools
-import platform
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
+
+from snn.ops.cpu.native import Kernel, processor
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-_ELEMENTS = {torch.float64: ir.DoubleType(), torch.float32: ir.FloatType(), torch.bfloat16: I16, torch.int32: I32}
+_ELEMENTS = {
+    torch.float64: ir.DoubleType(),
+    torch.float32: ir.FloatType(),
+    torch.bfloat16: I16,
+    torch.int32: I32,
+    torch.uint8: ir.IntType(8),
+}
 _FLUSH_SUBNORMALS = 0x8040  # in x86's control register, for results and for operands
 
 Vector: TypeAlias = ir.Value
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """A compiled ``void(part, parts, arguments)``. Each argument is an integer or an address, of 64 bits."""
-
-    address: int
-    arguments: tuple[str, ...]
-    engine: Any
-    """It owns the machine code."""
-
-
 class Emitter:
+    """Writes the work of one ``part`` of ``parts``. ``dtype`` is the working type."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype, self.real = dtype, _ELEMENTS[dtype]
         self.lanes = vector_lanes(dtype)
@@ -100,38 +100,32 @@ class Emitter:
                 yield index, size
             start = stop
 
-    def compile(self) -> Kernel:
+    def compile(self, *, flush: bool = False) -> Kernel:
+        """``flush`` takes subnormal numbers for 0 on x86, which is slow with them."""
         self.builder.ret_void()
         self._entry.branch(self._function.blocks[1])
-        self._wrap()
-        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-            cpu=binding.get_host_cpu_name(), features=_features(), opt=2, jit=True
-        )
-        module = binding.parse_assembly(str(self._module))
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        tuning = binding.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        passes = binding.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        engine = binding.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        return Kernel(engine.get_function_address("kernel"), tuple(self._arguments), engine)
-
-    def _wrap(self) -> None:
-        """States and gradients decay into subnormal numbers over long sequences, and x86 is slow with those."""
         self._function.attributes.add("noinline")
-        kernel = ir.Function(self._module, self._function.ftype, "kernel")
-        builder = self.builder = ir.IRBuilder(kernel.append_basic_block())
-        if platform.machine().lower() in ("x86_64", "amd64"):
+        kernel = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "kernel")
+        start, test, body, end = (kernel.append_basic_block() for _ in range(4))
+        builder, (block,) = ir.IRBuilder(start), kernel.args
+        self.builder = builder
+        if flush := flush and processor()[0].startswith("x86_64"):
             before, during = builder.alloca(I32), builder.alloca(I32)
             self.call("llvm.x86.sse.stmxcsr", ir.VoidType(), before)
             builder.store(builder.or_(builder.load(before), I32(_FLUSH_SUBNORMALS)), during)
             self.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), during)
-            builder.call(self._function, kernel.args)
+        builder.branch(test)
+        builder.position_at_end(test)
+        part, parts = builder.atomic_rmw("add", block, I64(1), "monotonic"), builder.load(builder.gep(block, [I64(1)]))
+        builder.cbranch(builder.icmp_signed("<", part, parts), body, end)
+        builder.position_at_end(body)
+        builder.call(self._function, [part, parts, builder.ptrtoint(builder.gep(block, [I64(2)]), I64)])
+        builder.branch(test)
+        builder.position_at_end(end)
+        if flush:
             self.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), before)
-        else:
-            builder.call(self._function, kernel.args)
         builder.ret_void()
+        return Kernel(str(self._module), tuple(self._arguments))
 
 
 def _arithmetic(instruction: str) -> Callable[["Index", "Index | int"], "Index"]:
@@ -183,7 +177,7 @@ class Array:
         if self.kind != I16:
             return value
         bits = builder.shl(builder.zext(value, ir.VectorType(I32, lanes)), code.constant(16, lanes, I32))
-        return builder.bitcast(bits, ir.VectorType(code.real, lanes))
+        return builder.bitcast(bits, ir.VectorType(ir.FloatType(), lanes))
 
     def store(self, value: Vector) -> None:
         value = self._to_bfloat16(value) if self.kind == I16 else value
@@ -211,11 +205,89 @@ class Array:
 
 
 def vector_lanes(dtype: torch.dtype) -> int:
-    return (64 if "+avx512f" in _features() else 32) // dtype.itemsize
+    return (64 if "+avx512f" in processor()[2] else 32) // dtype.itemsize
 
 
-@functools.cache
-def _features() -> str:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.get_host_cpu_features().flatten()
+_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_ORDERS = {"lt": "<", "le": "<=", "eq": "=="}
+
+
+def apply(code: Emitter, primitive: str, *operands: Vector) -> Vector:
+    """A primitive of the graph. None is fused or reordered, so a charge is the reference's to the last bit."""
+    builder, x = code.builder, operands[0]
+    zero, one = (code.constant(value, x.type.count) for value in (0.0, 1.0))
+    if primitive in _INSTRUCTIONS:
+        return getattr(builder, _INSTRUCTIONS[primitive])(*operands)
+    if primitive in _ORDERS:
+        return builder.select(builder.fcmp_ordered(_ORDERS[primitive], *operands), one, zero)
+    if primitive == "ne":
+        return builder.select(builder.fcmp_unordered("!=", *operands), one, zero)
+    if primitive == "where":
+        return builder.select(builder.fcmp_unordered("!=", x, zero), *operands[1:])
+    if primitive == "single":
+        return builder.fpext(builder.fptrunc(x, ir.VectorType(ir.FloatType(), x.type.count)), x.type)
+    if primitive == "erf":
+        return _by_lane(code, "erf" if code.dtype == torch.float64 else "erff", x)
+    if primitive in _POLYNOMIALS and code.dtype == torch.float32:  # The C library would take one lane at a time.
+        return _POLYNOMIALS[primitive](code, x)
+    return code.intrinsic("fabs" if primitive == "abs" else primitive, *operands)
+
+
+def _by_lane(code: Emitter, function: str, x: Vector) -> Vector:
+    for lane in map(I32, range(x.type.count)):
+        x = code.builder.insert_element(x, code.call(function, code.real, code.builder.extract_element(x, lane)), lane)
+    return x
+
+
+def _series(code: Emitter, x: Vector, coefficients: list[float]) -> Vector:
+    """From the constant term up."""
+    terms = (code.constant(coefficient, x.type.count) for coefficient in reversed(coefficients))
+    return functools.reduce(lambda total, term: code.intrinsic("fmuladd", total, x, term), terms)
+
+
+def _exp(code: Emitter, x: Vector) -> Vector:
+    b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
+    low, in_range = b.fcmp_ordered("<", x, number(-87.0)), b.fcmp_ordered("<", x, number(88.0))
+    bounded = b.select(low, number(-87.0), b.select(in_range, x, number(88.0)))
+    power = code.intrinsic("floor", b.fadd(b.fmul(bounded, number(1 / math.log(2))), number(0.5)))
+    # ln 2 in two parts, the first of which has a product that is exact in float32.
+    rest = b.fadd(b.fsub(bounded, b.fmul(power, number(0.693359375))), b.fmul(power, number(2.12194440e-4)))
+    return b.select(low, number(0.0), b.select(in_range, _grown(code, power, rest), b.fmul(x, number(math.inf))))
+
+
+def _exp2(code: Emitter, x: Vector) -> Vector:
+    b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
+    low, in_range = b.fcmp_ordered("<", x, number(-126.0)), b.fcmp_ordered("<", x, number(127.5))
+    bounded = b.select(low, number(-126.0), b.select(in_range, x, number(127.0)))
+    power = code.intrinsic("floor", b.fadd(bounded, number(0.5)))
+    rest = b.fmul(b.fsub(bounded, power), number(math.log(2)))
+    return b.select(low, number(0.0), b.select(in_range, _grown(code, power, rest), b.fmul(x, number(math.inf))))
+
+
+def _grown(code: Emitter, power: Vector, rest: Vector) -> Vector:
+    """``2 ** power * exp(rest)``, for a whole ``power`` and a small ``rest``."""
+    b, word = code.builder, functools.partial(code.constant, lanes=rest.type.count, kind=I32)
+    exponent = b.add(b.fptosi(power, ir.VectorType(I32, rest.type.count)), word(127))
+    scale = b.bitcast(b.shl(exponent, word(23)), rest.type)
+    return b.fmul(_series(code, rest, [1 / math.factorial(n) for n in range(8)]), scale)
+
+
+def _log(code: Emitter, x: Vector, base: float = math.e) -> Vector:
+    """``x`` is a power of two times ``m`` near 1, and ``log m = 2 artanh((m - 1) / (m + 1))``."""
+    b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
+    bits, shift = b.bitcast(x, ir.VectorType(I32, x.type.count)), number(23, kind=I32)
+    power = b.ashr(b.sub(bits, number(0x3F3504F3, kind=I32)), shift)  # the bits of 1 / √2
+    near = b.bitcast(b.sub(bits, b.shl(power, shift)), x.type)
+    ratio = b.fdiv(b.fsub(near, number(1.0)), b.fadd(near, number(1.0)))
+    series = b.fmul(ratio, _series(code, b.fmul(ratio, ratio), [2 / n / math.log(base) for n in (1, 3, 5, 7, 9)]))
+    result = code.intrinsic("fmuladd", b.sitofp(power, x.type), number(math.log(2, base)), series)
+    result = b.select(b.fcmp_ordered("<", x, number(math.inf)), result, x)
+    at_most_zero = b.select(b.fcmp_ordered("==", x, number(0.0)), number(-math.inf), number(math.nan))
+    return b.select(b.fcmp_ordered(">", x, number(0.0)), result, at_most_zero)
+
+
+def _log2(code: Emitter, x: Vector) -> Vector:
+    return _log(code, x, 2)
+
+
+_POLYNOMIALS: dict[str, Callable[[Emitter, Vector], Vector]] = {"exp": _exp, "exp2": _exp2, "log": _log, "log2": _log2}

@@ -1,6 +1,7 @@
 """The CPU's two kernels for any program: forward over all steps, and backward.
 
-A slot holds a tile's state in one plane for each variable, and under recurrence one more for the feedback.
+A slot holds a tile's state in one plane for each variable, and under recurrence one more for the feedback. States and
+gradients decay into subnormal numbers over long sequences, so those are flushed.
 """
 
 import functools
@@ -9,9 +10,9 @@ from collections.abc import Callable
 import torch
 
 from snn.ops.codegen.program import Program, parse
-from snn.ops.cpu.emitter import Array, Emitter, Index, Kernel, Vector
-from snn.ops.cpu.feedback import Feedback
-from snn.ops.cpu.tile import Leaves, Place, Tile
+from snn.ops.cpu.emitter import Array, Emitter, Index, Vector
+from snn.ops.cpu.native import Kernel
+from snn.ops.cpu.tile import Feedback, Leaves, Place, Tile
 
 
 def forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
@@ -35,7 +36,7 @@ def _forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) ->
         with code.loop(0, scan.steps) as step:
             scan.advance(step, slot, slot, outputs + step * tile.step_size // tile.group)
         scan.write_state("final", slot)
-    return code.compile(), tile.planes
+    return code.compile(flush=True), tile.planes
 
 
 @functools.cache
@@ -71,7 +72,7 @@ def backward(
                 scan.retreat(stop - 1 - back, before(stop - 1 - back))
             scan.add_up(None)
         scan.end()
-    return code.compile(), tile.planes
+    return code.compile(flush=True), tile.planes
 
 
 class _Scan:

@@ -1,19 +1,68 @@
 """Launch the Triton kernels on contiguous tensors of shape ``[T, N, C]``. ``snn.ops.scan`` describes the arguments."""
 
+import functools
+import hashlib
+import linecache
+import math
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snn.ops.codegen.program import parse
-from snn.ops.codegen.segments import segments
-from snn.ops.codegen.specialize import specialize
-from snn.ops.triton.grids import flat_tiling, in_two_parts, launch, sizes, tiling
-from snn.ops.triton.norm_launch import moments, moments_backward
-from snn.ops.triton.printing import source, summed
+from snn.ops.codegen.program import Program, evaluate, parse, segments
+from snn.ops.reference import BatchNormTerms, Bounds
+from snn.ops.triton import kernels, norm_kernels
+from snn.private import on_card
+from snn.surrogate import working_dtype
 
-__all__ = ["moments", "moments_backward", "pack", "scan", "scan_backward", "unpack"]
+Shape = tuple[int, int]
+
+_TILE = 512  # elements: 4 a thread, which leaves backward room in the registers
+_CHANNELS = 64  # at most, in a tile
+_THREADS = 128
+_PROGRAMS = 1024  # for a kernel that sums; fixed, so that the order of a sum does not depend on the card
+
+
+def tiling(x: Tensor, *, sums: bool = False, recurrent: bool = False) -> tuple[Shape, Shape]:
+    """The grid and the tile for ``[T, N, C]``.
+
+    Under recurrence a tile has all channels, and as few rows as fill its threads, since its steps take long.
+    """
+    _, rows, channels = x.shape
+    width = 1 << (channels - 1).bit_length()
+    width = width if recurrent else min(width, _CHANNELS)
+    height = max(1, _THREADS // width) if recurrent else _TILE // width
+    down, across = -(-rows // height), -(-channels // width)
+    return (min(down, max(1, _PROGRAMS // across)) if sums else down, across), (height, width)
+
+
+def flat_tiling(size: int) -> tuple[tuple[int], Shape]:
+    return (-(-size // _TILE),), (_TILE, 1)
+
+
+def sizes(x: Tensor, steps: int) -> tuple[int, ...]:
+    """The kernels' ``x_step, step, T, N, C``."""
+    stored, rows, channels = x.shape
+    return rows * channels if stored > 1 else 0, rows * channels, steps, rows, channels
+
+
+def in_two_parts(numbers: Sequence[float]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The kernels' ``heads, tails``."""
+    heads = tuple(array("f", numbers))
+    return heads, tuple([n - head if math.isfinite(head) else 0.0 for n, head in zip(numbers, heads, strict=True)])
+
+
+def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any) -> None:
+    """On the device of the first argument."""
+    # Left to guess a limit, NVIDIA's assembler spills a register or two to reach a round number.
+    options = {} if torch.version.hip else {"maxnreg": 255}
+    # Without fused multiply-adds the charge is the reference's, and backward recomputes the same spikes.
+    warps = 8 if tile[1] > 512 else 4
+    on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
 
 
 def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], outputs: Tensor, final: Tensor) -> None:
@@ -22,7 +71,7 @@ def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], 
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
     constants = (len(program.next_state), width > 0, program.recurrent, len(initial), len(final))
     args = (*_inputs(inputs, numbers), outputs, final, scratch, *sizes(x, outputs.shape[0]), width, *constants)
-    launch(specialize("triton", source(text)).scan, grid, tile, *args)
+    launch(specialize(source(text)).scan, grid, tile, *args)
 
 
 def scan_backward(
@@ -63,24 +112,193 @@ def scan_backward_in_parts(
     flags = (width > 0, program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
     args += (*sizes(x, steps), width, variables, *flags, len(fixed))
-    launch(specialize("triton", source(text, wanted)).scan_backward, grid, tile, *args)
+    launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
 
 def pack(planes: Tensor, window: int, low: int, bits: int) -> Tensor:
     size = planes.shape[1]
     packed = planes.new_empty(size, dtype=torch.uint8)
-    launch(specialize("triton").pack, *flat_tiling(size), planes, packed, size, low, window, bits)
+    launch(kernels.pack, *flat_tiling(size), planes, packed, size, low, window, bits)
     return packed
 
 
 def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype) -> Tensor:
     size = packed.shape[0]
     planes = packed.new_empty(8 // bits, size, dtype=dtype)
-    launch(specialize("triton").unpack, *flat_tiling(size), planes, packed, size, low, window, bits)
+    launch(kernels.unpack, *flat_tiling(size), planes, packed, size, low, window, bits)
     return planes
 
 
 def _inputs(inputs: Sequence[Tensor], numbers: list[float]) -> tuple[Any, ...]:
     x, initial, matrix, *values = inputs
     return x, initial, matrix.T.contiguous() if matrix.numel() else matrix, tuple(values), *in_two_parts(numbers)
+
+
+_TABLE_TILE = (64, 32)  # partial sums and channels: tall, since a program goes through all the sums of its channels
+
+
+class Statistics(NamedTuple):
+    """Each has the shape of the norm's weight."""
+
+    mean: Tensor
+    inverse: Tensor
+    scale: Tensor
+    shift: Tensor
+
+
+class Value(NamedTuple):
+    """One of the neuron's, within its bounds."""
+
+    tensor: Tensor
+    axes: str
+    bounds: Bounds
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A centre for each step and channel, the sum of the distances from it, and that of their squares."""
+    sums = _partial_moments(x)
+    distances, squares = sums[1:].unflatten(0, (-1, 2)).sum(0)
+    return sums[0], distances, squares
+
+
+def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
+    """Add ``offset + slope * (x - mean)``. Those three are ``[T, C]``, or ``[C]`` for all steps."""
+    args = (grad, x, mean, offset, slope, mean.dim() - 1, *sizes(x, grad.shape[0]))
+    launch(norm_kernels.moments_backward, *tiling(x), *args)
+
+
+def normalize(
+    x: Tensor, steps: int, norm: BatchNormTerms, values: Sequence[Tensor], bounds: Sequence[float]
+) -> tuple[Statistics, list[Tensor]]:
+    """The batch's statistics, which the running ones follow, and copies of ``values`` within their pairs of bounds."""
+    weight, channels = norm.affine[0], x.shape[2]
+    rows = steps if weight.dim() == 2 else 1
+    samples = x.shape[1] * steps // rows
+    x = x if weight.dim() == 2 else x.view(1, -1, channels)
+    sums = _partial_moments(x)
+    tables = sums.new_empty(4, *weight.shape).unbind()
+    copies = [sums.new_empty(value.shape) for value in values]
+    numbers = in_two_parts((x.shape[1], samples / (samples - 1), norm.eps, norm.momentum, *bounds))
+    args = (sums, norm.affine, norm.running, tables, tuple(values), tuple(copies), tuple(map(Tensor.numel, values)))
+    grid = (rows, -(-channels // _TABLE_TILE[1]))
+    launch(norm_kernels.normalize, grid, _TABLE_TILE, *args, *numbers, sums.shape[0] // 2, x.shape[0], channels)
+    return Statistics(*tables), copies
+
+
+def totals(
+    partials: Sequence[Tensor], values: Sequence[Value], statistics: Statistics, affine: Sequence[Tensor], samples: int
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor]:
+    """The gradients of ``values`` and of ``affine``, and the offset and the slope for ``moments_backward``.
+
+    ``partials`` are those of the values, the scale and the shift. Each row of the statistics has ``samples`` behind it.
+    """
+    mean = statistics.mean
+    rows, channels = mean.numel() // mean.shape[-1], mean.shape[-1]
+    tensors = tuple([value.tensor for value in values])
+    grads, grad_affine = tuple(map(torch.empty_like, tensors)), tuple(map(torch.empty_like, affine))
+    slopes = mean.new_empty(2, *mean.shape)
+    steps = tuple([value.tensor.shape[0] if "T" in value.axes else 1 for value in values])
+    widths = tuple([channels if "C" in value.axes else 1 for value in values])
+    numbers = in_two_parts([samples, *[bound for value in values for bound in value.bounds]])
+    strides, grid = (
+        tuple([partial.stride(0) for partial in partials]),
+        (max((rows, *steps)), -(-channels // _TABLE_TILE[1])),
+    )
+    args = (
+        mean,
+        tuple(partials),
+        strides,
+        statistics[1:3],
+        grad_affine,
+        slopes.unbind(),
+        tensors,
+        grads,
+        steps,
+        widths,
+    )
+    launch(norm_kernels.totals, grid, _TABLE_TILE, *args, *numbers, partials[0].shape[0], rows, channels)
+    return grads, grad_affine, slopes
+
+
+def _partial_moments(x: Tensor) -> Tensor:
+    (grid, tile), (steps, rows, channels) = tiling(x, sums=True), x.shape
+    sums = x.new_empty(1 + 2 * grid[0], steps, channels, dtype=working_dtype(x))
+    launch(norm_kernels.moments, (*grid, steps), tile, x, sums, rows * channels, rows, channels)
+    return sums
+
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FORMS = {
+    **{name: f"{{}} {sign} {{}}" for name, sign in _OPERATORS.items()},
+    **{name: f"({{}} {sign} {{}}).to(x.dtype)" for name, sign in _COMPARISONS.items()},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "exp", "log", "exp2", "log2", "sin", "cos", "erf")},
+    "neg": "-{}",
+    "div": "divide({}, {})",
+    "fma": "_fused({}, {}, {})",
+    "sqrt": "root({})",
+    "where": "tl.where({} != 0, {}, {})",
+    "single": "{}.to(tl.float32).to(x.dtype)",
+}
+
+
+@functools.cache
+def summed(text: str, wanted: tuple[bool, ...]) -> tuple[list[int], list[int]]:
+    """The values whose gradients are wanted: those that all steps share, and those with a row for each."""
+    axes, numbers = parse(text).axes, [number for number, want in enumerate(wanted) if want]
+    return [n for n in numbers if "T" not in axes[n]], [n for n in numbers if "T" in axes[n]]
+
+
+@functools.cache
+def specialize(functions: str) -> ModuleType:
+    """A copy of ``kernels``, in which the source ``functions`` replaces those of the same names."""
+    text = Path(kernels.__file__).read_text(encoding="utf-8") + functions
+    module = ModuleType(f"snn_kernels_{hashlib.sha256(text.encode()).hexdigest()[:16]}")
+    file = f"{module.__name__}.py"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # Triton reads the source there.
+    exec(compile(text, file, "exec"), vars(module))
+    return module
+
+
+@functools.cache
+def source(text: str, wanted: tuple[bool, ...] | None = None) -> str:
+    """A program as the three functions that the kernels call. Without ``wanted``, for forward alone."""
+    program = parse(text).forward_only() if wanted is None else parse(text)
+    reads = [
+        f"{'load_row' if 'C' in axes else '_one'}(tables[{number}], {'t' if 'T' in axes else 0}, channel, C)"
+        for number, axes in enumerate(program.axes)
+    ]
+    functions = [
+        f"def read(tables, t, channel, C):\n    return {_tuple(reads)}\n",
+        _function("advance(x, state, value, number)", program, program.output, program.next_state),
+    ]
+    if wanted is not None:
+        shares = ([program.grad_values[number] for number in numbers] for numbers in summed(text, wanted))
+        head = "retreat(x, state, value, number, grad_output, grad_next)"
+        functions.append(_function(head, program, program.grad_x, program.grad_state, *shares))
+    return "".join(f"\n\n@inlined\n{function}" for function in functions)
+
+
+def _function(head: str, program: Program, first: Any, *groups: Sequence[Any]) -> str:
+    """It returns the entry ``first`` and a tuple for each of the ``groups``, all in the tile's shape."""
+    lines = [f"def {head}:"]
+
+    def assign(expression: str) -> str:
+        lines.append(f"    v{len(lines)} = {expression}")
+        return f"v{len(lines) - 1}"
+
+    def leaf(kind: str, argument: Any) -> str:
+        if kind == "constant":
+            return assign(f'tl.full((1, 1), float("{argument!r}"), x.dtype)')
+        return kind if kind in ("x", "grad_output") else f"{kind}[{argument}]"
+
+    wanted = [first, *(index for group in groups for index in group)]
+    names = evaluate(program.entries, wanted, leaf, lambda name, *operands: assign(_FORMS[name].format(*operands)))
+    results = {index: f"tl.broadcast_to({name}, x.shape)" for index, name in zip(wanted, names, strict=True)}
+    returned = [results[first], *(_tuple([results[index] for index in group]) for group in groups)]
+    return "\n".join([*lines, f"    return {', '.join(returned)}\n"])
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"

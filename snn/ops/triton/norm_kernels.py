@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment"
-"""The Triton kernels of a batch norm, in the terms of ``tiles``.
+"""The Triton kernels of a batch norm, in the terms of ``kernels``.
 
 ``normalize`` and ``totals`` do all the small work before and after a neuron's kernels, for the norm and for the
 neuron's values. Their first axis of programs is the row of a table: the step, or only 0 for what all steps share.
@@ -8,7 +8,17 @@ neuron's values. Their first axis of programs is the row of a table: the step, o
 import triton
 import triton.language as tl
 
-from snn.ops.triton.tiles import as_numbers, divide, inlined, load_row, load_slice, own_channels, root, tile, tile_count
+from snn.ops.triton.kernels import (
+    as_numbers,
+    divide,
+    inlined,
+    load_row,
+    load_slice,
+    own_channels,
+    root,
+    tile,
+    tile_count,
+)
 
 
 @triton.jit

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from snn.ops.backend import needs_plain_operations
+from snn.ops.rows import operator
+from snn.private import cpu_has_amx
 
 # The least channels, tiles, and tiles times channels in and out, from which the method saves more than its transforms
 # and calls cost. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
@@ -50,32 +51,32 @@ def _computed_in(x: Tensor) -> torch.dtype:
 def _suits_processor(dtype: torch.dtype) -> bool:
     """It is tuned for x86 vectors. In bfloat16, matrix units (AMX) are faster than any of them."""
     vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    types = (torch.float32,) if torch.cpu._is_amx_tile_supported() else (torch.float32, torch.bfloat16)
-    return vectors and dtype in types and importlib.util.find_spec("numba") is not None
+    types = (torch.float32,) if cpu_has_amx() else (torch.float32, torch.bfloat16)
+    return vectors and dtype in types and importlib.util.find_spec("llvmlite") is not None
 
 
-@custom_op("snn::convolve", mutates_args=())
+@operator("convolve")
 def _convolve(x: Tensor, weight: Tensor) -> Tensor:
-    from snn.ops.winograd import launch
+    from snn.ops.cpu import winograd
 
     with torch.autocast("cpu", enabled=False):
-        return launch.convolve(x.contiguous(), weight)
+        return winograd.convolve(x.contiguous(), weight)
 
 
-@_convolve.register_fake
+@torch.library.register_fake(_convolve)
 def _(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:3], len(weight))
 
 
-@custom_op("snn::convolve_weight_gradient", mutates_args=())
+@operator("convolve_weight_gradient")
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    from snn.ops.winograd import launch
+    from snn.ops.cpu import winograd
 
     with torch.autocast("cpu", enabled=False):
-        return launch.weight_gradient(x.contiguous(), grad.contiguous())
+        return winograd.weight_gradient(x.contiguous(), grad.contiguous())
 
 
-@_weight_gradient.register_fake
+@torch.library.register_fake(_weight_gradient)
 def _(x: Tensor, grad: Tensor) -> Tensor:
     return x.new_empty(grad.shape[3], x.shape[3], 3, 3)
 
@@ -102,5 +103,5 @@ def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tenso
     return _convolve(grad, _reversed(upstream)), _convolve(x, upstream)
 
 
-_convolve.register_autograd(_convolve_backward, setup_context=_save)
-_weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save)
+torch.library.register_autograd(_convolve, _convolve_backward, setup_context=_save)
+torch.library.register_autograd(_weight_gradient, _weight_gradient_backward, setup_context=_save)

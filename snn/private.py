@@ -1,0 +1,124 @@
+"""Every private name of another library that the package uses. ``tests/test_private.py`` has a test for each.
+
+Importing this loads nothing that ``import torch`` has not, and above all not Dynamo, which takes as long again.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.utils import _python_dispatch, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+TorchBatchNorm, TorchNorm = _BatchNorm, _NormBase
+"""The bases of PyTorch's batch norms, and of those and its instance norms."""
+
+TreeSpec = _pytree.TreeSpec
+tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_leaves
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+
+in_func_transform = torch._C._are_functorch_transforms_active
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""The attributes in which a module keeps its tensors and its children."""
+
+
+def constant_result(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def never_compiled(function: _Function) -> _Function:
+    """``torch.compiler.disable``, from the time when something else has imported Dynamo."""
+    disabled: list[_Function] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not disabled:
+            if not dynamo_is_loaded():
+                return function(*args, **kwargs)
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_Function, call)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """One that does not import Dynamo at its first operation. Enter it inside a function that is ``never_compiled``."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema(operator: Any) -> Any:
+    """Of an operator that a dispatch mode was given."""
+    return operator._schema
+
+
+def without_data(kind: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """A tensor of the subclass ``kind`` that claims to be on the CPU."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+def pass_for_parameter(tensor: Tensor) -> None:
+    """Make ``isinstance(tensor, nn.Parameter)`` true, and leave it in autograd's graph."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """``is_grads_batched`` and ``torch.func.vmap`` each have a kind of tensor of their own."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """It rises at each write in place."""
+    return tensor._version
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under ``torch.func.jvp``. A custom operator would drop them."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def members(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters, buffers and children, also those that are ``None`` or stand under two names."""
+    return module._parameters | module._buffers | module._modules
+
+
+def on_card(index: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Call ``function`` as inside ``torch.cuda.device(index)``, which would take five more calls."""
+    previous = torch.cuda._exchange_device(index)
+    try:
+        function(*args, **kwargs)
+    finally:
+        torch.cuda._maybe_exchange_device(previous)
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
