@@ -16,6 +16,7 @@ from snn.ops.codegen.tracing import Traced, trace_function
 from snn.ops.reference import Table, Variables, bounded
 from snn.ops.rows import Plan
 from snn.ops.scan import scan
+from snn.private import constant_result
 from snn.surrogate import working_dtype
 
 _TAUS = (0.2, 2000.0)  # In steps: the range of a learnt time constant.
@@ -112,7 +113,7 @@ def _average(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Te
     return _integrate((1 - values["leak"]) * x, state, values)
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _traced(dtype: torch.dtype, axes: str, unit_gain: bool) -> tuple[Any, ...]:
     return tuple(_trace_once(dtype, axes, unit_gain))
 

@@ -20,6 +20,7 @@ from snn.ops.codegen.recorder import Obstacle
 from snn.ops.codegen.tracing import Inputs, TraceCache, Traced, trace
 from snn.ops.reference import Step, Table, Variables
 from snn.ops.rows import Plan
+from snn.private import constant_result
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 
@@ -103,7 +104,7 @@ class CompiledNeuron(ThresholdNeuron):
                 settled(self._trace_cache.serial)
         return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled()))
 
-    @torch.compiler.assume_constant_result
+    @constant_result
     def _is_built_in(self) -> bool:
         """Whether the step is ours, and reads nothing but its arguments and plain attributes."""
         own, kind = vars(self).values(), type(self)
@@ -113,12 +114,12 @@ class CompiledNeuron(ThresholdNeuron):
         ours = all(written_in(part, "snn.neurons.") for part in parts)
         return ours and not patched and extra <= {"leak", "leak_logit"}
 
-    @torch.compiler.assume_constant_result
+    @constant_result
     def _settings(self) -> tuple[tuple[str, ...], bool]:
         ours = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
         return module_state.settings(self, inherited=not ours)
 
-    @torch.compiler.assume_constant_result
+    @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         axes, name = self._axes(), f"{type(self).__name__}.step"
         methods = (self.step, self.fire, self.discharge, self.surrogate.derivative)

@@ -17,6 +17,7 @@ from snn.neurons.base import Logged, Reset
 from snn.neurons.options import IntegerOptions, NeuronOptions, ResetOptions
 from snn.neurons.step import StepNeuron
 from snn.ops.reference import Variables
+from snn.private import constant_result
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -75,7 +76,7 @@ class LIF(StepNeuron):
     def _step_function(self) -> Callable[..., Any]:
         return self.step if self._has_usable_step() else self._inherited_step
 
-    @torch.compiler.assume_constant_result
+    @constant_result
     def _has_usable_step(self) -> bool:
         """A subclass may use the name for something else, such as a counter or a schedule."""
         return inspect.ismethod(self.step) and _takes_values(self.step.__func__)

@@ -34,6 +34,7 @@ from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Table, Variables
 from snn.ops.rows import Plan
 from snn.ops.scan import scan
+from snn.private import constant_result
 from snn.surrogate import Surrogate, Triangle, working_dtype
 
 _LEAK = Declaration("", 0.0, 1.0)
@@ -311,7 +312,7 @@ class StepNeuron(CompiledNeuron, ABC):
     def _step_function(self) -> Callable[..., Any]:
         return self.step
 
-    @torch.compiler.assume_constant_result
+    @constant_result
     def _binding(self) -> Binding:
         step = self._step_function()
         return bind(getattr(step, "__func__", step), hasattr(step, "__func__"), tuple(self._declared))

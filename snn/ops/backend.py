@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snn.errors import InputError, check_choice
 from snn.ops.first_use import disagreement
-from snn.private import count_dispatch_modes, in_func_transform, is_fake
+from snn.private import constant_result, count_dispatch_modes, in_func_transform, is_fake
 from snn.surrogate import in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
@@ -52,13 +52,13 @@ def needs_plain_operations(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and (type(x) is not Tensor or count_dispatch_modes() > 0)
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _exporting() -> bool:
     """Asked from outside the graph: inside, PyTorch 2.9 says yes under ``torch.compile`` too."""
     return torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _decide(requested: str, device: torch.device, real: bool, obstacle: str) -> tuple[str, str]:
     return _decide_once(requested, device, real, obstacle)
 

@@ -18,6 +18,7 @@ from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine, with_feedback
 from snn.ops.reference import Affine, Step, Table, Variables
 from snn.ops.rows import Plan, from_rows, kernels, needs_plain_gradient, operator, stored, to_rows
+from snn.private import constant_result
 from snn.surrogate import working_dtype
 
 Replay = Callable[..., tuple[Tensor, ...]]
@@ -102,14 +103,14 @@ def scan_stacked(
     return from_rows(outputs, out_shape), from_rows(last, (final, *shape[1:])) if final else None
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _composed(program: str, affine: bool, recurrent: bool) -> str:
     """The norm covers the input and not the feedback."""
     program = with_feedback(program) if recurrent else program
     return with_affine(program) if affine else program
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _have_gradients(program: str) -> tuple[bool, ...]:
     return tuple(grad is not None for grad in parse(program).grad_values)
 

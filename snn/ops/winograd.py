@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snn.ops.backend import needs_plain_operations
 from snn.ops.rows import operator
-from snn.private import cpu_has_amx
+from snn.private import constant_result, cpu_has_amx
 
 # The least channels, tiles, and tiles times channels in and out, from which the method saves more than its transforms
 # and calls cost. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
@@ -47,7 +47,7 @@ def _computed_in(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") and x.dtype != torch.float64 else x.dtype
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _suits_processor(dtype: torch.dtype) -> bool:
     """It is tuned for x86 vectors. In bfloat16, matrix units (AMX) are faster than any of them."""
     vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
