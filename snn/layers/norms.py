@@ -14,7 +14,6 @@ from snn.layers.padding import valid_moments
 from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming, count_steps
 from snn.ops import reference
-from snn.ops.moments import moments
 from snn.ops.reference import Affine, BatchNormTerms
 from snn.ops.rows import moments
 from snn.registry import register

@@ -8,8 +8,6 @@ import snn
 from snn.layers.introspection import Observer
 from snn.ops import winograd as convolution
 from snn.ops.cpu import winograd as launch
-from snn.ops.triton.launch import launch
-from snn.ops.winograd import convolution
 
 
 def results(convolve, x, weight, upstream):
