@@ -147,3 +147,6 @@ class _MomentsInPlace(torch.autograd.Function):
 @operator("add_moments_gradient", mutates=["grad"])
 def _add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor, backend: str) -> None:
     kernels(backend).moments_backward(grad, stored(x), mean, offset.contiguous(), slope.contiguous())
+
+
+torch.library.register_fake(_add_moments_gradient, lambda *_: None)
