@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snn.data.images import read_image
 from snn.data.sources.audio import LogMel
-from snn.data.table import Columns, windows
+from snn.data.sources.csv import Columns, windows
 from snn.errors import InputError
 from snn.runs.saved import SavedRun
 

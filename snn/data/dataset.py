@@ -125,7 +125,7 @@ class Preprocess:
     ``pixels`` are uint8, and are divided by 255 first. Anything else, such as counts of events, is given as floats.
 
     The rest says how files became such inputs, and is no part of this function. ``bits`` is the depth at which grey
-    images of over 8 bits were read. ``transposed`` marks a run that release 0.1.0 began on EMNIST as it is stored.
+    images of over 8 bits were read. ``transposed`` marks a run on EMNIST as it is stored, and not upright.
     ``features`` names the columns of a table that the channels come from.
     """
 

@@ -24,7 +24,6 @@ from filelock import FileLock
 
 from snn.data.dataset import Split
 from snn.errors import InputError
-from snn.files import remove_partials
 
 if TYPE_CHECKING:
     import requests
@@ -85,7 +84,6 @@ def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
         log.info("Downloading %s to %s", ", ".join(remote.name for remote in missing()), folder)
         with FileLock(folder / ".download.lock"):
             for remote in missing():
-                remove_partials(folder, remote.name)
                 _fetch_from_any(remote, folder / remote.name)
     except OSError as error:
         urls = "".join(

@@ -81,23 +81,24 @@ def possible_classes(targets: list[np.ndarray]) -> list[set[Hashable]]:
     return [set() for _ in targets]
 
 
-def choose_test(classes: Sequence[Set[Hashable]], test_fraction: float) -> set[int]:
-    """Which sequences to hold out, given the classes that occur in each. It is the same under every seed.
+def choose_test(classes: Sequence[Set[Hashable]], test_fraction: float, *, each_class: bool = False) -> set[int]:
+    """Which samples to hold out, given the classes that occur in each. It is the same under every seed.
 
-    Sequences with the same classes are drawn from in proportion, and every class stays in training.
+    Samples with the same classes are drawn from in proportion, and every class stays in training. The fraction is
+    rounded once for all samples, or for ``each_class``. Runs draw their split again, so neither way may change.
     """
-    generator = seeded_generator(0, "test")
-    order = torch.randperm(len(classes), generator=generator, device="cpu").tolist()
+    order = torch.randperm(len(classes), generator=seeded_generator(0, "test"), device="cpu").tolist()
     alike = defaultdict(list)
     for index in order:
         alike[frozenset(classes[index])].append(index)
     turn = {index: (rank + 0.5) / len(group) for group in alike.values() for rank, index in enumerate(group)}
-    left, wanted = Counter(label for labels in classes for label in labels), max(1, round(test_fraction * len(classes)))
-    tested: set[int] = set()
-    for index in sorted(order, key=turn.__getitem__):
-        if len(tested) < min(wanted, len(classes) - 1) and all(left[label] > 1 for label in classes[index]):
-            tested.add(index)
-            left.subtract(classes[index])
+    left, tested = Counter(label for labels in classes for label in labels), set[int]()
+    for pool in alike.values() if each_class else [sorted(order, key=turn.__getitem__)]:
+        wanted = len(tested) + min(len(pool) - 1, max(1, round(test_fraction * len(pool))))
+        for index in pool:
+            if len(tested) < wanted and all(left[label] > 1 for label in classes[index]):
+                tested.add(index)
+                left.subtract(classes[index])
     if not tested:
         raise InputError("The data has no test split, and one sample a class is too few to make one: add samples.")
     return tested
@@ -114,14 +115,7 @@ def check_test_fraction(test_fraction: float) -> None:
 
 
 def hold_out(split: Split, test_fraction: float) -> tuple[Split, Split, str]:
-    """A training and a test split, the same under every seed, and a note that says so."""
-    generator = seeded_generator(0, "test")
-    order = torch.randperm(len(split), generator=generator, device="cpu")
-    tested = torch.zeros(len(split), dtype=torch.bool, device="cpu")
-    for label in split.labels.unique():
-        members = order[split.labels[order] == label]
-        tested[members[: min(len(members) - 1, max(1, round(test_fraction * len(members))))]] = True
-    if not tested.any():
-        raise InputError("The data has no test split, and one sample a class is too few to make one: add samples.")
-    note = f"The data has no test split, so {100 * test_fraction:g}% of each class is held out as one."
-    return split.select(~tested), split.select(tested), note
+    """A training and a test split, and a note that says so."""
+    tested = choose_test([{label} for label in split.labels.tolist()], test_fraction, each_class=True)
+    train, test = (split.select(torch.tensor(rows, device="cpu")) for rows in parted(range(len(split)), tested))
+    return train, test, f"The data has no test split, so {100 * test_fraction:g}% of each class is held out as one."

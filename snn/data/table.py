@@ -1,21 +1,21 @@
-"""A CSV file with a row for each step, as spreadsheets save it: its header, its cells, and the sequences in it.
+"""The cells of a CSV file as spreadsheets save it, and its columns as text, numbers or times.
 
-Training and prediction both come through here.
+pandas reads the numbers and the dates. What could be read in two ways is refused, with its line.
 """
 
 import csv
 import io
 import itertools
-import logging
+import json
+import math
 import re
-import shlex
 import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from datetime import datetime, timezone
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -26,15 +26,13 @@ Decimal = Literal["auto", "point", "comma"]
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null")
-NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
+TRUTH = {"true": "1", "false": "0"}
 THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+UNDER_A_THOUSAND = re.compile(r"[+-]?([1-9][0-9]{0,2})")
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
-
-AMOUNT = re.compile(r"\W{0,3}[0-9][0-9.,'\s]*\D{0,5}")  # such as $1,200.50 or 12 kg
-
-Names = str | int | tuple[str | int, ...] | None  # pandas numbers the columns that have no name.
-
-_log = logging.getLogger(__name__)
+MONTH = re.compile(r"(0?[1-9]|1[0-2])[./]((?:19|20)[0-9]{2})")  # 01.2020 would pass for a number.
+WEEK = re.compile(r"([0-9]{4})-?W(0[1-9]|[1-4][0-9]|5[0-3])-?([1-7]?)")
+CLOCK = re.compile(r"[0-9]{1,2}:[0-9]{2}")
 
 
 @dataclass(frozen=True)
@@ -62,62 +60,109 @@ class Table:
         if decimal != "auto":
             return "," if decimal == "comma" else "."
         marked: dict[str, list[tuple[int, str, str]]] = {".": [], ",": []}
-        for column in columns:
-            for row, cell in enumerate(self.texts(column)):
-                if ("." in cell or "," in cell) and NUMBER.fullmatch(cell):
-                    marked["," if "," in cell else "."].append((row, column, cell))
+        for column, mark in itertools.product(columns, marked):
+            found = [(row, column, cell) for row, cell in enumerate(self.texts(column)) if mark in cell]
+            marked[mark] += itertools.compress(found, ~np.isnan(as_numbers([cell for *_, cell in found], mark)))
         mark, cells = max(marked.items(), key=lambda pair: len(pair[1]))
-        if cells and (mark == "," or self.separator == ";") and all(THOUSANDS.fullmatch(cell) for *_, cell in cells):
+        if not cells or not all(THOUSANDS.fullmatch(cell) for *_, cell in cells):
+            return mark
+        if mark == "." and self.separator != ";":  # Here three decimal places are ordinary.
+            grouped = [name for name in columns if self.separator != "," and _groups_thousands(self.texts(name))]
+            cells = [cell for cell in cells if cell[1] in grouped]
+        if cells:
             name = "comma" if mark == "," else "point"
             cure = f"give data.decimal={name} for the first, or save the file without thousands separators"
             raise self.refuse(*cells[0][:2], f"whose {name} may mark decimals or thousands: {cure}")
         return mark
 
     def numbers(self, column: str, mark: str, cure: str, *, gaps: bool = False) -> np.ndarray:
-        """float64. With ``gaps``, a missing value is NaN. ``cure`` is for a cell of text."""
-        values, other = np.full(len(self.rows), np.nan), "." if mark == "," else ","
-        for row, cell in enumerate(self.texts(column)):
-            if NUMBER.fullmatch(cell) and other not in cell:
-                values[row] = float(cell.replace(",", "."))
-            elif cell.lower() in MISSING:
-                if not gaps:
-                    raise self.refuse(row, column, "but every step needs a number: fill it in, or remove the row")
-            elif NUMBER.fullmatch(re.sub(r"[.,'\s]", "", cell)):
-                raise self.refuse(
-                    row,
-                    column,
+        """float64, with True as 1. With ``gaps``, a missing value is NaN. ``cure`` is for a cell of text."""
+        cells = [cell.lower() for cell in self.texts(column)]
+        values = as_numbers([TRUTH.get(cell, cell) for cell in cells], mark)
+        for row in np.flatnonzero(np.isnan(values)):
+            if gaps and cells[row] in MISSING:
+                continue
+            if cells[row] in MISSING:
+                cause = "but every step needs a number: fill it in, or remove the row"
+            elif is_number([re.sub(r"[.,'\s]", "", cells[row])])[0]:
+                cause = (
                     f"but the decimal mark is taken to be {mark!r}, and no other separator may be in a number: "
-                    f"save plain numbers with one kind of mark, or {cure}",
+                    f"save plain numbers with one kind of mark, or {cure}"
                 )
             else:
-                raise self.refuse(row, column, f"which is no number: save it as a plain one, or {cure}")
+                cause = f"which is no number: save it as a plain one, or {cure}"
+            raise self.refuse(row, column, cause)
         if len(huge := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
             raise self.refuse(huge[0], column, "which is too large for float32: scale the column down")
         return values
 
-    def times(self, column: str, mark: str) -> np.ndarray:
-        """Numbers, or ISO 8601 dates as seconds. Other ways to write a date leave open which number is the month."""
-        cure, cells = "leave data.time out to take the rows in the file's order", self.texts(column)
-        if NUMBER.fullmatch(cells[0]):
-            return self.numbers(column, mark, cure)
-        seconds = np.empty(len(cells))
-        for row, cell in enumerate(cells):
-            try:
-                moment = datetime.fromisoformat(cell.replace("Z", "+00:00"))
-            except ValueError:
-                cause = f"which is no number, and no date as in 2024-01-31 13:05:00: write it so, or {cure}"
-                raise self.refuse(row, column, cause) from None
-            seconds[row] = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
-        return seconds
+    def has_dates(self, column: str) -> bool:
+        return not is_number((cells := self.texts(column))[:1])[0] or all(map(MONTH.fullmatch, cells))
+
+    def seconds(self, column: str, cure: str) -> np.ndarray:
+        """Of dates, or of times of day. The whole column must show which of a date's numbers is the month."""
+        import pandas as pd
+        from pandas.tseries.api import guess_datetime_format
+
+        cells = [_as_iso(cell) for cell in self.texts(column)]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # that a date does not suit dayfirst
+            guesses = {guess_datetime_format(cells[0], dayfirst) for dayfirst in (False, True)} - {None}
+        forms = ["ISO8601"] if cells[0][:4].isdigit() or not guesses else sorted(guesses)
+        readings = [pd.to_datetime(cells, format=form, utc=True, errors="coerce") for form in forms]
+        best, *others = sorted(readings, key=lambda reading: reading.isna().sum())
+        cure = f"write every date as in 2024-01-31 13:05:00, or {cure}"
+        if best.hasnans:
+            row = best.isna().argmax()
+            kind = f"date like that on line {self.lines[0]}" if row else "number, and no date in a known form"
+            raise self.refuse(row, column, f"which is no {kind}: {cure}")
+        for other in others:
+            if not other.hasnans and (differs := other != best).any():
+                raise self.refuse(differs.argmax(), column, f"in which either number may be the month: {cure}")
+        return best.as_unit("us").asi8 / 1e6
+
+
+def as_numbers(cells: Sequence[str], mark: str) -> np.ndarray:
+    """float64, and NaN for all but a finite number with this decimal mark and no other separator."""
+    import pandas as pd
+
+    texts = np.array([cell if mark == "." else cell.replace(".", "?").replace(",", ".") for cell in cells], object)
+    # Before version 3, pandas's own values can be off in their last digit.
+    return np.where(np.isfinite(pd.to_numeric(texts, errors="coerce").astype(float)), texts, "nan").astype(float)
+
+
+def is_number(cells: Sequence[str]) -> np.ndarray:
+    """With either decimal mark."""
+    return ~np.isnan(as_numbers([cell.replace(",", ".") for cell in cells], "."))
+
+
+def _groups_thousands(cells: Sequence[str]) -> bool:
+    """Whether bare numbers lie beside the others as 950 does beside 1.253, or 7 beside 1.250."""
+    digits = max((len(bare[1]) for cell in cells if (bare := UNDER_A_THOUSAND.fullmatch(cell))), default=0)
+    return digits == 3 or (digits > 0 and any("." in cell and cell.endswith("0") for cell in cells))
+
+
+def _as_iso(cell: str) -> str:
+    """Spell out what pandas does not take: a time of day, 01.2020, and ISO 8601's weeks and looser punctuation."""
+    if month := MONTH.fullmatch(cell):
+        return f"{month[2]}-{month[1]}"
+    if week := WEEK.match(cell):
+        days = 7 * (int(week[2]) - 1) + int(week[3] or 1) - 1
+        cell = f"{date.fromisocalendar(int(week[1]) or 1, 1, 1) + timedelta(days)}{cell[week.end() :]}"
+    cell = f"1970-01-01 {cell}" if CLOCK.match(cell) else cell
+    return (
+        re.sub(r"^([0-9-]{10}|[0-9]{8})[^0-9](?=[0-9])", r"\1 ", cell).replace(",", ".") if cell[:4].isdigit() else cell
+    )
 
 
 def read_table(path: Path, columns: Collection[str], encoding: str) -> Table:
     """The header is the row, near the top, that has most of ``columns``. The separator is the one that shows them."""
     text, wanted = _text(path, encoding), {clean(column) for column in columns}
+    numbered = bool(wanted) and is_number(list(wanted)).all()
     candidates = [
         (separator, line, cells)
         for separator in SEPARATORS
-        for line, cells in itertools.islice(_rows(path, text, separator, strict=False), HEADER_WITHIN)
+        for line, cells in _possible_headers(_rows(path, text, separator, strict=False), numbered)
     ]
     if not candidates:
         raise InputError(f"{path} is empty: give a header with the columns' names, then a row for each step.")
@@ -136,22 +181,34 @@ def read_table(path: Path, columns: Collection[str], encoding: str) -> Table:
             + (suggest(missing[0], names, list_all=False) or "Name one of those, or add a header.")
         )
 
-    width = max(index for index, name in enumerate(header, 1) if name)
-    rows, lines = [], []
-    for line, cells in _rows(path, text, separator, strict=True, after=start):
-        if cells == written:  # as where files were joined
-            continue
-        if len(cells) < width or any(cells[len(header) :]):
+    # Where files were joined, the header comes again.
+    body = {line: cells for line, cells in _rows(path, text, separator, strict=True, after=start) if cells != written}
+    if not body:
+        raise InputError(f"{path} has no rows under its header on line {start}: add a row for each step.")
+    rows, width, count = list(body.values()), _width(header), len(header)
+    # A cell too many pushes the last one out. Where that may be empty, only the row's length shows it.
+    most = math.inf if all(any(cells[count - 1 :]) for cells in rows) else max(count, min(map(len, rows)))
+    for line, cells in body.items():
+        if not width <= len(cells) <= most or any(cells[count:]):
             raise InputError(
-                f"{path}, line {line} has {len(cells)} cell(s), but the header on line {start} has {len(header)}. "
+                f"{path}, line {line} has {len(cells)} cell(s), but the header on line {start} has {count}. "
                 f"Complete or remove the line, and put quotes around a cell that holds {separator!r}."
             )
-        rows.append(cells)
-        lines.append(line)
-    if not rows:
-        raise InputError(f"{path} has no rows under its header on line {start}: add a row for each step.")
-    _refuse_total(path, rows, lines[-1])
-    return Table(path, separator, header[:width], rows, lines)
+    _refuse_total(path, rows, max(body))
+    return Table(path, separator, header[:width], rows, list(body))
+
+
+def _possible_headers(rows: Iterator[tuple[int, list[str]]], numbered: bool) -> Iterator[tuple[int, list[str]]]:
+    """Any row may hold the numbers that name ``numbered`` columns, so their header is the first row of its width."""
+    widest = 0
+    for line, cells in itertools.islice(rows, HEADER_WITHIN):
+        if not numbered or _width(cells) > widest:
+            widest = _width(cells)
+            yield line, cells
+
+
+def _width(cells: Sequence[str]) -> int:
+    return max(index for index, cell in enumerate(cells, 1) if cell)
 
 
 def clean(cell: str) -> str:
@@ -160,9 +217,12 @@ def clean(cell: str) -> str:
 
 
 def _text(path: Path, encoding: str) -> str:
-    cure = "Save it as CSV UTF-8, or name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
+    """Under the default ``encoding``, a file may also be in UTF-16 or UTF-32, which its first bytes show."""
+    cure = "Save it as CSV UTF-8, or name its encoding, as in data.encoding=cp1252."
     try:
-        text = path.read_text(encoding)
+        content = path.read_bytes()
+        encoding = json.detect_encoding(content) if encoding == "utf-8" else encoding
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeError as error:
         line = f", at line {error.object[: error.start].count(10) + 1}" if isinstance(error, UnicodeDecodeError) else ""
         raise InputError(f"{path} is not text in {encoding}{line}. {cure}") from None
@@ -191,8 +251,8 @@ def _rows(path: Path, text: str, separator: str, *, strict: bool, after: int = 0
 
 
 def _swallows_rows(row: Sequence[str], separator: str) -> bool:
-    """Whether a cell of several lines has one that looks like a whole row."""
-    return any(line.count(separator) >= max(1, len(row) - 1) for cell in row for line in cell.split("\n")[1:])
+    """Whether several of a row's lines look like whole rows, as they do between two ditto marks."""
+    return sum(line.count(separator) >= max(1, len(row) - 1) for line in separator.join(row).split("\n")) > 1
 
 
 def _refuse_total(path: Path, rows: Sequence[list[str]], line: int) -> None:
@@ -200,106 +260,3 @@ def _refuse_total(path: Path, rows: Sequence[list[str]], line: int) -> None:
     word = next(cell for cell in rows[-1] if cell)
     if TOTAL.fullmatch(word) and not any(word in row for row in rows[:-1]):
         raise InputError(f"{path}, line {line} begins with {word!r}, and so seems to be no step: remove it.")
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The fields are the keys under ``data``."""
-
-    sequence: str | None
-    features: Names
-    target: Names
-    time: str | None
-    split: str | None
-    decimal: Decimal
-    encoding: str
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Columns":
-        """From the reader's keys."""
-        return cls(**{field.name: options[field.name] for field in fields(cls)})
-
-    @property
-    def named(self) -> list[str]:
-        keys = (self.sequence, self.time, self.split, self.features, self.target)
-        return [name for key in keys for name in as_names(key)]
-
-    def read(self, path: Path) -> Table:
-        return read_table(path, self.named, self.encoding)
-
-    def completed(self, table: Table) -> "Columns":
-        """With every other named column of ``table`` as the features, unless they are given."""
-        others = tuple(name for name in table.header if name and name not in self.named)
-        if not as_names(self.target):
-            example = shlex.quote(f"data.target={others[-1] if others else 'NAME'}")
-            raise InputError(
-                f"data.target must name the column to predict, as in {example}, and data.sequence the one that tells "
-                f"sequences apart, if there is one. {table.path} has the columns {', '.join(table.header):.200}."
-            )
-        if not (as_names(self.features) or others):
-            raise InputError(f"{table.path} has no column left for the features: add one, or give data.features.")
-        return replace(self, features=tuple(as_names(self.features)) or others)
-
-    def mark(self, table: Table) -> str:
-        return table.mark([*as_names(self.features), *as_names(self.target), *as_names(self.time)], self.decimal)
-
-    def inputs(self, table: Table, mark: str) -> np.ndarray:
-        """float32 ``[rows, features]``."""
-        cure = "leave the column out of data.features, which by default has all that no other key names"
-        return np.stack([table.numbers(name, mark, cure) for name in as_names(self.features)], 1).astype(np.float32)
-
-    def targets(self, table: Table, mark: str) -> np.ndarray:
-        """``[rows]`` or ``[rows, targets]``: numbers with NaN for none, or else names with "" for none."""
-        first, *others = names = as_names(self.target)
-        cells = set(table.texts(first))
-        numbers = {cell for cell in cells if NUMBER.fullmatch(cell)}
-        words = {cell for cell in cells - numbers if cell.lower() not in MISSING}
-        # Among fractions, a word is a slip. Among whole numbers it may be one more class.
-        slips = len(words) < len(numbers) and not all(number.lstrip("+-").isdigit() for number in numbers)
-        amounts = all(map(AMOUNT.fullmatch, words)) and len(cells) > min(50, len(table.rows) / 2)
-        if words and not (others or slips or amounts):
-            if gaps := sorted(cells - numbers - words - {""}):
-                _log.warning(
-                    "In %s, %s in %s is read as no label. If it is a class, rename it.", table.path, gaps[0], first
-                )
-            return np.array(["" if cell in gaps else cell for cell in table.texts(first)])
-        cure = "leave the cell empty for a step that has no target"
-        values = np.stack([table.numbers(name, mark, cure, gaps=True) for name in names], 1)
-        return values if others else values[:, 0]
-
-    def sequences(self, table: Table, mark: str, rows: Sequence[int]) -> dict[str, np.ndarray]:
-        """Each sequence's ``rows`` in the order of time, by its name. Without a sequence column there is one, ""."""
-        names = table.texts(self.sequence) if self.sequence else [""] * len(table.rows)
-        found = defaultdict(list)
-        for row in rows:
-            if self.sequence and not names[row]:
-                raise table.refuse(
-                    row, self.sequence, "but every row needs its sequence: fill it in, or remove the row"
-                )
-            found[names[row]].append(row)
-        sequences = {name: np.array(own) for name, own in found.items()}
-        if self.time:
-            times = table.times(self.time, mark)
-            for name, own in sequences.items():
-                sequences[name] = own = own[times[own].argsort(kind="stable")]
-                if len(same := np.flatnonzero(np.diff(times[own]) == 0)):
-                    cure = "remove one of the two rows, or name the column that tells sequences apart in data.sequence"
-                    raise table.refuse(own[same[0] + 1], self.time, f"as on line {table.lines[own[same[0]]]}: {cure}")
-        return sequences
-
-    def check_lengths(self, table: Table, sequences: Mapping[str, np.ndarray], timesteps: int) -> None:
-        name, rows = max(sequences.items(), key=lambda pair: len(pair[1]))
-        if len(rows) > timesteps:
-            raise InputError(
-                f"{table.path}: the longest sequence, {self.sequence} {name!r} from line {table.lines[rows.min()]}, "
-                f"has {len(rows)} rows, and is over timesteps={timesteps}. Train with timesteps={len(rows)}."
-            )
-
-
-def as_names(key: Names) -> list[str]:
-    return [clean(str(name)) for name in ([key] if isinstance(key, str | int) else key or ())]
-
-
-def windows(rows: np.ndarray, timesteps: int) -> list[np.ndarray]:
-    """The last may be shorter."""
-    return [rows[first : first + timesteps] for first in range(0, len(rows), timesteps)]

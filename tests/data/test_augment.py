@@ -47,14 +47,18 @@ def test_randaugment_is_torchvisions():
         assert torch.equal(result, v2.RandAugment(num_ops=3, magnitude=20)(IMAGES[seed]))
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_randaugment_is_torchvisions_at_every_magnitude(channels):
-    image = torch.randint(20, 230, (channels, 23, 32), dtype=torch.uint8)
+def test_each_operation_of_randaugment_is_torchvisions_at_every_magnitude():
+    colour = torch.randint(20, 230, (3, 23, 32), dtype=torch.uint8)
+    seeds = {}  # For each operation, and for each sign.
+    for seed in range(200):
+        generator = torch.Generator().manual_seed(seed)
+        seeds[int(torch.randint(14, (), generator=generator)), bool(torch.rand((), generator=generator) <= 0.5)] = seed
     for magnitude in range(31):
-        seeds = torch.arange(12) + 12 * magnitude
-        for seed, result in zip(seeds, rand_augment(image.expand(12, -1, -1, -1), seeds, 3, magnitude), strict=True):
-            torch.manual_seed(seed)
-            assert torch.equal(result, v2.RandAugment(3, magnitude)(image))
+        image, theirs = colour if magnitude % 3 else colour[:1], v2.RandAugment(1, magnitude)
+        chosen = torch.tensor([seeds[operation, magnitude % 2 == 0] for operation in range(14)])
+        for seed, result in zip(chosen, rand_augment(image.expand(14, -1, -1, -1), chosen, 1, magnitude), strict=True):
+            torch.default_generator.manual_seed(int(seed))
+            assert torch.equal(result, theirs(image))
 
 
 def test_cutout_zeroes_a_square_that_the_edge_clips():

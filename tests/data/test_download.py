@@ -1,7 +1,5 @@
 import hashlib
 import re
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -130,17 +128,6 @@ def test_a_mirror_comes_first_and_the_publisher_gives_what_it_lacks(tmp_path, se
     download([RemoteFile(f"{server.url}/one.gz", remote.md5, "Set/raw/one.gz"), remote], tmp_path)
     assert server.requests == ["copy/Set/raw/one.gz", "copy/set.gz", "set.gz"]
     assert names(tmp_path) == {"one.gz", "set.gz"}
-
-
-def test_the_half_file_of_a_killed_run_is_cleared(tmp_path, remote):
-    script = (
-        "import os, pathlib, runpy, sys\n"
-        "with runpy.run_path(sys.argv[1])['atomic_write'](pathlib.Path(sys.argv[2])): os._exit(0)"
-    )
-    subprocess.run([sys.executable, "-c", script, sys.modules["snn.files"].__file__, tmp_path / "set.gz"], check=True)
-    assert len(names(tmp_path) - {"set.gz"}) == 1
-    download([remote], tmp_path)
-    assert names(tmp_path) == {"set.gz"}
 
 
 @pytest.mark.parametrize(("files", "cause"), [({"set.gz": b"<html>Log in</html>"}, "MD5"), ({}, "404")])

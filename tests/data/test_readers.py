@@ -1,6 +1,8 @@
 import dataclasses
+import importlib
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,9 +10,11 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
+import snn.data.sources
 from snn.data import DATASETS, FOUND_BY_PATH, Batches, from_arrays, read_from
 from snn.data.dataset import Preprocess
 from snn.errors import InputError
+from tests.data.sources import test_cifar
 
 X = np.random.default_rng(0).integers(256, size=(6, 3, 5, 7), dtype=np.uint8)
 Y = np.array([0, 1, 2, 0, 1, 2])
@@ -68,7 +72,7 @@ def test_the_built_in_readers_are_registered():
     assert sorted(FOUND_BY_PATH) == ["arrays", "audio", "csv", "folder"]
 
 
-def test_a_new_source_is_one_file(tmp_path):
+def test_a_new_source_is_one_file(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "from snn.data.readers import found_by_path\n"
         "from snn.registry import register\n"
@@ -76,12 +80,26 @@ def test_a_new_source_is_one_file(tmp_path):
         "@found_by_path\n"
         "def load_mine(root): ...\n"
     )
-    script = (
-        "import importlib, sys, snn.data\n"
-        "snn.data.sources.__path__.append(sys.argv[1])\n"
-        "importlib.reload(snn.data)\n"
-        "assert 'mine' in snn.data.DATASETS and 'mine' in snn.data.FOUND_BY_PATH"
-    )
+    monkeypatch.setattr(snn.data.sources, "__path__", [str(tmp_path)])
+    with mock.patch.dict(DATASETS), mock.patch.dict(vars(snn.data)):
+        importlib.reload(snn.data)
+        assert "mine" in snn.data.DATASETS
+        assert "mine" in snn.data.FOUND_BY_PATH
+    del sys.modules["snn.data.sources.mine"]
+
+
+def test_images_and_their_datasets_need_no_heavy_library(tmp_path):
+    Image.new("RGB", (9, 7)).save(tmp_path / "a.png")
+    test_cifar.write(tmp_path, next(iter(test_cifar.LAYOUTS)))
+    script = """
+import pathlib, sys
+from snn.data import DATASETS, Augment, Batches, images
+root = pathlib.Path(sys.argv[1])
+assert images.read_image(root / "a.png", (3, 4, 4)).shape == (3, 4, 4)
+for data in (DATASETS["fashion_sample"](root), DATASETS["cifar10"](root)):
+    next(Batches(data.train, data.preprocess, batch_size=2, device="cpu").train(0, 0, Augment(4, True, cutout=8)))
+sys.exit(", ".join({"torchvision", "pandas", "scipy", "requests", "urllib3", "numba"} & set(sys.modules)) or 0)
+"""
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
@@ -142,13 +160,3 @@ COMPLEX = torch.ones(6, 2, dtype=torch.complex64).conj()
 def test_other_inputs_are_refused_for_what_they_are(split, message):
     with pytest.raises(InputError, match=message):
         read_from(".", lambda root: (split, split))
-
-
-def test_the_readers_and_an_image_file_need_no_heavy_library(tmp_path):
-    Image.new("RGB", (9, 7)).save(tmp_path / "a.png")
-    script = (
-        "import pathlib, sys, snn.data.images\n"
-        "assert snn.data.images.read_image(pathlib.Path(sys.argv[1]), (3, 4, 4)).shape == (3, 4, 4)\n"
-        "assert not {'torchvision', 'pandas', 'scipy', 'requests', 'urllib3'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "a.png"], check=True)

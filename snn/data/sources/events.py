@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Literal
 from zipfile import BadZipFile
@@ -30,8 +30,8 @@ VERSION = 1  # Raise it when the same files and options would give other frames.
 
 log = logging.getLogger(__name__)
 
-Cached = tuple[Stream, np.ndarray, np.ndarray | None]
-"""The frames, the labels and, for bins of a fixed duration, how many frames would hold each whole recording."""
+Cached = tuple[Stream, np.ndarray, np.ndarray]
+"""The frames, the labels, and how many frames would hold each whole recording."""
 
 SENSOR = (34, 34, 2)
 OVERFLOW = 240  # A record with this y is no event: it says that the clock has passed another 2 ** 13 microseconds.
@@ -50,7 +50,7 @@ class Binning:
     timesteps: int
     bin_by: BinBy = "time"
     downsample: int = 1
-    bin_ms: float | None = field(default=None, repr=False)  # The repr names the caches, older ones too.
+    bin_ms: float | None = None
 
     def __post_init__(self) -> None:
         check_count("data.downsample", self.downsample)
@@ -132,7 +132,7 @@ def from_recordings(
     check_test_fraction(test_fraction)
     streams, labels, needed = zip(*(_cached(recordings, binning) for recordings in splits), strict=True)
     train_labels, test_labels, classes = encode_labels(labels[0], labels[-1], classes)
-    lengths = [None if each is None else torch.from_numpy(each).clamp_max(binning.timesteps) for each in needed]
+    lengths = [torch.from_numpy(each).clamp_max(binning.timesteps) if binning.bin_ms else None for each in needed]
     train, test = Split(streams[0], train_labels, True, lengths[0]), Split(streams[-1], test_labels, True, lengths[-1])
     note = ""
     if len(splits) == 1:
@@ -154,9 +154,7 @@ def _describe_lengths(needed: np.ndarray, binning: Binning) -> str:
 
 def _cached(recordings: Recordings, binning: Binning) -> Cached:
     files = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in recordings.files]
-    # The key holds Binning's repr, so renaming that class or a field would orphan every existing cache.
-    key = ascii((VERSION, binning, recordings.options, recordings.names, files)).encode()
-    key += b"" if binning.bin_ms is None else ascii(float(binning.bin_ms)).encode()
+    key = ascii((VERSION, astuple(binning), recordings.options, recordings.names, files)).encode()
     path = cache_folder() / f"frames-{hashlib.sha256(key).hexdigest()[:24]}.npy"
     try:
         with FileLock(path.with_suffix(".lock")):  # Of several processes, one bins and the others wait.
@@ -172,8 +170,7 @@ def _cached(recordings: Recordings, binning: Binning) -> Cached:
 def _open(path: Path) -> Cached:
     frames = np.load(path, mmap_mode="r")
     with np.load(path.with_suffix(".npz")) as index:
-        labels, identity = index["labels"], int(index["checksum"])
-        needed = index.get("needed")
+        labels, needed, identity = index["labels"], index["needed"], int(index["checksum"])
 
     def read(row: int) -> torch.Tensor:
         return torch.from_numpy(np.array(frames[row]))
@@ -210,8 +207,7 @@ def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
             needed.append(binning.length(events))
             checksum = zlib.crc32(frames, checksum)
         with atomic_write(path.with_suffix(".npz")) as beside:
-            lengths: dict[str, Any] = {} if binning.bin_ms is None else {"needed": np.array(needed, np.int64)}
-            np.savez(beside, labels=np.asarray(labels), checksum=checksum, **lengths)
+            np.savez(beside, labels=np.asarray(labels), needed=np.array(needed, np.int64), checksum=checksum)
 
 
 def _cannot_cache(folder: Path, error: OSError) -> InputError:

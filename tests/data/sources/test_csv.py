@@ -51,6 +51,9 @@ def unpadded(split):
         CLEAN.replace(",", " , "),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("test\n", "test,,\n"),
         CLEAN.replace("\n", ",,\n\n,,,,,,,\n"),
         'Trials, of "May";;;\n\ny\n' + SEMICOLONS,
         "sep=;\n" + SEMICOLONS,
@@ -79,7 +82,7 @@ def test_a_file_as_spreadsheets_save_it(load, text):
         (CLEAN, {"timesteps": 2}, "id 'p' from line 2, has 3 rows.*timesteps=3"),
         (CLEAN, {"sequence": None, "features": "a"}, "line 4: t is '0', as on line 3.*data.sequence"),
         (CLEAN.encode("cp1252"), {}, "not text in utf-8, at line 1.*data.encoding=cp1252"),
-        (CLEAN.encode("utf-16"), {}, "data.encoding=utf-16"),
+        (CLEAN.encode("utf-16"), {"encoding": "latin-1"}, "not text in latin-1, since it holds zero bytes"),
         (CLEAN, {"encoding": "latin-99"}, "is no encoding"),
         ("\n  \n", {}, "is empty"),
         (CLEAN.splitlines()[0], {}, "no rows under its header"),
@@ -91,7 +94,14 @@ def test_a_file_as_spreadsheets_save_it(load, text):
         (CLEAN.replace("1500", '"1,500"'), {}, "line 5: b é is '1,500', but the decimal mark"),
         (SEMICOLONS.replace("1500", "1.500"), {}, "line 5: b é is '1.500', but the decimal mark"),
         (CLEAN.replace("q,0", ",0"), {}, "line 4: id is empty"),
-        (CLEAN.replace("p,1", "p,01/02/2024"), {}, "line 2: t is '01/02/2024'.*leave data.time out"),
+        (
+            re.sub(r"(?m)^(\w),(\d),", r"\1,01/02/202\2,", CLEAN),
+            {},
+            "line 2: t is '01/02/2021'.*may be the month.*leave data.time out",
+        ),
+        (CLEAN.replace("p,1", "p,2024-01-31"), {}, "line 3: t is '0', which is no date like that on line 2"),
+        (CLEAN.replace("p,1", "p,noon"), {}, "line 2: t is 'noon', which is no number, and no date"),
+        (CLEAN.replace("1e-1", "inf"), {}, "line 4: b é is 'inf', which is no number"),
         (CLEAN.replace("test", "val"), {}, "line 5: part is 'val', but must be train or test"),
         (CLEAN.replace("test", "train"), {}, "no row whose part is test"),
         (CLEAN.replace("b é", "a"), {}, "several columns called 'a'"),
@@ -156,3 +166,70 @@ def test_gaps_among_names_are_no_class_and_columns_may_be_numbered(load, caplog)
     dataset = load("\n".join(["id,1,0", *rows]), sequence="id", features=[1], target=0)
     assert dataset.test.y[..., 0].tolist() == [["run", "", "walk"]]
     assert "NA in 0 is read as no label" in caplog.text
+
+
+def features(dataset):
+    """Of one series, row by row."""
+    return [row for split in (dataset.train, dataset.test) for row in split.inputs[split.valid_steps()].tolist()]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("2024/01/13", "2024/2/1", "2024/10/01 9:05"),
+        ("9:59:59", "12:00:01", "12:00:01.5"),
+        ("1950-02", "1950-11", "1951-01"),
+        ("02.2020", "11.2020", "01.2021"),
+        ("02/01/2024", "13/01/2024", "01/02/2024"),
+        ("01/02/2024", "01/13/2024", "02/01/2024"),
+        ("2 Jan 2024", "13 Jan 2024", "1 Feb 2024"),
+        ("2020-W53-7", "2021-W01", "2021-01-05"),
+        ("2024-01-31T13:30+01:00", "2024-01-31T13:00Z", "2024-01-31_13:00:00,5"),
+        ("9,5", "10", "1e2"),
+    ],
+)
+def test_rows_are_sorted_by_their_times(load, times):
+    text = "t;x;y\n" + "".join(f"{times[row]};{row},5;0\n" for row in (2, 0, 1))
+    assert features(load(text, time="t", target="y")) == [[0.5], [1.5], [2.5]]
+
+
+def test_times_of_day_are_not_sorted_across_midnight(load):
+    assert features(load("t,x,y\n01:00,0,0\n23:00,1,0\n", time="t", target="y")) == [[0], [1]]
+    with pytest.raises(InputError, match=r"line 4: t is '00:00:00', which may lie beyond midnight"):
+        load("t,x,y\n23:59:58,0,0\n23:59:59,1,0\n00:00:00,2,0\n", time="t", target="y")
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "expected"),
+    [
+        ("0,1,2\n7,2,a\n2,7,b\n5,4,a\n", 2, [[7, 2], [2, 7], [5, 4]]),
+        ("0,1,2\n0,1,0\n2,0,NA\n1,2,2\n", 2, [[0, 1], [2, 0], [1, 2]]),
+        ("Run 2\n,1,2\n0,2,a\n1,7,b\n", 2, [[2], [7]]),
+        ("on,y\nTrue,1\nFALSE,2\ntrue,3\n", "y", [[1], [0], [1]]),
+        ("x\ty\n1.250\t1\n2.500\t2\n0\t950\n", "y", [[1.25], [2.5], [0]]),
+        ("x\ty\n1.125\t1\n2\t2\n", "y", [[1.125], [2]]),
+        ("x,y\n950,1\n1.250,2\n", "y", [[950], [1.25]]),
+        ('x,y\n1,"up, and\nthen down"\n2,b\n', "y", [[1], [2]]),
+    ],
+)
+def test_a_table_that_can_be_read_in_one_way_is_read(load, text, target, expected):
+    assert features(load(text, target=target)) == expected
+
+
+def test_true_and_false_as_a_target_are_the_names_of_classes(load):
+    assert load("x,y\n1,True\n2,False\n3,True\n", target="y").train.y[0, :, 0].tolist() == ["True", "False"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        ("x,y,note\n0,0,\n1,250,10,\n2,20,\n", {}, "line 3 has 4 cell"),
+        ('x,note,y\n0,ok,0\n1,",1\n2,",2\n3,b,3\n', {}, "line 3 cannot be read.*quote"),
+        ("x\ty\n950\t1\n1.253\t2\n", {}, "line 3: x is '1.253', whose point may mark decimals or thousands"),
+        ("x|y\n7|1\n1.250|2\n", {}, "line 3: x is '1.250'.*data.decimal=point"),
+        ("x,y\n5,0\n6,1\n7,0\n", {"features": None, "target": 0}, "no column '0'. Its header seems to be line 1"),
+    ],
+)
+def test_a_table_that_would_give_other_numbers_than_it_holds_is_refused(load, text, keys, message):
+    with pytest.raises(InputError, match=message):
+        load(text, **{"features": "x", "target": "y"} | keys)

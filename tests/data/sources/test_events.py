@@ -51,7 +51,3 @@ def test_bins_of_a_fixed_duration_start_at_the_first_event_and_leave_later_ones_
     assert [binning.length(recording[:count]) for count in range(6)] == [1, 1, 1, 2, 3, 5]
     with pytest.raises(InputError, match=r"does not go with data\.bin_by=count"):
         Binning((5, 1, 1), 3, "count", bin_ms=bin_ms)
-
-
-def test_the_name_of_a_cache_stays_as_it_was():
-    assert repr(Binning((5, 1, 1), 3)) == "Binning(sensor=(5, 1, 1), timesteps=3, bin_by='time', downsample=1)"

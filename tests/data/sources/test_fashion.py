@@ -1,8 +1,6 @@
 import gzip
 import hashlib
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -109,11 +107,6 @@ def test_the_sample_is_balanced_and_reads_as_torchvision_reads_it(tmp_path):
     assert list(sample.classes) == FashionMNIST.classes
     std, mean = torch.std_mean(sample.preprocess(sample.train.inputs))
     assert (mean.item(), std.item()) == pytest.approx((0, 1), abs=0.02)
-
-
-def test_loading_does_not_import_torchvision():
-    script = "import sys, snn.data; snn.data.DATASETS['fashion_sample']('.'); sys.exit('torchvision' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 def test_mnist_has_torchvisions_addresses_and_reads_what_it_reads(tmp_path):

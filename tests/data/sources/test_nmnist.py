@@ -1,5 +1,3 @@
-import hashlib
-
 import numpy as np
 import pytest
 import torch
@@ -61,7 +59,7 @@ def test_the_cache_serves_only_the_same_files_and_options(tmp_path, monkeypatch,
     write(tmp_path)
     first, count = load()
     assert (count, load()) == (4, (first, 0))
-    for options in ({"timesteps": 2}, {"bin_by": "count"}, {"downsample": 2}):
+    for options in ({"timesteps": 2}, {"bin_by": "count"}, {"downsample": 2}, {"bin_ms": 1}, {"bin_ms": 2}):
         other, count = load(**options)
         assert (other != first, count) == (True, 4)
     for file in cache.glob("*.npy"):
@@ -70,15 +68,6 @@ def test_the_cache_serves_only_the_same_files_and_options(tmp_path, monkeypatch,
     (tmp_path / "Train" / "3" / "00001.bin").write_bytes(b"")
     other, count = load()
     assert (other != first, count) == (True, 2)
-
-
-def test_a_cache_keeps_the_name_that_earlier_versions_gave_it(tmp_path, cache):
-    write(tmp_path)
-    load_nmnist(tmp_path, 3)
-    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(tmp_path.glob("Test/*/*"))]
-    binning = "Binning(sensor=(34, 34, 2), timesteps=3, bin_by='time', downsample=1)"
-    key = f"(1, {binning}, None, {[name for name, *_ in files]!a}, {files!a})"
-    assert (cache / f"frames-{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy").is_file()
 
 
 @pytest.mark.parametrize(

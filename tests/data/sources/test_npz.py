@@ -9,7 +9,7 @@ import torch
 
 from snn.data import Batches
 from snn.data.dataset import Preprocess
-from snn.data.sources.npz import load_arrays
+from snn.data.sources.array_files import load_arrays
 from snn.errors import InputError
 
 X = np.random.default_rng(0).integers(256, size=(6, 3, 5, 7), dtype=np.uint8)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from snn.data.sources import qtdb
-from snn.data.sources.qtdb import load_qtdb
+from snn.data.sources import array_files
+from snn.data.sources.array_files import load_qtdb
 from snn.errors import InputError
 from snn.losses import CrossEntropy
 from snn.tasks.classification import PerStep
@@ -37,10 +37,10 @@ def test_the_marker_is_dropped_and_a_row_of_zeros_is_class_0(tmp_path, folder):
 
 def test_it_downloads_what_is_missing(tmp_path, server, monkeypatch):
     write(tmp_path / "publisher", 20)
-    monkeypatch.setattr(qtdb, "URL", server.url)
-    for name in qtdb.MD5:
+    monkeypatch.setattr(array_files, "QTDB_URL", server.url)
+    for name in array_files.QTDB_MD5:
         server.files[f"data/{name}"] = content = (tmp_path / "publisher" / "QTDB" / name).read_bytes()
-        monkeypatch.setitem(qtdb.MD5, name, hashlib.md5(content).hexdigest())
+        monkeypatch.setitem(array_files.QTDB_MD5, name, hashlib.md5(content).hexdigest())
     assert [len(load_qtdb(tmp_path / "data", 20).test) for _ in range(2)] == [4, 4]
     assert server.requests == ["data/QTDB_train.mat", "data/QTDB_test.mat"]
 
