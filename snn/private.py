@@ -19,6 +19,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 TorchBatchNorm, TorchNorm = _BatchNorm, _NormBase
 """The bases of PyTorch's batch norms, and of those and its instance norms."""
 
+TorchDropout = nn.modules.dropout._DropoutNd
+
 TreeSpec = _pytree.TreeSpec
 tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_leaves
 tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
@@ -100,6 +102,37 @@ def in_forward_mode() -> bool:
 
 def in_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+running_node, next_node_number = torch._C._current_autograd_node, torch.autograd._get_sequence_nr
+"""The node whose backward is running, if any, and the number of the next node that this thread makes."""
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def forward_hooks(module: nn.Module) -> Any:
+    return module._forward_hooks.values()
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether its calls pass through ``module.compile()``, or through a hook that is on all modules."""
+    return module._compiled_call_impl is not None or bool(nn.modules.module._has_any_global_hook())
+
+
+def uncompiled(model: Any) -> Any:
+    """What was given to ``torch.compile``, if ``model`` came from there."""
+    return getattr(model, "_orig_mod", model)
+
+
+def convolution_of(layer: Any) -> Callable[..., Tensor]:
+    """A convolution layer as a function of its input, a weight and a bias."""
+    return layer._conv_forward
 
 
 def members(module: nn.Module) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import traceback
 from collections.abc import Iterator
 
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.rnn import PackedSequence
 
 from snn.errors import InputError
 from snn.layers.introspection import written_in
+from snn.private import TorchNorm
 
 
 def check_tensor(layer: nn.Module, x: object) -> None:
@@ -51,7 +51,7 @@ def check_state(state: Tensor, x: Tensor) -> None:
 
 
 _USUAL_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm)
-_OTHER_NORMS = (_NormBase, nn.LocalResponseNorm, nn.CrossMapLRN2d)
+_OTHER_NORMS = (TorchNorm, nn.LocalResponseNorm, nn.CrossMapLRN2d)
 
 
 def with_the_same_axes(module: nn.Module) -> Iterator[nn.Module]:

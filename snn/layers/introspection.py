@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
+
+from snn.private import hook_tables, is_intercepted, uncompiled
 
 
 class Observer(partial[Any]):
@@ -24,10 +25,9 @@ class Rewiring(Observer):
 
 def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
     """Whether someone watches or changes this module's calls, other than by a hook of a ``harmless`` type."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    hooks = hook_tables(module)
     watched = any(hooks) and any(not isinstance(hook, harmless) for table in hooks for hook in table.values())
-    replaced = "forward" in module.__dict__ or module._compiled_call_impl is not None
-    return watched or replaced or bool(_has_any_global_hook())
+    return watched or "forward" in module.__dict__ or is_intercepted(module)
 
 
 def written_in(code: object, *packages: str) -> bool:
@@ -40,7 +40,7 @@ PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 def unwrapped(model: Any, *wrappers: type[nn.Module]) -> Any:
     """What is inside ``torch.compile`` and these ``wrappers``, which hold it as ``module``, in any order."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return unwrapped(model.module, *wrappers) if isinstance(model, wrappers) else model
 
 

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_real
 from snn.layers.padding import valid_moments
 from snn.layers.parameters import parameter_or_buffer
+from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Streaming, count_steps
 from snn.ops import reference
 from snn.ops.reference import Affine, BatchNormTerms
 from snn.ops.rows import moments
+from snn.private import TorchBatchNorm, TorchNorm, in_func_transform
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -57,15 +58,16 @@ class Norm(Streaming):
 
     max_steps: int | None = None
     """The number of steps that it has values for, or ``None`` when it serves any number."""
-    valid_steps: Tensor | None = None
-    """While a model runs with ``lengths``: ``[T, B]``, false at the padding, which statistics must leave out."""
 
     def __init__(self, channels: int, timesteps: int | None = None) -> None:
         super().__init__()
         check_count("channels", channels)
         self.channels = channels
-        self._diversions: list[Callable[..., tuple[Tensor, Affine]]] = []
-        """While a learning rule runs the norm in its own way: its function in the place of ``coefficients``."""
+
+    @property
+    def valid_steps(self) -> Tensor | None:
+        """While a model trains with ``lengths``: ``[T, B]``, false at the padding, which statistics must leave out."""
+        return this_pass().valid_steps if self.training else None
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         passed, affine = self.coefficients(x, "reference", carry)
@@ -77,8 +79,8 @@ class Norm(Streaming):
     def coefficients(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
         """The ``x`` to go on with, and the scale and shift that normalise it."""
         self._check_input(x)
-        if self._diversions:
-            return self._diversions[-1](x, backend, carry)
+        if isinstance(self, StatisticsNorm) and (instead := this_pass().run_norm) is not None:
+            return instead(self, x, backend, carry)
         return self._affine(x, self._steps(x, count_steps(carry, len(x))), backend)
 
     def adopt_threshold(self, threshold: float) -> None:
@@ -132,7 +134,7 @@ class _NoSuchPart(InputError, AttributeError):
     """``hasattr`` takes it for a no."""
 
 
-class FoundAsBatchNorm(_BatchNorm):
+class FoundAsBatchNorm(TorchBatchNorm):
     """A batch norm in type alone: ``update_bn`` then measures it anew, and a tool that would replace it is refused."""
 
     _version = nn.Module._version
@@ -140,7 +142,7 @@ class FoundAsBatchNorm(_BatchNorm):
     __constants__ = []  # noqa: RUF012
 
     def __init__(self) -> None:
-        super(_NormBase, self).__init__()
+        super(TorchNorm, self).__init__()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("num_features", "affine", "track_running_stats"):
@@ -217,7 +219,7 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
             for running, batch in ((self.running_mean, mean), (self.running_var, var)):
                 running[rows] = running[rows].to(batch.dtype).lerp(batch, weight).to(running.dtype)
         except RuntimeError as error:
-            if not torch._C._are_functorch_transforms_active():
+            if not in_func_transform():
                 raise
             raise InputError(
                 f"{type(self).__name__} updates its running statistics in training, which torch.func forbids for "
@@ -234,8 +236,8 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         per_step = self.running_mean.dim() == 2
         rows = steps if per_step else slice(None)
         count: Count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step or apart else len(x))
-        if self.training and self.valid_steps is not None:
-            mean, var = self._of_valid_steps(x, self.valid_steps, rows)
+        if (valid := self.valid_steps) is not None:
+            mean, var = self._of_valid_steps(x, valid, rows)
         # A single value has no variance, so it takes the running statistics.
         elif self.training and (count > 1 or self.gather is not None):
             x, mean, var = moments(x, backend)

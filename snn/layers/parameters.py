@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
 from snn.errors import InputError, check_range
+from snn.private import is_fake
 
 STARTS = "_starts"
 """A module's attribute: by name, where those of its parameters began that began as one number."""
@@ -38,7 +38,7 @@ def initial_value(name: str, value: float | Tensor, low: float, high: float) -> 
 
 
 def _has_numbers(value: Tensor) -> bool:
-    return not (value.is_meta or isinstance(value, FakeTensor))
+    return not (value.is_meta or is_fake(value))
 
 
 def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:

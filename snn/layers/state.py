@@ -1,7 +1,7 @@
 """Layers with state, and streaming: running a piece of a sequence, with the state passed in and out."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,17 @@ from snn.layers.introspection import unwrapped, written_in
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
+
+
+class CannotStream(InputError):
+    """A module whose own ``forward`` would lose the state of its layers. ``layer`` is the name of its class."""
+
+    def __init__(self, layer: str) -> None:
+        super().__init__(layer)
+        self.layer = layer
+
+    def __str__(self) -> str:
+        return f"{self.layer} holds layers with state: give it a method scan(x, state)."
 
 
 @dataclass
@@ -105,7 +116,7 @@ def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, Sta
     scanning = [layer for layer in module.modules() if hasattr(layer, "scan")]
     if not scanning or type(module).forward is not nn.Sequential.forward:
         if any(has_state(layer) for layer in scanning):
-            raise _needs_scan(module)
+            raise CannotStream(type(module).__name__)
         return module(x), ()
     assert isinstance(module, nn.Sequential)
     carry = Carry(state)
@@ -161,14 +172,12 @@ def _streams_by_forward(module: nn.Module) -> bool:
 
 
 def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
+    forward = unwrapped(module, nn.parallel.DistributedDataParallel).forward
+    if not written_in(forward, "snn.") and not _takes_carry(forward):
+        raise CannotStream(type(module).__name__)
     carry = Carry(state)
-    try:
-        return module(x, carry=carry), carry.state
-    except TypeError as error:
-        if "unexpected keyword argument 'carry'" in str(error):  # A subclass has a forward of its own.
-            raise _needs_scan(module) from error
-        raise
+    return module(x, carry=carry), carry.state
 
 
-def _needs_scan(module: nn.Module) -> InputError:
-    return InputError(f"{type(module).__name__} holds layers with state: give it a method scan(x, state).")
+def _takes_carry(forward: Callable[..., Any]) -> bool:
+    return any(p.name == "carry" or p.kind is p.VAR_KEYWORD for p in inspect.signature(forward).parameters.values())

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import AveragedModel
 
 from snn.errors import InputError
@@ -17,6 +16,7 @@ from snn.layers.introspection import PARALLEL, evaluating, unwrapped
 from snn.layers.norms import StatisticsNorm
 from snn.layers.over_time import OverTime
 from snn.layers.state import has_state
+from snn.private import TorchBatchNorm
 
 
 def synchronize_norms(model: nn.Module, process_group: "dist.ProcessGroup | None" = None) -> nn.Module:
@@ -45,7 +45,7 @@ def synchronize_norms(model: nn.Module, process_group: "dist.ProcessGroup | None
     for norm in model.modules():
         if isinstance(norm, StatisticsNorm):
             norm.gather = partial(_Gather.apply, process_group) if together else None
-        elif isinstance(norm, _BatchNorm) and not isinstance(norm, nn.SyncBatchNorm):
+        elif isinstance(norm, TorchBatchNorm) and not isinstance(norm, nn.SyncBatchNorm):
             warnings.warn(
                 f"{type(norm).__name__} keeps each process's own statistics. Give the snn.OverTime that holds it to "
                 "nn.SyncBatchNorm.convert_sync_batchnorm, or use snn.BatchNorm.",
@@ -102,7 +102,7 @@ def recalibrate_norms(
     model = unwrapped(model, AveragedModel, *PARALLEL)
     inputs = _joined(model, batches, batch_axis, padded=lengths is not None)
     padding = {} if lengths is None else {"lengths": torch.cat([torch.as_tensor(each) for each in lengths])}
-    norms = [norm for norm in model.modules() if isinstance(norm, _BatchNorm) and norm.running_mean is not None]
+    norms = [norm for norm in model.modules() if isinstance(norm, TorchBatchNorm) and norm.running_mean is not None]
     momenta = [norm.momentum for norm in norms]
     before = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:

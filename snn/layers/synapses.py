@@ -12,6 +12,7 @@ from snn.layers.parameters import parameter_or_buffer
 from snn.layers.state import Carry, Streaming
 from snn.ops.causal import convolve, convolve_spectra, spectra_win
 from snn.ops.reference import bounded
+from snn.private import convolution_of
 
 _FAINTEST = -40  # The logarithm of a tap. Fainter ones would lead to subnormal numbers, which are slow.
 
@@ -184,5 +185,5 @@ def fan_out(layer: Synapse, shape: torch.Size) -> Tensor:
         # The gradient of the summed output counts the uses of each input, under any stride, padding and dilation.
         kernel = present.unflatten(0, (layer.groups, -1)).sum(1).cpu().double()
         x = torch.zeros(1, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
-        (uses,) = torch.autograd.grad(layer._conv_forward(x, kernel, None).sum(), x)
+        (uses,) = torch.autograd.grad(convolution_of(layer)(x, kernel, None).sum(), x)
     return uses[0].round().long()

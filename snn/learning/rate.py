@@ -1,15 +1,11 @@
 """Rate-based backpropagation. A neuron's two passes both follow from its traced step, and run as kernels."""
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from snn.conversion.spiking import RateMaxPool
 from snn.errors import InputError
@@ -17,6 +13,7 @@ from snn.layers.batch_norms import BNTT, BatchNorm, TdBN
 from snn.layers.encoders import LatencyEncoder
 from snn.layers.norms import Norm, StatisticsNorm
 from snn.layers.over_time import Dropout
+from snn.layers.passes import asking
 from snn.layers.state import Carry, State, has_state, join, split
 from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
@@ -29,6 +26,7 @@ from snn.ops.codegen.tracing import Traced, as_step, trace_function
 from snn.ops.reference import Affine, Step, Table, Variables, fold_statistics
 from snn.ops.rows import Plan
 from snn.ops.scan import scan_stacked
+from snn.private import TorchBatchNorm, TorchDropout, tree_leaves
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -55,13 +53,13 @@ class RateBased(LearningRule):
         sequence = model._encoded(inputs)
         for start in range(0, len(sequence), _WINDOW):
             accumulate = partial(_sum_spikes, last=start + _WINDOW >= len(sequence))
-            with torch.no_grad(), _diverted(model, accumulate, _sum_statistics):
+            with torch.no_grad(), asking(run_neuron=accumulate, run_norm=_sum_statistics):
                 steps, state = learner.scan(sequence[start : start + _WINDOW], state, last=False)
             outputs.append(steps)
         _check_carried(model, state)
         mean_input = sequence[:1] if sequence.stride(0) == 0 else sequence.mean(0, keepdim=True)
-        with learner.unlogged(), _diverted(model, _give_rates, _give_means):
-            mean = learner.scan(mean_input, state)[0]
+        with learner.unlogged(), asking(run_neuron=_give_rates, run_norm=_give_means) as lasting:
+            mean = lasting(learner.scan(mean_input, state)[0])
         del state  # Backward can then free each layer's sums.
         # The loss sees the true steps, and all their gradients go to the mean.
         steps = torch.cat(outputs) + (mean - mean.detach())
@@ -69,23 +67,13 @@ class RateBased(LearningRule):
         return steps
 
 
-@contextmanager
-def _diverted(model: nn.Module, neuron: Callable[..., Any], norm: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for layer in model.modules():
-            if isinstance(layer, StepNeuron | StatisticsNorm):
-                layer._diversions.append(partial(neuron if isinstance(layer, StepNeuron) else norm, layer))
-                stack.callback(layer._diversions.pop)
-        yield
-
-
 def _obstacle(layer: nn.Module) -> tuple[str, str] | None:
     """Why one step on the means cannot stand for ``layer``'s steps, and the cure."""
     if isinstance(layer, Norm):
         return None if type(layer) in (Norm, BNTT, TdBN, BatchNorm) else ("has no form for rates", "norm=bntt or tdbn")
-    if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+    if isinstance(layer, TorchBatchNorm):
         return "would take the rates for one more batch", "snn.BatchNorm in its place"
-    if isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p:
+    if isinstance(layer, TorchDropout) and layer.p:
         return "would drop other units of the rates", "snn.Dropout in its place"
     if isinstance(layer, LatencyEncoder):
         return "codes by timing, so that its rates hold only signs", "encoder=direct or poisson"
@@ -147,7 +135,7 @@ def _give_rates(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan) -> Tenso
     every_step = _tables(layer, stream.traced, x.expand(stream.steps, *x.shape[1:]), 0)
     tables = {name: _over_steps(every_step[name]) for name in stream.learning}
     axes, sums = tuple((name, table.axes) for name, table in tables.items()), stream.variables
-    plan, step = plan._replace(traced=_traced(axes, stream.steps, sums.dtype)), functools.partial(_rate, stream.steps)
+    plan, step = plan._replace(traced=_traced(axes, stream.steps, sums.dtype)), partial(_rate, stream.steps)
     return _scan(plan, step, x, sums, len(sums), tables, affine, final=0)[0]
 
 
@@ -183,9 +171,9 @@ def _rate(steps: int, x: Tensor, sums: Variables, values: dict[str, Tensor]) -> 
     return total / steps, x, sums
 
 
-@functools.lru_cache(256)
+@lru_cache(256)
 def _traced(axes: tuple[tuple[str, str], ...], steps: int, dtype: torch.dtype) -> Traced:
-    return trace_function(functools.partial(_rate, steps), "rule=rate", dict(axes), dtype, variables=2 + len(axes))
+    return trace_function(partial(_rate, steps), "rule=rate", dict(axes), dtype, variables=2 + len(axes))
 
 
 def _scan(

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from snn.errors import InputError, check_count, check_range
 from snn.layers.introspection import Observer, Rewiring
@@ -17,6 +16,7 @@ from snn.neurons.base import Neuron, neuron_layers
 from snn.neurons.lif import IF
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
+from snn.private import tree_map_only
 from snn.registry import register
 from snn.surrogate import working_dtype
 

@@ -14,6 +14,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from snn.layers.checks import check_tensor
 from snn.layers.introspection import Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
+from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Streaming
 from snn.layers.synapses import Synapse
 from snn.neurons.step import StepNeuron
@@ -21,6 +22,7 @@ from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_sa
 from snn.ops.reference import avg_pool_2x2
 from snn.ops.rows import Plan
 from snn.ops.winograd import convolve, winograd_wins
+from snn.private import convolution_of, forward_hooks
 
 
 @dataclass
@@ -97,7 +99,7 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
     x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):
         flow.x = neuron(x, carry=carry, plan=plan)
-    packed = None if neuron._diversions else bounds  # A learning rule may give rates.
+    packed = bounds if this_pass().run_neuron is None else None  # A learning rule may give rates.
     flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), plan.pool
 
 
@@ -150,7 +152,7 @@ def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool) ->
         x = x.clone()  # It may be the user's buffer, which PyTorch would let them fill anew before backward.
     with saving(flow.compact):
         y = convolve(x, layer.weight) if winograd else layer(x)
-    for observer in layer._forward_hooks.values() if winograd else ():
+    for observer in forward_hooks(layer) if winograd else ():
         if isinstance(observer, Rewiring):
             y = observer(layer, (x,), y, lambda other: convolve(other, layer.weight))
         else:
@@ -173,7 +175,7 @@ def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
     """``layer`` as a function of its input, its weight and its bias."""
     if winograd:
         return lambda x, weight, bias: convolve(x, weight)
-    return layer._conv_forward if isinstance(layer, nn.Conv2d) else nn.functional.linear
+    return convolution_of(layer) if isinstance(layer, nn.Conv2d) else nn.functional.linear
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """What all of a network's nonlinear layers share, the one that does not spike, and those with a threshold."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +11,7 @@ from snn.layers.checks import check_norm, check_tensor
 from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.parameters import initial_value, parameter_or_buffer
+from snn.layers.passes import watchers_of
 from snn.layers.state import Carry, Streaming, call, join
 from snn.ops.reference import Affine, bounded
 from snn.surrogate import Surrogate, check_surrogate, spike, working_dtype
@@ -37,7 +36,6 @@ class Neuron(Streaming):
         super().__init__()
         check_norm(norm)
         self.register_module("norm", norm)
-        self._membrane_watchers: list[Callable[[Tensor], None]] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "norm":
@@ -86,7 +84,7 @@ class Neuron(Streaming):
         return x
 
     def _show_membranes(self, membranes: Tensor) -> None:
-        for watcher in self._membrane_watchers:
+        for watcher in watchers_of(self):
             watcher(membranes)
 
 
@@ -120,16 +118,6 @@ class Activation(Neuron):
 
     def _logged_parameters(self) -> dict[str, Logged]:
         return {key.removeprefix("function."): logged for key, logged in super()._logged_parameters().items()}
-
-
-@contextmanager
-def watch_membranes(layer: Neuron, watcher: Callable[[Tensor], None]) -> Iterator[None]:
-    """Inside, each call of ``layer`` shows ``watcher`` its membrane potentials ``[T, B, ...]``, before the reset."""
-    layer._membrane_watchers.append(watcher)
-    try:
-        yield
-    finally:
-        layer._membrane_watchers.remove(watcher)
 
 
 def neuron_layers(model: nn.Module) -> dict[str, Neuron]:

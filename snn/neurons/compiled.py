@@ -128,7 +128,7 @@ class CompiledNeuron(ThresholdNeuron):
         step = functools.partial(self._traced_step, axes)
         traced = self._trace_cache.traced(
             (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), module_state.first_hooked(self)),
-            lambda: fingerprint(self, ("norm", "_diversions", "_trace_cache"), others),
+            lambda: fingerprint(self, ("norm", "_trace_cache"), others),
             lambda: trace(step, name, shape, dtype, self.variables, differentiable),
         )
         return tuple(traced or Traced(obstacle=f"{name} cannot be fused, since it takes other numbers at each call"))

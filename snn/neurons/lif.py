@@ -1,23 +1,17 @@
 """The leaky integrate-and-fire neuron, and its variants with another leak, a synaptic current or integer spikes."""
 
-import functools
-import inspect
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from snn.errors import check_count, check_range
-from snn.layers.introspection import written_in
 from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.neurons.base import Logged, Reset
 from snn.neurons.options import IntegerOptions, NeuronOptions, ResetOptions
 from snn.neurons.step import StepNeuron
 from snn.ops.reference import Variables
-from snn.private import constant_result
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -73,26 +67,8 @@ class LIF(StepNeuron):
         spikes = self.fire(charge, threshold)
         return spikes, charge, (self.discharge(charge, spikes, threshold),)
 
-    def _step_function(self) -> Callable[..., Any]:
-        return self.step if self._has_usable_step() else self._inherited_step
-
-    @constant_result
-    def _has_usable_step(self) -> bool:
-        """A subclass may use the name for something else, such as a counter or a schedule."""
-        return inspect.ismethod(self.step) and _takes_values(self.step.__func__)
-
-    def _inherited_step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> Any:
-        ours = next(kind for kind in type(self).__mro__ if written_in(kind, "snn.neurons."))
-        return ours.step(self, x, state, threshold, leak)  # type: ignore[attr-defined]
-
     def _for_stream(self, state: Variables) -> Variables | Tensor:
         return state[0] if len(state) == 1 else state
-
-
-@functools.lru_cache(256)
-def _takes_values(step: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(step).parameters.values()
-    return len(parameters) > 3 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
 @register("neuron", "if")

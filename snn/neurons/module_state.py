@@ -16,7 +16,7 @@ from snn.layers.introspection import has_hooks
 from snn.ops.codegen.fingerprint import OF_EVERY_MODULE, TABLES
 
 _PLAIN = (bool, int, float, str, type(None))
-_MACHINERY = frozenset({"_declared", "_diversions", "_membrane_watchers", "_trace_cache"})
+_MACHINERY = frozenset({"_declared", "_trace_cache"})
 
 
 def at_path(module: nn.Module, path: str) -> Any:

@@ -15,18 +15,20 @@ from torch import Tensor, nn
 
 from snn.layers.introspection import Observer
 from snn.layers.padding import valid_steps
-from snn.neurons.base import Activation, Neuron, neuron_layers, watch_membranes
+from snn.layers.passes import asking, watching
+from snn.neurons.base import Activation, Neuron, neuron_layers
 from snn.neurons.converted import FusedQCFS
 from snn.neurons.psn import PSN
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
+from snn.private import forward_hooks
 
 Kind = Literal["binary", "integer", "spikes", "activations"]
 
 
 def declared_range(layer: Neuron) -> tuple[int, int] | None:
     """The layer's ``spike_range``, unless other code comes after the step and may give anything."""
-    if not all(isinstance(hook, Observer) for hook in layer._forward_hooks.values()):
+    if not all(isinstance(hook, Observer) for hook in forward_hooks(layer)):
         return None
     if isinstance(layer, Recurrent) and type(layer).forward is Recurrent.forward:
         return declared_range(layer.neuron)
@@ -123,7 +125,20 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
             hooks.enter_context(model.register_forward_pre_hook(note_lengths, with_kwargs=True))
         for name, layer in layers.items():
             trace._kinds[name] = kind_of(layer)
-            if membrane:
-                hooks.enter_context(watch_membranes(layer, partial(trace.membranes.__setitem__, name)))
             hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
+        if membrane and layers:
+            _record_membranes(model, layers, [trace], hooks)
         yield trace
+
+
+def _record_membranes(model: nn.Module, layers: dict[str, Neuron], traces: list[Trace], block: ExitStack) -> None:
+    def keep(name: str, membranes: Tensor) -> None:
+        for trace in traces:
+            trace.membranes[name] = membranes
+
+    def take_along(module: nn.Module, args: Any, outputs: Any) -> None:
+        lasting([outputs, traces[0].membranes, traces[0].spikes])
+
+    lasting = block.enter_context(asking(**watching({layer: partial(keep, name) for name, layer in layers.items()})))
+    block.enter_context(model.register_forward_hook(take_along))
+    block.callback(traces.clear)  # The graph holds ``keep``, which must not hold the graph, nor record in backward.

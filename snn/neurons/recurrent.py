@@ -11,8 +11,9 @@ from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.introspection import Observer, has_hooks
 from snn.layers.norms import Norm
+from snn.layers.passes import asking, watchers_of, watching
 from snn.layers.state import Carry, join, split
-from snn.neurons.base import Activation, Logged, Neuron, watch_membranes
+from snn.neurons.base import Activation, Logged, Neuron
 from snn.neurons.lif import LIF
 from snn.neurons.step import Feedback, StepNeuron
 from snn.ops.backend import choose_backend, needs_plain_operations
@@ -90,7 +91,7 @@ class Recurrent(Neuron):
         check_state(fired, x)
         plan, inner = self._plan(x), Carry(state)
         charges: list[Tensor] = []
-        with watch_membranes(self.neuron, charges.append) if self._membrane_watchers else nullcontext():
+        with asking(**watching({self.neuron: charges.append})) if watchers_of(self) else nullcontext():
             if self._runs_all_steps() and not has_hooks(self.neuron):
                 spikes, fired = self._scan(x, fired, plan, norm_carry, inner)
             else:
@@ -105,7 +106,7 @@ class Recurrent(Neuron):
     def _plan(self, x: Tensor) -> Plan:
         """One kernel for all steps, unless something must be called at each."""
         neuron, feedback = self.neuron, self.feedback
-        if not isinstance(neuron, StepNeuron) or self._membrane_watchers or needs_plain_operations(x):
+        if not isinstance(neuron, StepNeuron) or watchers_of(self) or needs_plain_operations(x):
             return Plan()
         if (plan := neuron._plan(x)).backend == "reference":
             return plan

@@ -12,6 +12,7 @@ from snn.errors import InputError, check_choice
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Norm
 from snn.layers.parameters import initial_value, parameter_or_buffer
+from snn.layers.passes import this_pass, watchers_of
 from snn.layers.state import Carry, count_steps, join, split
 from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
@@ -19,13 +20,12 @@ from snn.neurons.declared import (
     ANY_SHAPE,
     INDEX,
     Axes,
-    Binding,
     Declaration,
-    bind,
     check_channels,
     check_spike_range,
     declaration,
     held_to,
+    step_arguments,
     table,
 )
 from snn.neurons.options import list_options
@@ -105,8 +105,6 @@ class StepNeuron(CompiledNeuron, ABC):
         parameter_or_buffer(self, "leak", initial_value("leak", leak, 0, 1), learn_leak)
         self.reset, self.detach_reset, self.backend, self.inclusive = reset, detach_reset, backend, inclusive
         self._threshold_by_step = threshold_steps is not None
-        self._diversions: list[Callable[..., Tensor]] = []
-        """While a learning rule runs the layer in its own way: its function of ``x``, ``carry`` and ``plan``."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         list_options(cls)
@@ -221,8 +219,8 @@ class StepNeuron(CompiledNeuron, ABC):
         x = x if x.is_floating_point() else x.to(self.threshold.dtype)
         plan = self._plan(x) if plan is None else plan
         norm = self._norm_to_join(x) if plan.backend == "triton" and carry is None else None
-        if self._diversions:
-            spikes = self._diversions[-1](x, carry, plan)
+        if (instead := this_pass().run_neuron) is not None:
+            spikes = instead(self, x, carry, plan)
         else:
             spikes = self._run(x, carry, plan)[0] if norm is None else self._run_with_norm(x, plan, norm)
         # The kernels work channels-last. A caller who gave contiguous steps may count on .view().
@@ -247,16 +245,16 @@ class StepNeuron(CompiledNeuron, ABC):
         x, own_affine = self._normalize(x, plan.backend, norm_carry)
         affine = affine or own_affine
         tables = {name: self._table(name, axes[name], x, start) for name in axes}
-        state = None if own is None else own.state
-        if state is not None or feedback or not from_zeros or plan.backend == "reference" or self._membrane_watchers:
+        state, watched = None if own is None else own.state, bool(watchers_of(self))
+        if state is not None or feedback or not from_zeros or plan.backend == "reference" or watched:
             state = self._first_state(x, state, None if from_zeros else start)
             state = (*state, feedback.fired) if feedback else state
 
-        if plan.backend == "reference" or self._membrane_watchers:
+        if plan.backend == "reference" or watched:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
             step = reference.with_feedback(self._advance, feedback.function) if feedback else self._advance
             steps, charges, last = reference.scan(step, currents, state or (), tables)
-            if self._membrane_watchers:
+            if watched:
                 self._show_membranes(torch.stack(charges))
         if plan.backend == "reference":
             spikes = torch.stack([fired.to(currents.dtype) for fired in steps])
@@ -280,7 +278,7 @@ class StepNeuron(CompiledNeuron, ABC):
     def _norm_to_join(self, x: Tensor) -> BatchNormTerms | None:
         """The norm, where it and the neuron can be one node of autograd."""
         kind, norm = type(self), self.norm
-        if torch.compiler.is_compiling() or needs_plain_operations(x) or self._membrane_watchers:
+        if torch.compiler.is_compiling() or needs_plain_operations(x) or watchers_of(self):
             return None
         usual = kind.initial_state is StepNeuron.initial_state
         usual = usual and kind.effective_threshold is StepNeuron.effective_threshold
@@ -301,25 +299,19 @@ class StepNeuron(CompiledNeuron, ABC):
         return normalized_scan(plan, self._replayable(), x, tables, bounds, norm)
 
     def _advance(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-        positional, named = self._binding()
-        arguments, keywords = [values[name] for name in positional], {name: values[name] for name in named}
-        spikes, charge, state = self._step_function()(x, state, *arguments, **keywords)
+        spikes, charge, state = self.step(x, state, **{name: values[name] for name in self._arguments()})
         self._check_variables("step", state)
         if self.spike_range is not None and not self._is_built_in():
             spikes = held_to(self.spike_range, spikes.to(x.dtype))
         return spikes, charge, state
 
-    def _step_function(self) -> Callable[..., Any]:
-        return self.step
-
     @constant_result
-    def _binding(self) -> Binding:
-        step = self._step_function()
-        return bind(getattr(step, "__func__", step), hasattr(step, "__func__"), tuple(self._declared))
+    def _arguments(self) -> tuple[str, ...]:
+        step = self.step
+        return step_arguments(getattr(step, "__func__", step), hasattr(step, "__func__"), tuple(self._declared))
 
     def _axes(self) -> dict[str, str]:
-        positional, named = self._binding()
-        return {name: self._axes_of(name) for name in (*positional, *named)}
+        return {name: self._axes_of(name) for name in self._arguments()}
 
     def _axes_of(self, name: str) -> str:
         if name in self._declared or name == INDEX:

@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import snn
 from snn.errors import InputError
+from snn.layers.state import CannotStream
 
 
 def network(backend):
@@ -138,9 +139,19 @@ def test_a_subclass_is_not_streamed_by_what_it_has_replaced():
         def scan(self, x, state=None):
             return torch.full_like(x, 7), ()
 
-    with pytest.raises(InputError, match="Skip holds layers with state: give it a method scan"):
+    with pytest.raises(CannotStream, match="Skip holds layers with state: give it a method scan") as refusal:
         snn.scan(Skip(snn.LIF()), torch.ones(1, 1))
+    assert refusal.value.layer == "Skip"
     assert snn.scan(torch.compile(Sevens(snn.LIF()), backend="eager"), torch.ones(1, 1))[0] == 7
+
+
+def test_a_type_error_inside_a_layer_is_not_taken_for_a_missing_scan():
+    class Faulty(snn.LIF):
+        def forward(self, x, *, carry=None):
+            return nn.Identity()(x, carry=carry)
+
+    with pytest.raises(TypeError, match="unexpected keyword argument 'carry'"):
+        snn.scan(Faulty(), torch.ones(1, 1))
 
 
 def test_a_method_that_only_shares_the_name_is_no_state():

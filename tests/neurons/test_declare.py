@@ -88,6 +88,11 @@ class Misspelt(Adaptive):
         return x * gian, x, state
 
 
+class Renamed(snn.LIF):
+    def step(self, x, state, v_th, beta):
+        return super().step(x, state, v_th, beta)
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -98,6 +103,7 @@ class Misspelt(Adaptive):
         (lambda: Shows(torch.ones(3), "C")(torch.ones(2, 1, 4, 3)), r"value has 3 values.*\[2, 1, 4, 3\]"),
         (lambda: Shows(torch.ones(3), "T")(torch.ones(4, 1, 4)), "has values for 3 steps"),
         (lambda: Misspelt(2, 2)(torch.ones(2, 1, 2)), r"takes gian.*self\.declare\('gian'"),
+        (lambda: Renamed()(torch.ones(2, 1, 2)), "takes v_th, but the neuron has only threshold, leak, t"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):
@@ -178,11 +184,9 @@ class Halved(snn.LIF):
         return super().forward(x / 2, **options)
 
 
-class Scheduled(snn.LIF):
-    """It uses the name ``step`` for something else."""
-
-    def step(self):
-        self.threshold.data *= 2
+class Reordered(snn.LIF):
+    def step(self, x, state, leak, **values):
+        return super().step(x / 2, state, leak=leak, **values)
 
 
 class Raised(snn.LIF):
@@ -190,10 +194,8 @@ class Raised(snn.LIF):
         return 2 * super().effective_threshold()
 
 
-@pytest.mark.parametrize("kind", [Halved, Scheduled, Raised])
+@pytest.mark.parametrize("kind", [Halved, Reordered, Raised])
 def test_a_subclass_of_lif_stays_fused(kind):
     layer, x = kind(), 2 * torch.randn(4, 5, 3)
-    if kind is Scheduled:
-        layer.step()
     assert layer.backend_for(x) == "cpu"
     assert torch.equal(layer(x), snn.LIF(2.0, backend="reference")(x))

@@ -235,11 +235,11 @@ class Usual(snn.StepNeuron):
         super().__init__(surrogate=Wide())
         self.gain, self.gate, self.offset = nn.Parameter(torch.rand(3, 1, 1)), nn.Softplus(), 0.1
 
-    def step(self, x, state, v_th, beta):
+    def step(self, x, state, threshold, leak):
         (u,) = state
-        u *= beta
+        u *= leak
         u += self.gate(self.gain) * Straight.apply(x) + self.offset
-        spikes = self.fire(u, v_th)
+        spikes = self.fire(u, threshold)
         return spikes, u, (u - spikes,)
 
 
