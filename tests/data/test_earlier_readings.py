@@ -9,6 +9,7 @@ import torch
 
 import snn
 from snn.cli import main
+from snn.outputs import RECORD
 from tests.data.sources.test_torchvision import write_emnist_letters
 from tests.data.test_depth import saved
 
@@ -30,7 +31,7 @@ def twelve_bits():
 @pytest.mark.parametrize("write", [emnist, twelve_bits])
 def test_a_run_of_the_release_resumes_and_scores_on_its_own_reading(write, train, monkeypatch, before_step):
     arguments, reading, classes = write()
-    arguments += ["trainer.checkpoint_minutes=0", "data.batch_size=12"]
+    arguments += ["trainer.checkpoint_minutes=0", "data.batch_size=12", "trainer.epochs=2"]
 
     def stop(step):
         raise InterruptedError
@@ -38,13 +39,14 @@ def test_a_run_of_the_release_resumes_and_scores_on_its_own_reading(write, train
     with monkeypatch.context() as release:
         release.setattr(*reading)
         expected = train(*arguments, run_dir="whole")["test_loss"]
-        before_step(4, stop)
+        before_step(3, stop)
         with pytest.raises((InterruptedError, SystemExit)):
             train(*arguments)
     for path in Path().glob("*/*.pt"):
         contents = torch.load(path)
         contents["preprocess"] = {key: contents["preprocess"][key] for key in ("mean", "std", "pixels", "axes")}
         torch.save(contents, path)
+        path.with_name(RECORD).unlink(missing_ok=True)  # The release kept none.
 
     assert train(*arguments)["test_loss"] == expected
     assert "Resuming" in Path("run/train.log").read_text()

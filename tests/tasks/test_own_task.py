@@ -72,8 +72,10 @@ def test_it_resumes_in_the_middle_of_an_epoch(train, folder, before_step):
     folder("run").assert_same_as("alone")
 
 
-def test_the_report_gives_its_metrics_and_imports_nothing(train):
-    scores = [train(OWN, f"seed={seed}", run_dir=f"sweep/{seed}")["test_rmse"] for seed in (0, 1)]
+def test_the_report_gives_its_metrics_and_imports_nothing(train, monkeypatch):
+    # Rendering takes most of a report's time, and is the same for every task.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write(b"a figure"))
+    scores = [train(OWN, "trainer.epochs=1", f"seed={seed}", run_dir=f"sweep/{seed}")["test_rmse"] for seed in (0, 1)]
     for path in Path("sweep").glob("*/config.yaml"):
         path.write_text(path.read_text().replace(__name__, "no_such_module"))
     main(["report", "sweep"])
