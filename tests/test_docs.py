@@ -1,112 +1,93 @@
-"""The manual's examples run, and it names every key and option."""
+"""The commands and names that the manual shows, or showed in a release, work. It names every key and option."""
 
+import inspect
+import logging
+import pkgutil
 import re
-import shlex
-import sys
+import shutil
 from pathlib import Path
+from unittest import mock
 
-import numpy as np
 import pytest
 import torch
+import yaml
+from omegaconf import OmegaConf
 
 import snn
 from snn.api.keys import CONFIGS
 from snn.cli import main
 from snn.config.schema import flatten
+from snn.errors import InputError
+from tests.manual import PAGES, ROOT, TODAY
+from tests.release.stored import FIRST
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-
-
-def python_blocks(page):
-    blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
-    assert blocks
-    return blocks
+TEXT = "\n\n".join(page.text for page in TODAY.values())
 
 
-def run_python(page, **names):
-    torch.manual_seed(0)
-    names["__name__"] = __name__
-    exec(compile("\n".join(python_blocks(page)), page, "exec"), names)
-    return names
+def test_each_name_in_a_releases_reference_imports():
+    names = {name for path in ROOT.glob("tests/release/*/api.txt") for name in path.read_text().split()}
+    assert "snn.models:mlp" in names
+    modules = {name for name in names if inspect.ismodule(pkgutil.resolve_name(name))}
+    assert modules == names & {name.partition(":")[0].replace(".", ":") for name in names}
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README",
-        "neurons",
-        "pytorch-tools",
-        "custom-backward",
-        "analysis",
-        "migrating",
-        "methods",
-        "tasks",
-        "concepts",
-        "ann-baseline",
-        "kernels",
-        "plotting",
-    ],
-)
-def test_a_pages_python_runs(page, tmp_path, monkeypatch):
-    for peer in ("spikingjelly", "snntorch") if page == "migrating" else ():
-        pytest.importorskip(peer)
-    monkeypatch.chdir(tmp_path)
-    assert "snn" in run_python(page)
+def test_an_input_error_is_a_value_error():
+    assert issubclass(InputError, ValueError)
 
 
-def test_the_example_of_transformers():
-    assert "mine" in run_python("transformers")
+def test_the_choice_of_back_end_goes_to_its_documented_logger(caplog):
+    class Unfusable(snn.surrogate.Surrogate):  # Each reason is logged only once, and this one is new.
+        def derivative(self, x):
+            return x.cumsum(0)
+
+    logger = logging.getLogger("snn.ops.backend")
+    with mock.patch.object(logger, "handlers", [caplog.handler]):
+        assert snn.LIF(surrogate=Unfusable()).backend_for(torch.ones(1, 1, 1)) == "reference"
+    assert any(record.name == logger.name and "uses cumsum" in record.getMessage() for record in caplog.records)
 
 
-def test_the_example_of_the_binary_form():
-    assert run_python("integer-spikes")["binary"].binary_steps == 4
+def training_commands():
+    """Each once, by a page that has it. A sweep's first values stand for all, and folders' names make no difference."""
+    found = {}
+    for page in PAGES:
+        for arguments in page.commands("train"):
+            words = [word if "[" in word else word.partition(",")[0] for word in arguments]
+            words = [word for word in words if word not in ("...", "OPTION", "experiment=")]  # the prose's placeholders
+            key = frozenset(re.sub(r"_dir=.*", "", word) for word in words)
+            found.setdefault(key, pytest.param(page, words, id=f"{page.name}-{page.edition}"))
+    return [case for key, case in found.items() if "--help" not in key]
 
 
-def test_the_example_of_loading_a_run(train):
-    train(run_dir="checkpoints/my-run")
-    names = run_python("runs", snn=snn, images=torch.zeros(2, 1, 28, 28, dtype=torch.uint8))["names"]
-    assert len(names) == 2
-    assert set(names) <= set(snn.load("checkpoints/my-run").classes)
+@pytest.mark.parametrize(("page", "words"), training_commands())
+def test_a_training_command_gives_its_values(page, words, configs, capsys):
+    line = " ".join(words)
+    if launcher := re.search(r"hydra/launcher=([a-z]+)", line):
+        pytest.importorskip(f"hydra_plugins.hydra_{launcher[1]}_launcher")
+    if launcher or re.search("_target_|--config-dir", line):  # They need the user's code or a cluster to begin.
+        shutil.copytree(FIRST / "unfinished" / "run", "RUN")
+        for name in ("experiment/mine", "neuron/adaptive"):
+            Path("conf", name).parent.mkdir(parents=True)
+            Path("conf", f"{name}.yaml").write_text("".join(page.blocks("yaml")))
+        main(["train", "--cfg", "job", *(word for word in words if word != "-m")])
+        values = dict(flatten(yaml.safe_load(capsys.readouterr().out)))
+    else:
+        if source := re.search(r"finetune=(\S+)", line):
+            shutil.copytree(FIRST / "unfinished" / "run", source[1])
+        main(["train", *words])
+        (config,) = configs
+        values = dict(flatten(config.values))
+    for key, _, value in (word.lstrip("+").partition("=") for word in words):
+        if value and key in values:
+            assert values[key] == OmegaConf.from_dotlist([f"value={value}"]).value, key
 
 
-def test_the_examples_of_running_exports(train, monkeypatch):
-    for package in ("onnxscript", "nir", "norse", "snntorch", "spikingjelly"):
-        pytest.importorskip(package)
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-    train("experiment=deployable", run_dir="checkpoints/deployable")
-    for line in re.findall(r"^snn (export checkpoints/deployable .*)", PAGES["export"], re.MULTILINE):
-        main(line.split())
-    expected, names = snn.load("checkpoints/deployable")(torch.zeros(5, 1, 28, 28)), {}
-    assert expected.any()
-    for block in python_blocks("export"):
-        exec(block, names)
-        torch.testing.assert_close(torch.as_tensor(names.pop("logits")), expected, atol=1e-5, rtol=0)
-
-
-def test_the_example_of_a_reader(train, monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    Path("my_data.py").write_text(*python_blocks("data"))
-    Path("recordings").mkdir()
-    np.save("recordings/readings.npy", np.random.default_rng(0).normal(size=(260, 10, 12)))
-    np.save("recordings/activities.npy", np.arange(260) % 3)
-    train(*re.search(r"train.py (.*my_data.readings.*)", PAGES["data"])[1].split())
-    assert snn.load("run", trust=True).input_shape == (6,)
-
-
-def commands():
-    for page, text in PAGES.items():
-        for block in re.findall(r"```(?:bash|sh)\n(.*?)```", text, re.DOTALL):
-            for line in re.findall(r"^(?:snn train|python scripts/train.py) (.*)", block.replace("\\\n", " "), re.M):
-                if not re.search("_target_|--help|--config-dir|hydra/", line):  # These have tests of their own.
-                    yield pytest.param(shlex.split(line, comments=True), id=page)
-
-
-@pytest.mark.parametrize("arguments", list(commands()))
-def test_a_training_command_passes_the_schema(arguments, configs):
-    # A sweep's first values stand for all.
-    main(["train", *(word if "[" in word else word.partition(",")[0] for word in arguments)])
-    assert len(configs) == 1
+@pytest.mark.parametrize("command", ["convert", "doctor", "eval", "export", "predict", "report"])
+def test_a_command_has_the_flags_that_the_manual_shows(command, capsys):
+    shown = {word for page in PAGES for words in page.commands(command) for word in words if word.startswith("--")}
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert shown
+    assert shown <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
 
 
 def code(text):
@@ -118,12 +99,11 @@ def documented(prefix):
 
     A name may also be in the first column of a table that ``prefix`` heads, or in a list after "``prefix`` takes".
     """
-    text = "\n\n".join(PAGES.values())
-    spans = " ".join([*code(text), *re.findall(r"```(?:bash|sh)\n(.*?)```", text, re.DOTALL)])
+    spans = " ".join([*code(TEXT), *re.findall(r"```(?:bash|sh)\n(.*?)```", TEXT, re.DOTALL)])
     names = set(re.findall(rf"(?<![\w.]){re.escape(prefix)}(\w+)", spans))
-    for rows in re.findall(rf"^\| `{re.escape(prefix)}` \|.*\n((?:\|.*\n)+)", text, re.MULTILINE):
+    for rows in re.findall(rf"^\| `{re.escape(prefix)}` \|.*\n((?:\|.*\n)+)", TEXT, re.MULTILINE):
         names.update(name for row in rows.splitlines() for name in code(row.split("|")[1]))
-    for listed in re.findall(rf"`{re.escape(prefix)}`\stakes((?:(?:,|\sor)?\s`\w+`)+)", text):
+    for listed in re.findall(rf"`{re.escape(prefix)}`\stakes((?:(?:,|\sor)?\s`\w+`)+)", TEXT):
         names.update(code(listed))
     return names
 
@@ -150,4 +130,4 @@ def is_documented(key):
     group, dot, name = key.rpartition(".")
     if group:
         return name in documented(group + dot)
-    return any(span.partition("=")[0] == key for text in PAGES.values() for span in code(text))
+    return any(span.partition("=")[0] == key for span in code(TEXT))

@@ -222,3 +222,9 @@ def test_what_cannot_go_together_is_refused_before_data_loads(train, refusal, mo
 def test_what_does_not_suit_the_data_is_refused(train, refusal, tmp_path, option, reason):
     sequences = write_arrays(tmp_path / "x.npz", 4, 7)
     assert reason in refusal(train, *SHORT.split(), "data=arrays", sequences, "data.layout=NTF", option)
+
+
+def test_a_neuron_that_takes_no_norm_is_refused(train, refusal, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("no_norm.py").write_text("import snn\nclass Mine(snn.ALIF):\n  def __init__(self):\n    super().__init__()\n")
+    assert "takes no norm" in refusal(train, "neuron=relu", "+neuron._target_=no_norm.Mine")

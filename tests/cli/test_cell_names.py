@@ -14,7 +14,7 @@ from snn.api.composing import compose_options
 from snn.cli import main
 from snn.config.schema import parse_config
 from snn.runs.folder import write_config
-from tests.release.interface import RELEASE
+from tests.release.stored import FIRST
 
 SHORT = "cell_names=short"
 
@@ -138,7 +138,7 @@ def test_long_names_suggest_the_key_once(cells, capsys):
 
 
 def test_a_released_sweep_goes_on_with_short_names_and_from_python(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE / "half_done", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(FIRST / "half_done", tmp_path / "copy"))
     finished, unfinished, _ = Path("cells.txt").read_text().split()
     main([*Path("command.txt").read_text().split()[1:], SHORT])
     assert {path.parent.name for path in Path("sweep").glob("*/results.json")} == {finished, unfinished, "seed-2"}

@@ -1,16 +1,17 @@
-"""Record what a release leaves on a user's disk, in ``tests/release/v<version>/stored.tar.xz``.
+"""Record a release in ``tests/release/v<version>``: its manual's code and names, and what it leaves on a disk.
 
 Run this only with a release's code::
 
     PYTHONPATH=CHECKOUT OMP_NUM_THREADS=1 python tests/release/make.py v0.2.0
 
-The archive holds one working folder twice: ``unfinished``, in which every job was interrupted, and ``finished``, after
-the release has resumed them all. An archive is never made again: when a test of it fails, the code has to change.
+``stored.tar.xz`` holds one working folder twice: ``unfinished``, in which every job was interrupted, and ``finished``,
+after the release has resumed them all. Nothing here is ever made again: when a test fails, the code has to change.
 """
 
 import itertools
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -81,6 +82,12 @@ SWEEPS = {
     "long": f"{VECTORS} {MLP} seed=0,1,2",
     "short": f"{VECTORS} {MLP} neuron.learn_threshold=true,false seed=0,1 cell_names=short",
 }
+
+# The manual shows these too, beside the modules that the API reference lists whole.
+OTHER_NAMES = """
+snn:StepNeuron.backend_for snn:StepNeuron.fire snn.data:from_arrays snn.data:from_samples snn.data:DATASETS
+snn.data.readers:found_by_path snn.errors:InputError snn.errors:NotFiniteError snn.registry:register
+"""
 
 
 def write_data():
@@ -205,6 +212,20 @@ def pack(scratch, release):
     shutil.copy(scratch / "logits.pt", release)
 
 
+def record_manual(release):
+    """Each page's code blocks, and the commands in its prose. As ``.txt``, no formatter touches them."""
+    (release / "examples").mkdir()
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text("utf-8")
+        blocks = re.findall(r"^```(?:python|yaml|bash|sh|console)\n.*?^```\n", text, re.DOTALL | re.MULTILINE)
+        blocks += [f"```bash\n{line}\n```\n" for line in re.findall(r"`(snn [a-z]+ [^`\n]+)`", text)]
+        if blocks and page.stem not in ("architecture", "changelog", "contributing"):
+            (release / "examples" / f"{page.stem}.txt").write_text("\n".join(blocks), "utf-8")
+    modules = [snn, snn.activations, snn.analysis, snn.losses, snn.models, snn.plot, snn.surrogate]
+    names = [f"{module.__name__}:{name}" for module in modules for name in module.__all__]
+    (release / "api.txt").write_text("".join(f"{name}\n" for name in sorted(names + OTHER_NAMES.split())))
+
+
 if __name__ == "__main__":
     release = Path(__file__).absolute().with_name(sys.argv[1])
     # Otherwise the logs would hold this environment's path, and TensorBoard's files the host's name.
@@ -213,3 +234,4 @@ if __name__ == "__main__":
         os.chdir(shutil.copytree(release / "code", Path(scratch, "finished")))
         make()
         pack(Path(scratch), release)
+    record_manual(release)

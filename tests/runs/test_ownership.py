@@ -10,7 +10,7 @@ from snn.cli import main
 from snn.outputs import RECORD
 from tests.cli.test_outputs import RELEASED
 from tests.conftest import TINY
-from tests.release.interface import RELEASE
+from tests.release.stored import FIRST
 
 QUICK = ("backend=reference", "trainer.epochs=1", "trainer.log_every=1", "scheduler=constant")
 LONGER = (*QUICK, "trainer.epochs=2")
@@ -166,7 +166,7 @@ def test_a_failure_keeps_what_was_put_there_meanwhile(train, refusal, monkeypatc
 
 
 def test_the_releases_error_is_cleared_but_no_other(train, refusal):
-    shutil.copytree(RELEASE / "unfinished", ".", dirs_exist_ok=True)
+    shutil.copytree(FIRST / "unfinished", ".", dirs_exist_ok=True)
     command = Path("command.txt").read_text().split()[1:]
     put("run", "error.txt", "ask about this\n")
     assert "run/error.txt" in refusal(main, command)

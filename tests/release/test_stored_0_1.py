@@ -1,6 +1,5 @@
-"""A run and a sweep that the release left unfinished go on, by the commands that began them."""
+"""The checkpoints of 0.1.0 compute what they did, and its unfinished run and sweep go on by their commands."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -8,12 +7,20 @@ from pathlib import Path
 import pytest
 import torch
 
+import snn
 from snn.cli import main
-from tests.release.interface import RELEASE
+from tests.release.stored import FIRST, TOLERANCE, assert_gives_logits, rows
 
-# Two steps are left, and the schedule gives the second next to no rate, so rounding has one update in which to act.
-# On other instruction sets the weights differ by about 1e-7. Lost optimiser state moves them by 1e-4 and more.
-TOLERANCE = {"rtol": 2e-6, "atol": 2e-6}
+EXPECTED = torch.load(FIRST / "logits.pt")
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_checkpoint_gives_its_logits(name, backend):
+    model = snn.load(FIRST / "checkpoints" / f"{name}.pt")
+    if backend == "reference":
+        model.use_reference()
+    assert_gives_logits(model, EXPECTED[name])
 
 
 @pytest.fixture
@@ -21,23 +28,19 @@ def copy(tmp_path, monkeypatch):
     """Work in a copy of a fixture's folder. Returns the arguments of its command."""
 
     def enter(name):
-        monkeypatch.chdir(shutil.copytree(RELEASE / name, tmp_path / name))
+        monkeypatch.chdir(shutil.copytree(FIRST / name, tmp_path / name))
         return Path("command.txt").read_text().split()[1:]
 
     return enter
 
 
-def rows(path):
-    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
-
-
 def assert_ends_as_in_the_release():
     weights = torch.load("run/last.pt")["state_dict"]
-    torch.testing.assert_close(weights, torch.load(RELEASE / "resumed" / "weights.pt"), **TOLERANCE)
-    for ours, theirs in zip(rows("run/metrics.csv"), rows(RELEASE / "resumed" / "metrics.csv"), strict=True):
+    torch.testing.assert_close(weights, torch.load(FIRST / "resumed" / "weights.pt"), **TOLERANCE)
+    for ours, theirs in zip(rows("run/metrics.csv"), rows(FIRST / "resumed" / "metrics.csv"), strict=True):
         for key in (key for key in theirs if key != "seconds"):
             assert float(ours[key]) == pytest.approx(float(theirs[key]), rel=1e-5), key
-    ours, theirs = (json.loads((folder / "results.json").read_text()) for folder in (Path("run"), RELEASE / "resumed"))
+    ours, theirs = (json.loads((folder / "results.json").read_text()) for folder in (Path("run"), FIRST / "resumed"))
     assert ours.keys() >= theirs.keys()
     for key in ("epochs", "best_epoch", "parameters", "val_accuracy", "test_accuracy", "test_loss", "energy_pj"):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-5), key
@@ -49,7 +52,7 @@ def test_an_unfinished_run_ends_as_it_did_in_the_release(command, copy):
     main(command.split() or arguments)
     assert_ends_as_in_the_release()
     # A run that began again would come to the same end.
-    first_epochs = [rows(folder / "run" / "metrics.csv")[0] for folder in (Path(), RELEASE / "unfinished")]
+    first_epochs = [rows(folder / "run" / "metrics.csv")[0] for folder in (Path(), FIRST / "unfinished")]
     assert first_epochs[0]["seconds"] == first_epochs[1]["seconds"]
 
 

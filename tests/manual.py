@@ -1,0 +1,61 @@
+"""The manual's code, as it stands today and as it stood in each release."""
+
+import ast
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass
+class Page:
+    name: str
+    edition: str
+    text: str
+
+    def blocks(self, language="python"):
+        return re.findall(rf"```(?:{language})\n(.*?)```", self.text, re.DOTALL)
+
+    def commands(self, name):
+        """The arguments of each ``snn NAME``, however it is started."""
+        lines = "".join(self.blocks("bash|sh|console")).replace("\\\n", " ")
+        start = rf"^(?:snn |python scripts/|torchrun .* (?:snn |scripts/)){name}(?:\.py)?"
+        return [tuple(shlex.split(line, comments=True)) for line in re.findall(rf"{start}(.*?)&?$", lines, re.M)]
+
+    def run(self, *blocks, **names):
+        """Run these blocks, or else all of the page's Python, as a script. Returns its names."""
+        torch.manual_seed(0)
+        names["__name__"] = "__main__"
+        exec(compile("\n".join(blocks or self.blocks()), f"{self.name} ({self.edition})", "exec"), names)
+        return names
+
+
+TODAY = {
+    path.stem: Page(path.stem, "today", path.read_text("utf-8"))
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+RELEASED = [
+    Page(path.stem, path.parents[1].name, path.read_text("utf-8"))
+    for path in sorted(ROOT.glob("tests/release/*/examples/*.txt"), reverse=True)
+]
+PAGES = [*TODAY.values(), *RELEASED]
+TESTED = set()
+
+
+def editions(name, *commands):
+    """Give a test each ``page`` of this name whose Python or ``commands`` are not all in a later one."""
+    TESTED.add(name)
+    pages, seen = [], []
+    for page in (page for page in PAGES if page.name == name):
+        code = {ast.unparse(ast.parse(block)) for block in page.blocks()}  # without comments
+        code |= {arguments for command in commands for arguments in page.commands(command)}
+        if page.blocks() and not any(code <= later for later in seen):
+            pages.append(page)
+            seen.append(code)
+    assert pages, name
+    return pytest.mark.parametrize("page", pages, ids=[page.edition for page in pages])
