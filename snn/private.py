@@ -16,7 +16,8 @@ from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-TorchBatchNorm, TorchNorm = _BatchNorm, _NormBase
+TorchBatchNorm = _BatchNorm
+TorchNorm = _NormBase
 """The bases of PyTorch's batch norms, and of those and its instance norms."""
 
 TorchDropout = nn.modules.dropout._DropoutNd
@@ -104,8 +105,9 @@ def in_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-running_node, next_node_number = torch._C._current_autograd_node, torch.autograd._get_sequence_nr
-"""The node whose backward is running, if any, and the number of the next node that this thread makes."""
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+"""The node whose backward is running, or ``None``."""
+next_node_number = torch.autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:

@@ -53,10 +53,6 @@ class BatchNorm(StatisticsNorm):
     def _weight_and_bias(self) -> tuple[Tensor, ...]:
         return self.weight, self.bias
 
-    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
-        x, mean, inverse = self._standardize(x, steps, backend)
-        return x, fold_statistics([self.weight, self.bias], mean, inverse)
-
 
 @register("norm", "bntt")
 class BNTT(StatisticsNorm):
@@ -94,10 +90,6 @@ class BNTT(StatisticsNorm):
 
     def _weight_and_bias(self) -> tuple[Tensor, ...]:
         return (self.weight,)
-
-    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
-        x, mean, inverse = self._standardize(x, steps, backend)
-        return x, fold_statistics([self.weight[steps]], mean, inverse)
 
 
 @register("norm", "tdbn")

@@ -14,7 +14,7 @@ from snn.layers.parameters import parameter_or_buffer
 from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Streaming, count_steps
 from snn.ops import reference
-from snn.ops.reference import Affine, BatchNormTerms
+from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
 from snn.private import TorchBatchNorm, TorchNorm, in_func_transform
 from snn.registry import register
@@ -205,6 +205,14 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
     def _weight_and_bias(self) -> tuple[Tensor, ...]:
         """What it applies to the standardised input. The bias may be left out."""
         raise NotImplementedError
+
+    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
+        x, mean, inverse = self._standardize(x, steps, backend)
+        return x, self._folded(steps, mean, inverse)
+
+    def _folded(self, steps: Steps, mean: Tensor, inverse: Tensor) -> Affine:
+        values = [value if value.dim() == 1 else value[steps] for value in self._weight_and_bias()]
+        return fold_statistics(values, mean, inverse)
 
     def _track(self, rows: Steps, mean: Tensor, var: Tensor) -> None:
         """Move the running statistics towards a batch's."""

@@ -71,7 +71,8 @@ def watchers_of(layer: nn.Module) -> list[Watcher]:
 @never_compiled
 def _write_into_graph(asked: Pass, first: int, outputs: Any) -> Any:
     """Into the nodes behind ``outputs``, from number ``first`` on. What a block further inside has written stays."""
-    waiting, seen = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)], set()
+    waiting: list[Any] = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    seen = set()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen or not node.next_functions or node_number(node) < first:

@@ -208,8 +208,7 @@ def _sum_statistics(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry)
     steps = norm._steps(x, sums.steps)
     x, mean, inverse = norm._standardize(x, steps, backend, apart=True)
     carry.state = Sums(sums.steps + len(x), sums.mean + mean.sum(0), sums.var + inverse.pow(-2).sum(0))
-    values = [value if value.dim() == 1 else value[steps] for value in norm._weight_and_bias()]
-    return x, fold_statistics(values, mean, inverse)
+    return x, norm._folded(steps, mean, inverse)
 
 
 def _give_means(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry) -> tuple[Tensor, Affine]:

@@ -23,27 +23,59 @@ NeuronFactory = Callable[..., nn.Module]
 NormFactory = Callable[[int, int], nn.Module]
 """Called as ``norm(channels, timesteps)``."""
 
+Layers = dict[str, nn.Module]
 
-def neuron_maker(
-    neuron: NeuronFactory | Sequence[NeuronFactory], norm: NormFactory | None, timesteps: int, count: int
-) -> Callable[..., nn.Module]:
-    """A function that builds the next of ``count`` neuron layers from its channel count, with a norm or none."""
-    check_count("timesteps", timesteps)
-    factories = list(neuron) if isinstance(neuron, Sequence) else [neuron] * count
-    if len(factories) != count:
-        raise InputError(f"neuron has {len(factories)} entries, but the model has {count} neuron layers.")
-    make_norm = Norm if norm is None else norm
-    for name, factory in (("norm", make_norm), *(("neuron", factory) for factory in factories)):
-        if isinstance(factory, nn.Module) or not callable(factory):
-            raise InputError(f"{name} must build a module for each layer: give a class, or a functools.partial of one.")
 
-    def next_neuron(channels: int, normalized: bool = True) -> nn.Module:
-        factory, sizes = factories.pop(0), {"features": channels, "timesteps": timesteps}
+class Parts:
+    """Builds one model's layers. Its ``count`` neurons must be asked for in the order in which it holds them."""
+
+    def __init__(
+        self,
+        count: int,
+        neuron: NeuronFactory | Sequence[NeuronFactory],
+        norm: NormFactory | None,
+        timesteps: int,
+        init_gain: float | None,
+    ) -> None:
+        check_count("timesteps", timesteps)
+        self._neurons = list(neuron) if isinstance(neuron, Sequence) else [neuron] * count
+        self._norm, self.timesteps, self.init_gain = Norm if norm is None else norm, timesteps, init_gain
+        if len(self._neurons) != count:
+            raise InputError(f"neuron has {len(self._neurons)} entries, but the model has {count} neuron layers.")
+        for name, factory in (("norm", self._norm), *(("neuron", factory) for factory in self._neurons)):
+            if isinstance(factory, nn.Module) or not callable(factory):
+                raise InputError(
+                    f"{name} must build a module for each layer: give a class, or a functools.partial of one."
+                )
+
+    def neuron(self, channels: int, normalized: bool = True) -> nn.Module:
+        factory, sizes = self._neurons.pop(0), {"features": channels, "timesteps": self.timesteps}
         required = {p.name for p in inspect.signature(factory).parameters.values() if p.default is p.empty}
         sizes = {name: size for name, size in sizes.items() if name in required}
-        return factory(norm=(make_norm if normalized else Norm)(channels, timesteps), **sizes)
+        return factory(norm=self.norm(channels) if normalized else Norm(channels), **sizes)
 
-    return next_neuron
+    def norm(self, channels: int) -> nn.Module:
+        return self._norm(channels, self.timesteps)
+
+    def conv(self, before: int, channels: int, kernel: int = 3, stride: int = 1, bias: bool = False) -> OverTime:
+        return OverTime(self.with_gain(nn.Conv2d(before, channels, kernel, stride, padding=kernel // 2, bias=bias)))
+
+    def linear(self, before: int, features: int, bias: bool = False) -> OverTime:
+        return OverTime(self.with_gain(nn.Linear(before, features, bias)))
+
+    def with_gain(self, layer: nn.Conv2d | nn.Linear | DelayedLinear) -> nn.Module:
+        """``layer`` with Xavier-uniform weights."""
+        gain = 1.0 if self.init_gain is None else self.init_gain
+        check_positive("init_gain", gain)
+        nn.init.xavier_uniform_(layer.weight, gain)
+        return layer
+
+    def finished(self, layers: Layers, readout_leak: float = 0, unit_gain: bool = False) -> Layers:
+        """``layers`` with their default gains, and a leaky integrator for the scores unless it would keep nothing."""
+        check_leak("readout_leak", readout_leak, False, unit_gain)
+        if self.init_gain is None:
+            _strengthen_where_no_norm_follows(nn.Sequential(*layers.values()))
+        return layers | ({"integrator": LeakyIntegrator(readout_leak, unit_gain=unit_gain)} if readout_leak else {})
 
 
 def sample_shape(in_channels: int, image_size: int | Sequence[int]) -> tuple[int, ...]:
@@ -69,24 +101,6 @@ def scaled(channels: int, width: float) -> int:
     return max(1, round(channels * width))
 
 
-def synapse(layer: Synapse, init_gain: float | None) -> OverTime:
-    return OverTime(with_gain(layer, init_gain))
-
-
-def with_gain(layer: Synapse, init_gain: float | None) -> nn.Module:
-    """``layer`` with Xavier-uniform weights."""
-    init_gain = 1.0 if init_gain is None else init_gain
-    check_positive("init_gain", init_gain)
-    nn.init.xavier_uniform_(layer.weight, init_gain)
-    return layer
-
-
-def convolution(
-    before: int, channels: int, init_gain: float | None, kernel: int = 3, stride: int = 1, bias: bool = False
-) -> OverTime:
-    return synapse(nn.Conv2d(before, channels, kernel, stride, padding=kernel // 2, bias=bias), init_gain)
-
-
 def global_pool() -> OverTime:
     """From ``[T, B, C, H, W]`` to each channel's mean."""
     return OverTime(nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -96,29 +110,14 @@ def chain(**layers: nn.Module) -> Sequential:
     return Sequential(OrderedDict(layers))
 
 
-def dropped(name: str, dropout: float) -> dict[str, nn.Module]:
+def dropped(name: str, dropout: float) -> Layers:
     """A dropout layer, unless it would drop nothing."""
     check_dropout("dropout", dropout)
     return {name: Dropout(dropout)} if dropout else {}
 
 
-def finished(
-    layers: dict[str, nn.Module], init_gain: float | None, readout_leak: float, unit_gain: bool = False
-) -> dict[str, nn.Module]:
-    """``layers`` with their default gains, and a leaky integrator for the class scores unless it would keep nothing."""
-    check_leak("readout_leak", readout_leak, False, unit_gain)
-    if init_gain is None:
-        _strengthen_where_no_norm_follows(nn.Sequential(*layers.values()))
-    return layers | ({"integrator": LeakyIntegrator(readout_leak, unit_gain=unit_gain)} if readout_leak else {})
-
-
 def network(
-    layers: dict[str, nn.Module],
-    shape: Sequence[int],
-    timesteps: int,
-    encoder: nn.Module | None,
-    readout: str,
-    **facts: Any,
+    layers: Layers, shape: Sequence[int], timesteps: int, encoder: nn.Module | None, readout: str, **facts: Any
 ) -> Network:
     """``facts`` are further keywords of ``Network``."""
     model = Network(layers, shape, timesteps, encoder, readout_name=readout, **facts)

@@ -11,17 +11,15 @@ from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BNTT
 from snn.layers.over_time import OverTime
 from snn.models.blocks import (
+    Layers,
     NeuronFactory,
     NormFactory,
-    convolution,
+    Parts,
     dropped,
-    finished,
     global_pool,
     image_shape,
     network,
-    neuron_maker,
     scaled,
-    synapse,
 )
 from snn.models.network import Network
 from snn.neurons.lif import LIF
@@ -84,14 +82,14 @@ class VGG:
         """
         check_count("num_classes", num_classes)
         channels, rows, columns = shape = image_shape(in_channels, image_size)
-        next_neuron = neuron_maker(neuron, norm, timesteps, sum(map(len, self.stages)) + len(self.hidden))
-        layers: dict[str, nn.Module] = {}
+        parts = Parts(sum(map(len, self.stages)) + len(self.hidden), neuron, norm, timesteps, init_gain)
+        layers: Layers = {}
         index = 1
         for number, stage in enumerate(self.stages, 1):
             for size in stage:
                 before, channels = channels, scaled(size, width)
-                layers[f"conv{index}"] = convolution(before, channels, init_gain)
-                layers[f"neuron{index}"] = next_neuron(channels)
+                layers[f"conv{index}"] = parts.conv(before, channels)
+                layers[f"neuron{index}"] = parts.neuron(channels)
                 index += 1
             if self.global_pool and number == len(self.stages):
                 layers[f"pool{number}"], rows, columns = OverTime(nn.AdaptiveAvgPool2d(1)), 1, 1
@@ -100,13 +98,13 @@ class VGG:
         layers["flatten"], features = OverTime(nn.Flatten()), channels * rows * columns
         for number, size in enumerate(self.hidden, 1):
             before, features = features, scaled(size, width)
-            layers[f"fc{number}"] = synapse(nn.Linear(before, features, bias=False), init_gain)
-            layers[f"neuron{index}"] = next_neuron(features)
+            layers[f"fc{number}"] = parts.linear(before, features)
+            layers[f"neuron{index}"] = parts.neuron(features)
             layers |= dropped(f"dropout{number}", dropout)
             index += 1
         readout = f"fc{len(self.hidden) + 1}"
-        layers[readout] = synapse(nn.Linear(features, num_classes, bias=False), init_gain)
-        return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, readout)
+        layers[readout] = parts.linear(features, num_classes)
+        return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, readout)
 
 
 vgg9_bntt = register("model", "vgg9_bntt")(VGG(((64, 64), (128, 128), (256, 256, 256)), hidden=(1024,)))
@@ -186,27 +184,27 @@ def plif_net(
         check_count("stages", count)
     before, rows, columns = shape = image_shape(in_channels, image_size)
     channels, hidden = scaled(channels, width), scaled(hidden, width)
-    next_neuron = neuron_maker(neuron, norm, timesteps, sum(stages) + 2)
-    layers: dict[str, nn.Module] = {}
+    parts = Parts(sum(stages) + 2, neuron, norm, timesteps, init_gain)
+    layers: Layers = {}
     index = 1
     for number, count in enumerate(stages, 1):
         for _ in range(count):
-            layers[f"conv{index}"] = convolution(before, channels, init_gain)
-            layers[f"neuron{index}"] = next_neuron(channels)
+            layers[f"conv{index}"] = parts.conv(before, channels)
+            layers[f"neuron{index}"] = parts.neuron(channels)
             before, index = channels, index + 1
         if min(rows, columns) > 1:
             layers[f"pool{number}"], rows, columns = OverTime(nn.MaxPool2d(2)), rows // 2, columns // 2
     layers["flatten"], before = OverTime(nn.Flatten()), before * rows * columns
-    layers = finished(layers, init_gain, readout_leak=0)
+    layers = parts.finished(layers)
     # Max pools and dropout make the linear layers' input large, and they have no norm to undo that.
-    init_gain = 0.5 if init_gain is None else init_gain
+    parts.init_gain = 0.5 if init_gain is None else init_gain
     for number, size in enumerate((hidden, VOTERS * num_classes), 1):
         layers |= dropped(f"dropout{number}", dropout)
-        layers[f"fc{number}"] = synapse(nn.Linear(before, size, bias=False), init_gain)
-        layers[f"neuron{index}"] = next_neuron(size, normalized=False)
+        layers[f"fc{number}"] = parts.linear(before, size)
+        layers[f"neuron{index}"] = parts.neuron(size, normalized=False)
         before, index = size, index + 1
     layers["vote"] = OverTime(_Vote(votes))
-    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc2")
+    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc2")
 
 
 STEM, STAGES = 32, (64, 256, 256)
@@ -246,24 +244,24 @@ def fast_cnn(
     """
     check_count("num_classes", num_classes)
     shape = image_shape(in_channels, image_size)
-    next_neuron = neuron_maker(neuron, norm, timesteps, 1 + 2 * len(STAGES))
+    parts = Parts(1 + 2 * len(STAGES), neuron, norm, timesteps, init_gain)
     channels = scaled(STEM, width)
-    layers = {"conv1": convolution(in_channels, channels, init_gain), "neuron1": next_neuron(channels)}
+    layers = {"conv1": parts.conv(in_channels, channels), "neuron1": parts.neuron(channels)}
     for stage, size in enumerate(STAGES, 1):
         before, channels = channels, scaled(size, width)
-        layers[f"conv{2 * stage}"] = _passing_on(before, channels, init_gain)
+        layers[f"conv{2 * stage}"] = _passing_on(parts, before, channels)
         layers[f"pool{stage}"] = OverTime(nn.MaxPool2d(2, ceil_mode=True))  # An odd side keeps its last pixel.
-        layers[f"neuron{2 * stage}"] = next_neuron(channels)
-        layers[f"conv{2 * stage + 1}"] = _passing_on(channels, channels, init_gain)
-        layers[f"neuron{2 * stage + 1}"] = next_neuron(channels)
-    layers |= {"pool": global_pool(), "fc": synapse(nn.Linear(channels, num_classes), init_gain)}
-    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
+        layers[f"neuron{2 * stage}"] = parts.neuron(channels)
+        layers[f"conv{2 * stage + 1}"] = _passing_on(parts, channels, channels)
+        layers[f"neuron{2 * stage + 1}"] = parts.neuron(channels)
+    layers |= {"pool": global_pool(), "fc": parts.linear(channels, num_classes, bias=True)}
+    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
 
 
 @torch.no_grad()
-def _passing_on(before: int, channels: int, init_gain: float | None) -> OverTime:
+def _passing_on(parts: Parts, before: int, channels: int) -> OverTime:
     """A convolution whose first filters each start as a copy of one input channel."""
-    layer = convolution(before, channels, init_gain)
+    layer = parts.conv(before, channels)
     (weight,) = layer.parameters()
-    nn.init.dirac_(weight[:before]).mul_(init_gain or 1)
+    nn.init.dirac_(weight[:before]).mul_(parts.init_gain or 1)
     return layer

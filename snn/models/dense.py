@@ -12,18 +12,7 @@ from snn.layers.batch_norms import BNTT
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.over_time import OverTime
 from snn.layers.synapses import DelayedLinear
-from snn.models.blocks import (
-    NeuronFactory,
-    NormFactory,
-    dropped,
-    finished,
-    network,
-    neuron_maker,
-    sample_shape,
-    scaled,
-    synapse,
-    with_gain,
-)
+from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, network, sample_shape, scaled
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.lif import LIF
@@ -70,11 +59,10 @@ def mlp(
         logits = model(torch.randn(8, 20))  # [8, 3]
         ```
     """
-    shape = sample_shape(in_channels, image_size)
-    next_neuron = neuron_maker(neuron, norm, timesteps, len(hidden))
-    connect = partial(_linear, bias, init_gain)
-    layers = dense_layers(math.prod(shape), hidden, num_classes, width, connect, next_neuron, dropout)
-    layers = with_readout(layers, init_gain, readout_leak, learn_readout_leak, readout_unit_gain)
+    shape, parts = sample_shape(in_channels, image_size), Parts(len(hidden), neuron, norm, timesteps, init_gain)
+    connect = partial(parts.linear, bias=bool(bias))
+    layers = _dense_layers(math.prod(shape), hidden, num_classes, width, connect, parts.neuron, dropout)
+    layers = _with_readout(parts, layers, readout_leak, learn_readout_leak, readout_unit_gain)
     return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")
 
 
@@ -110,20 +98,19 @@ def rsnn(
         logits = model(torch.randn(20, 8, 12))  # [8, 3]
         ```
     """
-    shape = sample_shape(in_channels, image_size)
-    next_neuron = neuron_maker(neuron, norm, timesteps, len(hidden))
+    shape, parts = sample_shape(in_channels, image_size), Parts(len(hidden), neuron, norm, timesteps, init_gain)
 
     def recurrent(channels: int) -> nn.Module:
-        layer = next_neuron(channels)
+        layer = parts.neuron(channels)
         return layer if isinstance(layer, Recurrent) else Recurrent(layer, channels)
 
-    connect = partial(_linear, bias, init_gain)
-    layers = dense_layers(math.prod(shape), hidden, num_classes, width, connect, recurrent, dropout)
-    layers = with_readout(layers, init_gain, readout_leak, learn_readout_leak, readout_unit_gain)
+    connect = partial(parts.linear, bias=bool(bias))
+    layers = _dense_layers(math.prod(shape), hidden, num_classes, width, connect, recurrent, dropout)
+    layers = _with_readout(parts, layers, readout_leak, learn_readout_leak, readout_unit_gain)
     return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")
 
 
-def dense_layers(
+def _dense_layers(
     features: int,
     hidden: Sequence[int],
     num_classes: int,
@@ -131,10 +118,10 @@ def dense_layers(
     connect: Callable[[int, int], nn.Module],
     next_neuron: Callable[[int], nn.Module],
     dropout: float,
-) -> dict[str, nn.Module]:
+) -> Layers:
     """``connect`` builds a synapse from its numbers of inputs and outputs."""
     check_count("num_classes", num_classes)
-    layers: dict[str, nn.Module] = {"flatten": OverTime(nn.Flatten())}
+    layers: Layers = {"flatten": OverTime(nn.Flatten())}
     for index, size in enumerate(hidden, 1):
         check_count("hidden", size)
         before, features = features, scaled(size, width)
@@ -145,24 +132,18 @@ def dense_layers(
     return layers
 
 
-def with_readout(
-    layers: dict[str, nn.Module], init_gain: float | None, leak: float, learn: bool | None, unit_gain: bool | None
-) -> dict[str, nn.Module]:
+def _with_readout(parts: Parts, layers: Layers, leak: float, learn: bool | None, unit_gain: bool | None) -> Layers:
     """``finished``. A learnt leak is as large as the last synapse, and joins it in the readout's module."""
     if not learn:
-        return finished(layers, init_gain, leak, bool(unit_gain))
+        return parts.finished(layers, leak, bool(unit_gain))
     check_leak("readout_leak", leak, True, bool(unit_gain))
-    *_, (name, last) = finished(layers, init_gain, 0).items()
+    *_, (name, last) = parts.finished(layers).items()
     weights: Any = last[0] if isinstance(last, OverTime) else last
     readout = Sequential(weights)  # A linear layer takes a sequence as it is, and so keeps its keys.
     readout.integrator = LeakyIntegrator(
         leak, channels=weights.out_features, learn_leak=True, unit_gain=bool(unit_gain)
     )
     return layers | {name: readout}
-
-
-def _linear(bias: bool | None, init_gain: float | None, before: int, features: int) -> nn.Module:
-    return synapse(nn.Linear(before, features, bool(bias)), init_gain)
 
 
 @register("model", "delay_mlp")
@@ -211,19 +192,18 @@ def delay_mlp(
         ```
     """
     check_range("max_delay", max_delay, 0)
-    shape = sample_shape(in_channels, image_size)
-    next_neuron = neuron_maker(neuron, norm, timesteps, len(hidden))
+    shape, parts = sample_shape(in_channels, image_size), Parts(len(hidden), neuron, norm, timesteps, init_gain)
     delayed = len(hidden) + delay_readout if max_delay else 0
     synapses = iter(range(len(hidden) + 1))
 
     def connect(before: int, features: int) -> nn.Module:
         if next(synapses) >= delayed:
-            return synapse(nn.Linear(before, features, bias), init_gain)
+            return parts.linear(before, features, bias)
         schedule = {"final_sigma": final_sigma, "anneal_epochs": anneal_epochs}
         layer = DelayedLinear(before, features, max_delay, bias, learn_delays=learn_delays, **schedule)
         layer.delay.detach().mul_(min(1, (timesteps - 1) // delayed / max_delay))
-        return with_gain(layer, init_gain)
+        return parts.with_gain(layer)
 
-    layers = dense_layers(math.prod(shape), hidden, num_classes, width, connect, next_neuron, dropout)
-    layers = with_readout(layers, init_gain, readout_leak, learn_readout_leak, readout_unit_gain)
+    layers = _dense_layers(math.prod(shape), hidden, num_classes, width, connect, parts.neuron, dropout)
+    layers = _with_readout(parts, layers, readout_leak, learn_readout_leak, readout_unit_gain)
     return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")

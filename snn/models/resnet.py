@@ -9,20 +9,17 @@ from torch import nn
 
 from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BNTT, TdBN
-from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.models.blocks import (
+    Layers,
     NeuronFactory,
     NormFactory,
+    Parts,
     chain,
-    convolution,
-    finished,
     global_pool,
     image_shape,
     network,
-    neuron_maker,
     scaled,
-    synapse,
 )
 from snn.models.container import Residual
 from snn.models.network import Network
@@ -88,40 +85,40 @@ class ResNet:
         large = stem == "imagenet" or (stem == "auto" and min(shape[1:]) > LARGEST_SMALL_IMAGE)
         sew = self.shortcuts == "spikes"
         strides = [2 if large and not sew else 1, 1, 2, 1, 2, 1, 2, 1]
-        next_neuron = neuron_maker(neuron, norm, timesteps, 1 + 2 * len(BLOCKS_18) + (strides.count(2) if sew else 0))
+        parts = Parts(1 + 2 * len(BLOCKS_18) + (strides.count(2) if sew else 0), neuron, norm, timesteps, init_gain)
 
-        def end(suffix: str, channels: int) -> dict[str, nn.Module]:
+        def end(suffix: str, channels: int) -> Layers:
             """What ends a path, and so what is added."""
             if sew:
-                return {f"neuron{suffix}": next_neuron(channels)}
-            return {f"norm{suffix}": (norm or Norm)(channels, timesteps)}
+                return {f"neuron{suffix}": parts.neuron(channels)}
+            return {f"norm{suffix}": parts.norm(channels)}
 
         def block(before: int, channels: int, stride: int) -> Residual:
-            branch = {} if sew else {"neuron0": next_neuron(before, normalized=False)}
-            branch["conv1"] = convolution(before, channels, init_gain, stride=stride)
-            branch["neuron1"] = next_neuron(channels)
-            branch["conv2"] = convolution(channels, channels, init_gain)
+            branch = {} if sew else {"neuron0": parts.neuron(before, normalized=False)}
+            branch["conv1"] = parts.conv(before, channels, stride=stride)
+            branch["neuron1"] = parts.neuron(channels)
+            branch["conv2"] = parts.conv(channels, channels)
             branch |= end("2", channels)
             if isinstance(scale := getattr(branch.get("norm2"), "weight", None), nn.Parameter):
                 nn.init.zeros_(scale)  # MS-ResNet's blocks start as the identity.
             if stride == 1:
                 return Residual(chain(**branch), chain())
-            projection = convolution(before, channels, init_gain, 1, stride)
+            projection = parts.conv(before, channels, 1, stride)
             return Residual(chain(**branch), chain(conv=projection, **end("", channels)))
 
         channels = scaled(BLOCKS_18[0], width)
-        first = convolution(in_channels, channels, init_gain, *((7, 2) if large else (3, 1)))
-        layers: dict[str, nn.Module] = {"conv1": first, **end("1", channels)}
+        first = parts.conv(in_channels, channels, *((7, 2) if large else (3, 1)))
+        layers: Layers = {"conv1": first, **end("1", channels)}
         if large and sew:
             layers["pool1"] = OverTime(nn.MaxPool2d(3, 2, padding=1))
         for index, (size, stride) in enumerate(zip(BLOCKS_18, strides, strict=True), 1):
             before, channels = channels, scaled(size, width)
             layers[f"block{index}"] = block(before, channels, stride)
         if not sew:
-            layers["neuron"] = next_neuron(channels, normalized=False)
+            layers["neuron"] = parts.neuron(channels, normalized=False)
         layers["pool"] = global_pool()
-        layers["fc"] = synapse(nn.Linear(channels, num_classes), init_gain)
-        return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc")
+        layers["fc"] = parts.linear(channels, num_classes, bias=True)
+        return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc")
 
 
 sew_resnet18 = register("model", "sew_resnet18")(ResNet("spikes"))
@@ -169,31 +166,31 @@ def resnet19(
     """
     check_count("num_classes", num_classes)
     check_count("stem_channels", stem_channels)
-    shape, make_norm = image_shape(in_channels, image_size), norm or Norm
-    next_neuron = neuron_maker(neuron, norm, timesteps, 2 + 2 * len(BLOCKS_19))
+    shape = image_shape(in_channels, image_size)
+    parts = Parts(2 + 2 * len(BLOCKS_19), neuron, norm, timesteps, init_gain)
 
     def block(before: int, channels: int, stride: int) -> Residual:
         branch = chain(
-            conv1=convolution(before, channels, init_gain, stride=stride),
-            neuron1=next_neuron(channels),
-            conv2=convolution(channels, channels, init_gain),
-            norm2=make_norm(channels, timesteps),
+            conv1=parts.conv(before, channels, stride=stride),
+            neuron1=parts.neuron(channels),
+            conv2=parts.conv(channels, channels),
+            norm2=parts.norm(channels),
         )
         if stride == 1 and before == channels:
             return Residual(branch, chain())
-        projection = convolution(before, channels, init_gain, 1, stride)
-        return Residual(branch, chain(conv=projection, norm=make_norm(channels, timesteps)))
+        projection = parts.conv(before, channels, 1, stride)
+        return Residual(branch, chain(conv=projection, norm=parts.norm(channels)))
 
     channels, hidden = scaled(stem_channels, width), scaled(HIDDEN_19, width)
-    layers = {"conv0": convolution(in_channels, channels, init_gain), "neuron0": next_neuron(channels)}
+    layers = {"conv0": parts.conv(in_channels, channels), "neuron0": parts.neuron(channels)}
     for index, (size, stride) in enumerate(BLOCKS_19, 1):
         before, channels = channels, scaled(size, width)
         layers[f"block{index}"] = block(before, channels, stride)
-        layers[f"neuron{index}"] = next_neuron(channels, normalized=False)
-    layers |= {"pool": global_pool(), "fc1": _centred(synapse(nn.Linear(channels, hidden), init_gain))}
-    layers[f"neuron{len(BLOCKS_19) + 1}"] = next_neuron(hidden, normalized=False)
-    layers["fc2"] = synapse(nn.Linear(hidden, num_classes), init_gain)
-    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc2", any_image_size=True)
+        layers[f"neuron{index}"] = parts.neuron(channels, normalized=False)
+    layers |= {"pool": global_pool(), "fc1": _centred(parts.linear(channels, hidden, bias=True))}
+    layers[f"neuron{len(BLOCKS_19) + 1}"] = parts.neuron(hidden, normalized=False)
+    layers["fc2"] = parts.linear(hidden, num_classes, bias=True)
+    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc2", any_image_size=True)
 
 
 @torch.no_grad()

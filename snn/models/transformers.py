@@ -1,7 +1,6 @@
 """Spiking transformers. Their tokens are the pixels of a feature map, so no weight depends on the image's size."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -9,21 +8,18 @@ from torch import nn
 
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.batch_norms import BatchNorm
-from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.models.attention import SelfAttention, SpikeDrivenAttention, TokenAttention
 from snn.models.blocks import (
+    Layers,
     NeuronFactory,
     NormFactory,
+    Parts,
     chain,
-    convolution,
-    finished,
     global_pool,
     image_shape,
     network,
-    neuron_maker,
     scaled,
-    synapse,
 )
 from snn.models.container import Residual, Sequential
 from snn.models.network import Network
@@ -39,32 +35,17 @@ PAPER_NEURON = partial(
 
 SPIKFORMER_CHANNELS = 384
 
-Layers = dict[str, nn.Module]
 
-
-@dataclass(frozen=True)
-class Parts:
-    """Builds a transformer's layers. Neurons must be asked for in the order in which the network holds them."""
-
-    next_neuron: Callable[..., nn.Module]
-    make_norm: NormFactory | None
-    timesteps: int
-    init_gain: float | None
-
-    def conv(self, before: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> nn.Module:
-        return convolution(before, channels, self.init_gain, kernel, stride, bias)
-
-    def norm(self, channels: int) -> nn.Module:
-        """One that no neuron follows directly."""
-        return (self.make_norm or Norm)(channels, self.timesteps)
+class _Parts(Parts):
+    """With those that the transformers share."""
 
     def unit(self, before: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> Sequential:
         """A convolution, a norm and a neuron."""
-        return chain(conv=self.conv(before, channels, kernel, stride, bias), neuron=self.next_neuron(channels))
+        return chain(conv=self.conv(before, channels, kernel, stride, bias), neuron=self.neuron(channels))
 
     def attention_neuron(self, channels: int) -> nn.Module:
         """It has no norm, and half the threshold of the others."""
-        neuron = self.next_neuron(channels, normalized=False)
+        neuron = self.neuron(channels, normalized=False)
         with torch.no_grad():
             for layer in neuron.modules():
                 if isinstance(layer, ThresholdNeuron):
@@ -80,10 +61,10 @@ class Parts:
     def mlp(self, channels: int, ratio: float) -> Residual:
         hidden = hidden_channels(channels, ratio)
         branch = chain(
-            conv1=self.conv(channels, hidden, bias=True),
-            neuron1=self.next_neuron(hidden),
-            conv2=self.conv(hidden, channels, bias=True),
-            neuron2=self.next_neuron(channels),
+            conv1=self.conv(channels, hidden, 1, bias=True),
+            neuron1=self.neuron(hidden),
+            conv2=self.conv(hidden, channels, 1, bias=True),
+            neuron2=self.neuron(channels),
         )
         return added(branch)
 
@@ -94,9 +75,9 @@ class Parts:
         layers: Layers = {}
         for index, share in enumerate((8, 4, 2, 1), 1):
             after = max(1, channels // share)
-            layers[f"conv{index}"], before = self.conv(before, after, 3), after
+            layers[f"conv{index}"], before = self.conv(before, after), after
             if share > 1 or ends_in_spikes:
-                layers[f"neuron{index}"] = self.next_neuron(after)
+                layers[f"neuron{index}"] = self.neuron(after)
             else:
                 layers[f"norm{index}"] = self.norm(after)
             if share < patch_size:
@@ -185,14 +166,14 @@ def spikformer(
     check_count("depth", depth)
     shape, channels = image_shape(in_channels, image_size), scaled(SPIKFORMER_CHANNELS, width)
     heads = head_count(heads, channels, 12)
-    parts = Parts(neuron_maker(neuron, norm, timesteps, 5 + 7 * depth), norm, timesteps, init_gain)
+    parts = _Parts(5 + 7 * depth, neuron, norm, timesteps, init_gain)
     layers = parts.stem(in_channels, channels, patch_size, ends_in_spikes=True)
     layers["position"] = added(parts.unit(channels, channels, 3))
     for index in range(1, depth + 1):
         layers[f"attention{index}"] = parts.self_attention(channels, heads, attention_scale, bias=True)
         layers[f"mlp{index}"] = parts.mlp(channels, mlp_ratio)
-    layers |= {"pool": global_pool(), "fc": synapse(nn.Linear(channels, num_classes), init_gain)}
-    layers = finished(layers, init_gain, readout_leak)
+    layers |= {"pool": global_pool(), "fc": parts.linear(channels, num_classes, bias=True)}
+    layers = parts.finished(layers, readout_leak)
     return network(layers, shape, timesteps, encoder, "fc", any_image_size=True, skips_weight_decay=("position",))
 
 
@@ -248,9 +229,9 @@ def qkformer(
     if depth < 3:
         raise InputError(f"depth={depth} leaves one of QKFormer's three stages without a block: give 3 or more.")
     shape, last = image_shape(in_channels, image_size), scaled(384, width)
-    parts = Parts(neuron_maker(neuron, norm, timesteps, 21 + 7 * (depth - 2)), norm, timesteps, init_gain)
+    parts = _Parts(21 + 7 * (depth - 2), neuron, norm, timesteps, init_gain)
     channels = max(1, last // 8)
-    layers: Layers = {"conv1": parts.conv(in_channels, channels, 3), "neuron1": parts.next_neuron(channels)}
+    layers: Layers = {"conv1": parts.conv(in_channels, channels), "neuron1": parts.neuron(channels)}
     for stage, share in enumerate((4, 2, 1), 1):
         before, channels = channels, max(1, last // share)
         layers[f"embedding{stage}"] = _embedding(parts, before, channels, halves=stage > 1)
@@ -262,26 +243,26 @@ def qkformer(
                 else parts.self_attention(channels, count, attention_scale, bias=False)
             )
             layers[f"mlp{index}"] = parts.mlp(channels, mlp_ratio)
-    layers |= {"pool": global_pool(), "fc": synapse(nn.Linear(channels, num_classes), init_gain)}
-    return network(finished(layers, init_gain, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
+    layers |= {"pool": global_pool(), "fc": parts.linear(channels, num_classes, bias=True)}
+    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
 
 
-def _embedding(parts: Parts, before: int, channels: int, halves: bool) -> Residual:
+def _embedding(parts: _Parts, before: int, channels: int, halves: bool) -> Residual:
     """What opens a stage: 3 x 3 convolutions beside a 1 x 1 one."""
     if not halves:
         return Residual(parts.unit(before, channels, 3), parts.unit(before, channels))
     branch = chain(
-        conv1=parts.conv(before, channels, 3),
-        neuron1=parts.next_neuron(channels),
-        conv2=parts.conv(channels, channels, 3),
+        conv1=parts.conv(before, channels),
+        neuron1=parts.neuron(channels),
+        conv2=parts.conv(channels, channels),
         norm2=parts.norm(channels),
         pool=max_pool(),
-        neuron2=parts.next_neuron(channels, normalized=False),
+        neuron2=parts.neuron(channels, normalized=False),
     )
     return Residual(branch, parts.unit(before, channels, stride=2))
 
 
-def _token_attention(parts: Parts, channels: int, heads: int) -> Residual:
+def _token_attention(parts: _Parts, channels: int, heads: int) -> Residual:
     q, k, neuron = parts.unit(channels, channels), parts.unit(channels, channels), parts.attention_neuron(heads)
     return added(TokenAttention(q, k, neuron, parts.unit(channels, channels, bias=True), heads))
 
@@ -330,32 +311,32 @@ def spike_driven_transformer(
     check_count("num_classes", num_classes)
     check_count("depth", depth)
     shape, channels = image_shape(in_channels, image_size), scaled(512, width)
-    parts = Parts(neuron_maker(neuron, norm, timesteps, 5 + 7 * depth), norm, timesteps, init_gain)
+    parts = _Parts(5 + 7 * depth, neuron, norm, timesteps, init_gain)
     layers = parts.stem(in_channels, channels, patch_size, ends_in_spikes=False)
-    spikes = parts.next_neuron(channels, normalized=False)
-    layers["position"] = added(chain(neuron=spikes, conv=parts.conv(channels, channels, 3), norm=parts.norm(channels)))
+    spikes = parts.neuron(channels, normalized=False)
+    layers["position"] = added(chain(neuron=spikes, conv=parts.conv(channels, channels), norm=parts.norm(channels)))
     for index in range(1, depth + 1):
         layers[f"attention{index}"] = _attention(parts, channels)
         layers[f"mlp{index}"] = _mlp(parts, channels, hidden_channels(channels, mlp_ratio))
-    layers |= {"pool": global_pool(), "neuron": parts.next_neuron(channels, normalized=False)}
-    layers["fc"] = synapse(nn.Linear(channels, num_classes), init_gain)
-    layers = finished(layers, init_gain, readout_leak)
+    layers |= {"pool": global_pool(), "neuron": parts.neuron(channels, normalized=False)}
+    layers["fc"] = parts.linear(channels, num_classes, bias=True)
+    layers = parts.finished(layers, readout_leak)
     return network(layers, shape, timesteps, encoder, "fc", any_image_size=True, skips_weight_decay=("position",))
 
 
-def _attention(parts: Parts, channels: int) -> Residual:
-    spikes = parts.next_neuron(channels, normalized=False)
+def _attention(parts: _Parts, channels: int) -> Residual:
+    spikes = parts.neuron(channels, normalized=False)
     q, k, v = (parts.unit(channels, channels) for _ in range(3))
-    out = chain(conv=parts.conv(channels, channels, bias=True), norm=parts.norm(channels))
+    out = chain(conv=parts.conv(channels, channels, 1, bias=True), norm=parts.norm(channels))
     return added(SpikeDrivenAttention(spikes, q, k, v, parts.attention_neuron(channels), out))
 
 
-def _mlp(parts: Parts, channels: int, hidden: int) -> Residual:
+def _mlp(parts: _Parts, channels: int, hidden: int) -> Residual:
     branch = chain(
-        neuron0=parts.next_neuron(channels, normalized=False),
-        conv1=parts.conv(channels, hidden, bias=True),
-        neuron1=parts.next_neuron(hidden),
-        conv2=parts.conv(hidden, channels, bias=True),
+        neuron0=parts.neuron(channels, normalized=False),
+        conv1=parts.conv(channels, hidden, 1, bias=True),
+        neuron1=parts.neuron(hidden),
+        conv2=parts.conv(hidden, channels, 1, bias=True),
         norm2=parts.norm(channels),
     )
     return added(branch)
