@@ -64,8 +64,25 @@ class Activity(Result):
         ]
         return "Activity:\n" + table(("layer", "neurons", "firing rate", "silent", "saturated"), *rows)
 
+    @paper_style()
     def figure(self) -> "Figure":
-        return _plot_activity(self)
+        """A model without BNTT, thresholds or membranes gets no panel for them."""
+        layers = self.layers.values()
+        wanted: dict[Callable[[Axes, Activity], None], bool] = {
+            _plot_rates: True,
+            _plot_idle: True,
+            _plot_raster: True,
+            _plot_membranes: any(layer.membranes for layer in layers),
+            _plot_thresholds: any(layer.thresholds for layer in layers),
+            _plot_scales: bool(self.bntt_scales),
+        }
+        panels = [panel for panel, present in wanted.items() if present]
+        rows = (len(panels) + 1) // 2
+        figure = new_figure(9, rows * max(3.4, 1.5 + 0.17 * len(layers)))
+        figure.set_layout_engine("constrained", h_pad=0.12, w_pad=0.12)
+        for number, panel in enumerate(panels, 1):
+            panel(figure.add_subplot(rows, 2, number), self)
+        return figure
 
 
 def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
@@ -156,27 +173,6 @@ def _describe(name: str, layer: Neuron, counts: Tensor, misses: Tensor, samples:
     )
 
 
-@paper_style()
-def _plot_activity(activity: Activity) -> "Figure":
-    """A model without BNTT, thresholds or membranes gets no panel for them."""
-    layers = activity.layers.values()
-    wanted: dict[Callable[[Axes, Activity], None], bool] = {
-        _plot_rates: True,
-        _plot_idle: True,
-        _plot_raster: True,
-        _plot_membranes: any(layer.membranes for layer in layers),
-        _plot_thresholds: any(layer.thresholds for layer in layers),
-        _plot_scales: bool(activity.bntt_scales),
-    }
-    panels = [panel for panel, present in wanted.items() if present]
-    rows = (len(panels) + 1) // 2
-    figure = new_figure(9, rows * max(3.4, 1.5 + 0.17 * len(layers)))
-    figure.set_layout_engine("constrained", h_pad=0.12, w_pad=0.12)
-    for number, panel in enumerate(panels, 1):
-        panel(figure.add_subplot(rows, 2, number), activity)
-    return figure
-
-
 def _heatmap(axes: "Axes", rows: dict[str, list[float]], factor: float, label: str, digits: int) -> None:
     values = factor * np.array(list(rows.values()))
     layers, steps = values.shape
@@ -254,7 +250,7 @@ def _plot_thresholds(axes: "Axes", activity: Activity) -> None:
     axes.grid(axis="y")
 
 
-_SAMPLES, _RASTER_NEURONS, _HISTOGRAM_VALUES, _WEIGHTS = 8, 64, 50_000, 10_000
+_SAMPLES, _SNAPSHOT_NEURONS, _HISTOGRAM_VALUES, _WEIGHTS = 8, 64, 50_000, 10_000
 _STEPS = 256  # Membranes come from the Python loop, which over a long sequence would outlast a short epoch.
 
 
@@ -287,7 +283,7 @@ def snapshot(
     for name, output in trace.spikes.items():
         spikes = spikes_in(output, kind_of(layers[name]))
         # A value that is not finite is for the trainer to report, with its cause.
-        rasters[f"raster/{name}"] = sample_neurons(spikes.copysign(output), _RASTER_NEURONS).nan_to_num(0, 0, 0)
+        rasters[f"raster/{name}"] = sample_neurons(spikes.copysign(output), _SNAPSHOT_NEURONS).nan_to_num(0, 0, 0)
         histograms[f"neuron_firing_rate/{name}"] = spikes.float().mean((0, 1)).flatten().cpu()
     for name, membranes in trace.membranes.items():
         count = max(1, _HISTOGRAM_VALUES // membranes.shape[:2].numel())

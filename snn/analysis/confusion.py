@@ -75,8 +75,43 @@ class Errors(Result):
         del values["confusion" if isinstance(self.confusion, _Rows) else "pairs"]
         return {key: value for key, value in values.items() if (key, value) != ("unit", "samples")}
 
+    @paper_style()
     def figure(self) -> "Figure":
-        return _plot_errors(self)
+        count = len(self.accuracy_by_class)
+        side = min(max(0.36 * count, 2.5), 13)
+        figure = new_figure(1.4 * side + 3, side + 1.2)
+        matrix, bars = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
+        block = 1 if count <= _MOST_DENSE else math.ceil(count / _BLOCKS)
+        blocks, (true, predicted, samples) = math.ceil(count / block), np.array(self.pairs).T
+        confusion = np.zeros((blocks, blocks), int)
+        np.add.at(confusion, (true // block, predicted // block), samples)
+        totals, end = confusion.sum(1).clip(1), blocks * block - 0.5
+        shares = 100 * confusion / totals[:, None]
+        image = matrix.imshow(
+            shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none", extent=(-0.5, end, end, -0.5)
+        )
+        figure.colorbar(image, matrix.inset_axes((1.02, 0, 0.03, 1)), label="Share of the true class (%)")
+        figure.set_layout_engine("constrained", wspace=0.08)
+        joined = f", in blocks of {block}" if block > 1 else ""
+        matrix.set(title=f"Confusion matrix{joined}", xlabel="Predicted class", ylabel="True class")
+        if count <= 100:  # More names would not be legible.
+            _name_classes(matrix, self.classes)
+        if count <= 30:
+            matrix.set_title(f"Confusion matrix, with numbers of {self.unit}")
+            for row, column, number in self.pairs:
+                colour = "white" if shares[row, column] > 60 else "black"
+                matrix.text(column, row, number, ha="center", va="center", size=7, color=colour)
+
+        right = np.bincount(true // block, samples * (true == predicted), blocks)
+        bars.barh(np.arange(blocks) * block + (block - 1) / 2, 100 * right / totals, 0.8 * block, **DARK)
+        for label, accuracy in enumerate(self.accuracy_by_class):
+            if accuracy is None and count <= 100:
+                bars.text(2, label, f"no {self.unit}", va="center", size=7)
+        bars.axvline(100 * self.accuracy, color="black", linestyle="--", linewidth=1, label=f"All: {self.accuracy:.1%}")
+        bars.set(title=f"Accuracy by class{joined}", xlabel="Accuracy (%)", xlim=(0, 100))
+        bars.grid(axis="x")
+        legend_below(bars)
+        return figure
 
 
 def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
@@ -120,45 +155,6 @@ def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
     classes = list(model.classes or map(str, range(count)))
     confusion = list(rows) if count <= _MOST_DENSE else rows
     return Errors(len(true), sum(right) / len(true), classes, by_class, confusion, filled, unit)
-
-
-@paper_style()
-def _plot_errors(errors: Errors) -> "Figure":
-    count = len(errors.accuracy_by_class)
-    side = min(max(0.36 * count, 2.5), 13)
-    figure = new_figure(1.4 * side + 3, side + 1.2)
-    matrix, bars = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
-    block = 1 if count <= _MOST_DENSE else math.ceil(count / _BLOCKS)
-    blocks, (true, predicted, samples) = math.ceil(count / block), np.array(errors.pairs).T
-    confusion = np.zeros((blocks, blocks), int)
-    np.add.at(confusion, (true // block, predicted // block), samples)
-    totals, end = confusion.sum(1).clip(1), blocks * block - 0.5
-    shares = 100 * confusion / totals[:, None]
-    image = matrix.imshow(
-        shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none", extent=(-0.5, end, end, -0.5)
-    )
-    figure.colorbar(image, matrix.inset_axes((1.02, 0, 0.03, 1)), label="Share of the true class (%)")
-    figure.set_layout_engine("constrained", wspace=0.08)
-    joined = f", in blocks of {block}" if block > 1 else ""
-    matrix.set(title=f"Confusion matrix{joined}", xlabel="Predicted class", ylabel="True class")
-    if count <= 100:  # More names would not be legible.
-        _name_classes(matrix, errors.classes)
-    if count <= 30:
-        matrix.set_title(f"Confusion matrix, with numbers of {errors.unit}")
-        for row, column, number in errors.pairs:
-            colour = "white" if shares[row, column] > 60 else "black"
-            matrix.text(column, row, number, ha="center", va="center", size=7, color=colour)
-
-    right = np.bincount(true // block, samples * (true == predicted), blocks)
-    bars.barh(np.arange(blocks) * block + (block - 1) / 2, 100 * right / totals, 0.8 * block, **DARK)
-    for label, accuracy in enumerate(errors.accuracy_by_class):
-        if accuracy is None and count <= 100:
-            bars.text(2, label, f"no {errors.unit}", va="center", size=7)
-    bars.axvline(100 * errors.accuracy, color="black", linestyle="--", linewidth=1, label=f"All: {errors.accuracy:.1%}")
-    bars.set(title=f"Accuracy by class{joined}", xlabel="Accuracy (%)", xlim=(0, 100))
-    bars.grid(axis="x")
-    legend_below(bars)
-    return figure
 
 
 def _name_classes(matrix: "Axes", classes: list[str]) -> None:

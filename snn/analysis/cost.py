@@ -58,8 +58,40 @@ class Cost(Result):
             "It leaves out memory traffic, neuron updates, norms, biases and pooling."
         ) + (f"\n  Not counted, so both energies are too low: {_spell(self.left_out)}." if self.left_out else "")
 
+    @paper_style()
     def figure(self) -> "Figure":
-        return _plot_cost(self)
+        from matplotlib.ticker import EngFormatter, MaxNLocator
+
+        figure = new_figure(8, 1.9 + 0.27 * len(self.layers))
+        operations, energy = figure.subplots(1, 2, sharey=True)
+        rows = np.arange(len(self.layers))
+        unit, size = energy_unit(max(self.energy_pj, self.energy_without_spikes_pj))
+
+        def column(key: str) -> np.ndarray:
+            return np.array([layer[key] for layer in self.layers.values()])
+
+        operations.barh(rows, column("accumulates"), label="Accumulates", **DARK)
+        operations.barh(
+            rows, column("multiply_accumulates"), left=column("accumulates"), label="Multiply-accumulates", **LIGHT
+        )
+        operations.use_sticky_edges = False
+        operations.set(title="Synaptic operations", xlabel="Operations per sample", xlim=(0, None))
+        operations.xaxis.set_major_formatter(EngFormatter())
+        operations.xaxis.set_major_locator(MaxNLocator(5))
+        name_rows(operations, list(self.layers))
+
+        own, without = self.energy_pj / size, self.energy_without_spikes_pj / size
+        energy.barh(rows - 0.2, column("energy_pj") / size, 0.4, color="0.1", label=f"This model: {own:.3g} {unit}")
+        label = f"Without spikes: {without:.3g} {unit}"
+        energy.barh(rows + 0.2, column("energy_without_spikes_pj") / size, 0.4, color="0.7", label=label)
+        prices = f"{self.accumulate_pj:g} and {self.multiply_accumulate_pj:g} pJ"
+        energy.set(title=f"Estimated energy, at {prices} an operation", xlabel=f"Energy per sample ({unit})")
+        for axes in (operations, energy):
+            axes.grid(axis="x")
+            legend_below(axes)
+        if self.left_out:
+            figure.suptitle(textwrap.shorten(f"Not counted: {_spell(self.left_out)}", 125, placeholder=" …"), size=8)
+        return figure
 
 
 def measure_cost(
@@ -153,39 +185,3 @@ def cost_per_sample(
 def energy_unit(picojoules: float) -> tuple[str, float]:
     """The unit that suits this energy, and its size in pJ."""
     return next((unit for unit in _UNITS if picojoules >= unit[1]), ("pJ", 1.0))
-
-
-@paper_style()
-def _plot_cost(cost: Cost) -> "Figure":
-    from matplotlib.ticker import EngFormatter, MaxNLocator
-
-    figure = new_figure(8, 1.9 + 0.27 * len(cost.layers))
-    operations, energy = figure.subplots(1, 2, sharey=True)
-    rows = np.arange(len(cost.layers))
-    unit, size = energy_unit(max(cost.energy_pj, cost.energy_without_spikes_pj))
-
-    def column(key: str) -> np.ndarray:
-        return np.array([layer[key] for layer in cost.layers.values()])
-
-    operations.barh(rows, column("accumulates"), label="Accumulates", **DARK)
-    operations.barh(
-        rows, column("multiply_accumulates"), left=column("accumulates"), label="Multiply-accumulates", **LIGHT
-    )
-    operations.use_sticky_edges = False
-    operations.set(title="Synaptic operations", xlabel="Operations per sample", xlim=(0, None))
-    operations.xaxis.set_major_formatter(EngFormatter())
-    operations.xaxis.set_major_locator(MaxNLocator(5))
-    name_rows(operations, list(cost.layers))
-
-    own, without = cost.energy_pj / size, cost.energy_without_spikes_pj / size
-    energy.barh(rows - 0.2, column("energy_pj") / size, 0.4, color="0.1", label=f"This model: {own:.3g} {unit}")
-    label = f"Without spikes: {without:.3g} {unit}"
-    energy.barh(rows + 0.2, column("energy_without_spikes_pj") / size, 0.4, color="0.7", label=label)
-    prices = f"{cost.accumulate_pj:g} and {cost.multiply_accumulate_pj:g} pJ"
-    energy.set(title=f"Estimated energy, at {prices} an operation", xlabel=f"Energy per sample ({unit})")
-    for axes in (operations, energy):
-        axes.grid(axis="x")
-        legend_below(axes)
-    if cost.left_out:
-        figure.suptitle(textwrap.shorten(f"Not counted: {_spell(cost.left_out)}", 125, placeholder=" …"), size=8)
-    return figure

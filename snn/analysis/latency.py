@@ -70,8 +70,34 @@ class Latency(Result):
         exits = table(("early exit", "accuracy", "mean steps", "seconds", "time saved"), *rows)
         return "\n".join([f"Latency: {curve} steps.", exits, *(f"  {note}" for note in self.notes)])
 
+    @paper_style()
     def figure(self) -> "Figure":
-        return _plot_latency(self)
+        figure = new_figure(8 if self.exits else 4.5, 3.5)
+        by_step, *others = figure.subplots(1, 2 if self.exits else 1, sharey=True, squeeze=False)[0]
+        accuracy = 100 * np.array(self.accuracy_by_step)
+        by_step.plot(
+            range(1, len(accuracy) + 1),
+            accuracy,
+            label="Fixed number of steps",
+            markevery=-(-len(accuracy) // 32),
+            **series_style(0),
+        )
+        by_step.set(title="Accuracy against steps", xlabel="Mean steps per sample", ylabel="Accuracy (%)")
+        integer_ticks(by_step.xaxis)
+        for by_time in others:
+            by_time.axvline(100, **REFERENCE)
+            by_time.plot(100, accuracy[-1], **series_style(0))
+            for index, way in enumerate(self.exits, 1):
+                style = series_style(index) | {"linestyle": "none", "markersize": 6}
+                name = "confidence ≥" if way.rule == "confidence" else "BNTT scales <"
+                by_step.plot(way.mean_steps, 100 * way.accuracy, label=f"Exit at {name} {way.threshold:g}", **style)
+                by_time.plot(100 * (1 - way.time_saved), 100 * way.accuracy, **style)
+            by_time.set(title="Accuracy against measured time", xlabel="Time (% of the pass over all steps)")
+            by_time.set_xlim(0, 1.05 * by_time.get_xlim()[1])
+            figure.legend(loc="outside lower center", ncols=2 if len(self.exits) == 3 else 3)
+        for axes in figure.axes:
+            axes.grid()
+        return figure
 
 
 def measure_latency(
@@ -195,36 +221,6 @@ def _now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
-
-
-@paper_style()
-def _plot_latency(latency: Latency) -> "Figure":
-    figure = new_figure(8 if latency.exits else 4.5, 3.5)
-    by_step, *others = figure.subplots(1, 2 if latency.exits else 1, sharey=True, squeeze=False)[0]
-    accuracy = 100 * np.array(latency.accuracy_by_step)
-    by_step.plot(
-        range(1, len(accuracy) + 1),
-        accuracy,
-        label="Fixed number of steps",
-        markevery=-(-len(accuracy) // 32),
-        **series_style(0),
-    )
-    by_step.set(title="Accuracy against steps", xlabel="Mean steps per sample", ylabel="Accuracy (%)")
-    integer_ticks(by_step.xaxis)
-    for by_time in others:
-        by_time.axvline(100, **REFERENCE)
-        by_time.plot(100, accuracy[-1], **series_style(0))
-        for index, way in enumerate(latency.exits, 1):
-            style = series_style(index) | {"linestyle": "none", "markersize": 6}
-            name = "confidence ≥" if way.rule == "confidence" else "BNTT scales <"
-            by_step.plot(way.mean_steps, 100 * way.accuracy, label=f"Exit at {name} {way.threshold:g}", **style)
-            by_time.plot(100 * (1 - way.time_saved), 100 * way.accuracy, **style)
-        by_time.set(title="Accuracy against measured time", xlabel="Time (% of the pass over all steps)")
-        by_time.set_xlim(0, 1.05 * by_time.get_xlim()[1])
-        figure.legend(loc="outside lower center", ncols=2 if len(latency.exits) == 3 else 3)
-    for axes in figure.axes:
-        axes.grid()
-    return figure
 
 
 def early_exit(model: Network, inputs: Tensor, confidence: float) -> tuple[Tensor, Tensor]:

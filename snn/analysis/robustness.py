@@ -68,8 +68,37 @@ class Robustness(Result):
                 lines.append(f"  {name:19}" + ", ".join(f"{y:.2%} at {unit.format(x)}" for x, y in curve.items()))
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
+    @paper_style()
     def figure(self) -> "Figure":
-        return _plot_robustness(self)
+        attacks = {"FGSM": self.fgsm, f"PGD, {self.pgd_steps} steps": self.pgd}
+        panels = [
+            ("Gaussian noise", "Standard deviation (levels of 255)", {"": self.noise}),
+            ("Adversarial attacks", "Largest change (levels of 255)", attacks),
+            ("Dropped spikes", "Probability that a spike is lost", {"": self.dropped_spikes}),
+            ("Quantised weights", "Bits per weight", {"": self.weight_bits}),
+        ]
+        panels = [panel for panel in panels if any(panel[2].values())] or panels[:1]
+        rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
+        figure = new_figure(3.5 * columns, 2.7 * rows + 0.3)
+        grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
+        for axes, (title, label, curves) in zip(grid.flat, panels, strict=True):
+            counts_bits = curves.get("") is self.weight_bits
+            clean = axes.axhline(100 * self.accuracy, **REFERENCE)
+            for index, (name, curve) in enumerate(curves.items()):
+                points = sorted((curve if counts_bits else {0: self.accuracy} | curve).items())
+                axes.plot([x for x, _ in points], [100 * y for _, y in points], label=name, **series_style(index))
+            axes.set(title=title, xlabel=label, ylim=(-2, 102))
+            axes.grid()
+            if counts_bits:
+                integer_ticks(axes.xaxis)
+                axes.invert_xaxis()  # So that the damage grows to the right, as in the other panels.
+            if curves is attacks:
+                axes.legend()
+        for axes in grid[:, 0]:
+            axes.set_ylabel("Accuracy (%)")
+        label = f"Undisturbed: {self.accuracy:.1%} of {self.samples:,} samples"
+        figure.legend([clean], [label], loc="outside lower center")
+        return figure
 
 
 def measure_robustness(
@@ -180,39 +209,6 @@ def _check_sizes(
             check_range(name, size, low, high)
     for size in bits:
         check_count("bits", size)
-
-
-@paper_style()
-def _plot_robustness(result: Robustness) -> "Figure":
-    attacks = {"FGSM": result.fgsm, f"PGD, {result.pgd_steps} steps": result.pgd}
-    panels = [
-        ("Gaussian noise", "Standard deviation (levels of 255)", {"": result.noise}),
-        ("Adversarial attacks", "Largest change (levels of 255)", attacks),
-        ("Dropped spikes", "Probability that a spike is lost", {"": result.dropped_spikes}),
-        ("Quantised weights", "Bits per weight", {"": result.weight_bits}),
-    ]
-    panels = [panel for panel in panels if any(panel[2].values())] or panels[:1]
-    rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
-    figure = new_figure(3.5 * columns, 2.7 * rows + 0.3)
-    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
-    for axes, (title, label, curves) in zip(grid.flat, panels, strict=True):
-        counts_bits = curves.get("") is result.weight_bits
-        clean = axes.axhline(100 * result.accuracy, **REFERENCE)
-        for index, (name, curve) in enumerate(curves.items()):
-            points = sorted((curve if counts_bits else {0: result.accuracy} | curve).items())
-            axes.plot([x for x, _ in points], [100 * y for _, y in points], label=name, **series_style(index))
-        axes.set(title=title, xlabel=label, ylim=(-2, 102))
-        axes.grid()
-        if counts_bits:
-            integer_ticks(axes.xaxis)
-            axes.invert_xaxis()  # So that the damage grows to the right, as in the other panels.
-        if curves is attacks:
-            axes.legend()
-    for axes in grid[:, 0]:
-        axes.set_ylabel("Accuracy (%)")
-    label = f"Undisturbed: {result.accuracy:.1%} of {result.samples:,} samples"
-    figure.legend([clean], [label], loc="outside lower center")
-    return figure
 
 
 @dataclass(frozen=True)

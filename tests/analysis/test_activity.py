@@ -85,3 +85,9 @@ def test_a_snapshot_does_not_disturb_training():
     assert torch.equal(torch.get_rng_state(), generator)
     assert model.neuron1.norm.training
     assert not model.neuron1.norm.running_mean.any()
+
+
+def test_the_result_shows_24_neurons_of_a_layer_and_a_snapshot_64():
+    model, x = Network({"lif": snn.LIF(backend="reference")}, (100,), 2), torch.rand(3, 100)
+    assert len(measure_activity(model, [(x, LABELS)]).layers["lif"].raster) == 24
+    assert snapshot(model, x)[0]["raster/lif"].shape == (2, 3, 64)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 
 import snn
 from snn.cli import main
+
+SMALL = ("model.hidden=[512]", "timesteps=2")
 
 
 def export(kind, *arguments, output=None):
@@ -28,15 +31,22 @@ def session(monkeypatch):
 
 
 @pytest.fixture
-def sequence_run(train):
-    """A run on sequences of 3 frames of real numbers."""
+def on_sequences(trained):
+    """Make a run on sequences of 3 frames of real numbers."""
     x, y = randn(60, 3, 2, 4, 4).numpy(), np.arange(60) % 2
     np.savez("data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    train("data=arrays", "data.root=data.npz", "data.layout=NTCHW", "timesteps=3", "trainer.epochs=1")
+    return partial(trained, "data=arrays", "data.root=data.npz", "data.layout=NTCHW", "timesteps=3")
 
 
-def test_onnx_takes_any_batch_and_says_only_what_it_checked(train, session, capfd):
-    train("model=vgg9_bntt", "model.width=0.03", "timesteps=2", "trainer.epochs=1")
+@pytest.fixture(params=["shallow", pytest.param("whole", marks=pytest.mark.slow)])
+def vgg_run(request, trained, monkeypatch):
+    """An export's time grows with the layers. The shallow VGG has one of each kind."""
+    if request.param == "shallow":
+        monkeypatch.setitem(vars(snn.models.vgg9_bntt), "stages", ((64,),))
+    trained("model=vgg9_bntt", "model.width=0.03", "timesteps=2", f"seed={int(request.param == 'whole')}")
+
+
+def test_onnx_takes_any_batch_and_says_only_what_it_checked(vgg_run, session, capfd):
     capfd.readouterr()
     export("onnx")
     printed = capfd.readouterr()
@@ -54,7 +64,8 @@ def test_onnx_takes_any_batch_and_says_only_what_it_checked(train, session, capf
     assert str(Path(snn.__file__).parent).encode() not in Path("model.onnx").read_bytes()
 
 
-def test_an_onnx_step_streams_a_sequence_from_a_state_of_zeros(sequence_run, session):
+def test_an_onnx_step_streams_a_sequence_from_a_state_of_zeros(on_sequences, session):
+    on_sequences()
     export("onnx", "--step")
     file, x = session(), randn(3, 4, 2, 4, 4)
     state = {"neuron1_state": np.zeros((4, 26), "f"), "step": np.array(0), "neuron2_state": np.zeros((4, 26), "f")}
@@ -67,8 +78,8 @@ def test_an_onnx_step_streams_a_sequence_from_a_state_of_zeros(sequence_run, ses
 
 
 @pytest.mark.parametrize("flags", [[], ["--step"]])
-def test_onnx_draws_its_own_poisson_spikes(train, session, capsys, flags):
-    train("encoder=poisson", "norm=tdbn", "timesteps=2", "trainer.epochs=1")
+def test_onnx_draws_its_own_poisson_spikes(trained, session, capsys, flags):
+    trained(*SMALL, "encoder=poisson", "norm=tdbn")
     export("onnx", *flags)
     assert "draws new Poisson spikes" in capsys.readouterr().out
     file = session()
@@ -77,8 +88,7 @@ def test_onnx_draws_its_own_poisson_spikes(train, session, capsys, flags):
     assert not np.array_equal(file.run(None, feed)[0], file.run(None, feed)[0])
 
 
-def test_pt2_runs_where_snn_cannot_be_imported(train):
-    train("model=vgg9_bntt", "model.width=0.03", "timesteps=2", "trainer.epochs=1")
+def test_pt2_runs_where_snn_cannot_be_imported(vgg_run):
     export("pt2")
     model, x = snn.load("run"), randn(5, 1, 28, 28)
     torch.save((x, model(x).detach()), "case.pt")
@@ -97,7 +107,8 @@ print(files["classes"])
     assert json.loads(printed) == list(model.classes)
 
 
-def test_a_run_on_sequences_takes_sequences_and_needs_no_data(sequence_run, refusal):
+def test_a_run_on_sequences_takes_sequences_and_needs_no_data(on_sequences, refusal):
+    on_sequences("model.hidden=[]")
     data = Path("data.npz").read_bytes()
     Path("data.npz").unlink()
     export("pt2", output="known.pt2")
@@ -114,17 +125,17 @@ def test_a_run_on_sequences_takes_sequences_and_needs_no_data(sequence_run, refu
         torch.testing.assert_close(torch.export.load(name).module()(x), snn.load("run")(x))
 
 
-def test_a_network_without_spikes_exports_too(train):
-    train("neuron=topk_tanh", "trainer.epochs=1")  # Its last operation is a mask for backward, not its output.
+def test_a_network_without_spikes_exports_too(trained):
+    trained(*SMALL, "neuron=topk_tanh")  # Its last operation is a mask for backward, not its output.
     export("pt2")
     x = randn(3, 1, 28, 28)
     torch.testing.assert_close(torch.export.load("model.pt2").module()(x), snn.load("run")(x))
 
 
-def test_a_wrong_export_leaves_an_existing_file_as_it_was(train, refusal, monkeypatch):
+def test_a_wrong_export_leaves_an_existing_file_as_it_was(trained, refusal, monkeypatch):
     from snn.interop import pt2_file
 
-    train("trainer.epochs=1")
+    trained(*SMALL)
     write, other = pt2_file.write, snn.load("run")
     other.neuron1.leak.fill_(0.9)
     monkeypatch.setattr(pt2_file, "write", lambda model, *rest: write(other, *rest))
@@ -135,8 +146,8 @@ def test_a_wrong_export_leaves_an_existing_file_as_it_was(train, refusal, monkey
     assert sorted(Path().iterdir()) == before
 
 
-def test_mistakes_name_their_cure(train, refusal, monkeypatch):
-    train("trainer.epochs=1")
+def test_mistakes_name_their_cure(trained, refusal, monkeypatch):
+    trained(*SMALL)
     assert "use --format onnx" in refusal(export, "pt2", "--step")
     assert "float32" in refusal(export, "pt2", "precision=bf16")
     assert "is a folder" in refusal(export, "pt2", output="run")

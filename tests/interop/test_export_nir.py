@@ -18,10 +18,10 @@ EXPORT = ["export", "run", "--format", "nir", "--output", "model.nir"]
 
 
 @pytest.fixture
-def deployed(train):
+def deployed(trained):
     """Images, and the scores that the exported VGG must give at each step."""
     # So few steps leave the moving averages near their start, and the deep layers silent.
-    train("experiment=deployable", "model=vgg9_bntt", "neuron.per_channel=true", "trainer.calibration_batches=2")
+    trained("experiment=deployable", "model=vgg9_bntt", "neuron.per_channel=true", "trainer.calibration_batches=2")
     main(EXPORT)
     images = torch.randn(4, 1, 28, 28, generator=torch.Generator().manual_seed(0))
     steps = snn.load("run")(images, per_step=True).detach()
@@ -61,8 +61,8 @@ def test_any_leak_and_a_global_pool_run_in_norse(leak, size, tmp_path):
         torch.testing.assert_close(scores, expected)
 
 
-def test_an_old_nir_is_refused_with_the_cure(train, refusal, monkeypatch, tmp_path):
-    train("experiment=deployable", "trainer.epochs=1")
+def test_an_old_nir_is_refused_with_the_cure(trained, refusal, monkeypatch, tmp_path):
+    trained("experiment=deployable")
     (record := tmp_path / "site" / "nir-1.0.4.dist-info").mkdir(parents=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: nir\nVersion: 1.0.4\n")
     monkeypatch.syspath_prepend(record.parent)
@@ -87,23 +87,23 @@ def test_deployable_runs_in_snntorch(deployed):
         (["norm=tdbn", "neuron=relu"], "neuron1 is of the type Activation"),
     ],
 )
-def test_what_has_no_exact_form_is_refused(train, refusal, overrides, reason):
-    train("trainer.epochs=1", *overrides)
+def test_what_has_no_exact_form_is_refused(trained, refusal, overrides, reason):
+    trained(*overrides)
     message = refusal(main, EXPORT)
     assert reason in message
     assert "experiment=deployable" in message
     assert not Path("model.nir").exists()
 
 
-def test_a_poisson_run_exports_without_its_encoder(train, refusal):
-    train("experiment=deployable", "encoder=poisson", "trainer.epochs=1")
+def test_a_poisson_run_exports_without_its_encoder(trained, refusal):
+    trained("experiment=deployable", "encoder=poisson")
     assert "--input sequence" in refusal(main, EXPORT)
     main([*EXPORT, "--input", "sequence"])
     assert json.loads(nir.read("model.nir").metadata["input"]) == "sequence"
 
 
-def test_plif_neurons_and_dropout_export(train, capsys):
-    train("neuron=plif", "norm=bn", "model.dropout=0.2", "neuron.threshold=0.3", "trainer.epochs=1")
+def test_plif_neurons_and_dropout_export(trained, capsys):
+    trained("neuron=plif", "norm=bn", "model.dropout=0.2", "neuron.threshold=0.3")
     main(EXPORT)
     assert "never fired" not in capsys.readouterr().out
     assert list(nir.read("model.nir").edges)[3] == ("neuron1", "fc2")
