@@ -6,6 +6,7 @@ Importing this loads nothing that ``import torch`` has not, and above all not Dy
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -65,6 +66,21 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Compiled code runs as plain Python meanwhile. Without Dynamo there is none, and asking would import it."""
+    return torch.compiler.set_stance("force_eager") if dynamo_is_loaded() else nullcontext()
+
+
+def function_modes() -> list[Any]:
+    """The ``TorchFunctionMode``s in force. The last sees a call first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def schema(operator: Any) -> Any:

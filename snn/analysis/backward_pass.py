@@ -22,10 +22,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from snn.errors import InputError
 from snn.layers.introspection import written_in
+from snn.private import eagerly, members, tree_map_only
 from snn.seeds import derive_seed, seeded_generator
 
 
@@ -115,8 +115,7 @@ def _isolated(device: torch.device, seed: int) -> Iterator[None]:
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         if device.type == "cuda":
             stack.enter_context(_without_tf32())
-        if "torch._dynamo" in sys.modules:  # a compiled graph hides the Functions inside it
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(eagerly())  # a compiled graph hides the Functions inside it
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         yield
@@ -147,8 +146,7 @@ def walk(value: object, path: str = "", seen: set[int] | None = None) -> Iterato
     seen.add(id(value))
     yield path, value
     if isinstance(value, nn.Module):
-        held = {**value._parameters, **value._buffers, **value._modules, **vars(value)}
-        children = [(_join(path, name), child) for name, child in held.items()]
+        children = [(_join(path, name), child) for name, child in (members(value) | vars(value)).items()]
     elif isinstance(value, Mapping):
         children = [(f"{path}[{key!r}]", child) for key, child in value.items()]
     elif isinstance(value, list | tuple | set):
@@ -353,4 +351,9 @@ def _forward_codes(base: type[Function]) -> dict[int, str]:
 
 
 def _name(node: Any) -> str:
-    return node._forward_cls.__name__.replace("GeneratedBackwardFor_", "operator ").removesuffix("_default")
+    return (
+        type(node)
+        .__name__.removesuffix("Backward")
+        .replace("GeneratedBackwardFor_", "operator ")
+        .removesuffix("_default")
+    )

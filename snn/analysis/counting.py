@@ -18,6 +18,7 @@ from snn.layers.synapses import Synapse, Transposed, fan_out, synapses
 from snn.models.attention import Product
 from snn.neurons.base import Neuron, neuron_layers
 from snn.neurons.recording import declared_range, kind_of
+from snn.private import eagerly, viewed
 
 
 def sum_rows(spikes: Tensor) -> Tensor:
@@ -100,9 +101,7 @@ class _Watcher(Follower):
 
 def _may_be_spikes(x: object) -> bool:
     """Whole numbers that are neither a constant factor nor weights, which may well start at 1."""
-    if not isinstance(x, Tensor) or x.dim() < 2 or x.is_complex():
-        return False
-    if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter):
+    if not isinstance(x, Tensor) or x.dim() < 2 or x.is_complex() or isinstance(viewed(x), nn.Parameter):
         return False
     return not x.is_floating_point() or torch.equal(x, x.round())
 
@@ -272,7 +271,7 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
     operations, neurons = Operations(list(layers)), neuron_layers(model).values()
     watcher = _Watcher(neurons, operations.omissions)
     with ExitStack() as hooks:
-        hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would ignore the hooks.
+        hooks.enter_context(eagerly())  # Compiled code would ignore the hooks.
         hooks.enter_context(model.register_forward_pre_hook(operations._start))
         for neuron in neurons:
             hooks.enter_context(neuron.register_forward_pre_hook(operations._see_neuron))

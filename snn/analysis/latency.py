@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, add_by_step, check_suitable, on_device, predicted_class
@@ -23,6 +22,7 @@ from snn.models import Network
 from snn.models.container import Container
 from snn.neurons.base import Neuron
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
+from snn.private import tree_map, tree_map_only
 from snn.seeds import fork_rng
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import textwrap
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from snn.files import json_bytes
 from snn.outputs import check_outputs, write_output
 from snn.plot import style
-from snn.plot.style import REFERENCE, columns, new_figure, paper_style, series_style
+from snn.plot.style import REFERENCE, new_figure, paper_style, series_style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,11 +47,10 @@ def result_files(stem: Path) -> list[tuple[Path, str]]:
 
 def table(*rows: tuple[str, ...]) -> str:
     """Aligned text: names in the first column, and numbers in the others."""
-    widths, lines = [max(map(columns, column)) for column in zip(*rows, strict=True)], []
-    for row in rows:
-        first, *gaps = (" " * (width - columns(cell)) for cell, width in zip(row, widths, strict=True))
-        lines.append("  ".join(["", row[0] + first, *map(str.__add__, gaps, row[1:])]))
-    return "\n".join(lines)
+    from tabulate import tabulate
+
+    align = ["left"] + ["right"] * (len(rows[0]) - 1)
+    return textwrap.indent(tabulate(rows, tablefmt="plain", colalign=align, disable_numparse=True), "  ")
 
 
 @dataclass(frozen=True)

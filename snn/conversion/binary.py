@@ -17,6 +17,7 @@ from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers
 from snn.neurons.recording import declared_range
 from snn.neurons.recurrent import Recurrent
+from snn.private import never_compiled
 from snn.seeds import fork_rng
 
 
@@ -34,6 +35,7 @@ class BinaryForm(nn.Module):
     latency: int
     input_steps: dict[str, int]
 
+    @never_compiled  # The compiler would take the tracker piece by piece.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("carry") is not None:
             self.scan()
@@ -114,8 +116,7 @@ def described(form: BinaryForm) -> str:
 
 
 def _form_of(kind: type) -> type:
-    # The compiler would take the tracker piece by piece. As a decorator, this would load it with the package.
-    return type(f"Binary{kind.__name__}", (BinaryForm, kind), {"__call__": torch.compiler.disable(BinaryForm.__call__)})
+    return type(f"Binary{kind.__name__}", (BinaryForm, kind), {})
 
 
 def _empty_form(kind: type) -> object:

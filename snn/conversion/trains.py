@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.errors import InputError
 from snn.graph.calls import Follower, Place, Role, name_of, role_of
 from snn.layers.state import Carry
+from snn.private import function_modes, tree_flatten, tree_leaves, tree_unflatten
 
 Steps = tuple[Tensor, ...]
 
@@ -279,7 +278,7 @@ def tracking(model: nn.Module) -> Iterator[Tracker]:
 
 
 def current_tracker(layer: nn.Module) -> Tracker:
-    for mode in _get_current_function_mode_stack():
+    for mode in function_modes():
         if isinstance(mode, Tracker):
             return mode
     raise InputError(

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from snn.layers.introspection import Observer
+from snn.private import function_modes
 
 
 class Role(Flag):
@@ -114,7 +115,7 @@ class Follower(TorchFunctionMode):
     @contextmanager
     def at_depth(self, depth: int | None) -> Iterator[None]:
         """Be in force with so many modes beneath, which see a call later. With ``None``, not be in force."""
-        before = next((number for number, mode in enumerate(_get_current_function_mode_stack()) if mode is self), None)
+        before = next((number for number, mode in enumerate(function_modes()) if mode is self), None)
         self._move_to(depth)
         try:
             yield
@@ -122,12 +123,10 @@ class Follower(TorchFunctionMode):
             self._move_to(before)
 
     def _move_to(self, depth: int | None) -> None:
-        wanted = [mode for mode in _get_current_function_mode_stack() if mode is not self]
+        wanted = [mode for mode in function_modes() if mode is not self]
         if depth is not None:
             wanted.insert(depth, self)
-        for (
-            mode
-        ) in _get_current_function_mode_stack():  # The base's methods only pop and push, whatever a subclass adds.
+        for mode in function_modes():  # The base's methods only pop and push, whatever a subclass adds.
             TorchFunctionMode.__exit__(mode, None, None, None)
         for mode in wanted:
             TorchFunctionMode.__enter__(mode)

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from snn.activations import QCFS
 from snn.errors import InputError
@@ -25,6 +24,7 @@ from snn.layers.over_time import OverTime
 from snn.models import Network
 from snn.models.container import Residual, Sequential
 from snn.neurons.base import Neuron
+from snn.private import members, tree_leaves
 
 Layers = list[nn.Module] | None
 
@@ -65,7 +65,9 @@ class _Walk:
         if type(layer) is OverTime and len(layer) == 1:
             return self.layer(name, layer[0], x, node, by_step=True)
         if type(layer) in (OverTime, Sequential, nn.Sequential):
-            children = [(f"{name}_{key}", child) for key, child in layer._modules.items() if child is not None]
+            children = [
+                (f"{name}_{key}", child) for key, child in members(layer).items() if isinstance(child, nn.Module)
+            ]
             return self.chain(children, x, node, by_step or type(layer) is OverTime)
         if type(layer) is Residual and self.opens:
             y, branch = self.layer(f"{name}_branch", layer.branch, x, node, by_step)

@@ -50,14 +50,18 @@ def from_bntt(
     check_range("leak", leak, 0, 1)
     label = "The state dict" if isinstance(source, Mapping) else str(source)
     saved = source if isinstance(source, Mapping) else read_any_dict(Path(source).expanduser())
-    saved = saved["state_dict"] if isinstance(saved.get("state_dict"), Mapping) else saved
-    theirs = {str(key).removeprefix("module."): value for key, value in saved.items()}
     try:
-        return _convert(theirs, leak, image_size, backend)
+        return _convert(_weights_in(saved), leak, image_size, backend)
     except KeyError as error:
         raise InputError(f"{label} is not in the layout of the BNTT authors' script: it lacks {error}.") from None
     except (RuntimeError, IndexError, TypeError, AttributeError) as error:  # a wrong shape, rank or kind of value
         raise InputError(f"{label} fits neither the BNTT authors' VGG9 nor their VGG11: {error}") from None
+
+
+def _weights_in(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a whole checkpoint or of a ``state_dict``, and from one process or from many."""
+    inner = next((saved[key] for key in ("state_dict", "model") if isinstance(saved.get(key), Mapping)), saved)
+    return {str(key).removeprefix("module."): value for key, value in inner.items()}
 
 
 def _convert(theirs: dict[str, Tensor], leak: float, size: int | Sequence[int] | None, backend: Backend) -> Network:
@@ -178,9 +182,7 @@ class _Theirs:
                 f"state_dict is a {type(given).__name__}: give the dict of tensors, as from model.state_dict() or "
                 "torch.load(path, weights_only=True)."
             )
-        inner = next((given[key] for key in ("state_dict", "model") if isinstance(given.get(key), Mapping)), given)
-        self.tensors = {str(key).removeprefix("module."): value for key, value in inner.items()}
-        self.paper = paper
+        self.tensors, self.paper = _weights_in(given), paper
 
     def count(self, blocks: str) -> int:
         return len({key.split(".")[1] for key in self.tensors if key.startswith(f"{blocks}.")})

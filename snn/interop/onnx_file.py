@@ -8,13 +8,13 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from snn.errors import InputError
 from snn.interop.agreement import Run, example, from_steps, output_name, tapping
 from snn.layers.encoders import DirectEncoder, PoissonEncoder
 from snn.layers.padding import mean_over_steps, with_lengths
 from snn.models import Network
+from snn.private import tree_flatten, tree_leaves, tree_unflatten
 
 _OPSET = 18
 _TELEMETRY = "ORT_DISABLE_TELEMETRY"

@@ -139,7 +139,7 @@ def test_each_layer_is_rebuilt_from_plain_arguments_and_its_state(make, monkeypa
 @pytest.mark.parametrize("name", ["sew_resnet18", "ms_resnet18"])
 def test_our_resnets_convert_and_are_saved(name, tmp_path):
     ann, x = prepared(family(name, norm=snn.BatchNorm))
-    spiking = convert(ann, [x], 512)
+    spiking = convert(ann, [x], 256)
     assert error(spiking, ann, x) < 0.2
     snn.save(spiking, tmp_path / "a.pt", preprocess=(0, 1))
     assert torch.equal(snn.load(tmp_path / "a.pt")(x[:2]), spiking(x[:2]))
