@@ -91,7 +91,7 @@ class Table:
                 )
             else:
                 cause = f"which is no number: save it as a plain one, or {cure}"
-            raise self.refuse(row, column, cause)
+            raise self.refuse(int(row), column, cause)
         if len(huge := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
             raise self.refuse(huge[0], column, "which is too large for float32: scale the column down")
         return values
@@ -158,7 +158,7 @@ def _as_iso(cell: str) -> str:
 def read_table(path: Path, columns: Collection[str], encoding: str) -> Table:
     """The header is the row, near the top, that has most of ``columns``. The separator is the one that shows them."""
     text, wanted = _text(path, encoding), {clean(column) for column in columns}
-    numbered = bool(wanted) and is_number(list(wanted)).all()
+    numbered = bool(wanted) and all(is_number(list(wanted)))
     candidates = [
         (separator, line, cells)
         for separator in SEPARATORS
