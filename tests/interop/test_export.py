@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -41,9 +42,11 @@ def on_sequences(trained):
 @pytest.fixture(params=["shallow", pytest.param("whole", marks=pytest.mark.slow)])
 def vgg_run(request, trained, monkeypatch):
     """An export's time grows with the layers. The shallow VGG has one of each kind."""
-    if request.param == "shallow":
-        monkeypatch.setitem(vars(snn.models.vgg9_bntt), "stages", ((64,),))
-    trained("model=vgg9_bntt", "model.width=0.03", "timesteps=2", f"seed={int(request.param == 'whole')}")
+    shallow = request.param == "shallow"
+    if shallow:
+        monkeypatch.setitem(vars(inspect.unwrap(snn.models.vgg9_bntt)), "stages", ((64,),))
+    trained("model=vgg9_bntt", "model.width=0.03", "timesteps=2", f"seed={int(shallow)}")
+    assert hasattr(snn.load("run"), "conv2") != shallow
 
 
 def test_onnx_takes_any_batch_and_says_only_what_it_checked(vgg_run, session, capfd):
@@ -88,7 +91,23 @@ def test_onnx_draws_its_own_poisson_spikes(trained, session, capsys, flags):
     assert not np.array_equal(file.run(None, feed)[0], file.run(None, feed)[0])
 
 
-def test_pt2_runs_where_snn_cannot_be_imported(vgg_run):
+def test_pt2_needs_no_module_and_no_operator_of_snn(vgg_run, monkeypatch):
+    export("pt2")
+    model, x, files = snn.load("run"), randn(5, 1, 28, 28), {"classes": ""}
+    logits = model(x)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "snn"]:
+        monkeypatch.setitem(sys.modules, name, None)  # Now importing it fails.
+    program = torch.export.load("model.pt2", extra_files=files)
+    calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert {getattr(call, "namespace", None) or call.__module__ for call in calls} <= {"aten", "_operator"}
+    for batch in (1, 5):
+        torch.testing.assert_close(program.module()(x[:batch]), logits[:batch])
+    assert json.loads(files["classes"]) == list(model.classes)
+
+
+@pytest.mark.slow
+def test_pt2_runs_in_a_process_without_snn(trained):
+    trained(*SMALL)
     export("pt2")
     model, x = snn.load("run"), randn(5, 1, 28, 28)
     torch.save((x, model(x).detach()), "case.pt")

@@ -88,7 +88,7 @@ def test_deployable_runs_in_snntorch(deployed):
     ],
 )
 def test_what_has_no_exact_form_is_refused(trained, refusal, overrides, reason):
-    trained(*overrides)
+    trained("model.hidden=[40]", *overrides)
     message = refusal(main, EXPORT)
     assert reason in message
     assert "experiment=deployable" in message
