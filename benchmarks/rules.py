@@ -14,10 +14,10 @@ from benchmarks import options, tables
 from benchmarks.race import take_turns
 from benchmarks.ratios import paired_ratio
 from benchmarks.worker import now
-from snn.api.composing import compose_options
-from snn.cli.malloc import keep_freed_memory
-from snn.config.building import build_model
-from snn.config.schema import parse_config
+from snn.cli import keep_freed_memory
+from snn.config.build import build_model
+from snn.config.objects import read_given
+from snn.config.resolve import resolve
 from snn.errors import InputError
 from snn.train.distributed import Processes
 from snn.train.step import TrainingStep
@@ -27,7 +27,7 @@ RULES, BATCH = ("bptt", "truncated", "sltt", "ottt", "rate"), 64
 
 def stepper(rule: str, timesteps: int, device: torch.device, precision: str) -> Callable[[], float]:
     """A function that times one of the trainer's steps, with the default optimiser's update."""
-    config = parse_config(compose_options({"rule": rule}) | {"timesteps": timesteps}, trust=False)
+    config = resolve(read_given({"rule": rule, "timesteps": timesteps}).request(trust=False))
     torch.manual_seed(0)
     step = TrainingStep(build_model(config, (3, 32, 32), 10).to(device), config, device, precision, Processes())
     batch = torch.randn(BATCH, 3, 32, 32, device=device), torch.arange(BATCH, device=device) % 10

@@ -19,7 +19,7 @@ from benchmarks.processes import Remote
 from benchmarks.ratios import paired_ratio
 from benchmarks.worker import PAUSE, now
 from snn import cli
-from snn.cli.malloc import keep_freed_memory
+from snn.cli import keep_freed_memory
 from snn.errors import InputError
 from snn.train.step import TrainingStep
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import memory, sequences, vgg
 from benchmarks.cases import Case
-from snn.cli.malloc import keep_freed_memory
+from snn.cli import keep_freed_memory
 from snn.train.checks import peak_tensors
 
 TURN = 0.15  # seconds, at least

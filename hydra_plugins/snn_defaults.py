@@ -1,12 +1,16 @@
-"""Lets Hydra find the ``registered_`` entries of ``snn``'s config files: the defaults that its code declares.
+"""The source ``snn://FOLDER`` of Hydra's configs. With no folder it has the ``registered_`` entries of ``snn``'s files:
+the defaults that its code declares.
 
-Hydra loads its plugins in every program, so ``snn`` is imported only once a config asks for such an entry.
+Hydra loads its plugins in every program, so ``snn`` is imported only once a config asks for it.
 """
 
+import builtins
+from pathlib import Path
 from typing import Any
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
@@ -17,7 +21,9 @@ class SnnSearchPath(SearchPathPlugin):
         search_path.append("snn", "snn://")
 
 
-class SnnDefaults(ConfigSource):
+class SnnConfigs(ConfigSource):
+    """Unlike Hydra's source of files, it finds ``@package`` behind a byte-order mark, and names a file's faults."""
+
     @staticmethod
     def scheme() -> str:
         return "snn"
@@ -26,21 +32,36 @@ class SnnDefaults(ConfigSource):
         return True
 
     def is_group(self, config_path: str) -> bool:
-        return False
+        return bool(self.path) and Path(self.path, config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
-        return _find(config_path) is not None
+        return self._file(config_path).is_file() if self.path else _registered(config_path) is not None
 
     def load_config(self, config_path: str) -> ConfigResult:
-        return ConfigResult(self.provider, "snn://", OmegaConf.create(_find(config_path)), {"package": "_global_"})
+        if not self.path:
+            node = OmegaConf.create(_registered(config_path))
+            return ConfigResult(self.provider, self.full_path(), node, {"package": "_global_"})
+        from snn.cli.config_files import read_file
 
-    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        return []
+        text, node = read_file(path := self._file(config_path))
+        try:
+            return ConfigResult(self.provider, self.full_path(), node, self._get_header_dict(text))
+        except ValueError as error:  # Such as a remark after @package.
+            raise HydraException(f"Cannot read {path}: {error}") from None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
+        names: builtins.list[str] = []
+        for path in Path(self.path, config_path).iterdir() if self.is_group(config_path) else ():
+            self._list_add_result(names, str(Path(config_path, path.name)), path.name, results_filter)
+        return sorted(set(names))
+
+    def _file(self, config_path: str) -> Path:
+        return Path(self.path, self._normalize_file_name(config_path))
 
 
-def _find(name: str) -> dict[str, Any] | None:
+def _registered(name: str) -> dict[str, Any] | None:
     if not name.startswith("registered_"):
         return None
-    from snn.config.registered import registered
+    from snn.config.defaults import registered
 
     return registered(name)

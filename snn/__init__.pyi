@@ -3,9 +3,8 @@ from .analysis.backward_check import check_backward
 from .api.convert import convert
 from .api.export import export
 from .api.fit import Run, fit
-from .api.load import load
 from .api.report import write_report
-from .api.save import save
+from .api.save import load, save
 from .conversion.binary import to_binary
 from .interop.authors import from_bntt, from_qkformer, from_spikformer
 from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN

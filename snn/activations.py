@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
-from snn.registry import register
+from snn.registry import Recorded, register
 
 __all__ = ["QCFS", "LeakyReLU", "QuantizedReLU", "Step", "TopKTanh"]
 
@@ -20,7 +20,7 @@ register("neuron", "relu")(nn.ReLU)
 
 
 @register("neuron", "leaky_relu")
-class LeakyReLU(nn.Module):
+class LeakyReLU(Recorded, nn.Module):
     """A leaky rectified linear unit (ReLU) whose negative slope can be learnt, as in a parametric ReLU.
 
     ```
@@ -71,7 +71,7 @@ class _LeakyReLU(torch.autograd.Function):
 
 
 @register("neuron", "step")
-class Step(nn.Module):
+class Step(Recorded, nn.Module):
     """A binary step function with the gradient of a rectified linear unit (ReLU). It has no membrane potential.
 
     ```
@@ -113,7 +113,7 @@ class _Step(torch.autograd.Function):
 
 
 @register("neuron", "quantized_relu")
-class QuantizedReLU(nn.Module):
+class QuantizedReLU(Recorded, nn.Module):
     """A clipped and quantised rectified linear unit (ReLU), with a straight-through estimator as its gradient.
 
     ```
@@ -172,7 +172,7 @@ class _QuantizedReLU(torch.autograd.Function):
         return torch.where(between, grad, 0), None, None, None
 
 
-class QCFS(nn.Module):
+class QCFS(Recorded, nn.Module):
     """The quantisation clip-floor-shift (QCFS) activation of Bu et al. (2022), for ANN-to-SNN conversion.
 
     Train with it in place of ReLU, and ``snn.convert`` then gives a spiking network that needs few time steps.
@@ -212,7 +212,7 @@ def clip_floor_shift(x: Tensor, threshold: Tensor, levels: int) -> Tensor:
 
 
 @register("neuron", "topk_tanh")
-class TopKTanh(nn.Module):
+class TopKTanh(Recorded, nn.Module):
     """``tanh`` with top-k gradient sparsification: the backward pass keeps only the gradients of largest magnitude.
 
     Of the input's ``n`` gradients, the nearest whole number to ``keep · n`` are kept, and at least one. The others are

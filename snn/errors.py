@@ -8,7 +8,19 @@ from numbers import Integral, Real
 
 
 class InputError(ValueError):
-    """A bad argument, key or file. Its message gives the cause and the cure, so commands print it alone."""
+    """A bad argument, key or file. Its message gives the cause and the cure, so commands print it alone.
+
+    Attributes:
+        key: The argument or config key with which the message begins, if it does.
+    """
+
+    def __init__(self, message: str = "", *, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class UnknownKey(InputError):
+    """The chosen options have no such ``key``."""
 
 
 class NotFiniteError(ArithmeticError):
@@ -24,7 +36,7 @@ def check_range(
     _check_number(name, value, f"a plain number in {left}{low:g}, {high:g}{right}")
     if math.isfinite(value) and low <= value <= high and not (exclude_low and value == low):
         return
-    raise InputError(f"{name}={value!r} is out of range: give a number in {left}{low:g}, {high:g}{right}.")
+    raise InputError(f"{name}={value!r} is out of range: give a number in {left}{low:g}, {high:g}{right}.", key=name)
 
 
 def check_positive(name: str, value: float) -> None:
@@ -34,17 +46,19 @@ def check_positive(name: str, value: float) -> None:
 def check_count(name: str, value: object) -> None:
     _check_number(name, value, "a plain whole number, 1 or more")
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name}={value!r} is out of range: give a whole number, 1 or more.")
+        raise InputError(f"{name}={value!r} is out of range: give a whole number, 1 or more.", key=name)
 
 
 def _check_number(name: str, value: object, wanted: str) -> None:
     if not isinstance(value, Real):
-        raise InputError(f"{name}={reprlib.repr(value)} is of the type {type(value).__name__}: give {wanted}.")
+        raise InputError(
+            f"{name}={reprlib.repr(value)} is of the type {type(value).__name__}: give {wanted}.", key=name
+        )
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name}={value} is not an option. {suggest(str(value), choices)}")
+        raise InputError(f"{name}={value} is not an option. {suggest(str(value), choices)}", key=name)
 
 
 def suggest(word: str, choices: Collection[str], *, list_all: bool = True) -> str:

@@ -5,8 +5,8 @@ Importing this loads nothing that ``import torch`` has not, and above all not Dy
 
 import functools
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -173,3 +173,31 @@ def cpu_has_amx() -> bool:
 
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def own_hydra(main: str, added: str | None) -> Iterator[Any]:
+    """What ``hydra.main`` drives, with these sources of configs. A process has only one, and the caller may use it."""
+    from hydra._internal.hydra import Hydra
+    from hydra._internal.utils import create_config_search_path
+    from hydra.core.config_search_path import SearchPathQuery
+    from hydra.core.global_hydra import GlobalHydra
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.core.singleton import Singleton
+    from hydra.core.utils import JobRuntime
+    from hydra.version import VersionBase, setbase
+    from omegaconf.basecontainer import BaseContainer
+
+    kinds, resolvers = (GlobalHydra, HydraConfig, JobRuntime, VersionBase), dict(BaseContainer._resolvers)
+    before = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
+    try:
+        setbase("1.3")
+        search_path = create_config_search_path(main)
+        if added:
+            search_path.prepend("command-line", added, SearchPathQuery(provider="schema"))
+        yield Hydra.create_main_hydra2("train", search_path)
+    finally:
+        BaseContainer._resolvers = resolvers  # Hydra replaces any of the names that it uses, such as now.
+        for kind in kinds:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(before)  # type: ignore[arg-type]

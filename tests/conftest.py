@@ -2,13 +2,11 @@ import gc
 import json
 import logging
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from hydra._internal.hydra import Hydra
 
 from snn.cli import main
 from snn.train.board import RasterImages
@@ -57,18 +55,6 @@ def _freeze():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def _compose_once(monkeypatch):
-    """Hydra composes each config a first time only to read ``hydra.mode``, which takes a quarter of a tiny run."""
-    get_mode = Hydra.get_mode
-
-    def mode(self, config_name, overrides):
-        may_be_set = any(word.startswith(("--config-dir", "--config-path", "hydra.mode")) for word in sys.argv)
-        return get_mode(self, config_name, overrides) if may_be_set else None
-
-    monkeypatch.setattr(Hydra, "get_mode", mode)
 
 
 @pytest.fixture(autouse=True)
@@ -151,5 +137,5 @@ def configs(tmp_path, monkeypatch):
     """The configs that ``snn train`` composes, collected here in place of being trained."""
     configs = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snn.cli.job._run", lambda config, **_: configs.append(config))
+    monkeypatch.setattr("snn.cli.train._run", configs.append)
     return configs

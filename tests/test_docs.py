@@ -14,8 +14,8 @@ import yaml
 from omegaconf import OmegaConf
 
 import snn
-from snn.api.keys import CONFIGS
 from snn.cli import main
+from snn.config.defaults import CONFIGS
 from snn.config.schema import flatten
 from snn.errors import InputError
 from tests.manual import PAGES, ROOT, TODAY

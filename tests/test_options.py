@@ -8,8 +8,8 @@ import torch
 import yaml
 
 import snn
-from snn.api.keys import CONFIGS
 from snn.cli import main
+from snn.config.defaults import CONFIGS
 from snn.registry import PARTS
 from tests.data.conftest import refused_hosts  # noqa: F401
 from tests.data.sources import (

@@ -16,7 +16,7 @@ data:
 loss:
   label_smoothing: 0.1
 optimizer:
-  lr: 1e-2
+  lr: 0.01
   conv_lr_factor: 3.0
   weight_decay: 0.15
   betas: [0.8, 0.99]

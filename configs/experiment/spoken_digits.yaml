@@ -15,6 +15,6 @@ model:
 neuron:
   leak: 0.5
 optimizer:
-  lr: 5e-3
+  lr: 0.005
 trainer:
   epochs: 20

@@ -11,7 +11,7 @@ from snn.conversion.trains import WAITS
 from snn.errors import InputError
 from snn.layers.padding import IGNORED, checked_lengths
 from snn.models import Network
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 
 LabelledBatches = Iterable[tuple[Tensor, ...]]
 """Inputs, static ``[B, ...]`` or sequences ``[T, B, ...]``, with their labels, and if they are padded their lengths.

@@ -1,1 +1,1 @@
-"""What the commands do, as functions. One a file."""
+"""What the commands do, as functions."""

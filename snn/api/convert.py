@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch
 from torch import nn
 
 from snn import hardware
-from snn.analysis.result import ConversionCurve
-from snn.config.building import build_task
-from snn.config.schema import Config, parse_config
+from snn.analysis.result import ConversionCurve, result_files
+from snn.config.build import build_task
+from snn.config.defaults import current_defaults
+from snn.config.objects import storable_spec
+from snn.config.options import TARGET
+from snn.config.schema import Config
 from snn.conversion.procedure import SAMPLES, ann_graph, check_static, convert_network
 from snn.data import Batches
 from snn.data.augment import Augment
@@ -20,12 +24,13 @@ from snn.errors import InputError, check_count
 from snn.files import json_bytes
 from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
-from snn.neurons.base import backend_in_use
-from snn.outputs import RECORD, RUN, write_output
+from snn.neurons.base import backend_in_use, neuron_layers
+from snn.neurons.converted import SURROGATE
+from snn.outputs import RECORD, RUN, check_outputs, write_output
 from snn.runs import folder as folders
-from snn.runs.checkpoint import BEST, contents_of, empty_model, write_checkpoint
-from snn.runs.converted import CONVERSION, check_folder, converted_values
-from snn.runs.saved import SavedRun
+from snn.runs.checkpoint import BEST, LAST, contents_of, read_checkpoint, write_checkpoint
+from snn.runs.migrate import FORMAT
+from snn.runs.saved import SavedRun, open_run
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, final_scores, seeded
@@ -33,6 +38,10 @@ from snn.train.monitor import count_parameters, parameter_values, thresholds
 from snn.train.progress import Totals
 
 _log = logging.getLogger(__name__)
+
+CONVERSION = "conversion"
+"""The key by which a converted run's checkpoint and results are known, and the name of its figure."""
+_CURE = "Name another folder with --output"
 
 
 def convert(
@@ -83,63 +92,79 @@ def convert(
         raise InputError(f"ann is a {type(ann).__name__}: give an nn.Module, such as snn.load(RUN).")
     ann = unwrapped(ann, *PARALLEL)
     model = convert_network(ann, batches, timesteps, per_channel, calibrate_bias, samples)
-    # What ``snn.save`` builds it again from.
-    if (origin := vars(ann).get("_origin")) is not None and origin.objects is not None:
-        replaced = ("neuron", "norm", "surrogate")
-        objects = {group: part for group, part in origin.objects.items() if group not in replaced}
-        values = converted_values(origin.values, model, calibrate_bias, samples)
-        vars(model)["_origin"] = dataclasses.replace(origin, values=values, objects=objects)
-    elif "_recipe" in vars(ann):
-        vars(model)["_recipe"] = ann._recipe
+    if isinstance(ann, Network):
+        objects = {group: part for group, part in ann.spec.objects.items() if group in ("model", "encoder")}
+        model.spec = model.spec.replace(
+            config=_values(ann.spec.config, model, calibrate_bias, samples), objects=objects
+        )
     return model
+
+
+def _values(values: Mapping[str, Any], model: Network, calibrate_bias: bool, samples: int) -> dict[str, Any]:
+    """The config of ``model``, from that of the network which it was converted from."""
+    if "neuron" not in values:  # No run has trained it.
+        return dict(values)
+    neuron, norm = values["neuron"], values["norm"]
+    parts = [neuron.get(TARGET) or neuron["name"], norm.get(TARGET) or norm["name"]]
+    parts[0] += str(neuron.get("levels", ""))
+    parts += ["no_bias_calibration"] * (not calibrate_bias) + [f"{samples}_samples"] * (samples != SAMPLES)
+    per_channel = any(layer.threshold.dim() for layer in neuron_layers(model).values())  # type: ignore[operator]
+    own = {
+        "neuron": {"name": "converted", "source": "+".join(parts), "per_channel": per_channel},
+        "norm": {"name": "none"},
+        "surrogate": {"name": "triangle", "scale": SURROGATE.scale},
+        "timesteps": model.timesteps,
+    }
+    return current_defaults().complete({**values, **own})
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse a folder unless it is new, empty, or an earlier conversion's."""
+    earlier = False
+    with suppress(InputError):
+        earlier = (folder / BEST).is_file() and CONVERSION in read_checkpoint(folder / BEST).stored
+    filled = folder.is_dir() and any(path.name != RECORD for path in folder.iterdir())
+    if filled and (not earlier or (folder / LAST).exists()):
+        raise InputError(f"{folder} holds files that snn convert did not write. {_CURE}.")
+    outputs = [(folder / name, RUN) for name in (BEST, folders.CONFIG, folders.RESULTS)]
+    check_outputs([*outputs, *result_files(folder / CONVERSION)], _CURE, through=False)
 
 
 def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> ConversionCurve:
     """Convert on the run's training split, score on its test split, and write a run folder. Nothing is trained."""
     check_count("--timesteps", timesteps)
-    check_folder(folder)
+    _check_folder(folder)
     check_static(run.model)
     ann_graph(run.model, torch.zeros(2, *run.model.input_shape, device=run.device))  # Refused before data loads.
     train, test = map(run.batches, run.splits())
     _log.info("Calibrating for T=%d on the training split.", timesteps)
     converted = convert(run.model, train.train(run.config.seed, 0, Augment()), timesteps, **options)
 
-    values = vars(converted)["_origin"].values | {"run_dir": str(folder), "sweep_dir": None}
-    config = parse_config(values, trust=True)  # The run's own config has passed.
-    contents = contents_of(converted, config.values)
-    model = _rebuilt(contents, config).to(run.device)
+    spec = storable_spec(converted)
+    spec = spec.replace(config=spec.config | {"run_dir": str(folder), "sweep_dir": None})
+    # It is scored as every command will load it.
+    draft = dataclasses.replace(run.checkpoint, spec=spec, state_dict=converted.state_dict())
+    saved = open_run(draft, trust=True)  # The run's own config has passed.
+    config, model = saved.config, saved.model.to(run.device)
     setup = {"device": run.device.type, "precision": run.precision, "backend": backend_in_use(model, run.device)}
     setup |= hardware.environment(run.device, 1)
-    kept = vars(run.model)["_origin"].setup
-    setup |= {key: kept[key] for key in ("data", "provenance") if key in kept and run.tested_on is not None}
+    setup |= {key: spec.setup[key] for key in ("data", "provenance") if key in spec.setup and run.tested_on is not None}
     _log.info("Scoring both networks on %s test samples.", f"{test.samples:,}")
     results, curve = _scores(run, model, config, test)
     record = {"source": str(run.path), **options, f"ann_test_{curve.metric}": curve.ann_score}
 
-    check_folder(folder)
+    _check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / folders.RESULTS).unlink(missing_ok=True)
-    write_checkpoint(folder / BEST, contents | {"setup": setup, CONVERSION: record})  # It marks the folder as ours.
-    folders.write_config(folder, config.values)
+    write_checkpoint(folder / BEST, contents_of(spec.replace(setup=setup), model) | {CONVERSION: record})
+    folders.write_config(folder, spec.config)
     curve.save(folder / CONVERSION)
     setup.pop("data", None)
-    write_output(folder / folders.RESULTS, json_bytes(results | setup | {CONVERSION: record}), RUN)
+    write_output(folder / folders.RESULTS, json_bytes({"format": FORMAT} | results | setup | {CONVERSION: record}), RUN)
     own = (RECORD, BEST, folders.CONFIG, folders.RESULTS)
     if stale := sorted(path.name for path in folder.iterdir() if path.name not in own and path.stem != CONVERSION):
         _log.warning("The model in %s is replaced. These are from before that: %s.", folder, ", ".join(stale))
     return curve
-
-
-def _rebuilt(contents: Mapping[str, Any], config: Config) -> Network:
-    """The model as every command will load it, so that its scores are theirs."""
-    model = empty_model(contents, config)
-    if odd := sorted(model.state_dict().keys() ^ contents["state_dict"].keys()):
-        raise InputError(
-            f"No config builds the converted model again, since it differs at {odd[0]}: a norm there does not follow "
-            "a synapse. In Python, snn.convert(snn.load(RUN), batches) converts it."
-        )
-    model.load_state_dict(contents["state_dict"])
-    return model.eval()
 
 
 def _scores(run: SavedRun, model: Network, config: Config, test: Batches) -> tuple[dict[str, Any], ConversionCurve]:

@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import snn
-from snn.config.splits import load_splits
 from snn.conversion.binary import BinaryForm, described, to_binary
 from snn.conversion.trains import WAITS
-from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop import exporting
 from snn.interop.agreement import MismatchError
@@ -21,7 +19,6 @@ from snn.interop.exporting import build, warn_of_unrolling
 from snn.layers.introspection import copy_of, unwrapped
 from snn.models import Network
 from snn.outputs import check_outputs, write_output
-from snn.registry import PARTS
 from snn.runs.saved import SavedRun, open_run
 
 _log = logging.getLogger(__name__)
@@ -124,7 +121,7 @@ def export_opened(
             f"step: {WAITS}. Export all steps, with --format onnx or pt2."
         )
     _check_request(source, output, kind, step, changed, force)
-    sequence = input == "sequence" if input else _takes_sequences(source)
+    sequence = input == "sequence" if input else _is_for_sequences(source)
     model = _plain_copy(source.model if isinstance(source, SavedRun) else source)
     written = to_binary(model) if binary else model
     if not one_step:
@@ -143,9 +140,7 @@ def export_opened(
 
 def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Network:
     if isinstance(source, str | os.PathLike):
-        if groups := [key for key, value in changes.items() if key in PARTS and not isinstance(value, Mapping)]:
-            raise InputError(f"changes takes single keys, such as timesteps, and not the whole group {groups[0]}.")
-        return open_run(source, {"device": "cpu", **changes}, trust=trust)
+        return open_run(source, {"device": "cpu", **changes}, trust=trust).placed()
     model = unwrapped(source)
     if not isinstance(model, Network):
         raise InputError(
@@ -184,33 +179,23 @@ def _check_request(
     check_outputs([(output, kind)], "Name another file with --output", force=force, inputs=kept)
 
 
-def _takes_sequences(source: SavedRun | Network) -> bool:
-    """Where the model does not say, its preprocessing tells pixels and spikes apart, and its data all else."""
-    model = source.model if isinstance(source, SavedRun) else source
-    if model.sequence is not None:
-        return model.sequence
-    if model.targets.each_step or model.padded:
-        return True
-    told = isinstance(source, SavedRun) and "preprocess" not in source.unknown
-    preprocess = model.preprocess if told or source is model else None
-    if isinstance(preprocess, Preprocess) and (
-        preprocess.pixels or preprocess == Preprocess.unchanged(model.input_shape)
-    ):
-        return not preprocess.pixels
-    if not (isinstance(source, SavedRun) and told):
-        if len(model.input_shape) != 3:
-            _log.warning(
-                'The model does not say what it takes, so its file is for a static input. Give input="static" or '
-                'input="sequence" to choose.'
+def _is_for_sequences(source: SavedRun | Network) -> bool:
+    """With no word from the user. A model that names no data is taken for one of static inputs."""
+    if isinstance(source, SavedRun):
+        model, told = source.model, source.takes_sequences()
+        if told is None and not source.config.dataset.is_absent:
+            raise InputError(
+                f"Add --input static or --input sequence: {source.path} does not say which it was trained on, and its "
+                "data cannot be read."
             )
-        return False
-    try:
-        return load_splits(source.config)[0].train.sequence
-    except InputError as error:
-        raise InputError(
-            f"Add --input static or --input sequence: {source.path} does not say which it was trained on, and its "
-            f"data cannot be read. {error}"
-        ) from None
+    else:
+        model, told = source, source.spec.takes_sequences
+    if told is None and len(model.input_shape) != 3:
+        _log.warning(
+            'The model does not say what it takes, so its file is for a static input. Give input="static" or '
+            'input="sequence" to choose.'
+        )
+    return bool(told)
 
 
 def _plain_copy(model: Network) -> Network:

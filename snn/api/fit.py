@@ -1,24 +1,26 @@
 """``snn.fit``: the trainer of ``snn train``, called from Python."""
 
-import dataclasses
 import signal
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from snn.api.load import into_module
-from snn.config.given_model import GivenModel
-from snn.config.schema import Config, parse_config
+from snn.config.objects import read_given
 from snn.errors import InputError
+from snn.isolation import state_kept
 from snn.models import Network
-from snn.runs.checkpoint import find_checkpoint, read_checkpoint, saved_config, trained_model
 from snn.runs.folder import read_epochs, read_results
+from snn.runs.saved import open_run
+from snn.runs.sweep import own_device
+from snn.train.fit import CallbackError, configure, train
+from snn.train.loop import Stopped
+
+_SET_BY_THE_TRAINER = ("surrogate", "backend", "recompute")
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,6 @@ class Run:
     results: dict[str, Any] = field(repr=False)
     history: list[dict[str, float]] = field(repr=False)
     folder: Path
-
-
-class _Raised(BaseException):
-    """Carries an error of ``on_epoch`` past the trainer, which would record an ``Exception`` as the run's failure."""
 
 
 def fit(
@@ -74,97 +72,51 @@ def fit(
         print(run.results["test_accuracy"], run.history[-1])
         ```
     """
-    from snn.api.isolation import state_kept  # ``import snn`` loads neither Hydra nor TensorBoard.
-
     if on_epoch is not None and not callable(on_epoch):
         raise InputError(f"on_epoch is a {type(on_epoch).__name__}: give a function of an epoch's metrics.")
-    try:
-        with state_kept():
-            return _fit(*_read({} if config is None else config, model, data, trust), on_epoch, trust)
-    except _Raised as raised:
-        error = raised.args[0]
-    raise error
-
-
-def _read(config: Mapping[str, Any], model: Any, data: Any, trust: bool) -> tuple[Config, nn.Module | None]:
-    """The checked config, and the module to train if it is the user's."""
-    from snn.api.cells import checked_in_folder
-    from snn.api.checking import checked_config
-    from snn.api.composing import check_is_dict, read_request
-    from snn.api.given_data import add_data
-    from snn.api.given_module import add_model
-
-    check_is_dict(config)
-    config, model, data = _gathered(config, model, data)
-    request = read_request(config)
-    if model is not None:
-        add_model(request, model)
-    if data is not None:
-        add_data(request, data)
-    if isinstance(model, Network) and request.keys.setdefault("timesteps", model.timesteps) != model.timesteps:
-        steps = request.keys["timesteps"]
-        raise InputError(f"model was built with timesteps={model.timesteps}, but the run has {steps}: build it so.")
-    values = request.compose()
-    check = partial(checked_config, overrides=request.overrides, trust=trust, objects=request.objects)
-    try:
-        checked = checked_in_folder(values, request.overrides, check)
-    except InputError as error:
-        raise request.explain(error, values) from None
-    if model is None:
-        return checked, None
-    # The user gave none of the keys that describe the module, so none of them wins over old weights.
-    checked = parse_config(checked.values | {"init_skip": values["init_skip"]}, trust=True, objects=checked.objects)
-    return dataclasses.replace(checked, model=dataclasses.replace(checked.model, function=GivenModel(model))), model
-
-
-def _gathered(config: Mapping[str, Any], model: Any, data: Any) -> tuple[Mapping[str, Any], nn.Module | None, Any]:
-    """A model or data may stand in the config or beside it. What is built already goes beside, and the rest in."""
-    config, built = dict(config), {}
-    for group, value in (("model", model), ("data", data)):
-        if value is not None and not isinstance(config.get(group, {}), Mapping):
-            raise InputError(f"The {group} is given twice, in the config and as {group}=: keep one.")
-        if value is None and not isinstance(config.get(group), Mapping):
-            value = config.pop(group, None)
-        if isinstance(value, nn.Module) or (group == "data" and not isinstance(value, str)):
-            built[group] = value
-        elif value is not None:
-            config[f"{group}.name"] = value
-    return config, built.get("model"), built.get("data")
-
-
-def _fit(
-    config: Config, module: nn.Module | None, on_epoch: Callable[[dict[str, float]], object] | None, trust: bool
-) -> Run:
-    from snn.api.given_module import lent
-    from snn.api.sweep import own_device
-    from snn.train.fit import train
-    from snn.train.loop import Stopped
 
     def stops(metrics: dict[str, float]) -> bool:
         try:
             answer = on_epoch(metrics) if on_epoch else None
         except Exception as error:
-            raise _Raised(error) from None
+            raise CallbackError from error
         # Not any true value: a callback such as ``lambda row: file.write(...)`` returns one by accident.
         answer = answer.item() if isinstance(answer, np.bool_ | Tensor) and np.size(answer) == 1 else answer
         return answer is True
 
     try:
-        with ExitStack() as stack:
-            if module is not None:
-                stack.enter_context(lent(module))
-            folder, _ = train(stack.enter_context(own_device(config)), stops, trust=trust)
+        with state_kept():
+            given = read_given({} if config is None else config, model, data)
+            checked = configure(given.request(trust=trust))
+            with nullcontext() if given.module is None else _lent(given.module), own_device(checked) as placed:
+                folder, _ = train(placed, stops)
+            best = open_run(folder, objects=checked.objects, module=given.module).model
+            return Run(best, read_results(folder), read_epochs(folder), folder.absolute())
     except Stopped as stop:
         if stop.code == 128 + signal.SIGTERM:  # It was held back only to save, and now ends the process as it would.
             signal.raise_signal(signal.SIGTERM)
         raise KeyboardInterrupt from None
-    return Run(_best_model(folder, config, module), read_results(folder), read_epochs(folder), folder.absolute())
+    except CallbackError as error:
+        theirs = error.__cause__ or error
+    raise theirs
 
 
-def _best_model(folder: Path, config: Config, module: nn.Module | None) -> Network:
-    path = find_checkpoint(folder)
-    contents = read_checkpoint(path)
-    if module is not None:
-        return into_module(module, contents, path, config.encoder.build)
-    values = contents["config"] | {"backend": "auto"}
-    return trained_model(contents, saved_config(path, values, trust=False, objects=config.objects), path)
+@contextmanager
+def _lent(module: nn.Module) -> Iterator[None]:
+    """The run changes the module's weights and its mode. Whatever else it sets there is put back."""
+    device = next(module.parameters()).device
+    trained = {parameter: parameter.requires_grad for parameter in module.parameters()}
+    settings = [
+        (layer, name, getattr(layer, name))
+        for layer in module.modules()
+        for name in _SET_BY_THE_TRAINER
+        if hasattr(layer, name)
+    ]
+    try:
+        yield
+    finally:
+        module.to(device).zero_grad()
+        for parameter, requires_grad in trained.items():
+            parameter.requires_grad_(requires_grad)
+        for layer, name, value in settings:
+            setattr(layer, name, value)

@@ -1,9 +1,9 @@
-"""``snn.save``: a checkpoint of a model that was trained in any loop."""
+"""``snn.load`` and ``snn.save``."""
 
-import copy
+import dataclasses
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,70 @@ import numpy as np
 import torch
 from torch import nn
 
-from snn.config.given_model import model_node
-from snn.config.network_nodes import network_nodes, rebuilding_nodes
-from snn.config.options import OBJECT, TARGET
-from snn.config.schema import parse_config, with_defaults
+from snn.config.modules import probe
+from snn.config.objects import describe_object, read_given, storable_spec
+from snn.config.options import OBJECT, TARGET, as_node
+from snn.config.resolve import changed, resolve
+from snn.config.schema import ARCHITECTURE
 from snn.data.dataset import Preprocess
 from snn.data.images import MODES
-from snn.errors import InputError
+from snn.errors import InputError, check_choice
 from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 from snn.outputs import check_outputs, write_output
-from snn.runs.checkpoint import UNKNOWN, Origin, contents_of
+from snn.registry import PARTS
+from snn.runs.checkpoint import contents_of, read_checkpoint
+from snn.runs.saved import open_run
 
-_NO_DATA = {TARGET: f"{OBJECT}.data"}
 _OTHERWISE = "Keep its weights with torch.save(model.state_dict(), path), or train it with snn.fit(model=...)."
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    trust: bool = False,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+    **parts: Any,
+) -> Network:
+    """Load a trained model from a run folder or a checkpoint, on the CPU and in eval mode.
+
+    The model has its class names as ``classes``, and its ``preprocess`` turns uint8 images into its input.
+
+    Args:
+        source: A run folder, whose best epoch is loaded, or a ``.pt`` file.
+        trust: Whether the checkpoint may import the code that it names. One that names a user's own class needs this,
+            unless you give the class yourself.
+        model: A module that gets the weights, and stays on its device. It is returned if it is a ``Network``, and is
+            otherwise the result's ``body``.
+        parts: Your own classes or functions that the run was trained with, by config group, such as ``neuron=Mine``.
+
+    Example:
+        ```python
+        model = snn.load("runs/a")  # a run on Fashion-MNIST
+        images = torch.zeros(8, 1, 28, 28, dtype=torch.uint8)
+        logits = model(model.preprocess(images))  # [8, 10]
+        print(model.classes[logits[0].argmax()])
+        ```
+    """
+    checkpoint, module = read_checkpoint(source), model if isinstance(model, nn.Module) else None
+    changes, objects = {}, {}
+    for group, value in (parts | ({} if model is module else {"model": model})).items():
+        check_choice("part", group, PARTS)
+        saved, (node, function) = as_node(group, checkpoint.spec.config.get(group)), describe_object(group, value)
+        if saved.get(TARGET) is None or function is None:
+            raise InputError(
+                f"{group} stands for a class or function of the user's, but {checkpoint.path} has {group}="
+                f"{saved.get(TARGET) or saved.get('name')}, and got {node.get(TARGET) or node['name']}. Leave it out."
+            )
+        if ARCHITECTURE in saved and group == "model":
+            raise InputError(
+                f"{checkpoint.path} was trained as a module that was built already: give model= such a module."
+            )
+        changes |= {f"{group}.{key}": item for key, item in node.items()}
+        objects[group] = function
+    spec = checkpoint.spec.replace(config=changed(checkpoint.spec.config, changes, {}, trust=False).values)
+    return open_run(dataclasses.replace(checkpoint, spec=spec), trust=trust, objects=objects, module=module).model
 
 
 def save(
@@ -39,11 +88,12 @@ def save(
 ) -> None:
     """Save a model as a checkpoint that ``snn.load`` and every command take, whichever loop trained it.
 
-    The checkpoint's config is derived from the model, and is checked by building the model again. A model from
-    ``snn.fit`` or ``snn.load`` already knows its preprocessing, classes and data.
+    The checkpoint records how the model was built, and that is checked by building it again. A model from ``snn.fit``
+    or ``snn.load`` already knows its preprocessing, classes and data.
 
     Args:
-        model: A model of one of the families in ``snn.models``, or one from ``snn.fit`` or ``snn.load``.
+        model: A model of one of the families in ``snn.models``, a ``Network`` of the layers of ``snn`` and PyTorch, or
+            one from ``snn.fit``, ``snn.load`` or ``snn.convert``.
         path: The ``.pt`` file to write.
         preprocess: The ``(mean, std)`` by which its inputs were normalised, each a number or one for each channel.
             For images they apply to pixels from 0 to 1. Without them, every command warns that it has to guess.
@@ -64,64 +114,47 @@ def save(
     check_outputs([(file, "model")], "Give another path", force=force, flag="force=True")
     model = unwrapped(model, *PARALLEL)
     if not isinstance(model, Network):
-        raise InputError(f"model is a {type(model).__name__}, which no config can build again. {_OTHERWISE}")
-    origin: Origin | None = vars(model).get("_origin")
-    values = _settings(model, origin, config or {})
+        raise InputError(
+            f"model is a {type(model).__name__}, which does not say what it takes. Put its layers in an "
+            f"snn.models.Network. Or: {_OTHERWISE}"
+        )
     try:
-        values, outputs = _with_network(values, model, origin)
+        spec = storable_spec(model)
     except InputError as error:
-        raise InputError(f"No config builds this model again: {str(error).rstrip('.')}. {_OTHERWISE}") from None
-
-    own: dict[str, Any] = {"classes": model.classes, "preprocess": model.preprocess}
-    own = {name: value for name, value in own.items() if not origin or value is not origin.placeholders.get(name)}
-    classes = own.get("classes") if classes is None else classes
-    given = own.get("preprocess") if preprocess is None else preprocess
-    saved = copy.copy(model)
-    saved.classes = _classes(range(outputs) if classes is None else classes, outputs)
-    saved.preprocess = _preprocess((0, 1) if given is None else given, model.input_shape)
-    saved.targets = _targets(model.targets, values["task"], outputs)
-    contents = contents_of(saved, values)
-    contents[UNKNOWN] = [name for name, value in (("classes", classes), ("preprocess", given)) if value is None]
-    if origin:  # The fingerprints are of the run's own data.
-        contents["setup"] = {key: value for key, value in origin.setup.items() if not (config and key == "data")}
+        raise InputError(f"No checkpoint builds this model again: {str(error).rstrip('.')}. {_OTHERWISE}") from None
+    outputs = spec.outputs or probe(model, [model.timesteps, 2, *model.input_shape]).shape[-1]
+    values = _with_data(spec.config, model.targets, {} if config is None else config)
+    if classes is None and "classes" not in spec.unknown:
+        classes = spec.classes
+    if preprocess is None and "preprocess" not in spec.unknown:
+        preprocess = spec.preprocess
+    spec = spec.replace(
+        config=values,
+        classes=_classes(range(outputs) if classes is None else classes, outputs),
+        preprocess=_preprocess((0, 1) if preprocess is None else preprocess, model.input_shape),
+        targets=_targets(model.targets, values["task"], outputs),
+        unknown=tuple(name for name, value in (("classes", classes), ("preprocess", preprocess)) if value is None),
+        # The fingerprints are of the run's own data.
+        setup={key: value for key, value in spec.setup.items() if not (config and key == "data")},
+    )
     buffer = io.BytesIO()
-    torch.save(contents, buffer)
+    torch.save(contents_of(spec, model), buffer)
     write_output(file, buffer.getvalue(), "model", force=force)
 
 
-def _settings(model: Network, origin: Origin | None, config: Mapping[str, Any]) -> dict[str, Any]:
-    """All of the config that does not follow from the layers."""
-    if origin and not config:
-        return with_defaults(origin.values)
-    from snn.api.composing import read_request  # ``import snn`` loads no Hydra.
-
-    request, groups = read_request(config), ("data",) if origin else ("data", "task")
-    if others := [key for key in request.overrides if key.partition(".")[0] not in groups]:
+def _with_data(values: dict[str, Any], targets: Targets, config: Mapping[str, Any]) -> dict[str, Any]:
+    """A whole config, from a model's own and from the keys that ``snn.save`` got."""
+    trained, given = "data" in values, read_given(config)
+    groups = ("data",) if trained else ("data", "task")
+    if others := [key for key in given.overrides if key.partition(".")[0] not in groups]:
         raise InputError(f"config takes keys of {' and '.join(groups)} here, and not {others[0]}: the model has that.")
-    request.choices.setdefault("task", model.targets.task)
-    composed = request.compose()
-    values: dict[str, Any] = (
-        with_defaults(origin.values) if origin else composed | {"precision": "fp32", "data": _NO_DATA}
-    )
-    keys = {name: value for name, value in composed["data"].items() if f"data.{name}" in request.keys}
-    chosen = "data" in request.choices or TARGET in keys
-    values["data"] = composed["data"] if chosen else values["data"] | keys
-    if chosen or not origin:  # Their keys are checked now, and not by the first command.
-        checked = parse_config(composed | {"data": values["data"]}, trust=True, objects=request.objects).values
-        values |= {group: checked[group] for group in groups}
-    return with_defaults(values)
-
-
-def _with_network(values: dict[str, Any], model: Network, origin: Origin | None) -> tuple[dict[str, Any], int]:
-    """``values`` with the model's own groups, once these have built it again, and the number of its outputs."""
-    try:
-        nodes, objects, outputs = network_nodes(model)
-        return values | rebuilding_nodes(model, nodes, objects, outputs), outputs
-    except InputError:
-        if origin is None or origin.objects is not None:
-            raise
-    own = model.body if type(model) is Network and "body" in model._layer_names else model
-    return values | {"model": model_node(own)}, len(model.classes or ())  # type: ignore[arg-type]
+    if not ("data" in given.choices or f"data.{TARGET}" in given.keys):
+        if trained:
+            return changed(values, given.keys, {}, trust=False).values
+        given.keys[f"data.{TARGET}"] = f"{OBJECT}.data"
+    given.choices.setdefault("task", targets.task)
+    checked = resolve(given.request(trust=False)).values
+    return values | {"data": checked["data"]} if trained else checked | {"precision": "fp32"} | values
 
 
 def _classes(names: Iterable[object], outputs: int) -> tuple[str, ...]:

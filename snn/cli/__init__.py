@@ -1,22 +1,26 @@
 """The commands."""
 
-import importlib
+import ctypes
+import os
+import pkgutil
+import platform
 import sys
 from collections.abc import Sequence
 
 from snn import __version__
-from snn.cli.malloc import keep_freed_memory
 from snn.errors import InputError, NotFiniteError, suggest
 
 _COMMANDS = {
-    "train": "train a model, continue a run, or run a sweep",
-    "eval": "score a run on the test set, and analyse it",
-    "predict": "predict for images, sounds, tables or arrays",
-    "report": "turn the runs of a sweep into tables and figures",
-    "convert": "turn a run without spikes into a spiking one (ANN-to-SNN)",
-    "export": "write a run's model as ONNX, torch.export or NIR",
-    "doctor": "check this installation's kernels on each device",
+    "train": ("train:main", "train a model, continue a run, or run a sweep"),
+    "eval": ("eval:main", "score a run on the test set, and analyse it"),
+    "predict": ("predict:main", "predict for images, sounds, tables or arrays"),
+    "report": ("writing:report", "turn the runs of a sweep into tables and figures"),
+    "convert": ("writing:convert", "turn a run without spikes into a spiking one (ANN-to-SNN)"),
+    "export": ("writing:export", "write a run's model as ONNX, torch.export or NIR"),
+    "doctor": ("doctor:main", "check this installation's kernels on each device"),
 }
+"""Each with its function, which is imported only to run it, and its help."""
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # the parameters of mallopt
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,12 +30,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
-            print("usage: snn COMMAND [--help]\n", *(f"  {name:9}{text}" for name, text in _COMMANDS.items()), sep="\n")
+            lines = [f"  {name:9}{text}" for name, (_, text) in _COMMANDS.items()]
+            print("usage: snn COMMAND [--help]\n", *lines, sep="\n")
         elif command == "--version":
             print(f"snn {__version__}")
         elif command in _COMMANDS:
-            with importlib.import_module("snn.api.isolation").isolated():
-                importlib.import_module(f"snn.cli.{command}").main(arguments)
+            run = pkgutil.resolve_name(f"snn.cli.{_COMMANDS[command][0]}")
+            with pkgutil.resolve_name("snn.isolation:state_kept")():
+                run(arguments)
         else:
             raise InputError(f"{command} is not a command. {suggest(command, _COMMANDS)}")
     except (InputError, NotFiniteError, OSError) as error:
@@ -39,3 +45,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, and the next step then faults in every page of it anew.
+
+    The setting holds for the whole process, so only a process of our own may make it.
+    """
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
+    )
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_MAX, 0)
+        mallopt(_TRIM_THRESHOLD, -1)

@@ -1,49 +1,37 @@
-"""Checking a user's config folder for what Hydra would misread, or pass over in silence."""
+"""The config files that Hydra reads: what is wrong with how one was saved, whether to trust it, and what it sets."""
 
+import io
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
+from hydra.core.config_loader import ConfigLoader
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from snn.api.keys import CONFIGS
+from snn.config.defaults import CHOICES, CONFIGS, read_yaml
 from snn.config.options import TARGET
+from snn.config.schema import flatten
 from snn.errors import InputError
-from snn.registry import PARTS
-
-_ENCODING = "utf-8-sig"
-
-
-class FileConfigSource(file_config_source.FileConfigSource):
-    """Finds ``@package`` behind a byte-order mark. A launcher's workers accept it only under the name of Hydra's."""
-
-    def file(self, config_path: str) -> Path:
-        return Path(self.path, self._normalize_file_name(config_path))
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = self.file(config_path)
-        try:
-            result = super().load_config(config_path)
-            result.header = self._get_header_dict(path.read_text(_ENCODING))
-        except ValueError as error:  # Such as a remark after @package. Hydra would not name the file.
-            raise HydraException(f"Cannot read {path}: {error}") from None
-        return result
+from snn.registry import GROUPS
+from snn.runs import migrate
+from snn.runs.folder import CONFIG, HEADER
 
 
-@contextmanager
-def own_file_source(source: type[FileConfigSource]) -> Iterator[None]:
-    """Hydra's plugins can only add a scheme, and ``--config-dir`` always uses ``file``."""
-    sources = SourcesRegistry.instance().types
-    before, sources["file"] = sources.get("file", file_config_source.FileConfigSource), source
+def read_file(path: Path) -> tuple[str, Any]:
+    """Its text and its node, for the ``snn://`` source. A run's config comes with the keys that are newer than it."""
     try:
-        yield
-    finally:
-        sources["file"] = before
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not in UTF-8. Save it as UTF-8.") from None
+    if path.is_relative_to(CONFIGS):
+        return text, OmegaConf.load(io.StringIO(text))
+    if fault := _fault(path, text):
+        raise InputError(f"{path} {fault}")
+    node: Any = OmegaConf.load(io.StringIO(text))
+    return text, OmegaConf.create(migrate.config(OmegaConf.to_container(node))) if _is_a_runs(path) else node  # type: ignore[arg-type]
 
 
 def check_folder(folder: Path, *, added: bool) -> None:
@@ -61,25 +49,71 @@ def groups_with_own_parts(folders: Collection[Path], overrides: Collection[str])
     named = {override.lstrip("+").partition(".")[0] for override in overrides if f".{TARGET}=" in override}
     # Outside a group's folder, as in an experiment, it may be any group's.
     return named | {
-        group for path in files for group in PARTS if path.parent.name == group or path.parent.name not in PARTS
+        group for path in files for group in GROUPS if path.parent.name == group or path.parent.name not in GROUPS
     }
 
 
-def diagnose(folders: Collection[Path], names: Collection[str]) -> str | None:
-    """After a config has failed: what is wrong with how one of its files was saved. ``names`` were asked for."""
-    asked, seen = {name.lower() for name in names}, set()
-    files = [path for folder in folders for path in _config_files(folder)]
-    while path := next((path for path in files if path.stem.lower() in asked and path not in seen), None):
-        seen.add(path)
-        try:
-            text = path.read_text(_ENCODING)
-        except UnicodeDecodeError:
-            return f"{path} is not in UTF-8. Save it as UTF-8."
-        if fault := _fault(path, text):
-            return f"{path} {fault}"
-        defaults = re.findall(r"^\s*- .*?([\w.-]+)\s*$", text, re.MULTILINE)
-        asked |= {name.lower() for name in defaults}
+def misnamed(folders: Collection[Path], name: str) -> InputError | None:
+    """For a config that was not found, the error that names a file whose suffix is to blame."""
+    for path in (path for folder in folders for path in _config_files(folder)):
+        if path.suffix != ".yaml" and path.stem.lower() == Path(name).stem.lower():
+            return InputError(
+                f"{path} is not found, since Hydra reads only files that end in .yaml. Rename it to {path.stem}.yaml."
+            )
     return None
+
+
+def files_in_use(loader: ConfigLoader, job: DictConfig, mode: RunMode) -> list[tuple[Path, str]]:
+    """Each file that a composed config was made of, in order, with the dotted key at which it applies."""
+    folders = [Path(source.path) for source in job.runtime.config_sources if source.schema in ("file", "snn")]
+    entries = loader.compute_defaults_list(job.job.config_name, [*job.overrides.hydra, *job.overrides.task], mode)
+    found = [(find_file(folders, entry.config_path), entry.package) for entry in entries.defaults]
+    return [(path, package) for path, package in dict.fromkeys(found) if path]
+
+
+def find_file(folders: Collection[Path], name: str) -> Path | None:
+    paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders if folder.is_absolute())
+    return next((path for path in paths if path.is_file()), None)
+
+
+def set_by_files(files: Collection[tuple[Path, str]]) -> tuple[set[str], dict[str, str]]:
+    """The keys that the user's own ``files`` set, and for each group that they choose for, the built-in option."""
+    keys: set[str] = set()
+    chosen = {"experiment"}
+    for path, package in files:
+        if not path.is_relative_to(CONFIGS):
+            node = read_yaml(path.read_text("utf-8-sig")) or {}
+            entries = [group for entry in node.pop("defaults", ()) if isinstance(entry, Mapping) for group in entry]
+            chosen |= {path.parent.name, *(re.split("[ /]", group)[-1] for group in entries)}
+            keys |= {key for key, _ in flatten(node, f"{package}." if package else "")}
+    built_in = {path.parent.name: path.stem for path, _ in files if path.parent.parent == CONFIGS}
+    return keys, {group: name for group, name in built_in.items() if group in chosen and group in CHOICES}
+
+
+def check_trust(path: Path) -> None:
+    """A run's config may be a stranger's, and Hydra would import and run what it names."""
+    if path.is_relative_to(CONFIGS):
+        return
+    text, config = read_file(path)
+    node = OmegaConf.to_container(config) or {}
+    # No run writes settings of Hydra's own, further files or a resolver.
+    steers = "@package" in text or "hydra" in node or "defaults" in node or "${" in repr(node)
+    # Hydra takes its own launcher and sweeper from that folder unasked, though no config names it.
+    if _is_a_runs(path) and (steers or TARGET in repr(node) or path.with_name("hydra").is_dir()):
+        raise InputError(
+            f"{path} is a run's config, and it or a folder hydra/ beside it names code to import and run. "
+            "If you trust its author, add --trust."
+        )
+
+
+def _is_a_runs(path: Path) -> bool:
+    text = path.read_text("utf-8-sig")
+    if HEADER in text:
+        return True
+    # Saved again without its comment, it is still known by having every group spelt out, and nothing left to resolve.
+    node = yaml.safe_load(text) if path.name == CONFIG else None
+    whole = isinstance(node, dict) and node.keys() >= {*GROUPS, "trainer", "sweep_dir"} - migrate.LATER_GROUPS.keys()
+    return whole and "${" not in str(node["sweep_dir"])  # type: ignore[index]
 
 
 def _config_files(folder: Path) -> Iterator[Path]:
@@ -88,9 +122,7 @@ def _config_files(folder: Path) -> Iterator[Path]:
 
 
 def _fault(path: Path, text: str) -> str | None:
-    if path.suffix != ".yaml":
-        return f"is not found, since Hydra reads only files that end in .yaml. Rename it to {path.stem}.yaml."
-    if space := re.search(r"^[^#\n]*?[\u00a0\u200b\u3000]", text, re.MULTILINE):
+    if space := re.search(r"^[\w .+-]*:? *[\u00a0\u200b\u3000]", text, re.MULTILINE):
         return f"has an invisible or non-breaking space in line {text.count(chr(10), 0, space.end()) + 1}. Retype it."
     try:
         node = yaml.safe_load(text)
@@ -103,9 +135,9 @@ def _fault(path: Path, text: str) -> str | None:
         return f"is not valid YAML: {error}"
     if node is not None and not isinstance(node, dict):
         return "must hold lines of the form 'key: value', with a space after the colon."
-    if path.parent.name == "experiment" and "@package _global_" not in text:
+    if path.parent.name == "experiment" and "@package" not in text:
         return "lacks the first line '# @package _global_', by which an experiment sets keys of the whole config."
-    if "@package _global_" in text and not re.match(r"(\s*#\s*@.*\n)*\s*#\s*@package", text):
+    if "# @package _global_" in text and not re.match(r"(\s*#\s*@.*\n)*\s*#\s*@package", text):
         return "has a comment or '---' above its @package line, where Hydra stops looking. Move that line to the top."
     for key, value in (node or {}).items():
         if "@package _global_" in text and isinstance(value, str) and (CONFIGS / str(key)).is_dir():

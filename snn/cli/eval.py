@@ -1,23 +1,33 @@
 """``snn eval``: score a saved run on a test set, and analyse it."""
 
 import argparse
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from snn.analysis.result import result_files
-from snn.cli.eval_analyses import add_analysis_arguments, chosen_analyses, output_folder, run_analyses
-from snn.cli.saved import add_run_arguments, open_from
-from snn.config.building import build_task
+from tqdm import tqdm
+
+from snn import analysis
+from snn.analysis import cost, latency, robustness
+from snn.analysis.result import Result, result_files
+from snn.analysis.running import unsuitable
+from snn.cli.arguments import add_run_arguments, open_from
+from snn.config.build import build_task
 from snn.conversion.binary import BinaryForm, described, to_binary
+from snn.data import Batches
+from snn.errors import InputError
 from snn.files import json_bytes
-from snn.hardware import algorithms
+from snn.hardware import algorithms, autocast
 from snn.neurons.base import backend_in_use
 from snn.outputs import check_outputs, printing_beside, write_output
+from snn.runs.checkpoint import BEST
+from snn.runs.saved import SavedRun
 from snn.tasks.base import spell_scores
 from snn.train.checks import explaining_out_of_memory
 from snn.train.distributed import Processes
-from snn.train.evaluation import final_scores
+from snn.train.evaluation import final_scores, seeded
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
 Test {metrics} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""
@@ -64,3 +74,113 @@ def main(arguments: Sequence[str]) -> None:
             write_output(json, json_bytes(scores), "scores", force=flags.force)
         if chosen:
             run_analyses(run, batches, chosen, folder, force=flags.force)
+
+
+class _Analysis(NamedTuple):
+    measure: Callable[..., Result]
+    help: str
+    settings: dict[str, tuple[Any, str]]
+    """The function's keywords that have a flag, each with its default and its help."""
+
+
+_ANALYSES = {
+    "activity": _Analysis(analysis.measure_activity, "firing rates, silent neurons, a raster, membranes, scales", {}),
+    "cost": _Analysis(
+        analysis.measure_cost,
+        "synaptic operations and estimated energy",
+        {
+            "accumulate_pj": (cost.ACCUMULATE_PJ, "the energy of an accumulate"),
+            "multiply_accumulate_pj": (cost.MULTIPLY_ACCUMULATE_PJ, "the energy of a multiply-accumulate"),
+        },
+    ),
+    "latency": _Analysis(
+        analysis.measure_latency,
+        "accuracy against steps, and early exit",
+        {
+            "confidences": (latency.CONFIDENCES, "the probabilities at which a sample exits"),
+            "scale_threshold": (latency.SCALE_THRESHOLD, "exit once BNTT's scales are under this"),
+        },
+    ),
+    "robustness": _Analysis(
+        analysis.measure_robustness,
+        "accuracy under noise, attacks, dropped spikes and quantised weights (slow)",
+        {
+            "noise": (robustness.NOISE, "standard deviations, in pixel levels of 255"),
+            "epsilons": (robustness.EPSILONS, "the attacks' sizes, in pixel levels of 255"),
+            "pgd_steps": (robustness.PGD_STEPS, "PGD's iterations"),
+            "drops": (robustness.DROPS, "the probabilities that a spike is lost"),
+            "bits": (robustness.BITS, "the sizes of a weight"),
+            "input_range": ((), "for data that are no pixels, the range after normalising: --input-range=-3,3"),
+        },
+    ),
+    "errors": _Analysis(analysis.measure_errors, "accuracy by class, and the confusion matrix", {}),
+}
+
+
+def add_analysis_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "analyses", "Each prints a summary, and writes JSON, PNG and PDF. A list X,Y may be none."
+    )
+    for name, entry in _ANALYSES.items():
+        group.add_argument(f"--{name}", action="store_true", help=entry.help)
+    group.add_argument("--all", action="store_true", help="all of these")
+    group.add_argument("--output", type=Path, metavar="FOLDER", help="where to write (default: analysis/ in the run)")
+    for name, entry in _ANALYSES.items():
+        group = parser.add_argument_group(f"settings of --{name}")
+        for key, (default, text) in entry.settings.items():
+            many = isinstance(default, tuple)
+            shown = ",".join(map(str, default)) if many else default
+            group.add_argument(
+                _flag(key),
+                type=numbers if many else type(default),
+                metavar="X,Y" if many else "X",
+                help=f"{text} (default: {shown})" if shown else text,
+            )
+
+
+def numbers(text: str) -> list[float]:
+    """Argparse shows this function's name when it fails."""
+    return [] if text == "none" else [int(part) if part.isdecimal() else float(part) for part in text.split(",")]
+
+
+def chosen_analyses(flags: argparse.Namespace, run: SavedRun) -> dict[str, dict[str, Any]]:
+    """The analyses that were asked for, with the settings that were given. ``--all`` is all that suit the task."""
+    chosen = {}
+    for name, entry in _ANALYSES.items():
+        settings = {key: getattr(flags, key) for key in entry.settings if getattr(flags, key) is not None}
+        if (flags.all or getattr(flags, name)) and (reason := unsuitable(name, run.model)):
+            if getattr(flags, name) or settings:
+                raise InputError(f"{reason} Leave out --{name}.")
+            print(reason, file=sys.stderr)
+        elif flags.all or getattr(flags, name):
+            chosen[name] = settings
+        elif settings:
+            raise InputError(f"{_flag(next(iter(settings)))} has no effect without --{name}: add that.")
+    if flags.output and not chosen:
+        raise InputError("--output has no effect without an analysis: add --all, or write the scores with --json FILE.")
+    return chosen
+
+
+def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
+    """By default each checkpoint, each set of changes and the binary form have one of its own."""
+    parts = ["analysis", *([] if run.path.name == BEST else [run.path.stem]), *flags.changes]
+    parts += ["binary"] if flags.binary else []
+    name = "".join(letter if letter.isalnum() or letter in "=._-" else "_" for letter in "-".join(parts))
+    return (flags.output or run.path.parent / name).expanduser()
+
+
+def run_analyses(
+    run: SavedRun, batches: Batches, chosen: dict[str, dict[str, Any]], folder: Path, *, force: bool
+) -> None:
+    count = -(-batches.samples // batches.evaluation_size)
+    for name, settings in chosen.items():
+        progress = tqdm(seeded(batches), name, count, leave=False, unit="batch", disable=None)
+        with progress, autocast(run.device, run.precision):
+            result = _ANALYSES[name].measure(run.model, progress, **settings)
+        print(f"\n{result}")
+        result.save(folder / name, force=force)
+    print(f"\nWrote {', '.join(chosen)} as JSON, PNG and PDF to {folder}")
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from snn.cli.arguments import read_override
 from snn.cli.kernel_checks import relative_errors
-from snn.cli.overrides import read_override
-from snn.config.building import build_neuron
+from snn.config.build import build_neuron
+from snn.config.defaults import current_defaults
 from snn.config.options import TARGET
-from snn.config.schema import read_group, shared_defaults
+from snn.config.resolve import changed, resolve
 from snn.errors import InputError, suggest
 from snn.layers.batch_norms import BNTT
 from snn.layers.norms import Norm
@@ -40,9 +41,9 @@ class NeuronUnderTest:
             )
         overrides = [read_override(key, sweeping=False) for key in keys]
         node = {override.key_or_group.removeprefix("neuron."): override.value() for override in overrides}
-        node = shared_defaults()["neuron"] | node | {TARGET if "." in name else "name": name}
+        node |= {TARGET if "." in name else "name": name}
         try:
-            self._part = read_group("neuron", node, trust=True)
+            self._part = resolve(changed(current_defaults().compose({}), {"neuron": node}, {}, trust=False)).neuron
         except InputError as error:
             raise InputError(str(error).replace(f"neuron.{TARGET}=", "--neuron ")) from None
         if "threshold" in self._part.shared:

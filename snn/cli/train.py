@@ -1,28 +1,40 @@
 """``snn train``: Hydra composes a config, once or for each cell of a sweep, and the trainer runs it."""
 
 import argparse
+import gc
 import logging
-import os
-import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import traceback
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
-import hydra
+import torch
 import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf.errors import OmegaConfBaseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from snn.api.keys import CONFIGS, options, unknown_key
-from snn.cli import trust
-from snn.cli.config_files import FileConfigSource, check_folder, diagnose, groups_with_own_parts, own_file_source
-from snn.cli.job import ConfigError, Failure, run_job, run_trusting_job
-from snn.cli.overrides import read_override, refuse_flag
-from snn.errors import InputError, suggest
-from snn.runs.finetune import INHERITED
+from snn.cli import config_files
+from snn.cli.arguments import read_override, refuse_flag
+from snn.cluster import placement
+from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
+from snn.config.options import TARGET
+from snn.config.resolve import INHERITED, given_sources
+from snn.config.schema import CellNames, Config, Request, Source, flatten, neutral_keys
+from snn.errors import InputError, NotFiniteError, check_choice, suggest
+from snn.private import own_hydra
+from snn.runs.folder import CONFIG, recorded_metrics
+from snn.runs.ownership import claim, claim_sweep, write_error
+from snn.runs.sweep import Cell, own_device
+from snn.train.fit import configure, train
 from snn.train.progress import handling
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
@@ -34,96 +46,206 @@ _QUIET_HYDRA = (
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
 )
-_SWEEP_CHECK = "++hydra.callbacks.snn={{_target_:snn.cli.job.SweepCheck,swept:{}}}"
 
 
 def main(arguments: Sequence[str]) -> None:
-    flags, parsed = _split(arguments)
-    overrides = [str(override.input_line) for override in parsed]
-    swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-    named = {"--config-dir": flags.config_dir, "--config-path": flags.config_path}
-    folders = {flag: Path(path).expanduser().absolute() for flag, path in named.items() if path}
-    for flag, folder in folders.items():
-        check_folder(folder, added=flag == "--config-dir")
-    # The schema checks the keys of a user's part, so Hydra may add those that its file does not list.
-    groups = groups_with_own_parts(folders.values(), overrides)
-    if any(override.startswith("finetune=") for override in overrides):  # Nor does it know that run's options.
-        groups |= set(INHERITED)
-    own = tuple(f"{group}." for group in groups)
-    overrides = [f"++{override}" if override.startswith(own) else override for override in overrides]
-    argv = [*_QUIET_HYDRA, _SWEEP_CHECK.format(swept), *overrides, *flags.hydra, "--config-name", flags.config_name]
-    argv += [word for flag, folder in folders.items() for word in (flag, str(folder))]
+    parser = _parser()
+    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise refuse_flag(parser, arguments, unknown[0])
+    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
+    parsed = [read_override(argument, sweeping=sweeping) for argument in flags.overrides]
+    main_folder, added = (path and Path(path).expanduser().absolute() for path in (flags.config_path, flags.config_dir))
+    folders = [folder for folder in (main_folder, added) if folder]
+    for folder in folders:
+        config_files.check_folder(folder, added=folder is added)
+    name, overrides = flags.config_name, [*_QUIET_HYDRA, *_for_hydra(parsed, folders)]
+    has_files = bool(folders) or any(override.key_or_group == "hydra.searchpath" for override in parsed)
     try:
-        with (
-            _as_hydra_expects(argv),
-            own_file_source(FileConfigSource if flags.trust else trust.FileConfigSource),
-            nullcontext() if any(flag.startswith("--info") for flag in flags.hydra) else _showing_launches(),
-        ):
-            hydra.main(str(CONFIGS), "train", version_base="1.3")(run_trusting_job if flags.trust else run_job)()
-    except (ConfigError, HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        names = [flags.config_name, *(name for override in overrides for name in re.split("[=,]", override)[1:])]
-        fault = diagnose([*folders.values(), CONFIGS], [Path(name).stem for name in names])
-        raise (InputError(fault) if fault else _explain(error, list(folders.values()))) from None
+        with own_hydra(f"snn://{main_folder or CONFIGS}", added and f"snn://{added}") as hydra:
+            # The first config is checked before Hydra sees it, since its search path can name a package to import.
+            if not flags.trust and (first := config_files.find_file([main_folder or CONFIGS, *folders], name)):
+                config_files.check_trust(first)
+            if flags.help or flags.hydra_help:
+                flags.overrides = overrides
+                (hydra.app_help if flags.help else hydra.hydra_help)(name, parser, flags)
+                raise SystemExit(0)
+            if flags.cfg:
+                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+            elif flags.info:
+                hydra.show_info(flags.info, name, overrides)
+            else:
+                _launch(hydra, name, overrides, sweeping=sweeping, has_files=has_files, trust=flags.trust)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise _explain(error, folders, [override.key_or_group for override in parsed]) from None
 
 
-def _split(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Override]]:
-    """The flags, wherever they stand, and the overrides as Hydra should get them."""
+def _parser() -> argparse.ArgumentParser:
+    """Hydra's flags, and ``--trust``."""
     parser = argparse.ArgumentParser("snn train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--trust", action="store_true")
-    parser.add_argument("--config-dir", "-cd")
-    parser.add_argument("--config-path", "-cp")
-    parser.add_argument("--config-name", "-cn", default="train")
-    for names in (("--multirun", "-m"), ("--help", "-h"), ("--hydra-help",), ("--resolve",), ("--run", "-r")):
-        parser.add_argument(*names, dest="hydra", action="append_const", const=names[0], default=[])
-    for names in (("--cfg", "-c"), ("--package", "-p")):
-        parser.add_argument(*names, dest="hydra", action="append", type=f"{names[0]}={{}}".format)
-    parser.add_argument("--info", "-i", dest="hydra", action="append", type="--info={}".format, nargs="?", const="all")
-    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        flag, _, value = word.partition("=")
-        if flag.startswith("-") and flag not in parser._option_string_actions:
-            raise refuse_flag(flag, value or following)
-    flags, rest = parser.parse_known_args(arguments)
-    sweeping = "--multirun" in flags.hydra or "hydra.mode=MULTIRUN" in rest
-    return flags, [read_override(argument, sweeping=sweeping) for argument in rest]
+    parser.add_argument("overrides", nargs="*", help="KEY=VALUE or GROUP=OPTION")
+    parser.add_argument("--trust", action="store_true", help="let a run's config import the code that it names")
+    parser.add_argument("--config-dir", "-cd", help="a folder of your own configs, beside the built-in ones")
+    parser.add_argument("--config-path", "-cp", help="a folder in place of the built-in configs")
+    parser.add_argument("--config-name", "-cn", default="train", help="the first config")
+    parser.add_argument("--help", "-h", action="store_true", help="list the groups and print the config")
+    parser.add_argument("--hydra-help", action="store_true", help="print Hydra's help")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg or --help, resolve interpolations")
+    parser.add_argument("--package", "-p", help="with --cfg, the node to print")
+    one = parser.add_mutually_exclusive_group()
+    one.add_argument("--run", "-r", action="store_true", help="train one run (the default)")
+    one.add_argument("--multirun", "-m", action="store_true", help="run a sweep")
+    one.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config")
+    topics = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+    one.add_argument("--info", "-i", nargs="?", const="all", choices=topics, help="print what Hydra knows")
+    return parser
 
 
-@contextmanager
-def _as_hydra_expects(argv: list[str]) -> Iterator[None]:
-    """Hydra reads ``sys.argv``, and hands its errors on only when asked. On Python 3.14 argparse refuses its help."""
-    argv_before, verbose = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
-    sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["snn", *argv], "1"
-    parser: Any = argparse.ArgumentParser
-    parser._check_help = lambda *_: None  # It inherits the real one, so deleting this brings that back.
-    try:
-        yield
-    except Failure as failure:
-        raise failure.args[0] from None
-    finally:
-        del parser._check_help
-        sys.argv = argv_before
-        del os.environ["HYDRA_FULL_ERROR"]
-        os.environ.update({} if verbose is None else {"HYDRA_FULL_ERROR": verbose})
+def _for_hydra(overrides: Sequence[Override], folders: Collection[Path]) -> list[str]:
+    """With ``++`` where Hydra cannot know the key, so that it is left to the schema.
+
+    That holds for a part of the user's, and for an option that comes from a run: one to fine-tune, or one that began
+    under other defaults.
+    """
+    lines, given = [str(override.input_line) for override in overrides], {o.key_or_group for o in overrides}
+    groups = config_files.groups_with_own_parts(folders, lines) | set(INHERITED if "finetune" in given else ())
+    defaults = current_defaults()
+    usual = {key for key, _ in flatten(defaults.compose({}))}
+    other = {key for key in defaults.owners().keys() - usual if "." in key and key.partition(".")[0] not in given}
+    prefixes = (*(f"{group}." for group in groups), *(f"{key}=" for key in other))
+    return [f"++{line}" if line.startswith(prefixes) else line for line in lines]
 
 
-@contextmanager
-def _showing_launches() -> Iterator[None]:
-    """Hydra's own way to show what a sweep launches would replace the root logger's handlers."""
+def _launch(hydra: Any, name: str, overrides: list[str], *, sweeping: bool, has_files: bool, trust: bool) -> None:
+    job = partial(run_job, has_files=has_files, trust=trust)
+    overrides = [*overrides, "hydra.mode=MULTIRUN"] if sweeping else overrides
+    if sweeping or has_files:  # A file of the user's may ask for a sweep.
+        first = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
+        sweeping = first.hydra.mode == RunMode.MULTIRUN
+        if has_files and not trust:
+            for path, _ in config_files.files_in_use(hydra.config_loader, first.hydra, RunMode.MULTIRUN):
+                config_files.check_trust(path)
+    if not sweeping:
+        if error := hydra.run(name, partial(_error_of, job), overrides).return_value:
+            raise error
+        return
+    if placement().count > 1 and placement().address is None:
+        raise InputError("A sweep cannot run under torchrun. Start torchrun once for each cell, with sweep_dir.")
+    HydraConfig.instance().set_config(first)
+    check_choice("cell_names", names := first.get("cell_names", "long"), get_args(CellNames))
+    claim_sweep(Path(str(first.hydra.sweep.dir)), OmegaConf.to_yaml(first))
+    given = _parsed(first.hydra.overrides.task)
+    listed = _parsed(f"{key}={values}" for key, values in (first.hydra.sweeper.get("params") or {}).items())
+    swept = [override.key_or_group for override in (*given, *listed) if override.is_sweep_override()]
+    fixed = {override.key_or_group for override in given} - {*swept}
+    if names == "long" and fixed - neutral_keys({"data": {}}) and "cell_names" not in fixed:
+        print("Each cell's folder is named by all overrides. Add cell_names=short to name it by what varies.")
+    # Hydra's own way to show what a sweep launches would replace the root logger's handlers.
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
     with handling(handler, "hydra"), handling(handler, "hydra_plugins"):
-        yield
+        hydra.multirun(name, partial(job, swept=swept), overrides)
 
 
-def _explain(error: Any, folders: list[Path]) -> InputError:
-    if isinstance(error, ConfigError):
+def _error_of(job: Any, node: DictConfig) -> Exception | None:
+    """Returned and not raised, since Hydra would print a line of its own."""
+    try:
+        job(node)
+    except Exception as error:
         return error
+    return None
+
+
+def run_job(node: DictConfig, *, has_files: bool, trust: bool, swept: Sequence[str] = ()) -> float | None:
+    """Train a single run or a cell, and return its first metric on the validation split, for a sweeper.
+
+    Launchers pickle this function and call it elsewhere.
+    """
+    request = _request(node, has_files, trust, swept)
+    if HydraConfig.get().mode != RunMode.MULTIRUN:
+        return _run(configure(request))
+    if request.values.get("run_dir") and not OmegaConf.is_interpolation(node, "run_dir"):
+        raise InputError("All cells of a sweep would share run_dir. Give sweep_dir, and each gets a folder under it.")
+    config = None
+    try:
+        return _run(config := configure(request))
+    except Exception as error:
+        failure = _without_frames(error)
+    finally:
+        if config and torch.cuda.is_initialized():
+            _free_memory(config)
+    if config:
+        _free_memory(config)
+    cell = None if config else Cell.of(request)
+    folder = cell.folder(None) if cell else Path(str((config.values if config else request.values)["run_dir"]))
+    _note_failure(folder.expanduser(), failure)
+    raise failure  # Hydra goes on with the other cells, and at the end raises the first error.
+
+
+def _request(node: DictConfig, has_files: bool, trust: bool, swept: Sequence[str]) -> Request:
+    job: Any = HydraConfig.get()
+    values = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
+    overrides = by_key(_parsed(job.overrides.task))
+    if job.mode != RunMode.MULTIRUN and "sweep_dir" not in overrides:
+        values["sweep_dir"] = None
+    files = config_files.files_in_use(GlobalHydra.instance().config_loader(), job, RunMode.RUN) if has_files else []
+    for path, _ in () if trust else files:  # Each cell may have other ones.
+        config_files.check_trust(path)
+    keys, choices = config_files.set_by_files(files)
+    keys |= {key for key, _ in flatten(values) if key.endswith(TARGET)}  # No built-in file has one.
+    defaults = current_defaults()
+    choices |= {key: name for key, name in overrides.items() if key in CHOICES and name in defaults.options(key)}
+    sources = dict.fromkeys(keys, Source.FILE) | given_sources(overrides)
+    return Request(values, sources, choices, overrides, trust=trust, swept=swept)
+
+
+def by_key(overrides: Sequence[Override]) -> dict[str, Any]:
+    return {override.key_or_group: "removed" if override.is_delete() else override.value() for override in overrides}
+
+
+def _parsed(arguments: Iterable[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(list(arguments))
+
+
+def _run(config: Config) -> float | None:
+    with own_device(config) as placed:
+        results = train(placed)[1]
+    return results[f"val_{recorded_metrics(results)[0].name}"]
+
+
+def _without_frames(error: Exception) -> Exception:
+    """Hydra keeps a cell's error until the sweep ends, and its frames hold the model and every activation."""
+    if not isinstance(error, InputError | NotFiniteError | OSError):
+        traceback.print_exception(error)
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
+def _free_memory(config: Config) -> None:
+    """The process lives on, and its GPU's next cell may be another's."""
+    if config.compile:
+        torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _note_failure(folder: Path, error: Exception) -> None:
+    print(f"The cell {folder} failed, and the sweep goes on: {error}", file=sys.stderr)
+    if not (folder / CONFIG).exists():  # Otherwise the trainer has written the reason, or the folder is another run's.
+        with suppress(InputError, OSError), claim(folder):  # The cell's own error is the one to show.
+            write_error(folder, error)
+
+
+def _explain(error: Any, folders: list[Path], given: Sequence[str]) -> InputError:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         if group == "hydra/launcher" and name in _LAUNCHERS:
             return InputError(f'That launcher is an extra. In a clone of snn: pip install ".[{_LAUNCHERS[name]}]"')
-        hint = suggest(name, error.options or options(group, folders))
-        return InputError(f"{group or '--config-name'}={name} is not an option. {hint}")
-    if key := re.match(r"Could not override '([^']+)'", str(error)):
-        return unknown_key(key[1])
+        hint = suggest(name, error.options or option_files(group, folders))
+        unknown = InputError(f"{group or '--config-name'}={name} is not an option. {hint}")
+        return config_files.misnamed(folders, name) or unknown
+    if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
+        named = str(error.__cause__.full_key)
+        return current_defaults().refusal_of(next((key for key in given if f"{key}.".startswith(f"{named}.")), named))
     cause = f" {error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
     return InputError(" ".join(f"{error}{cause}".split()))

@@ -1,1 +1,1 @@
-"""The schema of a run's config, and building its parts. Nothing here knows Hydra."""
+"""From what a user asks for to a checked config, and from that to the parts of a run. Nothing here knows Hydra."""

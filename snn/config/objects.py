@@ -1,23 +1,39 @@
-"""From a class, a function or an instance to the plain data that stands for it in a config."""
+"""From a Python program's dicts, classes, modules and data to a request, and from a built model to its config."""
 
 import copy
+import dataclasses
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torch.utils.data import Dataset as TorchDataset
 
-from snn.config.loss_functions import is_a_loss
-from snn.config.options import OBJECT, TARGET, plain
-from snn.config.parts import SUPPLIED
-from snn.config.signatures import parameters
+from snn.config.build import build_model
+from snn.config.defaults import CHOICES, assign, current_defaults
+from snn.config.modules import GivenModel, architecture, arguments, check_same, describe_layers
+from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, parameters
+from snn.config.resolve import changed, given_sources, refuse_idle, resolve
+from snn.config.schema import ARCHITECTURE, Request, shared_keys
+from snn.data.conversion import class_name
+from snn.data.dataset import Dataset
+from snn.data.images import pairs
+from snn.data.readers import as_dataset
 from snn.errors import InputError
-from snn.layers.parameters import STARTS
-from snn.registry import PARTS
+from snn.layers.norms import Norm
+from snn.models import Network
+from snn.models.spec import Spec
+from snn.neurons.base import Activation, neuron_layers
+from snn.neurons.recurrent import Recurrent
+from snn.registry import NETWORK, PARTS, SUPPLIED, is_plain, plain
 
 Described = tuple[dict[str, Any], Callable[..., Any] | None]
 """A group's node, and what its ``_target_`` stands for if it has one."""
@@ -35,6 +51,176 @@ class Ready:
         return copy.deepcopy(self.value) if isinstance(self.value, nn.Module) else self.value  # It may have weights.
 
 
+@dataclass
+class Given:
+    """What a user's program asks for."""
+
+    choices: dict[str, str] = field(default_factory=dict)
+    """By group, its option."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """Dotted. A part of the user's has its ``_target_`` here."""
+    objects: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    module: nn.Module | None = None
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """As the command line would have them."""
+        return self.choices | self.keys
+
+    def add(self, group: str, node: Mapping[str, Any], function: Callable[..., Any] | None) -> None:
+        """A part that came as an object. A key that is given by itself wins."""
+        for key, value in node.items():
+            if key == "name":
+                self.choices[group] = value
+            else:
+                self.keys.setdefault(f"{group}.{key}", value)
+        if function is not None:
+            self.objects[group] = function
+
+    def add_model(self, module: nn.Module) -> None:
+        """A shipped family's goes by its config. Any other goes by a checksum."""
+        built = [group for group in NETWORK if group != "encoder" or isinstance(module, Network)]
+        built += ["backend"] if self.keys.get("backend", "auto") not in ("auto", "reference") else []
+        refuse_idle(self.overrides, built, 'Leave that out, or give a function that builds the model as "model".')
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise InputError(f"model, a {type(module).__name__}, has no parameter to train.")
+        if others := {p.dtype for p in module.parameters() if p.is_floating_point()} - {torch.float32}:
+            raise InputError(f"model has weights in {others.pop()}: give model.float(), and choose with precision.")
+        self.module = module
+        if isinstance(module, Network):
+            if (steps := self.keys.setdefault("timesteps", module.timesteps)) != module.timesteps:
+                raise InputError(
+                    f"model was built with timesteps={module.timesteps}, but the run has {steps}: build it so."
+                )
+            with suppress(InputError):
+                spec = checked_parts(module)
+                for group in NETWORK:
+                    self.add(group, spec.config[group], spec.objects.get(group))
+                return
+        self.add("model", model_node(module), GivenModel(module))
+
+    def add_data(self, data: Any) -> None:
+        if chosen := [key for key in self.overrides if key in ("data", f"data.{TARGET}")]:
+            raise InputError(f"The data is given twice, as {chosen[0]} in the config and as an object: keep one.")
+        if callable(data):
+            self.add("data", *describe_object("data", data))
+            return
+        if "data.root" in self.keys:
+            raise InputError("data.root would have no effect, since the data is an object. Leave it out.")
+        dataset = _with_names(_read(data, self.keys.get("timesteps"), self.keys.pop("data.layout", "auto")), data)
+        if dataset.train.sequence:
+            self.keys.setdefault("timesteps", max(split.inputs.shape[1] for split in (dataset.train, dataset.test)))
+        self.add("data", {TARGET: f"{OBJECT}.data"}, Ready(dataset))
+
+    def request(self, *, trust: bool) -> Request:
+        # An object of the data's has no file, and gets the batch size and the epochs of arrays in one.
+        choices, defaults = self.choices | ({"data": "arrays"} if "data" in self.objects else {}), current_defaults()
+        values, usual = defaults.compose(choices), defaults.compose({})
+        for group, function in self.objects.items():
+            # The keys that only the replaced option gave are not for the user's part, but an experiment's may be.
+            values[group] = {
+                key: value
+                for key, value in values[group].items()
+                if key in (*parameters(function), *shared_keys(group))
+                and (group == "data" or value != usual[group].get(key, ...))
+            }
+        for key, value in self.keys.items():
+            assign(values, key, value)
+        overrides = self.overrides
+        return Request(values, given_sources(overrides), choices, overrides, self.objects, self.module, trust)
+
+
+def read_given(config: Mapping[str, Any], model: Any = None, data: Any = None) -> Given:
+    """A model or data may stand in the ``config`` or beside it."""
+    if not isinstance(config, Mapping):
+        raise InputError(f'config is a {type(config).__name__}: give a dict, such as {{"trainer.epochs": 3}}.')
+    config, built = dict(config), {}
+    for group, value in (("model", model), ("data", data)):
+        if value is not None and not isinstance(config.get(group, {}), Mapping):
+            raise InputError(f"The {group} is given twice, in the config and as {group}=: keep one.")
+        if value is None and not isinstance(config.get(group), Mapping):
+            value = config.pop(group, None)
+        if isinstance(value, nn.Module) or (group == "data" and not isinstance(value, str)):
+            built[group] = value
+        elif value is not None:
+            config[f"{group}.name"] = value
+    given, parts = Given(), {}
+    for key, value in _leaves(config):
+        group = key.removesuffix(".name").removesuffix(f".{TARGET}")
+        if key in given.overrides or group in parts:
+            raise InputError(f"{key} is given twice: keep one.")
+        if group not in CHOICES or (key.endswith(TARGET) and isinstance(value, str | None)):
+            given.keys[key] = _plain(key, value)
+        elif isinstance(value, str) or group == "experiment" or value is None:
+            given.choices |= {} if group == "experiment" and value is None else {group: value}
+        else:
+            parts[group] = value
+    if isinstance(neuron := parts.get("neuron"), functools.partial) and "surrogate" in neuron.keywords:
+        if "surrogate" in parts or "surrogate" in given.choices:
+            raise InputError("surrogate is given twice, by itself and in the neuron's partial: keep one.")
+        keywords = dict(neuron.keywords)
+        parts["surrogate"] = keywords.pop("surrogate")
+        parts["neuron"] = functools.partial(neuron.func, *neuron.args, **keywords)
+    for group, value in parts.items():
+        given.add(group, *describe_object(group, value))
+    if (module := built.get("model")) is not None:
+        given.add_model(module)
+    if built.get("data") is not None:
+        given.add_data(built["data"])
+    return given
+
+
+def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        name = f"{prefix}{key}".lstrip("+")  # Nothing needs the command line's plus here.
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Sequence):
+        return [_plain(key, item) for item in value]
+    raise InputError(
+        f"{key} is a {type(value).__name__}, which a config cannot hold: give a number, a text, a path or a list. To "
+        "hand a part an object, give the part as a functools.partial."
+    )
+
+
+def _read(data: Any, timesteps: int | None, layout: Any) -> Dataset:
+    """A reader names its axes itself, by calling ``from_arrays``. For an object, ``data.layout`` does."""
+    if isinstance(data, Dataset) and layout != "auto":
+        raise InputError("data.layout would have no effect, since the data is read already. Leave it out.")
+    given = data if isinstance(data, tuple | list) else [data]
+    splits = [split.dataset if isinstance(split, DataLoader) else split for split in given]
+    if layout != "auto" or len(splits) > 2 or not all(map(_holds_sequences, splits)):
+        return as_dataset(data, timesteps, layout)
+    dataset = as_dataset(data, timesteps, "NTF")
+    note = f"Each sample is read as a sequence [T, F]. For grey images, give data.layout=NHW. {dataset.note}"
+    return dataclasses.replace(dataset, note=note.strip())
+
+
+def _with_names(dataset: Dataset, data: Any) -> Dataset:
+    """torchvision's datasets give numbers, and keep their names in ``classes``."""
+    first = data[0] if isinstance(data, tuple | list) else data
+    names = getattr(first.dataset if isinstance(first, DataLoader) else first, "classes", ())
+    numbered = isinstance(names, list) and dataset.classes == tuple(map(str, range(len(names))))
+    return dataclasses.replace(dataset, classes=tuple(map(class_name, names))) if numbered else dataset
+
+
+def _holds_sequences(split: object) -> bool:
+    """In PyTorch an image has an axis for its channels, unless it is still raw bytes."""
+    sample = next(pairs(split))[0] if isinstance(split, TorchDataset) else None
+    return getattr(sample, "ndim", 0) == 2 and "uint8" not in str(getattr(sample, "dtype", ""))
+
+
 def describe_object(group: str, value: Any) -> Described:
     """A built-in part goes by its name, and one that can be imported by its path, as on the command line."""
     if isinstance(value, functools.partial) and not (group == "loss" and is_a_loss(value)):
@@ -43,49 +229,90 @@ def describe_object(group: str, value: Any) -> Described:
         if not (value.args or bound):
             node, function = describe_object(group, value.func)
             return node | keys, function
-        return object_node(value.func) | keys, functools.partial(value.func, *value.args, **bound)
+        return _object_node(value.func) | keys, functools.partial(value.func, *value.args, **bound)
     if name := _option(group, value):
         return {"name": name}, None
     if inspect.isclass(value) or (inspect.isroutine(value) and not (group == "loss" and is_a_loss(value))):
         imported = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
-        return {TARGET: f"{value.__module__}.{value.__name__}"} if imported else object_node(value), value
+        return {TARGET: f"{value.__module__}.{value.__name__}"} if imported else _object_node(value), value
     if group not in _BUILT_ONCE:
         raise InputError(
             f"{group} is a {type(value).__name__}, but the trainer builds each {group} itself. Give the name of an "
             "option, a class, or a functools.partial of one."
         )
     if name := _option(group, type(value)):
-        return {"name": name} | keys_of(group, value), None
-    return object_node(value), Ready(value)
+        return {"name": name} | _keys(group, default_arguments(type(value)) | arguments(value)), None
+    return _object_node(value), Ready(value)
 
 
-def object_node(value: Any) -> dict[str, Any]:
+def _object_node(value: Any) -> dict[str, Any]:
     name = getattr(value, "__name__", type(value).__name__)
     return {TARGET: f"{OBJECT}.{name.strip('<>')}"}
 
 
-def keys_of(group: str, instance: Any) -> dict[str, Any]:
-    """The arguments that an instance keeps under their own names. What it learns counts as it began."""
-    keys, learnt, fixed = {}, getattr(instance, "_parameters", {}), getattr(instance, "_buffers", {})
-    for name in parameters(type(instance)):
-        value = getattr(instance, name, ...)
-        if value is ... and name.startswith("learn_"):  # As learn_leak is for leak, or for leak_logit.
-            held = [key for key in (*learnt, *fixed) if f"{key}_".startswith(f"{name.removeprefix('learn_')}_")]
-            value = held[0] in learnt if held else value
-        elif isinstance(value, Tensor) and name in fixed and value.dim() == 0:
-            value = float(f"{value.item():.7g}") if value.is_floating_point() else value.item()
-        elif name in learnt:
-            value = getattr(instance, STARTS, {}).get(name, ...)
-        if is_plain(value) and name not in SUPPLIED.get(group, ()):
-            keys[name] = plain(value)
-    return keys
-
-
-def is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
+def model_node(module: nn.Module) -> dict[str, Any]:
+    return _object_node(module) | {ARCHITECTURE: architecture(module)}
 
 
 def _option(group: str, value: Any) -> str | None:
     return next((name for name, builder in PARTS[group].items() if builder is value), None)
+
+
+def _keys(group: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: plain(value) for key, value in given.items() if is_plain(value) and key not in SUPPLIED[group]}
+
+
+def storable_spec(model: Network) -> Spec:
+    """Its spec, as a checkpoint can build it again: by a family's config if that does, and else by its layers."""
+    with suppress(InputError):
+        return checked_parts(model)
+    own = model.body if type(model) is Network and "body" in model._layer_names else model
+    config = model.spec.config | {"model": model_node(own), "timesteps": model.timesteps}  # type: ignore[arg-type]
+    # The layers hold the other parts.
+    config |= {group: node for group, node in current_defaults().compose({}).items() if group in NETWORK[1:]}
+    try:
+        return model.spec.replace(config=config, layers=describe_layers(model))
+    except InputError:
+        if ARCHITECTURE not in model.spec.config.get("model", ()) or model.spec.layers is not None:
+            raise
+    # It is a run's model with code of the user's, who gives the module again to load it.
+    return model.spec.replace(config=model.spec.config | {"model": config["model"]})
+
+
+def parts_of(model: Network) -> Spec:
+    """Its spec with a node for each group of the network. A family's are what its first layers were built with."""
+    spec = model.spec
+    if "model" not in spec.config or ARCHITECTURE in spec.config["model"]:
+        raise InputError("it does not come from one of the families in snn.models")
+    layers: dict[str, list[Any]] = {
+        "encoder": [getattr(model, "coding", model.encoder)],
+        "norm": [*(norm for norm in model.modules() if isinstance(norm, Norm) and type(norm) is not Norm), Norm(1)],
+        "neuron": list(neuron_layers(model).values()),
+        "surrogate": [layer.surrogate for layer in model.modules() if hasattr(layer, "surrogate")],
+    }
+    parts = {group: _described(group, each[0]) for group, each in layers.items() if each and group not in spec.config}
+    config = spec.config | {group: node for group, (node, _) in parts.items()} | {"timesteps": model.timesteps}
+    objects = {group: function for group, (_, function) in parts.items() if function is not None}
+    return spec.replace(config=config, objects={**spec.objects, **objects})
+
+
+def checked_parts(model: Network) -> Spec:
+    """The same, with every key spelt out. Refused, with the first difference, unless it builds ``model`` again."""
+    spec, keys = parts_of(model), (*NETWORK, "timesteps")
+    values = current_defaults().compose({}) | {key: spec.config[key] for key in keys if key in spec.config}
+    config = resolve(changed(values, {}, spec.objects, trust=False))
+    with torch.random.fork_rng(devices=[]):
+        check_same(model, build_model(config, spec.input_shape, spec.outputs or 0))
+    return spec.replace(config=spec.config | {key: config.values[key] for key in keys}, layers=None)
+
+
+def _described(group: str, layer: Any) -> Described:
+    layer = layer.function if type(layer) is Activation else layer.neuron if type(layer) is Recurrent else layer
+    (node, function), given = describe_object(group, type(layer)), arguments(layer)
+    by_channel = [value for key in ("leak", "tau") if isinstance(value := given.get(key), Tensor) and value.dim()]
+    shared = {
+        "per_channel": given.get("channels") is not None,
+        "per_step_threshold": given.get("threshold_steps") is not None,
+        "per_channel_leak": bool(by_channel),
+    }
+    return node | _keys(group, given) | {key: True for key, on in shared.items() if on and group == "neuron"}, function

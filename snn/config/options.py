@@ -1,5 +1,7 @@
 """From a node of the config to a call. A function's signature is the schema of the node that configures it."""
 
+import dataclasses
+import functools
 import importlib
 import inspect
 import sys
@@ -9,13 +11,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn
 
-from snn.config.loss_functions import factory_of, is_a_loss
-from snn.config.signatures import parameters
-from snn.errors import InputError, check_choice, suggest
+from snn.errors import InputError, UnknownKey, check_choice, suggest
+from snn.layers.norms import Norm
+from snn.neurons.base import Neuron
+from snn.neurons.options import constructor_parameters, declared
+from snn.registry import PARTS, discover, plain
+from snn.surrogate import Triangle
+from snn.tasks.base import NAMES
+
+for _package in ("layers", "neurons", "models", "optim", "tasks", "learning"):
+    discover(f"snn.{_package}")
 
 TARGET = "_target_"
 OBJECT = "<object>"
@@ -43,10 +52,10 @@ class Part:
     @property
     def is_absent(self) -> bool:
         """Whether it was an object of another program, so that it cannot be built."""
-        return isinstance(self.function, _Absent)
+        return isinstance(self.function, Absent)
 
     def require(self) -> None:
-        if isinstance(self.function, _Absent):
+        if isinstance(self.function, Absent):
             self.function.refuse()
 
     @property
@@ -68,13 +77,13 @@ class Part:
         try:
             return self.function(**supplied, **self.options)
         except InputError as error:
-            if str(error).partition("=")[0] not in self.options:
+            if error.key not in self.options:
                 raise
-            raise InputError(f"{self.group}.{error}") from None
+            raise InputError(f"{self.group}.{error}", key=f"{self.group}.{error.key}") from None
 
 
 @dataclass(frozen=True)
-class _Absent:
+class Absent:
     """In the place of such an object, so that a run opens for all that does not need it."""
 
     group: str
@@ -96,31 +105,41 @@ class _Absent:
         )
 
 
-def read_part(
-    group: str,
-    node: Mapping[str, Any],
-    table: Mapping[str, Callable[..., Any]],
-    *,
-    trust: bool,
-    supplied: Collection[str],
-    siblings: Collection[str],
-    given: Callable[..., Any] | None,
-) -> Part:
-    """The built-in part that ``name`` gives, or the user's own at ``_target_``, unless that is ``given``."""
-    options = dict(node)
-    name, target = options.pop("name", None), options.pop(TARGET, None)
-    if target is None and name is None:
+def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """By name, with annotations resolved. A neuron's ``**options`` stand for the arguments of its parents."""
+    if isinstance(function, functools.partial):
+        free = declared(function).keys() - function.keywords.keys()
+        taken = (declared(function.func).keys() - free) | function.keywords.keys()
+        return {name: p for name, p in parameters(function.func).items() if name not in taken}
+    is_neuron = isinstance(function, type) and issubclass(function, Neuron)
+    return constructor_parameters(function) if is_neuron else declared(function)
+
+
+def default_arguments(function: Callable[..., Any], supplied: Collection[str] = ()) -> dict[str, Any]:
+    return {
+        name: p.default for name, p in parameters(function).items() if p.default is not p.empty and name not in supplied
+    }
+
+
+def function_of(group: str, node: Mapping[str, Any], objects: Objects, *, trust: bool) -> Callable[..., Any]:
+    """The built-in part that ``name`` gives, or the user's own at ``_target_``, unless that is among ``objects``."""
+    name, target = node.get("name"), node.get(TARGET)
+    if target is not None:
+        function = objects[group] if group in objects else _import_target(group, target, trust)
+        is_loss = group == "loss" and inspect.isfunction(function) and is_a_loss(function, node)
+        return _factory_of(function) if is_loss else function
+    if name is None:
         raise InputError(
             f"{group} has no name. In its config file, write 'name: OPTION' or '{TARGET}: module.Name'. "
-            f"The options are: {', '.join(sorted(table))}."
+            f"The options are: {', '.join(sorted(PARTS[group]))}."
         )
-    if target is None:
-        check_choice(group, name, table)
-    function = table[name] if target is None else _import_target(group, target, trust) if given is None else given
-    if group == "loss" and inspect.isfunction(function) and is_a_loss(function, options):
-        function = factory_of(function)
-    options = check_options(group, function, options, supplied, siblings)
-    return Part(group, str(target or name), function, options, given=function is given)
+    check_choice(group, name, PARTS[group])
+    return PARTS[group][name]
+
+
+def takes_any_key(function: Callable[..., Any]) -> bool:
+    bare_module = getattr(function, "__init__", None) is nn.Module.__init__  # It declares **kwargs, and takes none.
+    return not bare_module and any(p.kind is p.VAR_KEYWORD for p in parameters(function).values())
 
 
 def as_node(group: str, node: Any) -> Mapping[str, Any]:
@@ -144,17 +163,14 @@ def check_options(
     ``supplied`` are the arguments that the trainer passes. ``siblings`` are the group's keys that are read elsewhere.
     """
     prefix = f"{group}." if group else ""
-    declared = parameters(function).values()
-    named = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    named = {p.name: p for p in parameters(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     keys = [name for name in named if name not in supplied]
-    bare_module = getattr(function, "__init__", None) is nn.Module.__init__  # It declares **kwargs, and takes none.
-    takes_any_key = not bare_module and any(p.kind is p.VAR_KEYWORD for p in declared)
     for key in options:
         if key in supplied:
             raise InputError(f"{prefix}{key} cannot be set here: the trainer supplies it. Leave it out.")
-        if key not in keys and not takes_any_key:
+        if key not in keys and not takes_any_key(function):
             known = [prefix + name for name in (*keys, *siblings)]
-            raise InputError(f"{prefix}{key} is not a key. {suggest(f'{prefix}{key}', known)}")
+            raise UnknownKey(f"{prefix}{key} is not a key. {suggest(f'{prefix}{key}', known)}", key=f"{prefix}{key}")
     for key in keys:
         if key not in (*options, *siblings) and named[key].default is inspect.Parameter.empty:
             raise InputError(f"{prefix}{key} has no value: add it to the config file, or give +{prefix}{key}=VALUE.")
@@ -168,6 +184,8 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, bool) and annotation is not Any and bool not in (annotation, *typing.get_args(annotation)):
         # YAML reads a bare no, off, yes or on as a truth value, and pydantic would take that for 0 or 1.
         raise InputError(f"{key}={str(value).lower()} is refused: it is no switch, and takes a number or a name.")
+    if type(value) is annotation:
+        return value
     if typing.get_origin(annotation) is typing.Literal:
         check_choice(key, value, typing.get_args(annotation))
     try:
@@ -177,23 +195,18 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         raise InputError(f"{key}={value!r} is refused: {reason}.") from None
 
 
-def plain(value: Any) -> Any:
-    """``value`` as YAML and a checkpoint can hold it."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+def is_absent(target: object) -> bool:
+    """Whether a ``_target_`` names an object of another program."""
+    module, _, name = str(target).rpartition(".")
+    return module == OBJECT or (module == "__main__" and not hasattr(sys.modules[module], name))
 
 
 def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any]:
     if not isinstance(target, str):
         raise InputError(f"{group}.{TARGET}={target!r} is no import path: write it as module.Name.")
     module, _, name = target.rpartition(".")
-    if module == OBJECT or (module == "__main__" and not hasattr(sys.modules[module], name)):
-        return _Absent(group, target)
+    if is_absent(target):
+        return Absent(group, target)
     if not trust:
         raise InputError(
             f"{group}.{TARGET}={target} would import and run code. If you trust this checkpoint's author, "
@@ -211,3 +224,68 @@ def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any
     if not callable(found):
         raise InputError(f"{group}.{TARGET}={target} is no class or function: name one, as in module.Name.")
     return found
+
+
+def is_a_loss(function: Callable[..., Any], keys: Collection[str] = ()) -> bool:
+    """A loss needs the steps, the labels and perhaps what it names. Its factory needs nothing but the ``keys``."""
+    if inspect.isclass(getattr(function, "func", function)):
+        return False
+    positional = [p for p in parameters(function).values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    required = [p.name for p in positional if p.default is p.empty and p.name not in keys]
+    return len(required) >= 2 and all(name in NAMES for name in required[2:])
+
+
+@functools.cache  # A run's record of the user's code goes by this object.
+def _factory_of(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Its arguments, and so the config's keys, are those of ``loss`` that the trainer does not supply."""
+
+    def factory(**keys: Any) -> Callable[..., Any]:
+        return functools.partial(loss, **keys)
+
+    rest = [p for p in list(parameters(loss).values())[2:] if p.name not in NAMES and p.kind is not p.VAR_POSITIONAL]
+    factory.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in rest]
+    )
+    return factory
+
+
+def spell_out(part: Part, skipped: Collection[str]) -> Part:
+    """``part`` with each missing key whose default, read back from a config, builds the same thing.
+
+    So a run's config holds every value that a user's part ran with.
+    """
+    own, defaults = declared(part.function), {}
+    for name, parameter in parameters(part.function).items():
+        if name in (*part.options, *skipped) or parameter.default is parameter.empty:
+            continue
+        try:
+            value = convert(
+                name, plain(parameter.default), Any if parameter.annotation is parameter.empty else parameter.annotation
+            )
+        except InputError:
+            continue
+        survives = type(value) is type(parameter.default) and repr(value) == repr(parameter.default)
+        if survives and (name in own or _is_handed_on(part, name, value)):
+            defaults[name] = value
+    return dataclasses.replace(part, options=part.options | defaults, defaults=plain(defaults))
+
+
+def _is_handed_on(part: Part, name: str, value: Any) -> bool:
+    """Whether a neuron leaves this argument of its parent alone. It may as well fix it, or have its own default."""
+
+    def described(options: dict[str, Any]) -> list[Any]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            context = {"norm": Norm(2), "timesteps": 2, "surrogate": Triangle()}
+            context |= {"features": 2} if part.lacks("features") else {}
+            neuron = dataclasses.replace(part, options=options).build(**context)
+        attributes = [{k: v for k, v in vars(m).items() if isinstance(v, int | float | str)} for m in neuron.modules()]
+        return [
+            attributes,
+            {key: (t.tolist(), t.requires_grad) for key, t in neuron.state_dict(keep_vars=True).items()},
+        ]
+
+    try:
+        return described(part.options) == described(part.options | {name: value})
+    except Exception:  # If the neuron is at fault, building the model says so.
+        return False

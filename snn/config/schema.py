@@ -1,28 +1,90 @@
 """The typed config: what the keys are, their ranges, and which of them decide a run's result."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
 from typing import Any, Literal
 
-from snn.config.options import TARGET, Objects, Part, as_node, check_options, convert, plain, read_part
-from snn.config.parts import CONFIGURABLE, DEFAULT_OPTIONS, NEURON_ARGUMENTS, NEWER_KEYS, SHARED_KEYS, SUPPLIED
-from snn.config.signatures import parameters
-from snn.config.target_defaults import spell_out
+from torch import nn
+
+from snn.config.options import OBJECT, TARGET, Objects, Part, as_node, check_options, convert, function_of, spell_out
 from snn.data import FOUND_BY_PATH
 from snn.data.splits import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.ops.backend import Backend
-from snn.registry import PARTS
+from snn.registry import GROUPS, SUPPLIED, plain
+from snn.tasks.base import Task
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 CellNames = Literal["long", "short"]
 
+Settings = dict[str, str]
+"""Keys and values, as a user would type them."""
+
+ARCHITECTURE = "architecture"
+"""The one key of a model that was built already: a checksum of its layers, their sizes and their settings."""
+SHARED_KEYS: dict[str, dict[str, tuple[Any, Any]]] = {
+    "neuron": {
+        "per_channel": (bool, False),
+        "per_step_threshold": (bool, False),
+        "per_channel_leak": (bool, False),
+        "inclusive": (bool | None, None),
+    },
+    "surrogate": {"sharpness": (tuple[float, float] | None, None)},
+    "loss": {"rate_penalty": (float, 0.0)},
+}
+"""Keys that go with every option of a group, with their types and defaults."""
+NEURON_ARGUMENTS = {
+    "per_channel": ("channels",),
+    "per_step_threshold": ("threshold_steps",),
+    "per_channel_leak": ("leak", "tau"),
+    "inclusive": ("inclusive",),
+}
+"""For each shared key of the neuron, the arguments through which it can act."""
+_CONFIGURABLE = {"neuron": ("features", "threshold_steps")}
+"""The supplied arguments that a config may give to a part of the user's, in place of the trainer."""
 _NEUTRAL_KEYS = {
     *("run_dir", "sweep_dir", "cell_names", "device", "devices", "recompute"),
     *("trainer.log_every", "trainer.checkpoint_minutes", "trainer.measure_memory"),
 }
+
+
+class Source(Enum):
+    DEFAULT = auto()
+    RUN = auto()
+    """A saved run, which may be a stranger's."""
+    FILE = auto()
+    """A config file of the user's."""
+    GIVEN = auto()
+    """The command line, or the user's program."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A config before it is checked, and who set each of its values."""
+
+    values: dict[str, Any]
+    sources: dict[str, Source] = field(default_factory=dict)
+    """By dotted key, but for the defaults. A group's option is its ``name``."""
+    choices: dict[str, str] = field(default_factory=dict)
+    """The built-in options that the user chose, the experiment among them."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """What was given, as the command line has it."""
+    objects: Objects = field(default_factory=dict)
+    module: nn.Module | None = None
+    """The model, if the user has built it."""
+    trust: bool = False
+    """Whether a saved run may name code to import."""
+    swept: Collection[str] = ()
+    """The keys that vary in its sweep."""
+
+    def source(self, key: str) -> Source:
+        return self.sources.get(key, Source.DEFAULT)
+
+    def trusts(self, group: str) -> bool:
+        return self.trust or self.source(f"{group}.{TARGET}") in (Source.FILE, Source.GIVEN)
 
 
 @dataclass(frozen=True)
@@ -60,8 +122,8 @@ class DistillSettings:
         check_positive("temperature", self.temperature)
 
 
-_SETTINGS = {"trainer": TrainerSettings, "distill": DistillSettings}
-"""The nodes that have keys, and no options."""
+SETTINGS = {"data": DataSettings, "trainer": TrainerSettings, "distill": DistillSettings}
+"""The keys that the trainer reads itself. Any others under ``data`` go to the dataset's reader."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +131,8 @@ class Config:
     """A checked config. ``values`` is the same as plain data: what ``config.yaml`` and checkpoints hold."""
 
     values: dict[str, Any]
+    request: Request
+    """What it was resolved from, which says who set each value."""
     model: Part
     neuron: Part
     surrogate: Part
@@ -129,6 +193,11 @@ class Config:
         if self.teacher and self.task.name == "regression" and self.distill.temperature != DistillSettings.temperature:
             raise InputError("distill.temperature softens logits, and task=regression has none. Leave it out.")
 
+    @cached_property
+    def bare_task(self) -> Task:
+        """Without the model, it can read data and name its metrics, but not score."""
+        return self.task.build(loss=self.loss.build(), model=None)
+
     @property
     def own_parts(self) -> list[Part]:
         """Those that ``_target_`` names."""
@@ -153,89 +222,47 @@ class Config:
         return getattr(self.scheduler.build(), "open_ended", False) and not anneals
 
 
-def part_defaults(group: str, name: str) -> dict[str, Any]:
-    """The keys of a built-in option, with their defaults."""
-    return plain(_defaults(PARTS[group][name], SUPPLIED.get(group, ())))
-
-
-def shared_defaults() -> dict[str, Any]:
-    """The keys that go with any options, with their defaults."""
-    nodes = {group: {key: default for key, (_, default) in keys.items()} for group, keys in SHARED_KEYS.items()}
-    settings = {group: _defaults(schema) for group, schema in {"data": DataSettings, **_SETTINGS}.items()}
-    return plain(_defaults(Config) | settings | nodes)
-
-
-def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """``values`` with every default spelt out, so that a key which a later release adds makes no difference.
-
-    Nothing is checked or imported, and so a part of the user's own gets only its group's shared keys.
-    """
-    shared = shared_defaults()
-    completed = {key: default for key, default in shared.items() if not isinstance(default, dict)} | dict(values)
-    for group, option in DEFAULT_OPTIONS.items():
-        completed.setdefault(group, {"name": option})
-    completed.setdefault("distill", {})
-    for group in (*PARTS, *_SETTINGS):
-        if isinstance(node := completed.get(group), Mapping):
-            built_in = node.get(TARGET) is None and (name := str(node.get("name"))) in PARTS.get(group, ())
-            defaults = (part_defaults(group, name) if built_in else {}) | shared.get(group, {})
-            unused = () if built_in else NEWER_KEYS.get(group, ())
-            given = {key: value for key, value in node.items() if value is not None or key not in unused}
-            completed[group] = given | {key: value for key, value in defaults.items() if key not in node}
-    return completed
-
-
-def parse_config(values: Mapping[str, Any], *, trust: bool, objects: Objects | None = None) -> Config:
-    """Check every key and type. Only with ``trust`` may the config import code through ``_target_``."""
-    values, groups, objects = with_defaults(values), [*PARTS, *_SETTINGS], objects or {}
+def parse_config(request: Request) -> Config:
+    """Check every key and type of a ``request`` that lacks none."""
+    values, groups = request.values, dict.fromkeys([*GROUPS, *SETTINGS])
     top = {key: value for key, value in values.items() if key not in groups}
-    top = check_options("", Config, top, supplied=["dataset", "values"], siblings=groups)
+    top = check_options("", Config, top, supplied=["dataset", "values", "request"], siblings=groups)
     nodes = {group: dict(as_node(group, values.get(group))) for group in groups}
-
     parts: dict[str, Any] = {
-        group: read_group(group, nodes[group], trust, objects.get(group)) for group in PARTS if group != "data"
+        group: _part(group, nodes[group], request.objects, request.trusts(group)) for group in GROUPS
     }
-    # The keys under data that all datasets share are the trainer's; any others go to the dataset's reader.
-    shared = {field.name for field in dataclasses.fields(DataSettings)}
-    own = {key: value for key, value in nodes["data"].items() if key not in shared}
-    dataset = read_part(
-        "data", own, PARTS["data"], trust=trust, supplied=SUPPLIED["data"], siblings=shared, given=objects.get("data")
-    )
-    dataset = spell_out(dataset, [*SUPPLIED["data"], *shared]) if dataset.is_own else dataset
-    data = _settings("data", DataSettings, {key: value for key, value in nodes["data"].items() if key in shared})
-    settings = {group: _settings(group, schema, nodes[group]) for group, schema in _SETTINGS.items()}
-
-    for group, part in [*parts.items(), ("data", dataset)]:
+    settings = {}
+    for group, schema in SETTINGS.items():
+        keys = parts["data"].shared if group == "data" else nodes[group]
+        settings[group] = Part(group, group, schema, check_options(group, schema, keys)).build()
+    for group, part in parts.items():
         nodes[group] |= part.options | part.shared
-    nodes["data"] |= dataclasses.asdict(data)
-    nodes |= {group: dataclasses.asdict(each) for group, each in settings.items()}
-    return Config(values=plain(top | nodes), **parts, dataset=dataset, data=data, **settings, **top)
+    for group, each in settings.items():
+        nodes[group] |= dataclasses.asdict(each)
+    parts["dataset"] = parts.pop("data")
+    return Config(values=plain(top | nodes), request=request, **parts, **settings, **top)
 
 
-@functools.cache
-def _defaults(function: Callable[..., Any], supplied: tuple[str, ...] = ()) -> dict[str, Any]:
-    return {
-        name: p.default for name, p in parameters(function).items() if p.default is not p.empty and name not in supplied
-    }
+def shared_keys(group: str) -> dict[str, Any]:
+    """The keys that go with every option of ``group``, and their types."""
+    if group == "data":
+        return dict.fromkeys((each.name for each in dataclasses.fields(DataSettings)), Any)
+    return {key: kind for key, (kind, _) in SHARED_KEYS.get(group, {}).items()}
 
 
-def read_group(group: str, node: dict[str, Any], trust: bool, given: Callable[..., Any] | None = None) -> Part:
-    """The part that one group's node names. The node holds the group's shared keys."""
-    keys = SHARED_KEYS.get(group, {})
+def _part(group: str, node: dict[str, Any], objects: Objects, trust: bool) -> Part:
+    kinds = shared_keys(group)
     if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
-        keys = keys | {"threshold": (list[float], None)}
-    shared = {key: convert(f"{group}.{key}", node[key], kind) for key, (kind, _) in keys.items()}
-    rest = {key: value for key, value in node.items() if key not in shared}
-    configured = rest.keys() & CONFIGURABLE.get(group, ()) if rest.get(TARGET) is not None else ()
-    supplied = [name for name in SUPPLIED.get(group, ()) if name not in configured]
-    part = read_part(group, rest, PARTS[group], trust=trust, supplied=supplied, siblings=shared, given=given)
-    if part.is_own:  # A default for features is the user's choice, and so belongs in the config.
-        part = spell_out(part, [*(name for name in supplied if name != "features"), *shared])
-    return dataclasses.replace(part, shared=shared)
-
-
-def _settings(group: str, schema: type, node: Mapping[str, Any]) -> Any:
-    return Part(group, group, schema, check_options(group, schema, node)).build()
+        kinds["threshold"] = list[float]
+    shared = {key: convert(f"{group}.{key}", node[key], kind) for key, kind in kinds.items()}
+    options = {key: value for key, value in node.items() if key not in (*shared, "name", TARGET)}
+    function, target = function_of(group, node, objects, trust=trust), node.get(TARGET)
+    configured = () if target is None else options.keys() & _CONFIGURABLE.get(group, ())
+    supplied = [name for name in SUPPLIED[group] if name not in configured]
+    options = check_options(group, function, options, supplied, shared)
+    part = Part(group, str(target or node["name"]), function, options, shared, given=function is objects.get(group))
+    # A default for features is the user's choice, and so belongs in the config.
+    return spell_out(part, [*(name for name in supplied if name != "features"), *shared]) if part.is_own else part
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -259,3 +286,34 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     before, after, neutral = dict(flatten(old)), dict(flatten(new)), neutral_keys(new)
     changed = {key: (before.get(key), after.get(key)) for key in before | after if key not in neutral}
     return {key: pair for key, pair in changed.items() if repr(pair[0]) != repr(pair[1])}
+
+
+def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    """Such as ``neuron (lif there, plif here), timesteps (4 there, 8 here)``."""
+    return ", ".join(f"{key.removesuffix('.name')} ({old} there, {new} here)" for key, (old, new) in changes.items())
+
+
+def read_settings(values: Mapping[str, Any]) -> Settings:
+    """All that decides a run's result, but for the seed. ``optimizer.name`` becomes ``optimizer``."""
+    skipped = neutral_keys(values) | {"seed"}
+    leaves = {key: value for key, value in flatten(values) if key not in skipped}
+    if leaves.get("finetune") is not None:  # It is the same run.
+        leaves["init_from"] = None
+    if f"model.{ARCHITECTURE}" in leaves and str(leaves.get(f"model.{TARGET}")).startswith(OBJECT):
+        # It came with neurons and norms of its own, and the config's were not used.
+        unused = {key for key in leaves if key.partition(".")[0] in ("neuron", "norm", "surrogate")}
+        leaves = {key: value for key, value in leaves.items() if key not in unused - {"surrogate.sharpness"}}
+    for group in GROUPS:
+        name, target = leaves.pop(f"{group}.name", None), leaves.pop(f"{group}.{TARGET}", None)
+        if target or name:
+            leaves[group] = target or name
+    return {key: spell(value) for key, value in leaves.items()}
+
+
+def spell(value: Any) -> str:
+    """One spelling for each value, so that ``1`` and ``1.0`` are the same setting."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)

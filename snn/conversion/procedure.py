@@ -80,8 +80,7 @@ def convert_network(
         calibrate_biases(graph, spiking, inputs, timesteps)
     model = assemble(spiking, timesteps, like).eval()
     if isinstance(ann, Network):
-        model.classes, model.preprocess, model.sequence = ann.classes, ann.preprocess, ann.sequence
-        model.set_targets(ann.targets)
+        model.spec = ann.spec.replace(input_shape=model.input_shape, config={}, layers=None)
     return model
 
 

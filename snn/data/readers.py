@@ -43,15 +43,6 @@ def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int
         raise InputError(f"Cannot read data.root={root}: {error}. Fix that, or give another data.root.") from error
 
 
-def completed_preprocess(fields: dict[str, Any], data: object) -> dict[str, Any]:
-    """A checkpoint's ``Preprocess`` with the fields that release 0.1.0 left out. ``data`` is its config's node."""
-    if not isinstance(data, Mapping) or not fields.get("pixels"):
-        return fields
-    own = data.get("_target_") is not None
-    emnist = not own and data.get("name") == "torchvision" and str(data.get("dataset")).lower() == "emnist"
-    return {"bits": 16 if own or data.get("name") == "folder" else None, "transposed": emnist} | fields
-
-
 def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto") -> Dataset:
     """What a reader returns, or ``snn.fit`` is given. ``layout`` is that of any arrays in it."""
     arrays = partial(from_arrays, timesteps=timesteps, layout=layout)
@@ -74,7 +65,7 @@ def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto") -> Da
         case TorchDataset():
             return from_samples(value) if _holds_images(value) else _held_out(*_stack(value), arrays)
     raise InputError(
-        f"data._target_ returned a {type(value).__name__}. Return a PyTorch dataset, a (train, test) pair of those or "
+        f"The data is a {type(value).__name__}. Give a PyTorch dataset, a (train, test) pair of those or "
         f"of (x, y) arrays, a dict with {', '.join(KEYS)}, or what snn.data.from_arrays or from_samples gives."
     )
 

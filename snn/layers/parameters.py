@@ -4,18 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_range
+from snn.layers.state import Stateful
 from snn.private import is_fake
 
-STARTS = "_starts"
-"""A module's attribute: by name, where those of its parameters began that began as one number."""
 
-
-def parameter_or_buffer(module: nn.Module, name: str, value: Tensor, learn: bool) -> None:
+def parameter_or_buffer(module: Stateful, name: str, value: Tensor, learn: bool) -> None:
     """A parameter, or else a buffer under the same key, so that checkpoints move between the two."""
     if learn:
         module.register_parameter(name, nn.Parameter(value))
         if _has_numbers(value) and len(distinct := value.unique()) == 1:  # Training will wipe out this setting.
-            setattr(module, STARTS, getattr(module, STARTS, {}) | {name: float(f"{distinct.item():.7g}")})
+            module._record.starts[name] = float(f"{distinct.item():.7g}")
     else:
         module.register_buffer(name, value)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from snn.errors import InputError
 from snn.layers.checks import check_cut, cut_axis
 from snn.layers.introspection import unwrapped, written_in
+from snn.registry import Recorded
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
@@ -37,7 +38,7 @@ class Carry:
     state: State = None
 
 
-class Stateful(nn.Module):
+class Stateful(Recorded, nn.Module):
     """The base class of a custom layer whose output depends on earlier time steps.
 
     Write ``scan``, which takes the state and returns the next one. ``forward`` and streaming follow from it, and no

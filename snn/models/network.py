@@ -1,6 +1,7 @@
 """A whole model: an encoder, then layers over time, then the readout."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,14 @@ from snn.layers.state import Carry, State, Stateful
 from snn.layers.synapses import Synapse
 from snn.models.container import Container, is_expanded, run_chain, run_padded
 from snn.models.fusions import Flow
-from snn.models.targets import Targets
+from snn.models.spec import Spec, Targets
 from snn.neurons.base import neuron_layers, values_by_step
+
+_FACTS = ("input_shape", "classes", "preprocess", "targets", "sequence", "padded")
+
+
+def _of_spec(name: str) -> Any:
+    return property(lambda model: getattr(model.spec, name))
 
 
 class Network(Container):
@@ -37,6 +44,7 @@ class Network(Container):
             checked. Checkpoints and exports still use all of it.
 
     Attributes:
+        spec: What the model is, as a checkpoint records it. The attributes below are parts of it.
         classes: The names of the classes, or of a regression's targets, on a trained or loaded model.
         preprocess: The function from uint8 images, or numbers in the data's units, to the input of such a model.
         targets: Whether the model predicts at each step, and in regression the targets' mean and standard deviation.
@@ -56,10 +64,13 @@ class Network(Container):
         ```
     """
 
-    targets = Targets()
-    sequence: bool | None = None
-    padded = False
-    any_image_size = False
+    spec: Spec
+    input_shape: tuple[int, ...] = _of_spec("input_shape")
+    classes: tuple[str, ...] | None = _of_spec("classes")
+    preprocess: Callable[[Tensor], Tensor] | None = _of_spec("preprocess")
+    targets: Targets = _of_spec("targets")
+    sequence: bool | None = _of_spec("sequence")
+    padded: bool = _of_spec("padded")
     _any_layout = False
     _cut_axis: int | None = None
     _target_mean: Tensor
@@ -84,11 +95,9 @@ class Network(Container):
             raise InputError(f"any_image_size is for images [C, H, W], but input_shape is {list(input_shape)}.")
         if isinstance(encoder, Stateful):  # It codes a sequence, as delta coding does, so it runs as the first layer.
             layers, encoder = {"coding": encoder, **layers}, None
-        self.input_shape, self.timesteps = tuple(input_shape), timesteps
+        self.spec, self.timesteps = Spec(tuple(input_shape)), timesteps
         self.readout_name, self.skips_weight_decay = readout_name, skips_weight_decay
         self.any_image_size = any_image_size
-        self.classes: tuple[str, ...] | None = None
-        self.preprocess: Callable[[Tensor], Tensor] | None = None
         self.encoder = DirectEncoder() if encoder is None else encoder
         self._layer_names = tuple(layers)  # A module that someone attaches later is no layer.
         for name, layer in layers.items():
@@ -101,6 +110,16 @@ class Network(Container):
         if {getattr(layer, "backend", None) for layer in neuron_layers(self).values()} == {"reference"}:
             self.use_reference()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FACTS:
+            name, value = "spec", self.spec.replace(**{name: value})
+        super().__setattr__(name, value)
+        if name == "spec":
+            like = next(self.parameters(), torch.empty(0))
+            for key, numbers in (("_target_mean", value.targets.mean), ("_target_std", value.targets.std)):
+                # Like the preprocessing, they belong to the data, and so not in the state_dict.
+                self.register_buffer(key, like.new_tensor(numbers) if numbers else None, persistent=False)
+
     @property
     def max_steps(self) -> int | None:
         """The most steps that its norms and neurons have values for, or ``None`` when there is no limit."""
@@ -109,10 +128,7 @@ class Network(Container):
 
     def set_targets(self, targets: Targets) -> None:
         """Say what the outputs stand for. A regression's then come in the targets' own units."""
-        self.targets, like = targets, next(self.parameters(), torch.empty(0))
-        for name, values in (("_target_mean", targets.mean), ("_target_std", targets.std)):
-            # Like the preprocessing, they belong to the data, and so not in the state_dict.
-            self.register_buffer(name, like.new_tensor(values) if values else None, persistent=False)
+        self.targets = targets
 
     def forward(
         self, x: Tensor, per_step: bool = False, *, carry: Carry | None = None, lengths: Lengths | None = None

@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from snn.config.schema import flatten
+from snn.config.schema import flatten, read_settings
 from snn.errors import InputError
 from snn.neurons.base import Neuron
 from snn.neurons.converted import FusedQCFS
 from snn.registry import PARTS
-from snn.report.settings import Settings, read_settings, spell
+from snn.report.settings import Settings, spell
 from snn.runs import provenance
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, STOPPED, read_config, read_error, read_results, recorded_metrics

@@ -1,48 +1,17 @@
-"""A config as the overrides that a user would type, and which of them vary among runs."""
+"""Which settings vary among runs, and how to show them."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from snn.config.given_model import ARCHITECTURE
-from snn.config.options import OBJECT, TARGET
-from snn.config.schema import flatten, neutral_keys, with_defaults
+from snn.config.schema import Settings, spell
 from snn.registry import PARTS
-
-Settings = dict[str, str]
 
 OPTIONS = ("data", *(group for group in PARTS if group != "data"))
 """The keys whose value is an option of a config group."""
 _DIGITS, _TYPED_DIGITS = 3, 6
 _SET_FROM_OUTSIDE = {"timesteps": "neuron", "trainer.epochs": "data"}
-
-
-def read_settings(config: Mapping[str, Any]) -> Settings:
-    """All that decides a run's result, but for the seed. ``optimizer.name`` becomes ``optimizer``."""
-    skipped = neutral_keys(config) | {"seed"}
-    leaves = {key: value for key, value in flatten(with_defaults(config)) if key not in skipped}
-    if leaves.get("finetune") is not None:  # It is the same run.
-        leaves["init_from"] = None
-    if f"model.{ARCHITECTURE}" in leaves and str(leaves.get(f"model.{TARGET}")).startswith(OBJECT):
-        # It came with neurons and norms of its own, and the config's were not used.
-        unused = {key for key in leaves if key.partition(".")[0] in ("neuron", "norm", "surrogate")}
-        leaves = {key: value for key, value in leaves.items() if key not in unused - {"surrogate.sharpness"}}
-    for group in OPTIONS:
-        name, target = leaves.pop(f"{group}.name", None), leaves.pop(f"{group}.{TARGET}", None)
-        if target or name:
-            leaves[group] = target or name
-    return {key: spell(value) for key, value in leaves.items()}
-
-
-def spell(value: Any) -> str:
-    """One spelling for each value, so that ``1`` and ``1.0`` are the same setting."""
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(spell, value))}]"
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def varying_keys(runs: Sequence[Settings]) -> list[str]:

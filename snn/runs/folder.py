@@ -1,6 +1,7 @@
 """The run folder: its files, and finding out whether it holds this very run."""
 
 import csv
+import dataclasses
 import itertools
 import json
 import os
@@ -10,25 +11,28 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import TypeAdapter
 
+from snn.config.defaults import Defaults, read_yaml
 from snn.config.options import OBJECT, TARGET
-from snn.config.schema import Config, differences
+from snn.config.schema import Config, Request, differences, listed, parse_config
 from snn.errors import InputError
 from snn.files import write_text
 from snn.outputs import RUN, write_output
 from snn.registry import PARTS
-from snn.runs.checkpoint import BEST, LAST, read_checkpoint, saved_config
-from snn.runs.inherited import without_effect
+from snn.runs import migrate
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, read_checkpoint
+from snn.runs.transfer import without_effect
 from snn.tasks.base import Metric, score_keys
-from snn.tasks.classification import Classification
 
 CONFIG, EPOCHS, RESULTS, ERROR, LOG = "config.yaml", "metrics.csv", "results.json", "error.txt", "train.log"
+DEFAULTS = "defaults.yaml"
 METRICS = "metrics"
 """The key in the results that describes the task's metrics."""
 STOPPED = "stopped_early"
 """The key in the results that says whether ``on_epoch`` ended the run."""
 HEADER = "# The config of this snn run.\n"
-ERROR_MARK = "# Written by snn.\n"
+DEFAULTS_HEADER = "# The defaults that this snn run began under.\n"
 
 
 def choose_folder(config: Config) -> Path:
@@ -53,16 +57,16 @@ def choose_folder(config: Config) -> Path:
     return folder
 
 
-def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, Checkpoint | None]:
     """The results if this run is finished, or else the checkpoint to go on from, if any. Another run is refused."""
     finished = (folder / RESULTS).exists()
     checkpoint = read_checkpoint(folder / LAST) if (folder / LAST).exists() else None
     if checkpoint is None and not finished and not (folder / BEST).exists():
         return None, None
-    saved = checkpoint["config"] if checkpoint else read_config(folder)
+    saved = checkpoint.spec.config if checkpoint else read_config(folder)
     if _check_same(folder, saved, config) and finished:
         return read_results(folder), None
-    if checkpoint is None or "training" not in checkpoint:
+    if checkpoint is None or checkpoint.training is None:
         raise InputError(
             f"run_dir={folder} cannot go on without the {LAST} that it wrote. Give another run_dir, "
             f"with init_from={folder} to keep the weights."
@@ -72,11 +76,14 @@ def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, dict[s
 
 def changes_from(folder: Path, saved: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     """The keys that make ``config`` another run than the one saved in ``folder``, with the old and the new value."""
-    # Parsing fills in keys that are newer than the run. It imports no code but what the user's own config names.
+    # Parsing spells out the defaults of a user's part. It imports no code but what the user's own config names.
     targets = {f"{group}.{TARGET}": (_target(saved, group), _target(config.values, group)) for group in PARTS}
     if changes := {key: (old, new) for key, (old, new) in targets.items() if old != new}:
         return changes
-    values = saved_config(folder, saved, trust=True, objects=config.objects).values
+    try:
+        values = parse_config(Request(dict(saved), objects=config.objects, trust=True)).values
+    except InputError as error:
+        raise InputError(f"In {folder}: {error}") from None
     ignored = without_effect(values, config.values)
     return {key: change for key, change in differences(values, config.values).items() if key not in ignored}
 
@@ -89,7 +96,6 @@ def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
     # Another option brings other keys, so only its group is named.
     groups = {key.removesuffix(".name"): change for key, change in changes.items() if key.partition(".")[2] == "name"}
     changes = groups | {key: change for key, change in changes.items() if key.partition(".")[0] not in groups}
-    listed = ", ".join(f"{key} ({old} there, {new} here)" for key, (old, new) in changes.items())
     cure = "Give the same values to continue it, or another run_dir."
     if changes.keys() == {"trainer.epochs"} and config.trainer.epochs > changes["trainer.epochs"][0]:
         if config.open_ended:
@@ -98,7 +104,7 @@ def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
             f"Its schedule depends on the number of epochs, so it cannot be extended. "
             f"To train its weights further, give another run_dir and init_from={folder}."
         )
-    raise InputError(f"run_dir={folder} holds a run that differs in {listed}. {cure}")
+    raise InputError(f"run_dir={folder} holds a run that differs in {listed(changes)}. {cure}")
 
 
 def _target(values: Mapping[str, Any], group: str) -> Any:
@@ -110,7 +116,7 @@ def write_config(folder: Path, values: Mapping[str, Any]) -> None:
 
 
 def read_error(folder: Path) -> str:
-    return (folder / ERROR).read_text(encoding="utf-8-sig", errors="replace").removesuffix(ERROR_MARK)
+    return migrate.error((folder / ERROR).read_text(encoding="utf-8-sig", errors="replace"))
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -118,18 +124,36 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     try:
         text = path.read_text(encoding="utf-8-sig")
-        values = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if HEADER in text else None
+        values = read_yaml(text) if HEADER in text else None
     except (OSError, ValueError, yaml.YAMLError):
         values = None
     if not isinstance(values, dict):
         raise InputError(f"{path} is missing, damaged, or no run's config. Give another folder.")
-    return values
+    return migrate.config(values)
+
+
+def write_defaults(folder: Path, defaults: Defaults) -> None:
+    text = yaml.safe_dump(dataclasses.asdict(defaults), sort_keys=False, default_flow_style=None, width=120)
+    write_output(folder / DEFAULTS, (DEFAULTS_HEADER + text).encode(), RUN)
+
+
+def read_defaults(folder: Path) -> Defaults | None:
+    """Those under which the run in ``folder`` began, if one has."""
+    path = folder / DEFAULTS
+    if not ((folder / LAST).exists() or (folder / EPOCHS).exists()) or not (folder / CONFIG).exists():
+        return None
+    if not path.is_file() or DEFAULTS_HEADER not in (text := path.read_text(encoding="utf-8-sig", errors="replace")):
+        return migrate.old_defaults()
+    try:
+        return TypeAdapter(Defaults).validate_python(read_yaml(text))
+    except (ValueError, yaml.YAMLError):
+        raise InputError(f"{path} is damaged. Restore it, or copy that of another run of the same release.") from None
 
 
 def read_results(folder: Path) -> dict[str, Any]:
     path = folder / RESULTS
     try:
-        results = json.loads(path.read_text(encoding="utf-8-sig"))
+        results = migrate.results(json.loads(path.read_text(encoding="utf-8-sig")))
         scores = score_keys(recorded_metrics(results))
         whole = bool(scores) and {"test_samples", *scores} <= results.keys()
     except (OSError, ValueError, TypeError, AttributeError):
@@ -152,5 +176,5 @@ def read_epochs(folder: Path) -> list[dict[str, float]]:
 
 
 def recorded_metrics(results: Mapping[str, Any]) -> tuple[Metric, ...]:
-    """Those of the run's task, which need not be imported. Results that name none are older than any other task."""
-    return tuple(Metric(**fields) for fields in results[METRICS]) if METRICS in results else Classification.metrics
+    """Those of the run's task, which need not be imported."""
+    return tuple(Metric(**fields) for fields in results[METRICS])

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snn.config.given_model import GivenModel
+from snn.config.modules import GivenModel
 from snn.config.objects import Ready
 from snn.runs.sources import FRAMEWORKS, is_library
 

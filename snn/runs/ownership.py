@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from snn.errors import InputError, NotFiniteError
-from snn.files import read_tensors, remove_partials
+from snn.files import remove_partials
 from snn.outputs import (
     RECORD,
     RUN,
@@ -22,9 +22,10 @@ from snn.outputs import (
     write_output,
 )
 from snn.runs.checkpoint import BEST, LAST
-from snn.runs.folder import CONFIG, EPOCHS, ERROR, LOG, RESULTS
+from snn.runs.folder import CONFIG, DEFAULTS, EPOCHS, ERROR, LOG, RESULTS
+from snn.runs.migrate import unrecorded_outputs
 
-_FILES = (CONFIG, LAST, BEST, EPOCHS, RESULTS, ERROR)
+_FILES = (CONFIG, DEFAULTS, LAST, BEST, EPOCHS, RESULTS, ERROR)
 _LOCK, _SWEEP_FILE, _SWEEP = ".lock", "multirun.yaml", "sweep"
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\..+\.\d+\.\d+\.(?P<start>\d+)")
 """TensorBoard's name, with the time, host, process and a count, and then the step at which the file starts."""
@@ -110,7 +111,7 @@ def write_error(folder: Path, error: Exception) -> None:
 def discard(folder: Path) -> None:
     """Remove a folder that was made for a run that never began. It stays if anything else has been put in it."""
     record = Record(folder, RUN)
-    for path in (folder / CONFIG, folder / LOG, *event_files(folder)):
+    for path in (folder / CONFIG, folder / DEFAULTS, folder / LOG, *event_files(folder)):
         if path.is_file() and (not path.stat().st_size or record.has(path.name, _checksum(path))):
             path.unlink()
     for name in (_LOCK, RECORD):
@@ -147,50 +148,3 @@ def _is_lock(path: Path) -> bool:
 
 def _released(folder: Path) -> list[Path]:
     return [] if Record(folder, RUN) else unrecorded_outputs(folder, RUN)
-
-
-def unrecorded_outputs(folder: Path, kind: str) -> list[Path]:
-    """The files of a ``"run"``, ``"sweep"`` or ``"report"`` in a folder from before 0.3.0, which kept no record.
-
-    They are known by how they begin, so an edit may go unseen. A copy that has lost its record is read alike.
-    """
-
-    def matching(name: str, pattern: str) -> list[Path]:
-        found = []
-        for path in filter(Path.is_file, sorted(folder.glob(name))):
-            with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-                found += [path] if re.match(pattern, file.read(2**16)) else []
-        return found
-
-    def checkpoint(name: str) -> list[Path]:
-        with suppress(InputError):
-            return [folder / name] if {"format", "config"} <= read_tensors(folder / name).keys() else []
-        return []
-
-    if kind == "sweep":
-        return matching("multirun.yaml", r"(?s)\Z|hydra:\n.*- hydra\.sweep\.subdir=\.\n +- hydra/job_logging=none\n")
-    if kind == "report":
-        texts = matching("report.csv", r"group,status,(.*,)?folder,reason\n")
-        for name in ("report.md", "report.tex", "report.html"):
-            texts += matching(name, r"(?s).*Report on [^\n]*\n+(<p>)?[\d,]+ finished runs? in ")
-        return [*sorted(folder.glob("report-*.p[dn][fg]")), *texts] if texts else []
-
-    config = matching("config.yaml", r"(?s).*# The config of this snn run\.\n")
-    error = matching("error.txt", r"(?s).*\n# Written by snn\.\n\Z")
-    # 0.1.0 left no mark on an error. It wrote one beside a config without this note, or alone in a sweep's cell.
-    alone = {path.name for path in folder.iterdir()} <= {"error.txt", ".lock"}
-    if (alone and (folder.parent / "multirun.yaml").exists()) or (
-        config and not matching("config.yaml", r"(?s).*# If the run fails, error\.txt says why")
-    ):
-        error += matching("error.txt", r"[A-Z]\w*: |.*[.?]\n\Z|Data is missing from |Cannot load or download ")
-    if not (first := config or checkpoint("last.pt")):  # Without one, the others only look like a run's.
-        return error
-    return [
-        *first,
-        *error,
-        *checkpoint("best.pt"),
-        *matching("metrics.csv", r"\n\Z|epoch,(.*,)?train_loss,.*learning_rate,.*seconds"),
-        *matching("results.json", r'(?s)\{.*"test_samples": '),
-        *matching("train.log", r"(?s)(.*\n)?\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (INFO|WARNING) "),
-        *matching("events.out.tfevents.*.*.*.*.[0-9]*", r"(?s).*train/images_per_second"),
-    ]

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from snn.config.modules import SavedLayers
 from snn.config.options import OBJECT, Part
 from snn.config.schema import Config
 from snn.data.dataset import Split
@@ -61,7 +62,7 @@ def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
     record = Provenance()
     for part in config.own_parts:
         module = part.name.rpartition(".")[0]
-        if part.is_absent or part.group not in groups:
+        if part.is_absent or isinstance(part.function, SavedLayers) or part.group not in groups:
             continue
         record.defaults[part.name] = {f"{part.group}.{key}": value for key, value in part.defaults.items()}
         if is_fileless(part):
@@ -102,7 +103,7 @@ _SCHEMA = TypeAdapter(Provenance)
 
 
 def recorded(contents: Mapping[str, Any]) -> Provenance:
-    """That in a run's results or setup. An older run has an empty one, which differs from none."""
+    """That in a run's results or setup. A model that no run has trained has an empty one."""
     try:
         return _SCHEMA.validate_python(contents.get(KEY, {}))
     except ValidationError:

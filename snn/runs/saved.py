@@ -1,38 +1,35 @@
-"""A saved run, opened for evaluation with some of its keys changed."""
+"""Opening a saved run: for ``snn.load``, for the commands, and as a teacher."""
 
-import copy
+import hashlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from snn import hardware
-from snn.config.given_model import ARCHITECTURE
-from snn.config.options import TARGET
-from snn.config.rules import evaluation_size
-from snn.config.schema import Config, parse_config
-from snn.config.splits import load_splits
-from snn.data import Batches
+from snn.config.build import build_model, evaluation_size, load_splits
+from snn.config.defaults import current_defaults
+from snn.config.modules import GivenModel, SavedLayers, architecture
+from snn.config.objects import parts_of
+from snn.config.options import TARGET, Absent, Objects, as_node, is_absent
+from snn.config.resolve import changed, given_state, refuse_idle, resolve
+from snn.config.schema import ARCHITECTURE, Config, differences, listed
+from snn.data.batches import Batches
 from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError
 from snn.models import Network
+from snn.registry import GROUPS, NETWORK
 from snn.runs import provenance
-from snn.runs.checkpoint import (
-    BEST,
-    LAST,
-    UNKNOWN,
-    empty_model,
-    find_checkpoint,
-    read_checkpoint,
-    saved_config,
-    unknown_in,
-)
-from snn.runs.inherited import given_state
-from snn.runs.transfer import transfer
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.provenance import Provenance
+from snn.runs.transfer import is_in_weights, transfer
 
 _log = logging.getLogger(__name__)
 
@@ -41,21 +38,64 @@ _CHANGEABLE = ("timesteps", "device", "precision", "backend", "data", "neuron", 
 
 @dataclass(frozen=True)
 class SavedRun:
-    path: Path
+    checkpoint: Checkpoint
     config: Config
     model: Network
-    """In eval mode, on ``device``."""
-    device: torch.device
-    precision: str
-    tested_on: int | None = None
-    """The fingerprint of the run's own test split, unless other data was asked for."""
-    unknown: Sequence[str] = ()
-    """Which of ``classes`` and ``preprocess`` were not given to ``snn.save``."""
+    """In eval mode. It is on the CPU until the run is ``placed``."""
+
+    @property
+    def path(self) -> Path:
+        return self.checkpoint.path
+
+    @property
+    def unknown(self) -> tuple[str, ...]:
+        """Which of ``classes`` and ``preprocess`` were not given to ``snn.save``."""
+        return self.checkpoint.spec.unknown
 
     @property
     def checkpoints(self) -> list[Path]:
         """No output replaces these, even with ``--force``."""
         return [self.path, self.path.parent / BEST, self.path.parent / LAST]
+
+    @cached_property
+    def device(self) -> torch.device:
+        return hardware.choose_device(self.config.device)
+
+    @cached_property
+    def precision(self) -> str:
+        """As in the run itself where that can be, so that the score is the same."""
+        setup = {} if "precision" in self.config.request.overrides else self.checkpoint.spec.setup
+        return hardware.precision_again(setup, self.config.precision, self.device)
+
+    @property
+    def tested_on(self) -> int | None:
+        """The fingerprint of the run's own test split, unless other data was asked for. Events are binned by T."""
+        other = any(key.partition(".")[0] in ("data", "timesteps") for key in self.config.request.overrides)
+        return None if other else self.checkpoint.spec.setup.get("data", [None])[-1]
+
+    def placed(self) -> "SavedRun":
+        """Ready for a command: on its device, with a warning of whatever may change its scores."""
+        spec = self.checkpoint.spec
+        if edits := provenance.of_code(self.config).changes(provenance.recorded(spec.setup).latest()):
+            _log.warning("%s was trained with %s, so it may score otherwise. Restore that version.", self.path, *edits)
+        if "preprocess" in self.unknown:
+            _log.warning(
+                "%s does not say how its inputs were normalised. A dataset of images gets its usual mean and deviation "
+                "here, an image file is only divided by 255, and other numbers stay as they are: if the model was "
+                "trained otherwise, the results are wrong. Save it with snn.save(model, path, preprocess=(mean, std)).",
+                self.path,
+            )
+        if "backend" not in self.config.request.overrides and spec.config["backend"] == "reference":
+            self.model.use_reference()
+        self.model.to(self.device)
+        return self
+
+    def takes_sequences(self) -> bool | None:
+        """Where the model does not say, its data does, if that can be read."""
+        if (told := self.model.spec.takes_sequences) is None:
+            with suppress(InputError):
+                return load_splits(self.config)[0].train.sequence
+        return told
 
     def test_batches(self) -> Batches:
         """The test split of the config's data, with the preprocessing that the model was trained with."""
@@ -102,53 +142,139 @@ class SavedRun:
         return train, test
 
 
-def open_run(source: str | os.PathLike[str], changes: Mapping[str, Any], *, trust: bool) -> SavedRun:
-    """``changes`` maps dotted keys to values, or a group's name to the whole node that replaces it."""
-    path = find_checkpoint(source)
-    contents = read_checkpoint(path)
-    saved = saved_config(path, contents["config"], trust=trust)
-    values, absent = copy.deepcopy(saved.values), [f"{p.group}.{TARGET}" for p in saved.own_parts if p.is_absent]
-    values |= {"device": "auto", "backend": "auto"}
-    for key, value in changes.items():
-        *owners, leaf = key.split(".")
-        if key == "task" and UNKNOWN in contents:
-            raise InputError(f'{path} is for task={saved.task.name}. Save it with config={{"task": ...}} for another.')
-        if key.partition(".")[0] not in _CHANGEABLE and key not in absent:
-            raise InputError(f"{key} cannot change in a trained model. These can: {', '.join(_CHANGEABLE)}.")
-        if key == f"model.{TARGET}":
-            values["model"].pop(ARCHITECTURE, None)
-        if key == "data":
-            value = value | {"root": values["data"]["root"]}
-        node = values
-        for depth, owner in enumerate(owners, 1):
-            if node.get(owner) is None:
-                node[owner] = {}
-            if not isinstance(node := node[owner], dict):
-                raise InputError(f"{key} is not a key. Did you mean {'.'.join(owners[:depth])}?")
-        node[leaf] = value
-    if values["data"].get("name") == "csv" and values["data"].get("features") is None:  # Columns go by their names.
-        values["data"]["features"] = list(contents["preprocess"].get("features", ())) or None
-    # What the checkpoint imports has passed above, and the rest is the user's.
-    config = parse_config(values, trust=True)
-    if edits := provenance.of_code(config).changes(provenance.recorded(contents.get("setup", {})).latest()):
-        _log.warning("%s was trained with %s, so it may score otherwise. Restore that version.", path, *edits)
+def open_run(
+    source: str | os.PathLike[str] | Checkpoint,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    trust: bool = False,
+    objects: Objects | None = None,
+    module: nn.Module | None = None,
+) -> SavedRun:
+    """The model of a run folder or a checkpoint, with its weights.
 
-    device = hardware.choose_device(config.device)
-    model = empty_model(contents, config)
-    transfer(model, config, contents, path, given_state(config, changes), trains=False)
-    # As in the run itself where that can be, so that the score is the same.
-    setup = contents.get("setup", {}) if "precision" not in changes else {}
-    precision = hardware.precision_again(setup, config.precision, device)
-    if "backend" not in changes and contents["config"].get("backend") == "reference":
-        model.use_reference()
-    same_data = not any(key.partition(".")[0] in ("data", "timesteps") for key in changes)  # Events are binned by T.
-    fingerprints = contents.get("setup", {}).get("data") if same_data else None
-    tested_on = fingerprints[-1] if fingerprints else None
-    if "preprocess" in (unknown := unknown_in(contents)):
-        _log.warning(
-            "%s does not say how its inputs were normalised. A dataset of images gets its usual mean and deviation "
-            "here, an image file is only divided by 255, and other numbers stay as they are: if the model was trained "
-            "otherwise, the results are wrong. Save it with snn.save(model, path, preprocess=(mean, std)).",
-            path,
+    ``changes`` maps dotted keys to values, or a group to the option or the node that replaces it. ``objects`` stand for
+    the parts that the run names by ``_target_``, and a ``module`` gets the weights in place of a new model.
+    """
+    checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
+    spec, changes, objects = checkpoint.spec, dict(changes or {}), dict(objects or {})
+    # The device and the back end that it was trained on need not exist here.
+    values = spec.config | {"device": "auto", "backend": "auto"}
+    targets = {group: as_node(group, values.get(group)).get(TARGET) for group in GROUPS}
+    for key in changes:
+        group = key.partition(".")[0]
+        moved = key == f"{group}.{TARGET}" and is_absent(targets.get(group))
+        if group not in (*_CHANGEABLE, *objects) and not moved:
+            hint = ' For another task, save it with config={"task": ...}.' * (key == "task")
+            raise InputError(f"{key} cannot change in a trained model. These can: {', '.join(_CHANGEABLE)}.{hint}")
+    if module is not None:  # It needs none of the code that the run was built with.
+        objects = {g: Absent(g, str(name)) for g, name in targets.items() if name and g != "encoder"} | objects
+    elif f"model.{TARGET}" in changes:
+        values["model"] = {key: value for key, value in values["model"].items() if key != ARCHITECTURE}
+    elif spec.layers is not None:
+        refuse_idle(changes, NETWORK, "Leave that out, or change the layers in Python.")
+        objects["model"] = SavedLayers(spec.layers)
+    request = changed(values, changes, objects, trust=trust)
+    if (data := request.values["data"]).get("name") == "csv" and data.get("features") is None:
+        data["features"] = list(spec.preprocess.features) or None  # Columns go by their names.
+    try:
+        config = resolve(request)
+    except InputError as error:
+        raise (error if error.key in changes else InputError(f"In {checkpoint.path}: {error}")) from None
+
+    with torch.random.fork_rng(devices=[]):  # The initial weights are thrown away, and so are their draws.
+        if module is not None:
+            return SavedRun(checkpoint, config, _into_module(module, checkpoint, config).eval())
+        model = build_model(config, spec.input_shape, spec.outputs or 0)
+    layers = spec.layers if isinstance(config.model.function, SavedLayers) else None
+    as_trained = {key: spec.config[key] for key in ("device", "backend")}
+    model.spec = spec.replace(config=config.values | as_trained, layers=layers, objects=model.spec.objects)
+    transfer(model, config, checkpoint, given_state(config, changes), trains=False)
+    return SavedRun(checkpoint, config, model.eval())
+
+
+def _into_module(module: nn.Module, checkpoint: Checkpoint, config: Config) -> Network:
+    """A checkpoint's weights in the user's module, which is changed only if all of them fit."""
+    spec, weights, path = checkpoint.spec, checkpoint.state_dict, checkpoint.path
+    if isinstance(module, Network):
+        model = module
+    else:
+        device = next(module.parameters(), torch.empty(0)).device
+        model = GivenModel(module)(spec.input_shape, spec.outputs or 0, config.timesteps, config.encoder.build())
+        model.to(device)
+    target = module if weights.keys() == module.state_dict().keys() else model  # as of a shipped family's run
+    own = target.state_dict()
+    for key in (*own, *weights):
+        there, here = (list(getattr(each[key], "shape", ())) if key in each else "absent" for each in (weights, own))
+        if there != here:
+            raise InputError(f"{key} is {there} in {path}, but {here} in model. Build it as it was for that run.")
+    if not model._takes(spec.input_shape):
+        raise InputError(
+            f"model takes samples of {list(model.input_shape)}, but those of {path} are {list(spec.input_shape)}."
         )
-    return SavedRun(path, config, model.to(device).eval(), device, precision, tested_on, unknown)
+    parts = replace(spec, config={})
+    with suppress(InputError):  # Only a family's model has a config to compare.
+        parts = parts_of(model)
+    if (trained := spec.config["model"].get(ARCHITECTURE)) is not None:
+        if trained != architecture(module):
+            _log.warning(
+                "model has other layers or settings than %s was trained with, so it may score otherwise.", path
+            )
+    elif changes := _other_settings(spec.config, parts.config):
+        _log.warning("%s was trained with another %s, so model may score otherwise.", path, listed(changes))
+    load_weights(target, weights, path)
+    network = {key: node for key, node in parts.config.items() if key in NETWORK}
+    model.spec = spec.replace(config=spec.config | network, objects=parts.objects)
+    return model
+
+
+def _other_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Those in which a model differs from a saved config, and that no weight replaces."""
+    keys = [key for key in ("model", "neuron", "norm", "encoder", "timesteps") if key in own]
+    changes = differences(*({key: values[key] for key in keys} for values in (saved, current_defaults().complete(own))))
+    return {key: pair for key, pair in changes.items() if None not in pair and not is_in_weights(key)}
+
+
+def read_teacher(config: Config, folder: Path, saved: Checkpoint | None = None) -> Checkpoint:
+    """The teacher's checkpoint. A student that is ``saved`` in ``folder`` goes on only with the one that it has had."""
+    cure = f"Put that back, or give another run_dir, with init_from={folder} to keep the student's weights."
+    try:
+        path = find_checkpoint(str(config.teacher))
+    except InputError as error:
+        if saved is None:
+            raise InputError(f"teacher={error}") from None
+        raise InputError(f"teacher={config.teacher} is gone, and run_dir={folder} needs it to go on. {cure}") from None
+    teacher = read_checkpoint(path)
+    if saved and Provenance(teacher_checksum(config, teacher)).changes(provenance.recorded(saved.spec.setup)):
+        raise InputError(f"teacher={config.teacher} is no longer the model that run_dir={folder} began with. {cure}")
+    return teacher
+
+
+def open_teacher(checkpoint: Checkpoint, student: Config) -> SavedRun:
+    """Code that the ``student`` names too is the user's own, and needs no trust."""
+    values = checkpoint.spec.config
+    if ARCHITECTURE in as_node("model", values.get("model")) and checkpoint.spec.layers is None:
+        raise InputError(
+            f"teacher={student.teacher} was trained as a module with code of its own, which its checkpoint cannot "
+            "build again. Train it with a function or class as model, which the trainer calls."
+        )
+    targets = {group: as_node(group, values.get(group)).get(TARGET) for group in GROUPS}
+    shared = {part.group: part.function for part in student.own_parts if part.name == targets[part.group]}
+    for group in set(NETWORK) - shared.keys() if checkpoint.spec.layers is None else ():
+        if is_absent(targets[group]):
+            raise InputError(
+                f"teacher={student.teacher} cannot be built from its checkpoint: its {group}, {targets[group]}, was an "
+                "object in a Python program. Give this run the same one, or train the teacher with one from a file."
+            )
+    backend = "reference" if student.backend == "reference" else "auto"
+    return open_run(checkpoint, {"backend": backend}, trust=student.request.trust, objects=shared)
+
+
+def teacher_checksum(config: Config, teacher: Checkpoint) -> dict[str, str]:
+    """That of all that decides the teacher's outputs, as it is stored, so that no migration changes it."""
+    contents, weights = teacher.stored, hashlib.sha256()
+    for tensor in contents["state_dict"].values():
+        if isinstance(tensor, torch.Tensor):
+            weights.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    network = [contents["config"].get(key) for key in (*NETWORK, "timesteps")]
+    data = [contents["classes"], contents["preprocess"]["mean"], contents["preprocess"]["std"], contents.get("targets")]
+    return {f"teacher={config.teacher}": provenance.digest([weights.hexdigest(), network, data])}

@@ -1,33 +1,38 @@
-"""Old weights in a model that may differ from the one that saved them."""
+"""Old weights in a model that may differ from the one that saved them, and the values that they bring along."""
 
+import dataclasses
 import logging
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from snn.config.schema import Config, differences, with_defaults
-from snn.config.selection import select
+from snn.config.build import select
+from snn.config.options import TARGET
+from snn.config.resolve import IN_WEIGHTS
+from snn.config.schema import Config, differences, flatten
+from snn.data.dataset import Dataset
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models.network import Network, find_readout
+from snn.models.spec import Spec, Targets
 from snn.neurons.base import Neuron, declared_values, neuron_layers, values_by_step
-from snn.runs.checkpoint import unknown_in
+from snn.registry import NETWORK
+from snn.runs.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 
 
-def transfer(
-    model: Network, config: Config, contents: Mapping[str, Any], path: Path, skip: Collection[str], *, trains: bool
-) -> None:
+def transfer(model: Network, config: Config, source: Checkpoint, skip: Collection[str], *, trains: bool) -> None:
     """Load a checkpoint's weights, except those that ``skip`` names and a readout for another number of classes.
 
     A model that ``trains`` on may have other neurons, and more steps than a network of one.
     """
-    saved, state, before = contents["state_dict"], model.state_dict(), with_defaults(contents["config"])
+    saved, state, before, path = source.state_dict, model.state_dict(), source.spec.config, source.path
     skipped = select("init_skip", skip, state.keys() | saved.keys())
-    if other := _other_classes(model, contents, by_name=trains and config.finetune is not None):
+    if other := _other_classes(model, source.spec, by_name=trains and config.finetune is not None):
         readout = find_readout(model)
         skipped |= {key for key in state if key.startswith(f"{readout}.")}
         _log.info("%s has %s classes, so the readout %s starts anew.", path, other, readout)
@@ -47,18 +52,18 @@ def transfer(
             shapes = [list(tensors[key].shape) if key in tensors else "absent" for tensors in (saved, state)]
             changes = differences(before, config.values).items()
             wanted = [f"{name}={old}" for name, (old, _) in changes if _shapes_weights(name) and old is not None]
-            cure = " ".join(wanted).replace(".name=", "=") or f"data of shape {contents['input_shape']}"
+            cure = " ".join(wanted).replace(".name=", "=") or f"data of shape {list(source.spec.input_shape)}"
             raise InputError(f"{key} is {shapes[0]} in {path}, but {shapes[1]} in this model. That run had {cure}.")
         state[key] = fitted
     model.load_state_dict(state)
 
 
-def _other_classes(model: Network, contents: Mapping[str, Any], *, by_name: bool) -> str:
+def _other_classes(model: Network, source: Spec, *, by_name: bool) -> str:
     """Their number if that differs, or else the word "other" if the names do and count."""
-    old, new = contents["classes"], list(model.classes or contents["classes"])
+    old, new = source.classes or (), model.classes or ()
     if len(old) != len(new):
         return str(len(old))
-    return "other" if by_name and old != new and "classes" not in unknown_in(contents) else ""
+    return "other" if by_name and old != new and "classes" not in source.unknown else ""
 
 
 def _of_other_neurons(model: Network, keys: Collection[str], text: str) -> set[str]:
@@ -115,3 +120,69 @@ def _fit(model: Network, key: str, old: Tensor, new: Tensor, path: Path, trains:
 
 def _shapes_weights(key: str) -> bool:
     return key.startswith(("model.", "neuron.per_")) or key in ("neuron.name", "norm.name", "timesteps")
+
+
+def is_in_weights(key: str) -> bool:
+    """Whether a config key says only how tensors of the ``state_dict`` begin, or that they learn."""
+    group, _, name = key.partition(".")
+    return (group == "neuron" and name in IN_WEIGHTS) or name == "init_gain" or name.startswith("learn_")
+
+
+def with_fixed_values(config: Config, model: Network) -> Config:
+    """``config`` with the values in effect of the keys that came with old weights, and that training never changes."""
+    node, buffers = dict(config.values["neuron"]), dict(model.named_buffers())
+    for key in IN_WEIGHTS.keys() & node.keys():
+        tensors = [tensor for name, tensor in buffers.items() if name.rpartition(".")[2] == IN_WEIGHTS[key]]
+        if len(values := {value for tensor in tensors for value in tensor.flatten().tolist()}) == 1:
+            value = 1 + math.exp(*values) if key == "tau" else values.pop()
+            if isinstance(node[key], list) or not math.isclose(value, node[key], rel_tol=1e-6):
+                node[key] = type(value)(f"{value:.7g}")
+    return dataclasses.replace(config, values=config.values | {"neuron": node})
+
+
+def without_effect(saved: Mapping[str, Any], values: Mapping[str, Any]) -> set[str]:
+    """The keys in which a run with ``init_from`` may differ from its saved config, which has the values in effect."""
+    if values["init_from"] is None:
+        return set()
+    old, new = (set(config["init_skip"]) for config in (saved, values))
+    same = {name for key, name in IN_WEIGHTS.items() if saved["neuron"].get(key) == values["neuron"].get(key)}
+    fixed = {name for name in same if not values["neuron"].get(f"learn_{name.removesuffix('_logit')}")}
+    return {f"neuron.{key}" for key, name in IN_WEIGHTS.items() if name not in old | new} | (
+        {"init_skip"} if old ^ new <= fixed else set()
+    )
+
+
+def describe_changes(model: Network, config: Config, source: Checkpoint) -> str | None:
+    """A warning, if the old weights are to run in another way than they were trained in."""
+    before, path = source.spec.config, source.path
+    shared = dict(flatten(before)).keys() & dict(flatten(config.values)).keys() - {"model.init_gain", "neuron.source"}
+    loaded = {key.rpartition(".")[2] for key in model.state_dict().keys() & source.state_dict.keys()}
+    declared = {name: name for name in (key.rpartition(".")[2] for key in declared_values(model))}
+    carried = {
+        f"neuron.{key}" for key, name in (IN_WEIGHTS | declared).items() if name in loaded - set(config.init_skip)
+    }
+    changes = []
+    for key, (old, new) in differences(before, config.values).items():
+        if key.partition(".")[0] in (*NETWORK, "timesteps") and (key in shared or key.endswith(TARGET)):
+            here = f"which the weights bring in place of {new}" if key in carried else f"{new} here"
+            changes.append(f"{key.removesuffix('.name')} ({old} there, {here})")
+    if not changes:
+        return None
+    return f"{path} was trained with another {', '.join(changes)}. To run its weights as it did, give its values."
+
+
+def with_normalisation(dataset: Dataset, source: Spec) -> Dataset:
+    """``dataset`` with a checkpoint's mean and deviation, where they are of inputs of its kind."""
+    old, new = source.preprocess, dataset.preprocess
+    renamed = old.features and new.features and tuple(old.features) != new.features
+    if "preprocess" in source.unknown or renamed or (len(old.mean), old.pixels) != (len(new.mean), new.pixels):
+        _log.warning("The run to fine-tune has no normalisation for such inputs, so the data's own is used.")
+        return dataset
+    return dataclasses.replace(dataset, preprocess=dataclasses.replace(new, mean=old.mean, std=old.std))
+
+
+def with_units(targets: Targets, names: Sequence[str], source: Spec) -> Targets:
+    """A regression's ``targets`` standardised as in a checkpoint, if that has the same ones: its readout stays."""
+    old = source.targets
+    same = old.mean and targets.mean and tuple(names) == source.classes
+    return dataclasses.replace(targets, mean=old.mean, std=old.std) if same else targets

@@ -18,7 +18,7 @@ from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
 from snn.layers.padding import mean_over_steps, with_lengths
 from snn.losses import ClassLoss, SquaredError
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 
 NAMES = ("lengths", "inputs", "spikes")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError, check_range
 from snn.models import Network
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 from snn.registry import register
 from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step, one_for_each_sequence, relabelled
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from snn.analysis.running import count_samples
-from snn.config.rules import steps_in_memory
+from snn.config.build import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Augment, Batches
 from snn.data.batches import unpack

@@ -11,28 +11,29 @@ from typing import Any
 import torch
 
 from snn import hardware
-from snn.config.building import build_model, build_task
-from snn.config.given_model import check_gives_steps
-from snn.config.rules import evaluation_size
-from snn.config.schema import Config, DistillSettings, differences, flatten
-from snn.config.selection import train_only
-from snn.config.splits import load_splits
-from snn.data import Batches
-from snn.data.dataset import Dataset, Preprocess, Split
+from snn.cluster import placement
+from snn.config.build import build_model, evaluation_size, load_splits, train_only, validate_config
+from snn.config.defaults import Defaults, current_defaults
+from snn.config.modules import check_gives_steps, describe_layers
+from snn.config.resolve import resolve
+from snn.config.schema import ARCHITECTURE, Config, DistillSettings, Request, differences, flatten
+from snn.data.batches import Batches
+from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
 from snn.files import json_bytes
 from snn.models import Network
-from snn.models.targets import Targets
+from snn.models.spec import Spec, Targets
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.outputs import RUN, write_output
+from snn.registry import NETWORK
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
-from snn.runs.checkpoint import BEST, LAST, find_checkpoint, load_weights, read_checkpoint
-from snn.runs.finetune import with_normalisation, with_units
-from snn.runs.inherited import describe_changes, with_fixed_values
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.migrate import FORMAT
 from snn.runs.provenance import Provenance
-from snn.runs.teacher import SavedTeacher, build_teacher, read_teacher
-from snn.runs.transfer import transfer
+from snn.runs.saved import SavedRun, open_teacher, read_teacher, teacher_checksum
+from snn.runs.sweep import Cell
+from snn.runs.transfer import describe_changes, transfer, with_fixed_values, with_normalisation, with_units
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
 from snn.train import origins
@@ -49,29 +50,66 @@ from snn.train.teacher import Teacher
 
 _log = logging.getLogger(__name__)
 
-_Source = tuple[Path, dict[str, Any]]
-"""The checkpoint that ``init_from`` names, and its contents."""
+_FOLDERS = ("run_dir", "sweep_dir")
 
 
-def train(config: Config, on_epoch: OnEpoch | None = None, *, trust: bool = False) -> tuple[Path, dict[str, Any]]:
-    """Train to the end, and score the best epoch on the test set. Returns the folder, and its ``results.json``.
+class CallbackError(Exception):
+    """``on_epoch`` has raised its cause, which is the caller's and no failure of the run."""
 
-    ``trust`` is in the run that ``teacher`` names.
-    """
-    device = hardware.choose_device(config.device)
-    if config.cuda_graphs and device.type != "cuda":
-        raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
+
+def configure(request: Request, defaults: Defaults | None = None) -> Config:
+    """The checked config of a run, with a cell's folder as its ``run_dir``. No data is read."""
+    cell = Cell.of(request)
+    if cell:  # A refused cell should leave no folder, so for now it has the one that is there, or a name.
+        run_dir = str(cell.known(cell.neighbours()) or cell.long_folder)
+        request = dataclasses.replace(request, values=request.values | {"run_dir": run_dir})
+    with log_to_console(placement().rank == 0):
+        config = resolve(request, defaults or _defaults(request), _pretrained(request))
+        validate_config(config)
+    run_dir = str(cell.folder(config)) if cell else config.run_dir
+    return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir}, request=request)
+
+
+def _defaults(request: Request) -> Defaults:
+    """Those that the run began under, or else its sweep, so that an upgrade changes neither."""
+    run, sweep = (Path(str(name)).expanduser() if (name := request.values.get(key)) else None for key in _FOLDERS)
+    begun = [*([run] if run else []), *(sorted(sweep.glob("*")) if sweep else [])]
+    recorded = next(filter(None, map(folders.read_defaults, begun)), None)
+    return recorded.over(current_defaults()) if recorded else current_defaults()
+
+
+def _pretrained(request: Request) -> Spec | None:
+    """The model that ``finetune`` names, unless the config has its values already, as a run's own has."""
+    source, run_dir = request.values.get("finetune"), request.values.get("run_dir")
+    if source is None or request.values.get("init_from") == source:
+        return None
+    try:
+        path = find_checkpoint(str(source))
+    except InputError as error:  # A run that has begun needs it no more: its own checkpoint holds all that it took.
+        if run_dir is None or not (path := Path(str(run_dir), LAST).expanduser()).is_file():
+            raise InputError(f"finetune={error}") from None
+    return read_checkpoint(path).spec
+
+
+def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[str, Any]]:
+    """Train to the end, and score the best epoch on the test set. Returns the folder, and its ``results.json``."""
     with ExitStack() as stack:
+        device = hardware.choose_device(config.device)
+        if config.cuda_graphs and device.type != "cuda":
+            raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
         stack.enter_context(hardware.algorithms(device, config.deterministic))
-        processes = stack.enter_context(join(device, _identity(config)))
+        processes = stack.enter_context(join(device, _identity(config.request)))
+        defaults = processes.ask_leader(lambda: _defaults(config.request))
+        if not processes.leads and defaults != _defaults(config.request):  # This node does not see the run's folder.
+            config = dataclasses.replace(configure(config.request, defaults), device=config.device)
         stack.enter_context(log_to_console(processes.leads))
 
-        def open_folder() -> tuple[Path, dict[str, Any] | None, dict[str, Any] | None]:
+        def open_folder() -> tuple[Path, dict[str, Any] | None, Checkpoint | None]:
             folder = folders.choose_folder(config)
             stack.enter_context(ownership.claim(folder))
             results, saved = folders.inspect(folder, config)
             if results is None:
-                ownership.check_folder(folder, saved["training"]["events"] if saved else {})
+                ownership.check_folder(folder, _events(saved))
             return folder, results, saved
 
         folder, results, saved = processes.ask_leader(open_folder)
@@ -80,22 +118,25 @@ def train(config: Config, on_epoch: OnEpoch | None = None, *, trust: bool = Fals
             _log.info("This run is already finished, so there is nothing to do.")
         else:
             if processes.leads:
-                stack.enter_context(_recording(folder, config))
+                stack.enter_context(_recording(folder, config, defaults))
             with explaining_out_of_memory(config):
-                results = _train(config, device, processes, folder, saved, on_epoch, trust)
+                results = _train(config, device, processes, folder, saved, on_epoch)
         log_conclusion(config, folder, results)
         return folder, results
 
 
 @contextmanager
-def _recording(folder: Path, config: Config) -> Iterator[None]:
+def _recording(folder: Path, config: Config, defaults: Defaults) -> Iterator[None]:
     """Keep the run's config and log in its folder, and the reason if it fails."""
     (folder / folders.ERROR).unlink(missing_ok=True)
     try:
         with log_to_file(folder):
             if not (folder / LAST).exists():
                 folders.write_config(folder, config.values)
+                folders.write_defaults(folder, defaults)
             yield
+    except CallbackError:
+        raise
     except Exception as error:
         with suppress(OSError):  # The disk may be full, and the first error is the one to show.
             if config.run_dir is None and not (folder / LAST).exists():
@@ -110,14 +151,13 @@ def _train(
     device: torch.device,
     processes: Processes,
     folder: Path,
-    saved: dict[str, Any] | None,
+    saved: Checkpoint | None,
     on_epoch: OnEpoch | None,
-    trust: bool,
 ) -> dict[str, Any]:
     source = None
     if config.init_from is not None and saved is None:
-        source = processes.ask_leader(lambda: (path := find_checkpoint(str(config.init_from)), read_checkpoint(path)))
-    teacher = _load_teacher(config, processes, folder, saved, trust)
+        source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from)))
+    teacher = _load_teacher(config, processes, folder, saved)
     dataset, splits, targets = _load_data(config, source, saved)
     train, val, test = _batch(config, dataset, splits, device, processes)
     progress = Progress()
@@ -127,21 +167,25 @@ def _train(
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
     setup["data"] = provenance.fingerprints(splits)
     record = provenance.with_data(provenance.of_code(config), config, setup["data"])
-    record.code.update(teacher.checksums if teacher else {})
+    if teacher:
+        record.code.update(
+            provenance.of_code(teacher.config, NETWORK).code | teacher_checksum(config, teacher.checkpoint)
+        )
     origins.check_sweep(config, folder, record)
     model.recompute = config.recompute
     if device.type == "cpu":
         check_memory(model, config, setup["precision"], train.samples, processes.count)
     if saved is not None:
         progress = _resume(config, model, folder, saved, setup, record)
-        record = record.after(provenance.recorded(saved["setup"]))
+        record = record.after(provenance.recorded(saved.spec.setup))
     setup[provenance.KEY] = dataclasses.asdict(record)
     if config.init_from is not None:
         config = with_fixed_values(config, model)
+    model.spec = model.spec.replace(config=config.values, setup=setup)
 
     step = _build_step(config, model, teacher, device, setup["precision"], processes)
-    if saved is not None:
-        step.update.load_state_dict(saved["training"])
+    if saved and saved.training:
+        step.update.load_state_dict(saved.training)
     _log.info(
         f"{config.model.name} ({count_parameters(model):,} parameters) on {config.dataset.name} "
         f"({train.samples:,} to train on): T={config.timesteps}, {device}, {setup['precision']}, "
@@ -157,25 +201,22 @@ def _train(
     return results
 
 
-def _load_teacher(
-    config: Config, processes: Processes, folder: Path, saved: dict[str, Any] | None, trust: bool
-) -> SavedTeacher | None:
+def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Checkpoint | None) -> SavedRun | None:
     if config.teacher is not None:
-        return build_teacher(*processes.ask_leader(lambda: read_teacher(config, folder, saved)), config, trust=trust)
+        return open_teacher(processes.ask_leader(lambda: read_teacher(config, folder, saved)), config)
     if config.distill != DistillSettings():
         _log.warning("The keys under distill have no effect without teacher=RUN.")
     return None
 
 
 def _load_data(
-    config: Config, source: _Source | None, saved: dict[str, Any] | None
+    config: Config, source: Checkpoint | None, saved: Checkpoint | None
 ) -> tuple[Dataset, Sequence[Split | None], Targets]:
     """The dataset; its training, validation and test splits; and what the model's outputs are to stand for."""
-    dataset, train, val, test = load_splits(config, Preprocess(**saved["preprocess"]) if saved else None)
-    targets = build_task(config).describe(train)
-    if config.finetune is not None:
-        old = source[1] if source else saved or {}
-        dataset, targets = with_normalisation(dataset, old), with_units(targets, dataset.classes, old)
+    dataset, train, val, test = load_splits(config, saved.spec.preprocess if saved else None)
+    targets = config.bare_task.describe(train)
+    if config.finetune is not None and (old := source or saved):
+        dataset, targets = with_normalisation(dataset, old.spec), with_units(targets, dataset.classes, old.spec)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
     if dataset.note:
         _log.info(dataset.note)
@@ -203,30 +244,38 @@ def _batch(
 
 
 def _new_model(
-    config: Config, dataset: Dataset, targets: Targets, source: _Source | None, progress: Progress
+    config: Config, dataset: Dataset, targets: Targets, source: Checkpoint | None, progress: Progress
 ) -> Network:
     """With the seed's weights, or with those of ``init_from``."""
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
     if model.preprocess not in (None, dataset.preprocess):
         _log.warning("model was trained with another normalisation, and now gets this data's. finetune=RUN keeps it.")
-    model.classes, model.preprocess = dataset.classes, dataset.preprocess
-    model.sequence, model.padded = dataset.train.sequence, dataset.train.lengths is not None
-    model.set_targets(targets)
+    layers = None
+    if ARCHITECTURE in config.values["model"]:
+        with suppress(InputError):  # It has code of its own, so whoever loads it gives the module again.
+            layers = describe_layers(model)
+    model.spec = model.spec.replace(
+        layers=layers,
+        classes=tuple(dataset.classes),
+        preprocess=dataset.preprocess,
+        targets=targets,
+        sequence=dataset.train.sequence,
+        padded=dataset.train.lengths is not None,
+    )
     check_gives_steps(model)
     if source is not None:
-        path, contents = source
-        transfer(model, config, contents, path, config.init_skip, trains=True)
-        if changes := describe_changes(model, config, contents, path):
+        transfer(model, config, source, config.init_skip, trains=True)
+        if changes := describe_changes(model, config, source):
             progress.warn(changes)
-        _log.info("The weights come from %s%s.", path, "".join(f", not its {key}" for key in config.init_skip))
+        _log.info("The weights come from %s%s.", source.path, "".join(f", not its {key}" for key in config.init_skip))
     return model
 
 
 def _build_step(
     config: Config,
     model: Network,
-    teacher: SavedTeacher | None,
+    teacher: SavedRun | None,
     device: torch.device,
     precision: str,
     processes: Processes,
@@ -237,13 +286,12 @@ def _build_step(
 
 
 def _begin(
-    config: Config, folder: Path, saved: dict[str, Any] | None, step: TrainingStep, progress: Progress
+    config: Config, folder: Path, saved: Checkpoint | None, step: TrainingStep, progress: Progress
 ) -> closing[Board]:
     """Mark the folder as a run under way, and open its TensorBoard events."""
     (folder / folders.RESULTS).unlink(missing_ok=True)  # An extended run is no longer finished.
     folders.write_config(folder, config.values)
-    events = saved["training"]["events"] if saved else {}
-    return closing(Board(folder, events, progress.step, step.model, step.task.metrics))
+    return closing(Board(folder, _events(saved), progress.step, step.model, step.task.metrics))
 
 
 def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
@@ -252,7 +300,7 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     statistics = StatisticsCheck(config, task, loop.train, setup["precision"], processes, progress)
     statistics.look(loop.step.update.scored, len(progress.epochs))
     model, best = loop.step.model, loop.folder / BEST
-    load_weights(model, processes.ask_leader(lambda: read_checkpoint(best)["state_dict"]), best)
+    load_weights(model, processes.ask_leader(lambda: read_checkpoint(best).state_dict), best)
     statistics.look(model, progress.best_epoch)
     results = _results(model, task, test, setup, progress, processes) | {"parameters": count_parameters(model)}
     results[folders.STOPPED] = len(progress.epochs) < config.trainer.epochs
@@ -262,9 +310,9 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     return results
 
 
-def _choose(config: Config, model: Network, device: torch.device, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+def _choose(config: Config, model: Network, device: torch.device, saved: Checkpoint | None) -> dict[str, Any]:
     """The precision and the back end. What ``auto`` chose at a run's start holds while the device can do it."""
-    before = saved["setup"] if saved else {}
+    before = saved.spec.setup if saved else {}
     precision = hardware.precision_again(before, config.precision, device)
     if before.get("device") == device.type and before["backend"] == "reference":
         for layer in neuron_layers(model).values():  # The convolutions choose for themselves, as they did at the start.
@@ -274,32 +322,34 @@ def _choose(config: Config, model: Network, device: torch.device, saved: Mapping
 
 
 def _resume(
-    config: Config, model: Network, folder: Path, saved: Mapping[str, Any], setup: dict[str, Any], record: Provenance
+    config: Config, model: Network, folder: Path, saved: Checkpoint, setup: dict[str, Any], record: Provenance
 ) -> Progress:
-    if saved["setup"]["data"] != setup["data"]:
+    if saved.spec.setup["data"] != setup["data"]:
         where = "that is given" if provenance.is_fileless(config.dataset) else f"under data.root={config.data.root}"
         raise InputError(
             f"The data {where} is not the data that run_dir={folder} began with. "
             f"Give the same data, or another run_dir and init_from={folder}."
         )
-    load_weights(model, saved["state_dict"], folder / LAST)
-    progress = Progress.from_state_dict(saved["training"]["progress"])
+    load_weights(model, saved.state_dict, folder / LAST)
+    progress = Progress.from_state_dict((saved.training or {})["progress"])
     _log.info("Resuming %s at step %d, in epoch %d.", folder, progress.step, len(progress.epochs) + 1)
-    before = {key: value for key, value in saved["setup"].items() if key != provenance.KEY}
+    before = {key: value for key, value in saved.spec.setup.items() if key != provenance.KEY}
     listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in differences(before, setup).items())
     if listed:
         progress.warn(f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
-    if changes := record.changes(provenance.recorded(saved["setup"]).latest()):
+    if changes := record.changes(provenance.recorded(saved.spec.setup).latest()):
         progress.warn(f"Resumed at step {progress.step} with {' and '.join(changes)}: its result is that of neither.")
     return progress
 
 
-def _identity(config: Config) -> str:
+def _events(saved: Checkpoint | None) -> dict[str, int]:
+    return saved.training["events"] if saved and saved.training else {}
+
+
+def _identity(request: Request) -> str:
     """What a scheduler's tasks share if they are one run. Each has its own card, and may have its own time."""
-    folder = config.run_dir if config.sweep_dir is None else None
-    return repr(
-        [folder, *(leaf for leaf in flatten(config.values) if leaf[0] not in ("run_dir", "sweep_dir", "device"))]
-    )
+    folder = None if request.values.get("sweep_dir") else request.values.get("run_dir")
+    return repr([folder, *(leaf for leaf in flatten(request.values) if leaf[0] not in (*_FOLDERS, "device"))])
 
 
 def _results(
@@ -307,6 +357,7 @@ def _results(
 ) -> dict[str, Any]:
     best = progress.epochs[progress.best_epoch - 1]
     return {
+        "format": FORMAT,
         **final_scores(model, task, test, setup["precision"], processes),
         **{f"val_{metric.name}": best.get(f"val_{metric.name}") for metric in task.metrics},
         folders.METRICS: [dataclasses.asdict(metric) for metric in task.metrics],

@@ -258,8 +258,7 @@ class Loop:
     def _write(self) -> None:
         assert self.board is not None
         progress = self.progress
-        contents = contents_of(self.step.update.scored, self.config.values)
-        contents |= {"setup": self.setup, "step": progress.step}
+        contents = contents_of(self.step.model.spec, self.step.update.scored) | {"step": progress.step}
         training = {"progress": progress.state_dict(), "events": self.board.sizes(), **self.step.update.state_dict()}
         # In this order, the other files can always be written again from the first.
         write_checkpoint(self.folder / LAST, contents | {"training": training})

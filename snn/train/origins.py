@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from snn.config.build import load_splits
 from snn.config.schema import Config
-from snn.config.splits import load_splits
 from snn.errors import InputError
 from snn.runs import provenance
 from snn.runs.folder import RESULTS
 from snn.runs.provenance import Provenance
-from snn.runs.teacher import checksum_of, read_teacher
+from snn.runs.saved import read_teacher, teacher_checksum
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def check_finished(config: Config, folder: Path, results: Mapping[str, Any]) -> 
             now = provenance.with_data(now, config, provenance.fingerprints(load_splits(config)[1:]))
     if config.teacher is not None:
         with suppress(InputError):  # Nor does it need its teacher.
-            now.code.update(checksum_of(config, read_teacher(config, folder)[1]))
+            now.code.update(teacher_checksum(config, read_teacher(config, folder)))
     if changes := now.changes(then.latest() if objects else then):
         key = "sweep_dir" if config.sweep_dir else "run_dir"
         text = f"{folder} was made from {' and '.join(changes)}, and is not trained again."

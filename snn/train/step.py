@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from snn.analysis.running import count_samples
-from snn.config.building import build_task
-from snn.config.rules import build_rule
+from snn.config.build import build_rule, build_task
 from snn.config.schema import Config
 from snn.data.batches import Batch, unpack
 from snn.errors import InputError

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from snn.config.schema import Config, differences
+from snn.config.schema import Config, differences, listed
 from snn.data.dataset import Preprocess
 from snn.data.images import MODES, translation
 from snn.errors import InputError
@@ -14,7 +14,7 @@ from snn.hardware import autocast
 from snn.layers.padding import with_lengths
 from snn.models import Network
 from snn.plot.style import printable
-from snn.runs.teacher import SavedTeacher
+from snn.runs.saved import SavedRun
 from snn.seeds import fork_rng
 from snn.train.evaluation import seed_noise
 from snn.train.monitor import count_parameters
@@ -25,10 +25,8 @@ _log = logging.getLogger(__name__)
 class Teacher:
     """It takes the student's inputs, and gives outputs in the student's order. One that cannot do so is refused."""
 
-    def __init__(
-        self, saved: SavedTeacher, student: Network, config: Config, device: torch.device, precision: str
-    ) -> None:
-        model, unknown = saved.model, saved.unknown
+    def __init__(self, saved: SavedRun, student: Network, config: Config, device: torch.device, precision: str) -> None:
+        model, unknown = saved.model.requires_grad_(False), saved.unknown
         if unknown:
             _log.warning("The teacher was saved without its %s, and is given the student's.", " and ".join(unknown))
         given, wanted = student.preprocess, student.preprocess if "preprocess" in unknown else model.preprocess
@@ -126,8 +124,8 @@ def _check_reading(teacher: Network, own: Config, student: Network, config: Conf
             "hold other counts. Give both the same timesteps, or the same data.bin_ms."
         )
     if changes := differences(own.dataset.options, config.dataset.options):
-        listed = ", ".join(f"data.{key} ({old} there, {new} here)" for key, (old, new) in changes.items())
-        _log.warning("The teacher was trained with another %s, and gets this run's sequences.", listed)
+        keys = {f"data.{key}": pair for key, pair in changes.items()}
+        _log.warning("The teacher was trained with another %s, and gets this run's sequences.", listed(keys))
 
 
 def _check_split(own: Config, config: Config) -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 import snn
 from snn.errors import InputError
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 
 # Each neuron fires where its input is 1, and votes for its class. The padding would make both fire.
 X = torch.tensor([[[1.0, 0], [0, 1]], [[0, 1], [9, 9]], [[0, 1], [9, 9]]])

@@ -1,22 +1,15 @@
-import functools
-from copy import deepcopy
-
 import pytest
 import torch
 
 import snn
-import snn.api.composing
 
 SMALL = {"trainer.epochs": 2, "data.batch_size": 16, "data.val_fraction": 0.2, "precision": "fp32", "device": "cpu"}
-_compose = snn.api.composing.compose_options
-_composed = functools.cache(lambda choices: _compose(dict(choices)))
 
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch, tmp_path):
-    """In an empty folder, with each choice of options composed once, and no pictures for TensorBoard."""
+    """In an empty folder, and with no pictures for TensorBoard."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(snn.api.composing, "compose_options", lambda given: deepcopy(_composed(tuple(given.items()))))
     monkeypatch.setattr("snn.train.loop.snapshot", lambda *_: ({}, {}))
 
 

@@ -17,7 +17,7 @@ import snn
 from snn.api.export import export
 from snn.errors import InputError
 from snn.interop.agreement import MismatchError, compare, tapping
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 
 UNITS = ((5000.0, -3.0), (2.0, 1e-3))
 

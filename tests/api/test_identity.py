@@ -1,7 +1,6 @@
 """A run is not taken for that of another model, and a model is not given weights of another in silence."""
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +9,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import snn
-from snn.config.given_model import model_node
-from snn.config.network_nodes import network_nodes
+from snn.config.objects import model_node, parts_of
+from snn.config.resolve import resolve
+from snn.config.schema import Request, Source
 from snn.errors import InputError
 from snn.runs.checkpoint import read_checkpoint
-from snn.runs.finetune import inherit
 from snn.runs.live_code import code_checksum
 from snn.runs.saved import open_run
 
@@ -50,7 +49,7 @@ def test_a_module_is_known_by_the_values_that_it_was_built_with_also_after_train
 
 def test_a_familys_config_has_the_threshold_that_its_factory_gave():
     model = snn.models.mlp(3, (), hidden=[2], neuron=lambda **options: snn.LIF(0.3, **options))
-    assert network_nodes(model)[0]["neuron"]["threshold"] == 0.3
+    assert parts_of(model).config["neuron"]["threshold"] == 0.3
 
 
 def test_a_function_is_known_by_the_settings_that_it_reads():
@@ -72,13 +71,15 @@ def test_loading_into_a_family_of_other_settings_warns(caplog):
 
 def test_finetune_keeps_the_users_part_where_the_checkpoints_has_the_same_name():
     snn.save(snn.models.mlp(3, (), hidden=[2]), "a.pt", config={"task": "regression"})
-    contents = read_checkpoint(Path("a.pt"))
-    values = contents["config"] | {"finetune": "a.pt", "loss": {"_target_": "mine.Loss"}}
-    contents["config"]["loss"] = {"_target_": "strangers.Loss"}
-    torch.save(contents, "a.pt")
-    assert inherit(values, ["loss", "data"], {}, trust=False)["loss"]["_target_"] == "mine.Loss"
-    with pytest.raises(InputError, match=r"strangers\.Loss would import"):
-        inherit(values, ["data"], {}, trust=False)
+    spec = read_checkpoint("a.pt").spec
+    theirs = spec.replace(config=spec.config | {"loss": {"_target_": "strangers.Scaled"}})
+    values = spec.config | {"finetune": "a.pt", "task": {"name": "classification"}, "loss": {"name": "cross_entropy"}}
+    own = Request(
+        values | {"loss": {"_target_": "mine.Scaled"}}, {"loss._target_": Source.GIVEN}, objects={"loss": nn.Identity}
+    )
+    assert resolve(own, pretrained=theirs).loss.name == "mine.Scaled"
+    with pytest.raises(InputError, match=r"strangers\.Scaled would import"):
+        resolve(Request(values), pretrained=theirs)
 
 
 def test_numbers_reach_a_model_with_no_known_normalisation_as_they_are():

@@ -76,17 +76,38 @@ def test_a_neuron_that_no_file_holds():
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.neuron2, "surrogate", snn.surrogate.Triangle(0.9)),
+        lambda model: setattr(model, "fc3", snn.OverTime(nn.Linear(6, 3))),
+        lambda model: setattr(model, "neuron2", snn.PLIF(norm=snn.BNTT(6, 3))),
+    ],
+)
+def test_a_family_with_another_layer_comes_back_with_it(change):
+    snn.save(mlp(), "first.pt")
+    assert torch.load("first.pt")["config"]["neuron"]["inclusive"] is None  # As in a run, so that init_from is silent.
+    for model in (mlp(), snn.load("first.pt")):
+        change(model)
+        assert_round_trip(model)
+        assert snn.load("mine.pt").neuron2.surrogate == model.neuron2.surrogate
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda model: setattr(model.neuron2, "reset", "hard"), "neuron2.reset is hard, but would be soft"),
-        (lambda model: setattr(model.neuron2, "surrogate", snn.surrogate.Triangle(0.9)), "neuron2.surrogate"),
-        (lambda model: setattr(model, "fc3", snn.OverTime(nn.Linear(6, 3))), "fc3.0.bias"),
-        (lambda model: setattr(model, "neuron2", snn.PLIF(norm=snn.BNTT(6, 3))), "PLIF"),
+        (lambda model: model.fc2.append(Doubling()), "model.fc2.1 is a Doubling"),
+        (lambda model: setattr(model.fc3[0], "forward", torch.relu), "fc3.0.forward is replaced"),
+        (lambda model: setattr(model.neuron2, "threshold", model.neuron1.threshold), "shared with neuron1.threshold"),
     ],
 )
 def test_a_model_that_would_come_back_as_another_is_refused(change, message):
     snn.save(mlp(), "first.pt")
-    assert torch.load("first.pt")["config"]["neuron"]["inclusive"] is None  # As in a run, so that init_from is silent.
     for model in (mlp(), snn.load("first.pt")):
         change(model)
         with pytest.raises(InputError, match=message):
@@ -94,12 +115,12 @@ def test_a_model_that_would_come_back_as_another_is_refused(change, message):
     assert not Path("mine.pt").exists()
 
 
-def test_a_copy_can_be_saved_and_a_lambda_does_not_stop_pickling():
+def test_a_copy_and_a_pickle_can_be_saved_though_a_lambda_built_the_model():
     model = mlp(neuron=lambda norm: snn.LIF(norm=norm))
     assert_round_trip(copy.deepcopy(model))
-    for other in (pickle.loads(pickle.dumps(model)), snn.Sequential(snn.LIF())):
-        with pytest.raises(InputError, match=r"torch\.save\(model\.state_dict"):
-            snn.save(other, "other.pt")
+    assert_round_trip(pickle.loads(pickle.dumps(model)))
+    with pytest.raises(InputError, match=r"snn\.models\.Network.*torch\.save\(model\.state_dict"):
+        snn.save(snn.Sequential(snn.LIF()), "other.pt")
 
 
 def test_it_replaces_only_what_it_wrote(fit):

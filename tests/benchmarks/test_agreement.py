@@ -9,7 +9,7 @@ from torch import nn
 from benchmarks import sequences, spike, vgg
 from benchmarks.cases import ALIF, CASES, CONTAINERS, FLEXSN, JAX, JAX_CHECKPOINT, MEMOPT, PYTORCH, RECOMPUTE, SNN, Case
 from snn.cli import main
-from snn.config.building import build_model
+from snn.config.build import build_model
 
 ROUNDING = {"rtol": 1e-9, "atol": 1e-11}
 

@@ -2,18 +2,18 @@
 
 import shutil
 import threading
-from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
 import snn
-from snn.api.cells import checked_in_folder, refused_folder
-from snn.api.composing import compose_options
 from snn.cli import main
-from snn.config.schema import parse_config
+from snn.config.defaults import current_defaults
+from snn.config.schema import Request
 from snn.runs.folder import write_config
+from snn.runs.sweep import Cell
+from snn.train.fit import configure
 from tests.release.stored import FIRST
 
 SHORT = "cell_names=short"
@@ -23,17 +23,17 @@ SHORT = "cell_names=short"
 def cells(tmp_path, monkeypatch):
     """Run a command, and return the folder of each of its cells."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snn.api.checking.validate_config", lambda config: None)
+    monkeypatch.setattr("snn.train.fit.validate_config", lambda config: None)
     names = []
 
-    def begin(config, trust):
+    def begin(config):
         folder = Path(config.run_dir)
         folder.mkdir(parents=True, exist_ok=True)
         write_config(folder, config.values)
         names.append(folder.name)
 
-    monkeypatch.setattr("snn.cli.job._run", begin)
-    monkeypatch.setattr("snn.cli.job._free_memory", lambda config: None)
+    monkeypatch.setattr("snn.cli.train._run", begin)
+    monkeypatch.setattr("snn.cli.train._free_memory", lambda config: None)
 
     def run(command):
         names.clear()
@@ -44,12 +44,13 @@ def cells(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cell(tmp_path):
+def cell(tmp_path, monkeypatch):
     """The folder of one cell, without the time that Hydra takes for each. It gets the swept keys, then overrides."""
-    defaults = compose_options({}) | {"sweep_dir": str(tmp_path), "cell_names": "short"}
+    monkeypatch.setattr("snn.train.fit.validate_config", lambda config: None)
+    defaults = current_defaults().compose({}) | {"sweep_dir": str(tmp_path), "cell_names": "short"}
 
     def begin(*swept, **overrides):
-        config = checked_in_folder(defaults | overrides, overrides, partial(parse_config, trust=False), swept)
+        config = configure(Request(defaults | overrides, overrides=overrides, swept=swept))
         Path(config.run_dir).mkdir(exist_ok=True)
         write_config(Path(config.run_dir), config.values)
         return Path(config.run_dir).name
@@ -106,7 +107,7 @@ def test_cells_that_start_together_share_a_folder_only_if_they_are_one(tmp_path,
         return rename(draft, folder)
 
     def start(number):
-        found[number] = refused_folder(values, {"seed": 0, "timesteps": number % 3}, ["seed"])
+        found[number] = Cell(values, {"seed": 0, "timesteps": number % 3}, ["seed"]).folder(None)
 
     monkeypatch.setattr(Path, "rename", at_once)
     threads = [threading.Thread(target=start, args=(number,)) for number in range(6)]
@@ -128,7 +129,9 @@ def test_a_refused_cell_keeps_its_folder_and_a_refused_run_or_key_makes_none(cel
 def test_a_passing_refusal_does_not_hide_an_old_cell(cells):
     assert cells(f"-m {SHORT} model=mlp seed=0") == ["seed-0"]
     overrides = {"model": "mlp", "seed": 0, "timesteps": 4}
-    assert refused_folder({"sweep_dir": "sweep", "cell_names": "short", "data": {}}, overrides, ["timesteps"]).is_dir()
+    assert (
+        Cell({"sweep_dir": "sweep", "cell_names": "short", "data": {}}, overrides, ["timesteps"]).folder(None).is_dir()
+    )
     assert cells(f"-m {SHORT} model=mlp seed=0 timesteps=4") == ["seed-0"]
 
 

@@ -7,13 +7,11 @@ import sys
 
 import pytest
 
-from snn.cli import malloc
-
 # The page faults of filling a large block for the second time.
 PROBE = """
-import resource, runpy, sys
-if sys.argv[2] == "tuned":
-    runpy.run_path(sys.argv[1])["keep_freed_memory"]()
+import resource, sys, snn.cli
+if sys.argv[1] == "tuned":
+    snn.cli.keep_freed_memory()
 for _ in range(2):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     len(b"1" * (1 << 27))
@@ -33,5 +31,5 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 )
 def test_freed_memory_is_reused(mode, variables, reused):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
-    faults = subprocess.check_output([sys.executable, "-c", PROBE, malloc.__file__, mode], env=clean | variables)
+    faults = subprocess.check_output([sys.executable, "-c", PROBE, mode], env=clean | variables)
     assert (int(faults) < 32) == reused

@@ -8,7 +8,7 @@ import torch
 
 import snn
 from snn.cli import main
-from snn.cli.predict_inputs import _channels_first
+from snn.cli.predict import _channels_first
 from snn.data.sources.audio import load_audio
 from tests.data.sources import test_csv
 

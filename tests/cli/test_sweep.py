@@ -11,11 +11,12 @@ import torch
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-import snn.api.sweep
-import snn.cli.job
+import snn.cli.train
+import snn.runs.sweep
 import snn.train.fit
-from snn.api.sweep import cell_name, free_device
 from snn.cli import main
+from snn.runs import migrate
+from snn.runs.sweep import cell_name, free_device
 
 
 def cells(folder="sweep"):
@@ -27,7 +28,7 @@ def sweep(train, *overrides):
 
 
 def name(*overrides):
-    return cell_name(snn.cli.job.by_key(OverridesParser.create().parse_overrides(list(overrides))), {"sweep_dir"})
+    return cell_name(snn.cli.train.by_key(OverridesParser.create().parse_overrides(list(overrides))), {"sweep_dir"})
 
 
 def test_a_cells_name_is_readable_stable_and_its_own():
@@ -97,8 +98,8 @@ def test_cells_cannot_share_a_run_dir(train, refusal):
 
 
 def test_a_job_returns_the_validation_score(train, monkeypatch):
-    returned = []
-    monkeypatch.setattr("snn.cli.train.run_job", lambda node: returned.append(snn.cli.job.run_job(node)))
+    returned, job = [], snn.cli.train.run_job
+    monkeypatch.setattr("snn.cli.train.run_job", lambda node, **flags: returned.append(job(node, **flags)))
     first = train()
     train()
     assert returned == [first["val_accuracy"]] * 2
@@ -121,23 +122,23 @@ def test_running_cells_hold_a_device_each(tmp_path):
     assert taken == [5]
 
 
-TRAINED = Path("cell"), {"val_accuracy": 0}
+TRAINED = Path("cell"), migrate.results({"val_accuracy": 0})
 
 
 def test_a_cell_trains_on_the_device_that_it_holds(train, monkeypatch):
     seen = []
-    monkeypatch.setattr(snn.api.sweep, "choose_device", lambda name: None)
-    monkeypatch.setattr(snn.train.fit, "train", lambda config, trust: seen.append(config.device) or TRAINED)
+    monkeypatch.setattr(snn.runs.sweep, "choose_device", lambda name: None)
+    monkeypatch.setattr(snn.cli.train, "train", lambda config: seen.append(config.device) or TRAINED)
     with free_device(Path("sweep"), [2, 7]):
         sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
     assert seen == ["cuda:7", "cuda:7"]
 
 
 def test_a_cell_touches_no_gpu_before_it_holds_one(train, monkeypatch):
-    monkeypatch.setattr(snn.api.sweep, "choose_device", lambda name: None)
-    monkeypatch.setattr("snn.config.building.choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr("snn.config.building.backend_in_use", lambda model, device: pytest.fail(f"{device} was used"))
-    monkeypatch.setattr(snn.train.fit, "train", lambda config, trust: TRAINED)
+    monkeypatch.setattr(snn.runs.sweep, "choose_device", lambda name: None)
+    monkeypatch.setattr("snn.config.build.choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("snn.config.build.backend_in_use", lambda model, device: pytest.fail(f"{device} was used"))
+    monkeypatch.setattr(snn.cli.train, "train", lambda config: TRAINED)
     sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
 
 

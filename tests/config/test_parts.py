@@ -9,11 +9,10 @@ import yaml
 from torch import nn
 
 import snn
-from snn.api.keys import CONFIGS
 from snn.cli import main
-from snn.config.registered import registered
+from snn.config.defaults import CONFIGS, registered
+from snn.config.options import parameters
 from snn.config.schema import flatten
-from snn.config.signatures import parameters
 from snn.registry import PARTS, register
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import snn
 from snn.cli import main
-from snn.config.building import build_model
+from snn.config.build import build_model
 from snn.errors import InputError
 from snn.models.attention import Product
 from snn.neurons.base import neuron_layers

@@ -87,7 +87,7 @@ def test_a_damaged_file_is_refused_and_kept(run, refusal, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda contents: contents.update(format=2), "newer release.*Upgrade snn"),
+        (lambda contents: contents.update(format=3), "newer release.*Upgrade snn"),
         (lambda contents: contents.pop("format"), "no snn checkpoint"),
         (lambda contents: contents.pop("classes"), "lacks its classes"),
         (lambda contents: contents["state_dict"].pop("neuron1.threshold"), "neuron1.threshold"),

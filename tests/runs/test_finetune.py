@@ -11,9 +11,11 @@ from PIL import Image
 
 import snn
 from snn.cli import main
+from snn.data.dataset import Preprocess
 from snn.data.images import read_image, with_image_shape
 from snn.errors import InputError
-from snn.runs.finetune import with_normalisation
+from snn.models.spec import Spec
+from snn.runs.transfer import with_normalisation
 
 PHOTOS = ("data=folder", "data.root=photos")
 STILL = ("optimizer.lr=1e-12", "trainer.epochs=1", "precision=fp32", "device=cpu")
@@ -89,9 +91,11 @@ def test_a_dataset_is_resized_as_files_are():
 def test_the_normalisation_of_other_columns_is_not_taken():
     dataset = snn.data.from_arrays(*[torch.rand(4, 2), torch.arange(4)] * 2)
     dataset = replace(dataset, preprocess=replace(dataset.preprocess, features=("a", "b")))
-    old = {"mean": (5.0, 6.0), "std": (1.0, 1.0), "pixels": False, "axes": 0}
-    assert with_normalisation(dataset, {"preprocess": old | {"features": ("a", "b")}}).preprocess.mean == (5, 6)
-    assert with_normalisation(dataset, {"preprocess": old | {"features": ("b", "a")}}) is dataset
+    same, other = (
+        Spec((2,), preprocess=Preprocess((5.0, 6.0), (1.0, 1.0), False, 0, features=tuple(n))) for n in ("ab", "ba")
+    )
+    assert with_normalisation(dataset, same).preprocess.mean == (5, 6)
+    assert with_normalisation(dataset, other) is dataset
 
 
 def test_a_strangers_run_imports_and_resolves_nothing(configs, refusal, monkeypatch):

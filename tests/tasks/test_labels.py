@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 import snn
 from snn.data import Batches, read_from
 from snn.errors import InputError
-from snn.models.targets import Targets
+from snn.models.spec import Targets
 from snn.tasks.classification import Classification, PerStep
 from snn.tasks.regression import Regression
 

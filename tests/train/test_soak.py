@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import snn.cli.job
+import snn.cli.train
 from snn.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
@@ -104,8 +104,8 @@ def test_memory_and_files_stay_flat_over_steps(train, before_step, full):
 
 @pytest.mark.usefixtures("_small_pages")
 def test_memory_and_files_stay_flat_over_a_sweep(train, monkeypatch, full):
-    cells, seen, run = 20 if full else 5, [], snn.cli.job._run
-    monkeypatch.setattr(snn.cli.job, "_run", lambda *args, **keys: (run(*args, **keys), seen.append(usage()))[0])
+    cells, seen, run = 20 if full else 5, [], snn.cli.train._run
+    monkeypatch.setattr(snn.cli.train, "_run", lambda *args, **keys: (run(*args, **keys), seen.append(usage()))[0])
     train("-m", f"seed=range({cells})", "sweep_dir=sweep", "model.width=1", f"trainer.epochs={1 + full}", run_dir=None)
     early, late = seen[1], seen[-1]
     assert_flat(early, (*late[:2], early[2]))  # Hydra keeps each cell's config, so objects are not counted.

@@ -12,24 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime
-from hydra.version import VersionBase
-from omegaconf.basecontainer import BaseContainer
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Around a command."""
-    with own_hydra(), state_kept():
-        yield
 
 
 @contextmanager
 def state_kept() -> Iterator[None]:
-    """All but Hydra's, which ``snn.fit`` borrows only while it composes, so that a callback has the caller's."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.callback(random.setstate, random.getstate())
@@ -50,21 +36,6 @@ def state_kept() -> Iterator[None]:
             sys.stdout.reconfigure(errors="backslashreplace")
             stack.callback(sys.stdout.reconfigure, errors="strict")
         yield
-
-
-@contextmanager
-def own_hydra() -> Iterator[None]:
-    """Hydra allows one instance in a process, and the caller may be using it."""
-    kinds, instances = (GlobalHydra, HydraConfig, JobRuntime, VersionBase), Singleton._instances
-    before = {kind: instances.pop(kind) for kind in kinds if kind in instances}
-    resolvers = dict(BaseContainer._resolvers)  # Hydra replaces any of the names that it uses, such as now.
-    try:
-        yield
-    finally:
-        _restore(BaseContainer._resolvers, resolvers)
-        for kind in kinds:
-            Singleton._instances.pop(kind, None)
-        Singleton._instances.update(before)  # type: ignore[arg-type]
 
 
 def _restore(mapping: MutableMapping[str, Any], before: dict[str, Any]) -> None:

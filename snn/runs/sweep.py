@@ -1,52 +1,41 @@
-"""The folder of a sweep's cell: finding the one that it has, or taking a new one.
+"""The cells of a sweep: a folder for each, and a GPU for each that is running.
 
 A long name says which overrides a cell has. A short one does not, so its folder records them.
 """
 
 import dataclasses
+import hashlib
 import itertools
 import json
+import re
 import shutil
+import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from snn.api.sweep import cell_name, short_name
+from filelock import Timeout
+
 from snn.cluster import placement
+from snn.config.defaults import current_defaults
 from snn.config.options import TARGET
-from snn.config.schema import Config, neutral_keys
+from snn.config.schema import Config, Request, Settings, neutral_keys, read_settings, spell
 from snn.errors import InputError
 from snn.files import write_json
-from snn.report.settings import Settings, read_settings, spell
+from snn.hardware import choose_device
+from snn.registry import PARTS
 from snn.runs.folder import CONFIG, changes_from, read_config
+from snn.runs.ownership import locked
 from snn.runs.provenance import digest
 
 _RECORD = "cell.json"
-
-
-def checked_in_folder(
-    values: dict[str, Any],
-    overrides: Mapping[str, object],
-    check: Callable[[dict[str, Any]], Config],
-    swept: Collection[str] = (),
-) -> Config:
-    """``check(values)``, with a cell's folder as ``run_dir`` if there is a ``sweep_dir`` and no ``run_dir``."""
-    if not values.get("sweep_dir") or values.get("run_dir"):
-        return check(values)
-    cell = _Cell(values, overrides, swept)
-    # A run that fine-tunes may need its own checkpoint for the check, and a refused run should leave no folder.
-    config = check(values | {"run_dir": str(cell.known(cell.neighbours()) or cell.long_folder)})
-    run_dir = str(cell.folder(config))
-    return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir})
-
-
-def refused_folder(values: dict[str, Any], overrides: Mapping[str, object], swept: Collection[str]) -> Path:
-    """Where a cell whose config was refused leaves the reason."""
-    return Path(values["run_dir"]) if values.get("run_dir") else _Cell(values, overrides, swept).folder(None)
+_LONGEST = 160  # characters; most file systems allow 255 bytes
+_LONGEST_VALUE = 32
+_CURE = "Give another sweep_dir"
 
 
 @dataclass(frozen=True)
@@ -69,10 +58,17 @@ class _Neighbour:
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
+    """The run that a request with a ``sweep_dir`` stands for."""
+
     values: Mapping[str, Any]
     given: Mapping[str, object]
     swept: Collection[str]
+
+    @classmethod
+    def of(cls, request: Request) -> "Cell | None":
+        is_cell = request.values.get("sweep_dir") and not request.values.get("run_dir")
+        return cls(request.values, request.overrides, request.swept) if is_cell else None
 
     @cached_property
     def overrides(self) -> Settings:
@@ -95,6 +91,7 @@ class _Cell:
         return max((n.folder for n in own), key=lambda folder: (folder.expanduser() / CONFIG).exists(), default=None)
 
     def folder(self, config: Config | None) -> Path:
+        """The one that it has, or a new one. Without a ``config``, it is for the reason why that was refused."""
         neighbours, short = self.neighbours(), self.values.get("cell_names") == "short"
         known = self.known(neighbours)
         if known and (known.expanduser() / CONFIG).exists():  # Else it may hold only the reason for a refusal.
@@ -106,7 +103,11 @@ class _Cell:
         if known:
             return known
         if short:
-            return self._take(self._short_name(_settings(config.values if config else self.values), neighbours))
+            return self._take(
+                self._short_name(
+                    _settings(config.values if config else current_defaults().complete(self.values)), neighbours
+                )
+            )
         taken = any(neighbour.folder == self.long_folder for neighbour in neighbours)
         return self._take(self.long_folder.name) if taken else self.long_folder
 
@@ -184,3 +185,63 @@ def _by_setting(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A part goes by its group's name, whether it is an option or the user's own, which wins."""
     keys = sorted(overrides, key=lambda key: key.endswith(TARGET))
     return {key.removesuffix(f".{TARGET}").removesuffix(".name"): overrides[key] for key in keys}
+
+
+def cell_name(overrides: Mapping[str, object], neutral: Collection[str]) -> str:
+    """A name such as ``neuron.threshold-0.5+seed-0``. It depends on the values alone, not on their order.
+
+    It has no ``,`` or ``=``, so that it can be given to ``run_dir`` and ``init_from`` with no quotes.
+    """
+    pairs = sorted((key, _lowered(str(value))) for key, value in overrides.items() if key not in neutral)
+    plain = [(re.sub(r"[^\w.]", "_", key), re.sub(r"[^a-z0-9_.-]+", "_", value.lower())) for key, value in pairs]
+    name = "+".join(f"{key}-{value}" for key, value in plain) or "default"
+    if plain == pairs and len(name) <= _LONGEST:
+        return name
+    if len(name) > _LONGEST:  # The ends of keys and of paths say the most.
+        name = "+".join(f"{key.rpartition('.')[2]}-{value[-24:]}" for key, value in plain)
+    return f"{name[: _LONGEST - 9]}-{hashlib.sha256(repr(pairs).encode()).hexdigest()[:8]}"
+
+
+def short_name(values: Mapping[str, object]) -> str:
+    """A name such as ``neuron-lif+seed-0``. It is only for people, and two cells may ask for the same."""
+    words = []
+    for key, value in sorted(values.items()):
+        text = _lowered(str(value)).lower()
+        text = text.rpartition(".")[2] if key in PARTS else text  # A user's class needs no module.
+        text = re.sub(r"[^a-z0-9_.-]+", "_", text)[-_LONGEST_VALUE:].strip("_.")  # The end of a path says the most.
+        words.append(f"{re.sub(r'[^A-Za-z0-9_.]', '_', key)}-{text or 'none'}")
+    return "+".join(words)[:_LONGEST]
+
+
+def _lowered(value: str) -> str:
+    return {"True": "true", "False": "false", "None": "null"}.get(value, value)
+
+
+@contextmanager
+def free_device(folder: Path, devices: Sequence[int]) -> Iterator[int]:
+    """One of ``devices`` that no other cell of the sweep in ``folder`` holds. It waits for one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    while True:
+        for slot, device in enumerate(devices):  # A device that is listed twice takes two cells.
+            try:
+                lock = locked(folder / f".device-{slot}.lock", _CURE).acquire(timeout=0)
+            except Timeout:
+                continue
+            with lock:
+                yield device
+            return
+        time.sleep(0.2)
+
+
+@contextmanager
+def own_device(config: Config) -> Iterator[Config]:
+    """With ``devices``, the config on one of them, which no other cell has meanwhile."""
+    if not config.devices:
+        yield config
+        return
+    if config.sweep_dir is None or config.device not in ("auto", "cuda"):
+        raise InputError("devices shares GPUs among the cells of a sweep. For one run, give device=cuda:N.")
+    for index in config.devices:
+        choose_device(f"cuda:{index}")
+    with free_device(Path(config.sweep_dir).expanduser(), config.devices) as index:
+        yield dataclasses.replace(config, device=f"cuda:{index}")

@@ -1,0 +1,240 @@
+"""The parts of a run, from its config: the model, the task, the learning rule and the data."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from snn.config.modules import GivenModel, OneStep, SavedLayers
+from snn.config.options import Part, parameters
+from snn.config.schema import Config
+from snn.conversion.procedure import converted_form
+from snn.data.dataset import Dataset, Preprocess, Split
+from snn.data.images import with_image_shape
+from snn.data.readers import read_from
+from snn.data.splits import make_splits
+from snn.errors import InputError, suggest
+from snn.hardware import choose_device
+from snn.layers.norms import Norm
+from snn.layers.state import Stateful
+from snn.learning.base import LearningRule
+from snn.models import Network
+from snn.neurons.base import Activation, backend_in_use, neuron_layers
+from snn.neurons.converted import ConvertedIF
+from snn.neurons.psn import PSN
+from snn.registry import NETWORK
+from snn.surrogate import Surrogate
+from snn.tasks.base import Task
+
+_log = logging.getLogger(__name__)
+
+_STEPS_WITHOUT_GRAPH = 4  # that take about the memory of one step with its graph
+
+
+def build_model(config: Config, input_shape: Sequence[int], outputs: int) -> Network:
+    """The network that ``config`` describes, on the CPU, with weights from PyTorch's generator."""
+    function = config.model.function
+    if isinstance(function, GivenModel | SavedLayers):
+        model = function(input_shape, outputs, config.timesteps, config.encoder.build())
+    else:
+        config.neuron.require()
+        build = _build_converted if config.neuron.function is ConvertedIF else _build_spiking
+        model = build(config, input_shape, outputs)
+    if config.backend == "reference":
+        model.use_reference()
+    objects = {part.group: part.function for part in config.own_parts if part.group in NETWORK}
+    model.spec = model.spec.replace(outputs=outputs, config=config.values, objects=objects)
+    return model
+
+
+def _build_spiking(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
+    thresholds = config.neuron.shared.get("threshold")
+    if thresholds is None:
+        return _build(config, input_shape, num_classes, partial(_neuron, config, config.neuron))
+    with torch.device("meta"):
+        layers = len(neuron_layers(_build(config, input_shape, num_classes, _at_threshold(config, 1.0))))
+    if len(thresholds) != layers:
+        raise InputError(
+            f"neuron.threshold has {len(thresholds)} values, but model={config.model.name} has {layers} neuron "
+            f"layers: give one number, or a list of {layers}."
+        )
+    factories = iter([_at_threshold(config, threshold) for threshold in thresholds])
+    return _build(config, input_shape, num_classes, lambda norm: next(factories)(norm=norm))
+
+
+def _build(config: Config, input_shape: Sequence[int], num_classes: int, neuron: Any) -> Network:
+    encoder = config.encoder.build()
+    model = config.model.build(
+        input_shape=tuple(input_shape),
+        in_channels=input_shape[0],
+        image_size=tuple(input_shape[1:]),
+        num_classes=num_classes,
+        timesteps=config.timesteps,
+        neuron=neuron,
+        norm=lambda channels, timesteps: config.norm.build(channels=channels, timesteps=timesteps),
+        encoder=encoder,
+    )
+    return model if isinstance(model, Network) else Network({"body": model}, input_shape, config.timesteps, encoder)
+
+
+def _build_converted(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
+    """The family's network of ReLUs, in the form that conversion gives it."""
+    if config.norm.function is not Norm:
+        raise InputError(
+            f"norm={config.norm.name} does not go with neuron=converted, which folds norms. Give norm=none."
+        )
+    ann = _build(config, input_shape, num_classes, partial(Activation, nn.ReLU()))
+    return converted_form(ann, lambda channels: _neuron(config, config.neuron, Norm(channels)))
+
+
+def _at_threshold(config: Config, threshold: float) -> Any:
+    options = config.neuron.options | {"threshold": threshold}
+    return partial(_neuron, config, dataclasses.replace(config.neuron, options=options))
+
+
+def _neuron(config: Config, part: Part, norm: Any) -> nn.Module:
+    neuron = build_neuron(part, norm, config.timesteps, config.surrogate.build(), config.backend)
+    if isinstance(neuron, PSN) and config.backend not in ("auto", "reference"):
+        raise InputError(f"backend={config.backend} has no kernel for neuron={part.name}: give backend=auto.")
+    if part.takes("norm") or isinstance(neuron, ConvertedIF):
+        return neuron
+    if isinstance(neuron, Stateful):  # It would pass for an elementwise function.
+        raise InputError(f"neuron={part.name} takes no norm: give its __init__ **options, and pass them to its parent.")
+    return Activation(neuron, norm)
+
+
+def build_neuron(part: Part, norm: Any, timesteps: int, surrogate: Surrogate, backend: str) -> Any:
+    """One layer, as wide as its norm. The shared keys reach it only where they are set."""
+    shared, options = part.shared, dict(part.options)
+    if part.lacks("features"):
+        options["features"] = norm.channels
+    if shared["per_step_threshold"]:
+        options["threshold_steps"] = timesteps
+    if shared["inclusive"] is not None and part.takes("inclusive"):
+        options["inclusive"] = shared["inclusive"]
+    if shared["per_channel_leak"]:
+        name = "leak" if part.takes("leak") else "tau"
+        value = torch.as_tensor(options.get(name, parameters(part.function)[name].default), device="cpu")
+        options[name] = value.float().expand(norm.channels).clone()
+    channels = norm.channels if shared["per_channel"] else None
+    return dataclasses.replace(part, options=options).build(
+        norm=norm, channels=channels, timesteps=timesteps, surrogate=surrogate, backend=backend
+    )
+
+
+def build_task(config: Config, model: Network) -> Task:
+    return config.task.build(loss=config.loss.build(), model=model)
+
+
+def build_rule(config: Config, model: Network) -> LearningRule:
+    """Ready to train ``model``, or refused."""
+    rule = config.rule.build()
+    if not isinstance(rule, LearningRule):  # One of the user's needs only __call__.
+        return rule
+    try:
+        if config.compile and not rule.compiles:
+            raise InputError("it changes the layers' gradients as it runs, which compile=true would miss. Choose one.")
+        if rule.steps_in_memory and isinstance(getattr(model, "one_step", None), OneStep):
+            raise InputError("it needs each step's outputs, but model returns [B, K]. Return [T, B, K].")
+        rule.prepare(model)
+    except InputError as error:
+        raise InputError(f"rule={config.rule.name} does not go with this run: {error}") from None
+    return rule
+
+
+def steps_in_memory(config: Config) -> int | None:
+    """How many steps training holds at once, unless that is all of them. Scoring a run imports no user's rule."""
+    return None if config.rule.is_own else config.rule.build().steps_in_memory
+
+
+def evaluation_size(config: Config) -> int:
+    """The samples in a batch that is only scored: as many as in training, or fewer where that holds fewer steps."""
+    size, steps = config.data.batch_size, steps_in_memory(config) or config.timesteps
+    return max(1, min(size, size * steps * _STEPS_WITHOUT_GRAPH // config.timesteps))
+
+
+def validate_config(config: Config) -> None:
+    """Build every part once, with no memory behind it, so that a bad value is refused before any data loads."""
+    for part in config.own_parts:
+        part.require()
+    config.bare_task  # noqa: B018
+    config.rule.build()
+    config.scheduler.build()
+    config.optimizer.build(model=nn.Linear(1, 1))
+    if not config.model.is_own and config.request.module is None:  # A user's need not take this shape.
+        with torch.device("meta"):
+            model = build_model(config, (3, 32, 32), 10)
+        train_only(model, config.trainer.train_only)
+        if config.init_from is None:  # Otherwise it may name keys that only the old run has.
+            select("init_skip", config.init_skip, model.state_dict())
+        device = choose_device(config.device)
+        if not config.devices:  # Such a cell holds no GPU yet, and the default one may be somebody else's.
+            backend_in_use(model, device)
+
+
+def select(option: str, patterns: Collection[str], keys: Collection[str]) -> set[str]:
+    """The ``keys`` that hold one of ``patterns`` as whole dotted parts: ``threshold``, ``fc2``, ``norm.weight``."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        matches = {key for key in keys if f".{pattern}." in f".{key}."}
+        if not matches:
+            names = {part for key in keys for part in key.split(".") if not part.isdigit()}
+            raise InputError(f"{option} names {pattern}, but the model has none to choose. {suggest(pattern, names)}")
+        chosen |= matches
+    return chosen
+
+
+def train_only(model: nn.Module, patterns: Collection[str]) -> None:
+    """Freeze every parameter that ``patterns`` do not name. With none, all train."""
+    parameters = dict(model.named_parameters())
+    if patterns:
+        for key in parameters.keys() - select("trainer.train_only", patterns, parameters):
+            parameters[key].requires_grad_(False)
+
+
+def load_splits(config: Config, trained: Preprocess | None = None) -> tuple[Dataset, Split, Split | None, Split]:
+    """The dataset, with its training, validation and test splits. A ``trained`` model gets them as it has seen them."""
+    data = config.data
+    dataset = read_from(
+        data.root, lambda root: config.dataset.build(root=root, timesteps=config.timesteps), config.timesteps
+    )
+    if trained is not None and dataset.reread is not None:
+        dataset = dataset.reread(trained)
+    if config.image_shape is not None:
+        dataset = with_image_shape(dataset, config.image_shape)
+    if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
+        raise InputError(
+            f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "
+            "holds sequences already. Give encoder=direct or encoder=delta."
+        )
+    try:
+        dataset = config.bare_task.read(dataset)
+    except InputError as error:
+        where = f"data.root={data.root}" if config.has_own_data else f"data={config.dataset.name}"
+        raise InputError(f"In {where}: {error}") from None
+    train, val, test = make_splits(dataset, data)
+    if (data.mixup or data.cutmix) and (train.labels.dim() > 1 or train.lengths is not None):
+        raise InputError(
+            "data.mixup and data.cutmix need one class for each sample, and samples of one length. Give 0 for both."
+        )
+    if train.each_step:
+        _check_targets({"training": train, "validation": val, "test": test})
+    if test.labels.dim() == 1 and (kept := len(test.labels.unique())) < (classes := len(dataset.test.labels.unique())):
+        _log.warning("data.test_limit keeps the first samples, which hold %d of %d classes.", kept, classes)
+    return dataset, train, val, test
+
+
+def _check_targets(splits: dict[str, Split | None]) -> None:
+    for name, split in splits.items():
+        if (
+            split is not None
+            and not (split.labels.isfinite() if split.labels.is_floating_point() else split.labels >= 0).any()
+        ):
+            raise InputError(
+                f"No step of the {len(split):,} {name} sequences has a target. Give another data.split_seed, or choose "
+                "more with data.val_fraction, data.train_limit or data.test_limit."
+            )

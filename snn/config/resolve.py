@@ -1,0 +1,187 @@
+"""From a request to a checked config, for training, loading, scoring and converting alike."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from snn.config.defaults import Defaults, assign, current_defaults
+from snn.config.modules import GivenModel, SavedLayers
+from snn.config.options import TARGET, Objects, as_node, default_arguments, function_of, parameters, takes_any_key
+from snn.config.schema import Config, Request, Source, differences, flatten, parse_config, shared_keys
+from snn.errors import InputError, UnknownKey
+from snn.layers.batch_norms import TdBN
+from snn.models.spec import Spec
+from snn.registry import GROUPS, NETWORK, PARTS, plain
+
+_log = logging.getLogger(__name__)
+
+INHERITED = (*NETWORK, "task", "loss", "data")
+"""The groups that may come from the run that ``finetune`` names."""
+IN_WEIGHTS = {name: name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")} | {"tau": "leak_logit"}
+"""The keys under ``neuron`` that a ``state_dict`` holds too, with their names there."""
+
+
+def given_sources(overrides: Mapping[str, Any]) -> dict[str, Source]:
+    nodes = {key: {"name": v} if key in GROUPS and not isinstance(v, Mapping) else v for key, v in overrides.items()}
+    return {key: Source.GIVEN for key, _ in flatten(nodes)}
+
+
+def changed(saved: Mapping[str, Any], changes: Mapping[str, Any], objects: Objects, *, trust: bool) -> Request:
+    """A saved config with ``changes``. A group among them is replaced, by an option's name or by a node."""
+    values = copy.deepcopy(dict(saved))
+    for key in sorted(changes, key=lambda key: key not in GROUPS):
+        value = changes[key]
+        if key in GROUPS:
+            node = value if isinstance(value, Mapping) else current_defaults().compose({key: value})[key]
+            value = dict(node) | ({"root": as_node(key, saved.get(key)).get("root")} if key == "data" else {})
+        assign(values, key, value)
+    sources = {key: Source.RUN for key, _ in flatten(saved) if key.partition(".")[0] not in changes}
+    return Request(values, sources | given_sources(changes), overrides=dict(changes), objects=objects, trust=trust)
+
+
+def resolve(request: Request, defaults: Defaults | None = None, pretrained: Spec | None = None) -> Config:
+    """The config of ``request``, with every key spelt out and checked.
+
+    ``defaults`` are those that its run or sweep began under. ``pretrained`` is the model that ``finetune`` names.
+    """
+    current = current_defaults()
+    if defaults is None or defaults == current:
+        defaults = current
+    else:
+        request = _under(request, defaults, current)
+    # A config that has inherited already is a run's own, and its values came with the weights.
+    weighs = pretrained or (request.values.get("init_from") and not request.values.get("finetune"))
+    own = _set_by_user(request, defaults) if weighs else given_sources(request.overrides)
+    if pretrained is not None:
+        request = _inherit(request, own, pretrained)
+    request = dataclasses.replace(request, values=defaults.complete(_without_idle_defaults(request)))
+    try:
+        config = parse_config(request)
+    except UnknownKey as error:
+        raise _explained(error, request, current) from None
+    if request.module is not None:  # No key of the user's describes it, so none wins over old weights.
+        return dataclasses.replace(config, model=dataclasses.replace(config.model, function=GivenModel(request.module)))
+    if config.init_from is None:
+        return config
+    skip = sorted({*config.init_skip, *given_state(config, own)})
+    return dataclasses.replace(config, init_skip=tuple(skip), values=config.values | {"init_skip": skip})
+
+
+def given_state(config: Config, keys: Collection[str]) -> list[str]:
+    """Of config keys that the user set, those that are in a ``state_dict`` too, where the user's value must win."""
+    names = {f"neuron.{key}": name for key, name in IN_WEIGHTS.items()}
+    if config.norm.function is TdBN:
+        names |= {"norm.alpha": "gain", "norm.threshold": "gain"}
+    return [state for key, state in names.items() if key in keys]
+
+
+def refuse_idle(keys: Collection[str], groups: Collection[str], cure: str) -> None:
+    """For a model that is built already, the ``keys`` that would say how to build its ``groups``."""
+    if idle := [key for key in keys if key.partition(".")[0] in groups and key != "surrogate.sharpness"]:
+        raise InputError(f"{', '.join(idle)} would have no effect, since model is built already. {cure}")
+
+
+def _under(request: Request, old: Defaults, current: Defaults) -> Request:
+    """``request`` with ``old`` defaults in the place of the ``current`` ones, where the user has not set the key."""
+    now, then = current.compose(request.choices), old.compose(request.choices)
+    values, present = copy.deepcopy(request.values), dict(flatten(request.values))
+    for key, (before, after) in differences(then, now).items():
+        group, _, leaf = key.partition(".")
+        if key in request.sources or present.get(key, ...) != after:
+            continue
+        if leaf == "name":  # Another option brings other keys.
+            values[group] = then[group] | {k: v for k, v in values[group].items() if f"{group}.{k}" in request.sources}
+        elif not leaf or then[group].get("name") == now[group].get("name") or leaf in then[group]:
+            assign(values, key, before)
+    kept = dict(flatten(values)).items()
+    if kept := [f"{k.removesuffix('.name')}={v}" for k, v in kept if k in present and present[k] != v]:
+        _log.info("It goes on with the defaults that it began under: %s.", " ".join(kept))
+    return dataclasses.replace(request, values=values)
+
+
+def _set_by_user(request: Request, defaults: Defaults) -> set[str]:
+    """The keys that win over a pretrained model's. One from a config file counts if it is not at its default."""
+    keys, usual = set(given_sources(request.overrides)), defaults.compose({})
+    for group in INHERITED:
+        node = as_node(group, request.values.get(group, {}))
+        if node.get(TARGET) is not None:
+            keys.add(f"{group}.name")
+            function = function_of(group, node, request.objects, trust=request.trusts(group))
+            declared = plain(default_arguments(function)) | defaults.complete({})[group] if group in NETWORK else {}
+        else:
+            keys |= {f"{group}.name"} if node.get("name", usual[group]["name"]) != usual[group]["name"] else set()
+            declared = defaults.complete({group: {"name": node.get("name")}})[group]
+        if group in NETWORK:
+            keys |= {f"{group}.{key}" for key, value in node.items() if value != declared.get(key, ...)}
+    return {key for key in keys if request.source(key) is not Source.RUN}
+
+
+def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Request:
+    """``request`` with the values of the ``pretrained`` model's run, but for the options and keys that are ``own``."""
+    if request.values.get("init_from") is not None:
+        raise InputError("finetune and init_from both name the weights to start from. Give one of them.")
+    old, values = pretrained.config, request.values | {"init_from": request.values["finetune"]}
+    sources, objects = dict(request.sources), dict(request.objects)
+    tasks = {_option(as_node("task", config.get("task"))) for config in (old, values)}
+    own_task = "task.name" in own or tasks == {"classification"}
+    for group in (group for group in INHERITED if not (own_task and group in ("task", "loss"))):
+        there, here = as_node(group, old.get(group)), values.get(group) or {}
+        if f"{group}.name" in own and (group == "data" or _option(here) != _option(there)):
+            continue
+        kept = {key: v for key, v in here.items() if any(f"{other}.".startswith(f"{group}.{key}.") for other in own)}
+        kept |= {TARGET: here[TARGET]} if here.get(TARGET) is not None else {}  # The same name, but the user's code.
+        values[group] = dict(there) | kept
+        sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
+        if group == "data" and "trainer.epochs" not in own:
+            values["trainer"] = values["trainer"] | {"epochs": as_node("trainer", old.get("trainer")).get("epochs")}
+        if group == "model" and pretrained.layers is not None and not kept and request.module is None:
+            refuse_idle(request.overrides, NETWORK, "Leave that out.")
+            objects["model"] = SavedLayers(pretrained.layers, new_readout=True)
+    if "timesteps" not in own:
+        values["timesteps"] = old.get("timesteps")
+    if len(pretrained.input_shape) == 3 and pretrained.preprocess.pixels and "image_shape" not in own:
+        values |= _image_size(as_node("data", values.get("data")), list(pretrained.input_shape))
+    return dataclasses.replace(request, values=values, sources=sources, objects=objects)
+
+
+def _image_size(data: Mapping[str, Any], shape: list[int]) -> dict[str, Any]:
+    """A reader of files makes that size from the originals, and any other data is resized."""
+    reader = PARTS["data"].get(str(data.get("name"))) if data.get(TARGET) is None else None
+    if reader is None or not {"channels", "image_size"} <= parameters(reader).keys():
+        return {"image_shape": shape}
+    sizes = {"channels": shape[0], "image_size": shape[1:]}
+    return {"data": dict(data) | {key: size for key, size in sizes.items() if data.get(key) is None}}
+
+
+def _option(node: Mapping[str, Any]) -> Any:
+    """A class of the user's is still the same when it has moved from a notebook to a file."""
+    return str(node.get("name")) if node.get(TARGET) is None else ("own", str(node[TARGET]).rpartition(".")[2])
+
+
+def _without_idle_defaults(request: Request) -> dict[str, Any]:
+    """A part of the user's gets the keys of the option that it replaces, but no default that it has no use for."""
+    values = dict(request.values)
+    for group in GROUPS:
+        if isinstance(node := values.get(group), Mapping) and node.get(TARGET) is not None:
+            function = function_of(group, node, request.objects, trust=request.trusts(group))
+            used = {"name", TARGET, *shared_keys(group), *parameters(function)}
+            used |= {key for key, value in node.items() if value is not None and takes_any_key(function)}
+            used |= {key for key in node if f"{group}.{key}" in request.sources or isinstance(node[key], Mapping)}
+            values[group] = {key: value for key, value in node.items() if key in used}
+    return values
+
+
+def _explained(error: UnknownKey, request: Request, defaults: Defaults) -> InputError:
+    """By where the key came from."""
+    named, group = str(error.key), str(error.key).partition(".")[0]
+    key = next((key for key in request.sources if f"{key}.".startswith(f"{named}.")), None)
+    if key is None and "experiment" in request.choices:  # Its keys stay when the user chooses another option.
+        return InputError(
+            f"The experiment sets {named}, which the chosen {group} does not have. Give the experiment's other "
+            f"settings by themselves, or on the command line remove this one with '~{named}'."
+        )
+    node = request.values.get(group)
+    built_in = Source.RUN not in request.sources.values() and not (isinstance(node, Mapping) and TARGET in node)
+    return defaults.refusal_of(key) if key and (built_in or "." not in named) else error

@@ -1,0 +1,79 @@
+"""What a model is: written down when it is built, trained or loaded, and read by everything else."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The default is one class for each sample.
+
+    Attributes:
+        each_step: Whether there is a target for each step, and not one for the whole sample.
+        mean: In regression, that of each target in training. The layers work on standardised targets.
+        std: The same for the standard deviation.
+    """
+
+    each_step: bool = False
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    @property
+    def task(self) -> str:
+        """The built-in task that has such targets."""
+        return "regression" if self.mean else "per_step" if self.each_step else "classification"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that a checkpoint says of a model, but for its weights. A ``Network`` has one as ``spec``.
+
+    Attributes:
+        input_shape: The shape of one sample at one time step.
+        outputs: The number of outputs, where that is known.
+        config: The parts and their arguments. A trained or loaded model has the whole config of its run.
+        layers: For a saved network of plain layers that no config describes, their classes and arguments.
+        classes: The names of the outputs.
+        preprocess: The function from stored samples to inputs, with the names of a table's columns.
+        targets: What the outputs stand for.
+        sequence: Whether the model was trained on sequences, or ``None`` where that is not known.
+        padded: Whether those sequences were of unequal length.
+        unknown: Which of ``classes`` and ``preprocess`` are placeholders, since ``snn.save`` was not told them.
+        setup: What it was trained on: the device, the precision, and the checksums of the code and the data.
+        objects: By group, your classes and functions that the config names. They are never saved.
+    """
+
+    input_shape: tuple[int, ...]
+    outputs: int | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    layers: dict[str, Any] | None = field(default=None, repr=False)
+    classes: tuple[str, ...] | None = None
+    preprocess: Any = None
+    targets: Targets = Targets()
+    sequence: bool | None = None
+    padded: bool = False
+    unknown: tuple[str, ...] = ()
+    setup: dict[str, Any] = field(default_factory=dict, repr=False)
+    objects: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def takes_sequences(self) -> bool | None:
+        """Also for a model that no run has trained, as far as its targets and its preprocessing tell."""
+        if self.sequence is not None:
+            return self.sequence
+        if self.targets.each_step or self.padded:
+            return True
+        return False if getattr(self.preprocess, "pixels", False) else None
+
+    def replace(self, **facts: Any) -> "Spec":
+        """With these ``facts``, which are then no placeholders."""
+        known = {"unknown": tuple(name for name in self.unknown if name not in facts)}
+        return dataclasses.replace(self, **known | facts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"objects": {}}  # A lambda cannot be pickled.
+
+    def __deepcopy__(self, memo: object) -> "Spec":
+        return self
