@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
-
 from snn.errors import InputError
 
 _PARTIAL = ".partial"
@@ -60,6 +58,8 @@ def cache_root() -> Path:
 
 def read_tensors(path: Path, allowed: Sequence[Any] = ()) -> dict[str, Any]:
     """The dict in a ``torch.save`` file, on the CPU. Only tensors, plain values and ``allowed`` are unpickled."""
+    import torch  # Writing a file needs none of it.
+
     if not path.is_file():
         raise InputError(f"{path} is not a file: check the path.")
     try:

@@ -123,13 +123,6 @@ def _escape(char: str) -> str:
     return ascii(char)[1:-1].replace(r"\udc", r"\x")
 
 
-def columns(text: str) -> int:
-    """Its width in a terminal, where a Chinese character takes two and an accent none."""
-    return sum(
-        1 + (unicodedata.east_asian_width(char) in ("W", "F")) for char in text if not unicodedata.combining(char)
-    )
-
-
 def fonts_for(names: Iterable[str]) -> tuple[list[str], set[str]]:
     """The installed font families that draw ``names``, the default first, and the characters that none of them has."""
     from matplotlib import font_manager, rcParams

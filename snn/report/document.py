@@ -184,10 +184,9 @@ def warnings(sweep: Sweep, baseline: Baseline, columns: Columns) -> list[str]:
         *_concealed(sweep, columns),
         *_versions(sweep),
         *_mixtures(sweep),
-        *_conditions(sweep),
-        *_setups(sweep, columns),
+        *_conditions(sweep, columns),
         *_uncounted(sweep),
-        *_unfair(sweep, baseline),
+        *_unmatched(sweep, baseline),
         *_unrecorded(sweep, columns),
     ]
 
@@ -236,7 +235,7 @@ def _mixtures(sweep: Sweep) -> Iterator[str]:
                 yield f"{group.title} mixes {name}: {'; '.join(f'{v} (seed {s})' for v, s in seeds.items())}."
 
 
-def _conditions(sweep: Sweep) -> Iterator[str]:
+def _conditions(sweep: Sweep, columns: Columns) -> Iterator[str]:
     seeds = {group: " ".join(str(run.seed) for run in group.runs) for group in sweep.groups}
     if len(set(seeds.values())) > 1:
         yield f"The rows differ in seeds: {_by_value(seeds)}."
@@ -245,9 +244,6 @@ def _conditions(sweep: Sweep) -> Iterator[str]:
         asked = [group.settings.get(key) for group in sweep.groups]  # A sweep over precision means it.
         if len(set(zip(asked, values.values(), strict=True))) > len(set(asked)):
             yield f"The rows differ in {name}: {_by_value(values)}."
-
-
-def _setups(sweep: Sweep, columns: Columns) -> Iterator[str]:
     timed = columns.has("train_seconds") or columns.has("step_bytes")
     for key, name in (SETUP | (OF_SPEED if timed else {})).items():
         found = {group: {run.setup[key] for run in group.runs if key in run.setup} for group in sweep.groups}
@@ -266,13 +262,7 @@ def _uncounted(sweep: Sweep) -> Iterator[str]:
             )
 
 
-def _unfair(sweep: Sweep, baseline: Baseline) -> Iterator[str]:
-    for group, base in baseline.counterparts.items():
-        for key, name in CONDITIONS.items():
-            ours, theirs = group.conditions(key), base.conditions(key)
-            meant = group.settings.get(key) != base.settings.get(key)
-            if len(ours) == len(theirs) == 1 and ours != theirs and not meant:  # A mixture has its own warning.
-                yield f"{group.title} and its baseline have different {name}: {ours[0]} and {theirs[0]}."
+def _unmatched(sweep: Sweep, baseline: Baseline) -> Iterator[str]:
     if baseline.unmatched:
         rest = ", ".join(key for key in sweep.keys if key not in baseline.settings)
         yield (

@@ -1,11 +1,9 @@
 """The figures of a report. A few groups get a colour each; any others are drawn in grey behind them."""
 
-import csv
 import math
 import textwrap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +18,9 @@ from snn.errors import InputError
 from snn.plot.style import paper_style, printable, series_style
 from snn.report.columns import energy_scale
 from snn.report.groups import Group, Sweep, mention
+from snn.report.runs import Run
 from snn.report.settings import label
-from snn.runs.folder import EPOCHS
+from snn.runs.folder import read_epochs
 from snn.tasks.base import Metric
 
 _WIDTH = 7.0  # inches: the text of a two-column paper
@@ -149,7 +148,7 @@ def _neuron_figures(
     tested = {"Threshold": {group: [np.array(run.thresholds) for run in group.runs] for group in sweep.groups}}
     caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {bands}"
     yield Plot("Thresholds by depth", caption), _by_depth(palette, tested)
-    layers = {"Threshold": {group: list(map(threshold_curves, seeds)) for group, seeds in curves.items()}}
+    layers = {"Threshold": {group: list(map(_threshold_curves, seeds)) for group, seeds in curves.items()}}
     caption = f"Each layer's mean threshold at the end of each epoch. {bands}"
     yield Plot("Thresholds by epoch", caption), _by_epoch(palette, layers)
 
@@ -161,7 +160,7 @@ def _neuron_figures(
     }
     caption = f"The neurons' other parameters at the epoch that was tested, averaged within each layer. {bands}"
     yield Plot("Neuron parameters by depth", caption, expected=False), _by_depth(palette, tested)
-    named = {group: list(map(parameter_curves, seeds)) for group, seeds in curves.items()}
+    named = {group: list(map(_parameter_curves, seeds)) for group, seeds in curves.items()}
     layers = {name: {group: [run.get(name, []) for run in seeds] for group, seeds in named.items()} for name in tested}
     caption = f"Each layer's mean of the neurons' other parameters at the end of each epoch. {bands}"
     yield Plot("Neuron parameters by epoch", caption, expected=False), _by_epoch(palette, layers)
@@ -284,19 +283,18 @@ def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], lis
     for group in groups:
         for run in (run for run in group.runs if run.trained):
             try:
-                curves[group].append(_without(_read(run.folder / EPOCHS), run.without_gradient))
-            except (OSError, ValueError, csv.Error) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                notes.append(f"The curves leave out {run.folder / EPOCHS}: {cause}. The run's results still count.")
+                curves[group].append(_curves(run))
+            except InputError as error:
+                notes.append(f"The curves leave out {error} The run's results still count.")
     return curves, notes
 
 
-def threshold_curves(curves: Curves) -> list[np.ndarray]:
+def _threshold_curves(curves: Curves) -> list[np.ndarray]:
     """A curve for each layer that has a threshold, from input to output."""
     return list(_under(_THRESHOLD, curves).values())
 
 
-def parameter_curves(curves: Curves) -> dict[str, list[np.ndarray]]:
+def _parameter_curves(curves: Curves) -> dict[str, list[np.ndarray]]:
     """By the name of a neuron's parameter, a curve for each layer of neurons. It is NaN in one that has none."""
     blank = dict.fromkeys(_under(_RATE, curves), np.full(len(curves["epoch"]), np.nan))
     names = dict.fromkeys(column.partition("/")[0] for column in _under(_PARAMETER, curves))
@@ -307,24 +305,10 @@ def _under(prefix: str, curves: Curves) -> Curves:
     return {column.removeprefix(prefix): curve for column, curve in curves.items() if column.startswith(prefix)}
 
 
-def _without(curves: Curves, parameters: Collection[tuple[str, str]]) -> Curves:
+def _curves(run: Run) -> Curves:
     """The flat line of a parameter that got no gradient would pass for a learnt value."""
-    columns = {f"{_PARAMETER}{name}/{layer}" for name, layer in parameters}
-    columns |= {_THRESHOLD + layer for name, layer in parameters if name == "threshold"}
-    return {column: curve * np.nan if column in columns else curve for column, curve in curves.items()}
-
-
-def _read(path: Path) -> Curves:
-    text = path.read_text(encoding="utf-8-sig")
-    header, *rows = list(csv.reader(text.splitlines())) or [[]]
-    if header[:1] != ["epoch"] or "train_loss" not in header or len(set(header)) < len(header):
-        raise InputError("its first line is not the header that the run wrote")
-    if not rows or not text.endswith("\n") or any(len(row) != len(header) for row in rows):
-        raise InputError("it is cut short, or a row does not match the header")
-    table = np.array([[float(cell or "nan") for cell in row] for row in rows])
-    columns = dict(zip(header, table.T, strict=True))
-    if columns["epoch"].tolist() != list(range(1, len(rows) + 1)):
-        raise InputError("an epoch is missing, repeated or out of order")
-    if not np.isfinite(columns["train_loss"]).all():
-        raise InputError("a train_loss is missing or not finite")
-    return columns
+    rows = read_epochs(run.folder)
+    idle = {f"{_PARAMETER}{name}/{layer}" for name, layer in run.without_gradient}
+    idle |= {_THRESHOLD + layer for name, layer in run.without_gradient if name == "threshold"}
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return {key: np.array([math.nan if key in idle else row.get(key, math.nan) for row in rows]) for key in columns}

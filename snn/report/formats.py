@@ -5,12 +5,14 @@ import csv
 import html
 import io
 import re
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 
-from snn.plot.style import columns, printable
+from pylatexenc import latexencode
+from tabulate import tabulate
+
+from snn.plot.style import printable
 from snn.report.columns import Columns, Quantity
-from snn.report.document import MISSING, Column, Document, Table
+from snn.report.document import Column, Document, Table
 from snn.report.figures import Plot
 from snn.report.groups import Baseline, Group, Sweep, estimate, paired_difference
 from snn.report.runs import CONDITIONS, COSTS, FINISHED, RESOURCES
@@ -24,8 +26,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 def to_terminal(document: Document) -> str:
     blocks = [printable(document.summary)]
     for table in document.tables:
-        rows = ["  ".join(row).rstrip() for row in _aligned(table, printable)]
-        blocks.append("\n".join([table.title, *rows, printable(table.caption)]))
+        blocks.append("\n".join([table.title, _tabulated(table, "plain", printable), printable(table.caption)]))
     for heading, items in document.lists.items():
         blocks.append("\n".join([heading, *(f"  {printable(item)}" for item in items)]))
     return "\n\n".join(blocks)
@@ -34,12 +35,7 @@ def to_terminal(document: Document) -> str:
 def to_markdown(document: Document, plots: Sequence[Plot]) -> str:
     blocks = [f"# {_markdown(document.title)}", _markdown(document.summary)]
     for table in document.tables:
-        header, *rows = _aligned(table, _markdown)
-        rule = [
-            "-" * (len(name) - 1) + (":" if c.numeric else "-") for name, c in zip(header, table.columns, strict=True)
-        ]
-        lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
-        blocks += [f"## {table.title}", "\n".join(lines), _markdown(table.caption)]
+        blocks += [f"## {table.title}", _tabulated(table, "pipe", _markdown), _markdown(table.caption)]
     for heading, items in document.lists.items():
         blocks += [f"## {heading}", "\n".join(f"- {_markdown(item)}" for item in items)]
     for plot in plots:
@@ -51,15 +47,13 @@ def _markdown(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def _aligned(table: Table, escape: Callable[[str], str]) -> list[tuple[str, ...]]:
-    """The header and the rows, padded."""
-    padded = []
-    for column in table.columns:
-        cells = [escape(cell) for cell in (column.name, *column.cells)]
-        width = max(3, *map(columns, cells))
-        gaps = {cell: " " * (width - columns(cell)) for cell in cells}
-        padded.append([gaps[cell] + cell if column.numeric else cell + gaps[cell] for cell in cells])
-    return list(zip(*padded, strict=True))
+def _tabulated(table: Table, style: str, escape: Callable[[str], str], text: str | None = "left") -> str:
+    """``text`` is the alignment of all but the numbers."""
+    header, *rows = zip(*(map(escape, (column.name, *column.cells)) for column in table.columns), strict=True)
+    sides = ["right" if column.numeric else text for column in table.columns]
+    if style == "plain":  # As a row, the header gets no margin.
+        header, rows = (), [header, *rows]
+    return tabulate(rows, header, style, colalign=sides, disable_numparse=True)
 
 
 _HEAD = """<!DOCTYPE html>
@@ -77,8 +71,7 @@ div { overflow-x: auto; }
 table { border-collapse: collapse; border-block: 2px solid; font-size: 0.9em; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.3em 0.7em; text-align: left; }
 th { border-bottom: 1px solid; vertical-align: bottom; }
-.number { text-align: right; }
-td.number { white-space: nowrap; }
+td[style] { white-space: nowrap; }
 tbody tr:nth-child(even) { background: #f4f4f4; }
 .caption { color: #555; font-size: 0.9em; }
 img { width: 100%; max-width: 56em; }
@@ -89,7 +82,8 @@ def to_html(document: Document, plots: Mapping[Plot, bytes]) -> str:
     """Each plot comes with its PNG."""
     parts = [_HEAD, _tag("title", document.title), _tag("h1", document.title), _tag("p", document.summary)]
     for table in document.tables:
-        parts += [_tag("h2", table.title), _table(table), _tag("p", table.caption, "caption")]
+        cells = _tabulated(table, "html", printable, None)  # It escapes them.
+        parts += [_tag("h2", table.title), f"<div>{cells}</div>", _tag("p", table.caption, "caption")]
     for heading, items in document.lists.items():
         parts += [_tag("h2", heading), "<ul>", *(_tag("li", item) for item in items), "</ul>"]
     for plot, png in plots.items():
@@ -97,15 +91,6 @@ def to_html(document: Document, plots: Mapping[Plot, bytes]) -> str:
         image = f'<img alt="{plot.title}" src="data:image/png;base64,{data}">'
         parts += [_tag("h2", plot.title), image, _tag("p", plot.caption, "caption")]
     return "\n".join([*parts, "</html>\n"])
-
-
-def _table(table: Table) -> str:
-    columns = []
-    for column in table.columns:
-        style = "number" if column.numeric else ""
-        columns.append([_tag("th", column.name, style), *(_tag("td", cell, style) for cell in column.cells)])
-    header, *rows = (f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
-    return "\n".join([f"<div><table><thead>{header}</thead><tbody>", *rows, "</tbody></table></div>"])
 
 
 def _tag(name: str, text: str, style: str = "") -> str:
@@ -124,28 +109,32 @@ _PREAMBLE = r"""\documentclass{article}
 \begin{document}
 \raggedright"""
 _SHRINK = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-_GREEK = {
-    letter: (str.title if letter.isupper() else str.lower)(unicodedata.name(letter).split()[-1]).replace("mda", "mbda")
-    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+# Of pylatexenc's table, these need no other package or font: Latin, Greek, punctuation and some mathematics.
+_DRAWN = re.compile(
+    "[ -\u0148\u014a-\u017f\u0391-\u03c9\u2013-\u2026\u2190-\u2193\u2212\u221e\u2248\u2260\u2264\u2265]"
+)
+_MACROS = {
+    **{
+        point: re.sub(r"^\\ensuremath\{(.*)\}$", r"$\1$", macro)
+        for point, macro in latexencode.get_builtin_uni2latex_dict().items()
+        if _DRAWN.match(chr(point))
+    },
+    **{
+        ord(character): f"{{{character}}}" for character in "[]*"
+    },  # At a row's start, they would belong to the last \\.
+    # LaTeX would make these into other marks.
+    ord("|"): r"\textbar",
+    ord("`"): r"\textasciigrave",
+    ord("'"): r"\textquotesingle",
+    ord('"'): r"\textquotedbl",
+    ord("\N{MULTIPLICATION SIGN}"): r"$\times$",
 }
-_SPECIAL = {
-    **{character: f"\\{character}" for character in "_%&#${}"},
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "\\": r"\textbackslash{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "`": r"\textasciigrave{}",
-    "'": r"\textquotesingle{}",
-    "|": r"\textbar{}",
-    **{character: f"{{{character}}}" for character in "[]*"},  # At a row's start, they would belong to the last \\.
-    **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
-    "±": r"$\pm$",
-    "\N{MULTIPLICATION SIGN}": r"$\times$",
-    "µ": r"\textmu{}",
-    "†": r"\dag{}",
-    MISSING: r"\textendash{}",
-}
+_ENCODER = latexencode.UnicodeToLatexEncoder(
+    conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_DICT, _MACROS)],
+    replacement_latex_protection="braces-after-macro",
+    unknown_char_policy=lambda character: f"U+{ord(character):04X} ",
+    unknown_char_warning=False,
+)
 
 
 def to_latex(document: Document) -> str:
@@ -178,14 +167,8 @@ def _prose(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    escaped = "".join(_SPECIAL.get(c) or (c if _in_font(c) else f"U+{ord(c):04X} ") for c in printable(text))
-    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # Two in a row would join into a dash or a quotation mark.
-
-
-def _in_font(character: str) -> bool:
-    """pdfLaTeX stops at any character but ASCII and the common accented letters."""
-    accented = character < "\u017f" and unicodedata.normalize("NFD", character)[0].isascii()
-    return accented or "\u00c0" <= character <= "\u00ff" or character in "ŁłŒœ"
+    """Two hyphens or commas in a row would join into a dash or a quotation mark."""
+    return re.sub(r"([-,])(?=\1)", r"\1{}", _ENCODER.unicode_to_latex(printable(text)))
 
 
 Row = dict[str, str | float | None]

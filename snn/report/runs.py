@@ -109,6 +109,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> Run:
+    """All that a report knows of a run, but for its curves, is read here."""
     finished = (folder / RESULTS).is_file()
     failed = not finished and (folder / ERROR).is_file()
     settings, seed = {}, None
@@ -117,7 +118,7 @@ def _read(folder: Path) -> Run:
             config = read_config(folder)
             settings, seed = read_settings(config), _seed(folder, config)
         if finished:
-            return Run(folder, FINISHED, "", settings, seed, **_measurements(folder, config, settings))
+            return Run(folder, FINISHED, "", settings, seed, **_measurements(config, read_results(folder), settings))
         if failed:
             error = read_error(folder)
             return Run(folder, "failed", " ".join(error.split()) or f"Its {ERROR} is empty.", settings, seed)
@@ -153,8 +154,7 @@ def _setup(config: Mapping[str, Any], results: Mapping[str, Any], spiking: bool)
     return {key: spell(found[key]) for key in SETUP | OF_SPEED if found.get(key) is not None}
 
 
-def _measurements(folder: Path, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    results = read_results(folder)
+def _measurements(config: Mapping[str, Any], results: dict[str, Any], settings: Settings) -> dict[str, Any]:
     metrics = recorded_metrics(results)
     fractions = score_keys(metric for metric in metrics if metric.fraction)
 

@@ -2,11 +2,13 @@
 
 import csv
 import dataclasses
+import io
 import itertools
 import json
+import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -163,16 +165,34 @@ def read_results(folder: Path) -> dict[str, Any]:
     return results
 
 
+def write_epochs(folder: Path, rows: Sequence[Mapping[str, float]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({key: None for row in rows for key in row}), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_output(folder / EPOCHS, text.getvalue().encode(), RUN)
+
+
 def read_epochs(folder: Path) -> list[dict[str, float]]:
-    """The rows that the run wrote, one for each epoch."""
+    """The rows that the run wrote, one for each epoch. A row lacks what its epoch did not record."""
     try:
-        rows = csv.DictReader((folder / EPOCHS).read_text(encoding="utf-8-sig").splitlines())
-        return [{key: float(cell) for key, cell in row.items() if cell} | {"epoch": int(row["epoch"])} for row in rows]
-    except (OSError, ValueError, KeyError, TypeError, csv.Error):
+        text = (folder / EPOCHS).read_text(encoding="utf-8-sig")
+        header, *lines = list(csv.reader(text.splitlines())) or [[]]
+        if header[:1] != ["epoch"] or "train_loss" not in header or len(set(header)) < len(header):
+            raise ValueError("its first line is not the header that the run wrote")
+        if not lines or not text.endswith("\n") or any(len(line) != len(header) for line in lines):
+            raise ValueError("it is cut short, or a row does not match the header")
+        rows = [{key: float(cell) for key, cell in zip(header, line, strict=True) if cell} for line in lines]
+        if [row.get("epoch") for row in rows] != list(range(1, len(rows) + 1)):
+            raise ValueError("an epoch is missing, repeated or out of order")
+        if not all(math.isfinite(row.get("train_loss", math.nan)) for row in rows):
+            raise ValueError("a train_loss is missing or not finite")
+    except (OSError, ValueError, csv.Error) as error:
         raise InputError(
-            f"{folder / EPOCHS} is missing, or not as the run wrote it. Delete {RESULTS}, and the same call writes "
-            f"both again from {LAST}."
+            f"{folder / EPOCHS}: {error.strerror if isinstance(error, OSError) else error}. Without it and {RESULTS}, "
+            f"the run's command writes both again from {LAST}."
         ) from None
+    return [row | {"epoch": int(row["epoch"])} for row in rows]
 
 
 def recorded_metrics(results: Mapping[str, Any]) -> tuple[Metric, ...]:

@@ -1,7 +1,5 @@
-"""A run's curves and pictures, as TensorBoard's events and as a CSV by epoch."""
+"""A run's curves and pictures, as TensorBoard's events."""
 
-import csv
-import io
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -17,10 +15,8 @@ from torch.utils.tensorboard.summary import hparams
 
 from snn.config.schema import flatten
 from snn.neurons.base import neuron_layers
-from snn.outputs import RUN, write_output
 from snn.plot.layers import raster
 from snn.plot.style import new_figure, paper_style
-from snn.runs.folder import EPOCHS
 from snn.runs.ownership import event_files, is_lost_attempt, record_events
 from snn.tasks.base import Metric
 from snn.train.monitor import thresholds
@@ -76,8 +72,9 @@ class Board:
         """The config and the final scores, for the HParams tab. ``add_hparams`` would make them a second run."""
         # The first summary is a schema, and TensorBoard would take one run's for all. With none, it joins their keys.
         _, *session = hparams({key: _hyperparameter(value) for key, value in flatten(config)}, {})
+        assert self.writer.file_writer is not None
         for summary in session:
-            self.writer._get_file_writer().add_summary(summary, step)
+            self.writer.file_writer.add_summary(summary, step)
         text = "".join(f"    {line}\n" for line in yaml.safe_dump(config, sort_keys=False).splitlines())
         self.writer.add_text("config", text, step)  # Indented, Markdown shows it as it is.
         self.scalars({f"final/{key}": value for key, value in scores.items()}, step)
@@ -115,14 +112,6 @@ def _hyperparameter(value: object) -> float | str:
     if value is None:
         return -math.inf
     return value if isinstance(value, int | float | str) else str(value)
-
-
-def write_epochs(folder: Path, rows: Sequence[Mapping[str, float]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list({key: None for row in rows for key in row}), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_output(folder / EPOCHS, text.getvalue().encode(), RUN)
 
 
 _COLUMNS = 256

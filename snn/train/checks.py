@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from snn.analysis.running import count_samples
 from snn.config.build import steps_in_memory
@@ -27,6 +26,7 @@ from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.recording import kind_of
 from snn.neurons.step import StepNeuron
+from snn.private import TorchBatchNorm
 from snn.seeds import fork_rng
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
@@ -129,7 +129,7 @@ class StatisticsCheck:
 
     def look(self, model: Network, epoch: int) -> None:
         """Warn, once, if ``model`` with the weights of ``epoch`` has stale statistics. Every process calls this."""
-        norms = [module for module in model.modules() if isinstance(module, StatisticsNorm | _BatchNorm)]
+        norms = [module for module in model.modules() if isinstance(module, StatisticsNorm | TorchBatchNorm)]
         if not norms or self.config.trainer.calibration_batches or self._warned or epoch in self._seen:
             return
         self._seen.add(epoch)

@@ -15,12 +15,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from snn.config.schema import Config
 from snn.errors import InputError
 from snn.models import Network
 from snn.optim.muon import Muon
+from snn.private import TreeSpec, tree_flatten, tree_unflatten
 from snn.train.distributed import Processes
 from snn.train.step import Measured, TrainingStep, Update
 from snn.train.teacher import Teacher

@@ -27,9 +27,10 @@ from snn.layers.synapses import narrow_delays
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.runs.checkpoint import BEST, LAST, contents_of, write_checkpoint
+from snn.runs.folder import write_epochs
 from snn.surrogate import Surrogate
 from snn.tasks.base import spell_scores
-from snn.train.board import Board, write_epochs
+from snn.train.board import Board
 from snn.train.checks import NeuronCheck, peak_tensors, spike_range_advice
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded

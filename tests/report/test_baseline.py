@@ -60,7 +60,7 @@ def test_a_key_that_the_baseline_lacks_need_not_agree(make_run, report, capsys):
     for momentum in (0.5, 0.9):
         make_run(optimizer={"name": "sgd", "lr": 0.1, "momentum": momentum})
     assert [row["baseline_group"] for row in report("--baseline", "optimizer=adamw")] == ["", "1", "1"]
-    assert "Group 2 and its baseline have different commits: abc and old." in capsys.readouterr().out
+    assert "The rows differ in commits: old (group 1); abc (group 2, 3)." in capsys.readouterr().out
     assert "baseline_group" not in report("--baseline", "optimizer=sgd")[0]  # It could be either.
     assert "Not compared: group 1" in capsys.readouterr().out
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from snn.report.figures import read_curves
-from snn.train.board import write_epochs
+from snn.runs.folder import write_epochs
 
 CHANGES = {
     "empty": lambda text: "",

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from pylatexenc.latexencode import get_builtin_uni2latex_dict
 
 SPECIAL = r"a_b%c&d#e$f{g}~h^i\j"
 MARKUP = "<script>x</script>|*y*[z](w)"
@@ -53,6 +54,8 @@ def test_latex_escapes_each_special_character(odd_sweep, report):
 def test_latex_compiles_and_a_long_table_fits_its_pages(odd_sweep, make_run, report):
     for index in range(70):
         make_run(init_from=f"run{index}")
+    every = "".join(map(chr, get_builtin_uni2latex_dict()))  # Many of them need packages that the report does not load.
+    (make_run(accuracy=None) / "error.txt").write_text(" ".join(every), "utf-8")
     report("--baseline", f"init_from={SPECIAL}")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "report.tex"]
     done = subprocess.run(command, cwd="sweep", capture_output=True, text=True, errors="replace")

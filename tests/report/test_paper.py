@@ -151,7 +151,7 @@ def test_a_rows_name_stays_text(paper, report):
     assert [row["name"] for row in rows] == ["'=1+1", "[τ, λ] 5%", "*<b>|"]
     assert "<td>*&lt;b&gt;|</td>" in text("html")
     assert "\n" + r"{[}$\tau$, $\lambda${]} 5\% &" in text("tex")
-    assert "\n" + r"{*}\textless{}b\textgreater{}\textbar{} &" in text("tex")
+    assert "\n" + r"{*}$<$b$>$\textbar{} &" in text("tex")
     if shutil.which("pdflatex"):
         subprocess.run(["pdflatex", "-halt-on-error", "report.tex"], cwd="sweep", capture_output=True, check=True)
 
