@@ -33,6 +33,10 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps its tensors and its children."""
+MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+"""Those and all others that PyTorch keeps in a module for itself."""
+CONVOLVE = "_conv_forward"
+"""A convolution's method that takes the input, the weight and the bias, and runs no hook."""
 
 
 def constant_result(function: _Function) -> _Function:

@@ -1,30 +1,39 @@
 """``snn doctor``: prove an installation, on each of its devices."""
 
 import argparse
+import copy
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 from snn import hardware
-from snn.cli import kernel_checks
 from snn.cli.neuron_check import NeuronUnderTest
 from snn.data import Augment, Batches
 from snn.data.sources.mnist import load_fashion_sample
-from snn.models import vgg9_bntt
+from snn.layers.batch_norms import BNTT
+from snn.models import Network, vgg9_bntt
 from snn.neurons.base import backend_in_use
+from snn.neurons.lif import LIF
+from snn.neurons.recording import record
 from snn.ops.backend import Backend
+from snn.ops.comparison import TOLERANCES, Results, Verdict, compare, with_gradients
+from snn.ops.winograd import convolve, winograd_wins
 from snn.optim.optimizers import muon
+from snn.private import CONVOLVE
 
 _TYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STEPS, _BATCH = 30, 32
+_RECOMPUTED = 2e-2  # cuDNN may choose another algorithm the second time, and TF32 then rounds otherwise.
+_KERNELS: dict[str, Backend] = {"cpu": "cpu", "cuda": "triton"}
 
-Check = Callable[[], tuple[bool | None, str]]
-"""Whether it passed, or ``None`` where there is nothing to check, and what to say."""
+Check = Callable[[], Verdict]
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -45,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
     facts = hardware.environment(torch.device("cpu"), 1)
     print(", ".join(f"{package} {version}" for package, version in facts["versions"].items()))
     print(f"CUDA {torch.version.cuda or 'is not in this PyTorch'}, GPUs: {torch.cuda.device_count()}")
-    print("A kernel is compiled at its first use, so the first run takes a minute or two.")
+    print("A kernel is compiled at its first use, so the first run takes longer.")
     failures = 0
     for device in devices:
         print(f"\n{device}: {_describe(device)}")
@@ -70,16 +79,16 @@ def _describe(device: torch.device) -> str:
 
 def _checks(device: torch.device) -> dict[str, Check]:
     checks: dict[str, Check] = {}
-    if backend := {"cpu": "cpu", "cuda": "triton"}.get(device.type):
+    if backend := _KERNELS.get(device.type):
         old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         for name, dtype in _TYPES.items():
             if not (old_card and name == "bf16"):
-                checks[f"{backend} neuron, {name}"] = partial(_compare, kernel_checks.neuron, backend, device, dtype)
-        checks[f"{backend} network, fp64"] = partial(_compare, kernel_checks.network, backend, device, torch.float64)
+                checks[f"{backend} neuron, {name}"] = partial(_neuron, backend, device, dtype)
+        checks[f"{backend} network, fp64"] = partial(_network, backend, device)
         for name in ("fp32", "fp16" if old_card else "bf16") if device.type == "cuda" else ():
             checks[f"recomputing, {name}"] = partial(_recompute, "triton", device, name)
     for name in ("fp32", "bf16") if device.type == "cpu" else ():
-        checks[f"convolution, {name}"] = partial(_compare, kernel_checks.convolution, "auto", device, _TYPES[name])
+        checks[f"convolution, {name}"] = partial(_convolution, device, _TYPES[name])
     return checks | {"training": partial(_train, device)}
 
 
@@ -93,29 +102,72 @@ def _report(title: str, check: Check) -> bool:
     return passed is not False
 
 
-def _compare(
-    measure: Callable[..., dict[str, float]], backend: str, device: torch.device, dtype: torch.dtype
-) -> tuple[bool | None, str]:
-    errors, tolerance = measure(backend, device, dtype), kernel_checks.TOLERANCES[dtype]
-    if not errors:
-        return None, "PyTorch's own runs on this processor, so there is nothing to compare"
-    return _judge(errors, tolerance)
+def _results(module: nn.Module, x: Tensor, kept: Tensor | int = 1, precision: str = "fp32") -> Results:
+    leaves = {"the input": x.clone().requires_grad_(), **dict(module.named_parameters())}
+    with hardware.autocast(x.device, precision):
+        y = module(leaves["the input"]) * kept
+    return with_gradients({"the output": y, **dict(module.named_buffers())}, leaves)
 
 
-def _recompute(backend: Backend, device: torch.device, precision: str) -> tuple[bool, str]:
-    errors, kept = kernel_checks.recomputation(backend, device, precision)
-    if kept:
-        return False, f"{', '.join(kept)} did not run again in backward, so recompute=true saves less than it should"
-    return _judge(errors, kernel_checks.RECOMPUTED, "a pass without it")
+def _neuron(backend: Backend, device: torch.device, dtype: torch.dtype) -> Verdict:
+    """One layer with its norm, without the neurons that come so near the threshold that rounding may flip them."""
+    torch.manual_seed(0)
+    x = torch.randn(4, 8, 48, 12, 12).to(device, dtype)
+    plain = LIF(0.6, 0.9, norm=BNTT(48, 4), channels=48, learn_leak=True, backend="reference")
+    plain.to(device, torch.promote_types(dtype, torch.float32))
+    with torch.no_grad(), record(watched := copy.deepcopy(plain), membrane=True) as trace:
+        watched(x)
+    clear = (trace.membranes[""] - 0.6).abs().amin(0) > 1e-4
+    ours = copy.deepcopy(plain)
+    ours.backend = backend
+    return compare(_results(ours, x, clear), _results(plain, x, clear), TOLERANCES[dtype])
 
 
-def _judge(errors: dict[str, float], tolerance: float, against: str = "the reference") -> tuple[bool, str]:
-    if wrong := [f"{name} by {error:.0e}" for name, error in errors.items() if not error <= tolerance]:
-        return False, f"differs from {against} in {', '.join(wrong)} ({tolerance:.0e} allowed)"
-    return True, f"outputs and gradients within {max(errors.values()):.0e} ({tolerance:.0e} allowed)"
+def _two_networks(backend: Backend, device: torch.device, dtype: torch.dtype) -> tuple[Network, Network, Tensor]:
+    """One that recomputes, a copy that does not, and an input."""
+    torch.manual_seed(0)
+    ours = vgg9_bntt(3, 16, width=0.25, neuron=partial(LIF, backend=backend)).to(device, dtype)
+    plain, ours.recompute = copy.deepcopy(ours), True
+    return ours, plain, torch.randn(16, 3, 16, 16).to(device, dtype)
 
 
-def _train(device: torch.device) -> tuple[bool, str]:
+def _network(backend: Backend, device: torch.device) -> Verdict:
+    """With pools in the kernels, packed spikes and recomputing. Only float64 flips no spike."""
+    ours, plain, x = _two_networks(backend, device, torch.float64)
+    plain.use_reference()
+    return compare(_results(ours, x), _results(plain, x), TOLERANCES[x.dtype])
+
+
+def _recompute(backend: Backend, device: torch.device, precision: str) -> Verdict:
+    """Both take the same kernels, so forward flips no spike. In float64 cuDNN's layout lets little be recomputed."""
+    (ours, plain, x), calls = _two_networks(backend, device, torch.float32), Counter[str]()
+
+    def counted(name: str, function: Callable[..., Tensor], *arguments: Tensor | None) -> Tensor:
+        calls[name] += 1
+        return function(*arguments)
+
+    for name, layer in ours.named_modules():
+        if isinstance(layer, nn.Conv2d):  # A hook would turn recomputing off.
+            vars(layer)[CONVOLVE] = partial(counted, name, getattr(layer, CONVOLVE))
+    found, expected = (_results(network, x, precision=precision) for network in (ours, plain))
+    if kept := ", ".join(name for name, count in calls.items() if count < 2):
+        return Verdict(False, f"{kept} did not run again in backward, so recompute=true saves less than it should")
+    return compare(found, expected, _RECOMPUTED, "a pass without it")
+
+
+def _convolution(device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Against PyTorch's in float32. Without instructions for bfloat16 it sums in that, and is the less exact."""
+    torch.manual_seed(0)
+    weight = nn.Conv2d(128, 128, 3).to(device, dtype).weight
+    x = torch.randn(64, 128, 14, 16).to(device, dtype).requires_grad_()
+    if not winograd_wins(x, weight):
+        return Verdict(None, "PyTorch's own runs on this processor, so there is nothing to compare")
+    outputs = convolve(x, weight), F.conv2d(x.float(), weight.float(), padding=1).to(dtype)
+    found, expected = (with_gradients({"the output": y}, {"the input": x, "weight": weight}) for y in outputs)
+    return compare(found, expected, TOLERANCES[dtype])
+
+
+def _train(device: torch.device) -> Verdict:
     torch.manual_seed(0)
     dataset, precision = load_fashion_sample(Path()), hardware.choose_precision("auto", device)
     batches = Batches(dataset.train, dataset.preprocess, batch_size=_BATCH, device=device).train(0, 0, Augment())
@@ -132,4 +184,4 @@ def _train(device: torch.device) -> tuple[bool, str]:
     last, speed = sum(losses[-5:]) / 5, _BATCH * (_STEPS - 2) / (clock[-1] - clock[1])
     setup = f"VGG9 at a quarter width, {precision}, {backend_in_use(model, device)} back end"
     learnt = last < 0.75 * losses[0]
-    return learnt, f"loss {losses[0]:.2f} to {last:.2f} in {_STEPS} steps, {speed:.0f} images/s ({setup})"
+    return Verdict(learnt, f"loss {losses[0]:.2f} to {last:.2f} in {_STEPS} steps, {speed:.0f} images/s ({setup})")

@@ -12,6 +12,8 @@ from snn.cli.arguments import read_override
 from snn.cli.kernel_checks import relative_errors
 from snn.config.build import build_neuron
 from snn.config.defaults import current_defaults
+from snn.cli.overrides import read_override
+from snn.config.building import build_neuron
 from snn.config.options import TARGET
 from snn.config.resolve import changed, resolve
 from snn.errors import InputError, suggest
@@ -19,6 +21,8 @@ from snn.layers.batch_norms import BNTT
 from snn.layers.norms import Norm
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
+from snn.ops.backend import CannotServe
+from snn.ops.comparison import Results, Verdict, compare, with_gradients
 from snn.registry import PARTS
 from snn.surrogate import Triangle
 
@@ -27,7 +31,6 @@ _GAINS = (1, 4, 16, 64, 256, 1024)  # on the input, in turn, until the neuron fi
 _TOLERANCE, _TURNS = 1e-10, 3
 
 _Layer = StepNeuron | Recurrent
-_Verdict = tuple[bool | None, str]
 
 
 class NeuronUnderTest:
@@ -51,7 +54,7 @@ class NeuronUnderTest:
         self.unfused = False
         self._layer(_VECTORS, Norm, torch.device("cpu"))  # Bad keys are refused before any check.
 
-    def checks(self, device: torch.device) -> dict[str, Callable[[], _Verdict]]:
+    def checks(self, device: torch.device) -> dict[str, Callable[[], Verdict]]:
         backend = "triton" if device.type == "cuda" else "cpu"
         return {
             "vectors, fp64": partial(self._compare, backend, device, _VECTORS, Norm),
@@ -80,44 +83,46 @@ class NeuronUnderTest:
             if fused.backend_for(x) == backend:
                 return fused
             reason = "see the warning above"
-        except InputError as error:
-            reason = str(error).removeprefix(f"backend={backend} cannot serve: ").partition(". Use backend=auto")[0]
+        except CannotServe as error:
+            reason = error.obstacle
         self.unfused = True
         return f"not fused, so it runs on the slower reference: {reason}"
 
-    def _compare(self, backend: str, device: torch.device, shape: tuple[int, ...], norm: type[Norm]) -> _Verdict:
+    def _compare(self, backend: str, device: torch.device, shape: tuple[int, ...], norm: type[Norm]) -> Verdict:
         plain = self._layer(shape, norm, device).double()
         try:
             x, spikes = _excite(plain, torch.randn(shape, dtype=torch.float64).to(device))
         except (RuntimeError, ValueError) as error:
             if shape is _VECTORS:
                 raise
-            return None, f"the reference cannot run on the shape {list(shape)}: {error}"
+            return Verdict(None, f"the reference cannot run on the shape {list(shape)}: {error}")
         if not spikes.isfinite().all():
             bounds = getattr(plain, "neuron", plain).spike_range
             cause = f", as any output does that is no whole number in spike_range={bounds}" if bounds else ""
-            return False, f"the reference itself gives values that are not finite{cause}"
+            return Verdict(False, f"the reference itself gives values that are not finite{cause}")
         if isinstance(fused := self._fused(plain, backend, x), str):
-            return None, fused
+            return Verdict(None, fused)
         if not spikes.any():
-            return False, f"it never fired on noise of up to {_GAINS[-1]} times the usual size, so nothing is proven"
-        errors = relative_errors(_results(fused, x), _results(plain, x))
-        if wrong := [f"{key} by {error:.0e}" for key, error in errors.items() if not error <= _TOLERANCE]:
-            return False, f"differs from the reference in {', '.join(wrong)} ({_TOLERANCE:.0e} allowed)"
-        return True, (
-            f"spikes and gradients within {max(errors.values()):.0e} ({_TOLERANCE:.0e} allowed) on the {backend} "
-            f"back end, with {spikes.ne(0).double().mean():.0%} firing"
-        )
+            return Verdict(
+                False, f"it never fired on noise of up to {_GAINS[-1]} times the usual size, so nothing is proven"
+            )
+        passed, text = compare(_results(fused, x), _results(plain, x), _TOLERANCE)
+        firing = f" on the {backend} back end, with {spikes.ne(0).double().mean():.0%} firing"
+        return Verdict(passed, text + firing * bool(passed))
 
-    def _time(self, backend: str, device: torch.device) -> _Verdict:
+    def _time(self, backend: str, device: torch.device) -> Verdict:
         plain, x = self._layer(_TIMED, Norm, device), torch.randn(_TIMED).to(device)
         work = "for forward and backward at T={}, batch {}, {} channels".format(*_TIMED)
         if isinstance(fused := self._fused(plain, backend, x), str):
-            return None, f"not fused; reference {1000 * min(_seconds(plain, x) for _ in range(_TURNS)):.0f} ms {work}"
+            return Verdict(
+                None, f"not fused; reference {1000 * min(_seconds(plain, x) for _ in range(_TURNS)):.0f} ms {work}"
+            )
         # In turns, so that both meet the same load. The first one compiles.
         turns = [(_seconds(fused, x), _seconds(plain, x)) for _ in range(1 + _TURNS)]
         fast, slow = (1000 * min(times) for times in zip(*turns, strict=True))
-        return True, f"{backend} {fast:.1f} ms, reference {slow:.1f} ms ({slow / fast:.1f} times as long) {work}"
+        return Verdict(
+            True, f"{backend} {fast:.1f} ms, reference {slow:.1f} ms ({slow / fast:.1f} times as long) {work}"
+        )
 
 
 @torch.no_grad()
@@ -133,14 +138,11 @@ def _excite(layer: _Layer, noise: Tensor) -> tuple[Tensor, Tensor]:
     return x, spikes
 
 
-def _results(layer: _Layer, x: Tensor) -> dict[str, Tensor]:
-    leaves = {"the input": x.clone().requires_grad_()} | {k: p for k, p in layer.named_parameters() if p.requires_grad}
-    spikes = layer.train()(leaves["the input"])
-    weights = torch.arange(spikes.numel()).sin().view(spikes.shape).to(spikes)
-    grads = torch.autograd.grad(spikes, list(leaves.values()), weights, materialize_grads=True)
+def _results(layer: _Layer, x: Tensor) -> Results:
+    x = x.clone().requires_grad_()
+    results = with_gradients({"the spikes": layer.train()(x)}, {"the input": x, **dict(layer.named_parameters())})
     with torch.no_grad():
-        outputs = {"the spikes": spikes.detach(), "the spikes in eval mode": layer.eval()(x)}
-    return outputs | {f"the gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
+        return results | {"the spikes in eval mode": layer.eval()(x)}
 
 
 def _seconds(layer: _Layer, x: Tensor) -> float:

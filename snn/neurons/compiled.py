@@ -2,26 +2,30 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn.layers.checks import check_tensor
-from snn.layers.introspection import written_in
-from snn.neurons import module_state
+from snn.layers.introspection import has_hooks, written_in
 from snn.neurons.base import ThresholdNeuron
 from snn.neurons.declared import INDEX, Declaration
-from snn.neurons.module_state import at_path, settled, with_tensors
 from snn.ops.backend import Backend, choose_backend, may_fuse
-from snn.ops.codegen.fingerprint import fingerprint
+from snn.ops.codegen.reads import MACHINERY, Reads
 from snn.ops.codegen.recorder import Obstacle
 from snn.ops.codegen.tracing import Inputs, TraceCache, Traced, trace
 from snn.ops.reference import Step, Table, Variables
 from snn.ops.rows import Plan
-from snn.private import constant_result
+from snn.private import MODULE_TABLES, constant_result, members, pass_for_parameter
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
+
+_PLAIN = (bool, int, float, str, type(None))
 
 
 class CompiledNeuron(ThresholdNeuron):
@@ -36,7 +40,7 @@ class CompiledNeuron(ThresholdNeuron):
         self._trace_cache = TraceCache()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        watched = torch.compiler.is_compiling() or isinstance(value, Tensor) or module_state.is_setting(value)
+        watched = torch.compiler.is_compiling() or isinstance(value, Tensor) or _is_setting(value)
         if not watched and vars(self).get(name) is not value:
             vars(self)["_trace_cache"] = TraceCache()  # Its serial tells torch.compile of the change.
         super().__setattr__(name, value)
@@ -78,7 +82,7 @@ class CompiledNeuron(ThresholdNeuron):
 
     def _attribute_tables(self, plan: Plan) -> dict[str, Table]:
         """The tensors that the step reads from the module itself."""
-        tensors = {path: at_path(self, path) for path in plan.traced.values if path.startswith(".")}
+        tensors = {path: _at_path(self, path) for path in plan.traced.values if path.startswith(".")}
         return {p: Table(t.reshape(()), "") if t.numel() == 1 else Table(t.flatten(), "C") for p, t in tensors.items()}
 
     def _replayable(self) -> Step:
@@ -89,19 +93,19 @@ class CompiledNeuron(ThresholdNeuron):
         vars(now).update(vars(self))
 
         def step(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-            twin = with_tensors(now, lambda path, t: values[path].reshape(t.shape).to(t) if path in values else t)
+            twin = _with_tensors(now, lambda path, t: values[path].reshape(t.shape).to(t) if path in values else t)
             return twin._advance(x, state, values)
 
         return step
 
     def _trace_for(self, x: Tensor) -> Traced:
         # Our own steps read no shape, so a new batch size neither traces them nor compiles a graph anew.
-        shape = (2,) * (x.dim() - 1) if self._is_built_in() else settled(tuple(x.shape[1:]))
+        shape = (2,) * (x.dim() - 1) if self._is_built_in() else _settled(tuple(x.shape[1:]))
         if torch.compiler.is_compiling():  # Reading the settings here makes it compile anew when they change.
             paths, complete = self._settings()
-            settled([type(self.surrogate), [at_path(self, path) for path in paths]])
+            _settled([type(self.surrogate), [_at_path(self, path) for path in paths]])
             if not complete:  # Another layer of this class may differ in the rest, and must not reuse the graph.
-                settled(self._trace_cache.serial)
+                _settled(self._trace_cache.serial)
         return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled()))
 
     @constant_result
@@ -109,7 +113,7 @@ class CompiledNeuron(ThresholdNeuron):
         """Whether the step is ours, and reads nothing but its arguments and plain attributes."""
         own, kind = vars(self).values(), type(self)
         patched = any(map(callable, own)) or any(map(isinstance, own, itertools.repeat(Tensor)))
-        extra = {*self._parameters, *self._buffers, *self._modules} - {"norm", "threshold", *self._declared}
+        extra = members(self).keys() - {"norm", "threshold", *self._declared}
         parts = kind, kind.step, kind.fire, kind.discharge  # type: ignore[attr-defined]
         ours = all(written_in(part, "snn.neurons.") for part in parts)
         return ours and not patched and extra <= {"leak", "leak_logit"}
@@ -117,30 +121,120 @@ class CompiledNeuron(ThresholdNeuron):
     @constant_result
     def _settings(self) -> tuple[tuple[str, ...], bool]:
         ours = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
-        return module_state.settings(self, inherited=not ours)
+        return _settings(self, inherited=not ours)
 
     @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         axes, name = self._axes(), f"{type(self).__name__}.step"
-        methods = (self.step, self.fire, self.discharge, self.surrogate.derivative)
-        others = [getattr(method, "__func__", method) for method in methods]
-        others += self.variables, self.spike_range, (norm := self.norm) is None, *module_state.plain_values(norm)
+        methods = {"step": self.step, "fire": self.fire, "discharge": self.discharge}
+        methods["derivative"] = self.surrogate.derivative
+        call = (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), self.variables)
         step = functools.partial(self._traced_step, axes)
         traced = self._trace_cache.traced(
-            (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), module_state.first_hooked(self)),
-            lambda: fingerprint(self, ("norm", "_trace_cache"), others),
+            (*call, self.spike_range, _first_hooked(self)),
+            name,
+            functools.partial(Reads, self, methods),
             lambda: trace(step, name, shape, dtype, self.variables, differentiable),
         )
-        return tuple(traced or Traced(obstacle=f"{name} cannot be fused, since it takes other numbers at each call"))
+        return tuple(traced)
 
     def _traced_step(self, axes: dict[str, str], inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
-        if (path := module_state.first_hooked(self)) is not None:
+        if (path := _first_hooked(self)) is not None:
             raise Obstacle(f"has a hook on self{path}")
         # Some operations have no gradient, as in t // period.
         fixed = {INDEX, *(name for name in self._declared if not getattr(self, name).requires_grad)}
-        values, twin = inputs.tables(axes, fixed), with_tensors(self, inputs.attribute)
-        before = module_state.contents(twin)
+        values, twin = inputs.tables(axes, fixed), _with_tensors(self, inputs.attribute)
+        before = _contents(twin)
         spikes, _, state = twin._advance(inputs.x, state, values)
-        if (path := module_state.first_change(before, module_state.contents(twin))) is not None:
-            raise Obstacle(f"changes self{path}")
+        after = _contents(twin)
+        if changed := [path for path in before | after if before.get(path, before) is not after.get(path)]:
+            raise Obstacle(f"changes self{changed[0]}")
         return spikes, state
+
+
+def _at_path(module: nn.Module, path: str) -> Any:
+    """For a path such as ``.gate.weight``."""
+    return functools.reduce(getattr, path.split(".")[1:], module)
+
+
+def _with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
+    """A shallow copy with other tensors, on which a step can run without changing ``module``. The norm stays."""
+
+    def copied(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            other = replace(f"{path}.{name}", value)
+            if other is not value and isinstance(value, nn.Parameter):
+                pass_for_parameter(other)  # A step may ask isinstance.
+            return other
+        if isinstance(value, MethodType) and value.__self__ is module:
+            return MethodType(value.__func__, twin)
+        if isinstance(value, nn.Module):
+            return value if not path and name == "norm" else _with_tensors(value, replace, f"{path}.{name}")
+        if name in MODULE_TABLES:
+            return {key: copied(key, item) for key, item in value.items()}
+        return value
+
+    twin = object.__new__(type(module))
+    vars(twin).update({name: copied(name, value) for name, value in vars(module).items()})
+    return twin
+
+
+def _contents(module: nn.Module) -> dict[str, Any]:
+    """By path, the object in each attribute."""
+    own = ((path, vars(part) | members(part)) for path, part in _parts(module))
+    return {f"{path}.{name}": value for path, table in own for name, value in table.items() if name not in MACHINERY}
+
+
+def _first_hooked(module: nn.Module) -> str | None:
+    """The path of a module inside that has a hook, which would expect a call at each step."""
+    return next((path for path, part in _parts(module) if path and has_hooks(part)), None)
+
+
+def _settings(module: nn.Module, inherited: bool) -> tuple[tuple[str, ...], bool]:
+    """What ``torch.compile`` can watch of ``module``, its parts and its surrogate, and whether they hold nothing else.
+
+    That is the paths of plain attributes, also inside a dataclass or a namespace. ``inherited`` adds those of classes.
+    """
+    paths, complete = [], True
+    holders: list[tuple[str, Any]] = [*_parts(module), (".surrogate", module.surrogate)]
+    for path, holder in holders:
+        own = getattr(holder, "__dict__", ())
+        for name in dir(holder) if inherited else own:
+            if name.startswith("__") or name in MACHINERY:
+                continue
+            of_class = getattr(type(holder), name, None)
+            value = holder if isinstance(of_class, property) else getattr(holder, name, holder)
+            if _is_setting(value):
+                paths.append(f"{path}.{name}")
+            elif any(value is known for _, known in holders) or isinstance(value, Tensor) or name == "norm":
+                continue
+            elif isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value)):
+                holders.append((f"{path}.{name}", value))
+            elif name in own or isinstance(of_class, MemberDescriptorType):
+                complete = False
+    return tuple(paths), complete
+
+
+def _is_setting(value: Any) -> bool:
+    """NumPy's float64 is a ``float`` too, but ``torch.compile`` takes it for a tensor, whose value it never checks."""
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_setting, value.items() if isinstance(value, dict) else value))
+    return type(value) in _PLAIN or isinstance(value, Enum)
+
+
+def _settled(value: Any) -> Any:
+    """``value`` as a constant. ``torch.compile`` then compiles again when it changes, where it would go symbolic."""
+    if isinstance(value, tuple | list | dict):
+        return tuple([_settled(item) for item in (value.items() if isinstance(value, dict) else value)])
+    if not torch.compiler.is_compiling() or not isinstance(value, int | float):
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
+def _parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    for name, child in members(module).items():
+        if isinstance(child, nn.Module) and (path or name != "norm"):
+            yield from _parts(child, f"{path}.{name}")

@@ -11,13 +11,24 @@ import torch
 from torch import Tensor
 
 from snn.errors import InputError, check_choice
-from snn.ops.first_use import disagreement
+from snn.ops.comparison import disagreement
 from snn.private import constant_result, count_dispatch_modes, in_func_transform, is_fake
 from snn.surrogate import in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 
 _log = logging.getLogger(__name__)
+
+
+class CannotServe(InputError):
+    """A back end that the user named cannot run a layer."""
+
+    def __init__(self, backend: str, obstacle: str) -> None:
+        super().__init__(backend, obstacle)
+        self.backend, self.obstacle = backend, obstacle
+
+    def __str__(self) -> str:
+        return f"backend={self.backend} cannot serve: {self.obstacle}. Use backend=auto or backend=reference."
 
 
 def may_fuse(requested: str, x: Tensor) -> bool:
@@ -31,7 +42,7 @@ def choose_backend(requested: str, x: Tensor, obstacle: str = "") -> str:
         return "reference"
     backend, obstacle = _decide(requested, x.device, not is_fake(x), _transform() or obstacle)
     if obstacle and requested != "auto":
-        raise InputError(f"backend={requested} cannot serve: {obstacle}. Use backend=auto or backend=reference.")
+        raise CannotServe(requested, obstacle)
     return backend
 
 

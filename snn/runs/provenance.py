@@ -12,15 +12,16 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from snn.config.modules import SavedLayers
+from snn.config.given_model import GivenModel
+from snn.config.objects import Ready
 from snn.config.options import OBJECT, Part
 from snn.config.schema import Config
 from snn.data.dataset import Split
 from snn.errors import InputError
+from snn.fingerprint import checksums, classes_checksum, code_checksum, object_checksum
 from snn.hardware import git_commit
 from snn.registry import PARTS
 from snn.runs.folder import read_results
-from snn.runs.live_code import code_checksum
-from snn.runs.sources import checksums
 
 KEY = "provenance"
 _CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit")  # the keys that choose the splits' samples
@@ -67,7 +68,7 @@ def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
         record.defaults[part.name] = {f"{part.group}.{key}": value for key, value in part.defaults.items()}
         if is_fileless(part):
             if part.group != "data":  # Its samples have a checksum of their own.
-                record.code[f"{part.group}={part.name}"] = code_checksum(part.function)
+                record.code[f"{part.group}={part.name}"] = _checksum(part.function)
             continue
         part_key: Any = part.function if hasattr(part.function, "__name__") else type(part.function)  # hashable
         own = checksums(module, part_key)
@@ -75,6 +76,12 @@ def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
         if own and (commit := git_commit(Path(str(sys.modules[module].__file__)).parent)):
             record.commits[module] = commit
     return record
+
+
+def _checksum(factory: object) -> str:
+    if isinstance(factory, GivenModel):  # Its sizes and settings are in the config.
+        return classes_checksum(factory.module)
+    return object_checksum(factory.value) if isinstance(factory, Ready) else code_checksum(factory)
 
 
 def is_fileless(part: Part) -> bool:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import snn
 from snn.cli import main
 from snn.errors import InputError
-from snn.runs.live_code import code_checksum
+from snn.fingerprint import code_checksum
 
 CELL = """
 import snn

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.errors import InputError
 from snn.ops import backend, rows, scan
+from snn.ops.comparison import disagreement
 from snn.ops.cpu import launch as cpu
-from snn.ops.first_use import disagreement
 
 pytestmark = pytest.mark.usefixtures("undecided")
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import snn
-from snn.cli import kernel_checks
+from snn.cli import doctor
 from snn.ops.cpu import launch as cpu
 from snn.ops.cpu import native
 
@@ -78,7 +78,8 @@ def test_the_operators_pass_opcheck(dtype, state):
 @pytest.mark.parametrize("count", [2, 3])
 def test_several_threads_pool_pack_and_recompute_as_the_reference_does(count):
     with threads(count):
-        assert max(kernel_checks.network("cpu", torch.device("cpu"), torch.float64).values()) < 1e-11
+        passed, text = doctor._network("cpu", torch.device("cpu"))
+    assert passed, text
 
 
 def test_subnormal_numbers_are_flushed_inside_the_kernel_alone():

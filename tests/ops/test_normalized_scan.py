@@ -9,7 +9,7 @@ from torch import nn
 
 import snn
 from snn.errors import InputError
-from snn.ops.first_use import disagreement
+from snn.ops.comparison import disagreement
 
 NORMS = {
     "bntt": lambda channels, **options: snn.BNTT(channels, 4, **options),

@@ -1,16 +1,19 @@
 """What a step may read and do, when it is traced again, and what is said of one that cannot be fused."""
 
+import collections
 import copy
 import functools
 import itertools
 import logging
 import math
+import os
 import pickle
 import random
 import re
 import sys
 import types
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -21,11 +24,13 @@ import snn
 from snn import surrogate
 from snn.errors import InputError
 from snn.neurons import compiled
+from snn.ops.codegen import tracing
 from snn.ops.cpu.emitter import Emitter
 from snn.surrogate import Surrogate
 
 X = torch.linspace(-1, 2, 24).view(2, 4, 3)
 GAIN = 1.0
+THIS = sys.modules[__name__]
 
 
 class Does(snn.StepNeuron):
@@ -116,9 +121,18 @@ def times(x, gain=1.0):
 
 
 def imported():
-    import os
+    import math
 
-    return float(os.environ.get("GAIN", "1"))
+    return math.fabs(GAIN)
+
+
+class Pair(NamedTuple):
+    gains: list
+
+
+class Made:
+    def __init__(self):
+        self.gain = GAIN
 
 
 # What the layer holds, how its step reads that, and what doubles it.
@@ -139,8 +153,21 @@ CHANGES = {
         lambda s, m: s.held.keywords.update(gain=2),
     ),
     "global": (None, lambda s, x: GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
-    "module": (None, lambda s, x: sys.modules[__name__].GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
-    "import": (None, lambda s, x: imported() * x, lambda s, m: m.setenv("GAIN", "2")),
+    "module": (None, lambda s, x: THIS.GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "import": (None, lambda s, x: imported() * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "getattr": ([1.0], lambda s, x: getattr(s, "HELD".lower())[0] * x, lambda s, m: s.held.insert(0, 2.0)),
+    "named tuple": (Pair([1.0]), lambda s, x: s.held.gains[0] * x, lambda s, m: s.held.gains.insert(0, 2.0)),
+    "constructor": (None, lambda s, x: Made().gain * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "numpy": (
+        None,
+        lambda s, x: float(np.clip(np.abs(GAIN), 0, 9)) * x,
+        lambda s, m: m.setitem(globals(), "GAIN", 2.0),
+    ),
+    "in a list of modules": (
+        [nn.Sequential(nn.LeakyReLU(1.0))],
+        lambda s, x: -s.held[0](-x),
+        lambda s, m: setattr(s.held[0][0], "negative_slope", 2.0),
+    ),
     "default": (None, lambda s, x: times(x), lambda s, m: m.setattr(times, "__defaults__", (2.0,))),
     "function": (None, lambda s, x: x, lambda s, m: setattr(s, "action", lambda s, x: 2 * x)),
     "builtin": (math.floor, lambda s, x: s.held(1.5) * x, lambda s, m: setattr(s, "held", math.ceil)),
@@ -280,6 +307,7 @@ UNFUSABLE = {
 WITHOUT_A_LINE = {
     "changes self.last": remembers,
     "draws random numbers": lambda s, x: x + random.random(),
+    "uses os, which is not known to be plain": lambda s, x: x * float(os.environ.get("GAIN", "1")),
 }
 
 
@@ -305,16 +333,102 @@ def test_what_cannot_be_fused(kernels, reason, caplog):
         assert re.search(rf"{re.escape(__file__)}, line {action.__code__.co_firstlineno}, .*lambda s, x: ", message)
 
 
-@pytest.mark.parametrize("source", [itertools.count(), np.random.default_rng(0), [1, 2, 3, 4, 5, 6, 7, 8, 9]], ids=type)
-def test_a_step_that_takes_a_new_number_each_time_is_not_frozen(source):
-    take = getattr(source, "__next__", None) or getattr(source, "random", None) or source.pop
-    with pytest.raises(InputError, match="takes other numbers at each call"):
-        Does(lambda _, x: x + take(), backend="cpu")(X)
+def delayed(line, x):
+    line.append(x)
+    return line.pop(0) if len(line) > 2 else 0 * x
+
+
+def shifted(s, x):
+    s.held[:] = np.roll(s.held, 1)
+    return float(s.held[0]) * x
+
+
+def ticking(holder, x):
+    holder.ticks += 1
+    return holder.ticks % 3 * x
+
+
+def counting():
+    count = 0
+
+    def action(s, x):
+        nonlocal count
+        count += 1
+        return (count > 3) * x
+
+    return action
+
+
+@dataclass(slots=True)
+class Slotted:
+    ticks: int = 0
+
+
+# What the layer holds, and how its step uses that. Most give the same trace twice in a row.
+STATEFUL = {
+    "deque": (collections.deque, lambda s, x: s.held.append(x) or (s.held.popleft() if len(s.held) > 2 else 0 * x)),
+    "counter": (itertools.count, lambda s, x: x if next(s.held) % 8 < 4 else 0 * x),
+    "generator": (lambda: (n < 3 for n in range(99)), lambda s, x: next(s.held) * x),
+    "numpy's generator": (lambda: np.random.default_rng(1), lambda s, x: x if s.held.random() > 0.2 else 0 * x),
+    "python's generator": (lambda: random.Random(0).random, lambda s, x: x if s.held() > 0.3 else 0 * x),
+    "numpy's global generator": (lambda: np.random.seed(0), lambda s, x: x if np.random.rand() > 0.5 else 0 * x),
+    "list": (list, lambda s, x: delayed(s.held, x)),
+    "nested list": (lambda: {"line": []}, lambda s, x: delayed(s.held["line"], x)),
+    "list in a partial": (lambda: functools.partial(delayed, []), lambda s, x: s.held(x)),
+    "method of a list": (lambda: [0, 1, 1, 0, 0, 1, 1, 1].pop, lambda s, x: s.held() * x),
+    "set": (set, lambda s, x: s.held.add(len(s.held)) or len(s.held) % 3 * x),
+    "dict": (dict, lambda s, x: s.held.setdefault(len(s.held), len(s.held) % 3) * x),
+    "array": (lambda: np.array([1.0, 0, 1]), shifted),
+    "namespace": (lambda: types.SimpleNamespace(ticks=0), lambda s, x: ticking(s.held, x)),
+    "slot": (Slotted, lambda s, x: ticking(s.held, x)),
+    "class": (lambda: type("Clock", (), {"ticks": 0}), lambda s, x: ticking(s.held, x)),
+    "nonlocal": (counting, lambda s, x: s.held(s, x)),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_step_with_state_in_python_gives_the_references_result(name):
+    (make, action), x = STATEFUL[name], torch.rand(4, 4, 3) + 0.6
+
+    def run(backend):
+        layer = Does(action, backend=backend)
+        layer.held = make()
+        return torch.cat([layer(x), layer(x)])
+
+    assert torch.equal(run("auto"), run("reference"))
+    with pytest.raises(InputError, match="cannot be fused"):
+        run("cpu")
+
+
+class Busy(snn.LIF):
+    """It holds and does much that its step never touches."""
+
+    def __init__(self):
+        super().__init__(backend="cpu")
+        self.history, self.noise, self.shape = collections.deque(), np.random.default_rng(0), (1.0, 2.0)
+
+    def forward(self, x, **options):
+        self.history.append(x)
+        return super().forward(x + self.noise.random(), **options)
+
+    def plot(self):
+        import matplotlib.pyplot
+
+        matplotlib.pyplot.plot(self.history)
+
+    def step(self, x, state, threshold, leak):
+        return super().step(self.shape[0] * x, state, threshold, leak)
+
+
+def test_what_a_step_never_reads_is_no_obstacle(monkeypatch):
+    layer, traces = Busy(), counted(monkeypatch, compiled, "trace")
+    layer(X), layer(X)
+    assert len(traces) == 1
 
 
 def test_a_tensor_that_a_step_kept_says_why_it_has_no_values():
     kept = []
-    Does(lambda _, x: kept.append(x) or x, backend="cpu")(X)
+    tracing.trace_function(lambda x, state, _: (kept.append(x) or x, x, state), "step", {}, X.dtype, 0)
     with pytest.raises(InputError, match=r"snn\.record"):
         kept[0].sum()
 

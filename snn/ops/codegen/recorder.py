@@ -112,7 +112,7 @@ class Recorder(DispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Obstacle(f"draws random numbers with {name}")
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if tensors and not any(isinstance(tensor, StandIn) or tensor.requires_grad for tensor in tensors):
+        if tensors and not any(isinstance(t, StandIn) or t.requires_grad or not t.is_cpu for t in tensors):
             if schema(func).is_mutable:
                 raise Obstacle(f"changes a tensor that outlives the step, with {name}_")
             return func(*args, **kwargs)

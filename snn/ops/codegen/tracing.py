@@ -5,20 +5,19 @@ So a user's own ``autograd.Function`` is fused like anything else: its ``backwar
 
 import itertools
 import linecache
-import random
 import traceback
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from snn.errors import InputError
 from snn.ops import reference
 from snn.ops.codegen.program import COMPARISONS, Program, evaluate, parse, pruned
+from snn.ops.codegen.reads import Reads, restore
 from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
 from snn.private import never_compiled, without_dispatch_modes
 
@@ -91,7 +90,7 @@ def trace(
     """``step`` on one step's input of this ``shape``. ``name`` is the step's, for the obstacle."""
     recorder = Recorder(shape, dtype)
     try:
-        with _undisturbed(differentiable), _no_draws(), recorder:
+        with _undisturbed(differentiable), recorder:
             inputs = Inputs(recorder, variables, differentiable)
             program = _program(recorder, step, inputs, differentiable)
         if recorder.obstacle is not None:
@@ -99,7 +98,7 @@ def trace(
     except InputError:
         raise
     except Exception as error:  # The user's code may raise anything. The reference loop then runs it as it is.
-        return Traced(obstacle=f"{name} cannot be fused, since it {_explain(recorder.obstacle or error)}")
+        return _refused(name, _explain(recorder.obstacle or error))
     text, read, binary = pruned(program)
     names = list(inputs.values)
     return Traced(text, tuple(recorder.graph.numbers), tuple(names[number] for number in read), binary)
@@ -154,18 +153,8 @@ def _undisturbed(differentiable: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _no_draws() -> Iterator[None]:
-    """A draw from Python's or NumPy's generator would pass for a number that is the same at every step."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        after = np.random.get_state()
-        if random.getstate() != python or after[2:] != numpy[2:]:  # type: ignore[index]
-            random.setstate(python)
-            np.random.set_state(numpy)
-            raise Obstacle("draws random numbers")
+def _refused(name: str, reason: object) -> Traced:
+    return Traced(obstacle=f"{name} cannot be fused, since it {reason}")
 
 
 def _explain(error: Exception) -> str:
@@ -185,28 +174,27 @@ _SERIALS = itertools.count()
 
 
 class TraceCache:
-    """A copy starts empty."""
+    """A layer's last few traces, by what they were made from. A copy starts empty."""
 
     def __init__(self) -> None:
         self.serial = next(_SERIALS)
         """No other cache has it."""
         self._kept: dict[Hashable, Traced] = {}
-        self._unsteady = False
 
-    def traced(self, call: Hashable, fingerprint: Callable[[], Hashable], trace: Callable[[], Traced]) -> Traced | None:
-        """``None`` for a step whose traces differ, as those of one that counts its calls or has a generator do."""
-        if self._unsteady:
-            return None
-        read = fingerprint()
-        known = self._kept.get((call, read))
-        if known is not None and read is not None:
-            return known
-        traced = trace()
-        suspect = known is None if read is None else fingerprint() != read
-        if suspect and repr(trace()) != repr(traced):  # As text, a NaN equals itself.
-            self._unsteady = True
-            return None
-        self._kept = dict([*self._kept.items(), ((call, read), traced)][-_KEPT:])
+    def traced(self, call: Hashable, name: str, read: Callable[[], Reads], trace: Callable[[], Traced]) -> Traced:
+        """The step ``name`` is traced only if all that it reads is plain, and fused only if it leaves that alone."""
+        try:
+            reads = read()
+        except Obstacle as obstacle:
+            return _refused(name, obstacle)
+        if (traced := self._kept.get(key := (call, *reads.facts))) is None:
+            snapshot, traced, unchanged = reads.snapshot(), trace(), False
+            with suppress(Obstacle):
+                unchanged = read().facts == reads.facts
+            if not unchanged:
+                restore(snapshot)
+                traced = _refused(name, "changes a container or an object that outlives the step")
+            self._kept = dict([*self._kept.items(), (key, traced)][-_KEPT:])
         return traced
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
