@@ -31,6 +31,10 @@ in_func_transform = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
+foreach_copy_, foreach_norm = torch._foreach_copy_, torch._foreach_norm
+foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
+"""On a card each takes one launch for a whole list of tensors."""
+
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps its tensors and its children."""
 MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
@@ -164,7 +168,7 @@ def uncompiled(model: Any) -> Any:
 
 def convolution_of(layer: Any) -> Callable[..., Tensor]:
     """A convolution layer as a function of its input, a weight and a bias."""
-    return layer._conv_forward
+    return getattr(layer, CONVOLVE)
 
 
 def members(module: nn.Module) -> dict[str, Any]:
@@ -179,6 +183,13 @@ def on_card(index: int, function: Callable[..., Any], *args: Any, **kwargs: Any)
         function(*args, **kwargs)
     finally:
         torch.cuda._maybe_exchange_device(previous)
+
+
+def inductor_options() -> list[str]:
+    """The keys that ``torch.compile`` takes as its ``options``."""
+    from torch import _inductor
+
+    return _inductor.list_options()
 
 
 def cpu_has_amx() -> bool:

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from snn.cli.arguments import read_override
-from snn.cli.kernel_checks import relative_errors
 from snn.config.build import build_neuron
 from snn.config.defaults import current_defaults
-from snn.cli.overrides import read_override
-from snn.config.building import build_neuron
 from snn.config.options import TARGET
 from snn.config.resolve import changed, resolve
 from snn.errors import InputError, suggest

@@ -146,7 +146,7 @@ class PLIF(LIF):
         else:
             check_range("tau", tau, 1, exclude_low=True)
             logit = torch.tensor(math.log(tau - 1))
-        del self._buffers["leak"]
+        del self.leak
         parameter_or_buffer(self, "leak_logit", logit, learn_leak)
 
     @property

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
+from snn.private import foreach_copy_, foreach_lerp, foreach_norm
+
 _ADAM_RMS = 0.2  # the usual size of Adam's update, which Liu et al. (2025) match so that the rates compare
 
 _POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -70,8 +72,8 @@ class Muon(torch.optim.AdamW):
         """The same in few launches, which are what a GPU waits for. The rate may be a tensor on the device."""
         averages = [self._average(parameter) for parameter in filters]
         _descend(averages, grads, 1 - group["momentum"], 1, overflow, maximize=True)  # average.lerp_(grad, rate)
-        updates = list(torch._foreach_lerp(grads, averages, group["momentum"]))
-        peaks, grad_peaks = torch.stack(torch._foreach_norm(updates + grads, torch.inf)).view(2, -1)
+        updates = list(foreach_lerp(grads, averages, group["momentum"]))
+        peaks, grad_peaks = torch.stack(foreach_norm(updates + grads, torch.inf)).view(2, -1)
         # A silent layer's divisor is infinite, and so its update is 0.
         divisors = peaks.clamp_min(torch.finfo(peaks.dtype).tiny) / grad_peaks.sign()
         orthogonalize_together(updates, divisors, _ADAM_RMS, self._dtype)
@@ -103,7 +105,7 @@ def orthogonalize_together(tensors: Sequence[Tensor], peaks: Tensor, size: float
     for members, rows, columns in plan_batches(tuple(tensor.shape for tensor in tensors)):
         own = [tensors[member] for member in members]
         padded = own[0].new_zeros(len(own), rows, columns)
-        torch._foreach_copy_(_corners(padded, own), own)
+        foreach_copy_(_corners(padded, own), own)
         padded /= (peaks if len(own) == len(tensors) else torch.stack([peaks[i] for i in members])).view(-1, 1, 1)
         norms = torch.linalg.vector_norm(padded, dim=(1, 2), keepdim=True).clamp_min(1)
         result = _iterate((padded / norms).to(dtype)).to(padded.dtype)

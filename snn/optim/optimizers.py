@@ -13,6 +13,7 @@ from snn.layers.parameters import without_weight_decay
 from snn.layers.synapses import DelayedLinear
 from snn.neurons.base import declared_values, neuron_layers
 from snn.optim.muon import Muon
+from snn.private import foreach_lerp_, members
 from snn.registry import register
 
 _DELAY_LR_FACTOR = 50  # A delay has to move by whole steps, and a weight by hundredths.
@@ -120,7 +121,7 @@ def _groups(
     skipped = {*without_weight_decay(model), *declared_values(model).values()}
     norms = [norm for norm in model.modules() if isinstance(norm, Norm)]
     skipped |= {parameter for norm in norms for parameter in norm.parameters(recurse=False)}  # BNTT's are matrices.
-    scales = {norm._parameters.get("weight") for norm in norms if decay_norm_scales}
+    scales = {members(norm).get("weight") for norm in norms if decay_norm_scales}
     for name, parameter in model.named_parameters():
         decays = parameter in scales or (parameter.dim() > 1 and parameter not in skipped)
         if not parameter.requires_grad:
@@ -145,7 +146,7 @@ def update_average(average: nn.Module, model: nn.Module, decay: float, step: int
     """Follow ``model`` after its update number ``step``. Early on the decay is lower, to forget the initial weights."""
     pairs = zip(average.state_dict().values(), model.state_dict().values(), strict=True)
     old, new = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
-    torch._foreach_lerp_(old, new, 1 - min(decay, step / (step + 9)))
+    foreach_lerp_(old, new, 1 - min(decay, step / (step + 9)))
 
 
 # A schedule gives the factor on every rate. It is a pure function of the step, so a resumed run needs no state for it.

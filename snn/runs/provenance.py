@@ -11,8 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from snn.config.modules import SavedLayers
-from snn.config.given_model import GivenModel
+from snn.config.modules import GivenModel, SavedLayers
 from snn.config.objects import Ready
 from snn.config.options import OBJECT, Part
 from snn.config.schema import Config

@@ -15,8 +15,6 @@ from snn.config.schema import Request, Source
 from snn.errors import InputError
 from snn.fingerprint import code_checksum
 from snn.runs.checkpoint import read_checkpoint
-from snn.runs.live_code import code_checksum
-from snn.runs.finetune import inherit
 from snn.runs.saved import open_run
 
 
