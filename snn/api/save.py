@@ -58,7 +58,8 @@ def load(
         ```
     """
     checkpoint, module = read_checkpoint(source), model if isinstance(model, nn.Module) else None
-    changes, objects = {}, {}
+    changes: dict[str, Any] = {}
+    objects = {}
     for group, value in (parts | ({} if model is module else {"model": model})).items():
         check_choice("part", group, PARTS)
         saved, (node, function) = as_node(group, checkpoint.spec.config.get(group)), describe_object(group, value)

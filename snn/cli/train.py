@@ -62,7 +62,7 @@ def main(arguments: Sequence[str]) -> None:
     name, overrides = flags.config_name, [*_QUIET_HYDRA, *_for_hydra(parsed, folders)]
     has_files = bool(folders) or any(override.key_or_group == "hydra.searchpath" for override in parsed)
     try:
-        with own_hydra(f"snn://{main_folder or CONFIGS}", added and f"snn://{added}") as hydra:
+        with own_hydra(f"snn://{main_folder or CONFIGS}", f"snn://{added}" if added else None) as hydra:
             # The first config is checked before Hydra sees it, since its search path can name a package to import.
             if not flags.trust and (first := config_files.find_file([main_folder or CONFIGS, *folders], name)):
                 config_files.check_trust(first)

@@ -140,7 +140,8 @@ def _declared(group: str, name: str) -> dict[str, Any]:
 
 def _file(path: Path) -> dict[str, Any]:
     text = path.read_text(encoding="utf-8")
-    node, keys = read_yaml(text), {}
+    node = read_yaml(text)
+    keys: dict[str, Any] = {}
     for entry in node.pop("defaults", ()):
         if isinstance(entry, dict):
             keys |= {group.removeprefix("override /"): name for group, name in entry.items()}

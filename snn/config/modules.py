@@ -84,14 +84,13 @@ class SavedLayers:
     ) -> Network:
         model = build_layers(self.layers)
         model.timesteps = timesteps
-        for path, layer in (
-            model.get_submodule(find_readout(model)).named_modules(prefix=find_readout(model))
-            if self.new_readout
-            else ()
-        ):
-            if size := next((key for key in ("out_features", "out_channels") if hasattr(layer, key)), None):
-                node = _node(layer, path)
-                model.set_submodule(path, _built(node | {"keywords": node["keywords"] | {size: num_classes}}))
+        if self.new_readout:
+            readout = find_readout(model)
+            for path, layer in list(model.get_submodule(readout).named_modules(prefix=readout)):
+                if size := next((key for key in ("out_features", "out_channels") if hasattr(layer, key)), None):
+                    node = _node(layer, path)
+                    node["keywords"][size] = num_classes
+                    model.set_submodule(path, _built(node))
         return GivenModel(model)(input_shape, num_classes, timesteps, encoder)
 
 
@@ -200,7 +199,10 @@ def _node(value: Any, path: str) -> Any:
     if name is None:
         raise InputError(f"{path} is a {type(value).__name__}, which is no plain layer of snn's or PyTorch's")
     args: list[Any] = []
-    keywords, more = default_arguments(type(value)) | arguments(value), {}
+    usual, more = default_arguments(type(value)), {}
+    keywords = usual | arguments(value)
+    if name.startswith("nn."):  # Our defaults may change. PyTorch's do not, but an older one has fewer arguments.
+        keywords = {key: item for key, item in keywords.items() if usual.get(key, ...) != item}
     if isinstance(value, nn.Sequential):
         numbered = list(value._modules) == list(map(str, range(len(value))))
         args = [_node(layer, f"{path}.{index}") for index, layer in enumerate(value)]

@@ -95,8 +95,7 @@ def _under(request: Request, old: Defaults, current: Defaults) -> Request:
             values[group] = then[group] | {k: v for k, v in values[group].items() if f"{group}.{k}" in request.sources}
         elif not leaf or then[group].get("name") == now[group].get("name") or leaf in then[group]:
             assign(values, key, before)
-    kept = dict(flatten(values)).items()
-    if kept := [f"{k.removesuffix('.name')}={v}" for k, v in kept if k in present and present[k] != v]:
+    if kept := [f"{k.removesuffix('.name')}={v}" for k, v in flatten(values) if present.get(k, v) != v]:
         _log.info("It goes on with the defaults that it began under: %s.", " ".join(kept))
     return dataclasses.replace(request, values=values)
 

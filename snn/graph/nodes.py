@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.activations import QCFS
+from snn.errors import check_choice
 from snn.layers.norms import Norm
 from snn.layers.synapses import PlainSynapse
+from snn.registry import Recorded
 
 
 @dataclass(eq=False)
@@ -85,7 +87,7 @@ class Unknown(nn.Module):
         self.operation, self.description = operation, description
 
 
-class ChannelAffine(nn.Module):
+class ChannelAffine(Recorded, nn.Module):
     """``scale * x + shift``, with a value of each for every channel."""
 
     scale: Tensor
@@ -125,6 +127,8 @@ class Call(nn.Module):
 
     def __init__(self, name: str, *arguments: Any) -> None:
         super().__init__()
+        # A stranger's checkpoint can give the name.
+        check_choice("name", name, ("reshape", "permute", "transpose", "index", "pad", "sum", "mean"))
         self.name, self.arguments = name, arguments
 
     @property

@@ -98,10 +98,10 @@ def check_leak(name: str, leak: float, learn: bool, unit_gain: bool) -> None:
     check_range(name, leak, 0, 1)
     if learn and not math.exp(-1 / _TAUS[0]) <= leak <= math.exp(-1 / _TAUS[1]):
         raise InputError(
-            f"{name}={leak} is no start for a learnt leak: give a number from 0.007 to 0.9995, such as 0.9."
+            f"{name}={leak} is no start for a learnt leak: give a number from 0.007 to 0.9995, such as 0.9.", key=name
         )
     if unit_gain and leak == 1:
-        raise InputError(f"{name}={leak} would let no input in at unit gain: give a number under 1.")
+        raise InputError(f"{name}={leak} would let no input in at unit gain: give a number under 1.", key=name)
 
 
 def _integrate(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:

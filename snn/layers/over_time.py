@@ -116,4 +116,4 @@ class Dropout(Streaming):
 def check_dropout(name: str, p: float) -> None:
     check_range(name, p, 0, 1)
     if p == 1:
-        raise InputError(f"{name}={p} would drop everything: give a number in [0, 1).")
+        raise InputError(f"{name}={p} would drop everything: give a number in [0, 1).", key=name)

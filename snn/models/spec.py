@@ -69,7 +69,7 @@ class Spec:
 
     def replace(self, **facts: Any) -> "Spec":
         """With these ``facts``, which are then no placeholders."""
-        known = {"unknown": tuple(name for name in self.unknown if name not in facts)}
+        known: dict[str, Any] = {"unknown": tuple(name for name in self.unknown if name not in facts)}
         return dataclasses.replace(self, **known | facts)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -71,7 +71,9 @@ class _Parts(Parts):
     def stem(self, before: int, channels: int, patch_size: int, ends_in_spikes: bool) -> Layers:
         """Four 3 x 3 convolutions that double the channels. A pool follows as many of the last as make a patch."""
         if patch_size not in (1, 2, 4, 8, 16):
-            raise InputError(f"patch_size={patch_size!r} is not what up to four pools make: give 1, 2, 4, 8 or 16.")
+            raise InputError(
+                f"patch_size={patch_size!r} is not what up to four pools make: give 1, 2, 4, 8 or 16.", key="patch_size"
+            )
         layers: Layers = {}
         for index, share in enumerate((8, 4, 2, 1), 1):
             after = max(1, channels // share)
@@ -107,7 +109,9 @@ def head_count(heads: int | None, channels: int, usual: int) -> int:
     check_count("heads", heads)
     if channels % heads:
         fitting = ", ".join(str(count) for count in range(1, min(channels, 32) + 1) if channels % count == 0)
-        raise InputError(f"heads={heads} does not divide attention's {channels} channels. These do: {fitting}.")
+        raise InputError(
+            f"heads={heads} does not divide attention's {channels} channels. These do: {fitting}.", key="heads"
+        )
     return heads
 
 
@@ -227,7 +231,9 @@ def qkformer(
     check_count("num_classes", num_classes)
     check_count("depth", depth)
     if depth < 3:
-        raise InputError(f"depth={depth} leaves one of QKFormer's three stages without a block: give 3 or more.")
+        raise InputError(
+            f"depth={depth} leaves one of QKFormer's three stages without a block: give 3 or more.", key="depth"
+        )
     shape, last = image_shape(in_channels, image_size), scaled(384, width)
     parts = _Parts(21 + 7 * (depth - 2), neuron, norm, timesteps, init_gain)
     channels = max(1, last // 8)

@@ -76,7 +76,8 @@ class BRF(StepNeuron):
         if omega_range[1] * dt > _MOST_TURN:
             raise InputError(
                 f"omega_range={list(omega_range)} is too fast for dt={dt:g}, which serves up to {_MOST_TURN / dt:g}. "
-                "Give lower frequencies, or a shorter dt."
+                "Give lower frequencies, or a shorter dt.",
+                key="omega_range",
             )
         self.input_gain, self.dt, self.refractory_leak = input_gain, dt, refractory_leak
         self.declare("omega", uniform(features, omega_range), axes="C", bounds=(0, _MOST_TURN / dt))

@@ -36,7 +36,7 @@ def checkpoint(contents: Mapping[str, Any]) -> dict[str, Any]:
     contents = dict(contents) | {"config": config(contents["config"])}
     if contents["format"] == 1:
         data = contents["config"]["data"]
-        added = {"targets": {}, "padded": False, "unknown": [], "layers": None, "step": 0}
+        added: dict[str, Any] = {"targets": {}, "padded": False, "unknown": [], "layers": None, "step": 0}
         contents = added | {"sequence": _takes_sequences(contents, data)} | contents
         contents["preprocess"] = _preprocess(contents["preprocess"], data)
         contents["setup"] = {"provenance": {}} | contents.get("setup", {})

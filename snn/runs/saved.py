@@ -158,7 +158,7 @@ def open_run(
     checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
     spec, changes, objects = checkpoint.spec, dict(changes or {}), dict(objects or {})
     # The device and the back end that it was trained on need not exist here.
-    values = spec.config | {"device": "auto", "backend": "auto"}
+    values: dict[str, Any] = spec.config | {"device": "auto", "backend": "auto"}
     targets = {group: as_node(group, values.get(group)).get(TARGET) for group in GROUPS}
     for key in changes:
         group = key.partition(".")[0]

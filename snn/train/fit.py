@@ -61,13 +61,13 @@ def configure(request: Request, defaults: Defaults | None = None) -> Config:
     """The checked config of a run, with a cell's folder as its ``run_dir``. No data is read."""
     cell = Cell.of(request)
     if cell:  # A refused cell should leave no folder, so for now it has the one that is there, or a name.
-        run_dir = str(cell.known(cell.neighbours()) or cell.long_folder)
-        request = dataclasses.replace(request, values=request.values | {"run_dir": run_dir})
+        folder = cell.known(cell.neighbours()) or cell.long_folder
+        request = dataclasses.replace(request, values=request.values | {"run_dir": str(folder)})
     with log_to_console(placement().rank == 0):
         config = resolve(request, defaults or _defaults(request), _pretrained(request))
         validate_config(config)
     run_dir = str(cell.folder(config)) if cell else config.run_dir
-    return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir}, request=request)
+    return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir})
 
 
 def _defaults(request: Request) -> Defaults:
