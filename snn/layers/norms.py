@@ -211,7 +211,9 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         return x, self._folded(steps, mean, inverse)
 
     def _folded(self, steps: Steps, mean: Tensor, inverse: Tensor) -> Affine:
-        values = [value if value.dim() == 1 else value[steps] for value in self._weight_and_bias()]
+        values = []
+        for value in self._weight_and_bias():  # In a comprehension, torch.compile would fix the number of steps.
+            values.append(value if value.dim() == 1 else value[steps])
         return fold_statistics(values, mean, inverse)
 
     def _track(self, rows: Steps, mean: Tensor, var: Tensor) -> None:
