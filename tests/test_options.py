@@ -1,4 +1,4 @@
-"""Every option of every config group learns, on the default back end. A new option is found by its file."""
+"""Every option of every config group trains, and ten mixtures of them learn. A new option is found by its file."""
 
 from pathlib import Path
 
@@ -23,11 +23,35 @@ from tests.data.sources import (
     test_spoken_digits,
     test_tonic,
 )
+from tests.marks import with_slow
 
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml"))
-OF_SIGNALS = ("task=per_step", "task=regression", "loss=squared_error", "experiment=ecg", "experiment=spoken_digits")
+ON_IMAGES = [
+    "model=vgg9_bntt neuron=lif norm=bntt surrogate=triangle optimizer=muon scheduler=onecycle loss=cross_entropy",
+    "model=sew_resnet18 neuron=if norm=tab surrogate=arctan loss=tet scheduler=cosine",
+    "model=spikformer rule=bptt task=classification encoder=direct optimizer=adamw optimizer.lr=0.01",
+    "model=delay_mlp neuron=adlif norm=tebn surrogate=multi_gaussian loss=max_cross_entropy",
+    "model=mlp rule=sltt neuron=alif norm=tdbn surrogate=gaussian optimizer=sgd scheduler=step",
+    "rule=ottt norm=none loss=mse encoder=poisson scheduler=constant",
+    "rule=rate norm=bn optimizer=sgd_bntt",
+    "model=rsnn rule=truncated neuron=cuba_lif surrogate=fast_sigmoid",
+]
+ON_SEQUENCES = ["task=per_step", "task=regression loss=squared_error"]
+BRIEFLY = [  # Each pair of a neuron and a surrogate is a kernel to compile.
+    "neuron=plif surrogate=sigmoid",
+    "neuron=se_adlif surrogate=superspike",
+    "neuron=rlif surrogate=piecewise_exp",
+    "neuron=izhikevich surrogate=rectangle",
+    "neuron=brf surrogate=straight_through",
+]
+WITH_FILES = [option for option in OPTIONS if option.startswith(("data=", "experiment="))]
+ALONE = sorted(set(OPTIONS) - set(" ".join(ON_IMAGES + ON_SEQUENCES + BRIEFLY + WITH_FILES).split()))
+OF_SIGNALS = ["experiment=ecg", "experiment=spoken_digits"]
+RECIPES = [option for option in OPTIONS if option.startswith("experiment=") and option not in OF_SIGNALS]
+OTHERS = [*" ".join(BRIEFLY).split(), *ALONE, *RECIPES]
+"""With ``-m slow``, each of these learns too."""
 SHORT = "trainer.epochs=1 data.train_limit=36 data.test_limit=4 data.val_fraction=0 data.batch_size=12"
-LEARN = "data=arrays trainer.epochs=5 data.val_fraction=0 data.batch_size=12"
+LEARN = "trainer.epochs=5 data.val_fraction=0 data.batch_size=12"
 SHALLOW = {
     "spikformer": "model.depth=1 timesteps=2",
     "qkformer": "model.depth=3 timesteps=2",
@@ -117,43 +141,55 @@ def train_everything(train, before_step, folder):
     return run
 
 
-@pytest.mark.parametrize("option", [option for option in OPTIONS if not option.startswith(("data=", *OF_SIGNALS))])
-def test_it_learns(option, composed, train_everything, folder, tmp_path):
-    group = option.partition("=")[0]
-    model = composed(option)["model"]["name"] if group in ("model", "experiment") else "mlp"
-    overrides = [*LEARN.split(), f"model={model}", f"model.width={0.125 if 'resnet' in model else 0.0625}"]
-    overrides += {
-        "optimizer": [],
-        "experiment": ["optimizer.lr=0.04", "timesteps=4"],  # A recipe's rate is for larger batches and longer runs.
-    }.get(group, ["optimizer=adamw", "optimizer.lr=0.01"])
-    overrides += SHALLOW.get(model, "").split()
-    side = 32 if model in ("vgg16", "vgg11_bntt") else 16 if group == "experiment" else 8
-    train_everything(*overrides, write_stripes(tmp_path / "x.npz", side), option)
+@pytest.fixture
+def on_stripes(composed, tmp_path):
+    """Overrides for a narrow network with these options, on the least images that it takes."""
+
+    def overrides(options):
+        model, side = dict(option.split("=") for option in options.split()).get("model", "mlp"), 8
+        settings = "" if "optimizer=" in options else "optimizer=adamw optimizer.lr=0.01"
+        if options.startswith("experiment="):  # A recipe's rate is for larger batches and longer runs.
+            model, side, settings = composed(options)["model"]["name"], 16, "optimizer.lr=0.04 timesteps=4"
+        data = write_stripes(tmp_path / "x.npz", 32 if model in ("vgg16", "vgg11_bntt") else side)
+        network = f"model={model} model.width={0.125 if 'resnet' in model else 0.0625}"
+        return f"data=arrays {data} {network} {settings} {SHALLOW.get(model, '')} {options}".split()
+
+    return overrides
+
+
+@pytest.mark.parametrize("options", BRIEFLY + ALONE)
+def test_the_first_steps_reach_every_parameter(options, train_everything, on_stripes):
+    train_everything(*SHORT.split(), *on_stripes(options))
+
+
+@pytest.mark.parametrize("options", with_slow(ON_IMAGES + OTHERS, *OTHERS))
+def test_they_learn(options, train_everything, on_stripes, folder):
+    train_everything(*LEARN.split(), *on_stripes(options))
     first, *_, last = folder("run").epochs()
     # Over several seeds, the slowest options keep 0.7 of their loss and get 0.6 right. Guessing gets a third.
     assert last["train_loss"] < 0.8 * first["train_loss"]
     assert last["train_accuracy"] > 0.5
 
 
-@pytest.mark.parametrize("option", OF_SIGNALS)
-def test_it_learns_from_sequences(option, composed, train_everything, folder, tmp_path):
+@pytest.mark.parametrize("options", with_slow(ON_SEQUENCES + OF_SIGNALS, *OF_SIGNALS))
+def test_they_learn_from_sequences(options, composed, train_everything, folder, tmp_path):
     """The class, or the target, is whether the first feature is above 0: at each step, or in a whole sequence."""
-    config = composed(option, *["task=regression"] * (option == "loss=squared_error"))
+    config = composed(*options.split())
     rng, task = np.random.default_rng(0), config["task"]["name"]
     stretches = 1 if task == "classification" else 3
     y = rng.integers(2, size=(48, stretches)).repeat(24 // stretches, 1)
     x = np.stack([2.0 * y - 1, rng.normal(size=y.shape)], 2)
     np.savez(tmp_path / "x.npz", x_train=x, y_train=y, x_test=x[:4], y_test=y[:4])
-    data = f"data.root={tmp_path / 'x.npz'} data.layout=NTF timesteps=24 model.width=0.25"
-    recipe = [f"model={config['model']['name']}", "optimizer.lr=0.04"]
-    network = recipe if option.startswith("experiment=") else ["neuron.leak=0.3", "norm=bn", "optimizer.lr=0.005"]
-    train_everything(*LEARN.split(), *data.split(), *network, f"task={task}", option)
+    data = f"data=arrays data.root={tmp_path / 'x.npz'} data.layout=NTF timesteps=24 model.width=0.25"
+    recipe = f"model={config['model']['name']} optimizer.lr=0.04"
+    network = recipe if options in OF_SIGNALS else "neuron.leak=0.3 norm=bn optimizer.lr=0.005"
+    train_everything(*f"{LEARN} {data} {network} task={task} {options}".split())
     first, *_, last = folder("run").epochs()
     assert last["train_loss"] < 0.8 * first["train_loss"]
     assert last["train_r2" if task == "regression" else "train_accuracy"] > 0.7
 
 
-@pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith(("data=", "experiment="))])
+@pytest.mark.parametrize("option", WITH_FILES)
 def test_it_trains_on_its_own_files(option, composed, train_everything, tmp_path, monkeypatch):
     """A reader's few samples hold nothing to learn, but they must reach every parameter."""
     (root := tmp_path / "data").mkdir()
