@@ -23,12 +23,9 @@ _log = logging.getLogger(__name__)
 class CannotServe(InputError):
     """A back end that the user named cannot run a layer."""
 
-    def __init__(self, backend: str, obstacle: str) -> None:
-        super().__init__(backend, obstacle)
-        self.backend, self.obstacle = backend, obstacle
-
-    def __str__(self) -> str:
-        return f"backend={self.backend} cannot serve: {self.obstacle}. Use backend=auto or backend=reference."
+    def __init__(self, message: str, obstacle: str = "") -> None:
+        super().__init__(message)
+        self.obstacle = obstacle
 
 
 def may_fuse(requested: str, x: Tensor) -> bool:
@@ -42,7 +39,8 @@ def choose_backend(requested: str, x: Tensor, obstacle: str = "") -> str:
         return "reference"
     backend, obstacle = _decide(requested, x.device, not is_fake(x), _transform() or obstacle)
     if obstacle and requested != "auto":
-        raise CannotServe(requested, obstacle)
+        message = f"backend={requested} cannot serve: {obstacle}. Use backend=auto or backend=reference."
+        raise CannotServe(message, obstacle)
     return backend
 
 
