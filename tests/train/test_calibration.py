@@ -25,8 +25,8 @@ def test_each_norm_gets_the_mean_that_it_meets_in_eval_mode(norm, sequence):
     torch.testing.assert_close(last, expected, rtol=0, atol=2e-3)
 
 
-def test_it_changes_the_statistics_and_not_the_training(train, folder):
-    train("encoder=poisson", run_dir="plain")
+def test_it_changes_the_statistics_and_not_the_training(train, trained, folder):
+    trained("encoder=poisson", run_dir="plain")
     train("encoder=poisson", "trainer.calibration_batches=3")
     plain, calibrated = folder("plain").weights(), folder("run").weights()
     changed = {key for key in plain if not torch.equal(plain[key], calibrated[key])}

@@ -1,19 +1,26 @@
-"""Real processes under torchrun, on loopback."""
+"""Real processes on loopback: under torchrun, and as the tasks that a scheduler starts."""
 
 import json
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.run
 
+from snn.cli import main
+from snn.cluster import Placement, placement
 from tests.marks import with_slow
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
+STEP = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
 
 # Trains each command line in turn, so that several runs share one start of the processes.
 SCRIPT = """
@@ -36,27 +43,48 @@ for arguments in json.loads(sys.argv[1]):
 """
 
 
-def torchrun(commands, *, nodes=1, restarts=0, fault=(0, 0)):
-    """Two processes, under one agent or under one each."""
-    Path("worker.py").write_text(SCRIPT)
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
-    launch += [f"--max-restarts={restarts}", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-    launch += ["--local-addr=127.0.0.1", "worker.py", json.dumps(commands), json.dumps(fault)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    start = partial(subprocess.run, env=os.environ | loopback, capture_output=True, text=True, timeout=300)
-    with ThreadPoolExecutor() as threads:
-        agents = list(threads.map(start, [launch] * nodes))
-    assert [agent.returncode for agent in agents] == [0] * nodes, [agent.stderr for agent in agents]
-    return "".join(agent.stdout for agent in agents)
+        return free.getsockname()[1]
+
+
+def agent(arguments, output):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    with Path(output).open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    torch.distributed.run.main(arguments)
+
+
+@pytest.fixture
+def torchrun(start):
+    """Two processes, under one agent or under one each. They are forked, and so need not import anything."""
+
+    def run(commands, *, nodes=1, restarts=0, fault=(0, 0)):
+        Path("worker.py").write_text(SCRIPT)
+        launch = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}", f"--max-restarts={restarts}"]
+        launch += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+        launch += ["--start-method=fork", "--run-path", "worker.py", json.dumps(commands), json.dumps(fault)]
+        codes = exit_codes([start(agent, launch, f"node{node}.txt") for node in range(nodes)])
+        output = "".join(path.read_text() for path in Path().glob("node*.txt"))
+        assert codes == [0] * nodes, output
+        return output
+
+    return run
+
+
+def exit_codes(processes):
+    for process in processes:
+        process.join(300)
+    return [process.exitcode for process in processes]
 
 
 def results(path):
     return json.loads(Path(path, "results.json").read_text())
 
 
-def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(train, tiny, folder):
+def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(train, tiny, folder, torchrun):
     # One plain SGD step at rate 1, so that the weights differ as the gradients do.
     step = ("optimizer=sgd", "optimizer.lr=1", "scheduler=constant", "trainer.epochs=1", "data.batch_size=80")
     runs = {
@@ -91,7 +119,7 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
 
 
 @pytest.mark.parametrize("nodes", with_slow([1, 2], 1))
-def test_a_restart_goes_on_in_the_same_folder_and_so_does_another_process_count(train, tiny, folder, nodes):
+def test_a_restart_goes_on_in_the_same_folder_and_so_does_another_process_count(train, tiny, folder, torchrun, nodes):
     noisy = ("encoder=poisson", "scheduler=constant", "trainer.checkpoint_minutes=0")
     output = torchrun([tiny(*noisy), tiny(*noisy, "run_dir=alone")], nodes=nodes, restarts=1, fault=(8, 9))
     (path,) = Path("checkpoints").iterdir()
@@ -106,3 +134,74 @@ def test_a_restart_goes_on_in_the_same_folder_and_so_does_another_process_count(
 def test_processes_may_not_all_take_one_card(train, refusal, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert "Give device=cuda," in refusal(train, "device=cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "host"), [("a", "a"), ("a,b[1-2]", "a"), ("gpu[07-09,12],big", "gpu07"), ("r[1-2]n[3,4]", "r1n3")]
+)
+def test_a_task_of_srun_finds_its_place(monkeypatch, nodes, host):
+    monkeypatch.setattr(os, "environ", STEP | {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": nodes})
+    place = placement()
+    assert (place.rank, place.count, place.local_rank, place.address[0]) == (3, 4, 1, host)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "1"}, {"SLURM_STEP_ID": "0", "WORLD_SIZE": "1"}],
+    ids=["batch script", "interactive shell", "by choice"],
+)
+def test_a_process_that_only_sees_the_jobs_tasks_is_alone(monkeypatch, more):
+    monkeypatch.setattr(os, "environ", STEP | more)
+    assert placement() == Placement()
+
+
+def processes(folder):
+    return results(folder)["hardware"]["processes"]
+
+
+def task(environment, commands):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    for words in commands:
+        main(["train", *words])
+
+
+def test_tasks_with_one_command_are_one_run_and_others_stay_apart(tiny, start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tasks, port = [], free_port()
+    for rank in ("0", "1"):
+        commands = [[], ["-m", "seed=0,1", "sweep_dir=sweep"], [f"seed={rank}", f"run_dir=apart{rank}"]]
+        env = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+        env |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(port), **LOOPBACK}
+        tasks.append(start(task, env, [tiny("trainer.epochs=1", *command) for command in commands]))
+    assert exit_codes(tasks) == [0, 0]
+    assert [processes(run) for run in Path("checkpoints").iterdir()] == [2]
+    assert [processes(cell) for cell in Path("sweep").glob("*seed*")] == [2, 2]
+    assert [processes("apart0"), processes("apart1")] == [1, 1]
+
+
+def test_the_manuals_batch_script_saves_and_requeues_at_the_time_limit(tiny, tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
+    script = re.search(r"```bash\n(#!/bin/bash.*?)```", page, re.DOTALL)[1]
+    script = script.replace("--nproc-per-node 4", "--nproc-per-node 2 --local-addr 127.0.0.1")
+    script = script.replace("data=cifar10", " ".join(tiny("trainer.epochs=100000")))
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
+    Path("scontrol").chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = os.environ | LOOPBACK | {"PATH": path, "SLURM_JOB_ID": "7"}
+    job, log = (
+        subprocess.Popen(["bash", "-c", script], env=env, start_new_session=True),
+        Path("checkpoints/job-7/train.log"),
+    )
+    try:
+        while job.poll() is None and not (log.exists() and "epoch 2/" in log.read_text()):
+            time.sleep(0.1)
+        job.send_signal(signal.SIGUSR1)
+        job.wait(120)
+    finally:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGTERM)
+    saved = int(re.search(r"SIGTERM: saved at step (\d+)", log.read_text())[1])
+    assert folder(log.parent).checkpoint()["step"] == saved
+    assert Path("asked").read_text() == "requeue 7\n"

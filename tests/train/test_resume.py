@@ -12,6 +12,7 @@ from filelock import FileLock
 import snn.hardware
 import snn.train.loop
 
+FEW = ("data.train_limit=25", "data.batch_size=4", "data.test_limit=4")
 NOISY = ("encoder=poisson", "data.crop_padding=2", "data.flip=true", "trainer.epochs=3", "trainer.log_every=2")
 
 
@@ -24,8 +25,8 @@ def kill(*_):
 
 
 @pytest.mark.parametrize(("name", "step"), [("SIGINT", 2), ("SIGTERM", 7), ("SIGTERM", 10), ("SIGTERM", 15)])
-def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, capsys, name, step):
-    expected = train(*NOISY, run_dir="alone")
+def test_a_stopped_run_ends_as_one_left_alone(train, trained, folder, before_step, capsys, name, step):
+    expected = trained(*NOISY, run_dir="alone")
     handler = signal.getsignal(signal.Signals[name])
     before_step(step, lambda _: signal.raise_signal(signal.Signals[name]))
     with pytest.raises(SystemExit) as stop:
@@ -59,7 +60,7 @@ def test_a_launchers_handler_runs_after_the_save(train, folder, before_step):
 
 
 @pytest.mark.parametrize(("minutes", "saved"), [(0, 8), (5, 6)])
-def test_a_killed_run_goes_on_from_its_last_save(train, folder, before_step, minutes, saved):
+def test_a_killed_run_goes_on_from_its_last_save(train, trained, folder, before_step, minutes, saved):
     options = (
         *NOISY,
         "trainer.accumulate=2",
@@ -68,7 +69,7 @@ def test_a_killed_run_goes_on_from_its_last_save(train, folder, before_step, min
         "norm=tdbn",
         "trainer.ema_decay=0.9",
     )
-    train(*options, run_dir="alone")
+    trained(*options, run_dir="alone")
     before_step(9, kill)
     with pytest.raises(Killed):
         train(*options, f"trainer.checkpoint_minutes={minutes}")
@@ -77,8 +78,8 @@ def test_a_killed_run_goes_on_from_its_last_save(train, folder, before_step, min
     folder("run").assert_same_as("alone")
 
 
-def test_a_kill_between_two_files_is_mended(train, folder, monkeypatch):
-    train("trainer.epochs=1", run_dir="alone")
+def test_a_kill_between_two_files_is_mended(train, trained, folder, monkeypatch):
+    trained("trainer.epochs=1", run_dir="alone")
     write = snn.train.loop.write_checkpoint
     with monkeypatch.context() as patch:
         patch.setattr(snn.train.loop, "write_checkpoint", lambda p, c: kill() if p.name == "best.pt" else write(p, c))
@@ -90,7 +91,9 @@ def test_a_kill_between_two_files_is_mended(train, folder, monkeypatch):
     assert not list(Path("run").glob(".*.partial"))
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint(train, folder, before_step, refusal, monkeypatch):
+def test_a_full_disk_leaves_the_previous_checkpoint(train, trained, folder, before_step, refusal, monkeypatch):
+    trained(run_dir="alone")
+
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -100,7 +103,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint(train, folder, before_step, 
     assert folder("run").checkpoint()["step"] == 5
     assert not list(Path("run").glob(".*.partial"))
     train()
-    train(run_dir="alone")
     folder("run").assert_same_as("alone")
 
 
@@ -108,16 +110,16 @@ def contents(path="run"):
     return {file.name: file.read_bytes() for file in Path(path).iterdir() if file.name != ".lock"}
 
 
-def test_a_finished_run_says_so_and_is_left_alone(train, capsys):
-    train()
+def test_a_finished_run_says_so_and_is_left_alone(train, trained, capsys):
+    trained()
     before = contents()
     train("data.root=elsewhere", "trainer.log_every=1")
     assert "already finished" in capsys.readouterr().out
     assert contents() == before
 
 
-def test_a_change_is_refused_by_its_keys(train, refusal):
-    train()
+def test_a_change_is_refused_by_its_keys(train, trained, refusal):
+    trained()
     before = contents()
     message = refusal(train, "seed=1", "neuron.leak=0.5")
     assert "seed (0 there, 1 here)" in message
@@ -146,8 +148,8 @@ def test_a_folder_in_use_or_of_another_kind_is_refused(train, refusal):
     assert "Cannot write to run_dir" in refusal(train, run_dir="run/config.yaml")
 
 
-def test_a_run_that_lost_its_last_checkpoint_is_not_overwritten(train, refusal):
-    train()
+def test_a_run_that_lost_its_last_checkpoint_is_not_overwritten(train, trained, refusal):
+    trained()
     Path("run/last.pt").unlink()
     train()  # It is still finished.
     Path("run/results.json").unlink()
@@ -198,8 +200,8 @@ def test_a_given_threshold_or_leak_wins_even_at_its_default(train, folder):
     assert (new["neuron2.threshold"].tolist(), new["neuron2.leak"].item()) == ([1.0] * 26, 0.25)
 
 
-def test_init_from_another_class_count_renews_only_the_readout(train, folder):
-    train(run_dir="old")
+def test_init_from_another_class_count_renews_only_the_readout(train, trained, folder):
+    trained(run_dir="old")
     old = folder("old").checkpoint("best.pt")
     old["classes"], old["state_dict"]["fc3.0.weight"] = ["a", "b"], torch.zeros(2, 26)
     torch.save(old, "old/best.pt")
@@ -209,8 +211,8 @@ def test_init_from_another_class_count_renews_only_the_readout(train, folder):
     assert new["fc3.0.weight"].shape == (10, 26)
 
 
-def test_init_from_another_network_says_what_it_had(train, refusal):
-    train(run_dir="old")
+def test_init_from_another_network_says_what_it_had(train, trained, refusal):
+    trained(run_dir="old")
     assert "That run had model.width=0.05" in refusal(train, *FROZEN, "model.width=0.1")
     assert "That run had norm=bntt" in refusal(train, *FROZEN, "norm=tdbn")
     assert "statistics for 4 steps" in refusal(train, *FROZEN, "timesteps=5")
@@ -218,7 +220,7 @@ def test_init_from_another_network_says_what_it_had(train, refusal):
 
 @pytest.mark.parametrize("neuron", ["lif", "alif"])
 def test_a_convolutional_run_resumes_on_the_same_convolutions(train, folder, before_step, neuron):
-    options = ("model=vgg9_bntt", f"neuron={neuron}", "timesteps=2", "trainer.calibration_batches=2")
+    options = ("model=vgg9_bntt", f"neuron={neuron}", "timesteps=2", "trainer.calibration_batches=2", *FEW)
     train(*options, run_dir="alone")
     before_step(7, kill)
     with pytest.raises(Killed):
@@ -230,14 +232,14 @@ def test_a_convolutional_run_resumes_on_the_same_convolutions(train, folder, bef
     folder("run").assert_same_as("alone")
 
 
-def test_init_from_yields_to_a_given_alpha(train, folder):
-    train("norm=tdbn", run_dir="old")
+def test_init_from_yields_to_a_given_alpha(train, trained, folder):
+    trained("norm=tdbn", run_dir="old")
     train(*FROZEN, "norm=tdbn", "norm.alpha=2")
     assert folder("run").weights()["neuron1.norm.gain"] == 2
 
 
-def test_init_skip_takes_keys_that_only_the_old_run_has(train, folder, refusal):
-    train("norm=tdbn", run_dir="old")
+def test_init_skip_takes_keys_that_only_the_old_run_has(train, trained, folder, refusal):
+    trained("norm=tdbn", run_dir="old")
     assert "but absent in this model" in refusal(train, *FROZEN, "norm=none", run_dir="refused")
     train(*FROZEN, "norm=none", "init_skip=[norm]")
     old, new = folder("old").weights("best.pt"), folder("run").weights()

@@ -207,8 +207,8 @@ def test_cuda_trains_on_the_triton_kernels_and_repeats_itself(train, folder, pre
     assert all(tensor.is_cpu for tensor in moments.values())  # It opens on a machine with no GPU.
 
 
-def test_the_rate_penalty_is_added_to_the_loss_and_lowers_the_rate(train, folder):
-    plain, penalised = train(run_dir="plain"), train("loss.rate_penalty=10", "optimizer.threshold_lr=0.05")
+def test_the_rate_penalty_is_added_to_the_loss_and_lowers_the_rate(train, trained, folder):
+    plain, penalised = trained(run_dir="plain"), train("loss.rate_penalty=10", "optimizer.threshold_lr=0.05")
     first, rates = folder("run").curves(), folder("plain").curves()
     rate = (rates["firing_rate/neuron1"][0][1] + rates["firing_rate/neuron2"][0][1]) / 2
     assert first["train/loss"][0][1] == pytest.approx(rates["train/loss"][0][1] + 10 * rate)
@@ -239,6 +239,6 @@ def test_the_surrogate_sharpens_by_epoch(train, before_step):
     assert slopes == pytest.approx([0.3 * 0.8, 0.6 * 0.6, 1.2 * 0.2])
 
 
-def test_the_log_gives_the_classes(train):
-    train("trainer.epochs=1")
+def test_the_log_gives_the_classes(train, trained):
+    trained("trainer.epochs=1")
     assert "10 classes: T-shirt/top, Trouser," in Path("run/train.log").read_text()

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import multiprocessing
 import random
 import sys
 import time
@@ -26,9 +25,7 @@ def wait_until(condition, process, pause=0.0002):
         time.sleep(pause)
 
 
-def test_a_run_killed_at_random_moments_ends_as_one_left_alone(tiny, folder, tmp_path, full):
-    context = multiprocessing.get_context("forkserver")  # Each start then skips the imports.
-    context.set_forkserver_preload(["snn.cli.train", "snn.train.fit", "torch._dynamo", "llvmlite"])
+def test_a_run_killed_at_random_moments_ends_as_one_left_alone(tiny, folder, tmp_path, start, full):
     kills, draws, run = 30 if full else 4, random.Random(0), tmp_path / "killed"
     options = (
         f"model={'vgg9_bntt' if full else 'mlp'}",
@@ -39,17 +36,15 @@ def test_a_run_killed_at_random_moments_ends_as_one_left_alone(tiny, folder, tmp
     )
     options += ("timesteps=2", "trainer.log_every=3", f"trainer.epochs={kills}")
 
-    def start(*more):
-        process = context.Process(target=main, args=(["train", *tiny(*options, *more)],))
-        process.start()
-        return process
+    def launch(*more):
+        return start(main, ["train", *tiny(*options, *more)])
 
     def step():
         return folder(run).checkpoint()["step"] if (run / "last.pt").exists() else 0
 
     while_saving, steps = 0, [0]
     for kill in range(kills):
-        process = start(f"run_dir={run}", "trainer.checkpoint_minutes=0.001")
+        process = launch(f"run_dir={run}", "trainer.checkpoint_minutes=0.001")
         if kill % 5 != 4:  # Every fifth kill comes during start-up.
             wait_until(lambda: step() > steps[-1], process, 0.05)
         time.sleep(draws.uniform(0, 0.4 if full else 0.03))
@@ -61,7 +56,7 @@ def test_a_run_killed_at_random_moments_ends_as_one_left_alone(tiny, folder, tmp
         while_saving += any(run.glob(".*.pt.*.partial"))
         steps.append(step())
     for path in (run, tmp_path / "alone"):
-        process = start(f"run_dir={path}")
+        process = launch(f"run_dir={path}")
         process.join()
         assert process.exitcode == 0
     print(f"{kills} kills, {while_saving} of them while saving; the run stood at steps {steps} of {20 * kills}")

@@ -16,20 +16,21 @@ from snn.train.step import TrainingStep
 from tests.marks import with_slow
 
 VGG = ("model=vgg9_bntt", "model.width=0.1")
+FEW = ("data.train_limit=25", "data.batch_size=4", "data.test_limit=4", "timesteps=2")  # 5 steps an epoch
 
 
 def test_a_run_may_go_on_with_recomputing_and_ends_the_same(train, folder, before_step, refusal):
     def fail(training):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity")
 
-    train(*VGG, "trainer.log_every=1", run_dir="plain")
+    train(*VGG, *FEW, "trainer.log_every=1", run_dir="plain")
     before_step(8, fail)
-    message = refusal(train, *VGG, "trainer.log_every=1")
+    message = refusal(train, *VGG, *FEW, "trainer.log_every=1")
     assert "Tried to allocate 2.00 GiB). Try recompute=true" in message
-    assert "data.batch_size=8 trainer.accumulate=2" in message
+    assert "data.batch_size=2 trainer.accumulate=2" in message
     seen = []
     before_step(1, lambda training: seen.append(training.model.recompute))
-    train(*VGG, "trainer.log_every=1", "recompute=true")
+    train(*VGG, *FEW, "trainer.log_every=1", "recompute=true")
     assert seen == [True]
     folder("run").assert_same_as("plain")
 
@@ -59,8 +60,8 @@ def test_so_does_a_cuda_librarys_and_the_advice_can_be_followed(train, before_st
     assert "All but recompute=true need another run_dir" in message
 
 
-def test_eval_has_advice_of_its_own(train, refusal, monkeypatch):
-    train("trainer.epochs=1")
+def test_eval_has_advice_of_its_own(trained, refusal, monkeypatch):
+    trained("trainer.epochs=1")
     monkeypatch.setattr("snn.cli.eval.final_scores", lambda *args: torch.empty(1 << 60, dtype=torch.uint8))
     assert refusal(main, ["eval", "run"]).endswith("Try a data.batch_size under 16.\n")
 
@@ -70,9 +71,10 @@ def test_a_step_that_cannot_fit_a_container_is_refused_before_it_is_killed(train
     monkeypatch.setattr(checks, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
     limit.write_text("3513343\n")
     assert "a step needs at least" in refusal(train, *VGG)
-    assert train(*VGG, "trainer.epochs=1", "recompute=true")["epochs"] == 1
+    one_step = ("trainer.epochs=1", "data.train_limit=20", "data.test_limit=4")
+    assert train(*VGG, *one_step, "recompute=true")["epochs"] == 1
     limit.write_text("3513344\n")
-    assert train(*VGG, "trainer.epochs=1", run_dir="fits")["epochs"] == 1
+    assert train(*VGG, *one_step, run_dir="fits")["epochs"] == 1
     # Calibration joins 3 batches, whose 6·28² inputs to layer 2 take 3,612,672 bytes.
     assert "Try fewer trainer.calibration_batches" in refusal(train, *VGG, "trainer.calibration_batches=3", run_dir="c")
 
@@ -181,7 +183,7 @@ def test_a_step_reads_nothing_from_the_device(train, monkeypatch, device, option
 
     monkeypatch.setattr(TrainingStep, "run", step)
     extras = "trainer.clip_grad_norm=1 trainer.ema_decay=0.9 loss.rate_penalty=0.1 data.crop_padding=2 data.flip=true"
-    train(*VGG, *options.split(), *extras.split(), "trainer.epochs=1", "trainer.log_every=2", f"device={device}")
+    train(*VGG, *FEW, *options.split(), *extras.split(), "trainer.epochs=1", "trainer.log_every=2", f"device={device}")
     assert guarded == [2, 3, 4, 5]
     with NoReading(), pytest.raises(AssertionError, match="waits"):
         torch.ones(()).item()

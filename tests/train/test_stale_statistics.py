@@ -23,8 +23,8 @@ def test_statistics_that_have_caught_up_give_no_warning(train):
     assert not stale(results)
 
 
-def test_looking_changes_nothing_in_the_run(train, folder, monkeypatch):
-    looked = train("encoder=poisson")
+def test_looking_changes_nothing_in_the_run(train, trained, folder, monkeypatch):
+    looked = trained("encoder=poisson")
     monkeypatch.setattr("snn.train.checks.StatisticsCheck.look", lambda *_: None)
     alone = train("encoder=poisson", run_dir="alone")
     folder("run").assert_same_as("alone")
