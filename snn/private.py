@@ -5,7 +5,7 @@ Importing this loads nothing that ``import torch`` has not, and above all not Dy
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
@@ -89,16 +89,6 @@ def function_modes() -> list[Any]:
 def viewed(tensor: Tensor) -> Tensor:
     """The tensor of which this one is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base
-
-
-def compiler_options() -> list[str]:
-    """Those that ``torch.compile`` takes."""
-    return torch._inductor.list_options()
-
-
-def each_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """In one launch."""
-    return torch._foreach_norm(tensors)
 
 
 def schema(operator: Any) -> Any:

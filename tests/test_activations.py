@@ -140,7 +140,15 @@ def test_topk_tanh_keeps_an_exact_count_under_ties(keep, count):
     assert run(TopKTanh(keep), torch.zeros(10))[1].tolist() == [1] * count + [0] * (10 - count)
 
 
-def test_topk_tanh_counts_past_float32_and_quantiles_limit():
+def test_topk_tanh_counts_past_float32(monkeypatch):
+    counts = []
+    monkeypatch.setattr("snn.activations._largest", lambda x, count: counts.append(count) or torch.tensor(True))
+    run(TopKTanh(), torch.zeros(2**24 + 1, dtype=torch.bfloat16))
+    assert counts[0].item() == 2**24 + 1
+
+
+@pytest.mark.slow
+def test_topk_tanh_sorts_past_quantiles_limit():
     assert run(TopKTanh(), torch.zeros(2**24 + 1))[1].all()
 
 

@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hydra
 import pytest
 import torch
+from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
@@ -191,6 +194,16 @@ def test_a_call_on_a_card(index):
     calls = []
     private.on_card(index, lambda *args, **options: calls.append((args, options)), 1, warps=4)
     assert calls == [((1,), {"warps": 4})]
+
+
+def test_a_hydra_of_our_own_leaves_the_callers(tmp_path):
+    (tmp_path / "mine.yaml").write_text("size: 1")
+    with hydra.initialize(version_base=None):
+        callers = GlobalHydra.instance()
+        with private.own_hydra(str(tmp_path), None) as ours:
+            assert ours.compose_config("mine", ["size=2"], RunMode.RUN).size == 2
+        assert GlobalHydra.instance() is callers
+        assert hydra.compose(overrides=["+size=3"]).size == 3
 
 
 def test_the_processors_features():

@@ -15,7 +15,7 @@ from snn.layers.introspection import Observer
 from snn.layers.padding import masked, valid_steps
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
 from snn.neurons.recording import Kind, kind_of, spikes_in
-from snn.private import each_norm
+from snn.private import foreach_norm
 
 Scalar = Tensor | float
 
@@ -170,7 +170,7 @@ def parameter_values(model: nn.Module) -> dict[str, dict[str, float | list[float
 def gradient_norms(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The norm of each gradient that there is."""
     grads = {key: parameter.grad for key, parameter in parameters.items() if parameter.grad is not None}
-    return dict(zip(grads, each_norm(list(grads.values())), strict=True))
+    return dict(zip(grads, foreach_norm(list(grads.values())), strict=True))
 
 
 def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:

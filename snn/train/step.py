@@ -24,7 +24,7 @@ from snn.losses import distillation_loss
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.optim.optimizers import update_average
-from snn.private import compiler_options, tree_map_only
+from snn.private import inductor_options, tree_map_only
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
 from snn.train.monitor import Readings, Scalar, fetch, first_not_finite, gradient_norms, peak
@@ -334,6 +334,6 @@ class TrainingStep:
 def _compiled(model: nn.Module, config: Config) -> Any:
     torch.compiler.reset()  # Earlier cells of a sweep would use up its allowance of recompilations.
     options: dict[str, Any] = {"triton.cudagraphs": config.cuda_graphs}
-    if config.deterministic and "deterministic" in compiler_options():
+    if config.deterministic and "deterministic" in inductor_options():
         options["deterministic"] = True  # Otherwise timings choose among kernels that sum in different orders.
     return torch.compile(model, dynamic=False, options=options)

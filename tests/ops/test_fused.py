@@ -38,6 +38,8 @@ def scramble(lif):
 def test_equals_the_reference(kernels, case, dtype):
     reset, detach, relative = RULES[case]
     draw = random.Random(f"{case} {dtype}")
+    # Each rule meets both kinds of threshold. On the CPU the two norms share their kernels, as do float16 and float32.
+    by_channel = (case // 2 + case + DTYPES.index(dtype)) % 2
     for norm in [snn.BNTT, snn.TdBN, None] if kernels.backend == "cpu" else [draw.choice([snn.BNTT, snn.TdBN, None])]:
         steps, channels = draw.choice([1, 2, 3, 5]), draw.choice([1, 3, 37, 70])
         shape = (steps, draw.choice([5, 6]), channels, *draw.choice([(), (3,), (1, 1), (3, 2), (2, 1, 2)]))
@@ -47,7 +49,7 @@ def test_equals_the_reference(kernels, case, dtype):
             detach_reset=detach,
             relative=relative,
             learn_leak=True,
-            channels=draw.choice([None, channels]),
+            channels=channels if by_channel else None,
             norm=norm and norm(channels, steps + draw.choice([0, 2])),
             surrogate=surrogate.Triangle(draw.uniform(0.2, 1), draw.uniform(0.5, 2)),
         )

@@ -30,7 +30,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     calls, original = [], native._compile
-    monkeypatch.setattr(native, "_compile", lambda source: calls.append(None) or original(source))
+    monkeypatch.setattr(native, "_compile", lambda *args: calls.append(None) or original(*args))
     return calls
 
 

@@ -53,7 +53,7 @@ def triangle(x, scale):
 
 def counted(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(None) or original(*args))
+    monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(None) or original(*args, **options))
     return calls
 
 

@@ -100,7 +100,7 @@ class Emitter:
                 yield index, size
             start = stop
 
-    def compile(self, *, flush: bool = False) -> Kernel:
+    def compile(self, *, flush: bool = False, quick: bool = False) -> Kernel:
         """``flush`` takes subnormal numbers for 0 on x86, which is slow with them."""
         self.builder.ret_void()
         self._entry.branch(self._function.blocks[1])
@@ -125,7 +125,7 @@ class Emitter:
         if flush:
             self.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), before)
         builder.ret_void()
-        return Kernel(str(self._module), tuple(self._arguments))
+        return Kernel(str(self._module), tuple(self._arguments), quick)
 
 
 def _arithmetic(instruction: str) -> Callable[["Index", "Index | int"], "Index"]:

@@ -26,6 +26,7 @@ from snn.files import cache_root
 _log = logging.getLogger(__name__)
 
 _LEVELS = (1, 2)  # of the optimiser and of the code generator
+_FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 Arguments = Mapping[str, Tensor | int]
@@ -35,14 +36,15 @@ class Kernel:
     """The function ``kernel(block)`` of ``source``, which any number of threads may call at once.
 
     The block holds integers of 64 bits: the next part that no thread has taken, the number of parts, and then the
-    ``arguments``, of which a tensor is its address.
+    ``arguments``, of which a tensor is its address. ``quick`` halves the time to compile, and slows short loops.
     """
 
-    def __init__(self, source: str, arguments: tuple[str, ...]) -> None:
-        versions = (llvmlite.__version__, binding.llvm_version_info, _LEVELS)
-        key = hashlib.sha256(repr((source, processor(), versions)).encode()).hexdigest()[:40]
+    def __init__(self, source: str, arguments: tuple[str, ...], quick: bool) -> None:
+        passes = _FEW_PASSES if quick else ()
+        compiler = (llvmlite.__version__, binding.llvm_version_info, _LEVELS, passes)
+        key = hashlib.sha256(repr((source, processor(), compiler)).encode()).hexdigest()[:40]
         if (code := _read(key)) is None:
-            _write(key, code := _compile(source))
+            _write(key, code := _compile(source, passes))
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())  # It owns the code.
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -88,13 +90,17 @@ def _machine() -> binding.TargetMachine:
     return binding.Target.from_triple(triple).create_target_machine(name, features, opt=_LEVELS[1], jit=True)
 
 
-def _compile(source: str) -> bytes:
+def _compile(source: str, passes: tuple[str, ...]) -> bytes:
+    """Without ``passes``, by LLVM's own pipeline."""
     machine, module = _machine(), binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     tuning = binding.create_pipeline_tuning_options(speed_level=_LEVELS[0])
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-    passes = binding.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    builder = binding.create_pass_builder(machine, tuning)
+    manager = binding.create_new_module_pass_manager() if passes else builder.getModulePassManager()
+    for name in passes:
+        getattr(manager, f"add_{name}_pass")()
+    manager.run(module, builder)
     return machine.emit_object(module)
 
 

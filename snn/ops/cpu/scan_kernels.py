@@ -72,7 +72,7 @@ def backward(
                 scan.retreat(stop - 1 - back, before(stop - 1 - back))
             scan.add_up(None)
         scan.end()
-    return code.compile(flush=True), tile.planes
+    return code.compile(flush=True, quick=True), tile.planes  # It runs no slower for that, where forward would.
 
 
 class _Scan:
