@@ -103,7 +103,7 @@ def without_data(kind: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype)
 
 def pass_for_parameter(tensor: Tensor) -> None:
     """Make ``isinstance(tensor, nn.Parameter)`` true, and leave it in autograd's graph."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def is_fake(tensor: Tensor) -> bool:

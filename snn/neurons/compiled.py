@@ -126,7 +126,7 @@ class CompiledNeuron(ThresholdNeuron):
     @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         axes, name = self._axes(), f"{type(self).__name__}.step"
-        methods = {"step": self.step, "fire": self.fire, "discharge": self.discharge}
+        methods: dict[str, Any] = {"step": self.step, "fire": self.fire, "discharge": self.discharge}
         methods["derivative"] = self.surrogate.derivative
         call = (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), self.variables)
         step = functools.partial(self._traced_step, axes)

@@ -34,7 +34,7 @@ _PLAIN_KINDS: tuple[type, ...] = (
     types.MemberDescriptorType,
     type(...),
 )
-_PLAIN_KINDS += (type(namedtuple("Pair", "field").field),)
+_PLAIN_KINDS += (type(vars(namedtuple("Named", "field"))["field"]),)
 _USUAL = frozenset(CONSTANTS)  # Each call of a layer meets dozens, so they take no call of their own.
 _REFLECTING = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple"}
 _CALLED = ("forward", "backward", "setup_context", "derivative")  # by PyTorch, or by a spike
@@ -187,6 +187,7 @@ class Reads:
 
     def _object(self, value: Any, traced: bool, apart: str = "") -> None:
         """The tensors of a ``traced`` module are arguments of the kernel, and so count without their values."""
+        kind: Any = type(value)
         own, rest = vars(value) if traced else _copy(value), {}
         if not traced:
             self._mutable += (value, *(own[name] for name in MODULE_TABLES if name in own))
@@ -207,7 +208,7 @@ class Reads:
                 self._add(name, item)
             else:
                 rest[name] = item.__func__ if type(item) is types.MethodType and item.__self__ is value else item
-        self._attributes(rest, _library_names(type(value)))
+        self._attributes(rest, _library_names(kind))
 
     def _attributes(self, attributes: Mapping[str, Any], read: Container[str]) -> None:
         for name, value in attributes.items():
