@@ -45,7 +45,7 @@ def test_a_run_of_the_release_resumes_and_scores_on_its_own_reading(write, train
     for path in Path().glob("*/*.pt"):
         contents = torch.load(path)
         contents["preprocess"] = {key: contents["preprocess"][key] for key in ("mean", "std", "pixels", "axes")}
-        torch.save(contents, path)
+        torch.save(contents | {"format": 1}, path)
         path.with_name(RECORD).unlink(missing_ok=True)  # The release kept none.
 
     assert train(*arguments)["test_loss"] == expected
