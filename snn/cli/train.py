@@ -16,7 +16,7 @@ import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -131,6 +131,10 @@ def _launch(hydra: Any, name: str, overrides: list[str], *, sweeping: bool, has_
         return
     if placement().count > 1 and placement().address is None:
         raise InputError("A sweep cannot run under torchrun. Start torchrun once for each cell, with sweep_dir.")
+    if "${now:" in str(OmegaConf.to_container(first).get("sweep_dir")):  # type: ignore[union-attr]
+        # Hydra composes again, and would read the clock again.
+        overrides = [*overrides, f"sweep_dir={QuotedString(first.sweep_dir, Quote.double).with_quotes()}"]
+        first = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
     HydraConfig.instance().set_config(first)
     check_choice("cell_names", names := first.get("cell_names", "long"), get_args(CellNames))
     claim_sweep(Path(str(first.hydra.sweep.dir)), OmegaConf.to_yaml(first))

@@ -1,6 +1,7 @@
 """The values of the keys that a user does not set. They are plain data, so that a run can record its own."""
 
 import copy
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +87,7 @@ class Defaults:
         return UnknownKey(f"{key} is not a key. {hint or 'snn train --help lists them all.'}", key=key)
 
 
+@functools.cache
 def current_defaults() -> Defaults:
     """Those of this release."""
     declared = {f"{group}={name}": _declared(group, name) for group in GROUPS for name in PARTS[group]}

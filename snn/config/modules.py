@@ -201,6 +201,8 @@ def _node(value: Any, path: str) -> Any:
     args: list[Any] = []
     usual, more = default_arguments(type(value)), {}
     keywords = usual | arguments(value)
+    if "surrogate" in keywords and hasattr(value, "surrogate"):  # It is open to change.
+        keywords["surrogate"] = value.surrogate
     if name.startswith("nn."):  # Our defaults may change. PyTorch's do not, but an older one has fewer arguments.
         keywords = {key: item for key, item in keywords.items() if usual.get(key, ...) != item}
     if isinstance(value, nn.Sequential):

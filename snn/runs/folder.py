@@ -135,7 +135,13 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def write_defaults(folder: Path, defaults: Defaults) -> None:
-    text = yaml.safe_dump(dataclasses.asdict(defaults), sort_keys=False, default_flow_style=None, width=120)
+    text = yaml.dump(
+        dataclasses.asdict(defaults),
+        Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper),
+        sort_keys=False,
+        default_flow_style=None,
+        width=120,
+    )
     write_output(folder / DEFAULTS, (DEFAULTS_HEADER + text).encode(), RUN)
 
 

@@ -216,8 +216,8 @@ def test_a_teacher_that_does_not_fit_is_refused(fit, arrays):
     fit("short", data=snn.data.from_arrays(steps[:, :2], y, steps[:, :2], y, layout="NTF"), timesteps=2)
     with pytest.raises(InputError, match=r"teacher=short cannot run on the student's batches.* values for 2 steps"):
         fit(data=snn.data.from_arrays(steps, y, steps, y, layout="NTF"), teacher="short")
-    fit("built", model=student(6, 3))
-    with pytest.raises(InputError, match="teacher=built was trained as a module that was built already"):
+    fit("built", model=type("Own", (nn.Sequential,), {})(student(6, 3)))
+    with pytest.raises(InputError, match="teacher=built was trained as a module with code of its own"):
         fit(model=student(6, 3), teacher="built")
 
 

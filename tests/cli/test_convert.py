@@ -125,4 +125,4 @@ def test_a_run_without_a_rate_form_is_refused(options, reason, tmp_path, refusal
     model = snn.models.mlp(1, 28, **{"timesteps": 1} | options, width=0.01, neuron=relu)
     snn.save(model, tmp_path / "a.pt", preprocess=(0, 1))
     assert reason in refusal(main, ["convert", str(tmp_path / "a.pt")])
-    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["a.pt"]

@@ -100,7 +100,7 @@ def test_arrays_of_one_sample_or_several(train, predict, refusal):
     assert lines[0] == "one.npy: " + ", ".join(f"{name} {value:.6g}" for name, value in one["predicted"].items())
 
     contents = torch.load("run/best.pt", weights_only=True)
-    torch.save({key: value for key, value in contents.items() if key != "sequence"}, "older.pt")
+    torch.save({key: value for key, value in contents.items() if key != "sequence"} | {"format": 1}, "older.pt")
     assert predict("four.npy", run="older.pt")[0] == four
     for array, cause in (
         (x[:, :2], "has the shape [20, 2]: give [3], or [N, 3]"),

@@ -10,7 +10,7 @@ from torch import nn
 
 import snn
 from snn.cli import main
-from snn.config.defaults import CONFIGS, registered
+from snn.config.defaults import CONFIGS, current_defaults, registered
 from snn.config.options import parameters
 from snn.config.schema import flatten
 from snn.registry import PARTS, register
@@ -79,6 +79,7 @@ def test_options_stand_for_the_arguments_of_every_parent(train, refusal):
 
 def test_a_new_part_needs_only_a_file_that_selects_it(configs, monkeypatch, tmp_path):
     monkeypatch.setitem(PARTS, "neuron", dict(PARTS["neuron"]))
+    current_defaults()  # It is kept, and so is read before the part that only this test has.
     register("neuron", "mine")(Mine)
     (tmp_path / "conf" / "neuron").mkdir(parents=True)
     (tmp_path / "conf" / "neuron" / "mine.yaml").write_text("defaults: [/registered_neuron_mine]\nname: mine\n")

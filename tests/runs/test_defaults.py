@@ -35,8 +35,10 @@ def upgrade(tmp_path, monkeypatch):
         changes = {snn.LIF: {"leak": 0.5}, DistillSettings: {"weight": 2.0}}
         declared = defaults.default_arguments
         monkeypatch.setattr(defaults, "default_arguments", lambda f, *rest: declared(f, *rest) | changes.get(f, {}))
+        current_defaults.cache_clear()
 
-    return change
+    yield change
+    current_defaults.cache_clear()
 
 
 def changed_keys(folder):
