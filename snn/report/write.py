@@ -12,7 +12,7 @@ from snn.report.figures import draw_figures, read_curves
 from snn.report.formats import to_csv, to_html, to_latex, to_markdown
 from snn.report.groups import find_baseline, group_runs, name_rows
 from snn.report.runs import find_runs
-from snn.runs.ownership import unrecorded_outputs
+from snn.runs.migrate import unrecorded_outputs
 
 _KIND = "report"
 

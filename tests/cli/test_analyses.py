@@ -50,5 +50,5 @@ def test_mistakes(results, refusal):
 
 
 def test_matplotlib_loads_only_for_a_figure():
-    code = "import sys, snn; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, snn.train.fit; sys.exit(bool({'matplotlib', 'scipy', 'torch._dynamo'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
