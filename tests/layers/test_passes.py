@@ -46,6 +46,14 @@ def twins(reentrant, norm=snn.BatchNorm):
     return net, snn.Sequential(plain[0], *[nn.Tanh()] * len(reentrant), *plain[1:])
 
 
+def norm_alone(reentrant):
+    """The same with no neuron, which would take the compiler most of its time."""
+    both = twins(reentrant)
+    for net in both:
+        net[-2].neuron = Centred(6)
+    return both
+
+
 def gradients(net):
     return [parameter.grad for parameter in net.parameters()]
 
@@ -111,7 +119,7 @@ def test_a_users_norm_sees_the_mask_in_its_own_pass_alone(x):
 
 
 def test_a_compiled_checkpoint_leaves_the_padding_out(x):
-    net, plain = twins((False,), Centred)
+    net, plain = norm_alone((False,))
     torch.compile(net, backend="aot_eager", fullgraph=True)(x, lengths=LENGTHS).square().sum().backward()
     plain(x, lengths=LENGTHS).square().sum().backward()
     torch.testing.assert_close(gradients(net), gradients(plain))
@@ -119,7 +127,7 @@ def test_a_compiled_checkpoint_leaves_the_padding_out(x):
 
 def test_the_padding_reaches_across_a_graph_break(x):
     torch.compiler.reset()
-    net, plain = twins((True,), Centred)
+    net, plain = norm_alone((True,))
     net[1].synapse.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     for run in (torch.compile(net, backend="eager"), plain):
         run(x, lengths=LENGTHS).square().sum().backward()

@@ -26,14 +26,16 @@ class Truncated:
 
 
 def one_update(train, folder, *options, run_dir):
-    train(*OPTIONS, "data.train_limit=40", *options, run_dir=run_dir)
+    train(*OPTIONS, "data.train_limit=40", "data.test_limit=2", *options, run_dir=run_dir)
     row = folder(run_dir).epochs()[0]
     return folder(run_dir).weights(), {key: row[key] for key in ("train_loss", "train_accuracy")}
 
 
-@pytest.mark.parametrize(("window", "leak", "same"), [(4, 0.95, True), (1, 0, True), (1, 0.95, False)])
-def test_truncating_is_bptt_just_where_no_gradient_is_cut(train, folder, window, leak, same):
+@pytest.mark.parametrize(("leak", "windows"), [(0.95, {4: True, 1: False}), (0, {1: True})], ids=str)
+def test_truncating_is_bptt_just_where_no_gradient_is_cut(train, folder, leak, windows):
     bptt, expected = one_update(train, folder, f"neuron.leak={leak}", run_dir="bptt")
-    ours, logged = one_update(train, folder, f"neuron.leak={leak}", OWN, f"+rule.window={window}", run_dir="own")
-    assert logged == pytest.approx(expected, rel=1e-5)
-    assert all(torch.allclose(ours[key], bptt[key], rtol=0, atol=1e-6) for key in bptt) == same
+    for window, same in windows.items():
+        options = (f"neuron.leak={leak}", OWN, f"+rule.window={window}")
+        ours, logged = one_update(train, folder, *options, run_dir=f"window{window}")
+        assert logged == pytest.approx(expected, rel=1e-5)
+        assert all(torch.allclose(ours[key], bptt[key], rtol=0, atol=1e-6) for key in bptt) == same

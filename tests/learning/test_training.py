@@ -20,7 +20,7 @@ ONE_UPDATE = ("optimizer=sgd", "optimizer.lr=1", "scheduler=constant", "trainer.
 @pytest.mark.parametrize("rule", RULES)
 def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, rule):
     options = f"rule={rule} encoder=poisson model.dropout=0.2 trainer.accumulate=2 precision=bf16 norm=tdbn".split()
-    options += ["trainer.epochs=2", "timesteps=5"]
+    options += ["trainer.epochs=2", "timesteps=5", "data.train_limit=60", "data.test_limit=8"]
     train(*options, run_dir="alone")
     before_step(2, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
@@ -30,16 +30,18 @@ def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, rule):
 
 
 def one_update(train, folder, rule, *options):
-    train(*ONE_UPDATE, "trainer.accumulate=2", "loss.rate_penalty=0.5", f"rule={rule}", *options, run_dir=rule)
+    options = ("trainer.accumulate=2", "loss.rate_penalty=0.5", "data.test_limit=2", f"rule={rule}", *options)
+    train(*ONE_UPDATE, *options, run_dir=rule)
     rates = {tag: values for tag, values in folder(rule).curves().items() if tag.startswith("firing_rate/")}
     row = folder(rule).epochs()[0]
     return folder(rule).weights(), row["train_loss"], row.get("train_accuracy", row.get("train_mse")), rates
 
 
-@pytest.mark.parametrize(("rule", "options"), [("sltt", "loss=tet"), ("ottt", "loss=tet"), ("rate", "timesteps=1")])
-def test_without_a_memory_they_train_and_log_as_bptt_does(train, folder, rule, options):
-    ours, bptt = (one_update(train, folder, name, "neuron.leak=0", options) for name in (rule, "bptt"))
-    torch.testing.assert_close(ours, bptt, rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize(("rules", "options"), [(["sltt", "ottt"], "loss=tet"), (["rate"], "timesteps=1")], ids=str)
+def test_without_a_memory_they_train_and_log_as_bptt_does(train, folder, rules, options):
+    ours = {name: one_update(train, folder, name, "neuron.leak=0", options) for name in rules}
+    bptt = one_update(train, folder, "bptt", "neuron.leak=0", options)
+    torch.testing.assert_close(ours, dict.fromkeys(rules, bptt), rtol=1e-4, atol=1e-5)
 
 
 class Undeclared(snn.LIF):
@@ -75,7 +77,14 @@ def test_no_layer_ever_gets_more_values_for_more_steps(train, monkeypatch, capsy
         return forward(self, x, **keywords)
 
     monkeypatch.setattr(StepNeuron, "forward", noted)
-    results = train(f"rule={rule}", "timesteps=32", "trainer.epochs=1", "encoder=poisson", "data.train_limit=40")
+    results = train(
+        f"rule={rule}",
+        "timesteps=32",
+        "trainer.epochs=1",
+        "encoder=poisson",
+        "data.train_limit=20",
+        "data.test_limit=20",
+    )
     capsys.readouterr()
     main(["eval", "run"])
     assert f"{results['test_accuracy']:.2%}" in capsys.readouterr().out
@@ -83,9 +92,11 @@ def test_no_layer_ever_gets_more_values_for_more_steps(train, monkeypatch, capsy
 
 
 @pytest.mark.parametrize("rule", with_slow(["rate", "ottt"], "ottt"))
-def test_a_report_shows_that_only_bptts_memory_grows(train, rule):
+def test_a_report_shows_that_only_bptts_memory_grows(train, monkeypatch, rule):
     sweep = f"rule=bptt,{rule} timesteps=8,32 trainer.measure_memory=true sweep_dir=sweep"
-    train("-m", *sweep.split(), *ONE_UPDATE, "model=vgg9_bntt", "data.test_limit=2", run_dir=None)
+    monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})  # Only the tables are read.
+    few = ("data.train_limit=16", "data.val_fraction=0", "data.test_limit=2")
+    train("-m", *sweep.split(), *ONE_UPDATE, "model=vgg9_bntt", *few, run_dir=None)
     main(["report", "sweep"])
     with Path("sweep/report.csv").open() as file:
         rows = {(row["rule"], row["timesteps"]): row for row in csv.DictReader(file)}

@@ -1,6 +1,7 @@
 """Autocast, torch.compile and torch.export."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,9 +44,16 @@ def test_autocast_runs_the_kernels_and_the_same_network(build, images):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=0.02 * theirs.grad.abs().max().item())
 
 
-@pytest.mark.parametrize(("family", "norm", "layers"), [("vgg9_bntt", snn.BNTT, 8), ("mlp", snn.TdBN, 2)])
-def test_compiled_training_is_one_graph_with_the_kernels(build, images, family, norm, layers):
-    model, eager, graphs = build(family, norm=norm).double(), build(family, norm=norm).double(), []
+@pytest.mark.parametrize(
+    ("family", "options", "layers"),
+    [
+        ("shallow_vgg", {}, 3),
+        ("mlp", {"norm": snn.TdBN, "hidden": [512]}, 1),
+        pytest.param("vgg9_bntt", {}, 8, marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_training_is_one_graph_with_the_kernels(build, images, family, options, layers):
+    model, eager, graphs = build(family, **options).double(), build(family, **options).double(), []
     run = compiled(model, graphs)
     for x in (images.double(), images.double() + 1):
         torch.testing.assert_close(training_step(model, run, x), training_step(eager, eager, x), rtol=1e-9, atol=1e-9)
@@ -133,11 +141,19 @@ def test_a_compiled_layer_follows_the_settings_that_it_holds(held):
         assert run(torch.ones(1, 1)) == height
 
 
-@pytest.mark.parametrize(("family", "strict"), [("vgg9_bntt", False), ("mlp", True)])
-def test_export_gives_the_reference_for_any_batch(build, images, family, strict):
-    model = build(family, "cpu", init_gain=4.0).eval()
+@pytest.mark.parametrize(
+    ("family", "options", "strict"),
+    [
+        ("shallow_vgg", {}, False),
+        ("mlp", {"hidden": [512]}, True),
+        pytest.param("vgg9_bntt", {}, False, marks=pytest.mark.slow),
+    ],
+)
+def test_export_gives_the_reference_for_any_batch(build, images, family, options, strict):
+    build = partial(build, family, init_gain=4.0, timesteps=2, **options)
+    model = build("cpu").eval()
     program = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim("batch")},), strict=strict)
-    expected = build(family, "reference", init_gain=4.0).eval()(images[:3])
+    expected = build("reference").eval()(images[:3])
     assert "ops.snn" not in program.graph_module.print_readable(print_output=False)
     assert expected.any()
     torch.testing.assert_close(program.module()(images[:3]), expected)

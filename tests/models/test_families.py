@@ -102,7 +102,8 @@ def test_pieces_equal_one_go(build, images, family):
 @pytest.mark.parametrize("family", with_slow(FAMILIES, "vgg16", "sew_resnet18", "ms_resnet18", "fast_cnn"))
 def test_it_compiles_to_one_graph(build, images, family):
     torch.compiler.reset()
-    model = build(family, timesteps=2, init_gain=4.0).double()
+    shallow = {"stages": [1]} if family == "plif_net" else {}
+    model = build(family, timesteps=2, init_gain=4.0, **shallow).double()
     outputs = []
     for run in (model, torch.compile(model, fullgraph=True, backend="eager")):
         torch.manual_seed(0)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from torch._inductor import metrics
+from torch._inductor import config, metrics
 
 COMPILER = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
 
@@ -18,7 +18,9 @@ def training_step(model, run, x):
 
 
 @pytest.mark.skipif(not shutil.which(COMPILER), reason=f"Inductor needs a C++ compiler, and {COMPILER} is not found")
-def test_a_convolutional_model_trains_as_it_does_eagerly(build, images):
+def test_a_convolutional_model_trains_as_it_does_eagerly(build, images, monkeypatch):
+    # Vectorising is Inductor's own affair. Its headers, and a trial of each instruction set, take most of the time.
+    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
     # In float64, since a rounding of float32 could flip a spike.
     eager = build("plif_net", "cpu", stages=[2], dropout=0.0, hidden=256, channels=128, init_gain=3.0).double()
     model = copy.deepcopy(eager)

@@ -22,9 +22,9 @@ def padded(x, steps, fill):
     return masked(longer, valid_steps(LENGTHS, steps), fill)
 
 
-def network(norm, backend="auto"):
+def network(norm, backend="auto", hidden=(8, 8)):
     neuron = partial(snn.LIF, 0.5, backend=backend)
-    return snn.models.rsnn(3, (), 4, 9, hidden=[8, 8], norm=norm, neuron=neuron).double()
+    return snn.models.rsnn(3, (), 4, 9, hidden=hidden, norm=norm, neuron=neuron).double()
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -120,7 +120,7 @@ def test_the_trainers_counts_and_its_penalty_leave_it_out():
 
 
 def test_it_compiles_to_one_graph():
-    model, x = network(snn.BatchNorm), torch.randn(6, 5, 3, dtype=torch.float64)
+    model, x = network(snn.BatchNorm, hidden=[8]), torch.randn(6, 5, 3, dtype=torch.float64)
     plain = copy.deepcopy(model)
     torch.testing.assert_close(
         torch.compile(model, backend="eager", fullgraph=True)(x, lengths=LENGTHS), plain(x, lengths=LENGTHS)
