@@ -29,13 +29,12 @@ from snn.neurons.converted import SURROGATE
 from snn.outputs import RECORD, RUN, check_outputs, write_output
 from snn.runs import folder as folders
 from snn.runs.checkpoint import BEST, LAST, contents_of, read_checkpoint, write_checkpoint
-from snn.runs.migrate import FORMAT
 from snn.runs.saved import SavedRun, open_run
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
-from snn.train.evaluation import evaluate, final_scores, seeded
-from snn.train.monitor import count_parameters, parameter_values, thresholds
-from snn.train.progress import Totals
+from snn.train.evaluation import evaluate, seeded
+from snn.train.fit import results_of
+from snn.train.progress import Progress, Totals
 
 _log = logging.getLogger(__name__)
 
@@ -150,7 +149,7 @@ def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> 
     setup |= hardware.environment(run.device, 1)
     setup |= {key: spec.setup[key] for key in ("data", "provenance") if key in spec.setup and run.tested_on is not None}
     _log.info("Scoring both networks on %s test samples.", f"{test.samples:,}")
-    results, curve = _scores(run, model, config, test)
+    results, curve = _scores(run, model, config, test, setup)
     record = {"source": str(run.path), **options, f"ann_test_{curve.metric}": curve.ann_score}
 
     _check_folder(folder)
@@ -159,31 +158,23 @@ def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> 
     write_checkpoint(folder / BEST, contents_of(spec.replace(setup=setup), model) | {CONVERSION: record})
     folders.write_config(folder, spec.config)
     curve.save(folder / CONVERSION)
-    setup.pop("data", None)
-    write_output(folder / folders.RESULTS, json_bytes({"format": FORMAT} | results | setup | {CONVERSION: record}), RUN)
+    write_output(folder / folders.RESULTS, json_bytes(results | {CONVERSION: record}), RUN)
     own = (RECORD, BEST, folders.CONFIG, folders.RESULTS)
     if stale := sorted(path.name for path in folder.iterdir() if path.name not in own and path.stem != CONVERSION):
         _log.warning("The model in %s is replaced. These are from before that: %s.", folder, ", ".join(stale))
     return curve
 
 
-def _scores(run: SavedRun, model: Network, config: Config, test: Batches) -> tuple[dict[str, Any], ConversionCurve]:
+def _scores(
+    run: SavedRun, model: Network, config: Config, test: Batches, setup: dict[str, Any]
+) -> tuple[dict[str, Any], ConversionCurve]:
     """The results, and the curve over the powers of two up to the model's steps."""
     task, processes = build_task(config, model), Processes()
     metric, steps = task.metrics[0], [2**power for power in range((config.timesteps - 1).bit_length())]
     before = evaluate(run.model, build_task(run.config, run.model), test, run.precision, processes)
     with hardware.autocast(run.device, run.precision):
         scores = [means[metric.name] for means in _scores_after(steps, model, task, test)]
-    results: dict[str, Any] = final_scores(model, task, test, run.precision, processes) | {
-        **{f"val_{each.name}": None for each in task.metrics},
-        folders.METRICS: [dataclasses.asdict(each) for each in task.metrics],
-        "best_epoch": 0,
-        "epochs": 0,
-        "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
-        "neuron_parameters": parameter_values(model),
-        "parameters": count_parameters(model),
-        "warnings": [],
-    }
+    results = results_of(model, task, test, setup, Progress(), processes)
     steps, scores = [*steps, config.timesteps], [*scores, results[f"test_{metric.name}"]]
     return results, ConversionCurve(
         test.samples, metric.name, metric.fraction, before.means[metric.name], steps, scores

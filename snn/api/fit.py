@@ -17,8 +17,9 @@ from snn.models import Network
 from snn.runs.folder import read_epochs, read_results
 from snn.runs.saved import open_run
 from snn.runs.sweep import own_device
-from snn.train.fit import CallbackError, configure, train
+from snn.train.fit import CallbackError, train
 from snn.train.loop import Stopped
+from snn.train.start import configure
 
 _SET_BY_THE_TRAINER = ("surrogate", "backend", "recompute")
 

@@ -34,8 +34,9 @@ from snn.private import own_hydra
 from snn.runs.folder import CONFIG, recorded_metrics
 from snn.runs.ownership import claim, claim_sweep, write_error
 from snn.runs.sweep import Cell, own_device
-from snn.train.fit import configure, train
+from snn.train.fit import train
 from snn.train.progress import handling
+from snn.train.start import configure
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 # A run writes its own folder, so Hydra makes none. As arguments, these hold for a user's primary config too.

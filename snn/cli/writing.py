@@ -13,14 +13,16 @@ from snn.errors import InputError, check_count
 from snn.hardware import algorithms
 from snn.interop.agreement import MismatchError
 from snn.outputs import printing_beside
-from snn.report.formats import to_terminal
-from snn.report.write import write_report
 from snn.runs.checkpoint import BEST, LAST
 from snn.train.checks import explaining_out_of_memory
 from snn.train.progress import log_to_console
 
 
 def report(arguments: Sequence[str]) -> None:
+    # Only this command needs Matplotlib and SciPy.
+    from snn.report.formats import to_terminal
+    from snn.report.write import write_report
+
     description = "Average runs over their seeds, and write tables (Markdown, CSV, LaTeX, HTML) and figures."
     parser = argparse.ArgumentParser("snn report", description=description, allow_abbrev=False)
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="a run, or a folder with runs under it")

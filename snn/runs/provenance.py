@@ -3,8 +3,7 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from snn.errors import InputError
 from snn.fingerprint import checksums, classes_checksum, code_checksum, object_checksum
 from snn.hardware import git_commit
 from snn.registry import PARTS
-from snn.runs.folder import read_results
 
 KEY = "provenance"
 _CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit")  # the keys that choose the splits' samples
@@ -37,7 +35,7 @@ class Provenance:
     commits: dict[str, str] = field(default_factory=dict)
     """Of the repository that holds each ``_target_``'s module."""
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By ``_target_``, the keys that were not given. The config of an older run lacks them."""
+    """By ``_target_``, the keys that were not given."""
 
     def changes(self, other: "Provenance") -> list[str]:
         """What differs, in words."""
@@ -114,9 +112,3 @@ def recorded(contents: Mapping[str, Any]) -> Provenance:
         return _SCHEMA.validate_python(contents.get(KEY, {}))
     except ValidationError:
         raise InputError(f"The run's {KEY} is damaged. Restore the file.") from None
-
-
-def of_finished_cells(sweep_dir: Path) -> Iterator[tuple[Path, Provenance]]:
-    for folder in sorted(sweep_dir.glob("*")):
-        with suppress(InputError):  # It is unfinished, or no run.
-            yield folder, recorded(read_results(folder))

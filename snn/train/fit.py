@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,32 +11,28 @@ from typing import Any
 import torch
 
 from snn import hardware
-from snn.cluster import placement
-from snn.config.build import build_model, evaluation_size, load_splits, train_only, validate_config
-from snn.config.defaults import Defaults, current_defaults
+from snn.config.build import build_model, evaluation_size, load_splits, train_only
+from snn.config.defaults import Defaults
 from snn.config.modules import check_gives_steps, describe_layers
-from snn.config.resolve import resolve
 from snn.config.schema import ARCHITECTURE, Config, DistillSettings, Request, differences, flatten
 from snn.data.batches import Batches
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
 from snn.files import json_bytes
 from snn.models import Network
-from snn.models.spec import Spec, Targets
+from snn.models.spec import Targets
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.outputs import RUN, write_output
 from snn.registry import NETWORK
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
-from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, read_checkpoint
 from snn.runs.migrate import FORMAT
 from snn.runs.provenance import Provenance
 from snn.runs.saved import SavedRun, open_teacher, read_teacher, teacher_checksum
-from snn.runs.sweep import Cell
 from snn.runs.transfer import describe_changes, transfer, with_fixed_values, with_normalisation, with_units
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
-from snn.train import origins
 from snn.train.board import Board
 from snn.train.checks import StatisticsCheck, check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
@@ -45,50 +41,15 @@ from snn.train.graphs import CapturedStep
 from snn.train.loop import Loop, OnEpoch
 from snn.train.monitor import count_parameters, parameter_values, thresholds
 from snn.train.progress import Progress, log_conclusion, log_outputs, log_to_console, log_to_file
+from snn.train.start import FOLDERS, check_finished, check_sweep, configure, defaults_of
 from snn.train.step import TrainingStep
 from snn.train.teacher import Teacher
 
 _log = logging.getLogger(__name__)
 
-_FOLDERS = ("run_dir", "sweep_dir")
-
 
 class CallbackError(Exception):
     """``on_epoch`` has raised its cause, which is the caller's and no failure of the run."""
-
-
-def configure(request: Request, defaults: Defaults | None = None) -> Config:
-    """The checked config of a run, with a cell's folder as its ``run_dir``. No data is read."""
-    cell = Cell.of(request)
-    if cell:  # A refused cell should leave no folder, so for now it has the one that is there, or a name.
-        folder = cell.known(cell.neighbours()) or cell.long_folder
-        request = dataclasses.replace(request, values=request.values | {"run_dir": str(folder)})
-    with log_to_console(placement().rank == 0):
-        config = resolve(request, defaults or _defaults(request), _pretrained(request))
-        validate_config(config)
-    run_dir = str(cell.folder(config)) if cell else config.run_dir
-    return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir})
-
-
-def _defaults(request: Request) -> Defaults:
-    """Those that the run began under, or else its sweep, so that an upgrade changes neither."""
-    run, sweep = (Path(str(name)).expanduser() if (name := request.values.get(key)) else None for key in _FOLDERS)
-    begun = [*([run] if run else []), *(sorted(sweep.glob("*")) if sweep else [])]
-    recorded = next(filter(None, map(folders.read_defaults, begun)), None)
-    return recorded.over(current_defaults()) if recorded else current_defaults()
-
-
-def _pretrained(request: Request) -> Spec | None:
-    """The model that ``finetune`` names, unless the config has its values already, as a run's own has."""
-    source, run_dir = request.values.get("finetune"), request.values.get("run_dir")
-    if source is None or request.values.get("init_from") == source:
-        return None
-    try:
-        path = find_checkpoint(str(source))
-    except InputError as error:  # A run that has begun needs it no more: its own checkpoint holds all that it took.
-        if run_dir is None or not (path := Path(str(run_dir), LAST).expanduser()).is_file():
-            raise InputError(f"finetune={error}") from None
-    return read_checkpoint(path).spec
 
 
 def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[str, Any]]:
@@ -99,8 +60,8 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
         stack.enter_context(hardware.algorithms(device, config.deterministic))
         processes = stack.enter_context(join(device, _identity(config.request)))
-        defaults = processes.ask_leader(lambda: _defaults(config.request))
-        if not processes.leads and defaults != _defaults(config.request):  # This node does not see the run's folder.
+        defaults = processes.ask_leader(lambda: defaults_of(config.request))
+        if not processes.leads and defaults != defaults_of(config.request):  # This node does not see the run's folder.
             config = dataclasses.replace(configure(config.request, defaults), device=config.device)
         stack.enter_context(log_to_console(processes.leads))
 
@@ -114,7 +75,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
 
         folder, results, saved = processes.ask_leader(open_folder)
         if results is not None:
-            processes.ask_leader(lambda: origins.check_finished(config, folder, results or {}))
+            processes.ask_leader(lambda: check_finished(config, folder, results or {}))
             _log.info("This run is already finished, so there is nothing to do.")
         else:
             if processes.leads:
@@ -159,7 +120,17 @@ def _train(
         source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from)))
     teacher = _load_teacher(config, processes, folder, saved)
     dataset, splits, targets = _load_data(config, source, saved)
-    train, val, test = _batch(config, dataset, splits, device, processes)
+    batched = partial(
+        Batches,
+        preprocess=dataset.preprocess,
+        batch_size=config.data.batch_size,
+        evaluation_size=evaluation_size(config),
+        device=device,
+        rank=processes.rank,
+        world_size=processes.count,
+        one_shape=config.compile or config.cuda_graphs or config.trainer.sync_norm,
+    )
+    train, val, test = batched(splits[0]), None if splits[1] is None else batched(splits[1]), batched(splits[2])
     progress = Progress()
     model = _new_model(config, dataset, targets, source, progress)
     train_only(model.to(device), config.trainer.train_only)
@@ -171,7 +142,7 @@ def _train(
         record.code.update(
             provenance.of_code(teacher.config, NETWORK).code | teacher_checksum(config, teacher.checkpoint)
         )
-    origins.check_sweep(config, folder, record)
+    check_sweep(config, folder, record)
     model.recompute = config.recompute
     if device.type == "cpu":
         check_memory(model, config, setup["precision"], train.samples, processes.count)
@@ -183,7 +154,9 @@ def _train(
         config = with_fixed_values(config, model)
     model.spec = model.spec.replace(config=config.values, setup=setup)
 
-    step = _build_step(config, model, teacher, device, setup["precision"], processes)
+    teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
+    step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
+    step = step_type(model, config, device, setup["precision"], processes, teaching if config.distill.weight else None)
     if saved and saved.training:
         step.update.load_state_dict(saved.training)
     _log.info(
@@ -191,7 +164,12 @@ def _train(
         f"({train.samples:,} to train on): T={config.timesteps}, {device}, {setup['precision']}, "
         f"{setup['backend']} back end. Run folder: {folder}"
     )
-    with _begin(config, folder, saved, step, progress) if processes.leads else nullcontext() as board:
+    with ExitStack() as stack:
+        board = None
+        if processes.leads:
+            (folder / folders.RESULTS).unlink(missing_ok=True)  # An extended run is no longer finished.
+            folders.write_config(folder, config.values)
+            board = stack.enter_context(closing(Board(folder, _events(saved), progress.step, model, step.task.metrics)))
         loop = Loop(config, step, train, val, processes, folder, board, setup, progress, on_epoch)
         with step.objective.recording():
             loop.fit()
@@ -211,7 +189,7 @@ def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Che
 
 def _load_data(
     config: Config, source: Checkpoint | None, saved: Checkpoint | None
-) -> tuple[Dataset, Sequence[Split | None], Targets]:
+) -> tuple[Dataset, tuple[Split, Split | None, Split], Targets]:
     """The dataset; its training, validation and test splits; and what the model's outputs are to stand for."""
     dataset, train, val, test = load_splits(config, saved.spec.preprocess if saved else None)
     targets = config.bare_task.describe(train)
@@ -222,25 +200,6 @@ def _load_data(
         _log.info(dataset.note)
     log_outputs(dataset.classes, "target(s)" if targets.mean else "classes")
     return dataset, (train, val, test), targets
-
-
-def _batch(
-    config: Config, dataset: Dataset, splits: Sequence[Split | None], device: torch.device, processes: Processes
-) -> tuple[Batches, Batches | None, Batches]:
-    batched = partial(
-        Batches,
-        batch_size=config.data.batch_size,
-        evaluation_size=evaluation_size(config),
-        rank=processes.rank,
-        world_size=processes.count,
-        one_shape=config.compile or config.cuda_graphs or config.trainer.sync_norm,
-    )
-    train, val, test = (
-        None if split is None else batched(split, dataset.preprocess, device=device) for split in splits
-    )
-    assert train is not None
-    assert test is not None
-    return train, val, test
 
 
 def _new_model(
@@ -272,28 +231,6 @@ def _new_model(
     return model
 
 
-def _build_step(
-    config: Config,
-    model: Network,
-    teacher: SavedRun | None,
-    device: torch.device,
-    precision: str,
-    processes: Processes,
-) -> TrainingStep:
-    step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
-    teaching = Teacher(teacher, model, config, device, precision) if teacher else None
-    return step_type(model, config, device, precision, processes, teaching if config.distill.weight else None)
-
-
-def _begin(
-    config: Config, folder: Path, saved: Checkpoint | None, step: TrainingStep, progress: Progress
-) -> closing[Board]:
-    """Mark the folder as a run under way, and open its TensorBoard events."""
-    (folder / folders.RESULTS).unlink(missing_ok=True)  # An extended run is no longer finished.
-    folders.write_config(folder, config.values)
-    return closing(Board(folder, _events(saved), progress.step, step.model, step.task.metrics))
-
-
 def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     """Load its weights into the model, and return the run's results, which TensorBoard gets too."""
     config, task, setup, progress, processes = loop.config, loop.step.task, loop.setup, loop.progress, loop.processes
@@ -302,7 +239,7 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     model, best = loop.step.model, loop.folder / BEST
     load_weights(model, processes.ask_leader(lambda: read_checkpoint(best).state_dict), best)
     statistics.look(model, progress.best_epoch)
-    results = _results(model, task, test, setup, progress, processes) | {"parameters": count_parameters(model)}
+    results = results_of(model, task, test, setup, progress, processes)
     results[folders.STOPPED] = len(progress.epochs) < config.trainer.epochs
     if loop.board is not None:
         scores = {key: results[key] for key in (*score_keys(task.metrics), "firing_rate", "energy_pj")}
@@ -349,13 +286,14 @@ def _events(saved: Checkpoint | None) -> dict[str, int]:
 def _identity(request: Request) -> str:
     """What a scheduler's tasks share if they are one run. Each has its own card, and may have its own time."""
     folder = None if request.values.get("sweep_dir") else request.values.get("run_dir")
-    return repr([folder, *(leaf for leaf in flatten(request.values) if leaf[0] not in (*_FOLDERS, "device"))])
+    return repr([folder, *(leaf for leaf in flatten(request.values) if leaf[0] not in (*FOLDERS, "device"))])
 
 
-def _results(
+def results_of(
     model: Network, task: Task, test: Batches, setup: Mapping[str, Any], progress: Progress, processes: Processes
 ) -> dict[str, Any]:
-    best = progress.epochs[progress.best_epoch - 1]
+    """The contents of ``results.json``. A model that was not trained has a ``progress`` of no epochs."""
+    best = progress.epochs[progress.best_epoch - 1] if progress.epochs else {}
     return {
         "format": FORMAT,
         **final_scores(model, task, test, setup["precision"], processes),
@@ -363,11 +301,12 @@ def _results(
         folders.METRICS: [dataclasses.asdict(metric) for metric in task.metrics],
         "best_epoch": progress.best_epoch,
         "epochs": len(progress.epochs),
-        "train_seconds": sum(row["seconds"] for row in progress.epochs),
+        **({"train_seconds": sum(row["seconds"] for row in progress.epochs)} if progress.epochs else {}),
         **({} if progress.step_bytes is None else {"step_bytes": progress.step_bytes}),
         "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
         "neuron_parameters": parameter_values(model),
         "without_gradient": progress.without_gradient or {},
         **{key: value for key, value in setup.items() if key != "data"},
         "warnings": progress.warnings,
+        "parameters": count_parameters(model),
     }

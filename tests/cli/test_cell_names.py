@@ -13,7 +13,7 @@ from snn.config.defaults import current_defaults
 from snn.config.schema import Request
 from snn.runs.folder import write_config
 from snn.runs.sweep import Cell
-from snn.train.fit import configure
+from snn.train.start import configure
 from tests.release.stored import FIRST
 
 SHORT = "cell_names=short"
@@ -23,7 +23,7 @@ SHORT = "cell_names=short"
 def cells(tmp_path, monkeypatch):
     """Run a command, and return the folder of each of its cells."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snn.train.fit.validate_config", lambda config: None)
+    monkeypatch.setattr("snn.train.start.validate_config", lambda config: None)
     names = []
 
     def begin(config):
@@ -46,7 +46,7 @@ def cells(tmp_path, monkeypatch):
 @pytest.fixture
 def cell(tmp_path, monkeypatch):
     """The folder of one cell, without the time that Hydra takes for each. It gets the swept keys, then overrides."""
-    monkeypatch.setattr("snn.train.fit.validate_config", lambda config: None)
+    monkeypatch.setattr("snn.train.start.validate_config", lambda config: None)
     defaults = current_defaults().compose({}) | {"sweep_dir": str(tmp_path), "cell_names": "short"}
 
     def begin(*swept, **overrides):
