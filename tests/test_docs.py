@@ -1,5 +1,6 @@
 """The commands and names that the manual shows, or showed in a release, work. It names every key and option."""
 
+import ast
 import inspect
 import logging
 import pkgutil
@@ -29,6 +30,17 @@ def test_each_name_in_a_releases_reference_imports():
     assert "snn.models:mlp" in names
     modules = {name for name in names if inspect.ismodule(pkgutil.resolve_name(name))}
     assert modules == names & {name.partition(":")[0].replace(".", ":") for name in names}
+
+
+def test_the_calls_in_examples_that_cannot_run_alone_fit_the_signatures():
+    """The manual marks those as ``py``, and the others as ``python``."""
+    blocks = {block for page in PAGES for block in page.blocks("py")}
+    calls = [node for block in blocks for node in ast.walk(ast.parse(block)) if isinstance(node, ast.Call)]
+    ours = [call for call in calls if ast.unparse(call.func).startswith("snn.")]
+    assert ours
+    for call in ours:
+        function = pkgutil.resolve_name(ast.unparse(call.func))
+        inspect.signature(function).bind(*call.args, **{keyword.arg: keyword for keyword in call.keywords})
 
 
 def test_an_input_error_is_a_value_error():

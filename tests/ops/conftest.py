@@ -7,11 +7,11 @@ import torch
 
 import snn
 from snn.ops import backend
-from tests.triton_interpreter import patch_once_a_launch
+from tests.triton_interpreter import quicken_interpreter
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETED:
-    patch_once_a_launch()
+    quicken_interpreter()
 
 
 @dataclass

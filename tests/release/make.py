@@ -217,7 +217,7 @@ def record_manual(release):
     (release / "examples").mkdir()
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         text = page.read_text("utf-8")
-        blocks = re.findall(r"^```(?:python|yaml|bash|sh|console)\n.*?^```\n", text, re.DOTALL | re.MULTILINE)
+        blocks = re.findall(r"^```(?:python|py|yaml|bash|sh|console)\n.*?^```\n", text, re.DOTALL | re.MULTILINE)
         blocks += [f"```bash\n{line}\n```\n" for line in re.findall(r"`(snn [a-z]+ [^`\n]+)`", text)]
         if blocks and page.stem not in ("architecture", "changelog", "contributing"):
             (release / "examples" / f"{page.stem}.txt").write_text("\n".join(blocks), "utf-8")

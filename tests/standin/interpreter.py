@@ -9,11 +9,11 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.standin.card import Card
 from tests.standin.kernels import map_tensors, tensors_in
 from tests.standin.library import current_device, on_host
-from tests.triton_interpreter import patch_once_a_launch
+from tests.triton_interpreter import quicken_interpreter
 
 
 def interpret_triton(card: Card) -> None:
-    patch_once_a_launch()
+    quicken_interpreter()
     original = InterpretedFunction.run
 
     def run(self: InterpretedFunction, *args: Any, **kwargs: Any) -> None:
