@@ -78,8 +78,8 @@ def test_a_model_gives_its_logits_and_its_scores(source, enter):
     assert bool(model.sequence) == expected["sequence"]
     assert_gives_logits(model, expected)
     if "scores" in expected:  # The others need objects or data that only the script has.
-        main(["eval", source, "--json", "scores.json", *["--trust"] * needs_trust])
-        assert_holds(read("scores.json"), expected["scores"])
+        main(["eval", source, "--json", "again.json", *["--trust"] * needs_trust])
+        assert_holds(read("again.json"), expected["scores"])
     assert contents("runs") == before
 
 
@@ -157,18 +157,23 @@ def test_a_report_over_an_old_sweep_has_the_same_table(enter):
     assert_holds(rows("sweeps/short/report.csv"), rows("report.csv"))
 
 
-def test_an_old_analysis_is_made_again_in_its_place(enter):
+def test_an_old_analysis_is_on_no_record_and_so_takes_force(enter, refusal):
     enter("finished")
     table = Path("runs/sltt/analysis/cost.json")
-    expected, written = read(table), table.stat().st_mtime_ns
-    main(["eval", "runs/sltt", "--cost"])
-    assert table.stat().st_mtime_ns != written
+    expected, before = read(table), contents("runs/sltt")
+    assert "--force" in refusal(main, ["eval", "runs/sltt", "--cost"])
+    assert contents("runs/sltt") == before
+    main(["eval", "runs/sltt", "--cost", "--force"])
     assert_holds(read(table), expected)
+    main(["eval", "runs/sltt", "--cost"])
 
 
-def test_an_old_run_is_converted_again_over_its_old_conversion(enter, stored):
+def test_an_old_run_converts_as_it_did_and_its_old_conversion_is_kept(enter):
     enter("finished")
-    main(["convert", "runs/qcfs", "--timesteps", "4", "--per-layer"])
-    theirs = stored / "finished/runs/qcfs-T4"
-    assert_holds(read("runs/qcfs-T4/conversion.json"), read(theirs / "conversion.json"))
-    torch.testing.assert_close(snn.load("runs/qcfs-T4").state_dict(), snn.load(theirs).state_dict())
+    command, before = ["convert", "runs/qcfs", "--timesteps", "4", "--per-layer"], contents("runs")
+    with pytest.raises(SystemExit):
+        main(command)
+    assert contents("runs") == before
+    main([*command, "--output", "again"])
+    assert_holds(read("again/conversion.json"), read("runs/qcfs-T4/conversion.json"))
+    torch.testing.assert_close(snn.load("again").state_dict(), snn.load("runs/qcfs-T4").state_dict())
