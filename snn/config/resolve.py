@@ -108,7 +108,8 @@ def _set_by_user(request: Request, defaults: Defaults) -> set[str]:
         if node.get(TARGET) is not None:
             keys.add(f"{group}.name")
             function = function_of(group, node, request.objects, trust=request.trusts(group))
-            declared = plain(default_arguments(function)) | defaults.complete({})[group] if group in NETWORK else {}
+            shared = defaults.complete({}).get(group, {})
+            declared = plain(default_arguments(function)) | shared if group in NETWORK else {}
         else:
             keys |= {f"{group}.name"} if node.get("name", usual[group]["name"]) != usual[group]["name"] else set()
             declared = defaults.complete({group: {"name": node.get("name")}})[group]
