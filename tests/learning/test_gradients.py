@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.conversion.spiking import RateMaxPool
@@ -152,6 +153,23 @@ def test_the_rate_of_one_layer_under_a_constant_input_has_bptts_gradient(neuron)
     torch.testing.assert_close(*outputs, **EXACT)
     torch.testing.assert_close(gradients(ours), gradients(bptt), **EXACT)
     assert all(value.grad.any() for value in ours.neuron.parameters())
+
+
+class Checkpointed(snn.Stateful):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def scan(self, x, state=None):
+        return checkpoint(self.layer.scan, x, state, use_reentrant=False)
+
+
+def test_a_checkpoint_repeats_the_step_on_the_rates():
+    plain, x = network(snn.BNTT), torch.randn(5, 2, 4, 4).double()
+    ours = copy.deepcopy(plain)
+    ours.neuron1 = Checkpointed(ours.neuron1)
+    torch.testing.assert_close(learn(RateBased(), ours, x), learn(RateBased(), plain, x), **EXACT)
+    torch.testing.assert_close([*gradients(ours).values()], [*gradients(plain).values()], **EXACT)
 
 
 def test_a_converted_max_pool_passes_on_the_highest_rate():
