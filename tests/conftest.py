@@ -18,6 +18,7 @@ TINY = (
     "precision=fp32 device=cpu"
 )
 LONGEST = ("test_standin.py", "test_triton.py", "test_options.py", "test_processes.py", "test_speed_options.py")
+LONGEST += ("test_examples.py", "test_docs.py", "test_stored_0_2.py")
 
 
 def pytest_addoption(parser):
