@@ -43,7 +43,8 @@ class Tile:
         self._numbers = code.array("numbers")
         self._scratch = code.array("scratch") + code.part * code.integer("planes") * self.plane
         self.planes = 0
-        self._by_channel = {index: self.reserve() for index in _constant_in_each_channel(program)}
+        by_channel, self._by_layer = _invariants(program)
+        self._by_channel = {index: self.reserve() for index in by_channel}
 
     def reserve(self, count: int = 1) -> Array:
         """Planes of this thread's own. Those after the last that is reserved are its own too."""
@@ -84,11 +85,15 @@ class Tile:
             yield from window
 
     def at_step(self, step: Index) -> Callable[[Sequence[int], Place, Leaves], list[Vector]]:
-        """A function that computes entries of the program. What a whole layer shares is read here, outside its loop."""
+        """A function that computes entries of the program. What a layer shares is computed here, outside its loop."""
         shared, tables = self._shared(step)
+        one_lane = functools.partial(self._leaf, shared, tables, Place(1, *[step] * 4), {})
+        common = evaluate(self.program.entries, self._by_layer, one_lane, functools.partial(apply, self.code))
 
         def compute(wanted: Sequence[int], place: Place, leaves: Leaves) -> list[Vector]:
             kept = {n: functools.partial(self._read, plane, place) for n, plane in self._by_channel.items()}
+            for n, value in zip(self._by_layer, common, strict=True):
+                kept[n] = functools.partial(self.code.spread, value, place.lanes)
             leaf = functools.partial(self._leaf, shared, tables, place, leaves)
             return evaluate(self.program.entries, wanted, leaf, functools.partial(apply, self.code), kept)
 
@@ -125,8 +130,8 @@ class Tile:
         return (table + place.channel).load(place.lanes)
 
 
-def _constant_in_each_channel(program: Program) -> list[int]:
-    """The largest expressions that differ between channels and in no other way."""
+def _invariants(program: Program) -> tuple[list[int], list[int]]:
+    """The largest expressions that differ between channels and in no other way, and those that a whole layer shares."""
     varies: list[set[str]] = []
     for kind, *operands in program.entries:
         if kind == "value":
@@ -135,8 +140,11 @@ def _constant_in_each_channel(program: Program) -> list[int]:
             varies.append(set() if kind in ("number", "constant") else {"N"})
         else:
             varies.append(set().union(*(varies[operand] for operand in operands)))
-    inner = [n for n, axes in enumerate(varies) if axes == {"C"} and program.entries[n][0] not in LEAVES]
-    return sorted(set(inner).intersection(needed(program.entries, program.roots(), inner)))
+    inner = {
+        n for n, axes in enumerate(varies) if axes in ({"C"}, {"T"}, set()) and program.entries[n][0] not in LEAVES
+    }
+    largest = [n for n in needed(program.entries, program.roots(), inner) if n in inner]
+    return [n for n in largest if "C" in varies[n]], [n for n in largest if "C" not in varies[n]]
 
 
 class Feedback:
