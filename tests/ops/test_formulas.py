@@ -9,6 +9,7 @@ from snn.ops.codegen.formulas import FORMULAS
 from tests.ops import operations
 
 GRID = torch.cartesian_prod(torch.arange(-12, 13) / 4, torch.arange(-5, 6) / 2).T  # with every tie and kink
+CHANNELS = 31  # Each of eight uses falls into a whole vector, and most also into the rest after it.
 
 
 class Uses(snn.StepNeuron):
@@ -22,18 +23,39 @@ class Uses(snn.StepNeuron):
         return self.use(state[0], x).to(x.dtype), x, (x,)
 
 
-def results(use, backend, x):
+class Picks(snn.StepNeuron):
+    """Each channel has one of the ``uses``, so that they share the time that a kernel takes to compile."""
+
+    def __init__(self, uses, backend):
+        super().__init__(backend=backend)
+        self.uses = uses
+        self.register_buffer("which", torch.arange(CHANNELS).float() % len(uses))
+
+    def step(self, x, state):
+        output = x
+        for number, use in enumerate(self.uses):
+            output = torch.where(self.which == number, use(state[0], x).to(x.dtype), output)
+        return output, x, (x,)
+
+
+def results(layer, x):
     x = x.clone().requires_grad_()
-    output = Uses(use, backend).to(x)(x)[1]
+    output = layer.to(x)(x)[1]
     return output, torch.autograd.grad(output.sum(), x)[0]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-13), (torch.float32, 5e-6)], ids=["64", "32"])
-@pytest.mark.parametrize("name", operations.ALL)
-def test_it_equals_pytorch(kernels, name, dtype, tolerance):
-    x = GRID.to(kernels.device, dtype)
-    ours, expected = (results(operations.ALL[name], backend, x) for backend in (kernels.backend, "reference"))
-    torch.testing.assert_close(ours, expected, rtol=tolerance, atol=10 * tolerance)
+@pytest.mark.parametrize("group", range(5))
+def test_it_equals_pytorch(kernels, group, dtype, tolerance):
+    x, uses = GRID.to(kernels.device, dtype), dict(list(operations.ALL.items())[group::5])
+    if kernels.interpreted:  # It compiles nothing, and pays for each operation on each tile.
+        ours = {(name, 0): results(Uses(use, kernels.backend), x) for name, use in uses.items()}
+    else:
+        names, layer = list(uses), Picks(list(uses.values()), kernels.backend)
+        found = results(layer, x[..., None].expand(-1, -1, CHANNELS))
+        ours = {(names[n % len(names)], n): tuple(tensor[..., n] for tensor in found) for n in range(CHANNELS)}
+    expected = {name: results(Uses(use, "reference"), x) for name, use in uses.items()}
+    torch.testing.assert_close(ours, {key: expected[key[0]] for key in ours}, rtol=tolerance, atol=10 * tolerance)
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "exp2", "log2", "sqrt", "sigmoid", "tanh", "atan"])
