@@ -98,7 +98,7 @@ root = pathlib.Path(sys.argv[1])
 assert images.read_image(root / "a.png", (3, 4, 4)).shape == (3, 4, 4)
 for data in (DATASETS["fashion_sample"](root), DATASETS["cifar10"](root)):
     next(Batches(data.train, data.preprocess, batch_size=2, device="cpu").train(0, 0, Augment(4, True, cutout=8)))
-sys.exit(", ".join({"torchvision", "pandas", "scipy", "requests", "urllib3", "numba"} & set(sys.modules)) or 0)
+sys.exit(", ".join({"torchvision", "pandas", "scipy", "requests", "urllib3", "llvmlite"} & set(sys.modules)) or 0)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
