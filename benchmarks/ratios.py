@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snn.report.groups import estimate
+from snn.report.groups import Estimate
 
 
 class Ratio(NamedTuple):
@@ -22,7 +22,7 @@ def paired_ratio(above: Sequence[float], below: Sequence[float]) -> Ratio:
 
     A slow spell of the machine lengthens both times of a round by one factor, which the ratio cancels.
     """
-    logs = estimate({index: math.log(a / b) for index, (a, b) in enumerate(zip(above, below, strict=True))})
+    logs = Estimate([math.log(a / b) for a, b in zip(above, below, strict=True)])
     if logs.mean is None or logs.interval is None:
         raise ValueError("An interval takes two rounds or more.")
     return Ratio(math.exp(logs.mean), *map(math.exp, logs.interval))

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from snn.config.objects import describe_object
+from snn.config.schema import flatten, spell
 from snn.errors import InputError
 from snn.registry import PARTS
+from snn.report import write
 
 Folder = str | os.PathLike[str]
 Selection = Mapping[str, Any] | str | Iterable[str]
@@ -54,8 +56,6 @@ def write_report(
         )
         ```
     """
-    from snn.report import write  # ``import snn`` need not wait for it.
-
     paths = [Path(path).expanduser() for path in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
     if not paths:
         raise InputError("folders is empty: give a sweep's folder, or run folders.")
@@ -64,17 +64,13 @@ def write_report(
     names = columns.split(",") if isinstance(columns, str) else None if columns is None else list(map(str, columns))
     named = [[str(name), *_arguments(selection)] for name, selection in (rows or {}).items()]
     folder = paths[0] if output is None else Path(output).expanduser()
-    write.write_report(
-        paths, _arguments(baseline), folder, column_names=names, rows=named, force=force, flag="force=True"
-    )
+    values = _arguments(baseline)
+    write.write_report(paths, values, folder, column_names=names, rows=named, force=force, flag="force=True")
     return folder / "report.html"
 
 
 def _arguments(selection: Selection) -> list[str]:
     """As the command line has them."""
-    from snn.config.schema import flatten
-    from snn.report.settings import spell
-
     if isinstance(selection, str):
         return [selection]
     if not isinstance(selection, Iterable):

@@ -42,26 +42,24 @@ class Quantity:
 
 @dataclass(frozen=True)
 class Columns:
-    entries: list[Quantity | str]
-    """A text is a config key, or ``n``."""
+    keys: list[str]
+    """Those of the ``quantities`` and of the config, and ``n``."""
+    quantities: dict[str, Quantity]
     chosen: bool
     """By the user."""
 
-    @property
-    def quantities(self) -> list[Quantity]:
-        return [entry for entry in self.entries if isinstance(entry, Quantity)]
-
-    def has(self, key: str) -> bool:
-        return key in self.entries or any(quantity.key == key for quantity in self.quantities)
-
 
 def choose_columns(sweep: Sweep, names: Sequence[str] | None) -> Columns:
-    scores, costs = _scores(sweep), _costs(sweep)
-    known = scores | costs
-    if names is None:
-        resources = ["time", "memory"] if sweep.shows_resources else []
-        usual = [*scores, *resources, "firing_rate", "energy", "energy_without_spikes"]
-        return Columns([SEEDS, *(known[name] for name in usual)], chosen=False)
+    known = {}
+    for metric in sweep.metrics:
+        scale = ("%", 100, ".2f") if metric.fraction else ("", 1, "#.4g")
+        known[metric.name] = Quantity(f"test_{metric.name}", f"Test {metric.name}", *scale)
+        known[f"val_{metric.name}"] = Quantity(f"val_{metric.name}", f"Val. {metric.name}", *scale, cure=_VALIDATE)
+    # A run that has measured its memory is there to compare the cost of training.
+    resources = ["time", "memory"] if any("step_bytes" in run.scores for run in sweep.runs) else []
+    usual = [SEEDS, *known, *resources, "firing_rate", "energy", "energy_without_spikes"]
+    known |= _costs(sweep)
+    chosen, names = names is not None, usual if names is None else names
     names = list(dict.fromkeys(name.strip() for name in names if name.strip()))
     listed = [*known, "timesteps", SEEDS]
     choices = f"Choose among {', '.join(listed)}, and the keys of the runs' configs."
@@ -71,22 +69,14 @@ def choose_columns(sweep: Sweep, names: Sequence[str] | None) -> Columns:
         if name not in listed and name not in sweep.all_keys:
             hint = suggest(name.removeprefix("test_"), [*listed, *sweep.all_keys], list_all=False)
             raise InputError(" ".join(f"--columns {name} is not a column. {hint} {choices}".split()))
-    return Columns([known.get(name, name) for name in names], chosen=True)
+    quantities = {known[name].key: known[name] for name in names if name in known}
+    return Columns([known[name].key if name in known else name for name in names], quantities, chosen)
 
 
 def energy_scale(sweep: Sweep) -> tuple[str, float]:
     """The largest unit in which every energy is 0.1 or more, and the factor from picojoules."""
     unit, picojoules = energy_unit(10 * _least(sweep, "energy_pj"))
     return unit, 1 / picojoules
-
-
-def _scores(sweep: Sweep) -> dict[str, Quantity]:
-    scores = {}
-    for metric in sweep.metrics:
-        scale = ("%", 100, ".2f") if metric.fraction else ("", 1, "#.4g")
-        scores[metric.name] = Quantity(f"test_{metric.name}", f"Test {metric.name}", *scale)
-        scores[f"val_{metric.name}"] = Quantity(f"val_{metric.name}", f"Val. {metric.name}", *scale, cure=_VALIDATE)
-    return scores
 
 
 def _costs(sweep: Sweep) -> dict[str, Quantity]:
@@ -118,4 +108,4 @@ def _costs(sweep: Sweep) -> dict[str, Quantity]:
 
 
 def _least(sweep: Sweep, key: str) -> float:
-    return min((value for group in sweep.groups for value in group.values(key).values() if value > 0), default=1e6)
+    return min((run.scores[key] for run in sweep.runs if run.scores.get(key, 0) > 0), default=1e6)

@@ -2,8 +2,9 @@
 
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,35 +13,28 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
-from snn.errors import InputError
-from snn.plot.style import paper_style, printable, series_style
+from snn.plot.style import integer_ticks, paper_style, printable, series_style
 from snn.report.columns import energy_scale
-from snn.report.groups import Group, Sweep, mention
-from snn.report.runs import Run
-from snn.report.settings import label
-from snn.runs.folder import read_epochs
+from snn.report.groups import Group, Sweep, label, mention
+from snn.report.runs import THRESHOLD, Run
 from snn.tasks.base import Metric
 
 _WIDTH = 7.0  # inches: the text of a two-column paper
 _COLOURED, _PANELS, _GREY = 8, 12, "0.82"
 _BANDS = "Lines are means over seeds, and bands one standard deviation either side."
 
-_THRESHOLD, _PARAMETER, _RATE = "threshold/", "parameter/", "firing_rate/"
-
-Curves = dict[str, np.ndarray]
-"""Every column, from epoch 1 on. NaN where an epoch did not record it, and for a parameter that got no gradient."""
 Series = Mapping[Group, Sequence[np.ndarray]]
 """For each group, a curve a seed."""
-ByLayer = Mapping[Group, Sequence[Sequence[np.ndarray]]]
-"""For each group and seed, a curve a layer."""
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     caption: str
+    figure: Figure | None
+    """None if no finished run has its data."""
     expected: bool = True
     """Whether its absence needs a note."""
 
@@ -49,19 +43,16 @@ class Plot:
         return f"report-{self.title.lower().replace(' ', '-')}"
 
 
-def draw_figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> dict[Plot, Figure | None]:
-    """None stands for a figure whose data no finished run has."""
-    with paper_style():
-        return dict(_figures(sweep, curves))
-
-
-def _figures(sweep: Sweep, curves: Mapping[Group, list[Curves]]) -> Iterator[tuple[Plot, Figure | None]]:
+@paper_style()
+def draw_figures(sweep: Sweep) -> list[Plot]:
     palette = _Palette(sweep)
-    yield Plot("Learning curves", _BANDS), _learning_curves(palette, sweep.metrics[0], curves)
-    yield from _neuron_figures(palette, sweep, curves)
     caption = "Points are means over seeds, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED and not sweep.named else ""
-    yield Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption), _score_against_energy(palette, sweep)
+    return [
+        Plot("Learning curves", _BANDS, _learning_curves(palette, sweep)),
+        *_neuron_figures(palette, sweep),
+        Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption, _score_against_energy(palette, sweep)),
+    ]
 
 
 class _Palette:
@@ -79,7 +70,7 @@ class _Palette:
         worse = f"with {'lower' if metric.maximize else 'higher'} validation {metric.name}"
         self._others = worse if len(sweep.merits) == len(sweep.groups) and not sweep.named else "see the table"
 
-    def figure(self, height: float, groups: Sequence[Group], *, lines: bool = True) -> Figure:
+    def figure(self, height: float, groups: Collection[Group], *, lines: bool = True) -> Figure:
         """An empty figure with the legend of ``groups`` below, and as much taller as that needs."""
         entries = [(self._name(group), style) for group, style in self.styles.items() if group in groups]
         if others := len(groups) - len(entries):
@@ -116,94 +107,89 @@ class _Palette:
                 axes.fill_between(x, mean - std, mean + std, color=style["color"], alpha=0.15, linewidth=0)
         axes.add_collection(LineCollection(grey, colors=_GREY, linewidths=0.6, zorder=0.8))
         axes.autoscale_view()
-        axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        integer_ticks(axes.xaxis, ticks)
         axes.ticklabel_format(axis="y", useOffset=False)
         axes.grid(axis="y")
 
 
-def _learning_curves(palette: _Palette, metric: Metric, curves: Mapping[Group, list[Curves]]) -> Figure | None:
-    panels, (quantity, scale) = {}, _axis(metric)
-    for column, name, factor in (
-        ("train_loss", "Training loss", 1),
-        (f"train_{metric.name}", f"Training {quantity}", scale),
-        (f"val_{metric.name}", f"Validation {quantity}", scale),
-    ):
-        series = {group: [run[column] * factor for run in runs if column in run] for group, runs in curves.items()}
-        if drawn := _with_data(series):
-            panels[name] = drawn
+def _series(sweep: Sweep, curve: Callable[[Run], np.ndarray]) -> Series:
+    """Each run's ``curve``, without the runs and groups that have no data."""
+    known = {g: [values for values in map(curve, g.runs) if not np.isnan(values).all()] for g in sweep.groups}
+    return {group: runs for group, runs in known.items() if runs}
+
+
+def _learning_curves(palette: _Palette, sweep: Sweep) -> Figure | None:
+    metric = sweep.metrics[0]
+    quantity, scale = _axis(metric)
+    panels = {
+        "Training loss": _series(sweep, lambda run: run.curve("train_loss")),
+        f"Training {quantity}": _series(sweep, lambda run: scale * run.curve(f"train_{metric.name}")),
+        f"Validation {quantity}": _series(sweep, lambda run: scale * run.curve(f"val_{metric.name}")),
+    }
+    panels = {name: series for name, series in panels.items() if series}
     if not panels:
         return None
-    figure = palette.figure(2.5, list(panels["Training loss"]))
-    for axes, (name, drawn) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        palette.bands(axes, drawn)
-        axes.set(xlabel="Epoch", ylabel=name)
+    figure = palette.figure(2.5, panels["Training loss"])
+    for number, (name, series) in enumerate(panels.items(), 1):
+        palette.bands(figure.add_subplot(1, len(panels), number, xlabel="Epoch", ylabel=name), series)
     return figure
 
 
-def _neuron_figures(
-    palette: _Palette, sweep: Sweep, curves: Mapping[Group, list[Curves]]
-) -> Iterator[tuple[Plot, Figure | None]]:
-    runs = [run for group in sweep.groups for run in group.runs]
-    bands = _BANDS + (" What got no gradient is left out." if any(run.without_gradient for run in runs) else "")
-    tested = {"Threshold": {group: [np.array(run.thresholds) for run in group.runs] for group in sweep.groups}}
+def _neuron_figures(palette: _Palette, sweep: Sweep) -> Iterator[Plot]:
+    idle = any(layers for run in sweep.runs for layers in run.without_gradient.values())
+    bands, tags = _BANDS + (" What got no gradient is left out." if idle else ""), {"Threshold": THRESHOLD}
     caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {bands}"
-    yield Plot("Thresholds by depth", caption), _by_depth(palette, tested)
-    layers = {"Threshold": {group: list(map(_threshold_curves, seeds)) for group, seeds in curves.items()}}
+    yield Plot("Thresholds by depth", caption, _by_depth(palette, sweep, tags))
     caption = f"Each layer's mean threshold at the end of each epoch. {bands}"
-    yield Plot("Thresholds by epoch", caption), _by_epoch(palette, layers)
+    yield Plot("Thresholds by epoch", caption, _by_epoch(palette, sweep, tags))
 
-    names = list(dict.fromkeys(name for run in runs for name in run.neuron_parameters))
+    names = list(dict.fromkeys(name for run in sweep.runs for name in run.neuron_parameters))
     bands += f" Only the first {_PANELS} parameters are shown." if names[_PANELS:] else ""
-    tested = {
-        name: {group: [np.array(run.neuron_parameters.get(name, [])) for run in group.runs] for group in sweep.groups}
-        for name in names[:_PANELS]
-    }
+    tags = {printable(name): f"parameter/{name}" for name in names[:_PANELS]}
     caption = f"The neurons' other parameters at the epoch that was tested, averaged within each layer. {bands}"
-    yield Plot("Neuron parameters by depth", caption, expected=False), _by_depth(palette, tested)
-    named = {group: list(map(_parameter_curves, seeds)) for group, seeds in curves.items()}
-    layers = {name: {group: [run.get(name, []) for run in seeds] for group, seeds in named.items()} for name in tested}
+    yield Plot("Neuron parameters by depth", caption, _by_depth(palette, sweep, tags), expected=False)
     caption = f"Each layer's mean of the neurons' other parameters at the end of each epoch. {bands}"
-    yield Plot("Neuron parameters by epoch", caption, expected=False), _by_epoch(palette, layers)
+    yield Plot("Neuron parameters by epoch", caption, _by_epoch(palette, sweep, tags), expected=False)
 
 
-def _by_depth(palette: _Palette, quantities: Mapping[str, Series]) -> Figure | None:
-    panels = {name: drawn for name, series in quantities.items() if (drawn := _with_data(series))}
+def _by_depth(palette: _Palette, sweep: Sweep, tags: Mapping[str, str]) -> Figure | None:
+    panels = {name: series for name, tag in tags.items() if (series := _series(sweep, partial(Run.by_depth, tag=tag)))}
     if not panels:
         return None
-    figure = palette.figure(1.2 + 1.6 * len(panels), list({group: 0 for drawn in panels.values() for group in drawn}))
+    figure = palette.figure(1.2 + 1.6 * len(panels), {group for series in panels.values() for group in series})
     grid = figure.subplots(len(panels), sharex=True, squeeze=False)
-    for axes, (name, drawn) in zip(grid.flat, panels.items(), strict=True):
-        palette.bands(axes, drawn, ticks=16)
-        axes.set_ylabel(printable(name))
+    for axes, (name, series) in zip(grid.flat, panels.items(), strict=True):
+        palette.bands(axes, series, ticks=16)
+        axes.set_ylabel(name)
     axes.set_xlabel("Layer of neurons, from the input")
     return figure
 
 
-def _by_epoch(palette: _Palette, quantities: Mapping[str, ByLayer]) -> Figure | None:
+def _by_epoch(palette: _Palette, sweep: Sweep, tags: Mapping[str, str]) -> Figure | None:
     """Each quantity gets rows of its own, with a panel for each layer, or for some evenly spaced ones."""
-    found = {name: panels for name, layers in quantities.items() if (panels := _layer_panels(layers, len(quantities)))}
+    found = {name: panels for name, tag in tags.items() if (panels := _layer_panels(sweep, tag, len(tags)))}
     if not found:
         return None
     columns = max(math.ceil(len(panels) / math.ceil(len(panels) / 4)) for panels in found.values())
     rows = sum(math.ceil(len(panels) / columns) for panels in found.values())
-    groups = {group: 0 for panels in found.values() for drawn in panels.values() for group in drawn}
-    figure, cell = palette.figure(0.9 + 1.5 * rows, list(groups)), 0
+    groups = {group for panels in found.values() for series in panels.values() for group in series}
+    figure, cell = palette.figure(0.9 + 1.5 * rows, groups), 0
     for name, panels in found.items():
         first = None
-        for number, (title, drawn) in enumerate(panels.items()):
+        for number, (title, series) in enumerate(panels.items()):
             axes = figure.add_subplot(rows, columns, cell + number + 1, sharey=first)
             first, leftmost = first or axes, number % columns == 0
-            palette.bands(axes, drawn)
-            axes.set(title=title, xlabel="Epoch", ylabel=printable(name) if leftmost else "")
+            palette.bands(axes, series)
+            axes.set(title=title, xlabel="Epoch", ylabel=name if leftmost else "")
             axes.tick_params(labelleft=leftmost)
         cell += columns * math.ceil(len(panels) / columns)
     return figure
 
 
-def _layer_panels(layers: ByLayer, quantities: int) -> dict[str, Series]:
-    depth = max((len(run) for runs in layers.values() for run in runs), default=0)
-    each = [{g: [run[at] for run in runs if at < len(run)] for g, runs in layers.items()} for at in range(depth)]
-    drawn = [(number, series) for number, series in enumerate(map(_with_data, each), 1) if series]
+def _layer_panels(sweep: Sweep, tag: str, quantities: int) -> dict[str, Series]:
+    depth = max((len(run.by_depth(tag)) for run in sweep.runs if run.rows), default=0)
+    each = (_series(sweep, partial(Run.by_epoch, tag=tag, depth=at)) for at in range(depth))
+    drawn = [(number, series) for number, series in enumerate(each, 1) if series]
     limit = 4 * math.ceil(_PANELS / 4 / quantities)  # whole rows
     shown = np.linspace(0, len(drawn) - 1, min(len(drawn), limit)).round().astype(int)
     return {f"Layer {drawn[at][0]}" + (f" of {depth}" if len(drawn) > limit else ""): drawn[at][1] for at in shown}
@@ -219,8 +205,8 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     figure = palette.figure(3.2, groups, lines=False)
     axes, means = figure.subplots(), {}
     for group in groups:
-        scores = group.values(key)
-        points = np.array([(pj * factor, scores[seed] * scale) for seed, pj in group.values("energy_pj").items()])
+        scores = [run.scores for run in group.runs if "energy_pj" in run.scores]
+        points = np.array([(each["energy_pj"] * factor, each[key] * scale) for each in scores])
         x, y = means[group] = tuple(points.mean(axis=0))
         if group not in palette.styles:
             axes.plot(x, y, "o", color=_GREY, markersize=3.5, zorder=0.8)
@@ -233,7 +219,7 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     if logarithmic:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(energies) < 1e3 * min(energies) else (1,)))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.ticklabel_format(axis="y" if logarithmic else "both", useOffset=False)
     axes.set_xlabel(f"Estimated energy per sample ({unit}{', log scale' if logarithmic else ''})")
@@ -269,46 +255,3 @@ def _axis(metric: Metric) -> tuple[str, float]:
 
 def _unjoined(style: dict[str, Any]) -> dict[str, Any]:
     return style | {"linestyle": ""}
-
-
-def _with_data(series: Series) -> Series:
-    known = {group: [run for run in runs if not np.isnan(run).all()] for group, runs in series.items()}
-    return {group: runs for group, runs in known.items() if runs}
-
-
-def read_curves(groups: Sequence[Group]) -> tuple[dict[Group, list[Curves]], list[str]]:
-    """Each group's curves, and a note for each file that cannot be read."""
-    curves: dict[Group, list[Curves]] = {group: [] for group in groups}
-    notes = []
-    for group in groups:
-        for run in (run for run in group.runs if run.trained):
-            try:
-                curves[group].append(_curves(run))
-            except InputError as error:
-                notes.append(f"The curves leave out {error} The run's results still count.")
-    return curves, notes
-
-
-def _threshold_curves(curves: Curves) -> list[np.ndarray]:
-    """A curve for each layer that has a threshold, from input to output."""
-    return list(_under(_THRESHOLD, curves).values())
-
-
-def _parameter_curves(curves: Curves) -> dict[str, list[np.ndarray]]:
-    """By the name of a neuron's parameter, a curve for each layer of neurons. It is NaN in one that has none."""
-    blank = dict.fromkeys(_under(_RATE, curves), np.full(len(curves["epoch"]), np.nan))
-    names = dict.fromkeys(column.partition("/")[0] for column in _under(_PARAMETER, curves))
-    return {name: list((blank | _under(f"{_PARAMETER}{name}/", curves)).values()) for name in names}
-
-
-def _under(prefix: str, curves: Curves) -> Curves:
-    return {column.removeprefix(prefix): curve for column, curve in curves.items() if column.startswith(prefix)}
-
-
-def _curves(run: Run) -> Curves:
-    """The flat line of a parameter that got no gradient would pass for a learnt value."""
-    rows = read_epochs(run.folder)
-    idle = {f"{_PARAMETER}{name}/{layer}" for name, layer in run.without_gradient}
-    idle |= {_THRESHOLD + layer for name, layer in run.without_gradient if name == "threshold"}
-    columns = dict.fromkeys(column for row in rows for column in row)
-    return {key: np.array([math.nan if key in idle else row.get(key, math.nan) for row in rows]) for key in columns}

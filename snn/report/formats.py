@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pylatexenc import latexencode
 from tabulate import tabulate
 
+from snn.config.schema import spell
 from snn.plot.style import printable
-from snn.report.columns import Columns, Quantity
-from snn.report.document import Column, Document, Table
+from snn.report.columns import Columns
+from snn.report.document import Document, Table
 from snn.report.figures import Plot
-from snn.report.groups import Baseline, Group, Sweep, estimate, paired_difference
+from snn.report.groups import Estimate, Group, Sweep, implied, label
 from snn.report.runs import CONDITIONS, COSTS, FINISHED, RESOURCES
-from snn.report.settings import implied, label, spell
 from snn.tasks.base import score_keys
 
 # An underscore inside a word is no markup. The last two would make a link of an address.
@@ -119,9 +119,8 @@ _MACROS = {
         for point, macro in latexencode.get_builtin_uni2latex_dict().items()
         if _DRAWN.match(chr(point))
     },
-    **{
-        ord(character): f"{{{character}}}" for character in "[]*"
-    },  # At a row's start, they would belong to the last \\.
+    # At a row's start, these would belong to the last \\.
+    **{ord(character): f"{{{character}}}" for character in "[]*"},
     # LaTeX would make these into other marks.
     ord("|"): r"\textbar",
     ord("`"): r"\textasciigrave",
@@ -150,15 +149,14 @@ def to_latex(document: Document) -> str:
 
 
 def _tabular(table: Table, start: int) -> str:
-    columns = [[_latex(c.name), *(_cell(c, text) for text in c.cells[start : start + _ROWS])] for c in table.columns]
+    columns = []
+    for column in table.columns:
+        cells = [_latex(cell) for cell in column.cells[start : start + _ROWS]]
+        columns.append([_latex(column.name), *(re.sub("[-+]", r"$\g<0>$", c) if column.numeric else c for c in cells)])
     header, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
     begin = rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in table.columns)}}}"
     lines = [_SHRINK, begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}\par\medskip"]
     return "\n".join(lines)
-
-
-def _cell(column: Column, text: str) -> str:
-    return re.sub("[-+]", r"$\g<0>$", _latex(text)) if column.numeric else _latex(text)
 
 
 def _prose(text: str) -> str:
@@ -174,12 +172,10 @@ def _latex(text: str) -> str:
 Row = dict[str, str | float | None]
 
 
-def to_csv(sweep: Sweep, baseline: Baseline, columns: Columns) -> str:
-    rows = [_group(group, sweep, baseline.counterparts.get(group), columns) for group in sweep.groups]
+def to_csv(sweep: Sweep, columns: Columns) -> str:
+    rows = [_group(group, sweep, columns) for group in sweep.groups]
     if columns.chosen or sweep.named:
-        brought = implied(
-            [group.settings for group in sweep.groups], [*sweep.keys, *filter(columns.has, sweep.all_keys)]
-        )
+        brought = implied([group.settings for group in sweep.groups], [*sweep.keys, *columns.keys])
         keys = dict.fromkeys(key for values in brought.values() for key in values)
         for group, named in zip(sweep.groups, rows, strict=True):
             named["other_settings"] = label(group.settings, keys)
@@ -195,28 +191,32 @@ def to_csv(sweep: Sweep, baseline: Baseline, columns: Columns) -> str:
     return text.getvalue()
 
 
-def _group(group: Group, sweep: Sweep, base: Group | None, columns: Columns) -> Row:
-    usual = [*score_keys(sweep.metrics), *COSTS, *(RESOURCES if sweep.shows_resources else ())]
-    metrics = [quantity.key for quantity in columns.quantities] if columns.chosen else usual
+def _group(group: Group, sweep: Sweep, columns: Columns) -> Row:
+    usual = [*score_keys(sweep.metrics), *COSTS, *(key for key in RESOURCES if key in columns.keys)]
+    keys, measured = (columns.keys, list(columns.quantities)) if columns.chosen else (usual, usual)
     row: Row = {"group": group.number, "status": FINISHED}
     row |= {"name": group.name} if sweep.named else {}
-    row |= {key: group.settings.get(key) for key in sweep.keys if not columns.has(key)}
-    row |= {"n": len(group.runs), "seeds": " ".join(str(run.seed) for run in group.runs)}
-    for key in [e.key if isinstance(e, Quantity) else e for e in columns.entries] if columns.chosen else usual:
-        if key in metrics:
-            value = estimate(group.values(key))
+    row |= {key: group.settings.get(key) for key in sweep.keys if key not in columns.keys}
+    row |= {"n": len(group.runs), "seeds": " ".join(group.seeds)}
+    for key in keys:
+        if key in measured:
+            value = Estimate(group.values(key))
             row |= {f"{key}_mean": value.mean, f"{key}_std": value.std, f"{key}_n": value.n}
         else:
             row.setdefault(key, group.settings.get(key))
     row |= {f"{key}_used" if key in row else key: " ".join(group.conditions(key)) for key in CONDITIONS}
     row |= {"flags": group.flags, "best": spell(group in sweep.best)}
-    if base is not None:
+    if base := sweep.counterparts.get(group):
         row["baseline_group"] = base.number
-        for metric in metrics:
-            difference = paired_difference(group.values(metric), base.values(metric))
-            low, high = difference.interval or (None, None)
-            parts = {"diff": difference.mean, "diff_low": low, "diff_high": high, "diff_n": difference.n}
-            row |= {f"{metric}_{name}": part for name, part in parts.items()}
+        for key in measured:
+            value = group.minus(base, key)
+            low, high = value.interval or (None, None)
+            row |= {
+                f"{key}_diff": value.mean,
+                f"{key}_diff_low": low,
+                f"{key}_diff_high": high,
+                f"{key}_diff_n": value.n,
+            }
     return row
 
 

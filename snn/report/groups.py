@@ -1,69 +1,62 @@
 """Sorting runs into groups that differ only in their seed, and choosing groups for ``--row`` and ``--baseline``."""
 
-import dataclasses
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import TypeVar
 
 import yaml
 from scipy.special import stdtrit
 
 from snn.config.options import TARGET
+from snn.config.schema import Settings, spell
 from snn.errors import InputError, suggest
-from snn.report.runs import CONDITIONS, DATA, FINISHED, Run, with_versions
-from snn.report.settings import OPTIONS, Settings, label, natural_order, short_spellings, spell, varying_keys
-from snn.tasks.base import Metric
+from snn.registry import PARTS
+from snn.report.runs import CONDITIONS, FINISHED, Run
+from snn.runs.provenance import digest
 from snn.tasks.classification import Classification
 
 CONFIDENCE = 0.95
-
-BySeed = Mapping[int | None, float]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    n: int
-    mean: float | None
-    std: float | None
-    """The sample standard deviation, which takes two values or more."""
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        """Student's t-interval for the mean."""
-        if self.mean is None or self.std is None:
-            return None
-        half = float(stdtrit(self.n - 1, (1 + CONFIDENCE) / 2)) * self.std / math.sqrt(self.n)
-        return self.mean - half, self.mean + half
-
-    @property
-    def excludes_zero(self) -> bool:
-        """Never for values that are all alike: accuracies tie by chance, and then say nothing of the noise."""
-        low, high = self.interval or (0, 0)
-        return (low > 0 or high < 0) and not math.isclose(low, high, rel_tol=1e-6)
-
-
-def estimate(values: BySeed) -> Estimate:
-    n = len(values)
-    return Estimate(n, fmean(values.values()) if n else None, stdev(values.values()) if n > 1 else None)
-
-
-def paired_difference(values: BySeed, baseline: BySeed) -> Estimate:
-    return estimate({seed: value - baseline[seed] for seed, value in values.items() if seed in baseline})
-
-
+CODE, DATA = "code_version", "data_version"
+OPTIONS = ("data", *(group for group in PARTS if group != "data"))
+"""The keys whose value is an option of a config group."""
 _WHICH_DATA = ("data", "data.root", "data.dataset", "data.target", DATA)
+_SET_FROM_OUTSIDE = {"timesteps": "neuron", "trainer.epochs": "data"}
+_DIGITS, _TYPED_DIGITS = 3, 6
+
+_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
 
 
-@dataclass(frozen=True, eq=False)
+def collect(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
+    """By key, its different values, in their order."""
+    found: dict[_Key, dict[_Value, None]] = defaultdict(dict)
+    for key, value in pairs:
+        found[key][value] = None
+    return {key: list(values) for key, values in found.items()}
+
+
+class Estimate:
+    """A mean with the sample standard deviation and Student's t-interval, which take two values or more."""
+
+    def __init__(self, values: Collection[float]) -> None:
+        self.n, self.mean = len(values), fmean(values) if values else None
+        self.std, self.interval = None, None
+        if self.mean is not None and self.n > 1:
+            self.std = stdev(values)
+            half = float(stdtrit(self.n - 1, (1 + CONFIDENCE) / 2)) * self.std / math.sqrt(self.n)
+            self.interval = self.mean - half, self.mean + half
+
+
+@dataclass(eq=False)
 class Group:
-    number: int
-    """Names it in every table and figure, unless the rows have names."""
     runs: list[Run]
     """Finished, and one for each seed."""
+    number: int = 0
+    """Names it in every table and figure, unless the rows have names."""
     name: str = ""
     """Of its row, which other rows may share."""
     full_name: str = ""
@@ -77,15 +70,25 @@ class Group:
     def settings(self) -> Settings:
         return self.runs[0].settings
 
-    def values(self, key: str) -> BySeed:
-        return {run.seed: run.scores[key] for run in self.runs if key in run.scores}
+    @property
+    def seeds(self) -> list[str]:
+        return [str(run.seed) for run in self.runs]
+
+    def values(self, key: str) -> list[float]:
+        return [run.scores[key] for run in self.runs if key in run.scores]
+
+    def minus(self, base: "Group", key: str) -> Estimate:
+        """The runs pair by seed."""
+        theirs = {run.seed: run.scores[key] for run in base.runs if key in run.scores}
+        return Estimate([r.scores[key] - theirs[r.seed] for r in self.runs if key in r.scores and r.seed in theirs])
 
     def conditions(self, key: str) -> list[str]:
         return sorted({run.conditions[key] for run in self.runs})
 
     @property
     def uncounted(self) -> list[str]:
-        return sorted({work for run in self.runs for work in run.uncounted})
+        """The kinds of work that its energies leave out, such as ``matmul``."""
+        return sorted({work for run in self.runs for works in run.cost_left_out.values() for work in works})
 
     @property
     def flags(self) -> str:
@@ -94,59 +97,202 @@ class Group:
         return ", ".join([*mixed, *(["energy too low"] if self.uncounted else []), *stopped])
 
 
-@dataclass(frozen=True)
 class Sweep:
-    keys: list[str]
-    """Those that vary."""
-    groups: list[Group]
-    left_out: list[Run]
-    named_keys: frozenset[str] = frozenset()
-    """Those by which the user chose every row's name."""
-    hidden_keys: frozenset[str] = frozenset()
-    """Those that vary, but need no column to tell the named rows apart."""
+    """Runs in their groups. Each of ``rows`` is a name and its ``KEY=VALUE`` arguments, which ``baseline`` has too."""
 
-    @property
-    def named(self) -> bool:
-        return any(group.name for group in self.groups)
+    def __init__(self, runs: Sequence[Run], rows: Sequence[Sequence[str]], baseline: Sequence[str]) -> None:
+        _add_defaults(runs)
+        _add_versions(runs)
+        # The runs left out count here, or a sweep in which only one value has finished would not say which.
+        self.keys = _varying_keys([run.settings for run in runs if run.settings])
+        self._short = short_spellings([run.settings for run in runs])
+        self.groups = sorted(_group(runs), key=lambda g: [_natural(g.settings.get(key, "")) for key in self.keys])
+        self.left_out = [run for run in runs if run.status != FINISHED]
+        self.all_keys = list(dict.fromkeys([*self.keys, *(key for group in self.groups for key in group.settings)]))
 
-    @cached_property
-    def all_keys(self) -> list[str]:
-        return list(dict.fromkeys([*self.keys, *(key for group in self.groups for key in group.settings)]))
+        self.telling_keys = self.keys  # Those that need a column to tell the rows apart.
+        self.named_keys: set[str] = set()  # Those by which the user chose every row's name.
+        for name, *arguments in rows:
+            if not name.strip() or not arguments:
+                raise InputError(f"--row {name!r} needs a name and then KEY=VALUE, as in --row LIF neuron=lif.")
+        self.named = bool(rows and self.groups)
+        if self.named:
+            self._name_rows(rows)
+        for number, group in enumerate(self.groups, 1):
+            group.number = number
 
-    @cached_property
-    def metrics(self) -> tuple[Metric, ...]:
-        """Those of the runs' tasks. The first ranks the groups."""
-        found = {metric.name: metric for group in self.groups for run in group.runs for metric in run.metrics}
-        return tuple(found.values()) or Classification.metrics
+        self.runs = [run for group in self.groups for run in group.runs]
+        # The first metric ranks the groups, by its mean on the validation split, and never by the test score.
+        self.metrics = tuple({m.name: m for run in self.runs for m in run.metrics}.values()) or Classification.metrics
+        scores = {group: group.values(f"val_{self.metrics[0].name}") for group in self.groups}
+        self.merits = {group: self.metrics[0].merit(fmean(values)) for group, values in scores.items() if values}
+        comparable = len({(run.metrics, *map(run.settings.get, _WHICH_DATA)) for run in self.runs}) == 1
+        top = max(self.merits.values(), default=0)
+        self.best = [g for g, merit in self.merits.items() if comparable and math.isclose(merit, top, rel_tol=1e-12)]
 
-    @property
-    def shows_resources(self) -> bool:
-        """Whether some run has measured its memory, as one does that is there to compare the cost of training."""
-        return any(group.values("step_bytes") for group in self.groups)
-
-    @cached_property
-    def merits(self) -> dict[Group, float]:
-        """What ranks the groups: the mean of the first metric on the validation split, and never the test score."""
-        metric = self.metrics[0]
-        means = {group: estimate(group.values(f"val_{metric.name}")).mean for group in self.groups}
-        return {group: metric.merit(mean) for group, mean in means.items() if mean is not None}
-
-    @cached_property
-    def best(self) -> list[Group]:
-        """One group, or those that tie. None among runs of different data or tasks."""
-        runs = [run for group in self.groups for run in group.runs]
-        if len({(run.metrics, *map(run.settings.get, _WHICH_DATA)) for run in runs}) > 1:
-            return []
-        merits = self.merits
-        return [group for group, merit in merits.items() if math.isclose(merit, max(merits.values()), rel_tol=1e-12)]
+        self.baseline: Settings = {}
+        self.counterparts: dict[Group, Group] = {}
+        self.unmatched: list[Group] = []  # The groups with no counterpart, or with several.
+        if baseline and self.groups:
+            self._pair(baseline)
 
     def shown(self, settings: Settings) -> Settings:
         """``settings`` with long numbers rounded, for people."""
-        return {key: self._spellings.get(key, {}).get(value, value) for key, value in settings.items()}
+        return {key: self._short[key][value] for key, value in settings.items()}
 
-    @cached_property
-    def _spellings(self) -> dict[str, dict[str, str]]:
-        return short_spellings([*(g.settings for g in self.groups), *(run.settings for run in self.left_out)])
+    def label(self, settings: Settings, keys: Iterable[str]) -> str:
+        return label(self.shown(settings), keys)
+
+    def _name_rows(self, rows: Sequence[Sequence[str]]) -> None:
+        """The groups that no row selects follow the others, under their settings."""
+        names: dict[Group, str] = {}
+        self.named_keys = set(self.all_keys)
+        for name, *arguments in rows:
+            settings, groups = self._select(f"--row {name}", arguments, self.all_keys)
+            self.named_keys &= settings.keys()
+            for group in groups:
+                if names.setdefault(group, name) != name:
+                    which = label(group.settings, self.keys) or "the only group"
+                    raise InputError(f"--row {names[group]} and --row {name} both select {which}. Give them more keys.")
+        names |= {group: self.label(group.settings, self.keys) for group in self.groups if group not in names}
+        telling = []
+        for name, namesakes in collect((name, group) for group, name in names.items()).items():
+            keys = [key for key in self.keys if len({group.settings.get(key) for group in namesakes}) > 1]
+            telling += keys
+            for group in namesakes:
+                detail = self.label(group.settings, keys)
+                group.name, group.full_name = name, f"{name} ({detail})" if detail else name
+        self.groups, self.telling_keys = list(names), [key for key in self.keys if key in telling]
+
+    def _pair(self, arguments: Sequence[str]) -> None:
+        """Pair each group with the one that has the arguments' values, and agrees with it on the other keys."""
+        self.baseline, bases = self._select("--baseline", arguments, self.keys)
+        for group in (group for group in self.groups if group not in bases):
+            rest = {key: group.settings[key] for key in self.keys if key in group.settings.keys() - self.baseline}
+            matches = [base for base in bases if rest.items() <= (rest | base.settings).items()]
+            if len(matches) == 1:
+                self.counterparts[group] = matches[0]
+            else:
+                self.unmatched.append(group)
+
+    def _select(self, flag: str, arguments: Sequence[str], keys: Collection[str]) -> tuple[Settings, list[Group]]:
+        """The settings that the arguments name, and the groups that have them all. ``keys`` are those allowed."""
+        fixed: Settings = {}
+        option = flag.split()[0]
+        for argument in arguments:
+            key, equals, text = argument.partition("=")
+            if not equals:
+                raise InputError(f"{flag} {argument} is not KEY=VALUE. Put the folders before {option}.")
+            plain = key.lstrip("+").removesuffix(".name").removesuffix(f".{TARGET}")
+            key = plain if plain in keys else key
+            if key not in keys:
+                hint = suggest(key, keys, list_all=False) or suggest(key, self.keys) or f"Leave {option} out."
+                raise InputError(f"{flag} {key} is not one of the keys that vary among these runs. {hint}")
+            value = self._value(flag, key, text)
+            if fixed.setdefault(key, value) != value:
+                raise InputError(f"{flag} gives {key} two values, {fixed[key]} and {value}. Give one.")
+        groups = [group for group in self.groups if fixed.items() <= group.settings.items()]
+        if not groups:
+            raise InputError(f"No finished run has all of {flag} {label(fixed, fixed)}. Give the values of one group.")
+        return fixed, groups
+
+    def _value(self, flag: str, key: str, text: str) -> str:
+        values = {group.settings[key] for group in self.groups if key in group.settings}
+        exact = {self._short[key][value]: value for value in values} | {value: value for value in values}
+        spellings = [text]  # And as a config would hold it: 1e-3 is 0.001, and False is false.
+        for read in (float, yaml.safe_load):
+            with suppress(yaml.YAMLError, ValueError):
+                spellings.append(spell(read(text)))
+        if found := [exact[spelling] for spelling in spellings if spelling in exact]:
+            return found[0]
+        # A user's class needs no module, which in a script or a notebook has no name that the user would know.
+        classes = [value for value in values if key in OPTIONS and value.rpartition(".")[2].lower() == text.lower()]
+        if len(classes) == 1:
+            return classes[0]
+        listed = ", ".join(sorted(classes or values, key=_natural)) or "none"
+        cause = "Several classes answer to" if classes else "No finished run has"
+        raise InputError(f"{cause} {flag} {key}={text}. Give one of their values: {listed}.")
+
+
+def _group(runs: Sequence[Run]) -> list[Group]:
+    """A seed counts once: a later run of it is marked as repeated."""
+    cells: dict[frozenset[tuple[str, str]], dict[int | None, Run]] = defaultdict(dict)
+    for run in (run for run in runs if run.status == FINISHED):
+        if (first := cells[frozenset(run.settings.items())].setdefault(run.seed, run)) is not run:
+            run.status = "repeated"
+            run.reason = f"It has the settings and the seed of {first.folder}, which counts in its place."
+    return [Group(sorted(cell.values(), key=lambda run: run.seed or 0)) for cell in cells.values()]
+
+
+def _add_defaults(runs: Sequence[Run]) -> None:
+    """Complete a config that lacks the defaults of a user's part with those on which the other runs agree."""
+    for target in dict.fromkeys(target for run in runs for target in run.provenance.defaults):
+        records = (run.provenance.defaults.get(target, {}) for run in runs)
+        defaults = collect((key, spell(value)) for record in records for key, value in record.items())
+        for run in (run for run in runs if target in run.settings.values()):
+            run.settings |= {key: seen[0] for key, seen in defaults.items() if not seen[1:] and key not in run.settings}
+
+
+def _add_versions(runs: Sequence[Run]) -> None:
+    """Add a setting for the version of each module or dataset that occurs in several."""
+    for key, records in ((CODE, [r.provenance.code for r in runs]), (DATA, [r.provenance.data for r in runs])):
+        versions = collect(pair for record in records for pair in record.items())
+        for run, record in zip(runs, records, strict=True):
+            if checksums := [record[name] for name in sorted(record) if len(versions[name]) > 1]:
+                run.settings[key] = digest(checksums)
+
+
+def _varying_keys(runs: Sequence[Settings]) -> list[str]:
+    """The keys that tell the runs apart. One that changes only along with its group's option is not among them."""
+    keys = []
+    for key in dict.fromkeys([*OPTIONS, *(key for settings in runs for key in settings)]):
+        owner = _owner(key)
+        by_option = collect((settings.get(owner), settings.get(key)) for settings in runs)
+        if any(len(values) > 1 for values in by_option.values()):
+            keys.append(key)
+    return keys
+
+
+def implied(runs: Sequence[Settings], keys: Sequence[str]) -> dict[str, Settings]:
+    """By option, the values that have no column and that another option changes or lacks, as SGD has a momentum."""
+    brought: dict[str, Settings] = defaultdict(dict)
+    for key in dict.fromkeys(key for settings in runs for key in settings if key not in keys):
+        owner = _owner(key)
+        values = {f"{owner}={settings.get(owner, 'none')}": settings[key] for settings in runs if key in settings}
+        if len({settings.get(key) for settings in runs}) > 1:
+            for option, value in values.items():
+                brought[option][key] = value
+    return brought
+
+
+def _owner(key: str) -> str:
+    """The config group whose option gives the key its value, or nothing."""
+    return _SET_FROM_OUTSIDE.get(key, key.partition(".")[0] if "." in key else "")
+
+
+def short_spellings(runs: Sequence[Settings]) -> dict[str, dict[str, str]]:
+    """By key, its long numbers with the fewest digits, from three on, that keep all of its values apart."""
+    spellings = {}
+    for key, values in collect(pair for settings in runs for pair in settings.items()).items():
+        for digits in range(_DIGITS, 18):
+            spellings[key] = {value: _rounded(value, digits) for value in values}
+            if len(set(spellings[key].values())) == len(values):
+                break
+    return spellings
+
+
+def _rounded(value: str, digits: int) -> str:
+    """What a person has typed, such as 0.9995, stays as it is."""
+    if value.startswith("[") and value.endswith("]"):
+        return f"[{','.join(_rounded(item, digits) for item in value[1:-1].split(','))}]"
+    number = re.fullmatch(r"-?(\d+)\.(\d+)(e[-+]\d+)?", value)
+    if number is None or len((number[1] + number[2]).lstrip("0")) <= _TYPED_DIGITS:
+        return value
+    return spell(float(f"{float(value):.{digits}g}"))
+
+
+def label(settings: Settings, keys: Iterable[str]) -> str:
+    return ", ".join(f"{key}={settings[key]}" for key in keys if key in settings)
 
 
 def mention(groups: Sequence[Group]) -> str:
@@ -156,130 +302,10 @@ def mention(groups: Sequence[Group]) -> str:
     return f"group {', '.join(str(group.number) for group in groups)}"
 
 
-def group_runs(runs: Sequence[Run]) -> Sweep:
-    cells: dict[frozenset[tuple[str, str]], dict[int | None, Run]] = defaultdict(dict)
-    runs, left_out = with_versions(runs), []
-    for run in runs:
-        if run.status != FINISHED:
-            left_out.append(run)
-        elif (first := cells[frozenset(run.settings.items())].setdefault(run.seed, run)) is not run:
-            reason = f"It has the settings and the seed of {first.folder}, which counts in its place."
-            left_out.append(dataclasses.replace(run, status="repeated", reason=reason))
-    # The runs left out count here, or a sweep in which only one value has finished would not say which.
-    keys = varying_keys([run.settings for run in runs if run.settings])
-    members = [sorted(cell.values(), key=lambda run: run.seed or 0) for cell in cells.values()]
-    members.sort(key=lambda cell: [natural_order(cell[0].settings.get(key, "")) for key in keys])
-    return Sweep(keys, [Group(number, cell) for number, cell in enumerate(members, 1)], left_out)
-
-
-def select(sweep: Sweep, flag: str, arguments: Sequence[str], keys: Collection[str]) -> tuple[Settings, list[Group]]:
-    """The settings that the arguments name, and the groups that have them all. ``keys`` are those allowed."""
-    fixed: Settings = {}
-    for argument in arguments:
-        key, text = _split(sweep, flag, argument, keys)
-        value = _value(sweep, flag, key, text)
-        if fixed.setdefault(key, value) != value:
-            raise InputError(f"{flag} gives {key} two values, {fixed[key]} and {value}. Give one.")
-    groups = [group for group in sweep.groups if fixed.items() <= group.settings.items()]
-    if not groups:
-        raise InputError(f"No finished run has all of {flag} {label(fixed, fixed)}. Give the values of one group.")
-    return fixed, groups
-
-
-def _split(sweep: Sweep, flag: str, argument: str, keys: Collection[str]) -> tuple[str, str]:
-    key, equals, text = argument.partition("=")
-    option = flag.split()[0]
-    if not equals:
-        raise InputError(f"{flag} {argument} is not KEY=VALUE. Put the folders before {option}.")
-    plain = key.lstrip("+").removesuffix(".name").removesuffix(f".{TARGET}")
-    key = plain if plain in keys else key
-    if key not in keys:
-        hint = suggest(key, keys, list_all=False) or suggest(key, sweep.keys) or f"No key does, so leave {option} out."
-        raise InputError(f"{flag} {key} is not one of the keys that vary among these runs. {hint}")
-    return key, text
-
-
-def _value(sweep: Sweep, flag: str, key: str, text: str) -> str:
-    values = {group.settings[key] for group in sweep.groups if key in group.settings}
-    exact = {sweep.shown({key: value})[key]: value for value in values} | {value: value for value in values}
-    for spelling in _spellings(text):  # As the table rounds it, too.
-        if spelling in exact:
-            return exact[spelling]
-    # A user's class needs no module, which in a script or a notebook has no name that the user would know.
-    classes = [value for value in values if key in OPTIONS and value.rpartition(".")[2].lower() == text.lower()]
-    if len(classes) == 1:
-        return classes[0]
-    listed = ", ".join(sorted(classes or values, key=natural_order)) or "none"
-    cause = "Several classes answer to" if classes else "No finished run has"
-    raise InputError(f"{cause} {flag} {key}={text}. Give one of their values: {listed}.")
-
-
-def _spellings(text: str) -> list[str]:
-    """As typed, and as a config would hold it: ``1e-3`` is ``0.001``, and ``False`` is ``false``."""
-    spellings = [text]
-    with suppress(ValueError):
-        spellings.append(spell(float(text)))
-    with suppress(yaml.YAMLError, ValueError):
-        spellings.append(spell(yaml.safe_load(text)))
-    return spellings
-
-
-def name_rows(sweep: Sweep, rows: Sequence[Sequence[str]]) -> Sweep:
-    """Each row is a name and its ``KEY=VALUE`` arguments. The groups that none selects follow, under their settings."""
-    for name, *arguments in rows:
-        if not name.strip() or not arguments:
-            raise InputError(f"--row {name!r} needs a name and then KEY=VALUE, as in --row LIF neuron=lif.")
-    if not rows or not sweep.groups:
-        return sweep
-    names: dict[Group, str] = {}
-    named_keys = set(sweep.all_keys)
-    for name, *arguments in rows:
-        settings, groups = select(sweep, f"--row {name}", arguments, sweep.all_keys)
-        named_keys &= settings.keys()
-        for group in groups:
-            if names.setdefault(group, name) != name:
-                which = label(group.settings, sweep.keys) or "the only group"
-                raise InputError(f"--row {names[group]} and --row {name} both select {which}. Give them more keys.")
-    names |= {group: label(sweep.shown(group.settings), sweep.keys) for group in sweep.groups if group not in names}
-
-    namesakes = {name: [group for group in names if names[group] == name] for name in names.values()}
-    telling = {
-        name: [key for key in sweep.keys if len({group.settings.get(key) for group in groups}) > 1]
-        for name, groups in namesakes.items()
-    }
-    groups = []
-    for number, (group, name) in enumerate(names.items(), 1):
-        detail = label(sweep.shown(group.settings), telling[name])
-        groups.append(Group(number, group.runs, name, f"{name} ({detail})" if detail else name))
-    shown = {key for keys in telling.values() for key in keys}
-    return dataclasses.replace(
-        sweep, groups=groups, named_keys=frozenset(named_keys), hidden_keys=frozenset(sweep.keys) - shown
-    )
-
-
-@dataclass(frozen=True)
-class Baseline:
-    settings: Settings = field(default_factory=dict)
-    counterparts: dict[Group, Group] = field(default_factory=dict)
-    unmatched: list[Group] = field(default_factory=list)
-    """The groups with no counterpart, or with several."""
-
-
-def find_baseline(sweep: Sweep, arguments: Sequence[str]) -> Baseline:
-    """Pair each group with the one that has the ``KEY=VALUE`` arguments and agrees with it on the other keys."""
-    if not arguments or not sweep.groups:
-        return Baseline()
-    fixed, bases = select(sweep, "--baseline", arguments, sweep.keys)
-    rest = [key for key in sweep.keys if key not in fixed]
-    counterparts, unmatched = {}, []
-    for group in (group for group in sweep.groups if group not in bases):
-        matches = [base for base in bases if _agree(group.settings, base.settings, rest)]
-        if len(matches) == 1:
-            counterparts[group] = matches[0]
-        else:
-            unmatched.append(group)
-    return Baseline(fixed, counterparts, unmatched)
-
-
-def _agree(one: Settings, other: Settings, keys: Sequence[str]) -> bool:
-    return all(one[key] == other[key] for key in keys if key in one and key in other)
+def _natural(value: str) -> tuple[float, str]:
+    """Numbers by size, and then text."""
+    try:
+        number = float(value)
+    except ValueError:
+        return math.inf, value
+    return number if math.isfinite(number) else math.inf, value

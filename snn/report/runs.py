@@ -1,26 +1,23 @@
 """Finding run folders, and reading each as plain data."""
 
-import dataclasses
 import math
 import os
-import sys
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from snn.config.schema import flatten, read_settings
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
+
+from snn.config.schema import Settings, flatten, read_settings, spell
 from snn.errors import InputError
 from snn.neurons.base import Neuron
 from snn.neurons.converted import FusedQCFS
 from snn.registry import PARTS
-from snn.report.settings import Settings, spell
-from snn.runs import provenance
 from snn.runs.checkpoint import LAST
-from snn.runs.folder import CONFIG, ERROR, RESULTS, STOPPED, read_config, read_error, read_results, recorded_metrics
-from snn.runs.provenance import Provenance, digest
+from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_epochs, read_error, read_results, recorded_metrics
+from snn.runs.provenance import Provenance
 from snn.tasks.base import Metric, score_keys
 
 FINISHED = "finished"
@@ -38,43 +35,76 @@ CONDITIONS = {
 SETUP = {"torch": "versions of PyTorch", "device": "devices", "processes": "numbers of processes"}
 """What else may change a result. Runs that differ in it get a warning."""
 OF_SPEED = {
-    **{"cpu": "processors", "threads": "numbers of threads", "backend": "back ends"},
-    **{key: key for key in ("recompute", "trainer.measure_memory")},
+    "cpu": "processors",
+    "threads": "numbers of threads",
+    "backend": "back ends",
+    "recompute": "recompute",
+    "trainer.measure_memory": "trainer.measure_memory",
 }
 """The same for time and memory."""
 SYNOPS = "synops"
 OF_SPIKES = ("firing_rate", SYNOPS)
 """The scores that mean nothing without spikes."""
+THRESHOLD = "threshold"
+
+_Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_Values = TypeAdapter[Any](_Number | list[_Number] | list[list[_Number]])
+_Mean = Annotated[float, BeforeValidator(lambda values: fmean(np.ravel(_Values.validate_python(values))))]
+_DAMAGED = "Delete it, and repeat the run's command."
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(BaseModel):
+    """All that a report knows of a run. The fields from ``metrics`` on are those of its results."""
+
     folder: Path
     status: str
     reason: str = ""
-    """Why it is in no average."""
-    settings: Settings = field(default_factory=dict)
+    """Why it is in no average, or if it is finished why it has no ``rows``."""
+    settings: Settings = {}
     seed: int | None = None
-    metrics: tuple[Metric, ...] = ()
-    """Its task's."""
-    scores: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, _Number] = {}
     """Only those that it recorded."""
-    thresholds: list[float] = field(default_factory=list)
-    """Each layer's mean, from input to output. NaN where it was to be learnt, and got no gradient."""
-    neuron_parameters: dict[str, list[float]] = field(default_factory=dict)
-    """The same for the neurons' other parameters, by name. NaN also in a layer that has no such parameter."""
-    without_gradient: frozenset[tuple[str, str]] = frozenset()
-    """The name and the layer of each that got none."""
-    uncounted: frozenset[str] = frozenset()
-    """The kinds of work that its energies leave out, such as ``matmul``."""
-    stopped_early: bool = False
-    trained: bool = True
-    """A converted run was not, and so has no curves."""
+    rows: list[dict[str, float]] = []
+    """One for each epoch."""
     spiking: bool = True
-    conditions: dict[str, str] = field(default_factory=dict)
-    setup: dict[str, str] = field(default_factory=dict)
+    conditions: dict[str, str] = {}
+    setup: dict[str, str] = {}
     """What it recorded of ``SETUP`` and ``OF_SPEED``."""
-    provenance: Provenance = field(default_factory=Provenance)
+
+    metrics: tuple[Metric, ...] = ()
+    thresholds: dict[str, _Mean] = {}
+    neuron_parameters: dict[str, dict[str, _Mean]] = {}
+    without_gradient: dict[str, list[str]] = {}
+    firing_rates: dict[str, float] = {}
+    cost_left_out: dict[str, list[str]] = {}
+    epochs: int | None = None
+    stopped_early: bool = False
+    versions: dict[str, Any] = {}
+    hardware: dict[str, Any] = {}
+    provenance: Provenance = Provenance()
+
+    def curve(self, column: str) -> np.ndarray:
+        """NaN where an epoch did not record it."""
+        return np.array([row.get(column, math.nan) for row in self.rows])
+
+    def layers(self, tag: str) -> dict[str, float]:
+        """Each layer's mean of ``threshold`` or ``parameter/NAME``, from input to output.
+
+        It is NaN in a layer that lacks the parameter, and where it got no gradient and would pass for a learnt value.
+        """
+        name, means = tag.removeprefix("parameter/"), self.thresholds if tag == THRESHOLD else {}
+        if tag != THRESHOLD and name in self.neuron_parameters:
+            means = dict.fromkeys(self.firing_rates, math.nan) | self.neuron_parameters[name]
+        idle = self.without_gradient.get(name, [])
+        return {layer: math.nan if layer in idle else mean for layer, mean in means.items()}
+
+    def by_depth(self, tag: str) -> np.ndarray:
+        return np.array(list(self.layers(tag).values()))
+
+    def by_epoch(self, tag: str, depth: int) -> np.ndarray:
+        """The curve of one of the ``layers``. It is empty where the mean is NaN, or the run is not so deep."""
+        columns = {at: layer for at, (layer, mean) in enumerate(self.layers(tag).items()) if not math.isnan(mean)}
+        return self.curve(f"{tag}/{columns[depth]}") if depth in columns else np.empty(0)
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
@@ -109,151 +139,62 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> Run:
-    """All that a report knows of a run, but for its curves, is read here."""
+    run = Run(folder=folder, status="unfinished", reason=f"It has no {RESULTS}: it is running, or was stopped.")
     finished = (folder / RESULTS).is_file()
     failed = not finished and (folder / ERROR).is_file()
-    settings, seed = {}, None
     try:
         if not failed or (folder / CONFIG).exists():  # A refused config is never written.
             config = read_config(folder)
-            settings, seed = read_settings(config), _seed(folder, config)
+            if type(seed := config.get("seed")) is not int:
+                raise InputError(f"{CONFIG} has seed={seed!r}, which is no whole number. Restore the file.")
+            run.settings, run.seed = read_settings(config), seed
         if finished:
-            return Run(folder, FINISHED, "", settings, seed, **_measurements(config, read_results(folder), settings))
+            return _with_results(run, config, read_results(folder))
         if failed:
-            error = read_error(folder)
-            return Run(folder, "failed", " ".join(error.split()) or f"Its {ERROR} is empty.", settings, seed)
+            run.status, run.reason = "failed", " ".join(read_error(folder).split()) or f"Its {ERROR} is empty."
     except (InputError, OSError) as error:
-        return Run(folder, "damaged", str(error).replace(f"{folder}{os.sep}", ""), settings, seed)
-    return Run(folder, "unfinished", f"It has no {RESULTS}: it is running, or was stopped.", settings, seed)
+        run.status, run.reason = "damaged", str(error).replace(f"{folder}{os.sep}", "")
+    return run
 
 
-def _seed(folder: Path, config: Mapping[str, Any]) -> int:
-    if type(seed := config.get("seed")) is not int:
-        raise InputError(f"{folder / CONFIG} has seed={seed!r}, which is no whole number. Restore the file.")
-    return seed
+def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -> Run:
+    metrics, known = recorded_metrics(results), {key: value for key, value in results.items() if value is not None}
+    keys = (*score_keys(metrics), *COSTS, *RESOURCES, "parameters")
+    scores = {key: results[key] for key in keys if key in known or key.startswith("test_")}
+    try:
+        run = Run(
+            **(known | begun.model_dump(exclude_unset=True) | {"status": FINISHED, "reason": "", "scores": scores})
+        )
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = fault["loc"][1] if fault["loc"][0] == "scores" else fault["loc"][0]
+        raise InputError(f"{RESULTS} has {fault['input']!r} in {key}: {fault['msg'].lower()}. {_DAMAGED}") from None
+    for key in score_keys(metric for metric in metrics if metric.fraction):
+        if not 0 <= scores.get(key, 0) <= 1:
+            raise InputError(f"{RESULTS} has {key}={scores[key]!r}, which is not from 0 to 1. {_DAMAGED}")
+
+    run.spiking = _is_spiking(run)
+    if not run.spiking:  # It records as its firing rate the share of activations that are not zero.
+        run.scores.pop("firing_rate", None)
+    if "accumulates" in scores and (run.spiking or scores["accumulates"]):  # An encoder may spike where no neuron does.
+        run.scores[SYNOPS] = run.scores["accumulates"]
+    known["snn_version"] = run.versions.get("snn")
+    run.conditions = {key: str(known.get(key) or "unknown") for key in CONDITIONS}
+    # The config has only the device that was asked for, such as auto. Only neurons have a back end.
+    setup = dict(flatten(config)) | {"device": None, "backend": known.get("backend") if run.spiking else None}
+    setup |= run.versions | run.hardware
+    run.setup = {key: spell(setup[key]) for key in SETUP | OF_SPEED if setup.get(key) is not None}
+    try:
+        run.rows = [] if run.epochs == 0 else read_epochs(run.folder)  # A converted run was not trained.
+    except InputError as error:
+        run.reason = str(error)
+    return run
 
 
-def _items(values: Any) -> list[Any]:
-    return values if values and isinstance(values, list) else [values]
-
-
-def _is_spiking(neuron: str | None, results: Mapping[str, Any]) -> bool:
+def _is_spiking(run: Run) -> bool:
     """A user's class is never imported, so there the results tell: with no spikes, nothing is accumulated."""
-    built_in = PARTS["neuron"].get(str(neuron))
+    built_in = PARTS["neuron"].get(run.settings.get("neuron", ""))
     if isinstance(built_in, type) and (not issubclass(built_in, Neuron) or built_in is FusedQCFS):
         return False
-    silent = bool(results.get("firing_rates")) and not results.get("firing_rate")
-    return results.get("accumulates") != 0 or silent or bool(results.get("thresholds"))
-
-
-def _setup(config: Mapping[str, Any], results: Mapping[str, Any], spiking: bool) -> dict[str, str]:
-    found = dict(flatten(config)) | {"device": None}  # The config has only what was asked for, such as auto.
-    found["backend"] = results.get("backend") if spiking else None  # Only neurons have one.
-    for node in (results.get("versions"), results.get("hardware")):
-        found |= node if isinstance(node, dict) else {}
-    return {key: spell(found[key]) for key in SETUP | OF_SPEED if found.get(key) is not None}
-
-
-def _measurements(config: Mapping[str, Any], results: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    metrics = recorded_metrics(results)
-    fractions = score_keys(metric for metric in metrics if metric.fraction)
-
-    def number(key: str, value: Any) -> float:
-        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
-            cause = "is no finite number"
-        elif key in fractions and not 0 <= value <= 1:
-            cause = "is not from 0 to 1"
-        else:
-            return float(value)
-        raise InputError(f"{RESULTS} has {key}={value!r}, which {cause}. Delete it, and repeat the run's command.")
-
-    recorded = [
-        key
-        for key in (*score_keys(metrics), *COSTS, *RESOURCES, "parameters")
-        if key.startswith("test_") or results.get(key) is not None
-    ]
-
-    def table(key: str, value: Any, kind: type = object) -> dict[str, Any]:
-        if isinstance(value or {}, dict) and all(isinstance(item, kind) for item in (value or {}).values()):
-            return value or {}
-        raise InputError(f"{RESULTS} has {key}, but not by name and layer. Delete it, and repeat the run's command.")
-
-    def mean(key: str, name: str, layer: str, values: Any) -> float:
-        value = fmean(number(key, value) for row in _items(values) for value in _items(row))
-        return math.nan if (name, layer) in idle else value
-
-    listed = table("without_gradient", results.get("without_gradient"), list)
-    idle = frozenset((name, str(layer)) for name, layers in listed.items() for layer in layers)
-    thresholds = table("thresholds", results.get("thresholds"))
-    parameters = table("neuron_parameters", results.get("neuron_parameters"), dict)
-    depth = table("firing_rates", results.get("firing_rates"))
-    uncounted = table("cost_left_out", results.get("cost_left_out"), list)
-    version = {"snn_version": versions.get("snn")} if isinstance(versions := results.get("versions"), dict) else {}
-    spiking = _is_spiking(settings.get("neuron"), results)
-    # Without spikes, a run records as its firing rate the share of activations that are not zero.
-    scores = {key: number(key, results[key]) for key in recorded if spiking or key != "firing_rate"}
-    if "accumulates" in scores and (spiking or scores["accumulates"]):  # An encoder may spike where no neuron does.
-        scores[SYNOPS] = scores["accumulates"]
-    return {
-        "metrics": metrics,
-        "scores": scores,
-        "spiking": spiking,
-        "setup": _setup(config, results, spiking),
-        "thresholds": [mean("thresholds", "threshold", *layer) for layer in thresholds.items()],
-        "neuron_parameters": {
-            name: [
-                mean("neuron_parameters", name, layer, layers[layer]) if layer in layers else math.nan
-                for layer in depth | layers
-            ]
-            for name, layers in parameters.items()
-        },
-        "without_gradient": idle,
-        "uncounted": frozenset(str(work) for works in uncounted.values() for work in works),
-        "trained": results.get("epochs") != 0,
-        "stopped_early": results.get(STOPPED) is True,
-        "conditions": {key: str((results | version).get(key) or "unknown") for key in CONDITIONS},
-        "provenance": provenance.recorded(results),
-    }
-
-
-CODE, DATA = "code_version", "data_version"
-
-
-def with_versions(runs: Sequence[Run]) -> list[Run]:
-    """The runs with a setting for the version of each module or dataset that occurs in several."""
-    contested_code = _contested(run.provenance.code for run in runs)
-    contested_data = _contested(run.provenance.data for run in runs)
-    defaults = _defaults(runs)
-    versioned = []
-    for run in runs:
-        inherited = {key: value for target in run.settings.values() for key, value in defaults.get(target, {}).items()}
-        settings = run.settings | {key: value for key, value in inherited.items() if key not in run.settings}
-        for key, own, contested in (
-            (CODE, run.provenance.code, contested_code),
-            (DATA, run.provenance.data, contested_data),
-        ):
-            if checksums := [own[name] for name in sorted(contested & own.keys())]:
-                settings[key] = digest(checksums)
-        versioned.append(dataclasses.replace(run, settings=settings))
-    return versioned
-
-
-def _contested(records: Iterable[Mapping[str, str]]) -> set[str]:
-    values = defaultdict(set)
-    for record in records:
-        for name, value in record.items():
-            values[name].add(value)
-    return {name for name, seen in values.items() if len(seen) > 1}
-
-
-def _defaults(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
-    """By ``_target_``, those on which the runs agree. They complete the config of a run that has no record."""
-    records = defaultdict(list)
-    for run in runs:
-        for target, values in run.provenance.defaults.items():
-            records[target].append({key: spell(value) for key, value in values.items()})
-    contested = {target: _contested(each) for target, each in records.items()}
-    return {
-        target: {key: value for record in each for key, value in record.items() if key not in contested[target]}
-        for target, each in records.items()
-    }
+    silent = bool(run.firing_rates) and not run.scores.get("firing_rate")
+    return run.scores.get("accumulates") != 0 or silent or bool(run.thresholds)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from snn.report.settings import short_spellings, spell
+from snn.config.schema import spell
+from snn.report.groups import short_spellings
 
 
 def at(rate):

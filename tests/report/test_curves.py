@@ -1,9 +1,7 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from snn.report.figures import read_curves
+from snn.report.runs import find_runs
 from snn.runs.folder import write_epochs
 
 CHANGES = {
@@ -22,22 +20,17 @@ CHANGES = {
 }
 
 
-class Group:
-    def __init__(self, folder):
-        self.runs = [SimpleNamespace(folder=folder, without_gradient=(), trained=True)]
-
-
 def read(folder):
-    curves, notes = read_curves([group := Group(folder)])
-    assert not notes
-    return curves[group][0]
+    (run,) = find_runs([folder])
+    assert not run.reason
+    return {column: run.curve(column) for row in run.rows for column in row}
 
 
-def test_every_column_that_the_trainer_wrote_comes_back(tmp_path):
+def test_every_column_that_the_trainer_wrote_comes_back(make_run):
     rows = [{"epoch": 1, "train_loss": 1 / 3, "r2": -7.0}, {"epoch": 2, "train_loss": 1e-9, "r2": 0.5, "late": 2.0}]
-    write_epochs(tmp_path, rows)
+    write_epochs(folder := make_run(), rows)
     expected = {"epoch": [1, 2], "train_loss": [1 / 3, 1e-9], "r2": [-7, 0.5], "late": [np.nan, 2]}
-    np.testing.assert_equal(read(tmp_path), expected)
+    np.testing.assert_equal(read(folder), expected)
 
 
 def test_a_byte_order_mark_and_windows_line_ends_change_nothing(make_run):

@@ -111,4 +111,4 @@ def test_a_run_from_before_the_columns_resumes_and_is_reported(train, figures, b
     results = json.loads(Path("run/results.json").read_text())
     Path("run/results.json").write_text(json.dumps(results | {"neuron_parameters": {"tau": 2}}))
     assert figures() == {}
-    assert "has neuron_parameters, but not by name and layer" in Path("run/report.md").read_text("utf-8")
+    assert "has 2 in neuron_parameters: input should be a valid dictionary" in Path("run/report.md").read_text("utf-8")

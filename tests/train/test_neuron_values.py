@@ -53,8 +53,8 @@ def test_declared_values_are_logged_resumed_reported_and_cut(train, folder, refu
         assert folder("run").epochs()[-1][tag] == pytest.approx(last[key].mean().item())
         assert folder("run").curves()[tag][-1][1] == pytest.approx(last[key].mean().item())
     (run,) = find_runs([Path("run")])
-    assert run.thresholds[1] == pytest.approx(layer.threshold.mean().item())
-    assert run.neuron_parameters["offset"][1] == pytest.approx(layer.offset.mean().item())
+    assert run.by_depth("threshold")[1] == pytest.approx(layer.threshold.mean().item())
+    assert run.by_depth("parameter/offset")[1] == pytest.approx(layer.offset.mean().item())
 
     fewer = open_run("run", {"timesteps": 2}, trust=True).model.neuron2
     assert torch.equal(fewer.offset, layer.offset[:2])
