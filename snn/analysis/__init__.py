@@ -6,11 +6,4 @@ from snn.analysis.cost import measure_cost
 from snn.analysis.latency import early_exit, measure_latency
 from snn.analysis.robustness import measure_robustness
 
-__all__ = [
-    "early_exit",
-    "measure_activity",
-    "measure_cost",
-    "measure_errors",
-    "measure_latency",
-    "measure_robustness",
-]
+__all__ = ["early_exit", "measure_activity", "measure_cost", "measure_errors", "measure_latency", "measure_robustness"]

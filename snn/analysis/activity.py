@@ -1,6 +1,6 @@
 """What the neurons do: how often they fire, which never or always do, and a close look on a few samples."""
 
-from collections.abc import Callable
+import itertools
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _RASTER_NEURONS = 24
+_SAMPLES, _SNAPSHOT_NEURONS, _HISTOGRAM_VALUES, _WEIGHTS = 8, 64, 50_000, 10_000
+_STEPS = 256  # Membranes come from the Python loop, which over a long sequence would outlast a short epoch.
 
 
 @dataclass(frozen=True)
@@ -67,21 +69,30 @@ class Activity(Result):
     @paper_style()
     def figure(self) -> "Figure":
         """A model without BNTT, thresholds or membranes gets no panel for them."""
-        layers = self.layers.values()
-        wanted: dict[Callable[[Axes, Activity], None], bool] = {
-            _plot_rates: True,
-            _plot_idle: True,
-            _plot_raster: True,
-            _plot_membranes: any(layer.membranes for layer in layers),
-            _plot_thresholds: any(layer.thresholds for layer in layers),
-            _plot_scales: bool(self.bntt_scales),
-        }
-        panels = [panel for panel, present in wanted.items() if present]
-        rows = (len(panels) + 1) // 2
+        layers = self.layers.items()
+        membranes = {name: layer for name, layer in layers if layer.membranes}
+        thresholds = {name: layer.thresholds for name, layer in layers if layer.thresholds}
+        rows = 2 + sum(map(bool, (membranes, thresholds, self.bntt_scales))) // 2
         figure = new_figure(9, rows * max(3.4, 1.5 + 0.17 * len(layers)))
         figure.set_layout_engine("constrained", h_pad=0.12, w_pad=0.12)
-        for number, panel in enumerate(panels, 1):
-            panel(figure.add_subplot(rows, 2, number), self)
+        panels = (figure.add_subplot(rows, 2, number) for number in itertools.count(1))
+
+        title = f"Firing rate: {self.firing_rate:.1%} over {self.samples:,} samples"
+        rates = {name: [100 * rate for rate in layer.firing_rate_by_step] for name, layer in layers}
+        _heatmap(next(panels), title, rates, "Firing rate (%)", 1)
+        _plot_idle(next(panels), self.layers)
+        axes = plot.raster({name: _first_sample(layer) for name, layer in layers}, ax=next(panels))
+        shown = max(len(layer.raster) for _, layer in layers)
+        axes.set(title=f"Spikes on the first sample, {shown} neurons a layer", ylabel="")
+        if membranes:
+            _plot_membranes(next(panels), membranes)
+        if thresholds:
+            axes = next(panels)
+            axes.set_prop_cycle(color=[DARK["color"]])
+            plot.thresholds(thresholds, ax=axes).set_title("Thresholds")
+            axes.grid(axis="y")
+        if self.bntt_scales:
+            _heatmap(next(panels), "BNTT's scales", self.bntt_scales, "Mean absolute scale", 2)
         return figure
 
 
@@ -114,19 +125,18 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     if not layers:
         raise InputError("The model has no neuron layer, such as snn.LIF, so there is no activity to measure.")
     kinds = {name: kind_of(layer) for name, layer in layers.items()}
-    counts: dict[str, Tensor] = {}
-    misses: dict[str, Tensor] = {}
-    running: dict[str, Tensor] = {}
+    counts: dict[str, Tensor] = {}  # [T, neurons]: the spikes
+    running: dict[str, Tensor] = {}  # [T, 1]: the samples that have each step
+    always: dict[str, Tensor] = {}  # [neurons]: whether it fired at every step
 
     def count(name: str, layer: Neuron, args: object, output: Tensor) -> None:
         if not output.amax().isfinite():
             raise InputError(f"The output of {name} is not finite: look for a NaN in the model's input or its weights.")
         spikes = spikes_in(output, kinds[name])
-        by_step = _by_step(spikes)
+        by_step = torch.stack([sum_rows(step).flatten() for step in spikes]).long()
         counts[name] = add_by_step(counts.get(name), by_step)
-        fired = _by_step(spikes.sign()) if kinds[name] in ("integer", "spikes") else by_step
-        misses[name] = add_by_step(misses.get(name), output.shape[1] - fired)
         running[name] = add_by_step(running.get(name), torch.full((len(output), 1), output.shape[1], device="cpu"))
+        always[name] = (spikes.amin((0, 1)).flatten() > 0) & always.get(name, True)
 
     samples, trace = 0, None
     with evaluating(model):
@@ -140,41 +150,26 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     assert trace is not None
     places = sum(int(running[name].sum()) * count.shape[1] for name, count in counts.items())
     rate = sum(int(count.sum()) for count in counts.values()) / places
-    described = {
-        name: _describe(name, layers[name], count.cpu(), misses[name].cpu(), running[name], trace)
-        for name, count in counts.items()
-    }
+    described = {}
+    for name, total in counts.items():
+        total, threshold, membranes = total.cpu(), layers[name].effective_threshold(), trace.membranes.get(name)
+        raster = sample_neurons(spikes_in(trace.spikes[name], kinds[name]), _RASTER_NEURONS)[:, 0].T
+        described[name] = LayerActivity(
+            neurons=total.shape[1],
+            firing_rate=int(total.sum()) / (int(running[name].sum()) * total.shape[1]),
+            firing_rate_by_step=(total.double() / running[name]).mean(1).tolist(),
+            silent=total.eq(0).all(0).double().mean().item(),
+            saturated=always[name].cpu().double().mean().item(),
+            thresholds=[] if threshold is None else threshold.flatten().tolist(),
+            raster=[(torch.repeat_interleave(row.long()) + 1).tolist() for row in raster],
+            membranes=[] if membranes is None else sample_neurons(membranes, _RASTER_NEURONS)[:, 0].T.tolist(),
+        )
     steps = max(map(len, counts.values()))
     return Activity(samples, rate, described, {name: row[:steps] for name, row in bntt_scales(model).items()})
 
 
-def _by_step(spikes: Tensor) -> Tensor:
-    """The sum over the samples, as ``[T, neurons]``."""
-    return torch.stack([sum_rows(step).flatten() for step in spikes]).long()
-
-
-def _describe(name: str, layer: Neuron, counts: Tensor, misses: Tensor, samples: Tensor, trace: Trace) -> LayerActivity:
-    """``counts`` and ``misses`` are ``[T, neurons]``: each neuron's spikes, and the samples on which it had none.
-
-    ``samples`` is ``[T, 1]``: how many have that step.
-    """
-    rates = counts.double() / samples
-    threshold, membranes = layer.effective_threshold(), trace.membranes.get(name)
-    raster = sample_neurons(spikes_in(trace.spikes[name], kind_of(layer)), _RASTER_NEURONS)[:, 0].T
-    return LayerActivity(
-        neurons=counts.shape[1],
-        firing_rate=(counts.sum().double() / (samples.sum() * counts.shape[1])).item(),
-        firing_rate_by_step=rates.mean(1).tolist(),
-        silent=counts.eq(0).all(0).double().mean().item(),
-        saturated=misses.eq(0).all(0).double().mean().item(),
-        thresholds=[] if threshold is None else threshold.flatten().tolist(),
-        raster=[(torch.repeat_interleave(row.long()) + 1).tolist() for row in raster],
-        membranes=[] if membranes is None else sample_neurons(membranes, _RASTER_NEURONS)[:, 0].T.tolist(),
-    )
-
-
-def _heatmap(axes: "Axes", rows: dict[str, list[float]], factor: float, label: str, digits: int) -> None:
-    values = factor * np.array(list(rows.values()))
+def _heatmap(axes: "Axes", title: str, rows: dict[str, list[float]], label: str, digits: int) -> None:
+    values = np.array(list(rows.values()))
     layers, steps = values.shape
     top = values.max() or 1
     extent = (0.5, steps + 0.5, layers - 0.5, -0.5)
@@ -186,22 +181,12 @@ def _heatmap(axes: "Axes", rows: dict[str, list[float]], factor: float, label: s
             axes.text(step + 1, row, f"{value:.{digits}f}", ha="center", va="center", size=7, color=colour)
     name_rows(axes, list(rows))
     step_axis(axes, steps)
+    axes.set_title(title)
 
 
-def _plot_rates(axes: "Axes", activity: Activity) -> None:
-    rates = {name: layer.firing_rate_by_step for name, layer in activity.layers.items()}
-    _heatmap(axes, rates, 100, "Firing rate (%)", 1)
-    axes.set_title(f"Firing rate: {activity.firing_rate:.1%} over {activity.samples:,} samples")
-
-
-def _plot_scales(axes: "Axes", activity: Activity) -> None:
-    _heatmap(axes, activity.bntt_scales, 1, "Mean absolute scale", 2)
-    axes.set_title("BNTT's scales")
-
-
-def _plot_idle(axes: "Axes", activity: Activity) -> None:
-    rows = np.arange(len(activity.layers))
-    silent, saturated = 100 * np.array([(layer.silent, layer.saturated) for layer in activity.layers.values()]).T
+def _plot_idle(axes: "Axes", layers: dict[str, LayerActivity]) -> None:
+    rows = np.arange(len(layers))
+    silent, saturated = 100 * np.array([(layer.silent, layer.saturated) for layer in layers.values()]).T
     for offset, values, label, style in (
         (-0.2, silent, "Silent: never fire", DARK),
         (0.2, saturated, "Saturated: always fire", LIGHT),
@@ -211,14 +196,8 @@ def _plot_idle(axes: "Axes", activity: Activity) -> None:
             axes.bar_label(bars, fmt="%.2f", padding=2, size=7)
     limit = max(1, 1.15 * silent.max(), 1.15 * saturated.max())
     axes.set(title="Silent and saturated neurons", xlabel="Share of the layer's neurons (%)", xlim=(0, limit))
-    name_rows(axes, list(activity.layers))
+    name_rows(axes, list(layers))
     legend_below(axes)
-
-
-def _plot_raster(axes: "Axes", activity: Activity) -> None:
-    plot.raster({name: _first_sample(layer) for name, layer in activity.layers.items()}, ax=axes)
-    shown = max(len(layer.raster) for layer in activity.layers.values())
-    axes.set(title=f"Spikes on the first sample, {shown} neurons a layer", ylabel="")
 
 
 def _first_sample(layer: LayerActivity) -> Tensor:
@@ -227,13 +206,12 @@ def _first_sample(layer: LayerActivity) -> Tensor:
     return torch.tensor(np.array([np.bincount(np.array(row, int), minlength=steps + 1)[1:] for row in layer.raster]).T)
 
 
-def _plot_membranes(axes: "Axes", activity: Activity) -> None:
+def _plot_membranes(axes: "Axes", layers: dict[str, LayerActivity]) -> None:
     """The first, the middle and the last layer each show one neuron: of those that fired, the least busy."""
-    names = [name for name, layer in activity.layers.items() if layer.membranes]
-    key = "dot: spike"
+    names, key = list(layers), "dot: spike"
     axes.set_prop_cycle(color=[series_style(index)["color"] for index in range(3)])
     for name in dict.fromkeys([names[0], names[len(names) // 2], names[-1]]):
-        layer = activity.layers[name]
+        layer = layers[name]
         neuron = int(np.argmin([len(steps) or np.inf for steps in layer.raster]))
         threshold = layer.thresholds[0] if len(layer.thresholds) == 1 else None
         potentials, spikes = torch.tensor(layer.membranes).T, _first_sample(layer)
@@ -241,17 +219,6 @@ def _plot_membranes(axes: "Axes", activity: Activity) -> None:
         key = key if threshold is None else "dot: spike, dashed: threshold"
     axes.set_title(f"One neuron's membrane potential\n({key})")
     legend_below(axes, 3)
-
-
-def _plot_thresholds(axes: "Axes", activity: Activity) -> None:
-    axes.set_prop_cycle(color=[DARK["color"]])
-    plot.thresholds({name: layer.thresholds for name, layer in activity.layers.items() if layer.thresholds}, ax=axes)
-    axes.set_title("Thresholds")
-    axes.grid(axis="y")
-
-
-_SAMPLES, _SNAPSHOT_NEURONS, _HISTOGRAM_VALUES, _WEIGHTS = 8, 64, 50_000, 10_000
-_STEPS = 256  # Membranes come from the Python loop, which over a long sequence would outlast a short epoch.
 
 
 def trace_samples(model: nn.Module, inputs: Tensor, samples: int) -> Trace:
@@ -276,7 +243,9 @@ def snapshot(
     ``share`` of its usual samples.
     """
     layers, samples = neuron_layers(model), max(1, int(_SAMPLES * share))
-    if not is_static(model, inputs) and _takes_any_length(model):
+    # A user's own forward may count on the number of steps.
+    built_in = all(written_in(type(module).forward, "snn.", "torch.nn.") for module in model.modules())
+    if not is_static(model, inputs) and built_in and all(layer.streams for layer in layers.values()):
         inputs = inputs[:_STEPS]
     trace = trace_samples(model, inputs if lengths is None else inputs[: int(lengths[:samples].min())], samples)
     rasters, histograms = {}, _weights(model)
@@ -301,9 +270,7 @@ def snapshot(
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
     """The parameters that have several values, but for the neurons' own. A fixed sample stands for a large one."""
-    own = {
-        logged.parameter for layer in neuron_layers(model).values() for logged in layer._logged_parameters().values()
-    }
+    own = {each.parameter for layer in neuron_layers(model).values() for each in layer._logged_parameters().values()}
     found = {}
     for key, parameter in model.named_parameters():
         if parameter.numel() > 1 and parameter not in own:
@@ -313,9 +280,3 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
                 values = values[torch.randint(len(values), (_WEIGHTS,), generator=generator, device="cpu")]
             found[f"weight/{key}"] = (values.abs() if values.is_complex() else values).float().cpu()
     return found
-
-
-def _takes_any_length(model: nn.Module) -> bool:
-    """A user's own ``forward`` may count on the number of steps."""
-    streams = all(layer.streams for layer in neuron_layers(model).values())
-    return streams and all(written_in(type(module).forward, "snn.", "torch.nn.") for module in model.modules())

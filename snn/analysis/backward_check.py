@@ -8,14 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.analysis.backward_pass import (
-    CustomBackward,
-    run_pass,
-    unregistered_numbers,
-    unregistered_tensors,
-    walk,
-    why_unregistered,
-)
+from snn.analysis.backward_pass import CustomBackward, Pass, unregistered, walk
 from snn.errors import InputError, check_range
 
 
@@ -56,37 +49,29 @@ class BackwardReport:
     @property
     def ok(self) -> bool:
         """Whether nothing was found wrong. It does not imply that a comparison was made."""
-        return not (
-            not self.differentiable
-            or any(custom.needed and not custom.backward_calls for custom in self.backwards)
-            or self.bypassed
-            or self.no_gradient
-            or self.zero_gradient
-            or self.nonfinite_gradient
-            or self.unregistered
-            or any(not difference.close for difference in (self.differences or {}).values())
-        )
+        ran = all(custom.backward_calls or not custom.needed for custom in self.backwards)
+        close = all(difference.close for difference in (self.differences or {}).values())
+        found = self.bypassed or self.no_gradient or self.zero_gradient or self.nonfinite_gradient or self.unregistered
+        return self.differentiable and ran and close and not found
 
     def __str__(self) -> str:
-        sections = {
-            "Custom backwards": [str(custom) for custom in self.backwards] or ["none"],
-            "Backwards that autograd does not know of": _entries(self.bypassed),
+        sections: dict[str, Any] = {
+            "Custom backwards": self.backwards or ["none"],
+            "Backwards that autograd does not know of": self.bypassed,
             "No gradient": self.no_gradient,
             "Gradient all zero": self.zero_gradient,
             "Gradient not finite": self.nonfinite_gradient,
-            "Looks learnable, but is not in the state_dict": _entries(self.unregistered),
-            f"Gradients on {self.device} against the CPU's": _entries(self.differences or {}),
+            "Looks learnable, but is not in the state_dict": self.unregistered,
+            f"Gradients on {self.device} against the CPU's": self.differences,
             "Notes": self.notes,
         }
         lines = [f"check_backward on {self.device}: {'ok' if self.ok else 'problems found'}"]
         for title, entries in sections.items():
+            if isinstance(entries, dict):
+                entries = [f"{name}: {finding}" for name, finding in entries.items()]
             if entries:
                 lines += [f"{title}:", *(f"  {entry}" for entry in entries)]
         return "\n".join(lines)
-
-
-def _entries(findings: dict[str, str] | dict[str, Difference]) -> list[str]:
-    return [f"{name}: {finding}" for name, finding in findings.items()]
 
 
 def check_backward(
@@ -125,11 +110,14 @@ def check_backward(
         raise InputError(f"module={module!r} is not an nn.Module: call a Function's apply in a module's forward.")
     if tolerance is not None:
         check_range("tolerance", tolerance, 0)
-    cpu = torch.device("cpu")
     compare = device is not None or torch.cuda.is_available()
-    target = _existing(device if device is not None else "cuda") if compare else cpu
+    try:
+        probe = torch.zeros(1, device=device if device is not None else "cuda" if compare else "cpu")
+        probe.item()  # meta tensors hold no values
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise InputError(f"device={device} is not available: name one that is, or leave it out.") from error
     arguments = (inputs, dict(kwargs or {}))
-    run = run_pass(module, arguments, target, seed)
+    run = Pass(module, arguments, probe.device, seed)
 
     differences = None
     if not run.differentiable:
@@ -138,40 +126,29 @@ def check_backward(
         notes = ["No comparison with the CPU was made: there is no CUDA device."]
     else:
         try:
-            reference = run_pass(module, arguments, cpu, seed)
+            cpu = Pass(module, arguments, torch.device("cpu"), seed)
         except Exception as error:  # a kernel for the device alone still deserves the rest of the report
             notes = [f"No comparison was made: the pass on the CPU raised {error!r}."]
         else:
-            differences, notes = _judge(_compare(run.gradients, reference.gradients, tolerance), target, run.random)
+            differences, notes = _judge(_compare(run.gradients, cpu.gradients, tolerance), probe.device, run.drew)
     if frozen := [name for name, parameter in module.named_parameters() if not parameter.requires_grad]:
         notes.append(f"Frozen, so not checked: {', '.join(frozen)}.")
 
-    parameters = {name: run.gradients[name] for name, p in module.named_parameters() if p.requires_grad}
+    bypassed = dict.fromkeys(sorted(run.direct), "its forward was called directly; call apply")
+    for kind in (type(part) for _, part in walk(module) if isinstance(part, nn.Module)):
+        if callable(getattr(kind, "backward", None)):
+            bypassed[kind.__name__] = "autograd never calls a Module's backward; move it to a torch.autograd.Function"
+    learnt = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    grads = {name: grad for name, grad in run.gradients.items() if grad is not None}
     return BackwardReport(
-        device=str(target),
+        device=str(probe.device),
         differentiable=run.differentiable,
         backwards=run.backwards,
-        bypassed=dict.fromkeys(sorted(run.direct), "its forward was called directly; call apply")
-        | {
-            type(part).__name__: "autograd never calls a Module's backward; move it to a torch.autograd.Function"
-            for _, part in walk(module)
-            if isinstance(part, nn.Module) and callable(getattr(type(part), "backward", None))
-        },
-        no_gradient=tuple(name for name, grad in parameters.items() if grad is None),
-        zero_gradient=tuple(
-            n for n, grad in parameters.items() if grad is not None and grad.numel() and not grad.any()
-        ),
-        nonfinite_gradient=tuple(
-            n for n, grad in run.gradients.items() if grad is not None and not grad.isfinite().all()
-        ),
-        unregistered={
-            **{
-                path: why_unregistered(tensor)
-                for path, tensor in unregistered_tensors(module).items()
-                if path not in run.replaced
-            },
-            **unregistered_numbers(module),
-        },
+        bypassed=bypassed,
+        no_gradient=tuple(name for name in learnt if name not in grads),
+        zero_gradient=tuple(name for name, grad in grads.items() if name in learnt and grad.numel() and not grad.any()),
+        nonfinite_gradient=tuple(name for name, grad in grads.items() if not grad.isfinite().all()),
+        unregistered={path: reason for path, reason in unregistered(module).items() if path not in run.replaced},
         differences=differences,
         notes=tuple(notes),
     )
@@ -221,12 +198,3 @@ def _judge(
     if not close:
         notes.append("One rounding can flip a spike, and the flip spreads. Try float64 before blaming a backward.")
     return differences, notes
-
-
-def _existing(device: str | torch.device) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()  # meta tensors hold no values
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise InputError(f"device={device} is not available: name one that is, or leave it out.") from error
-    return probe.device

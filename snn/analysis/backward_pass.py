@@ -1,7 +1,6 @@
 """One forward and backward pass on a copy of a module, which leaves no trace, with its custom Functions watched."""
 
 import copy
-import dataclasses
 import inspect
 import pickle
 import random
@@ -9,9 +8,9 @@ import re
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from numbers import Real
 from types import CellType, FrameType, FunctionType, SimpleNamespace
@@ -26,7 +25,16 @@ from torch.overrides import TorchFunctionMode
 from snn.errors import InputError
 from snn.layers.introspection import written_in
 from snn.private import eagerly, members, tree_map_only
-from snn.seeds import derive_seed, seeded_generator
+from snn.seeds import derive_seed, fork_rng, seeded_generator
+
+_LEARNABLE = re.compile(
+    r"(?<![a-z])(v?th|thr|thresh|threshold|theta|slope|leak|decay|alpha|beta|gamma|tau|gain|clip|temperature)s?(?![a-z])"
+)
+_BOUND = re.compile(r"(?<![a-z])(min|max|init|initial)(?![a-z])")
+_COMPUTED = "computed from another tensor, as by .to() or * 2; do that inside nn.Parameter(...), or in forward"
+# The methods of a node by which the autograd engine enters Python.
+_ENTRIES = tuple(name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name))
+_CHECKPOINT_STUB = "_NoopSaveInputs"  # PyTorch 2.9 holds a checkpoint's inputs in a node that never runs.
 
 
 @dataclass(frozen=True)
@@ -48,48 +56,34 @@ class CustomBackward:
         return f"{self.name}: {self.forward_calls} forward, {self.backward_calls} backward {outcome}"
 
 
-@dataclass(frozen=True)
 class Pass:
-    gradients: dict[str, Tensor | None]  # of parameters and floating inputs, on the CPU
-    backwards: tuple[CustomBackward, ...]
-    direct: set[str]
-    replaced: set[str]  # unregistered tensors that forward writes anew: state or caches, nothing to learn
-    random: bool
-    differentiable: bool
+    """Making one runs it."""
 
+    def __init__(self, module: nn.Module, arguments: Any, device: torch.device, seed: int) -> None:
+        with _isolated(device, derive_seed(seed, "module")):
+            module, arguments = _copy_to(device, module, arguments)
+            sources: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
+            for name, value in (*walk(arguments[0], "inputs"), *walk(arguments[1], "kwargs")):
+                if _is_floating(value):
+                    sources[name] = value.requires_grad_()
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, arguments)  # a leaf cannot be changed in place
 
-def run_pass(module: nn.Module, arguments: Any, device: torch.device, seed: int) -> Pass:
-    with _isolated(device, derive_seed(seed, "module")):
-        module, arguments = copy_to(device, module, arguments)
-        sources: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        for name, value in (*walk(arguments[0], "inputs"), *walk(arguments[1], "kwargs")):
-            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-                sources[name] = value.requires_grad_()
-        args, kwargs = tree_map_only(Tensor, Tensor.clone, arguments)  # a leaf cannot be changed in place
+            before, state, watcher = _unregistered_tensors(module), _random_state(device), FunctionWatcher()
+            with watcher.watching():
+                result = module(*args, **kwargs)
+            self.drew, after = _random_state(device) != state, _unregistered_tensors(module)
+            # What forward writes anew is state or a cache, and nothing to learn.
+            self.replaced = {path for path, tensor in before.items() if after.get(path) is not tensor}
 
-        before, state, trace = unregistered_tensors(module), _random_state(device), FunctionWatcher()
-        with trace.watching():
-            result = module(*args, **kwargs)
-        drew, after = _random_state(device) != state, unregistered_tensors(module)
-
-        outputs = [value for _, value in walk(result) if isinstance(value, Tensor) and value.requires_grad]
-        # A cotangent of ones gives zero through batch norm or softmax, and so would one drawn like the input.
-        generator = seeded_generator(seed, "cotangent")
-        cotangents = [torch.randn(y.shape, generator=generator, device="cpu").to(y) for y in outputs]
-        try:
-            found = trace.backward(outputs, cotangents)
-        finally:
-            backwards = trace.finish()
-    # What a reentrant checkpoint uses inside is no leaf of the outer graph.
-    grads = {name: found.get(source, source.grad) for name, source in sources.items()}
-    return Pass(
-        gradients={name: None if grad is None else grad.detach().to_dense().cpu() for name, grad in grads.items()},
-        backwards=backwards,
-        direct=trace.direct,
-        replaced={path for path, tensor in before.items() if after.get(path) is not tensor},
-        random=drew,
-        differentiable=bool(outputs),
-    )
+            outputs = [value for _, value in walk(result) if isinstance(value, Tensor) and value.requires_grad]
+            # A cotangent of ones gives zero through batch norm or softmax, and so would one drawn like the input.
+            generator = seeded_generator(seed, "cotangent")
+            cotangents = [torch.randn(y.shape, generator=generator, device="cpu").to(y) for y in outputs]
+            found = watcher.backward(outputs, cotangents)
+        self.backwards, self.direct, self.differentiable = watcher.counts(), watcher.direct, bool(outputs)
+        # What a reentrant checkpoint uses inside is no leaf of the outer graph.
+        grads = {name: found.get(source, source.grad) for name, source in sources.items()}
+        self.gradients = {name: None if g is None else g.detach().to_dense().cpu() for name, g in grads.items()}
 
 
 def _random_state(device: torch.device) -> tuple[object, ...]:
@@ -105,20 +99,17 @@ def _isolated(device: torch.device, seed: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(fork_rng(device))
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every device
         if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
         if device.type == "cuda":
             stack.enter_context(_without_tf32())
-        stack.enter_context(eagerly())  # a compiled graph hides the Functions inside it
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        yield
+        with eagerly(), torch.inference_mode(False), torch.enable_grad():  # A compiled graph hides its Functions.
+            yield
 
 
 @contextmanager
@@ -132,12 +123,6 @@ def _without_tf32() -> Iterator[None]:
         yield
 
 
-_LEARNABLE = re.compile(
-    r"(?<![a-z])(v?th|thr|thresh|threshold|theta|slope|leak|decay|alpha|beta|gamma|tau|gain|clip|temperature)s?(?![a-z])"
-)
-_BOUND = re.compile(r"(?<![a-z])(min|max|init|initial)(?![a-z])")
-
-
 def walk(value: object, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """``value`` and all that it holds, through modules, containers and dataclasses, each with its path."""
     seen = set() if seen is None else seen
@@ -145,57 +130,55 @@ def walk(value: object, path: str = "", seen: set[int] | None = None) -> Iterato
         return
     seen.add(id(value))
     yield path, value
+    attributes, items = {}, {}
     if isinstance(value, nn.Module):
-        children = [(_join(path, name), child) for name, child in (members(value) | vars(value)).items()]
-    elif isinstance(value, Mapping):
-        children = [(f"{path}[{key!r}]", child) for key, child in value.items()]
-    elif isinstance(value, list | tuple | set):
-        children = [(f"{path}[{index}]", child) for index, child in enumerate(value)]
+        attributes = members(value) | vars(value)
+    elif isinstance(value, Mapping | list | tuple | set):
+        items = dict(value if isinstance(value, Mapping) else enumerate(value))
     elif isinstance(value, SimpleNamespace):
-        children = [(_join(path, name), child) for name, child in vars(value).items()]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = [(_join(path, f.name), getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    else:
-        return
-    for child_path, child in children:
-        yield from walk(child, child_path, seen)
+        attributes = vars(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        attributes = {field.name: getattr(value, field.name, None) for field in fields(value)}
+    for name, child in attributes.items():
+        yield from walk(child, f"{path}.{name}".removeprefix("."), seen)
+    for key, child in items.items():
+        yield from walk(child, f"{path}[{key!r}]", seen)
 
 
-def unregistered_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Floating tensors that the module holds but its ``state_dict`` does not."""
+def _is_floating(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _unregistered_tensors(module: nn.Module) -> dict[str, Tensor]:
     known = {id(tensor) for tensor in (*module.parameters(), *module.state_dict(keep_vars=True).values())}
     known |= {id(buffer) for buffer in module.buffers() if not buffer.requires_grad}  # left out on purpose
-    return {
-        path: value
-        for path, value in walk(module)
-        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) and id(value) not in known
-    }
+    return {path: value for path, value in walk(module) if _is_floating(value) and id(value) not in known}
 
 
-def why_unregistered(tensor: Tensor) -> str:
-    if isinstance(tensor, nn.Parameter):
-        return "a parameter in a Python container; use nn.ParameterList, nn.ModuleList or their Dict forms"
-    if not tensor.is_leaf:
-        return "computed from another tensor, as by .to() or * 2; do that inside nn.Parameter(...), or in forward"
-    return "a plain tensor; make it an nn.Parameter, or a buffer if it is fixed"
-
-
-def unregistered_numbers(module: nn.Module) -> dict[str, str]:
-    """Python numbers on the user's own modules that are named like something to learn."""
+def unregistered(module: nn.Module) -> dict[str, str]:
+    """What the ``state_dict`` lacks, with the cure: floating tensors, and numbers named like something to learn."""
     found = {}
+    for path, tensor in _unregistered_tensors(module).items():
+        if isinstance(tensor, nn.Parameter):
+            found[path] = "a parameter in a Python container; use nn.ParameterList, nn.ModuleList or their Dict forms"
+        elif tensor.is_leaf:
+            found[path] = "a plain tensor; make it an nn.Parameter, or a buffer if it is fixed"
+        else:
+            found[path] = _COMPUTED
     for path, part in walk(module):
-        if not isinstance(part, nn.Module) or _from_library(type(part)):
+        if not isinstance(part, nn.Module) or written_in(type(part), "torch.", "snn."):
             continue
-        held = {k: v for cls in reversed(type(part).__mro__) if not _from_library(cls) for k, v in vars(cls).items()}
-        for name, value in (held | vars(part)).items():
-            if name in getattr(part, "__constants__", ()) or not _is_numeric(value):
-                continue
-            if _LEARNABLE.search(name.lower()) and not _BOUND.search(name.lower()):
-                found[_join(path, name)] = f"{value!r} is plain Python; make it an nn.Parameter, or a buffer if fixed"
+        own = [cls for cls in reversed(type(part).__mro__) if not written_in(cls, "torch.", "snn.")]
+        held = {name: value for holder in (*own, part) for name, value in vars(holder).items()}
+        for name, value in held.items():
+            named = _LEARNABLE.search(name.lower()) and not _BOUND.search(name.lower())
+            if named and _is_numeric(value) and name not in getattr(part, "__constants__", ()):
+                reason = f"{value!r} is plain Python; make it an nn.Parameter, or a buffer if fixed"
+                found[f"{path}.{name}".removeprefix(".")] = reason
     return found
 
 
-def copy_to(device: torch.device, module: nn.Module, arguments: Any) -> tuple[nn.Module, Any]:
+def _copy_to(device: torch.device, module: nn.Module, arguments: Any) -> tuple[nn.Module, Any]:
     """Deep copies with every tensor on ``device``, also those that ``Module.to`` would leave behind."""
     memo: dict[int, Any] = {}
     # deepcopy shares functions, so a lambda or hook that closes over a module would still reach the original.
@@ -235,23 +218,10 @@ class _CutGraphs(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _from_library(cls: type) -> bool:
-    return written_in(cls, "torch.", "snn.")
-
-
 def _is_numeric(value: object) -> bool:
     value = list(value.values()) if isinstance(value, dict) else value
     values = value if isinstance(value, list | tuple) and value else [value]
     return all(isinstance(item, Real) and not isinstance(item, bool) for item in values)
-
-
-def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
-# The methods of a node by which the autograd engine enters Python.
-_ENTRIES = tuple(name for name in ("apply", "apply_boxed") if hasattr(BackwardCFunction, name))
-_CHECKPOINT_STUB = "_NoopSaveInputs"  # PyTorch 2.9 holds a checkpoint's inputs in a node that never runs.
 
 
 class FunctionWatcher:
@@ -277,10 +247,15 @@ class FunctionWatcher:
                 sys.setprofile(previous)
 
     def backward(self, outputs: list[Tensor], cotangents: list[Tensor]) -> dict[Tensor, Tensor | None]:
-        """The gradients of the graph's leaves, whose ``grad`` stays as it was."""
-        nodes = _graph(outputs)
-        for node in nodes:
-            self._hook(node)
+        """The gradients of the graph's leaves, whose ``grad`` stays as it was. Afterwards the hooks are off."""
+        nodes: set[Any] = set()
+        pending: list[Any] = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                self._hook(node)
+                pending += [child for child, _ in node.next_functions]
         before = {node.variable: node.variable.grad for node in nodes if node.name().endswith("AccumulateGrad")}
         try:
             for leaf in before:
@@ -291,12 +266,11 @@ class FunctionWatcher:
         finally:
             for leaf, grad in before.items():
                 leaf.grad = grad
+            for node in self._nodes:
+                for entry in _ENTRIES:
+                    delattr(node, entry)
 
-    def finish(self) -> tuple[CustomBackward, ...]:
-        """Take the hooks off, and give the counts."""
-        for node in self._nodes:
-            for entry in _ENTRIES:
-                delattr(node, entry)
+    def counts(self) -> tuple[CustomBackward, ...]:
         needed = {name for node, name in self._nodes.items() if any(node.needs_input_grad)}
         threads = self._threads
         return tuple(
@@ -315,8 +289,9 @@ class FunctionWatcher:
             self._hook(frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None)
 
     def _hook(self, node: Any) -> None:
-        if isinstance(node, BackwardCFunction) and node not in self._nodes and _name(node) != _CHECKPOINT_STUB:
-            self._nodes[node] = name = _name(node)
+        name = type(node).__name__.removesuffix("Backward")
+        if isinstance(node, BackwardCFunction) and node not in self._nodes and name != _CHECKPOINT_STUB:
+            self._nodes[node] = name = name.replace("GeneratedBackwardFor_", "operator ").removesuffix("_default")
             # Hooks from register_hook miss a Function that works in place on a view.
             for entry in _ENTRIES:
                 setattr(node, entry, partial(self._run, name, getattr(node, entry)))
@@ -328,17 +303,6 @@ class FunctionWatcher:
             return apply(*grads)
 
 
-def _graph(outputs: Iterable[Tensor]) -> list[Any]:
-    nodes: dict[Any, None] = {}
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes:
-            nodes[node] = None
-            pending += [child for child, _ in node.next_functions]
-    return list(nodes)
-
-
 def _forward_codes(base: type[Function]) -> dict[int, str]:
     """The name of each Function, by the identity of its forward's code."""
     codes: dict[int, str] = {}
@@ -348,12 +312,3 @@ def _forward_codes(base: type[Function]) -> dict[int, str]:
         if code is not None and "forward" in vars(cls):
             codes[id(code)] = cls.__name__
     return codes
-
-
-def _name(node: Any) -> str:
-    return (
-        type(node)
-        .__name__.removesuffix("Backward")
-        .replace("GeneratedBackwardFor_", "operator ")
-        .removesuffix("_default")
-    )

@@ -25,23 +25,18 @@ _BLOCKS = 200  # Beyond that, the figure joins neighbouring classes into so many
 
 
 class _Rows(Sequence[list[int]]):
-    """A confusion matrix that keeps only its filled cells, and makes a row when one is asked for."""
+    """A sparse confusion matrix, which makes a row when one is asked for."""
 
-    def __init__(self, classes: int, pairs: list[list[int]]) -> None:
-        self._cells: list[list[tuple[int, int]]] = [[] for _ in range(classes)]
-        for true, predicted, samples in pairs:
-            self._cells[true].append((predicted, samples))
+    def __init__(self, cells: Any) -> None:
+        self._cells = cells
 
     def __len__(self) -> int:
-        return len(self._cells)
+        return int(self._cells.shape[0])
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[true] for true in range(len(self))[index]]
-        row = [0] * len(self)
-        for predicted, samples in self._cells[index]:
-            row[predicted] = samples
-        return row
+            return self._cells[index].toarray().tolist()
+        return self._cells[[index]].toarray()[0].tolist()
 
 
 @dataclass(frozen=True)
@@ -87,9 +82,8 @@ class Errors(Result):
         np.add.at(confusion, (true // block, predicted // block), samples)
         totals, end = confusion.sum(1).clip(1), blocks * block - 0.5
         shares = 100 * confusion / totals[:, None]
-        image = matrix.imshow(
-            shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none", extent=(-0.5, end, end, -0.5)
-        )
+        box = (-0.5, end, end, -0.5)
+        image = matrix.imshow(shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none", extent=box)
         figure.colorbar(image, matrix.inset_axes((1.02, 0, 0.03, 1)), label="Share of the true class (%)")
         figure.set_layout_engine("constrained", wspace=0.08)
         joined = f", in blocks of {block}" if block > 1 else ""
@@ -134,6 +128,8 @@ def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
         snn.analysis.measure_errors(model, batches).confusion[3][5]  # Samples of class 3 taken for class 5.
         ```
     """
+    from scipy.sparse import csr_array
+
     check_suitable("errors", model)
     pairs = []
     with evaluating(model):
@@ -141,19 +137,18 @@ def measure_errors(model: Network, batches: LabelledBatches) -> Errors:
             logits = model(inputs)
             pairs.append(torch.stack([labels, predicted_class(logits)])[:, labelled(model, labels)].cpu())
     count, unit = logits.shape[-1], "steps" if targets_of(model).each_step else "samples"
-    true, predicted = torch.cat(pairs, 1)
+    true, predicted = torch.cat(pairs, 1).numpy()
     if true.min() < 0 or true.max() >= count:
         raise InputError(
             f"The labels run from {true.min()} to {true.max()}, but the model has {count} classes: "
             f"give labels from 0 to {count - 1}."
         )
-    cells, samples = (true * count + predicted).unique(return_counts=True)
-    filled = torch.stack([cells // count, cells % count, samples], 1).tolist()
-    rows = _Rows(count, filled)
-    right, total = (torch.bincount(labels, minlength=count).tolist() for labels in (true[true == predicted], true))
+    cells = csr_array((np.ones(len(true), int), (true, predicted)), (count, count))  # Equal pairs add up.
+    filled = np.column_stack([*cells.nonzero(), cells.data]).tolist()
+    right, total = cells.diagonal().tolist(), cells.sum(1).tolist()
     by_class = [hits / size if size else None for hits, size in zip(right, total, strict=True)]
     classes = list(model.classes or map(str, range(count)))
-    confusion = list(rows) if count <= _MOST_DENSE else rows
+    confusion = cells.toarray().tolist() if count <= _MOST_DENSE else _Rows(cells)
     return Errors(len(true), sum(right) / len(true), classes, by_class, confusion, filled, unit)
 
 

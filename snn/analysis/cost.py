@@ -1,7 +1,7 @@
 """Synaptic operations, and the energy that they stand for."""
 
 import textwrap
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -66,14 +66,10 @@ class Cost(Result):
         operations, energy = figure.subplots(1, 2, sharey=True)
         rows = np.arange(len(self.layers))
         unit, size = energy_unit(max(self.energy_pj, self.energy_without_spikes_pj))
+        adds, multiplies, own_pj, without_pj = np.array([list(layer.values()) for layer in self.layers.values()]).T
 
-        def column(key: str) -> np.ndarray:
-            return np.array([layer[key] for layer in self.layers.values()])
-
-        operations.barh(rows, column("accumulates"), label="Accumulates", **DARK)
-        operations.barh(
-            rows, column("multiply_accumulates"), left=column("accumulates"), label="Multiply-accumulates", **LIGHT
-        )
+        operations.barh(rows, adds, label="Accumulates", **DARK)
+        operations.barh(rows, multiplies, left=adds, label="Multiply-accumulates", **LIGHT)
         operations.use_sticky_edges = False
         operations.set(title="Synaptic operations", xlabel="Operations per sample", xlim=(0, None))
         operations.xaxis.set_major_formatter(EngFormatter())
@@ -81,9 +77,9 @@ class Cost(Result):
         name_rows(operations, list(self.layers))
 
         own, without = self.energy_pj / size, self.energy_without_spikes_pj / size
-        energy.barh(rows - 0.2, column("energy_pj") / size, 0.4, color="0.1", label=f"This model: {own:.3g} {unit}")
+        energy.barh(rows - 0.2, own_pj / size, 0.4, color="0.1", label=f"This model: {own:.3g} {unit}")
         label = f"Without spikes: {without:.3g} {unit}"
-        energy.barh(rows + 0.2, column("energy_without_spikes_pj") / size, 0.4, color="0.7", label=label)
+        energy.barh(rows + 0.2, without_pj / size, 0.4, color="0.7", label=label)
         prices = f"{self.accumulate_pj:g} and {self.multiply_accumulate_pj:g} pJ"
         energy.set(title=f"Estimated energy, at {prices} an operation", xlabel=f"Energy per sample ({unit})")
         for axes in (operations, energy):
@@ -161,24 +157,20 @@ def measure_cost(
     )
 
 
-def _spell(left_out: Mapping[str, list[str]]) -> str:
+def _spell(left_out: dict[str, list[str]]) -> str:
     return "; ".join(f"{', '.join(work)} in {name}" for name, work in left_out.items())
 
 
 def cost_per_sample(
-    totals: Mapping[str, int],
-    accumulate_pj: float = ACCUMULATE_PJ,
-    multiply_accumulate_pj: float = MULTIPLY_ACCUMULATE_PJ,
+    totals: Counter[str], accumulate_pj: float = ACCUMULATE_PJ, multiply_accumulate_pj: float = MULTIPLY_ACCUMULATE_PJ
 ) -> dict[str, float]:
     """The figures for one sample, from ``Operations.totals()`` or from their sum over processes."""
-    accumulates, multiply_accumulates, dense = (
-        totals.get(key, 0) / totals["samples"] for key in ("accumulates", "multiply_accumulates", "dense")
-    )
+    accumulates, multiplies = (totals[key] / totals["samples"] for key in ("accumulates", "multiply_accumulates"))
     return {
         "accumulates": accumulates,
-        "multiply_accumulates": multiply_accumulates,
-        "energy_pj": accumulates * accumulate_pj + multiply_accumulates * multiply_accumulate_pj,
-        "energy_without_spikes_pj": dense * multiply_accumulate_pj,
+        "multiply_accumulates": multiplies,
+        "energy_pj": accumulates * accumulate_pj + multiplies * multiply_accumulate_pj,
+        "energy_without_spikes_pj": totals["dense"] / totals["samples"] * multiply_accumulate_pj,
     }
 
 

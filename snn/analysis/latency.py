@@ -1,7 +1,7 @@
 """Accuracy against the number of steps, two ways to stop early, and what they save."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ CONFIDENCES, SCALE_THRESHOLD = (0.5, 0.7, 0.9), 0.1
 
 _Rule = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From inputs to logits, and to the steps that each sample took."""
+_Rules = dict[tuple[str, float], _Rule]
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,8 @@ class Latency(Result):
         steps = len(self.accuracy_by_step)
         shown = sorted({*range(1, steps, -(-steps // 8)), steps})
         curve = ", ".join(f"{self.accuracy_by_step[step - 1]:.2%} after {step}" for step in shown)
-        rows = [
-            ("none", f"{self.accuracy_by_step[-1]:.2%}", f"{self.mean_steps or steps:.2f}", f"{self.seconds:.2f}", "")
-        ]
+        accuracy, mean_steps = self.accuracy_by_step[-1], self.mean_steps or steps
+        rows = [("none", f"{accuracy:.2%}", f"{mean_steps:.2f}", f"{self.seconds:.2f}", "")]
         for way in self.exits:
             numbers = (f"{way.accuracy:.2%}", f"{way.mean_steps:.2f}", f"{way.seconds:.2f}", f"{way.time_saved:.0%}")
             rows.append((f"{way.rule} {way.threshold:g}", *numbers))
@@ -75,13 +75,8 @@ class Latency(Result):
         figure = new_figure(8 if self.exits else 4.5, 3.5)
         by_step, *others = figure.subplots(1, 2 if self.exits else 1, sharey=True, squeeze=False)[0]
         accuracy = 100 * np.array(self.accuracy_by_step)
-        by_step.plot(
-            range(1, len(accuracy) + 1),
-            accuracy,
-            label="Fixed number of steps",
-            markevery=-(-len(accuracy) // 32),
-            **series_style(0),
-        )
+        steps, every = range(1, len(accuracy) + 1), -(-len(accuracy) // 32)
+        by_step.plot(steps, accuracy, label="Fixed number of steps", markevery=every, **series_style(0))
         by_step.set(title="Accuracy against steps", xlabel="Mean steps per sample", ylabel="Accuracy (%)")
         integer_ticks(by_step.xaxis)
         for by_time in others:
@@ -139,8 +134,7 @@ def measure_latency(
         check_range("confidences", confidence, 0, 1)
     check_positive("scale_threshold", scale_threshold)
     samples, all_steps, seconds, correct = 0, 0, 0.0, None
-    totals: dict[tuple[str, float], Counter[str]] = defaultdict(Counter)
-    times: dict[tuple[str, float], float] = defaultdict(float)
+    totals: dict[tuple[str, float], np.ndarray] = defaultdict(lambda: np.zeros(3))
     # At a new shape, kernels are compiled and cuDNN searches for its algorithms. No pass that meets one counts.
     met: dict[str, set[object]] = defaultdict(set)
     with evaluating(model):
@@ -153,18 +147,17 @@ def measure_latency(
                     model(inputs, per_step=True)
             for key, rule in rules.items():
                 logits, steps, elapsed = _time_rule(rule, inputs, met[key[0]])
-                times[key] += elapsed
-                totals[key].update(correct=int((predicted_class(logits) == labels).sum()), steps=int(steps.sum()))
+                totals[key] += int((predicted_class(logits) == labels).sum()), int(steps.sum()), elapsed
             start = _now(inputs.device)
             scores = model(inputs, per_step=True)
             seconds += _now(inputs.device) - start
             correct = add_by_step(correct, (predicted_class(scores.cumsum(0)) == labels).sum(1), lasting=True)
             samples, all_steps = samples + len(labels), all_steps + scores.shape[:2].numel()
     assert correct is not None
-    exits = [
-        Exit(*key, total["correct"] / samples, total["steps"] / samples, times[key], 1 - times[key] / seconds)
-        for key, total in totals.items()
-    ]
+    exits = []
+    for key, total in totals.items():
+        right, taken, elapsed = total.tolist()
+        exits.append(Exit(*key, right / samples, taken / samples, elapsed, 1 - elapsed / seconds))
     if any(way.rule == "confidence" and way.time_saved < 0 for way in exits):
         notes.append("An exit was slower: stepping has an overhead that only larger layers or batches repay.")
     mean_steps = all_steps / samples if all_steps < samples * len(correct) else None
@@ -173,7 +166,7 @@ def measure_latency(
 
 def _choose_rules(
     model: Network, inputs: Tensor, confidences: Sequence[float], scale_threshold: float
-) -> tuple[dict[tuple[str, float], _Rule], list[str]]:
+) -> tuple[_Rules, list[str]]:
     """The early exits that serve this model, and why the others do not."""
     with fork_rng(inputs.device):
         sequence = model._encoded(inputs)
@@ -181,17 +174,14 @@ def _choose_rules(
             model.scan(sequence[:1])
         except InputError as error:
             return {}, [f"No early exit, and each step's accuracy may rest on later input: {error}"]
-    rules: dict[tuple[str, float], _Rule] = {
-        ("confidence", confidence): partial(early_exit, model, confidence=confidence) for confidence in confidences
-    }
-    if not bntt_scales(model):
+    rules: _Rules = {("confidence", each): partial(early_exit, model, confidence=each) for each in confidences}
+    peaks = [max(scales) for scales in zip(*bntt_scales(model).values(), strict=False)]
+    if not peaks:
         return rules, ["No exit by scales: the model has no BNTT."]
-    steps = steps_by_scales(model, scale_threshold)
-    if steps is None or steps >= len(sequence):
-        return rules, [
-            f"No exit by scales: at no later step are BNTT's scales under {scale_threshold:g} in all layers."
-        ]
-    return rules | {("scales", scale_threshold): partial(_first_steps, model, steps)}, []
+    for step in range(1, min(len(peaks), len(sequence))):  # The first step always runs.
+        if peaks[step] < scale_threshold:
+            return rules | {("scales", scale_threshold): partial(_first_steps, model, step)}, []
+    return rules, [f"No exit by scales: at no later step are BNTT's scales under {scale_threshold:g} in all layers."]
 
 
 def _first_steps(model: Network, steps: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -201,20 +191,17 @@ def _first_steps(model: Network, steps: int, inputs: Tensor) -> tuple[Tensor, Te
 
 def _time_rule(rule: _Rule, inputs: Tensor, met: set[object]) -> tuple[Tensor, Tensor, float]:
     """Logits, steps and seconds. A pass that adds a shape to ``met`` is made again, on the same noise."""
-
-    def timed() -> tuple[Tensor, Tensor, float]:
+    for _ in range(2):
         with fork_rng(inputs.device):
             start = _now(inputs.device)
-            return *rule(inputs), _now(inputs.device) - start
-
-    first = timed()
-    steps = first[1].cpu()
-    # The layers get the samples that still run, and after the first step a state.
-    shapes = {(inputs.shape, step > 0, int((steps > step).sum())) for step in range(int(steps.max()))}
-    if shapes <= met:
-        return first
-    met |= shapes
-    return timed()
+            logits, steps = rule(inputs)
+            elapsed, steps = _now(inputs.device) - start, steps.cpu()
+        # The layers get the samples that still run, and after the first step a state.
+        shapes = {(inputs.shape, step > 0, int((steps > step).sum())) for step in range(int(steps.max()))}
+        if shapes <= met:
+            break
+        met |= shapes
+    return logits, steps, elapsed
 
 
 def _now(device: torch.device) -> float:
@@ -285,12 +272,3 @@ def bntt_scales(model: nn.Module) -> dict[str, list[float]]:
     """Each BNTT layer's mean absolute scale at each step, under the name of the neuron that owns it."""
     norms = {name.removesuffix(".norm"): norm for name, norm in model.named_modules() if isinstance(norm, BNTT)}
     return {name: norm.weight.detach().float().abs().mean(1).tolist() for name, norm in norms.items()}
-
-
-def steps_by_scales(model: nn.Module, threshold: float) -> int | None:
-    """The steps before the first at which every BNTT layer's scale is under ``threshold`` (Kim and Panda, 2021).
-
-    The first step always runs. ``None`` when there is no such step.
-    """
-    peaks = [max(scales) for scales in zip(*bntt_scales(model).values(), strict=False)]
-    return next((step for step in range(1, len(peaks)) if peaks[step] < threshold), None)

@@ -5,7 +5,7 @@ Noise and attacks have their sizes in pixel levels: 255 is the way from black to
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,15 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from snn.analysis.result import Result
-from snn.analysis.running import (
-    LabelledBatches,
-    check_suitable,
-    count_samples,
-    is_static,
-    labelled,
-    on_device,
-    predicted_class,
-)
+from snn.analysis.running import LabelledBatches, check_suitable, is_static, labelled, on_device, predicted_class
 from snn.errors import InputError, check_count, check_range
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import evaluating
@@ -149,22 +141,29 @@ def measure_robustness(
         ```
     """
     check_suitable("robustness", model)
-    _check_sizes(noise, epsilons, pgd_steps, drops, bits)
+    check_count("pgd_steps", pgd_steps)
+    limits = (("noise", noise, 0, 255), ("epsilons", epsilons, 0, 255), ("drops", drops, 0, 1), ("bits", bits, 2, 24))
+    for name, sizes, low, high in limits:
+        for size in sizes:
+            check_range(name, size, low, high)
+    for size in bits:
+        check_count("bits", size)
     notes = []
     if (noise or epsilons) and input_range is None and not getattr(model.preprocess, "pixels", True):
         noise = epsilons = ()
         notes.append("No noise or attacks: the inputs are no pixels, so give their valid range as the input range.")
     samples = scored = clean = without_gradient = 0
-    correct: Counter[tuple[str, float]] = Counter()
+    correct = {name: Counter[float]() for name in ("noise", "fgsm", "pgd", "drops", "bits")}
     with evaluating(model):
         for number, (inputs, labels) in enumerate(on_device(model, batches)):
             generator = torch.Generator(inputs.device).manual_seed(derive_seed(seed, "robustness", number))
             # Drawn whether needed or not, so that no curve depends on which others were asked for.
             gaussian = torch.empty_like(inputs).normal_(generator=generator)
             start = torch.empty_like(inputs).uniform_(-1, 1, generator=generator)
+            axis = 0 if is_static(model, inputs) else 1  # of the samples
             trials: dict[tuple[str, float], Callable[[], Tensor]] = {}
             if noise or epsilons:
-                pixels = PixelRange.of(model, inputs, input_range)
+                pixels = PixelRange(model, inputs, input_range)
             for size in noise:
                 trials["noise", size] = partial(model, pixels.move(inputs, gaussian * size))
             if epsilons:
@@ -174,8 +173,7 @@ def measure_robustness(
                     for size in epsilons:
                         trials["fgsm", size] = partial(model, pixels.move(inputs, direction * size))
                         trials["pgd", size] = partial(model, pgd(model, inputs, labels, pixels, size, pgd_steps, start))
-                by_sample = direction if is_static(model, inputs) else direction.transpose(0, 1)
-                without_gradient += int(by_sample.flatten(1).eq(0).all(1).sum())
+                without_gradient += int(direction.movedim(axis, 0).flatten(1).eq(0).all(1).sum())
             for size in drops:
                 trials["drops", size] = partial(with_dropped_spikes, model, inputs, size, generator.clone_state())
             for size in bits:
@@ -185,41 +183,20 @@ def measure_robustness(
                 with fork_rng(inputs.device):
                     hits[key] = predicted_class(trial()) == labels
             right = predicted_class(model(inputs)) == labels
-            for key, hit in hits.items():  # An attacker leaves alone what is already wrong.
-                correct[key] += int((hit & right if key[0] in ("fgsm", "pgd") else hit).sum())
+            for (name, size), hit in hits.items():  # An attacker leaves alone what is already wrong.
+                correct[name][size] += int((hit & right if name in ("fgsm", "pgd") else hit).sum())
             clean += int(right.sum())
-            samples, scored = samples + count_samples(model, inputs), scored + int(labelled(model, labels).sum())
-
-    def curve(name: str) -> dict[float, float]:
-        return {size: count / scored for (kind, size), count in correct.items() if kind == name}
-
+            samples, scored = samples + inputs.shape[axis], scored + int(labelled(model, labels).sum())
     if without_gradient:
         notes.append(f"No gradient on {without_gradient:,} of the samples, so the attacks overrate the model.")
-    curves = curve("noise"), curve("fgsm"), curve("pgd"), curve("drops"), curve("bits")
-    return Robustness(samples, clean / scored, *curves, pgd_steps, notes)
+    gauss, fgsm, ascent, lost, coarse = ({size: n / scored for size, n in each.items()} for each in correct.values())
+    return Robustness(samples, clean / scored, gauss, fgsm, ascent, lost, coarse, pgd_steps, notes)
 
 
-def _check_sizes(
-    noise: Sequence[float], epsilons: Sequence[float], pgd_steps: int, drops: Sequence[float], bits: Sequence[int]
-) -> None:
-    check_count("pgd_steps", pgd_steps)
-    limits = (("noise", noise, 0, 255), ("epsilons", epsilons, 0, 255), ("drops", drops, 0, 1), ("bits", bits, 2, 24))
-    for name, sizes, low, high in limits:
-        for size in sizes:
-            check_range(name, size, low, high)
-    for size in bits:
-        check_count("bits", size)
-
-
-@dataclass(frozen=True)
 class PixelRange:
     """The model's input for a black and for a white image."""
 
-    black: Tensor
-    white: Tensor
-
-    @classmethod
-    def of(cls, model: Network, inputs: Tensor, given: Sequence[float] | None) -> "PixelRange":
+    def __init__(self, model: Network, inputs: Tensor, given: Sequence[float] | None) -> None:
         if given is not None and len(given) != 2:
             raise InputError(f"input_range={given} is no range: give the lowest and the highest valid input.")
         if given is None and model.preprocess is not None:
@@ -233,7 +210,7 @@ class PixelRange:
                 f"The inputs run from {inputs.min():g} to {inputs.max():g}, but black and white are {black.min():g} "
                 f"and {white.max():g}. Give their true values as input_range=(black, white), or set model.preprocess."
             )
-        return cls(black, white)
+        self.black, self.white = black, white
 
     def move(self, inputs: Tensor, levels: Tensor) -> Tensor:
         """``inputs`` changed by so many levels, and kept a valid image."""
@@ -243,12 +220,9 @@ class PixelRange:
 def loss_gradient(model: Network, inputs: Tensor, labels: Tensor) -> Tensor:
     """Of the cross-entropy, with respect to the input. No parameter's ``grad`` changes."""
     inputs = inputs.detach().requires_grad_()
-    with torch.enable_grad():
-        if isinstance(model.encoder, DirectEncoder):  # A hook would cost it its fast path.
-            logits = model(inputs)
-        else:
-            with model.encoder.register_forward_hook(_straight_through):
-                logits = model(inputs)
+    direct = isinstance(model.encoder, DirectEncoder)  # A hook would cost it its fast path.
+    with torch.enable_grad(), nullcontext() if direct else model.encoder.register_forward_hook(_straight_through):
+        logits = model(inputs)
         return torch.autograd.grad(F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum"), inputs)[0]
 
 

@@ -1,7 +1,6 @@
 """Running a model for a measurement that suits it, so that it is left as it was."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +22,22 @@ Labels are ``[B]``, or ``[T, B]`` for a model with one at each step. It is read 
 def on_device(model: nn.Module, batches: LabelledBatches) -> Iterator[tuple[Tensor, Tensor]]:
     """The batches on the model's device, and without padding. Raises if there is none."""
     device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
-    empty = True
-    for inputs, labels in without_padding(model, map(partial(_checked, model), batches)):
-        empty = False
-        yield inputs.to(device), labels.to(device)
-    if empty:
+    targets, batch = targets_of(model), None
+    for batch in batches:
+        if isinstance(batch, Tensor) or len(batch) not in (2, 3):
+            raise InputError("batches must give (inputs, labels) pairs. For one batch, write [(inputs, labels)].")
+        inputs, labels, *padded = batch
+        if padded and is_static(model, inputs):
+            raise InputError("batches must give (inputs, labels) pairs. Only padded sequences add their lengths.")
+        samples = inputs.shape[:1] if is_static(model, inputs) else inputs.shape[1 - targets.each_step : 2]
+        if labels.shape[: len(samples) if targets.mean else None] != samples:
+            raise InputError(
+                f"Inputs of shape {list(inputs.shape)} need labels of shape {list(samples)}, but these have "
+                f"{list(labels.shape)}. Give one class number for each sample, and sequences as [T, B, ...]."
+            )
+        for inputs, labels in without_padding(model, [batch]):
+            yield inputs.to(device), labels.to(device)
+    if batch is None:
         raise InputError("batches is empty. A generator serves one analysis: make a new one, or give a list.")
 
 
@@ -41,21 +51,6 @@ def without_padding(model: nn.Module, batches: LabelledBatches) -> Iterator[tupl
         for length in lengths.unique().flip(0).tolist():
             chosen = (lengths == length).to(labels.device)
             yield inputs[:length, chosen], labels[:length, chosen] if targets_of(model).each_step else labels[chosen]
-
-
-def _checked(model: nn.Module, batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    if isinstance(batch, Tensor) or len(batch) not in (2, 3):
-        raise InputError("batches must give (inputs, labels) pairs. For one batch, write [(inputs, labels)].")
-    inputs, labels, targets = batch[0], batch[1], targets_of(model)
-    samples = inputs.shape[:1] if is_static(model, inputs) else inputs.shape[1 - targets.each_step : 2]
-    if labels.shape[: len(samples) if targets.mean else None] != samples:
-        raise InputError(
-            f"Inputs of shape {list(inputs.shape)} need labels of shape {list(samples)}, but these have "
-            f"{list(labels.shape)}. Give one class number for each sample, and sequences as [T, B, ...]."
-        )
-    if len(batch) == 3 and is_static(model, inputs):
-        raise InputError("batches must give (inputs, labels) pairs. Only padded sequences have a third, their lengths.")
-    return batch
 
 
 def targets_of(model: nn.Module) -> Targets:

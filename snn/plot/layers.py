@@ -3,7 +3,8 @@
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NEURONS, _NEURONS_A_LAYER, _LEGEND_ENTRIES = 100, 24, 6
+_TRACES, _NAMED_TRACES, _MANY_STEPS = 3, 10, 200
+_NAMED_LAYERS, _LEVEL_CHARACTERS = 20, 24
 _POSITIVE, _NEGATIVE = np.array([0.0, 0.0, 0.0]), np.array([0.84, 0.37, 0.0])
 
 
@@ -52,22 +55,22 @@ def raster(
         ```
     """
     if not isinstance(spikes, Mapping):
-        sequence = as_sequence("spikes", spikes)
-        chosen = choose_neurons(sequence, neurons, _NEURONS)
-        values, ax = _counts(select(sequence, sample, chosen)), axes_or_new(ax)
-        _label_neurons(ax, chosen, sequence[0, 0].numel())
-        _draw(ax, [(values, np.arange(len(chosen)), 1.0)])
+        counts, chosen, total = _counts("spikes", spikes, sample, neurons, _NEURONS)
+        ax = axes_or_new(ax)
+        ax.set(ylabel="Neuron" if len(chosen) == total else f"Neuron ({len(chosen):,} of {total:,})")
+        ax.set_ylim(-0.5, len(chosen) - 0.5)
+        integer_ticks(ax.yaxis)
+        ax.yaxis.set_major_formatter(lambda row, _: str(chosen[int(row)]) if row in range(len(chosen)) else "")
+        _draw(ax, [(counts, np.arange(len(chosen)), 1.0)])
         return ax
     if not spikes:
         raise InputError("spikes has no layer. Call the model inside the block of snn.record.")
     neurons = list(neurons) if isinstance(neurons, Iterable) else neurons  # An iterator would serve one layer.
     bands = []
     for row, (name, output) in enumerate(spikes.items()):
-        sequence = as_sequence(f"spikes[{name!r}]", output)
-        chosen = choose_neurons(sequence, neurons, _NEURONS_A_LAYER)
+        counts, chosen, _ = _counts(f"spikes[{name!r}]", output, sample, neurons, _NEURONS_A_LAYER)
         pitch = 0.9 / len(chosen)
-        heights = row - 0.45 + pitch * (np.arange(len(chosen)) + 0.5)
-        bands.append((_counts(select(sequence, sample, chosen)), heights, pitch))
+        bands.append((counts, row - 0.45 + pitch * (np.arange(len(chosen)) + 0.5), pitch))
     ax = axes_or_new(ax)
     for row in range(0, len(bands), 2):
         ax.axhspan(row - 0.5, row + 0.5, color="0.94", linewidth=0, zorder=0)
@@ -77,30 +80,28 @@ def raster(
     return ax
 
 
-def _counts(values: np.ndarray) -> np.ndarray:
+def _counts(name: str, spikes: Tensor, sample: int, neurons: Any, most: int) -> tuple[np.ndarray, list[int], int]:
+    """The spikes ``[T, neurons]``, those neurons' indices, and the layer's size."""
+    sequence = as_sequence(name, spikes)
+    chosen = choose_neurons(sequence, neurons, most)
+    values = select(sequence, sample, chosen)
     if not np.isfinite(values).all():
         raise InputError("spikes has values that are not finite: look for a NaN in the model's input or its weights.")
-    return values if (values == values.round()).all() else np.sign(values)
-
-
-def _label_neurons(ax: "Axes", chosen: list[int], total: int) -> None:
-    ax.set(ylabel="Neuron" if len(chosen) == total else f"Neuron ({len(chosen):,} of {total:,})")
-    ax.set_ylim(-0.5, len(chosen) - 0.5)
-    integer_ticks(ax.yaxis)
-    ax.yaxis.set_major_formatter(lambda row, _: str(chosen[int(row)]) if row in range(len(chosen)) else "")
+    return values if (values == values.round()).all() else np.sign(values), chosen, sequence[0, 0].numel()
 
 
 def _draw(ax: "Axes", bands: list[tuple[np.ndarray, np.ndarray, float]]) -> None:
     """A band has counts ``[T, neurons]``, each neuron's height, and the distance between two."""
-    length = max(len(counts) for counts, _, _ in bands)
-    step_axis(ax, length)
+    step_axis(ax, max(len(counts) for counts, _, _ in bands))
     found = []
     for counts, heights, pitch in bands:
         steps, rows = counts.nonzero()
         found.append([counts[steps, rows], steps + 1, heights[rows] - 0.4 * pitch, heights[rows] + 0.4 * pitch])
     marks = np.hstack(found)
-    width, levels = _mark_width(ax, min(pitch for _, _, pitch in bands)), np.unique(marks[0])
-    lines = []
+    # In points: a tick where rows are tall, and wider where they are thin, but within its step.
+    step, row = 72 / ax.figure.dpi * np.divide(ax.bbox.size, np.abs(ax.viewLim.size))
+    width = max(0.6, min(0.6 * step, max(1.5, 12 / row / min(pitch for _, _, pitch in bands))))
+    levels, lines = np.unique(marks[0]), []
     for level in levels:  # One broken line draws many times as fast as a line for each spike.
         _, steps, starts, ends = marks[:, marks[0] == level]
         gaps = np.full(len(steps), np.nan)
@@ -113,15 +114,6 @@ def _draw(ax: "Axes", bands: list[tuple[np.ndarray, np.ndarray, float]]) -> None
         shown = np.unique(np.linspace(0, len(lines) - 1, _LEGEND_ENTRIES).round().astype(int))[::-1]
         handles, labels = [lines[at] for at in shown], [f"{levels[at]:g}" for at in shown]
         ax.legend(handles, labels, title="Spikes", loc="upper left", bbox_to_anchor=(1, 1), handlelength=1)
-
-
-def _mark_width(ax: "Axes", pitch: float) -> float:
-    """In points: a tick where rows are tall, and wider where they are thin, but within its step."""
-    step, row = 72 / ax.figure.dpi * np.multiply(ax.bbox.size, (1, pitch)) / np.abs(ax.viewLim.size)
-    return max(0.6, min(0.6 * step, max(1.5, 12 / row)))
-
-
-_TRACES, _NAMED_TRACES, _MANY_STEPS = 3, 10, 200
 
 
 def membrane(
@@ -163,7 +155,10 @@ def membrane(
     sequence = as_sequence("potentials", potentials)
     chosen = choose_neurons(sequence, neurons, _TRACES)
     traces = select(sequence, sample, chosen)
-    fired = None if spikes is None else select(_spikes_of(sequence, spikes), sample, chosen) != 0
+    if spikes is not None and (spikes := as_sequence("spikes", spikes)).shape != sequence.shape:
+        shapes = f"spikes has the shape {list(spikes.shape)}, and potentials {list(sequence.shape)}"
+        raise InputError(f"{shapes}: give both of the same layer and call.")
+    fired = None if spikes is None else select(spikes, sample, chosen) != 0
     limits = None if threshold is None else select(_spread(threshold, sequence), sample, chosen)
 
     ax, steps = axes_or_new(ax), np.arange(1, len(traces) + 1)
@@ -187,16 +182,6 @@ def membrane(
     return ax
 
 
-def _spikes_of(sequence: Tensor, spikes: Tensor) -> Tensor:
-    outputs = as_sequence("spikes", spikes)
-    if outputs.shape != sequence.shape:
-        raise InputError(
-            f"spikes has the shape {list(outputs.shape)}, and potentials {list(sequence.shape)}: give both of the "
-            "same layer and call."
-        )
-    return outputs
-
-
 def _spread(threshold: float | Tensor, sequence: Tensor) -> Tensor:
     """The threshold in the shape of the potentials. A layer may have those of more steps than it has run."""
     values, (steps, _, channels) = as_tensor("threshold", threshold), sequence.shape[:3]
@@ -217,9 +202,6 @@ def _spread(threshold: float | Tensor, sequence: Tensor) -> Tensor:
         )
     rows = values[:steps]
     return rows.reshape(len(rows), 1, -1, *[1] * (sequence.dim() - 3)).expand(sequence.shape)
-
-
-_NAMED_LAYERS, _LEVEL_CHARACTERS = 20, 24
 
 
 def thresholds(
@@ -248,9 +230,19 @@ def thresholds(
         snn.plot.thresholds({"0": 0.8, "1": [0.3, 0.6]}, label="Learnt", ax=ax)
         ```
     """
-    layers = _by_layer(model)
+    from matplotlib.ticker import MaxNLocator
+
+    if isinstance(model, nn.Module):
+        found = {name or type(each).__name__: each.effective_threshold() for name, each in neuron_layers(model).items()}
+        model = {name: value for name, value in found.items() if value is not None}
+    if not isinstance(model, Mapping):
+        raise InputError(f"model is a {type(model).__name__}: give a module, or a dict of thresholds by layer.")
+    layers = {str(name): as_tensor(f"model[{name!r}]", value) for name, value in model.items() if value is not None}
+    if not layers:
+        raise InputError("model has no layer with a threshold, such as snn.LIF, so there is nothing to draw.")
     ax = axes_or_new(ax)
-    means, lows, highs = np.array([(v.mean(), v.min(), v.max()) for v in layers.values()]).T
+    arrays = [values.cpu().double().numpy() for values in layers.values()]
+    means, lows, highs = np.array([(values.mean(), values.min(), values.max()) for values in arrays]).T
     # Names, not positions, so that the layers of several calls line up.
     (line,) = ax.plot(list(layers), means, "o-", label=label)
     if (several := highs > lows).any():
@@ -260,36 +252,14 @@ def thresholds(
     ax.set_xlabel("Layer")
     if ax.get_yscale() == "linear":
         ax.ticklabel_format(axis="y", useOffset=False)
-    _fit_names(ax)
+    # Of very many names show every few, and slant them where they would touch.
+    ax.xaxis.set_major_locator(MaxNLocator(_NAMED_LAYERS, integer=True, min_n_ticks=1))
+    if sum(len(name.get_text()) for name in ax.get_xticklabels()) > _LEVEL_CHARACTERS:
+        for name in ax.get_xticklabels():
+            name.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
     if label is not None:
         ax.legend()
     return ax
-
-
-def _by_layer(model: object) -> dict[str, np.ndarray]:
-    if isinstance(model, nn.Module):
-        layers = neuron_layers(model).items()
-        model = {name or type(layer).__name__: layer.effective_threshold() for name, layer in layers}
-    if not isinstance(model, Mapping):
-        raise InputError(
-            f"model is of the type {type(model).__name__}: give a module, or a dict of thresholds by layer such as "
-            "run.results['thresholds']."
-        )
-    found = {str(name): as_tensor(f"model[{name!r}]", value) for name, value in model.items() if value is not None}
-    if not found:
-        raise InputError("model has no layer with a threshold, such as snn.LIF, so there is nothing to draw.")
-    return {name: value.cpu().double().numpy() for name, value in found.items()}
-
-
-def _fit_names(ax: "Axes") -> None:
-    """Slant the names where they would touch, and of very many show every few."""
-    from matplotlib.ticker import MaxNLocator
-
-    ax.xaxis.set_major_locator(MaxNLocator(_NAMED_LAYERS, integer=True, min_n_ticks=1))
-    names = ax.get_xticklabels()
-    if sum(len(name.get_text()) for name in names) > _LEVEL_CHARACTERS:
-        for name in names:
-            name.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
 
 
 def axes_or_new(ax: "Axes | None") -> "Axes":
@@ -306,10 +276,7 @@ def axes_or_new(ax: "Axes | None") -> "Axes":
 
 def as_tensor(name: str, values: object) -> Tensor:
     if isinstance(values, Trace | Mapping):
-        raise InputError(
-            f"{name} is a whole {type(values).__name__}: give one layer's tensor, such as trace.spikes['neuron1'] or "
-            "trace.membranes['neuron1']."
-        )
+        raise InputError(f"{name} holds all layers: give one layer's tensor, such as trace.membranes['neuron1'].")
     try:
         # Through NumPy, Python's floats keep their precision. The copy has no negative strides.
         tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
@@ -326,10 +293,7 @@ def as_sequence(name: str, values: object) -> Tensor:
     """``[T, B, ...]``, from that or from one sample's ``[T, neurons]``."""
     tensor = as_tensor(name, values)
     if tensor.dim() < 2:
-        raise InputError(
-            f"{name} has the shape {list(tensor.shape)}: give [T, B, ...] as snn.record does, or one sample's "
-            "[T, neurons]."
-        )
+        raise InputError(f"{name} has the shape {list(tensor.shape)}: give [T, B, ...], or one sample's [T, neurons].")
     return tensor[:, None] if tensor.dim() == 2 else tensor
 
 
@@ -344,10 +308,7 @@ def choose_neurons(sequence: Tensor, neurons: Iterable[int] | None, most: int) -
     total = sequence[0, 0].numel()
     if neurons is None:
         return some_neurons(total, most).tolist()
-    try:
-        chosen = [_index("neurons", neuron, total) for neuron in neurons]
-    except TypeError:
-        chosen = []
+    chosen = [_index("neurons", neuron, total) for neuron in neurons] if np.iterable(neurons) else []
     if not chosen:
         raise InputError(f"neurons={reprlib.repr(neurons)} lists no indices: give some, such as [0, 5] or range(20).")
     return chosen
@@ -360,11 +321,9 @@ def select(sequence: Tensor, sample: int, neurons: list[int]) -> np.ndarray:
 
 
 def _index(name: str, value: int, total: int) -> int:
-    try:
-        # A mask would otherwise pass for the indices 0 and 1.
-        is_mask = isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype == torch.bool)
-        if not is_mask and -total <= operator.index(value) < total:
-            return operator.index(value) % total
-    except TypeError:
-        pass
+    # A mask would otherwise pass for the indices 0 and 1.
+    is_mask = isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype == torch.bool)
+    if not is_mask:
+        with suppress(TypeError, IndexError):
+            return range(total)[operator.index(value)]
     raise InputError(f"{name} takes indices from 0 to {total - 1} here, but got {reprlib.repr(value)}.")

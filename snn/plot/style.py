@@ -114,13 +114,8 @@ def save_figure(figure: "Figure", stem: Path, *, force: bool = False) -> bytes:
 
 def printable(name: str) -> str:
     r"""``name`` with escapes for control characters, and for a file name's bytes that are no UTF-8: ``caf\xe9``."""
-    return "".join(map(_escape, name))
-
-
-def _escape(char: str) -> str:
-    if char.isprintable() or unicodedata.category(char) == "Zs":  # any kind of space
-        return char
-    return ascii(char)[1:-1].replace(r"\udc", r"\x")
+    kept = {char for char in name if char.isprintable() or unicodedata.category(char) == "Zs"}  # any kind of space
+    return "".join(char if char in kept else ascii(char)[1:-1].replace(r"\udc", r"\x") for char in name)
 
 
 def fonts_for(names: Iterable[str]) -> tuple[list[str], set[str]]:

@@ -23,6 +23,7 @@ from snn.tasks.base import Metric
 
 _WIDTH = 7.0  # inches: the text of a two-column paper
 _COLOURED, _PANELS, _GREY = 8, 12, "0.82"
+_UNJOINED: dict[str, Any] = {"linestyle": ""}
 _BANDS = "Lines are means over seeds, and bands one standard deviation either side."
 
 Series = Mapping[Group, Sequence[np.ndarray]]
@@ -77,7 +78,7 @@ class _Palette:
             grey = {"color": _GREY, "marker": "" if lines else "o"}
             entries.append((f"Other groups ({others}), {self._others}", grey))
         names = [name for name, _ in entries]
-        handles = [Line2D([], [], **(style if lines else _unjoined(style))) for _, style in entries]
+        handles = [Line2D([], [], **(style if lines else style | _UNJOINED)) for _, style in entries]
         columns = max(1, min(4, len(names), 112 // (max(map(len, names)) + 10)))
         rows = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
         figure = Figure(figsize=(_WIDTH, height + 0.18 * rows))
@@ -187,7 +188,7 @@ def _by_epoch(palette: _Palette, sweep: Sweep, tags: Mapping[str, str]) -> Figur
 
 
 def _layer_panels(sweep: Sweep, tag: str, quantities: int) -> dict[str, Series]:
-    depth = max((len(run.by_depth(tag)) for run in sweep.runs if run.rows), default=0)
+    depth = max((len(run.by_depth(tag)) for run in sweep.runs if run.curves), default=0)
     each = (_series(sweep, partial(Run.by_epoch, tag=tag, depth=at)) for at in range(depth))
     drawn = [(number, series) for number, series in enumerate(each, 1) if series]
     limit = 4 * math.ceil(_PANELS / 4 / quantities)  # whole rows
@@ -212,8 +213,15 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
             axes.plot(x, y, "o", color=_GREY, markersize=3.5, zorder=0.8)
             continue
         dx, dy = points.std(axis=0, ddof=1) if len(points) > 1 else (None, None)
-        axes.errorbar(x, y, dy, dx, capsize=2, elinewidth=0.8, **_unjoined(palette.styles[group]))
-    _number_the_front(axes, metric, {group: mean for group, mean in means.items() if group not in palette.styles})
+        axes.errorbar(x, y, dy, dx, capsize=2, elinewidth=0.8, **(palette.styles[group] | _UNJOINED))
+    # From the cheapest on, name each grey group that is clearly better than the last one named.
+    (bottom, top), best = axes.get_ylim(), -math.inf
+    for group, (x, y) in sorted(means.items(), key=lambda item: item[1]):
+        if group not in palette.styles and metric.merit(y) > best + (top - bottom) / 25:
+            axes.plot(x, y, "o", color="0.35", markersize=3.5, zorder=0.9)
+            name = _drawable(group.full_name or str(group.number))
+            axes.annotate(name, (x, y), (-4, 0), textcoords="offset points", ha="right", va="center", size=7)
+            best = metric.merit(y)
     energies = [x for x, _ in means.values()]
     logarithmic = 0 < 20 * min(energies) < max(energies)
     if logarithmic:
@@ -231,18 +239,6 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     return figure
 
 
-def _number_the_front(axes: Axes, metric: Metric, points: Mapping[Group, tuple[float, ...]]) -> None:
-    """From the cheapest on, name each grey group that is clearly better than the last one named."""
-    low, high = axes.get_ylim()
-    best = -math.inf
-    for group, (x, y) in sorted(points.items(), key=lambda item: item[1]):
-        if metric.merit(y) > best + (high - low) / 25:
-            axes.plot(x, y, "o", color="0.35", markersize=3.5, zorder=0.9)
-            name = _drawable(group.full_name or str(group.number))
-            axes.annotate(name, (x, y), (-4, 0), textcoords="offset points", ha="right", va="center", size=7)
-            best = metric.merit(y)
-
-
 def _drawable(text: str) -> str:
     font = get_font(findfont(FontProperties()))
     return "".join(c if font.get_char_index(ord(c)) else f"U+{ord(c):04X} " for c in printable(text))
@@ -251,7 +247,3 @@ def _drawable(text: str) -> str:
 def _axis(metric: Metric) -> tuple[str, float]:
     """Its label, and the factor on its values."""
     return (f"{metric.name} (%)", 100) if metric.fraction else (metric.name, 1)
-
-
-def _unjoined(style: dict[str, Any]) -> dict[str, Any]:
-    return style | {"linestyle": ""}

@@ -185,9 +185,8 @@ def to_csv(sweep: Sweep, columns: Columns) -> str:
     last = ["folder", "reason"]
     names = [*dict.fromkeys(["group", "status", *(name for row in rows for name in row if name not in last)]), *last]
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, names))
-    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, line) for line in lines)
     return text.getvalue()
 
 
@@ -211,12 +210,8 @@ def _group(group: Group, sweep: Sweep, columns: Columns) -> Row:
         for key in measured:
             value = group.minus(base, key)
             low, high = value.interval or (None, None)
-            row |= {
-                f"{key}_diff": value.mean,
-                f"{key}_diff_low": low,
-                f"{key}_diff_high": high,
-                f"{key}_diff_n": value.n,
-            }
+            parts = {"diff": value.mean, "diff_low": low, "diff_high": high, "diff_n": value.n}
+            row |= {f"{key}_{name}": part for name, part in parts.items()}
     return row
 
 

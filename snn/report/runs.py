@@ -59,13 +59,13 @@ class Run(BaseModel):
     folder: Path
     status: str
     reason: str = ""
-    """Why it is in no average, or if it is finished why it has no ``rows``."""
+    """Why it is in no average, or if it is finished why it has no ``curves``."""
     settings: Settings = {}
     seed: int | None = None
     scores: dict[str, _Number] = {}
     """Only those that it recorded."""
-    rows: list[dict[str, float]] = []
-    """One for each epoch."""
+    curves: dict[str, Any] = {}
+    """An array for each column, from epoch 1 on. It is NaN where an epoch did not record it."""
     spiking: bool = True
     conditions: dict[str, str] = {}
     setup: dict[str, str] = {}
@@ -84,8 +84,7 @@ class Run(BaseModel):
     provenance: Provenance = Provenance()
 
     def curve(self, column: str) -> np.ndarray:
-        """NaN where an epoch did not record it."""
-        return np.array([row.get(column, math.nan) for row in self.rows])
+        return self.curves.get(column, np.empty(0))
 
     def layers(self, tag: str) -> dict[str, float]:
         """Each layer's mean of ``threshold`` or ``parameter/NAME``, from input to output.
@@ -161,10 +160,9 @@ def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -
     metrics, known = recorded_metrics(results), {key: value for key, value in results.items() if value is not None}
     keys = (*score_keys(metrics), *COSTS, *RESOURCES, "parameters")
     scores = {key: results[key] for key in keys if key in known or key.startswith("test_")}
+    fields = {"folder": begun.folder, "settings": begun.settings, "seed": begun.seed, "scores": scores}
     try:
-        run = Run(
-            **(known | begun.model_dump(exclude_unset=True) | {"status": FINISHED, "reason": "", "scores": scores})
-        )
+        run = Run.model_validate(known | fields | {"status": FINISHED})
     except ValidationError as error:
         fault = error.errors()[0]
         key = fault["loc"][1] if fault["loc"][0] == "scores" else fault["loc"][0]
@@ -185,7 +183,8 @@ def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -
     setup |= run.versions | run.hardware
     run.setup = {key: spell(setup[key]) for key in SETUP | OF_SPEED if setup.get(key) is not None}
     try:
-        run.rows = [] if run.epochs == 0 else read_epochs(run.folder)  # A converted run was not trained.
+        rows = [] if run.epochs == 0 else read_epochs(run.folder)  # A converted run was not trained.
+        run.curves = {key: np.array([row.get(key, math.nan) for row in rows]) for key in set().union(*rows)}
     except InputError as error:
         run.reason = str(error)
     return run

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.activations import LeakyReLU, QuantizedReLU, Step, TopKTanh
 from snn.analysis.backward_check import check_backward
-from snn.analysis.backward_pass import FunctionWatcher, _without_tf32, unregistered_numbers
+from snn.analysis.backward_pass import FunctionWatcher, _without_tf32, unregistered
 from snn.errors import InputError
 from snn.layers.batch_norms import BNTT
 from snn.neurons.lif import LIF
@@ -121,7 +121,7 @@ def test_names_the_thread_that_ran_the_backward(x):
     worker = threading.Thread(target=trace.backward, args=([y], [torch.ones_like(y)]), name="worker")
     worker.start()
     worker.join()
-    assert trace.finish()[0].threads == ("worker",)
+    assert trace.counts()[0].threads == ("worker",)
 
 
 def test_sees_a_function_in_place_on_a_view(x):
@@ -391,4 +391,4 @@ def test_cuda_gradients_that_differ_are_caught_despite_a_loose_tensor(x):
 
 @pytest.mark.parametrize("base", [snn.ALIF, snn.CubaLIF, snn.LeakyIntegrator, snn.DeltaEncoder])
 def test_a_subclass_is_not_blamed_for_its_bases_constants(base):
-    assert not unregistered_numbers(type("Mine", (base,), {})())
+    assert not unregistered(type("Mine", (base,), {})())

@@ -51,7 +51,7 @@ def test_attacks_are_sized_in_pixel_levels():
 def test_pgd_stays_near_the_image_and_between_black_and_white():
     model = brighter_pixel()
     inputs, labels = batch(model, (3, 250), (100, 100))
-    attacked = pgd(model, inputs, labels, PixelRange.of(model, inputs, None), 8, 10, torch.zeros_like(inputs))
+    attacked = pgd(model, inputs, labels, PixelRange(model, inputs, None), 8, 10, torch.zeros_like(inputs))
     torch.testing.assert_close(attacked, batch(model, (0, 255), (92, 108))[0])
 
 

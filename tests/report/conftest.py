@@ -6,12 +6,18 @@ import pytest
 import yaml
 
 from snn.cli import main
+from snn.plot import style
 from snn.runs.folder import HEADER
 
 EPOCHS = """epoch,train_loss,train_accuracy,val_accuracy,threshold/neuron1,threshold/neuron2
 1,1.5,0.5,0.25,1.0,1.25
 2,0.5,0.75,0.5,0.75,1.5
 """
+
+
+@pytest.fixture(autouse=True)
+def _small_pictures(monkeypatch):
+    monkeypatch.setitem(style._SETTINGS, "savefig.dpi", 40)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ CHANGES = {
 def read(folder):
     (run,) = find_runs([folder])
     assert not run.reason
-    return {column: run.curve(column) for row in run.rows for column in row}
+    return run.curves
 
 
 def test_every_column_that_the_trainer_wrote_comes_back(make_run):

@@ -43,6 +43,11 @@ def test_figures_show_means_and_standard_deviations(make_run, drawn):
     assert "µJ" in energy.get_xlabel()
 
 
+def test_a_loss_alone_gets_its_panel(make_run, drawn):
+    (make_run() / "metrics.csv").write_text("epoch,train_loss\n1,0.5\n")
+    assert [axes.get_ylabel() for axes in drawn()["learning-curves"].axes] == ["Training loss"]
+
+
 def test_the_figure_of_energy_says_which_is_too_low(make_run, drawn):
     make_run(timesteps=1)
     assert drawn()["accuracy-against-energy"].get_suptitle() == ""

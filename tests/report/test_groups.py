@@ -93,6 +93,25 @@ def test_runs_left_out_are_in_every_format_and_in_no_mean(make_run, report, caps
         assert all(word in text for word in (*expected, "out of memory"))
 
 
+@pytest.mark.parametrize(
+    "results",
+    [
+        {"energy_pj": "2"},
+        {"energy_pj": True},
+        {"energy_pj": 10**400},
+        {"thresholds": {"neuron1": []}},
+        {"thresholds": {"neuron1": [1, None]}},
+        {"cost_left_out": ["matmul"]},
+        {"provenance": {"code": 1}},
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(make_run, report, results):
+    make_run(results=results)
+    (row,) = report()
+    assert row["status"] == "damaged"
+    assert f" in {next(iter(results))}: " in row["reason"]
+
+
 def test_a_sweep_with_no_finished_run_is_listed(make_run, report):
     make_run(accuracy=None)
     assert [row["status"] for row in report("--baseline", "timesteps=4", figures=True)] == ["unfinished"]
