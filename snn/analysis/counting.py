@@ -111,7 +111,7 @@ class Operations:
     def by_layer(self) -> dict[str, Counter[str]]:
         """``dense`` is the multiply-accumulates without spikes: of one step for an image, of all for a sequence."""
         return {
-            self._names[layer]: Counter({key: round(float(n)) for key, n in tally.items()}, samples=self.samples)
+            self._names[layer]: Counter({key: round(float(n)) for key, n in tally.items()} | {"samples": self.samples})
             for layer, tally in self._tallies.items()
         }
 

@@ -185,8 +185,9 @@ def to_csv(sweep: Sweep, columns: Columns) -> str:
     last = ["folder", "reason"]
     names = [*dict.fromkeys(["group", "status", *(name for row in rows for name in row if name not in last)]), *last]
     text = io.StringIO()
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, line) for line in lines)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, names))
+    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
     return text.getvalue()
 
 

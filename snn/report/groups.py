@@ -28,7 +28,8 @@ _WHICH_DATA = ("data", "data.root", "data.dataset", "data.target", DATA)
 _SET_FROM_OUTSIDE = {"timesteps": "neuron", "trainer.epochs": "data"}
 _DIGITS, _TYPED_DIGITS = 3, 6
 
-_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def collect(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
