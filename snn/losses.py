@@ -172,15 +172,6 @@ def _mean_over_samples(losses: Tensor, lengths: Tensor) -> Tensor:
     return losses.where(lengths > 0, 0).sum() / (lengths > 0).sum().clamp_min(1)
 
 
-def softened_divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """``τ² KL(softmax(teacher / τ) ‖ softmax(student / τ))`` over the last axis (Hinton, Vinyals and Dean, 2015).
-
-    The factor keeps the size of the gradient as the temperature ``τ`` changes.
-    """
-    wanted, given = (F.log_softmax(logits / temperature, -1) for logits in (teacher, student))
-    return temperature**2 * (wanted.exp() * (wanted - given)).sum(-1)
-
-
 def distillation_loss(
     steps: Tensor,
     taught: Tensor,
@@ -194,7 +185,8 @@ def distillation_loss(
 
     Args:
         taught: One for each sample, ``[B, K]``; or with ``known`` one for each step, ``[T, B, K]``.
-        temperature: For logits. With ``None`` the distance is the mean squared error.
+        temperature: τ, for logits: the distance is ``τ² KL(softmax(taught / τ) ‖ softmax(steps / τ))`` (Hinton,
+            Vinyals and Dean, 2015). With ``None`` it is the mean squared error.
         per_step: Whether each step is compared with a sample's one prediction, and not the mean of the steps.
         lengths: ``[B]``, of padded sequences.
         known: ``[T, B]``, the steps that count.
@@ -203,7 +195,8 @@ def distillation_loss(
     def distance(student: Tensor) -> Tensor:
         if temperature is None:
             return (student - taught).square().mean(-1)
-        return softened_divergence(student, taught, temperature)
+        wanted, given = (F.log_softmax(logits / temperature, -1) for logits in (taught, student))
+        return temperature**2 * (wanted.exp() * (wanted - given)).sum(-1)
 
     if known is not None:
         return masked(distance(steps), known).sum() / known.sum().clamp_min(1)

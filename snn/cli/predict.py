@@ -3,7 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from snn.cli.arguments import add_run_arguments
 from snn.data.images import read_image
 from snn.data.sources.audio import LogMel
-from snn.data.sources.csv import Columns, windows
+from snn.data.sources.csv import INPUT_KEYS, Table, windows
 from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
@@ -144,9 +144,9 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
         [frames] = log_mel.read([path], run.config.timesteps if log_mel.truncate else run.model.max_steps)
         return [Sample(name, torch.from_numpy(frames), True)]
     if data.name == "csv":
-        features = {"features": list(getattr(run.model.preprocess, "features", ()))}
+        keys: dict[str, Any] = data.options | {"features": getattr(run.model.preprocess, "features", ()), **spelling}
         try:
-            return _from_table(run, path, name, Columns.of(data.options | features | dict(spelling)))
+            return _from_table(run, name, Table(path, **{key: keys[key] for key in INPUT_KEYS}))
         except InputError as error:
             message = str(error).replace("data.decimal=", "--decimal=").replace("data.encoding=", "--encoding=")
             raise InputError(message) from None
@@ -156,13 +156,11 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
     )
 
 
-def _from_table(run: SavedRun, path: Path, name: str, columns: Columns) -> list[Sample]:
-    columns = replace(columns, target=None, split=None)
-    table = columns.read(path)
-    x = columns.inputs(table, mark := columns.mark(table))
-    sequences, lines = columns.sequences(table, mark, range(len(x))), np.array(table.lines)
-    if columns.sequence:
-        parts = {f"{columns.sequence} {key}": rows for key, rows in sequences.items()}
+def _from_table(run: SavedRun, name: str, table: Table) -> list[Sample]:
+    x, lines = table.inputs(), table.lines
+    sequences = table.sequences(np.arange(len(x)))
+    if table.sequence:
+        parts = {f"{table.sequence} {key}": rows for key, rows in sequences.items()}
     else:
         cut = windows(sequences[""], run.config.timesteps)
         parts = {f"lines {lines[rows[0]]} to {lines[rows[-1]]}": rows for rows in cut}

@@ -23,7 +23,7 @@ from snn.config.modules import GivenModel, architecture, arguments, check_same, 
 from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, parameters
 from snn.config.resolve import changed, given_sources, refuse_idle, resolve
 from snn.config.schema import ARCHITECTURE, Request, shared_keys
-from snn.data.conversion import class_name
+from snn.data.arrays import class_name
 from snn.data.dataset import Dataset
 from snn.data.images import pairs
 from snn.data.readers import as_dataset

@@ -1,14 +1,17 @@
-"""A dataset from arrays: images, feature vectors, or sequences of either."""
+"""A dataset from what a user holds: images, feature vectors or sequences of either, and their labels.
 
-from collections.abc import Sequence
-from dataclasses import replace
+What NumPy would drop, or fail on, is refused for what it is.
+"""
+
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from snn.data.conversion import as_array, as_labels, encode_labels, item_lengths, lengths_of, pad_inputs, pad_labels
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.errors import InputError, check_choice
 
@@ -57,84 +60,57 @@ def from_arrays(
         ```
     """
     check_choice("layout", layout, get_args(Layout))
-    found = [item_lengths(x) or _dense_lengths(x, layout) for x in (x_train, x_test)]
-    if len({length for lengths in found for length in lengths}) > 1 and (layout == "auto" or "T" in layout):
-        return from_sequences(x_train, y_train, x_test, y_test, timesteps=timesteps, classes=classes, layout=layout)
-    x = _numbers("x_train", x_train), _numbers("x_test", x_test)
+    x, y = [x_train, x_test], [y_train, y_test]
+    lengths = {length for inputs in x for length in item_lengths(inputs) or ()}
+    # As arrays, the training and the test sequences may each have one length, and not the same.
+    lengths |= {inputs.shape[1] for inputs in x if "T" in layout and getattr(inputs, "ndim", 0) == len(layout)}
+    if len(lengths) > 1 and (layout == "auto" or "T" in layout):
+        return from_sequences(x, y, timesteps, layout, classes)
+    x = [_numbers("x_train", x_train), _numbers("x_test", x_test)]
     axes = _choose_axes(x[0], layout, timesteps)
-    dataset = _dataset(x, (y_train, y_test), (None, None), axes, classes)
-    check_steps(dataset, timesteps)
     note = f"x_train {list(x[0].shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
-    return replace(dataset, note=note)
+    return _dataset(x, y, [None, None], axes, classes, timesteps).noted(note)
 
 
 def from_sequences(
-    x_train: Any,
-    y_train: Any,
-    x_test: Any,
-    y_test: Any,
-    *,
-    timesteps: int | None,
-    classes: Sequence[str] | None = None,
-    columns: Sequence[str] | None = None,
-    spikes: bool | None = None,
-    layout: Layout = "auto",
+    x: list[Any], y: list[Any], timesteps: int | None, layout: Layout = "auto", classes: Sequence[str] | None = None
 ) -> Dataset:
-    """``from_arrays`` for lists of sequences of up to ``timesteps`` steps, whether their lengths differ or not.
-
-    ``columns`` names the targets. ``spikes`` are not standardised; by default, inputs of only 0 and 1 are such.
-    """
-    x, y = [x_train, x_test], [y_train, y_test]
-    lengths = [lengths_of("x_train", x_train), lengths_of("x_test", x_test)]
+    """``from_arrays`` for both splits' lists of sequences, whether their lengths differ or not."""
+    try:
+        lengths = [[len(item) for item in inputs] if len(inputs) else [] for inputs in x]  # No generator is used up.
+    except TypeError:
+        raise InputError("x_train or x_test is no list of sequences: give each sample as [steps, features].") from None
     if not all(lengths):
         raise InputError(f"The {'test' if lengths[0] else 'training'} split has no sequence: add some.")
-    longest = list(map(max, lengths))
-    if longest[0] != longest[1] and [tuple(getattr(labels, "shape", ()))[1:2] for labels in y] == [
-        (n,) for n in longest
-    ]:
-        # Each split's labels are padded to its own longest sequence.
-        y = [
-            [row[:n] for row, n in zip(as_labels("y", labels), own, strict=False)]
-            for labels, own in zip(y, lengths, strict=True)
-        ]
-    steps, sizes = max(longest), [item_lengths(labels) for labels in y]
-    by_step = sizes == lengths or any(len(set(each or ())) > 1 for each in sizes)
-    for index, split in enumerate(("train", "test")):
-        x[index] = _numbers(f"x_{split}", pad_inputs(f"x_{split}", x[index], steps))
-        if by_step:
-            y[index] = pad_labels(f"y_{split}", y[index], lengths[index], steps)
+    longest, widths = [max(own) for own in lengths], [n for labels in y for n in getattr(labels, "shape", ())[1:2]]
+    if longest[0] != longest[1] and widths == longest:  # Each split's labels are padded to its own longest sequence.
+        y = [unpadded(as_labels("y", labels), own) for labels, own in zip(y, lengths, strict=True)]
+    steps, shortest, sizes = max(longest), min(map(min, lengths)), [item_lengths(labels) for labels in y]
+    x = [_numbers(name, padded(name, inputs, steps, 0)) for name, inputs in zip(KEYS[::2], x, strict=True)]
+    if sizes == lengths or any(len(set(each or ())) > 1 for each in sizes):
+        y = [pad_labels(name, labels, own, steps) for name, labels, own in zip(KEYS[1::2], y, lengths, strict=True)]
     axes = "NTF" if layout == "auto" and x[0].ndim == 3 else _choose_axes(x[0], layout, timesteps)
     if "T" not in axes:
         raise InputError("The samples differ in their first axis, so they are no images of one size: resize them.")
-    dataset = _dataset(x, y, [torch.tensor(each, device="cpu") for each in lengths], axes, classes, spikes)
-    check_steps(dataset, timesteps)
-    shortest = min(map(min, lengths))
-    note = f"The sequences have {shortest:,} to {steps:,} steps of {list(dataset.input_shape)}." * (shortest < steps)
-    return replace(dataset, note=note, columns=columns or dataset.columns)
+    dataset = _dataset(x, y, [torch.tensor(own, device="cpu") for own in lengths], axes, classes, timesteps)
+    note = f"The sequences have {shortest:,} to {steps:,} steps of {list(dataset.input_shape)}."
+    return dataset.noted(note if shortest < steps else "")
 
 
-def check_steps(dataset: Dataset, timesteps: int | None) -> None:
-    if not dataset.train.sequence or timesteps is None:
-        return
-    steps, unequal = max(split.inputs.shape[1] for split in (dataset.train, dataset.test)), dataset.train.lengths
-    if unequal is not None and steps > timesteps:
+def unpadded(rows: np.ndarray, lengths: Iterable[int]) -> list[np.ndarray]:
+    return [row[:length] for row, length in zip(rows, lengths, strict=False)]
+
+
+def check_steps(dataset: Dataset, timesteps: int | None) -> Dataset:
+    """Sequences of one length have ``timesteps`` steps, and others at most as many."""
+    steps, unequal = max(split.inputs.shape[1] for split in dataset.splits), dataset.train.lengths is not None
+    if dataset.train.sequence and timesteps and (steps > timesteps if unequal else steps != timesteps):
         raise InputError(f"The longest sequence has {steps} steps, but timesteps={timesteps}: give timesteps={steps}.")
-    if unequal is None and steps != timesteps:
-        raise InputError(f"The sequences have {steps} steps, but timesteps={timesteps}: give timesteps={steps}.")
-
-
-def _dense_lengths(x: Any, layout: str) -> list[int]:
-    """The training and the test sequences may each have one length, and not the same."""
-    return [x.shape[1]] if "T" in layout and getattr(x, "ndim", 0) == len(layout) else []
+    return dataset
 
 
 def _dataset(
-    x: Sequence[np.ndarray],
-    y: Sequence[Any],
-    lengths: Sequence[torch.Tensor | None],
-    axes: str,
-    names: Sequence[str] | None,
-    spikes: bool | None = None,
+    x: list[np.ndarray], y: list[Any], lengths: list[Any], axes: str, names: Sequence[str] | None, timesteps: int | None
 ) -> Dataset:
     """Each of the first three arguments has the training split's, then the test split's."""
     columns = [str(name) for name in getattr(y[0], "columns", ())] or None
@@ -143,7 +119,7 @@ def _dataset(
         if labels.shape[:1] != inputs.shape[:1]:
             count = len(labels) if labels.ndim else 0
             raise InputError(f"x_{split} has {len(inputs):,} samples but y_{split} has {count:,}: put samples first.")
-    if x[0].shape[1:] != x[1].shape[1:] or _is_float(x[0]) != _is_float(x[1]):
+    if x[0].shape[1:] != x[1].shape[1:] or (x[0].dtype.kind == "f") != (x[1].dtype.kind == "f"):
         raise InputError(
             f"x_train is {x[0].dtype} {list(x[0].shape)} but x_test is {x[1].dtype} {list(x[1].shape)}: "
             "give their samples one shape and one type."
@@ -159,15 +135,10 @@ def _dataset(
     sequence = "T" in axes
     as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x)
     train, test = (Split(_tensor(x[i], axes, as_bytes), numbers[i], sequence, lengths[i], y=y[i]) for i in (0, 1))
-    if spikes is None:
-        spikes = sequence and all(((sample == 0) | (sample == 1)).all() for sample in x[0])
+    spikes = sequence and all(((sample == 0) | (sample == 1)).all() for sample in x[0])
     pixels = as_bytes and "H" in axes and not sequence
     preprocess = Preprocess.unchanged(train.input_shape) if spikes else Preprocess.fitted(train, pixels=pixels)
-    return Dataset(train, test, classes, preprocess, names=names, columns=columns)
-
-
-def _is_float(x: np.ndarray) -> bool:
-    return x.dtype.kind == "f"
+    return check_steps(Dataset(train, test, classes, preprocess, names=names, columns=columns), timesteps)
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:
@@ -176,7 +147,7 @@ def _numbers(name: str, values: Any) -> np.ndarray:
         raise InputError(f"{name} holds {odd[0]!r:.60}, which is no number: encode it, fill it in, or drop it.")
     if x.dtype.kind not in "biuf" or x.size == 0 or not 2 <= x.ndim <= 5:
         raise InputError(f"{name} is {x.dtype} {list(x.shape)}: give real numbers in 2 to 5 axes, none of them empty.")
-    if _is_float(x) and not max(-float(x.min()), float(x.max())) <= float(np.finfo(np.float32).max):
+    if x.dtype.kind == "f" and not max(-float(x.min()), float(x.max())) <= float(np.finfo(np.float32).max):
         raise InputError(f"{name} holds NaN, or a value that is infinite in float32: fill in or drop those samples.")
     return x
 
@@ -205,3 +176,141 @@ def _is_likely(x: np.ndarray, axes: str, timesteps: int | None) -> bool:
 def _tensor(x: np.ndarray, axes: str, as_bytes: bool) -> torch.Tensor:
     x = x[:, None] if axes == "NHW" else np.moveaxis(x, -1, -3) if axes.endswith("C") else x
     return torch.from_numpy(np.require(x, np.uint8 if as_bytes or x.dtype == bool else np.float32, ["C", "W"]))
+
+
+def as_array(name: str, values: Any) -> np.ndarray:
+    """Arrays, tensors, lists, and whatever has ``__array__``, as pandas's tables do."""
+    refuse_packed(name, values)
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked values: fill them in with its filled(), or drop those samples.")
+    if hasattr(values, "toarray") or (isinstance(values, torch.Tensor) and values.layout != torch.strided):
+        raise InputError(f"{name} is sparse or nested: give it as a dense array of one shape.")
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} has samples of several shapes: pad or cut them to one.") from None
+    if array.dtype.kind == "c":
+        raise InputError(f"{name} is complex: give its magnitude, or its real and imaginary parts as two channels.")
+    # A table whose columns differ in type gives objects, and so do h5py's strings.
+    if array.dtype == object and any(all(isinstance(v, kind) for v in array.flat) for kind in (Real | np.bool_, bytes)):
+        return np.array(array.tolist())
+    return array
+
+
+def refuse_packed(name: str, values: Any) -> None:
+    if isinstance(values, PackedSequence):
+        raise InputError(f"{name} is a PackedSequence: give pad_packed_sequence(..., batch_first=True)[0].")
+
+
+def item_lengths(values: Any) -> list[int] | None:
+    """The items' lengths, if ``values`` is a list of sequences and no array of one shape."""
+    objects = getattr(getattr(values, "dtype", None), "kind", None) == "O" and values.ndim == 1
+    listed = objects or isinstance(values, list | tuple)
+    if not listed or hasattr(values, "batch_sizes") or len(values) == 0:  # A PackedSequence is a tuple.
+        return None
+    nested = all(isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0 for item in values)
+    return [len(item) for item in values] if nested else None
+
+
+def padded(name: str, sequences: Any, steps: int, fill: Any) -> np.ndarray:
+    """``[N, steps, ...]``. A sequence of plain numbers has one feature."""
+    arrays = [as_array(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
+    arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
+    result = np.full((len(arrays), steps, *arrays[0].shape[1:]), fill, np.result_type(*{a.dtype for a in arrays}))
+    for index, array in enumerate(arrays):
+        if len(array) == 0:
+            raise InputError(f"{name}[{index}] has no steps: drop it.")
+        if array.shape[1:] != arrays[0].shape[1:]:
+            shapes = f"{list(arrays[0].shape)} and {list(array.shape)}"
+            raise InputError(f"{name} has samples of several shapes, such as {shapes}: give each as [steps, features].")
+        result[index, : len(array)] = array
+    return result
+
+
+def pad_labels(name: str, labels: Any, lengths: Sequence[int], steps: int) -> np.ndarray:
+    """``[N, steps, K]``, with NaN or an empty string."""
+    arrays = [as_labels(f"{name}[{index}]", item, whole=False) for index, item in enumerate(labels)]
+    if len(arrays) != len(lengths):
+        raise InputError(f"There are {len(lengths):,} sequences, but {name} has {len(arrays):,}: give one for each.")
+    for index, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
+        if len(array) != length:
+            raise InputError(f"{name}[{index}] has {len(array)} values, but its sequence has {length}: give as many.")
+    named = {array.dtype.kind in "US" for array in arrays if not is_missing(array).all()}
+    if len(named) > 1:
+        raise InputError(f"{name} holds names in some sequences and numbers in others: give one kind.")
+    kind, fill = (str, "") if True in named else (float, np.nan)
+    arrays = [np.full(array.shape, fill) if is_missing(array).all() else array.astype(kind) for array in arrays]
+    return padded(name, arrays, steps, fill)
+
+
+def as_labels(name: str, values: Any, *, whole: bool = True) -> np.ndarray:
+    """Numbers or strings. ``None``, pandas's NA, and a NaN among strings become that kind's mark for none.
+
+    Only a step may have none: ``values`` are those of a ``whole`` split, or else of one sequence.
+    """
+    labels = as_array(name, values)
+    if labels.dtype.kind == "U" and isinstance(values, list | tuple):  # NumPy has spelt each NaN out.
+        given = np.array(values, object)
+    elif (given := labels).dtype != object:
+        return labels
+    gaps = np.array([each is None or type(each).__name__ == "NAType" or each != each for each in given.flat], bool)
+    if whole and labels.ndim == 1 and gaps.any():
+        raise InputError(f"{name}[{gaps.argmax()}] has no label: give it one, or drop that sample.")
+    if len(named := {isinstance(label, str) for label in labels.flat[~gaps]}) > 1:
+        raise InputError(f"{name} holds both names and numbers: give one kind.")
+    fill = "" if True in named or labels.dtype != object else np.nan
+    return np.array(np.where(gaps.reshape(labels.shape), fill, labels).tolist())
+
+
+def is_missing(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind in "US":
+        return np.char.str_len(labels) == 0
+    return np.isnan(labels) if labels.dtype.kind == "f" else np.zeros(labels.shape, bool)
+
+
+def encode_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+    """Both splits' class numbers, and the classes: ``names``, or else the distinct training labels in order."""
+    train, test = _flat(train, "training"), _flat(test, "test")
+    known = np.unique(train).tolist()
+    if train.dtype.kind == "S":  # Checkpoints rely on this order.
+        known.sort(key=lambda label: label.decode("utf-8", "replace"))
+    train, test, known = _text(train), _text(test), _text(np.array(known)).tolist()
+    if names is not None:
+        known = list(names) if train.dtype.kind == "U" else list(range(len(names)))
+    numbers = {label: number for number, label in enumerate(known)}
+    for split, labels in (("training", train), ("test", test)):
+        if unknown := [label for label in np.unique(labels).tolist() if label not in numbers]:
+            lacking = "the training split lacks" if names is None else f"is not among the {len(names)} named classes"
+            raise InputError(f"The {split} split has the class {unknown[0]!r}, which {lacking}: add it, or remove it.")
+    if len(known) < 2:
+        raise InputError(f"The training split has only the class {known[0]!r}: give samples of two classes or more.")
+    first, second = (torch.tensor([numbers[each] for each in y.tolist()], device="cpu").long() for y in (train, test))
+    return first, second, tuple(map(class_name, known if names is None else names))
+
+
+def class_name(label: object) -> str:
+    """Text that can be printed. A byte that is not UTF-8, in a label or a folder's name, becomes ``\\xe9``."""
+    raw = label if isinstance(label, bytes) else str(label).encode("utf-8", "surrogateescape")
+    return raw.decode("utf-8", "backslashreplace")
+
+
+def _text(labels: np.ndarray) -> np.ndarray:
+    return np.char.decode(labels, "utf-8", "surrogateescape") if labels.dtype.kind == "S" else labels
+
+
+def _flat(values: Any, split: str) -> np.ndarray:
+    labels = as_array(f"The {split} split's column of labels", values)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all():
+        labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels
+    if labels.ndim == 1 and labels.dtype.kind in "SU":
+        return labels
+    if labels.ndim == 1 and labels.dtype.kind in "biuf" and np.isfinite(labels).all() and not (labels % 1).any():
+        return labels.astype(np.int64)
+    raise InputError(
+        f"The {split} labels ({labels.dtype}, of shape {list(labels.shape)}) are not classes: "
+        "give each sample a whole number, a name or a one-hot row. For real numbers, give task=regression."
+    )

@@ -5,7 +5,7 @@ Each sample has its own draw. Its result does not depend on the batch, or on how
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -19,11 +19,6 @@ from snn.layers.padding import IGNORED
 from snn.seeds import derive_seed, seeded_generator
 
 Draws = dict[str, Tensor]
-
-_LEVELS = 31
-
-_Operation = tuple[Callable[[Tensor, float], Tensor], float, bool]
-"""A function of an image and an amount, the amount, and whether its sign is drawn."""
 
 
 @dataclass(frozen=True)
@@ -61,34 +56,21 @@ class Augment:
         """Refuse what makes no sense for this data."""
         shape = split.input_shape
         if self.randaugment and not (preprocess.pixels and shape[0] in (1, 3)):
-            raise InputError(
-                f"data.randaugment={self.randaugment} changes colour and contrast, so it needs still images of 8 bits, "
-                "grey or RGB, and this data holds none. Give data.randaugment=0."
-            )
+            raise InputError("data.randaugment needs still images of 8 bits, grey or RGB: give data.randaugment=0.")
         for name in ("crop_padding", "flip", "cutout", "cutmix"):
             if getattr(self, name) and len(shape) != 3:
-                raise InputError(
-                    f"data.{name} needs inputs with a height and a width, but these are vectors of {shape[0]} "
-                    f"features. Give data.{name}={'false' if name == 'flip' else 0}; data.mixup suits any data."
-                )
+                off = "false" if name == "flip" else 0
+                raise InputError(f"data.{name} needs images, not vectors of {shape[0]}: give data.{name}={off}.")
         for name in ("crop_padding", "cutout"):
             if (size := getattr(self, name)) and size >= max(shape[1:]):
-                raise InputError(
-                    f"data.{name}={size} can blank a whole input of {shape[1]} x {shape[2]}: give a smaller number."
-                )
+                raise InputError(f"data.{name}={size} can blank a whole input of {shape[1]} x {shape[2]}: lower it.")
         for name in ("time_shift", "event_drop"):
             if getattr(self, name) and not split.sequence:
                 raise InputError(f"data.{name} needs sequences, but these inputs are static. Give data.{name}=0.")
         if self.time_shift and self.time_shift > (steps := split.inputs.shape[1]) // 2:
-            raise InputError(
-                f"data.time_shift={self.time_shift} is over half of the sequences' {steps} steps: "
-                f"give it in steps, and at most {steps // 2}."
-            )
+            raise InputError(f"data.time_shift is over half of the {steps} steps: give at most {steps // 2}.")
         if self.event_drop and preprocess != Preprocess.unchanged(shape):
-            raise InputError(
-                "data.event_drop needs events, or spikes of 0 and 1, but these inputs are other numbers. "
-                "Give data.event_drop=0."
-            )
+            raise InputError("data.event_drop needs events or spikes, and not other numbers: give data.event_drop=0.")
 
     def draw(self, samples: int, seed: int, epoch: int) -> Draws:
         """A row for each position of the epoch. Each kind has its own stream, so none changes with another option."""
@@ -118,12 +100,7 @@ class Augment:
         return draws
 
     def apply(
-        self,
-        inputs: Tensor,
-        labels: Tensor,
-        draws: Draws,
-        normalise: Callable[[Tensor], Tensor],
-        each_step: bool = False,
+        self, inputs: Tensor, labels: Tensor, draws: Draws, normalise: Callable[..., Tensor], each_step: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Augment and normalise ``[B, ...]``. If it ``mixes``, the first row is only a partner, and is not returned.
 
@@ -135,7 +112,8 @@ class Augment:
         if self.time_shift:
             shifts, lengths = draws["time_shift"], draws.get("lengths")
             inputs = shift_in_time(inputs, shifts, lengths, 0)
-            labels = shift_labels(labels, shifts, lengths) if each_step else labels
+            if each_step:  # A step that moves in has no label.
+                labels = shift_in_time(labels, shifts, lengths, math.nan if labels.is_floating_point() else IGNORED)
         if self.event_drop:
             inputs = drop_events(inputs, draws["event_drop"], self.event_drop)
         if not self.mixes:
@@ -151,10 +129,6 @@ class Augment:
         if self.randaugment:
             inputs = rand_augment(inputs, draws["randaugment"], self.randaugment, self.randaugment_magnitude)
         return inputs
-
-    def after_pixels(self) -> "Augment":
-        """What is left to apply after ``change_pixels``."""
-        return replace(self, crop_padding=0, flip=False, randaugment=0)
 
     def _mix(self, inputs: Tensor, others: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         if not self.cutmix:
@@ -205,11 +179,9 @@ def _pixel(inputs: Tensor, points: Tensor) -> Tensor:
 
 
 def _box(inputs: Tensor, first: Tensor, end: Tensor) -> Tensor:
-    places = [torch.arange(side, device=inputs.device) for side in inputs.shape[-2:]]
-    rows, columns = (
-        (place >= first[:, axis, None]) & (place < end[:, axis, None]) for axis, place in enumerate(places)
-    )
-    return rows[:, :, None] & columns[:, None, :]
+    places = torch.arange(max(inputs.shape[-2:]), device=inputs.device)
+    inside = (places >= first[:, :, None]) & (places < end[:, :, None])
+    return inside[:, 0, : inputs.shape[-2], None] & inside[:, 1, None, : inputs.shape[-1]]
 
 
 def _broadcast(values: Tensor, inputs: Tensor) -> Tensor:
@@ -231,11 +203,12 @@ def rand_augment(images: Tensor, seeds: Tensor, operations: int, magnitude: int)
     return torch.stack(results).to(images.device)
 
 
-def _operations(magnitude: int, height: int, width: int) -> list[_Operation]:
+def _operations(magnitude: int, height: int, width: int) -> list[tuple[Callable[[Tensor, float], Tensor], float, bool]]:
+    """Each is a function of an image and an amount, the amount, and whether its sign is drawn."""
     from torchvision.transforms.v2 import functional as F
 
     def level(least: float, most: float) -> float:
-        return torch.linspace(least, most, _LEVELS, device="cpu")[magnitude].item()
+        return torch.linspace(least, most, 31, device="cpu")[magnitude].item()
 
     move = partial(F.affine, angle=0.0, translate=[0, 0], scale=1.0, shear=[0.0, 0.0])
     shear, factor = math.degrees(math.atan(level(0, 0.3))), level(0, 0.9)
@@ -250,7 +223,7 @@ def _operations(magnitude: int, height: int, width: int) -> list[_Operation]:
         (lambda image, change: F.adjust_saturation(image, 1 + change), factor, True),
         (lambda image, change: F.adjust_contrast(image, 1 + change), factor, True),
         (lambda image, change: F.adjust_sharpness(image, 1 + change), factor, True),
-        (F.posterize, round(8 - 4 * magnitude / (_LEVELS - 1)), False),
+        (F.posterize, round(8 - 4 * magnitude / 30), False),
         (F.solarize, 255 * level(1, 0), False),
         (lambda image, _: F.autocontrast(image), 0, False),
         (lambda image, _: F.equalize(image), 0, False),
@@ -265,11 +238,6 @@ def shift_in_time(values: Tensor, shifts: Tensor, lengths: Tensor | None, fill: 
     empty = (sources < 0) | (sources >= ends) | (steps >= ends)
     moved = values[torch.arange(len(values), device=values.device)[:, None], sources.masked_fill(empty, 0)]
     return moved.masked_fill_(empty.view(*empty.shape, *[1] * (values.dim() - 2)), fill)
-
-
-def shift_labels(labels: Tensor, shifts: Tensor, lengths: Tensor | None) -> Tensor:
-    """The same for labels at each step. A step that moves in has none."""
-    return shift_in_time(labels, shifts, lengths, math.nan if labels.is_floating_point() else IGNORED)
 
 
 def drop_events(inputs: Tensor, seeds: Tensor, probability: float) -> Tensor:

@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +17,11 @@ from snn.errors import InputError, check_count
 from snn.seeds import seeded_generator
 
 _BLOCK_VALUES = 1 << 22  # 21 batches of 64 CIFAR images
+_DEPTH = 2  # parts that are read ahead
 
 Batch = tuple[Tensor, ...]
 """The inputs and the labels, and after them the lengths if the inputs are padded sequences."""
-
-_DEPTH = 2
-
-Item = TypeVar("Item")
-Made = TypeVar("Made")
+Read = Callable[[slice], tuple[Tensor, Tensor]]
 
 
 class Batches:
@@ -63,8 +60,7 @@ class Batches:
         self._given = self._split = replace(split, inputs=inputs, lengths=None, y=None)
         if isinstance(inputs, Tensor) and _fits_on_device(inputs, self.device):
             self._split = replace(self._given, inputs=inputs.to(self.device), labels=split.labels.to(self.device))
-        self._preprocess = preprocess
-        self._normalise = preprocess.on(self.device)
+        self._preprocess, self._normalise = preprocess, preprocess.on(self.device)
 
     def train(self, seed: int, epoch: int, augment: Augment, start: int = 0) -> Iterator[Batch]:
         """This process's share of each batch from number ``start`` on. An incomplete last batch is dropped.
@@ -108,7 +104,7 @@ class Batches:
         def read(rows: slice) -> tuple[Tensor, Tensor]:
             return _read(self._split, rows if sent is None else sent[rows])
 
-        for rows, inputs, labels in self._fetch(read, parts, self._split):
+        for rows, inputs, labels in self._fetch(read, parts, self._split, slow=False):
             batch = self._batch(self._normalise(inputs), labels, rows if order is None else order[rows], crop=True)
             yield rows.start // size, *batch
 
@@ -116,7 +112,8 @@ class Batches:
         """The augmented samples ``order``, of which a step takes ``size``, for one or more steps at a time."""
         # RandAugment runs on the CPU, and fetching from a card would wait for the card.
         on_host = bool(augment.randaugment) and self._given.labels.is_cpu
-        split, late = (self._given, augment.after_pixels()) if on_host else (self._split, augment)
+        split = self._given if on_host else self._split
+        late = replace(augment, crop_padding=0, flip=False, randaugment=0) if on_host else augment
         order = send(order, split.labels.device)
         sent = {name: send(draw, self.device) for name, draw in drawn.items()}
         if split.labels.is_cuda:  # There a launch costs more than its work, so many steps share each.
@@ -130,9 +127,7 @@ class Batches:
         for rows, inputs, labels in self._fetch(read, parts, split, slow=on_host):
             yield late.apply(inputs, labels, _cut(sent, rows), self._normalise, split.each_step)
 
-    def _fetch(
-        self, read: Callable[[slice], tuple[Tensor, Tensor]], parts: Sequence[slice], split: Split, slow: bool = False
-    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _fetch(self, read: Read, parts: list[slice], split: Split, slow: bool) -> Iterator[tuple[Any, ...]]:
         """Each part with what ``read`` gives for it, on the device. The host does its share in the background."""
         if isinstance(split.inputs, Stream):
             ahead = split.inputs.ahead
@@ -173,14 +168,14 @@ def _fits_on_device(inputs: Tensor, device: torch.device) -> bool:
     return inputs.nbytes <= budget
 
 
-def map_ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]:
+def map_ahead(read: Read, parts: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
     """``map``, on a thread that keeps a few results ready and ends with the iterator. An error waits for its turn.
 
-    ``make`` must not draw from a global generator, which is the training's.
+    ``read`` must not draw from a global generator, which is the training's.
     """
     pool = ThreadPoolExecutor(1, "snn-prefetch")
     try:
-        submitted = (pool.submit(make, item) for item in items)
+        submitted = (pool.submit(read, part) for part in parts)
         waiting = deque(itertools.islice(submitted, _DEPTH))
         while waiting:
             waiting.extend(itertools.islice(submitted, 1))

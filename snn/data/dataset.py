@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,11 +52,6 @@ class Stream:
     def cached(self) -> "Tensor | Stream":
         """The samples, read once, if they fit in memory; else this stream."""
         return self.load() if math.prod(self.shape) * self.dtype.itemsize <= MEMORY_BYTES else self
-
-    def checksum(self) -> int:
-        """Of which samples these are, and of the contents of a few: reading all would take an epoch."""
-        probes = self[evenly_spaced(len(self.ids), 64)].load()
-        return zlib.crc32(probes.numpy().data, zlib.crc32(self.ids.contiguous().numpy().data, self.identity))
 
 
 def materialize(inputs: Tensor | Stream) -> Tensor:
@@ -114,7 +110,9 @@ class Split:
         if self.lengths is not None:
             labels = zlib.crc32(self.lengths.contiguous().numpy().data, labels)
         if isinstance(inputs, Stream):
-            return inputs.checksum() ^ labels
+            probes = inputs[evenly_spaced(len(self), 64)].load()  # Reading all would take an epoch.
+            which = zlib.crc32(inputs.ids.contiguous().numpy().data, inputs.identity)
+            return zlib.crc32(probes.numpy().data, which) ^ labels
         return zlib.crc32(inputs.contiguous().numpy().data, labels)
 
 
@@ -207,3 +205,11 @@ class Dataset:
     def input_shape(self) -> tuple[int, ...]:
         """Of one sample at one step."""
         return self.train.input_shape
+
+    @property
+    def splits(self) -> tuple[Split, Split]:
+        return self.train, self.test
+
+    def noted(self, note: str, **changes: Any) -> "Dataset":
+        """With ``note`` after its own."""
+        return replace(self, note=f"{self.note} {note}".strip(), **changes)

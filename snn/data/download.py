@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -25,18 +25,14 @@ from filelock import FileLock
 from snn.data.dataset import Split
 from snn.errors import InputError
 
-if TYPE_CHECKING:
-    import requests
-
 MIRROR = "SNN_DATA_MIRROR"  # No key: it belongs to the machine, and a stranger's checkpoint must not choose a host.
 CONNECT_SECONDS = 8.0
 STALL_SECONDS = 30.0
 BACKOFF_SECONDS = 1.0
 PASSING_FAULTS = (429, 500, 502, 503, 504)
+WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body)", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
-
-WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body)", re.IGNORECASE)
 
 
 def md5_of(path: Path) -> str:
@@ -63,10 +59,6 @@ class RemoteFile:
     def name(self) -> str:
         return PurePosixPath(self.path or self.url).name
 
-    def addresses(self) -> list[str]:
-        mirror = os.environ.get(MIRROR)
-        return [f"{mirror.rstrip('/')}/{self.path or self.name}", self.url] if mirror else [self.url]
-
 
 def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
     """Fetch those of ``remotes`` that ``folder`` lacks. A second process waits for the first, and uses its files."""
@@ -86,10 +78,7 @@ def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
             for remote in missing():
                 _fetch_from_any(remote, folder / remote.name)
     except OSError as error:
-        urls = "".join(
-            f"\n  {remote.url}" + ("" if remote.url.endswith(remote.name) else f" as {remote.name}")
-            for remote in missing()
-        )
+        urls = "".join(f"\n  {r.url}" + ("" if r.url.endswith(r.name) else f" as {r.name}") for r in missing())
         raise InputError(
             f"Data is missing from {folder}, and the download failed: {_cause(error)}.\n"
             f"Run again to go on from there, name a mirror in {MIRROR}, set data.root to a folder that has the data, "
@@ -98,18 +87,16 @@ def download(remotes: Sequence[RemoteFile], folder: Path) -> None:
 
 
 def _fetch_from_any(remote: RemoteFile, path: Path) -> None:
-    *mirrors, publisher = remote.addresses()
-    for mirror in mirrors:
+    if mirror := os.environ.get(MIRROR):
         try:
-            return _fetch(mirror, remote, path)
+            return _fetch(f"{mirror.rstrip('/')}/{remote.path or remote.name}", remote, path)
         except OSError as error:
             log.warning("%s did not give %s (%s), so its publisher is asked.", MIRROR, remote.name, _cause(error))
-    return _fetch(publisher, remote, path)
+    return _fetch(remote.url, remote, path)
 
 
 def _fetch(url: str, remote: RemoteFile, path: Path) -> None:
-    md5 = remote.md5
-    part = path.with_name(f".{path.name}.{md5[:8]}.download")  # By its checksum, so that any address can go on with it.
+    part = path.with_name(f".{path.name}.{remote.md5[:8]}.download")  # Any address can go on with it.
     if part.is_symlink():
         raise OSError(f"{part} is a link, which no download made")
     try:
@@ -117,9 +104,9 @@ def _fetch(url: str, remote: RemoteFile, path: Path) -> None:
             _complete(url, file, path.name)
             file.flush()
             os.fsync(file.fileno())
-        if (found := remote.digest(part)) != md5:
+        if (found := remote.digest(part)) != remote.md5:
             part.unlink()
-            raise OSError(f"what came as {path.name} has the MD5 checksum {found}, not {md5}")
+            raise OSError(f"what came as {path.name} has the MD5 checksum {found}, not {remote.md5}")
         part.replace(path)
     finally:
         if part.is_file() and part.stat().st_size == 0:
@@ -155,7 +142,7 @@ def _complete(url: str, file: BinaryIO, name: str) -> None:
         raise OSError from error
 
 
-def _append(response: "requests.Response", file: BinaryIO, name: str) -> None:
+def _append(response: Any, file: BinaryIO, name: str) -> None:
     from tqdm import tqdm
 
     if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
@@ -197,18 +184,9 @@ def checked_split(file: Path | str, images: np.ndarray, labels: np.ndarray, num_
         raise damaged(file, f"has {len(labels):,} labels for {len(images):,} images")
     if len(labels) == 0:
         raise damaged(file, "holds no samples")
-    wrong = labels[(labels < 0) | (labels >= num_classes)]
-    if len(wrong):
+    if len(wrong := labels[(labels < 0) | (labels >= num_classes)]):
         raise damaged(file, f"has the label {wrong[0]}, but the classes are 0 to {num_classes - 1}")
     return Split(torch.from_numpy(images.copy()), torch.from_numpy(labels.astype(np.int64)))
-
-
-def read_members(archive: Path, names: Sequence[str]) -> list[bytes]:
-    """The contents of the files called ``names``, in whichever of the archive's folders they lie."""
-    found = read_matching(archive, names.__contains__)
-    if missing := [name for name in names if name not in found]:
-        raise damaged(archive, f"lacks {', '.join(missing)}")
-    return [found[name] for name in names]
 
 
 def read_matching(archive: Path, wanted: Callable[[str], object]) -> dict[str, bytes]:

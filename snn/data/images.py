@@ -10,7 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,34 +20,26 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from snn.data.conversion import encode_labels, refuse_packed
+from snn.data.arrays import encode_labels, refuse_packed
 from snn.data.dataset import Dataset, Preprocess, Split, Stream, evenly_spaced, materialize
 from snn.data.splits import check_test_fraction, hold_out
 from snn.errors import InputError, check_count
 
 DEPTHS = (8, 10, 12, 14, 16)
 _DIM = 4  # An image that leaves this many of the upper bits empty keeps 16 levels at most.
-
-log = logging.getLogger(__name__)
-
 MAX_PIXELS = 150_000_000  # above the photos of a 108-megapixel camera
+MAX_NATIVE_SIDE = 96  # Larger images are scaled down unless a size is given: a net for photos would not fit in memory.
+DEFAULT_SIDE = 64
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
 MODES = {1: "L", 3: "RGB"}
-
-ImageSize = int | tuple[int, int] | None
-MAX_NATIVE_SIDE = 96  # Larger images are scaled down unless a size is given: a net for photos would not fit in memory.
-DEFAULT_SIDE = 64
-
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, by which Pillow makes grey of colour
 
+ImageSize = int | tuple[int, int] | None
+Depth = tuple[int, bool]
+"""The first of ``DEPTHS`` that holds an image's brightest pixel, and whether the image is grey."""
 
-@dataclass(frozen=True)
-class Depth:
-    """The first of ``DEPTHS`` that holds an image's brightest pixel."""
-
-    bits: int
-    grey: bool
+log = logging.getLogger(__name__)
 
 
 def measure(image: Image.Image) -> Depth | None:
@@ -59,20 +51,19 @@ def measure(image: Image.Image) -> Depth | None:
     values = np.asarray(image) if grey else np.asarray(image.convert("RGB"), np.uint16) << 8 | 0xFF
     if values.min() < 0 or values.max() > 0xFFFF:
         raise ValueError("its pixels are negative, or need more than 16 bits")
-    return Depth(next(bits for bits in DEPTHS if values.max() < 1 << bits), grey) if values.any() else None
+    return (next(bits for bits in DEPTHS if values.max() < 1 << bits), grey) if values.any() else None
 
 
 def choose_bits(depths: Mapping[str, Depth], trained: int | None = None) -> int | None:
     """One scale for all the grey images, so that a dark one stays dark: a model's own, or else the brightest's."""
-    colour = {name: depth.bits for name, depth in depths.items() if not depth.grey}
+    colour = {name: bits for name, (bits, is_grey) in depths.items() if not is_grey}
     if colour and max(colour.values()) <= 16 - _DIM:
         raise InputError(
             f"{next(iter(colour))} has 16-bit colour or alpha, of which only the upper 8 bits can be read, and it "
             f"uses {max(colour.values())} bits at most: save it with 8 bits, or scale it to the full range."
         )
-    grey = {name: depth.bits for name, depth in depths.items() if depth.grey}
-    bits = trained or max(grey.values(), default=None)
-    if bits is None:
+    grey = {name: bits for name, (bits, is_grey) in depths.items() if is_grey}
+    if (bits := trained or max(grey.values(), default=None)) is None:
         return None
     if over := [name for name in grey if grey[name] > bits]:
         raise InputError(f"{over[0]} uses {grey[over[0]]} bits, but the model was trained on {bits}: scale it to that.")
@@ -82,15 +73,6 @@ def choose_bits(depths: Mapping[str, Depth], trained: int | None = None) -> int 
             f"{dim[0]}. Unless those are meant to be dark, scale them to {bits} bits."
         )
     return bits
-
-
-def to_eight_bits(image: Image.Image, bits: int | None) -> Image.Image:
-    """Pillow's own conversion would clip deep grey at 255, and so turn nearly all of it white."""
-    if not image.mode.startswith("I"):
-        return image
-    if bits is None:
-        bits = depth.bits if (depth := measure(image)) else 8
-    return Image.fromarray((np.asarray(image) >> bits - 8).astype(np.uint8))
 
 
 def read_image(path: Path, shape: tuple[int, int, int], bits: int | None = None) -> Tensor:
@@ -117,22 +99,19 @@ def decode(path: Path, shape: tuple[int, int, int], bits: int | None) -> Tensor:
 @contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
     """The file with only its header read. What goes wrong while it is decoded names the file too."""
-    too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit: scale it down."
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
+                raise Image.DecompressionBombError
             if image.mode == "F":
                 raise InputError(f"{path} has floating-point pixels, of no known range: save it with 8 or 16 bits.")
             yield image
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(too_large) from None
+        raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit: scale it down.") from None
     except UnidentifiedImageError:
-        raise InputError(
-            f"{path} is not a JPEG, PNG, BMP, GIF, TIFF, WebP or PPM image: convert it, or leave it out."
-        ) from None
+        raise InputError(f"{path} is not a JPEG, PNG, BMP, GIF, TIFF, WebP or PPM image: convert or omit it.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's decoders raise all of these
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read the image {path} ({cause}): give a whole copy, or leave it out.") from None
@@ -142,7 +121,10 @@ def to_pixels(image: Image.Image, shape: tuple[int, int, int], bits: int | None 
     channels, height, width = shape
     if channels not in MODES:
         raise InputError(f"An image has 1 or 3 channels, so it cannot become an input of shape {list(shape)}.")
-    image = to_eight_bits(ImageOps.exif_transpose(image) or image, bits)
+    image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip deep grey at 255, and so turn it white.
+        bits = bits or (depth[0] if (depth := measure(image)) else 8)
+        image = Image.fromarray((np.asarray(image) >> bits - 8).astype(np.uint8))
     if image.has_transparency_data:  # The colour under a transparent pixel is arbitrary; a viewer shows white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
@@ -208,10 +190,7 @@ def pairs(source: Any) -> Iterator[tuple[Any, Any]]:
     for index in range(len(source)):
         item = source[index]
         if not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(
-                f"Sample {index} is a {type(item).__name__}: give each as a pair, (input, label). Arrays come as "
-                "((x_train, y_train), (x_test, y_test))."
-            )
+            raise InputError(f"Sample {index} is a {type(item).__name__}: give each as a pair, or splits as (x, y).")
         yield item[0], item[1]
 
 
@@ -265,12 +244,10 @@ def _choose_shape(source: Any, image_size: ImageSize, channels: int | None) -> t
 
 def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
     """Each image becomes what ``snn predict`` would make of it as a file."""
-    if all(map(_is_of_to_tensor, (dataset.train, dataset.test))):
-        train, test = (
-            replace(s, inputs=(materialize(s.inputs) * 255).round().byte()) for s in (dataset.train, dataset.test)
-        )
-        note = f"{dataset.note} Its numbers from 0 to 1 are read as 8-bit pixels.".strip()
-        dataset = replace(dataset, train=train, test=test, preprocess=Preprocess.fitted(train, pixels=True), note=note)
+    if all(map(_is_of_to_tensor, dataset.splits)):
+        train, test = (replace(s, inputs=(materialize(s.inputs) * 255).round().byte()) for s in dataset.splits)
+        note = "Its numbers from 0 to 1 are read as 8-bit pixels."
+        dataset = dataset.noted(note, train=train, test=test, preprocess=Preprocess.fitted(train, pixels=True))
     if dataset.input_shape == shape:
         return dataset
     if not dataset.preprocess.pixels or not {dataset.input_shape[0], shape[0]} <= MODES.keys():
@@ -278,12 +255,12 @@ def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
             f"The samples are {list(dataset.input_shape)}, and cannot be brought to image_shape={list(shape)}: that "
             "takes 8-bit images, grey or in colour. Give data of that shape, or as uint8, or from 0 to 1."
         )
-    train, test = (_resized(split, shape) for split in (dataset.train, dataset.test))
+    train, test = (_resized(split, shape) for split in dataset.splits)
     fitted = Preprocess.fitted(train, pixels=True)
     before, after = (" x ".join(map(str, sizes)) for sizes in (dataset.input_shape, shape))
-    note = f"{dataset.note} The images are brought from {before} to {after} (channels, height, width).".strip()
+    note = f"The images are brought from {before} to {after} (channels, height, width)."
     preprocess = replace(dataset.preprocess, mean=fitted.mean, std=fitted.std)
-    return replace(dataset, train=train, test=test, preprocess=preprocess, note=note)
+    return dataset.noted(note, train=train, test=test, preprocess=preprocess)
 
 
 def _is_of_to_tensor(split: Split) -> bool:
@@ -295,14 +272,13 @@ def _is_of_to_tensor(split: Split) -> bool:
 
 def _resized(split: Split, shape: tuple[int, int, int]) -> Split:
     source = split.inputs
+    if isinstance(source, Tensor):
+        source = Stream(source.__getitem__, torch.arange(len(split), device="cpu"), shape, torch.uint8, ahead=True)
 
     def read(index: int) -> Tensor:
-        pixels = source.read(index) if isinstance(source, Stream) else source[index]
-        return to_pixels(Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy()), shape)
+        return to_pixels(Image.fromarray(source.read(index).permute(1, 2, 0).squeeze(2).numpy()), shape)
 
-    if isinstance(source, Stream):
-        return replace(split, inputs=replace(source, read=read, sample_shape=shape))
-    return replace(split, inputs=Stream(read, torch.arange(len(split), device="cpu"), shape, torch.uint8, ahead=True))
+    return replace(split, inputs=replace(source, read=read, sample_shape=shape))
 
 
 def translation(

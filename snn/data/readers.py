@@ -1,7 +1,5 @@
 """Calling a dataset's reader. The user's own may return plain arrays or PyTorch datasets in place of a ``Dataset``."""
 
-import dataclasses
-import itertools
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,15 +12,12 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
-from snn.data.arrays import KEYS, Layout, check_steps, from_arrays
-from snn.data.conversion import as_array, item_lengths
+from snn.data.arrays import KEYS, Layout, as_array, check_steps, from_arrays, item_lengths
 from snn.data.dataset import Dataset
 from snn.data.images import from_samples, pairs
-from snn.data.splits import choose_test, parted, possible_classes
+from snn.data.splits import hold_out_items
 from snn.errors import InputError
 from snn.registry import Builder
-
-_TEST_FRACTION = 0.2
 
 
 def found_by_path(reader: Builder) -> Builder:
@@ -48,8 +43,7 @@ def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto") -> Da
     arrays = partial(from_arrays, timesteps=timesteps, layout=layout)
     match value:
         case Dataset():
-            check_steps(value, timesteps)
-            return value
+            return check_steps(value, timesteps)
         case Mapping() if all(key in value for key in KEYS):
             return arrays(*(value[key] for key in KEYS))
         case DataLoader():
@@ -61,9 +55,13 @@ def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto") -> Da
         case (train, test) if _holds_images(train):
             return from_samples(train, test)
         case (train, test):
-            return arrays(*_stack(train), *_stack(test))
+            return arrays(*zip(*_loaded(train), strict=True), *zip(*_loaded(test), strict=True))
+        case TorchDataset() if _holds_images(value):
+            return from_samples(value)
         case TorchDataset():
-            return from_samples(value) if _holds_images(value) else _held_out(*_stack(value), arrays)
+            samples = _loaded(value)
+            train, test, note = hold_out_items(samples, [label for _, label in samples], 0.2)
+            return arrays(*zip(*train, strict=True), *zip(*test, strict=True)).noted(note)
     raise InputError(
         f"The data is a {type(value).__name__}. Give a PyTorch dataset, a (train, test) pair of those or "
         f"of (x, y) arrays, a dict with {', '.join(KEYS)}, or what snn.data.from_arrays or from_samples gives."
@@ -78,21 +76,12 @@ def _holds_images(source: Any) -> bool:
     return isinstance(next(pairs(source))[0], Image.Image | str | os.PathLike)
 
 
-def _stack(source: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    samples, labels = zip(*pairs(source), strict=True)
-    inputs = [as_array("A sample", sample) for sample in samples]
-    again = (as_array("A sample", sample) for sample, _ in itertools.islice(pairs(source), 32))
-    if any(not np.array_equal(a, b, equal_nan=True) for a, b in zip(again, inputs, strict=False)):
+def _loaded(source: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    samples = [(as_array("A sample", x), as_array("A label", y)) for x, y in pairs(source)]
+    again = zip(samples[:32], pairs(source), strict=False)
+    if any(not np.array_equal(x, as_array("A sample", other), equal_nan=True) for (x, _), (other, _) in again):
         raise InputError(
             "The dataset gives another input each time that a sample is read, but samples are read only once. "
             "Remove its random transforms, and augment with data.crop_padding, data.flip and their like."
         )
-    return inputs, [as_array("A label", label) for label in labels]
-
-
-def _held_out(x: list[np.ndarray], y: list[np.ndarray], arrays: Callable[..., Dataset]) -> Dataset:
-    tested = choose_test(possible_classes([np.atleast_1d(label) for label in y]), _TEST_FRACTION)
-    (x_train, x_test), (y_train, y_test) = parted(x, tested), parted(y, tested)
-    dataset = arrays(x_train, y_train, x_test, y_test)
-    note = f"{dataset.note} The data has no test split, so {_TEST_FRACTION:.0%} of it is held out as one."
-    return dataclasses.replace(dataset, note=note.strip())
+    return samples

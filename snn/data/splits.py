@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, fields
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -60,11 +60,8 @@ def make_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split 
         limited = f" with data.train_limit={train_limit}" if len(chosen) < len(dataset.train) else ""
         raise InputError(
             f"data.val_fraction={val_fraction}{limited} leaves {len(chosen) - held_out} of {len(chosen):,} samples "
-            "to train on, and training needs at least 2. Use more samples, or hold out fewer."
-            + " Cut a long series into windows."
-            * dataset.train.sequence
+            "to train on, and training needs at least 2. Hold out fewer, or use more samples or shorter windows."
         )
-
     train = dataset.train.select(chosen[held_out:].sort().values)
     val = dataset.train.select(chosen[:held_out].sort().values) if held_out else None
     return train, val, dataset.test.select(slice(settings.test_limit))
@@ -112,6 +109,12 @@ def parted(items: Sequence[Item], tested: Set[int]) -> tuple[list[Item], list[It
 
 def check_test_fraction(test_fraction: float) -> None:
     check_range("data.test_fraction", test_fraction, 0, 0.9, exclude_low=True)
+
+
+def hold_out_items(items: list[Item], targets: list[Any], test_fraction: float) -> tuple[list[Item], list[Item], str]:
+    """The items to train on and those to test on, and a note that says so. The targets may be of any task."""
+    train, test = parted(items, choose_test(possible_classes([np.atleast_1d(y) for y in targets]), test_fraction))
+    return train, test, f"The data has no test split, so {len(test):,} of its {len(items):,} samples are held out."
 
 
 def hold_out(split: Split, test_fraction: float) -> tuple[Split, Split, str]:

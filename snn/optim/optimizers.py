@@ -18,6 +18,8 @@ from snn.registry import register
 
 _DELAY_LR_FACTOR = 50  # A delay has to move by whole steps, and a weight by hundredths.
 
+Rates = tuple[float, float | None, float | None, float | None]
+
 
 @register("optimizer", "adamw")
 def adamw(
@@ -32,7 +34,7 @@ def adamw(
     delay_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     _check_adam(betas, eps)
-    groups = _groups(model, lr, threshold_lr, neuron_lr, delay_lr, weight_decay, decay_norm_scales)
+    groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
     return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
 
 
@@ -55,10 +57,10 @@ def muon(
     check_positive("conv_lr_factor", conv_lr_factor)
     convolutions = nn.ModuleList(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
     filters = [p for p in convolutions.parameters() if p.dim() > 1 and p.requires_grad]
-    groups, taken = _groups(model, lr, threshold_lr, neuron_lr, delay_lr, weight_decay, decay_norm_scales), set(filters)
+    groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
+    taken, skipped = set(filters), without_weight_decay(model)
     for group in groups:
         group["params"] = [p for p in group["params"] if p not in taken]
-    skipped = without_weight_decay(model)
     for skips, decay in ((False, weight_decay), (True, 0.0)):
         chosen = [p for p in filters if (p in skipped) == skips]
         groups.append({"params": chosen, "lr": lr * conv_lr_factor, "weight_decay": decay, "momentum": betas[0]})
@@ -79,7 +81,7 @@ def sgd(
     delay_lr: float | None = None,
 ) -> torch.optim.Optimizer:
     check_range("momentum", momentum, 0, 1, exclude_low=nesterov)
-    groups = _groups(model, lr, threshold_lr, neuron_lr, delay_lr, weight_decay, decay_norm_scales)
+    groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
     optimizer = torch.optim.SGD(groups, momentum=momentum, nesterov=nesterov, fused=True)
     for group in groups if momentum else ():  # The fused form leaves these unset if fp16's scaler skips its first step.
         for parameter in group["params"]:
@@ -93,31 +95,22 @@ def _check_adam(betas: tuple[float, float], eps: float) -> None:
         check_range("betas", beta, 0, 0.999999)
 
 
-def _groups(
-    model: nn.Module,
-    lr: float,
-    threshold_lr: float | None,
-    neuron_lr: float | None,
-    delay_lr: float | None,
-    weight_decay: float,
-    decay_norm_scales: bool,
-) -> list[dict[str, Any]]:
+def _groups(model: nn.Module, rates: Rates, weight_decay: float, decay_norm_scales: bool) -> list[dict[str, Any]]:
     """Matrices and filters decay, unless their module declares otherwise. Norms' scales decay on request."""
-    check_range("lr", lr, 0)
-    check_range("weight_decay", weight_decay, 0)
+    lr, threshold_lr, neuron_lr, delay_lr = rates
     threshold_lr = lr if threshold_lr is None else threshold_lr
-    check_range("threshold_lr", threshold_lr, 0)
-    if neuron_lr is not None:
-        check_range("neuron_lr", neuron_lr, 0)
     delay_lr = _DELAY_LR_FACTOR * lr if delay_lr is None else delay_lr
-    check_range("delay_lr", delay_lr, 0)
+    named = {"lr": lr, "threshold_lr": threshold_lr, "neuron_lr": neuron_lr or 0, "delay_lr": delay_lr}
+    for name, value in (named | {"weight_decay": weight_decay}).items():
+        check_range(name, value, 0)
     # A saved state fits only groups in this order, of which the empty ones are left out.
     settings = [(lr, weight_decay), (lr, 0.0), (threshold_lr, 0.0), (neuron_lr, weight_decay), (neuron_lr, 0.0)]
     settings.append((delay_lr, 0.0))
     groups: list[dict[str, Any]] = [{"params": [], "lr": rate, "weight_decay": decay} for rate, decay in settings]
     decayed, spared, thresholds, neurons_decayed, neurons_spared, delays = (group["params"] for group in groups)
     of_delays = {layer.delay for layer in model.modules() if isinstance(layer, DelayedLinear)}
-    of_neurons = set() if neuron_lr is None else _of_neurons(model)
+    logged = [layer._logged_parameters() for layer in neuron_layers(model).values() if neuron_lr is not None]
+    of_neurons = {parameter for own in logged for name, (parameter, _) in own.items() if name != "threshold"}
     skipped = {*without_weight_decay(model), *declared_values(model).values()}
     norms = [norm for norm in model.modules() if isinstance(norm, Norm)]
     skipped |= {parameter for norm in norms for parameter in norm.parameters(recurse=False)}  # BNTT's are matrices.
@@ -133,12 +126,6 @@ def _groups(
         else:
             (thresholds if name.endswith("threshold") else decayed if decays else spared).append(parameter)
     return [group for group in groups if group["params"]]
-
-
-def _of_neurons(model: nn.Module) -> set[torch.Tensor]:
-    """The neurons' own parameters but for their thresholds."""
-    logged = (layer._logged_parameters() for layer in neuron_layers(model).values())
-    return {parameter for own in logged for name, (parameter, _) in own.items() if name != "threshold"}
 
 
 @torch.no_grad()
@@ -158,12 +145,8 @@ def _anneal(start: float, end: float, progress: float) -> float:
 
 
 @register("scheduler", "constant")
-@dataclass(frozen=True)
-class Constant:
-    open_ended = True
-
-    def __call__(self, step: int, steps_per_epoch: int, epochs: int) -> float:
-        return 1.0
+def constant() -> "Step":
+    return Step(milestones=())
 
 
 @register("scheduler", "step")
@@ -206,13 +189,10 @@ class Cosine:
 
 @register("scheduler", "onecycle")
 @dataclass(frozen=True)
-class OneCycle:
+class OneCycle(Cosine):
     """The rates of PyTorch's ``OneCycleLR``: up from 1/25 over the share ``warmup``, then down to nearly 0."""
 
     warmup: float = 0.1
-
-    def __post_init__(self) -> None:
-        check_range("warmup", self.warmup, 0, 1)
 
     def __call__(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         last = steps_per_epoch * epochs - 1

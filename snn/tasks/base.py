@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snn.data.conversion import encode_labels, is_missing
+from snn.data.arrays import encode_labels, is_missing
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
-from snn.layers.padding import mean_over_steps, with_lengths
-from snn.losses import ClassLoss, SquaredError
+from snn.layers.padding import masked, mean_over_steps, with_lengths
 from snn.models.spec import Targets
 
 NAMES = ("lengths", "inputs", "spikes")
@@ -59,16 +58,30 @@ class Task(ABC):
 
     metrics: ClassVar[tuple[Metric, ...]]
     """The first one chooses the best epoch, and is what a sweeper gets."""
+    unsuited: ClassVar[dict[type, str]] = {}
+    """The kinds of loss that it refuses, each with its message."""
 
     def __init__(self, loss: Callable[..., Tensor]) -> None:
         """``loss`` is the config's."""
+        for kind, message in self.unsuited.items():
+            if isinstance(loss, kind):
+                raise InputError(message)
         self._loss = loss
         self.named = named_by(loss)
         """Which of ``lengths``, ``inputs`` and ``spikes`` the loss asks for."""
 
     def read(self, dataset: Dataset) -> Dataset:
         """``dataset`` with the labels that this task takes its ``y`` for, and a name for each output as its classes."""
-        return with_classes(dataset)
+        if dataset.classes:
+            return relabelled(dataset, [split.labels for split in dataset.splits], dataset.classes)
+        values = one_for_each_sequence(dataset) if is_by_step(dataset) else given(dataset)
+        if values is None:
+            raise InputError(
+                "The labels are not classes of whole sequences: some change from step to step, or have none. "
+                "Give task=per_step for a class at each step, or task=regression for real numbers."
+            )
+        train, test, classes = encode_labels(values[0], values[1], dataset.names)
+        return relabelled(dataset, [train, test], classes)
 
     def describe(self, train: Split) -> Targets:
         """What the outputs of a model stand for that is trained on ``train``."""
@@ -80,6 +93,12 @@ class Task(ABC):
 
     def loss(self, steps: Tensor, targets: Tensor, lengths: Tensor | None = None, **named: Any) -> Tensor:
         """A mean over the batch. ``named`` has the ``inputs`` and the ``spikes``, if the loss asks for them."""
+        if (known := self.known(targets)) is not None:
+            # Each step with a target is a sample of one step, and any other one of none. ``named`` keeps its time axis.
+            steps, targets, known = steps.flatten(0, 1)[None], masked(targets, known).flatten(0, 1), known.flatten()
+            if "lengths" in self.named:
+                return self._loss(steps, targets, lengths=known.long(), **named)
+            return self._loss(steps[:, known], targets[known], **named) if known.any() else 0 * steps.sum()
         if "lengths" in self.named:
             return self._loss(steps, targets, lengths=lengths, **named)
         if lengths is None:
@@ -129,25 +148,6 @@ class Task(ABC):
         new, old = (metric.merit(row.get(f"val_{metric.name}", 0)) for row in (epoch, best))
         return new >= old or math.isnan(old)
 
-    def _loss_at_steps(self, steps: Tensor, targets: Tensor, known: Tensor, named: Mapping[str, Any]) -> Tensor:
-        """The mean over the steps that have a target. Each is a sample of one step, and any other one of none.
-
-        What is ``named`` keeps its time axis, which a loss could not restore.
-        """
-        steps, targets, known = steps.flatten(0, 1)[None], targets.flatten(0, 1), known.flatten()
-        if "lengths" in self.named:
-            return self._loss(steps, targets, lengths=known.long(), **named)
-        return self._loss(steps[:, known], targets[known], **named) if known.any() else 0 * steps.sum()
-
-    def _check_loss(self, task: str, *, of_classes: bool) -> None:
-        if of_classes and isinstance(self._loss, SquaredError):
-            raise InputError(f"loss=squared_error is for task=regression. For task={task}, give loss=mse.")
-        if not of_classes and isinstance(self._loss, ClassLoss):
-            raise InputError(
-                f"task={task} needs loss=squared_error, or a loss of your own. The others take classes: loss=mse "
-                "compares with a one-hot label."
-            )
-
 
 def named_by(loss: Callable[..., Any]) -> frozenset[str]:
     """The first two arguments are the outputs and the targets, though many a loss calls the first ``inputs``."""
@@ -167,52 +167,28 @@ def of_samples(named: Mapping[str, Any], chosen: Tensor, length: int) -> dict[st
     }
 
 
-def with_classes(dataset: Dataset) -> Dataset:
-    """One class for each sample."""
-    if dataset.classes:
-        return relabelled(dataset, [dataset.train.labels, dataset.test.labels], dataset.classes)
-    values = given(dataset)
-    if is_by_step(dataset):
-        if (single := one_for_each_sequence(dataset)) is None:
-            raise InputError(
-                "The labels are not classes of whole sequences: some change from step to step, or have none. "
-                "Give task=per_step for a class at each step, or task=regression for real numbers."
-            )
-        values = single
-    train, test, classes = encode_labels(values[0], values[1], dataset.names)
-    return relabelled(dataset, [train, test], classes)
-
-
 def given(dataset: Dataset) -> list[np.ndarray]:
     """``y`` of the training and the test split. Where the reader knows only classes, it is their names."""
-    splits = dataset.train, dataset.test
-    return [np.array(dataset.classes)[split.labels.numpy()] if split.y is None else split.y for split in splits]
+    return [np.array(dataset.classes)[split.labels.numpy()] if split.y is None else split.y for split in dataset.splits]
 
 
 def is_by_step(dataset: Dataset) -> bool:
     """Whether ``y`` has a row for each step."""
-
-    def fits(split: Split) -> bool:
-        return split.y is not None and split.y.ndim in (2, 3) and split.y.shape[1] == split.inputs.shape[1]
-
-    return dataset.train.sequence and fits(dataset.train) and fits(dataset.test)
+    shapes = [(() if split.y is None else split.y.shape, split.inputs.shape) for split in dataset.splits]
+    return dataset.train.sequence and all(len(y) in (2, 3) and y[1] == x[1] for y, x in shapes)
 
 
-def by_step(dataset: Dataset, warmup_steps: int = 0) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each split, ``y`` as ``[N, T, K]``, and as ``[N, T]`` the steps that have one."""
-    found = []
-    for split, y in zip((dataset.train, dataset.test), given(dataset), strict=True):
-        y = y.reshape(*y.shape[:2], -1)
-        known = split.valid_steps().numpy() & ~is_missing(y).any(2)
-        known[:, :warmup_steps] = False
-        found.append((y, known))
-    return found
+def by_step(dataset: Dataset, warmup_steps: int = 0) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Both splits' ``y`` as ``[N, T, K]``, and as ``[N, T]`` their steps that have one."""
+    values = [y.reshape(*y.shape[:2], -1) for y in given(dataset)]
+    known = [s.valid_steps().numpy() & ~is_missing(y).any(2) for s, y in zip(dataset.splits, values, strict=True)]
+    return values, [steps & (np.arange(steps.shape[1]) >= warmup_steps) for steps in known]
 
 
 def one_for_each_sequence(dataset: Dataset) -> list[np.ndarray] | None:
     """``[N, K]`` for each split, if each sequence has one value: repeated at its steps, or given at just some."""
     found = []
-    for y, known in by_step(dataset):
+    for y, known in zip(*by_step(dataset), strict=True):
         first = y[np.arange(len(y)), known.argmax(1)]
         if not known.any(1).all() or (known & (y != first[:, None]).any(2)).any():
             return None
@@ -229,6 +205,6 @@ def check_known(known: Sequence[np.ndarray], cure: str) -> None:
 def relabelled(
     dataset: Dataset, labels: Sequence[Tensor], outputs: Sequence[str], each_step: bool = False, note: str = ""
 ) -> Dataset:
-    splits = zip((dataset.train, dataset.test), labels, strict=True)
+    splits = zip(dataset.splits, labels, strict=True)
     train, test = (replace(split, labels=own, each_step=each_step, y=None) for split, own in splits)
-    return replace(dataset, train=train, test=test, classes=tuple(outputs), note=f"{dataset.note} {note}".strip())
+    return dataset.noted(note, train=train, test=test, classes=tuple(outputs))

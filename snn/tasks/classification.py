@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from snn.data.conversion import encode_labels
+from snn.data.arrays import encode_labels
 from snn.data.dataset import Dataset
 from snn.errors import InputError, check_range
 from snn.layers.padding import IGNORED, with_lengths
+from snn.losses import SquaredError
 from snn.registry import register
 from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step, relabelled
 
@@ -24,10 +25,7 @@ class Classification(Task):
     """The prediction is the class with the largest logit, the mean of its scores over the steps."""
 
     metrics = (Metric("accuracy", maximize=True, fraction=True),)
-
-    def __init__(self, loss: Callable[..., Tensor]) -> None:
-        super().__init__(loss)
-        self._check_loss("classification", of_classes=True)
+    unsuited: ClassVar = {SquaredError: "loss=squared_error is for task=regression. For classes, give loss=mse."}
 
     def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return model(inputs, **with_lengths(lengths))  # A subclass of Network may have its own way to the logits.
@@ -49,11 +47,11 @@ class PerStep(Task):
         warmup_steps: So many steps at the start of each sequence are left out.
     """
 
-    metrics = (Metric("accuracy", maximize=True, fraction=True),)
+    metrics = Classification.metrics
+    unsuited = Classification.unsuited
 
     def __init__(self, loss: Callable[..., Tensor], ignore: int | str = IGNORED, warmup_steps: int = 0) -> None:
         super().__init__(loss)
-        self._check_loss("per_step", of_classes=True)
         check_range("warmup_steps", warmup_steps, 0)
         self._ignore, self._warmup_steps = ignore, warmup_steps
 
@@ -65,23 +63,17 @@ class PerStep(Task):
                 f"{list(dataset.train.inputs.shape)} with labels {list(given(dataset)[0].shape)}. Give y with "
                 "the inputs' N and T, or as one [T_i] for each sequence. For one label each, give task=classification."
             )
-        steps, names = by_step(dataset, self._warmup_steps), list(dataset.names or ())
-        ignored = [_is_ignored(y, self._ignore, names) for y, _ in steps]
-        known = [counted & ~left_out for (_, counted), left_out in zip(steps, ignored, strict=True)]
+        (values, counted), names = by_step(dataset, self._warmup_steps), list(dataset.names or ())
+        known = [steps & ~self._is_ignored(y, names) for y, steps in zip(values, counted, strict=True)]
         check_known(known, "task.ignore and task.warmup_steps")
-        if self._ignore != IGNORED and all(
-            (own == counted).all() for own, (_, counted) in zip(known, steps, strict=True)
-        ):
+        if self._ignore != IGNORED and all(map(np.array_equal, known, counted)):
             _log.warning("task.ignore=%s leaves out nothing: no step has that label.", self._ignore)
-        *numbers, classes = encode_labels(steps[0][0][known[0]], steps[1][0][known[1]], dataset.names)
+        *numbers, classes = encode_labels(values[0][known[0]], values[1][known[1]], dataset.names)
         labels = [torch.full(mask.shape, IGNORED, device="cpu") for mask in known]
         for padded, mask, own in zip(labels, known, numbers, strict=True):
             padded[torch.from_numpy(mask)] = own
         note = "-1 is a class. To leave its steps out, give task.ignore=-1." if "-1" in classes else ""
         return relabelled(dataset, labels, classes, each_step=True, note=note)
-
-    def loss(self, steps: Tensor, targets: Tensor, lengths: Tensor | None = None, **named: Any) -> Tensor:
-        return self._loss_at_steps(steps, targets.clamp_min(0), self.known(targets), named)
 
     def read_out(self, steps: Tensor, lengths: Tensor | None = None) -> Tensor:
         return steps
@@ -101,12 +93,11 @@ class PerStep(Task):
     def known(self, targets: Tensor) -> Tensor:
         return targets != IGNORED
 
-
-def _is_ignored(y: np.ndarray, ignore: int | str, names: list[str]) -> np.ndarray:
-    """``[N, T]``, from labels ``[N, T, 1]`` or one-hot rows."""
-    if y.dtype.kind in "US":
-        return y[..., 0].astype(str) == str(ignore)
-    label = names.index(ignore) if isinstance(ignore, str) and ignore in names else ignore
-    if y.shape[2] == 1:
-        return (y[..., 0] == label) | (y[..., 0] == IGNORED)
-    return ~y.any(2) | (y.argmax(2) == label)
+    def _is_ignored(self, y: np.ndarray, names: list[str]) -> np.ndarray:
+        """``[N, T]``, from labels ``[N, T, 1]`` or one-hot rows."""
+        if y.dtype.kind in "US":
+            return y[..., 0].astype(str) == str(self._ignore)
+        label = names.index(self._ignore) if isinstance(self._ignore, str) and self._ignore in names else self._ignore
+        if y.shape[2] == 1:
+            return (y[..., 0] == label) | (y[..., 0] == IGNORED)
+        return ~y.any(2) | (y.argmax(2) == label)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError, check_range
+from snn.losses import ClassLoss
 from snn.models import Network
 from snn.models.spec import Targets
 from snn.registry import register
@@ -29,12 +30,12 @@ class Regression(Task):
     """
 
     metrics = (Metric("mse", maximize=False), Metric("r2", maximize=True))
+    unsuited: ClassVar = {ClassLoss: "task=regression needs loss=squared_error, or your own. The others take classes."}
 
     def __init__(
         self, loss: Callable[..., Tensor], model: Network, per_step: bool | None = None, warmup_steps: int = 0
     ) -> None:
         super().__init__(loss)
-        self._check_loss("regression", of_classes=False)
         check_range("warmup_steps", warmup_steps, 0)
         self._model, self._per_step, self._warmup_steps = model, per_step, warmup_steps
 
@@ -53,15 +54,15 @@ class Regression(Task):
         elif stepwise and self._per_step is False:
             raise InputError("task.per_step=false needs one target for each sequence, but y changes along some.")
         elif stepwise and values[0].ndim == 2 and self._per_step is None:
-            note = (
-                f"y {list(values[0].shape)} is read as a target for each step, and not as one vector (task.per_step)."
-            )
+            note = f"y {list(values[0].shape)} is read as a target for each step, not as one vector (task.per_step)."
         labels = self._each_step(dataset) if stepwise else self._each_sample(values)
-        if labels[0].shape[-1] != labels[1].shape[-1]:
-            raise InputError(
-                f"y_train has {labels[0].shape[-1]} targets, but y_test {labels[1].shape[-1]}: give both all."
-            )
-        return relabelled(dataset, labels, _names(dataset, labels[0].shape[-1]), stepwise, note)
+        count, tested = (each.shape[-1] for each in labels)
+        if count != tested:
+            raise InputError(f"y_train has {count} targets, but y_test {tested}: give both all.")
+        names = dataset.columns or dataset.names or (["y"] if count == 1 else [f"y{index}" for index in range(count)])
+        if len(names) != count:
+            raise InputError(f"classes has {len(names)} names, but there are {count} targets: give one for each.")
+        return relabelled(dataset, labels, [str(name) for name in names], stepwise, note)
 
     def describe(self, train: Split) -> Targets:
         values = train.labels.flatten(0, -2).double()
@@ -75,10 +76,7 @@ class Regression(Task):
         return Targets(train.each_step, tuple(mean.tolist()), tuple(std.where(std > 0, 1).tolist()))
 
     def loss(self, steps: Tensor, targets: Tensor, lengths: Tensor | None = None, **named: Any) -> Tensor:
-        steps, targets = self._model._standardized(steps), self._model._standardized(targets)
-        if (known := self.known(targets)) is None:
-            return super().loss(steps, targets, lengths, **named)
-        return self._loss_at_steps(steps, targets.nan_to_num(), known, named)
+        return super().loss(self._model._standardized(steps), self._model._standardized(targets), lengths, **named)
 
     def known(self, targets: Tensor) -> Tensor | None:
         return ~targets[..., 0].isnan() if self._model.targets.each_step else None
@@ -92,9 +90,8 @@ class Regression(Task):
     def tally(self, predictions: Tensor, targets: Tensor) -> Sequence[Tensor]:
         """The count; then for each target the squared errors, and the first two moments around the training mean."""
         wide = targets if targets.is_mps else targets.double()
-        errors, centred = (
-            _where_known(values, targets) for values in (predictions - wide, wide - self._model._target_mean)
-        )
+        errors = _where_known(predictions - wide, targets)
+        centred = _where_known(wide - self._model._target_mean, targets)
         sums = torch.cat([errors.square().sum(0), centred.sum(0), centred.square().sum(0)])
         return (~targets[..., 0].isnan()).sum(), *sums.unbind()
 
@@ -102,29 +99,25 @@ class Regression(Task):
         count, (errors, sums, squares) = self.count(tallies, samples), np.reshape(tallies[1:], (3, -1))
         spreads = squares - sums**2 / count
         # A constant target has no R², and gets 0. What rounding leaves of its spread counts for none.
-        r2 = [
-            1 - e / spread if spread > 1e-12 * s else 0 for e, spread, s in zip(errors, spreads, squares, strict=True)
-        ]
+        r2 = 1 - np.divide(errors, spreads, out=np.ones_like(spreads), where=spreads > 1e-12 * squares)
         return {"mse": fmean(errors) / count, "r2": fmean(r2)}
 
     def count(self, tallies: Sequence[float], samples: int) -> float:
         return max(1, tallies[0])
 
     def _each_step(self, dataset: Dataset) -> list[Tensor]:
-        steps = by_step(dataset, self._warmup_steps)
-        check_known([known for _, known in steps], "task.warmup_steps")
-        labels = [torch.full(y.shape, torch.nan, dtype=torch.float32, device="cpu") for y, _ in steps]
-        for padded, (y, known) in zip(labels, steps, strict=True):
-            padded[torch.from_numpy(known)] = _numbers(y[known])
+        values, known = by_step(dataset, self._warmup_steps)
+        check_known(known, "task.warmup_steps")
+        labels = [torch.full(y.shape, torch.nan, dtype=torch.float32, device="cpu") for y in values]
+        for padded, y, steps in zip(labels, values, known, strict=True):
+            padded[torch.from_numpy(steps)] = _numbers(y[steps])
         return labels
 
     def _each_sample(self, values: Sequence[np.ndarray]) -> list[Tensor]:
         if self._warmup_steps:
             raise InputError("task.warmup_steps is for a target at each step, and y has one for each sample.")
         if values[0].ndim > 2:
-            raise InputError(
-                f"y is {list(values[0].shape)}: give [N] or [N, K], or beside sequences of T steps [N, T, K]."
-            )
+            raise InputError(f"y is {list(values[0].shape)}: give [N] or [N, K], or for sequences [N, T, K].")
         return [_numbers(y.reshape(len(y), -1)) for y in values]
 
 
@@ -132,19 +125,10 @@ def _numbers(y: np.ndarray) -> Tensor:
     try:
         numbers = torch.from_numpy(y.astype(np.float64)).float()
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"task=regression needs numbers as targets ({error}). For names, give task=classification or task=per_step."
-        ) from None
+        raise InputError(f"task=regression needs numbers ({error}): give task=classification or per_step.") from None
     if not numbers.isfinite().all():
         raise InputError("y holds NaN, or a value that is infinite in float32: fill in or drop those samples.")
     return numbers
-
-
-def _names(dataset: Dataset, count: int) -> Sequence[str]:
-    names = dataset.columns or dataset.names or (["y"] if count == 1 else [f"y{index}" for index in range(count)])
-    if len(names) != count:
-        raise InputError(f"classes has {len(names)} names, but there are {count} targets: give one for each.")
-    return [str(name) for name in names]
 
 
 def _where_known(values: Tensor, targets: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class Noisy(TensorDataset):
 @pytest.mark.parametrize(
     ("returned", "message"),
     [
-        (None, "returned a NoneType"),
+        (None, "The data is a NoneType"),
         ((X, Y), "give each as a pair"),
         ((Noisy(*TENSORS.tensors), TENSORS), "random transforms"),
         (from_arrays(X[:, 0], Y, X[:, 0], Y, layout="NTF"), "give timesteps=5"),

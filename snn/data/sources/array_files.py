@@ -3,14 +3,13 @@
 import io
 import zipfile
 import zlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from snn.data.arrays import KEYS, Layout, from_arrays, from_sequences
+from snn.data.arrays import KEYS, Layout, from_arrays, from_sequences, unpadded
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, check_not_web_page, damaged, download
 from snn.data.readers import found_by_path
@@ -29,36 +28,29 @@ def load_arrays(root: Path, timesteps: int, layout: Layout = "auto", max_gib: fl
         raise InputError(f"data.root={root} is not a file: give data.root=FILE.npz, written with {SAVE_COMMAND}.")
     try:
         with root.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
-            _check_contents(arrays, max_gib)
-            if not set(LENGTHS) & set(arrays.files):
+            keys = KEYS + LENGTHS if set(LENGTHS) & set(arrays.files) else KEYS
+            _check_contents(arrays, keys, max_gib)
+            if keys == KEYS:
                 return from_arrays(*(_read(arrays, key) for key in KEYS), layout=layout, timesteps=timesteps)
-            return from_sequences(*_cut(arrays, "train"), *_cut(arrays, "test"), layout=layout, timesteps=timesteps)
+            x, y = map(list, zip(_cut(arrays, "train"), _cut(arrays, "test"), strict=True))
+            return from_sequences(x, y, timesteps, layout)
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise InputError(
-            f"{root} is cut short, or is no .npz file ({error}): write it again with {SAVE_COMMAND}."
-        ) from None
+        raise InputError(f"{root} is cut short, or is no .npz file ({error}): write it with {SAVE_COMMAND}.") from None
 
 
-def _check_contents(arrays: NpzFile, max_gib: float) -> None:
-    if missing := [key for key in KEYS if key not in arrays.files]:
-        raise InputError(
-            f"it lacks {', '.join(missing)}, and has {', '.join(arrays.files) or 'nothing'}. "
-            f"Write it with {SAVE_COMMAND}."
-        )
+def _check_contents(arrays: NpzFile, keys: tuple[str, ...], max_gib: float) -> None:
+    if missing := [key for key in keys if key not in arrays.files]:
+        raise InputError(f"it lacks {', '.join(missing)}, and has {arrays.files}. Write it with {SAVE_COMMAND}.")
     assert arrays.zip is not None
     sizes = {member.filename.removesuffix(".npy"): member.file_size for member in arrays.zip.infolist()}
-    if (gib := sum(sizes.get(key, 0) for key in (*KEYS, *LENGTHS)) / 2**30) > max_gib:
-        raise InputError(
-            f"the arrays unpack to {gib:.3g} GiB, over data.max_gib={max_gib:g}. Raise that if the memory is there."
-        )
+    if (gib := sum(sizes[key] for key in keys) / 2**30) > max_gib:
+        raise InputError(f"it unpacks to {gib:.3g} GiB, over data.max_gib={max_gib:g}: raise that if there is memory.")
 
 
 def _cut(arrays: NpzFile, split: str) -> tuple[list[np.ndarray], Any]:
     """The sequences without their padding, and so too a ``y`` that has a row for each step."""
-    if f"lengths_{split}" not in arrays.files:
-        raise InputError(f"it has the lengths of one split, and lacks lengths_{split}: give both.")
     x, y, lengths = (_read(arrays, f"{name}_{split}") for name in ("x", "y", "lengths"))
     whole = lengths.dtype.kind in "iu" and x.ndim > 1 and lengths.shape == x.shape[:1] == y.shape[:1]
     if not whole or ((lengths < 1) | (lengths > x.shape[1])).any():
@@ -66,9 +58,7 @@ def _cut(arrays: NpzFile, split: str) -> tuple[list[np.ndarray], Any]:
             f"lengths_{split} does not fit x_{split}, {list(x.shape)}, and y_{split}, {list(y.shape)}: "
             "give x as [N, T, ...], and for each sequence a whole number from 1 to T."
         )
-    inputs = [sequence[:length] for sequence, length in zip(x, lengths, strict=True)]
-    by_step = y.shape[:2] == x.shape[:2]
-    return inputs, [labels[:length] for labels, length in zip(y, lengths, strict=True)] if by_step else y
+    return unpadded(x, lengths), unpadded(y, lengths) if y.shape[:2] == x.shape[:2] else y
 
 
 def _read(arrays: NpzFile, key: str) -> np.ndarray:
@@ -82,9 +72,8 @@ def _read(arrays: NpzFile, key: str) -> np.ndarray:
         ) from None
 
 
-QTDB_URL = (
-    "https://raw.githubusercontent.com/byin-cwi/Efficient-spiking-networks/bfd47cff62d26b0812bb2cc24c5f220245443a32"
-)
+QTDB_COMMIT = "bfd47cff62d26b0812bb2cc24c5f220245443a32"
+QTDB_URL = f"https://raw.githubusercontent.com/byin-cwi/Efficient-spiking-networks/{QTDB_COMMIT}"
 QTDB_MD5 = {"QTDB_train.mat": "39790ebc28587c94a2245fae7475e6f2", "QTDB_test.mat": "4deb6d02f9dae171ad99f2b372926cc0"}
 QTDB_CHANNELS = 4
 QTDB_CLASSES = tuple("012345")  # The files do not name them.
@@ -100,11 +89,8 @@ def load_qtdb(root: Path, timesteps: int) -> Dataset:
         x_train, y_train.argmax(2), x_test, y_test.argmax(2), layout="NTF", classes=QTDB_CLASSES, timesteps=timesteps
     )
     train, test = (1 - y.any(2).mean() for y in (y_train, y_test))
-    note = (
-        f"{train:.0%} of the training steps and {test:.0%} of the test steps have no label in the files. "
-        "They count as class 0, as they do in published figures."
-    )
-    return replace(dataset, note=note)
+    note = f"{train:.0%} of the training steps and {test:.0%} of the test steps have no label in the files."
+    return dataset.noted(f"{note} They count as class 0, as they do in published figures.")
 
 
 def _read_qtdb(file: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import math
 import re
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,26 +22,12 @@ from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, damaged, download, read_matching, require
 from snn.data.readers import found_by_path
-from snn.data.sources.folder import Samples, entries, find_splits, left_out_notes
-from snn.data.splits import check_test_fraction, choose_test, parted
+from snn.data.sources.folder import Samples, entries, find_splits
+from snn.data.splits import check_test_fraction, hold_out_items, parted
 from snn.errors import InputError, check_choice, check_count, check_positive
 from snn.registry import register
 
-SOUND_SUFFIXES = (
-    ".wav",
-    ".flac",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".mp3",
-    ".aif",
-    ".aiff",
-    ".aifc",
-    ".au",
-    ".caf",
-    ".w64",
-    ".sph",
-)
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".sph")
 FLOOR = 1e-6  # Added before the logarithm. It lies over the rounding noise of 16 bits, so deeper files sound alike.
 # libsndfile reads what there is of a file that is cut short, and says so only in its log.
 SHORTFALL = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")
@@ -69,10 +56,7 @@ class LogMel:
         for name in ("window_ms", "hop_ms"):
             check_positive(f"data.{name}", milliseconds := getattr(self, name))
             if self._samples(milliseconds) < 1:
-                raise InputError(
-                    f"data.{name}={milliseconds:g} is less than a sample at data.sample_rate={self.sample_rate}: "
-                    "give the first in milliseconds, and the second in hertz."
-                )
+                raise InputError(f"data.{name}={milliseconds:g} is less than a sample at data.sample_rate: raise one.")
         if not self._filters.any(0).all():
             raise InputError(
                 f"data.mels={self.mels} leaves a band empty, since a window of {self.window_ms:g} ms resolves too few "
@@ -91,8 +75,7 @@ class LogMel:
             wave = read_wave(path, self.sample_rate)
             if timesteps is not None and len(wave) > timesteps * self._samples(self.hop_ms) and not self.truncate:
                 too_long.append((len(wave), path))
-            elif not too_long:
-                recordings.append(self.frames(wave, timesteps))
+            recordings.append(self.frames(wave, timesteps))
         if too_long:
             samples, path = max(too_long)
             steps = math.ceil(samples / self._samples(self.hop_ms))
@@ -135,18 +118,14 @@ def read_wave(path: Path, sample_rate: int) -> np.ndarray:
         raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
     except (soundfile.SoundFileError, ValueError, MemoryError) as error:  # A damaged header can claim any length.
         cause = str(getattr(error, "error_string", error)).rstrip(".")
-        raise InputError(
-            f"{path} is damaged, or is not WAV, FLAC, Ogg, MP3, AIFF or the like ({cause}): "
-            "give a whole copy, convert it, or leave it out."
-        ) from None
+        raise InputError(f"{path} is damaged, or is not WAV, FLAC or the like ({cause}): convert or omit it.") from None
     if sizes and int(sizes[2]) < int(sizes[1]) < UNKNOWN_SIZE:
         raise InputError(f"{path} is cut short, at {sizes[2]} of {sizes[1]} bytes: give a whole copy, or leave it out.")
-    if not np.isfinite(wave).all():
-        raise InputError(f"{path} holds a NaN or an infinity: give a whole copy, or leave it out.")
     if rate != sample_rate:
         wave = soxr.resample(wave, rate, sample_rate)
-    if not len(wave):
-        raise InputError(f"{path} holds no samples: give a whole copy, or leave it out.")
+    if not len(wave) or not np.isfinite(wave).all():
+        held = "a NaN or an infinity" if len(wave) else "no samples"
+        raise InputError(f"{path} holds {held}: give a whole copy, or leave it out.")
     return wave
 
 
@@ -165,40 +144,30 @@ def load_audio(
 ) -> Dataset:
     log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
     check_test_fraction(test_fraction)
-    splits = find_splits(root, SOUND_SUFFIXES)
-    if len(splits) == 2:
-        train, test = splits.values()
-        notes = [f"The test split is {list(splits)[1]}."]
-    else:
-        [samples] = splits.values()
-        train, test = parted(samples, choose_test([{label} for _, label in samples], test_fraction))
-        notes = [f"The data has no test split, so {len(test):,} of its {len(samples):,} recordings are held out."]
-    notes += left_out_notes(root, splits, "sound")
-    return from_sounds(train, test, log_mel, timesteps, " ".join(notes))
+    train, test, note = find_splits(root, SUFFIXES, "sound")
+    if test is None:
+        train, test, held = hold_out_items(train, [label for _, label in train], test_fraction)
+        note = f"{held} {note}"
+    return from_sounds(train, test, log_mel, timesteps).noted(note)
 
 
-def from_sounds(train: Samples, test: Samples, log_mel: LogMel, timesteps: int, note: str) -> Dataset:
+def from_sounds(train: Samples, test: Samples, log_mel: LogMel, timesteps: int) -> Dataset:
     frames = log_mel.read([file for file, _ in train + test], timesteps)
     y_train, y_test = ([label for _, label in samples] for samples in (train, test))
-    dataset = from_sequences(
-        frames[: len(train)], y_train, frames[len(train) :], y_test, timesteps=timesteps, spikes=False
-    )
+    dataset = from_sequences([frames[: len(train)], frames[len(train) :]], [y_train, y_test], timesteps)
     # A band that the recordings leave empty, as one over half their own rate, would have its rounding noise blown up.
     preprocess = replace(dataset.preprocess, std=tuple(max(std, 1.0) for std in dataset.preprocess.std))
     lengths = [len(each) for each in frames]
     heard = f"Recordings are read as {min(lengths)} to {max(lengths)} frames of {log_mel.mels} log-mel bands."
-    return replace(dataset, preprocess=preprocess, note=f"{heard} {note}")
+    return replace(dataset, preprocess=preprocess, note=heard)
 
 
 def md5_of_recordings(archive: Path) -> str:
     """Of their names and bytes, since GitHub does not promise that an archive's own bytes stay the same."""
     digest = hashlib.md5(usedforsecurity=False)
-    try:
-        recordings = read_matching(archive, NAME.fullmatch)
-    except InputError:  # What is no archive holds none, and so fails the comparison.
-        recordings = {}
-    for name, content in sorted(recordings.items()):
-        digest.update(name.encode() + content)
+    with suppress(InputError):  # What is no archive holds none, and so fails the comparison.
+        for name, content in sorted(read_matching(archive, NAME.fullmatch).items()):
+            digest.update(name.encode() + content)
     return digest.hexdigest()
 
 
@@ -228,19 +197,18 @@ def load_spoken_digits(
     recordings = _recordings(folder)
     if test_speaker is not None:
         check_choice("data.test_speaker", test_speaker, {name["speaker"] for name in recordings})
-    train: Samples = []
-    test: Samples = []
-    for name in recordings:
-        tested = int(name["index"]) in TEST_INDICES if test_speaker is None else name["speaker"] == test_speaker
-        (test if tested else train).append((folder / name[0], name["digit"]))
+        tested = {row for row, name in enumerate(recordings) if name["speaker"] == test_speaker}
+    else:
+        tested = {row for row, name in enumerate(recordings) if int(name["index"]) in TEST_INDICES}
+    train, test = parted([(folder / name[0], name["digit"]) for name in recordings], tested)
     if not (train and test):
         raise damaged(folder, f"has no recordings to {'test' if train else 'train'} on")
     split = "the official one, indices 0 to 4" if test_speaker is None else f"all that {test_speaker} says"
-    return from_sounds(train, test, log_mel, timesteps, f"The test split is {split}.")
+    return from_sounds(train, test, log_mel, timesteps).noted(f"The test split is {split}.")
 
 
 def _recordings(folder: Path) -> list[re.Match[str]]:
-    return [name for path in entries(folder) if (name := NAME.fullmatch(path.name))] if folder.is_dir() else []
+    return [name for path in entries(folder) if (name := NAME.fullmatch(path.name))]
 
 
 def _fetch(folder: Path) -> Path:

@@ -6,9 +6,7 @@ without importing or calling anything that they name.
 
 import io
 import pickle
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ import numpy as np
 import torch
 
 from snn.data.dataset import Dataset, Preprocess, Split, materialize
-from snn.data.download import RemoteFile, check_not_web_page, checked_split, damaged, download, read_members
+from snn.data.download import RemoteFile, check_not_web_page, checked_split, damaged, download, read_matching
 from snn.registry import register
 
 PIXELS = 3 * 32 * 32
@@ -26,7 +24,7 @@ URL = "https://www.cs.toronto.edu/~kriz"
 PREPROCESS = Preprocess(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
 
 
-def read_records(file: str, content: bytes, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+def read_records(file: Path, content: bytes, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
     """Pixels ``[N, 3072]`` and labels. Of CIFAR-100's two labels, the second is the fine one."""
     size = label_bytes + PIXELS
     if len(content) % size:
@@ -35,17 +33,15 @@ def read_records(file: str, content: bytes, label_bytes: int) -> tuple[np.ndarra
     return records[:, label_bytes:], records[:, label_bytes - 1]
 
 
-def check_lengths(counts: dict[str, int]) -> None:
+def check_lengths(counts: dict[Path, int]) -> None:
     """Catch a file that was cut between two records. ``counts`` has the training files, then the test file.
 
     The format has no header, so only the other files can tell. A set that is small throughout passes.
     """
     *train, test = counts
-    published = dict.fromkeys(train, 50_000 // len(train)) | {test: 10_000}
-    expected = dict.fromkeys(train, max(counts[file] for file in train))
-    odd = [file for file in counts if counts[file] != published[file]]
-    if len(odd) == 1:
-        expected = published
+    expected = dict.fromkeys(train, 50_000 // len(train)) | {test: 10_000}
+    if sum(counts[file] != expected[file] for file in counts) != 1:
+        expected = dict.fromkeys(train, max(counts[file] for file in train))
     for file, count in expected.items():
         if counts[file] < count:
             raise damaged(file, f"is cut short: it has {counts[file]:,} images, and the other files imply {count:,}")
@@ -66,17 +62,12 @@ class _Array:
         pass
 
     def __setstate__(self, state: tuple) -> None:
-        _, self.shape, self.dtype, self.fortran, self.content = state
-
-    def to_numpy(self) -> np.ndarray:
-        flat = np.frombuffer(self.content, self.dtype.byte_order + self.dtype.code)
-        return flat.reshape(self.shape, order="F" if self.fortran else "C")
+        _, shape, dtype, fortran, content = state
+        self.values = _from_buffer(content, dtype, shape, "F" if fortran else "C")
 
 
-def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> _Array:
-    array = _Array()
-    array.__setstate__((1, shape, dtype, order == "F", content))
-    return array
+def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(content, dtype.byte_order + dtype.code).reshape(shape, order=order)
 
 
 def _text(value: str | bytes) -> str:
@@ -93,20 +84,18 @@ class _Unpickler(pickle.Unpickler):
             case "numpy.core.numeric", "_frombuffer":
                 return lambda *arguments: _from_buffer(*arguments)
             case "numpy.core.multiarray", "scalar":
-                return lambda dtype, content: _from_buffer(content, dtype, (), "C").to_numpy().item()
+                return lambda dtype, content: _from_buffer(content, dtype, (), "C").item()
             case "_codecs", "encode":  # how Python 3 writes bytes under protocol 2
                 return lambda text, encoding: text.encode("latin1")
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no array needs")
 
 
-def read_pickle(file: str, content: bytes, label_key: str) -> tuple[np.ndarray, np.ndarray]:
+def read_pickle(file: Path, content: bytes, label_key: str) -> tuple[np.ndarray, np.ndarray]:
     """Pixels ``[N, 3072]`` and labels."""
     try:
         batch = {_text(key): value for key, value in _Unpickler(io.BytesIO(content), encoding="bytes").load().items()}
-        pixels, labels = (
-            value.to_numpy() if isinstance(value, _Array) else np.array(value)
-            for value in (batch["data"], batch[label_key])
-        )
+        arrays = batch["data"], batch[label_key]
+        pixels, labels = (array.values if isinstance(array, _Array) else np.array(array) for array in arrays)
     except Exception as error:  # a broken pickle can raise nearly anything
         raise damaged(file, f"is cut short, or is not a CIFAR batch ({type(error).__name__}: {error})") from error
     if pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
@@ -117,62 +106,55 @@ def read_pickle(file: str, content: bytes, label_key: str) -> tuple[np.ndarray, 
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One published version of a dataset. ``files`` has the training files, then the test file."""
-
-    archive: str
-    folder: str
-    files: tuple[str, ...]
-    parse: Callable[[str, bytes], tuple[np.ndarray, np.ndarray]]
-
-
-@dataclass(frozen=True)
 class Cifar:
-    """``remote`` is the archive of the ``python`` layout, which is the one that torchvision downloads."""
+    """``folders`` are those of the binary and the Python version, and ``remote`` is the archive of the second.
+
+    ``files`` has the training files, then the test file. In the binary version their names end in ``.bin``.
+    """
 
     classes: tuple[str, ...]
-    binary: Layout
-    python: Layout
+    folders: tuple[str, str]
+    files: tuple[str, ...]
     remote: RemoteFile
 
     def load(self, root: Path) -> Dataset:
-        layout, contents = self._find(root)
-        parts = {}
-        for file, content in contents.items():
+        parts, fine = {}, len(self.classes) == 100
+        for file, content in self._find(root).items():
             check_not_web_page(file, content)
-            pixels, labels = layout.parse(file, content)
+            if file.suffix == ".bin":
+                pixels, labels = read_records(file, content, 2 if fine else 1)
+            else:
+                pixels, labels = read_pickle(file, content, "fine_labels" if fine else "labels")
             parts[file] = checked_split(file, pixels.reshape(-1, 3, 32, 32), labels, len(self.classes))
-        if layout is self.binary:
+        if file.suffix == ".bin":
             check_lengths({file: len(part) for file, part in parts.items()})
         *batches, test = parts.values()
         images = torch.cat([materialize(part.inputs) for part in batches])
-        train = Split(images, torch.cat([part.labels for part in batches]))
-        return Dataset(train, test, self.classes, PREPROCESS)
+        return Dataset(Split(images, torch.cat([part.labels for part in batches])), test, self.classes, PREPROCESS)
 
-    def _find(self, root: Path) -> tuple[Layout, dict[str, bytes]]:
-        """The first whole copy, with its files' contents under the names that errors give them."""
-        layouts = (self.binary, self.python)
-        incomplete = []
-        for layout in layouts:
-            for folder in (root / layout.folder, root):
-                missing = [name for name in layout.files if not (folder / name).is_file()]
+    def _find(self, root: Path) -> dict[Path, bytes]:
+        """The files of the first whole copy."""
+        binary, incomplete = tuple(f"{name}.bin" for name in self.files), []
+        for own, names in zip(self.folders, (binary, self.files), strict=True):
+            for folder in (root / own, root):
+                missing = [name for name in names if not (folder / name).is_file()]
                 if not missing:
-                    return layout, {str(folder / name): (folder / name).read_bytes() for name in layout.files}
-                if len(missing) < len(layout.files):
+                    return {folder / name: (folder / name).read_bytes() for name in names}
+                if len(missing) < len(names):
                     incomplete.append(damaged(folder, f"lacks {', '.join(missing)}"))
-        for layout in layouts:
-            if (root / layout.archive).is_file():
-                return layout, _read_archive(root, layout)
-        if incomplete:
+        if (archive := root / self.remote.name.replace("python", "binary")).is_file():
+            return _read_archive(archive, binary)
+        if not (archive := root / self.remote.name).is_file() and incomplete:
             raise incomplete[0]
         download([self.remote], root)
-        return self.python, _read_archive(root, self.python)
+        return _read_archive(archive, self.files)
 
 
-def _read_archive(root: Path, layout: Layout) -> dict[str, bytes]:
-    archive = root / layout.archive
-    contents = read_members(archive, layout.files)
-    return {f"{name} in {archive}": content for name, content in zip(layout.files, contents, strict=True)}
+def _read_archive(archive: Path, names: tuple[str, ...]) -> dict[Path, bytes]:
+    found = read_matching(archive, names.__contains__)
+    if missing := [name for name in names if name not in found]:
+        raise damaged(archive, f"lacks {', '.join(missing)}")
+    return {archive / name: found[name] for name in names}
 
 
 # In label order, so that a copy without its metadata files loads too.
@@ -189,36 +171,18 @@ CIFAR100_CLASSES = (
     "television", "tiger", "tractor", "train", "trout", "tulip", "turtle", "wardrobe", "whale", "willow_tree", "wolf",
     "woman", "worm",
 )  # fmt: skip
-_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 
 CIFAR10 = Cifar(
     CIFAR10_CLASSES,
-    binary=Layout(
-        "cifar-10-binary.tar.gz",
-        "cifar-10-batches-bin",
-        tuple(f"{name}.bin" for name in _BATCHES),
-        partial(read_records, label_bytes=1),
-    ),
-    python=Layout("cifar-10-python.tar.gz", "cifar-10-batches-py", _BATCHES, partial(read_pickle, label_key="labels")),
-    remote=RemoteFile(f"{URL}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
+    ("cifar-10-batches-bin", "cifar-10-batches-py"),
+    (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"),
+    RemoteFile(f"{URL}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
 )
 CIFAR100 = Cifar(
     CIFAR100_CLASSES,
-    binary=Layout(
-        "cifar-100-binary.tar.gz", "cifar-100-binary", ("train.bin", "test.bin"), partial(read_records, label_bytes=2)
-    ),
-    python=Layout(
-        "cifar-100-python.tar.gz", "cifar-100-python", ("train", "test"), partial(read_pickle, label_key="fine_labels")
-    ),
-    remote=RemoteFile(f"{URL}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
+    ("cifar-100-binary", "cifar-100-python"),
+    ("train", "test"),
+    RemoteFile(f"{URL}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
 )
-
-
-@register("data", "cifar10")
-def load_cifar10(root: Path) -> Dataset:
-    return CIFAR10.load(root)
-
-
-@register("data", "cifar100")
-def load_cifar100(root: Path) -> Dataset:
-    return CIFAR100.load(root)
+register("data", "cifar10")(CIFAR10.load)
+register("data", "cifar100")(CIFAR100.load)

@@ -4,8 +4,8 @@ import hashlib
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from snn.data.conversion import encode_labels
+from snn.data.arrays import encode_labels
 from snn.data.dataset import Dataset, Preprocess, Split, Stream
 from snn.data.download import WEB_PAGE
 from snn.data.sources.folder import labelled_files, subfolder
@@ -115,14 +115,16 @@ class Recordings:
     options: object = None
 
 
-def cache_folder() -> Path:
-    """Not under ``data.root``, which may be read-only."""
-    folder = cache_root()
+@contextmanager
+def cache_entry(kind: str, key: object) -> Iterator[Path]:
+    """A path for ``key``, held by one process at a time. It is not under ``data.root``, which may be read-only."""
+    folder, name = cache_root(), f"{kind}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:24]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f"{name}.lock"):
+            yield folder / name
     except OSError as error:
-        raise _cannot_cache(folder, error) from error
-    return folder
+        raise InputError(f"Cannot write the cache in {folder}: {error}. Make room, or set XDG_CACHE_HOME.") from error
 
 
 def from_recordings(
@@ -137,38 +139,28 @@ def from_recordings(
     note = ""
     if len(splits) == 1:
         train, test, note = hold_out(train, test_fraction)
-    if binning.bin_ms is not None:
-        note = f"{_describe_lengths(np.concatenate(needed), binning)} {note}".strip()
-    return Dataset(train, test, classes, Preprocess.unchanged(train.input_shape), note)
-
-
-def _describe_lengths(needed: np.ndarray, binning: Binning) -> str:
-    note = f"The recordings last {needed.min():,} to {needed.max():,} frames of {binning.bin_ms:g} ms."
-    if cut := (needed > binning.timesteps).sum():
-        note += (
-            f" {cut:,} of {len(needed):,} are cut to timesteps={binning.timesteps}, and lose their later events. "
-            f"timesteps={needed.max()} would keep all."
-        )
-    return note
+    dataset = Dataset(train, test, classes, Preprocess.unchanged(train.input_shape), note)
+    if binning.bin_ms is None:
+        return dataset
+    whole = np.concatenate(needed)
+    note = f"The recordings last {whole.min():,} to {whole.max():,} frames of {binning.bin_ms:g} ms."
+    if cut := (whole > binning.timesteps).sum():
+        note += f" {cut:,} of {len(whole):,} are cut to timesteps={binning.timesteps}, and lose their later events."
+        note += f" timesteps={whole.max()} would keep all."
+    return dataset.noted(note)
 
 
 def _cached(recordings: Recordings, binning: Binning) -> Cached:
     files = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in recordings.files]
-    key = ascii((VERSION, astuple(binning), recordings.options, recordings.names, files)).encode()
-    path = cache_folder() / f"frames-{hashlib.sha256(key).hexdigest()[:24]}.npy"
-    try:
-        with FileLock(path.with_suffix(".lock")):  # Of several processes, one bins and the others wait.
-            # A cache that is missing or damaged is made again.
-            with suppress(OSError, ValueError, EOFError, BadZipFile):
-                return _open(path)
-            _write(path, recordings, binning)
+    with cache_entry("frames", (VERSION, astuple(binning), recordings.options, recordings.names, files)) as path:
+        with suppress(OSError, ValueError, EOFError, BadZipFile):  # A cache that is missing or damaged is made again.
             return _open(path)
-    except OSError as error:
-        raise _cannot_cache(path.parent, error) from error
+        _write(path.with_suffix(".npy"), recordings, binning)
+        return _open(path)
 
 
 def _open(path: Path) -> Cached:
-    frames = np.load(path, mmap_mode="r")
+    frames = np.load(path.with_suffix(".npy"), mmap_mode="r")
     with np.load(path.with_suffix(".npz")) as index:
         labels, needed, identity = index["labels"], index["needed"], int(index["checksum"])
 
@@ -182,17 +174,12 @@ def _open(path: Path) -> Cached:
 def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
     from tqdm import tqdm
 
-    log.info(
-        "Binning %s recordings into %d frames each, cached in %s", f"{len(recordings.names):,}", binning.timesteps, path
-    )
+    shape = (len(recordings.names), *binning.shape)
+    log.info(f"Binning {shape[0]:,} recordings into {binning.timesteps} frames each, cached in {path}")
     remove_partials(path.parent, path.stem)
     labels, needed, checksum = [], [], 0
     with atomic_write(path) as file:
-        header = {
-            "descr": np.dtype(np.int16).str,
-            "fortran_order": False,
-            "shape": (len(recordings.names), *binning.shape),
-        }
+        header = {"descr": np.dtype(np.int16).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for index, name in enumerate(tqdm(recordings.names, unit="recording", leave=False, disable=None)):
             try:
@@ -208,10 +195,6 @@ def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
             checksum = zlib.crc32(frames, checksum)
         with atomic_write(path.with_suffix(".npz")) as beside:
             np.savez(beside, labels=np.asarray(labels), needed=np.array(needed, np.int64), checksum=checksum)
-
-
-def _cannot_cache(folder: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot write the cache in {folder}: {error}. Set XDG_CACHE_HOME to a folder that has room.")
 
 
 @register("data", "nmnist")

@@ -4,7 +4,6 @@ import csv
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from snn.data.dataset import Dataset
@@ -29,38 +28,29 @@ LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__")
 def load_folder(
     root: Path, image_size: ImageSize = None, channels: int | None = None, test_fraction: float = 0.2
 ) -> Dataset:
-    splits = find_splits(root, SUFFIXES)
+    train, test, note = find_splits(root, SUFFIXES, "image")
     try:
-        dataset = from_samples(*splits.values(), image_size=image_size, channels=channels, test_fraction=test_fraction)
+        dataset = from_samples(train, test, image_size=image_size, channels=channels, test_fraction=test_fraction)
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None
-
-    notes = [dataset.note, *(f"The test split is {folder}." for folder in list(splits)[1:])]
-    notes += left_out_notes(root, splits, "image")
-    return replace(dataset, note=" ".join(notes))
+    return dataset.noted(note)
 
 
-def find_splits(root: Path, suffixes: Collection[str]) -> dict[Path, Samples]:
-    """By folder: the training files with their classes, then the test files if some folder labels any."""
+def find_splits(root: Path, suffixes: Collection[str], kind: str) -> tuple[Samples, Samples | None, str]:
+    """The training files with their classes, the test files if some folder labels any, and a note."""
     if not root.is_dir():
         raise InputError(f"data.root={root} is not a folder: give the one that holds a folder for each class.")
-    train, tests = _split_folders(root, suffixes)
-    if train != root:
-        train = _unwrapped(train)
-    splits = {train: labelled_files(train, suffixes)}
-    classes = {label for _, label in splits[train]}
-    for test in tests:
-        if samples := _test_samples(test, suffixes, classes):
-            return splits | {test: samples}
-    return splits
-
-
-def left_out_notes(root: Path, splits: dict[Path, Samples], kind: str) -> list[str]:
-    """A note on the files under ``root`` that are in no split, if there are any."""
-    used = {file for samples in splits.values() for file, _ in samples}
+    folder, tests = _split_folders(root, suffixes)
+    train, note = labelled_files(root if folder == root else _unwrapped(folder), suffixes), ""
+    test: Samples = []
+    for folder in tests:
+        if test := _test_samples(folder, suffixes, {label for _, label in train}):
+            note = f"The test split is {folder}."
+            break
+    used = {file for file, _ in train + test}
     if unused := [file for file in files_under(root) if file not in used]:
-        return [f"Left out, as no {kind} of a class in these splits: {len(unused):,} file(s), such as {unused[0]}."]
-    return []
+        note += f" Left out, as no {kind} of a class in these splits: {len(unused):,} file(s), such as {unused[0]}."
+    return train, test or None, note.strip()
 
 
 def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
@@ -70,7 +60,7 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Pa
         # Among "bus" and "car", a "train" of images is a class.
         return (train, tests) if tests or not _holds_files(train, suffixes) else (root, [])
 
-    folders = [entry for entry in entries(root) if entry.is_dir()]
+    folders = _folders(root)
     trains, others = _named(folders, TRAIN), _named(folders, TEST + HELD_OUT + UNLABELLED)
     # "seg_train" and "seg_test" differ in that word alone, as the classes "bullet_train" and "test_tube" do not.
     alike = set(trains.values()) & set(others.values())
@@ -103,15 +93,14 @@ def _holds_files(folder: Path, suffixes: Collection[str]) -> bool:
 
 def _unwrapped(folder: Path) -> Path:
     """Archives often unpack to ``seg_train/seg_train/``."""
-    inner = [entry for entry in entries(folder) if entry.is_dir()]
-    return inner[0] if [entry.name for entry in inner] == [folder.name] else folder
+    return folder / folder.name if _folders(folder) == [folder / folder.name] else folder
 
 
 def _test_samples(folder: Path, suffixes: Collection[str], classes: set[str]) -> Samples:
     """Empty if the folder's files have no labels."""
     if folder.name not in classes:
         folder = _unwrapped(folder)
-    names = {entry.name for entry in entries(folder) if entry.is_dir()}
+    names = {entry.name for entry in _folders(folder)}
     if names & classes or not {name.lower() for name in names} <= {"images", *UNLABELLED}:
         return labelled_files(folder, suffixes)
     if not (table := folder / ANNOTATIONS).is_file():
@@ -125,20 +114,24 @@ def _test_samples(folder: Path, suffixes: Collection[str], classes: set[str]) ->
 
 
 def entries(folder: Path) -> list[Path]:
-    """In an order that is the same on every system."""
-    paths = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in LITTER)
-    return sorted(paths, key=_name)
+    """In an order that is the same on every system. What is no folder has none."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return sorted((path for path in paths if path.name[0] != "." and path.name.lower() not in LITTER), key=_name)
+
+
+def _folders(folder: Path) -> list[Path]:
+    return [entry for entry in entries(folder) if entry.is_dir()]
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:
     """The first of ``names`` that is there, in any case."""
-    found = {path.name.lower(): path for path in entries(folder) if path.is_dir()} if folder.is_dir() else {}
+    found = {path.name.lower(): path for path in _folders(folder)}
     return next((found[name] for name in names if name in found), None)
 
 
 def labelled_files(folder: Path, suffixes: Collection[str]) -> list[tuple[Path, str]]:
     """Each file that has one of ``suffixes``, at any depth, with its class folder's name."""
-    files = ((file, entry) for entry in entries(folder) if entry.is_dir() for file in files_under(entry))
+    files = ((file, entry) for entry in _folders(folder) for file in files_under(entry))
     samples = [(file, _name(entry)) for file, entry in files if file.suffix.lower() in suffixes]
     if not samples:
         raise InputError(

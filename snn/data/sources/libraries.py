@@ -4,24 +4,20 @@ Their classes find and read the files. Tonic's events are binned here.
 """
 
 import copy
-import hashlib
-import importlib
 import inspect
 import socket
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from snn.data.conversion import class_name
+from snn.data.arrays import class_name
 from snn.data.dataset import Dataset, Preprocess
-from snn.data.download import STALL_SECONDS, RemoteFile, download, md5_of, require
+from snn.data.download import STALL_SECONDS, RemoteFile, damaged, download, md5_of, require
 from snn.data.images import ImageSize, from_samples, pairs
-from snn.data.sources.events import BinBy, Binning, Recordings, cache_folder, from_recordings
+from snn.data.sources.events import BinBy, Binning, Recordings, cache_entry, from_recordings
 from snn.data.sources.folder import files_under
 from snn.errors import InputError, suggest
 from snn.registry import register
@@ -56,15 +52,20 @@ def load_torchvision(
     """``dataset`` is a class of ``torchvision.datasets``, and ``options`` are further arguments to it."""
     from torchvision import datasets
 
-    cls = find_class(
-        datasets, dataset, UNSUITED_IN_TORCHVISION.split() + [name for name in datasets.__all__ if "Stereo" in name]
-    )
+    unsuited = UNSUITED_IN_TORCHVISION.split() + [name for name in datasets.__all__ if "Stereo" in name]
+    cls = find_class(datasets, dataset, unsuited)
     if root.name == cls.__name__ and (root / "raw").is_dir():
         root = root.parent
-    arguments = _image_split_arguments(cls, options or {})
-    with download_guard(cls, root):
-        splits = [_build(cls, root, each) for each in arguments]
-    read = partial(_read_images, image_size=image_size, channels=channels, test_fraction=test_fraction)
+    splits = _build_splits(_build, cls, root, _image_split_arguments(cls, options or {}))
+    images = partial(from_samples, image_size=image_size, channels=channels, test_fraction=test_fraction)
+
+    def read(splits: list[Any]) -> Dataset:
+        names = getattr(splits[0], "classes", None) or getattr(splits[0], "categories", None)
+        classes = names and [name if isinstance(name, str) else ", ".join(name) for name in names]
+        # As a list, files are decoded on several threads, and ahead of their step.
+        splits = [list(pairs(split)) if getattr(split, "loader", None) is Path else split for split in splits]
+        return images(*splits, classes=classes)
+
     if cls.__name__ != "EMNIST":
         return read(splits)
     upright = read([_upright(split) for split in splits])
@@ -73,8 +74,8 @@ def load_torchvision(
         if not trained.transposed:
             return upright
         stored = read(splits)
-        note = f"{stored.note} They are transposed, as EMNIST stores them, since this run began so."
-        return replace(stored, preprocess=replace(stored.preprocess, transposed=True), note=note)
+        note = "They are transposed, as EMNIST stores them, since this run began so."
+        return stored.noted(note, preprocess=replace(stored.preprocess, transposed=True))
 
     return replace(upright, reread=reread)
 
@@ -86,11 +87,10 @@ def _image_split_arguments(cls: type, options: dict[str, Any]) -> list[dict[str,
     arguments = split_arguments(cls, options, "val" if cls.__name__ in TESTED_ON_VAL else "test")
     if cls.__name__ != "QMNIST":
         return arguments
-    train, test = arguments
-    what = options.get("what")  # It overrules train=, and would give both splits the same images.
-    return (
-        [train] if what == "nist" else [train | {"what": "train"}, test | {"what": None if what == "train" else what}]
-    )
+    (train, test), what = arguments, options.get("what")  # It overrules train=, and would give both splits the same.
+    if what == "nist":
+        return [train]
+    return [train | {"what": "train"}, test | {"what": None if what == "train" else what}]
 
 
 def _upright(stored: Any) -> Any:
@@ -100,14 +100,6 @@ def _upright(stored: Any) -> Any:
     if stored.split == "letters":
         split.targets, split.classes = stored.targets - 1, stored.classes[1:]
     return split
-
-
-def _read_images(splits: list[Any], **options: Any) -> Dataset:
-    names = getattr(splits[0], "classes", None) or getattr(splits[0], "categories", None)
-    classes = names and [name if isinstance(name, str) else ", ".join(name) for name in names]
-    # As a list, files are decoded on several threads, and ahead of their step.
-    splits = [list(pairs(split)) if getattr(split, "loader", None) is Path else split for split in splits]
-    return from_samples(*splits, classes=classes, **options)
 
 
 def _build(cls: type, root: Path, arguments: dict[str, Any]) -> Any:
@@ -138,9 +130,12 @@ def load_tonic(
         require("aedat", "pip install aedat")
     if root.name == cls.__name__ and not (root / root.name).is_dir():
         root = root.parent
-    arguments = split_arguments(cls, _with_classes(cls, options or {}))
-    with download_guard(cls, root):
-        splits = [with_our_files(cls)(str(root), **each) for each in arguments]
+    if cls.__name__ == "NTIDIGITS18":
+        options = {**(options or {})}
+        if not options.setdefault("single_digits", True):
+            raise InputError("data.options.single_digits=false gives a string of digits, which is no class: omit it.")
+    arguments = split_arguments(cls, options or {})
+    splits = _build_splits(_build_with_our_files, cls, root, arguments)
     width, height, polarities = splits[0].sensor_size or LARGEST_RECORDING
     binning = Binning((width, height, polarities), timesteps, bin_by, downsample, bin_ms)
     names = [class_name(name) for name in getattr(splits[0], "classes", getattr(cls, "class_map", ()))]
@@ -150,58 +145,54 @@ def load_tonic(
     return from_recordings(recordings, binning, names or None, test_fraction)
 
 
-def _with_classes(cls: type, options: dict[str, Any]) -> dict[str, Any]:
-    if cls.__name__ != "NTIDIGITS18":
-        return options
-    if not options.get("single_digits", True):
-        raise InputError(
-            "data.options.single_digits=false labels each recording of NTIDIGITS18 with a string of digits, "
-            "which is no class: leave it out."
-        )
-    return options | {"single_digits": True}
-
-
 def _recordings(split: Any, arguments: dict[str, Any]) -> Recordings:
+    from tonic import __version__
+
     folder, order = Path(split.location_on_system), list(range(len(split)))
     names = [f"recording {index} of {folder} with {arguments}" for index in order]
     paths = getattr(split, "data", ())
     if isinstance(paths, list) and len(paths) == len(order) and all(isinstance(path, str) for path in paths):
         order.sort(key=paths.__getitem__)  # Tonic lists files as the file system does, differently on each.
         names = sorted(paths)
-    options = (arguments, importlib.import_module("tonic").__version__)
-    return Recordings(lambda index: split[order[index]], names, list(files_under(folder)), options)
+    return Recordings(lambda row: split[order[row]], names, list(files_under(folder)), (arguments, __version__))
 
 
-def with_our_files(cls: Any) -> type:
-    """A subclass of the same name, since Tonic names the dataset's folder after its class."""
+def _build_with_our_files(cls: Any, root: Path, arguments: dict[str, Any]) -> Any:
+    """Through a subclass of the same name, since Tonic names the dataset's folder after its class."""
     from tonic.dataset import Dataset
 
     if cls.__name__ in BY_HAND:
-        return type(cls.__name__, (cls,), {"_check_exists": _unpack})
-    return type(cls.__name__, (cls,), {"download": _download}) if cls.download is Dataset.download else cls
+        cls = type(cls.__name__, (cls,), {"_check_exists": _unpack})
+    elif cls.download is Dataset.download:
+        cls = type(cls.__name__, (cls,), {"download": _download})
+    return cls(str(root), **arguments)
 
 
 def _download(dataset: Any) -> None:
+    from tonic.download_utils import extract_archive
+
     archive = Path(dataset.location_on_system, dataset.filename)
     if archive.is_file() and archive.stat().st_size == 0:  # what Tonic leaves of figshare's answer
         archive.unlink()
-    if archive.is_file():
-        _check(archive, dataset.file_md5)
+    if archive.is_file() and (found := md5_of(archive)) != dataset.file_md5:
+        raise damaged(archive, f"is cut short, or is another file: its MD5 checksum is {found}, not {dataset.file_md5}")
     # Under the first address, figshare answers a script with an empty 202.
     url = dataset.url.replace("//figshare.com/ndownloader/", "//ndownloader.figshare.com/")
     download([RemoteFile(url, dataset.file_md5, f"{archive.parent.name}/{archive.name}")], archive.parent)
-    _extract(archive, archive.parent)
+    extract_archive(str(archive))
 
 
 def _unpack(dataset: Any) -> bool:
     """Without an archive, DVSLip would call ``exit``. With one, it would delete it."""
+    from tonic.download_utils import extract_archive
+
     folder = Path(dataset.location_on_system)
     if any((folder / dataset.folder_name).rglob("*.npy")):
         return True
     included = Path(inspect.getfile(type(dataset).__bases__[0])).with_name(dataset.filename)  # in Tonic's repository
     for archive in (folder / dataset.filename, included):
         if archive.is_file():
-            _extract(archive, folder)
+            extract_archive(str(archive), str(folder))
             return True
     raise InputError(
         f"{dataset.filename} is missing. {BY_HAND[folder.name].format(dataset)} and put it in {folder}, "
@@ -209,30 +200,12 @@ def _unpack(dataset: Any) -> bool:
     )
 
 
-def _check(archive: Path, md5: str) -> None:
-    if (found := md5_of(archive)) != md5:
-        raise InputError(
-            f"{archive} is cut short, or is another file: its MD5 checksum is {found}, not {md5}. "
-            "Replace it with a whole copy, or remove it to download it again."
-        )
-
-
-def _extract(archive: Path, folder: Path) -> None:
-    from tonic.download_utils import extract_archive
-
-    try:
-        extract_archive(str(archive), str(folder))
-    except Exception as error:  # Each format fails in its own way.
-        raise InputError(f"Cannot unpack {archive} ({error}): give a whole copy, in a folder with room.") from error
-
-
 def find_class(library: Any, name: str, excluded: Collection[str]) -> Any:
     """The class in ``library`` that is called ``name``. Those in ``excluded`` have no class for each sample."""
-    names = {
-        key.lower(): key for key in library.__all__ if inspect.isclass(getattr(library, key)) and key not in excluded
-    }
+    suited = [key for key in library.__all__ if inspect.isclass(getattr(library, key)) and key not in excluded]
+    names = {key.lower(): key for key in suited}
     if name in excluded:
-        raise InputError(f"data.dataset={name} is no classification dataset. Choose from: {', '.join(names.values())}.")
+        raise InputError(f"data.dataset={name} is no classification dataset. Choose from: {', '.join(suited)}.")
     if name.lower() not in names:
         raise InputError(f"data.dataset={name} is not in {library.__name__}. {suggest(name, names)}")
     return getattr(library, names[name.lower()])
@@ -263,23 +236,21 @@ def parameters(cls: type) -> set[str]:
     return set(own) | (parameters(cls.__mro__[1]) if passes_on else set())
 
 
-@contextmanager
-def download_guard(cls: type, root: Path) -> Iterator[None]:
+def _build_splits(build: Callable[..., Any], cls: type, root: Path, arguments: list[dict[str, Any]]) -> list[Any]:
     """One process at a time, no endless wait for a server, and an error that says what to do."""
-    lock = cache_folder() / f"download-{hashlib.sha256(ascii((cls.__name__, root)).encode()).hexdigest()[:24]}.lock"
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(STALL_SECONDS)  # Neither library sets one, or takes one.
-    try:
-        with FileLock(lock):
-            yield
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        urls = [url for key, url in inspect.getmembers(cls) if "url" in key.lower() and isinstance(url, str)]
-        raise InputError(
-            f"Cannot load or download {cls.__name__} under data.root={root}: {str(error).strip().rstrip('.')}.\n"
-            "Check data.options and the network, or set data.root to a folder that has the library's own copy."
-            + "".join(f"\n  {url}" for url in urls)
-        ) from error
-    finally:
-        socket.setdefaulttimeout(before)
+    with cache_entry("download", (cls.__name__, root)):
+        before = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(STALL_SECONDS)  # Neither library sets one, or takes one.
+        try:
+            return [build(cls, root, each) for each in arguments]
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            urls = [url for key, url in inspect.getmembers(cls) if "url" in key.lower() and isinstance(url, str)]
+            raise InputError(
+                f"Cannot load or download {cls.__name__} under data.root={root}: {str(error).strip().rstrip('.')}.\n"
+                "Check data.options, the network and any archive there, or set data.root to the library's own copy."
+                + "".join(f"\n  {url}" for url in urls)
+            ) from error
+        finally:
+            socket.setdefaulttimeout(before)

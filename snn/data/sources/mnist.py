@@ -8,7 +8,6 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,28 +33,13 @@ FASHION_MD5 = {  # of each file's .gz
     "t10k-images-idx3-ubyte": "bef4ecab320f06d8554ea6380940ec79",
     "t10k-labels-idx1-ubyte": "bb300cfdad3c16e7a12a480ee83cd310",
 }
-FASHION_CLASSES = (
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-)
+CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 FASHION_PREPROCESS = Preprocess(mean=(0.2860,), std=(0.3530,))  # of the full training set
 SAMPLE = Path(__file__).parents[1] / "fashion_sample"
 
-GZIP_MAGIC = b"\x1f\x8b"
-UINT8_MAGIC = b"\x00\x00\x08"
 # These sets share their files' names and sizes. The first labels of the training and test files tell them apart.
-FIRST_LABELS = {
-    "MNIST": ("data=mnist", "5041921314353617", "7210414959069015"),
-    "FashionMNIST": ("data=fashion_mnist", "9003027255095579", "9211614657457341"),
-}
+FIRST_LABELS = dict.fromkeys(("5041921314353617", "7210414959069015"), ("MNIST", "mnist"))
+FIRST_LABELS |= dict.fromkeys(("9003027255095579", "9211614657457341"), ("FashionMNIST", "fashion_mnist"))
 
 
 @register("data", "mnist")
@@ -67,22 +51,19 @@ def load_mnist(root: Path) -> Dataset:
 def load_fashion_sample(root: Path) -> Dataset:
     """The sample lies in the package, so ``root`` is ignored."""
     note = "fashion_sample is a sample of FashionMNIST: 3,000 training and 1,000 test images, of 60,000 and 10,000."
-    return replace(read_folder(SAMPLE, FASHION_CLASSES, FASHION_PREPROCESS), note=note)
+    return read_folder(SAMPLE, CLOTHES, FASHION_PREPROCESS).noted(note)
 
 
 @register("data", "fashion_mnist")
 def load_fashion_mnist(root: Path) -> Dataset:
-    return read_folder(
-        find_folder(root, "FashionMNIST", "fashion-mnist", FASHION_URL, FASHION_MD5),
-        FASHION_CLASSES,
-        FASHION_PREPROCESS,
-    )
+    folder = find_folder(root, "FashionMNIST", "fashion-mnist", FASHION_URL, FASHION_MD5)
+    return read_folder(folder, CLOTHES, FASHION_PREPROCESS)
 
 
 def read_idx(path: Path, ndim: int) -> np.ndarray:
     """The uint8 array in ``path``, which must have ``ndim`` axes."""
     content = path.read_bytes()
-    if content.startswith(GZIP_MAGIC):  # not by the name: browsers unpack a file and keep its .gz
+    if content.startswith(b"\x1f\x8b"):  # gzip, not by the name: browsers unpack a file and keep its .gz
         try:
             content = gzip.decompress(content)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -93,7 +74,7 @@ def read_idx(path: Path, ndim: int) -> np.ndarray:
     if len(content) < header.size:
         raise damaged(path, f"is cut short: it has only {len(content)} bytes")
     magic, *shape = header.unpack_from(content)
-    if magic != UINT8_MAGIC + bytes([ndim]):
+    if magic != bytes([0, 0, 8, ndim]):
         raise damaged(path, f"is not an IDX file of bytes in {ndim} dimension(s)")
     found, promised = len(content) - header.size, math.prod(shape)
     if found != promised:
@@ -114,33 +95,25 @@ def find_folder(root: Path, name: str, alias: str, url: str, md5: Mapping[str, s
     missing = {folder: [file for file in md5 if not _path(folder, file).is_file()] for folder in folders}
     # The fullest folder wins. A tie goes to the first, so a download lands where torchvision would put it.
     folder = min(folders, key=lambda folder: len(missing[folder]))
-    _check_is(name, folder)
+    for path in (_path(folder, file) for file in md5 if "labels" in file and file not in missing[folder]):
+        other, option = FIRST_LABELS.get("".join(map(str, read_idx(path, ndim=1)[:16])), (name, ""))
+        if other != name:
+            raise InputError(f"{path} belongs to {other}, not to {name}: give data={option}, or another data.root.")
     download([RemoteFile(f"{url}/{file}.gz", md5[file], f"{name}/raw/{file}.gz") for file in missing[folder]], folder)
     return folder
 
 
-def _check_is(name: str, folder: Path) -> None:
-    for prefix in ("train", "t10k"):
-        if (path := _path(folder, f"{prefix}-labels-idx1-ubyte")).is_file():
-            first = "".join(map(str, read_idx(path, ndim=1)[:16]))
-            for other, (option, *known) in FIRST_LABELS.items():
-                if other != name and first in known:
-                    raise InputError(f"{path} belongs to {other}, not to {name}: give {option}, or another data.root.")
-
-
 def read_folder(folder: Path, classes: tuple[str, ...], preprocess: Preprocess) -> Dataset:
-    train, test = (_read_split(folder, prefix, len(classes)) for prefix in ("train", "t10k"))
-    return Dataset(train, test, classes, preprocess)
+    def read(prefix: str) -> Split:
+        image_file, label_file = (_path(folder, f"{prefix}-{kind}-ubyte") for kind in ("images-idx3", "labels-idx1"))
+        images, labels = read_idx(image_file, ndim=3), read_idx(label_file, ndim=1)
+        if images.shape[1:] != (28, 28):
+            raise damaged(image_file, f"has images of {images.shape[1]} x {images.shape[2]} pixels, not 28 x 28")
+        return checked_split(f"{label_file} (for {image_file.name})", images[:, None], labels, len(classes))
+
+    return Dataset(read("train"), read("t10k"), classes, preprocess)
 
 
 def _path(folder: Path, name: str) -> Path:
     unpacked = (folder / name, folder / name.replace("-idx", ".idx"))  # Some tools unpack to the second name.
     return next((path for path in unpacked if path.is_file()), folder / f"{name}.gz")
-
-
-def _read_split(folder: Path, prefix: str, num_classes: int) -> Split:
-    image_file, label_file = _path(folder, f"{prefix}-images-idx3-ubyte"), _path(folder, f"{prefix}-labels-idx1-ubyte")
-    images, labels = read_idx(image_file, ndim=3), read_idx(label_file, ndim=1)
-    if images.shape[1:] != (28, 28):
-        raise damaged(image_file, f"has images of {images.shape[1]} x {images.shape[2]} pixels, not 28 x 28")
-    return checked_split(f"{label_file} (for {image_file.name})", images[:, None], labels, num_classes)

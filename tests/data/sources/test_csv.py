@@ -85,6 +85,7 @@ def test_a_file_as_spreadsheets_save_it(load, text):
         (CLEAN.encode("utf-16"), {"encoding": "latin-1"}, "not text in latin-1, since it holds zero bytes"),
         (CLEAN, {"encoding": "latin-99"}, "is no encoding"),
         ("\n  \n", {}, "is empty"),
+        (CLEAN.replace("\n", ",\n"), {"features": ("a", "")}, "no column ''"),
         (CLEAN.splitlines()[0], {}, "no rows under its header"),
         (CLEAN.replace("0.5", "0,5"), {}, "line 2 has 7 cell"),
         (CLEAN.replace("1e-1,", ""), {}, "line 4 has 5 cell"),
@@ -191,6 +192,12 @@ def features(dataset):
 def test_rows_are_sorted_by_their_times(load, times):
     text = "t;x;y\n" + "".join(f"{times[row]};{row},5;0\n" for row in (2, 0, 1))
     assert features(load(text, time="t", target="y")) == [[0.5], [1.5], [2.5]]
+
+
+@pytest.mark.parametrize("cell", ["-2", "1250", "now", "today"])
+def test_a_number_or_a_word_among_dates_is_refused(load, cell):
+    with pytest.raises(InputError, match=f"line 3: t is '{cell}', which is no date like that on line 2"):
+        load(f"t,x,y\n2024-01-02,0,0\n{cell},1,0\n2024-01-03,2,0\n", time="t", target="y")
 
 
 def test_times_of_day_are_not_sorted_across_midnight(load):
