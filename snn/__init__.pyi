@@ -6,7 +6,7 @@ from .api.fit import Run, fit
 from .api.report import write_report
 from .api.save import load, save
 from .conversion.binary import to_binary
-from .interop.authors import from_bntt, from_qkformer, from_spikformer
+from .interop.foreign import from_bntt, from_qkformer, from_spikformer
 from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
 from .layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from .layers.integrator import LeakyIntegrator

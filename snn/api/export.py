@@ -1,23 +1,29 @@
 """``snn.export``: write a model for other tools, once the result has been run and compared."""
 
 import importlib.util
+import io
+import json
 import logging
 import os
-import re
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import snn
 from snn.conversion.binary import BinaryForm, described, to_binary
 from snn.conversion.trains import WAITS
+from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
-from snn.interop import exporting
-from snn.interop.agreement import MismatchError
-from snn.interop.exporting import build, warn_of_unrolling
+from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
+from snn.layers.encoders import PoissonEncoder
 from snn.layers.introspection import copy_of, unwrapped
 from snn.models import Network
+from snn.neurons.base import neuron_layers
 from snn.outputs import check_outputs, write_output
 from snn.runs.saved import SavedRun, open_run
 
@@ -26,6 +32,8 @@ _log = logging.getLogger(__name__)
 FORMATS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",)}
 """With the packages that each needs."""
 INPUTS = ("static", "sequence")
+_RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "a simulator of NIR's equations"}
+_SECONDS = 0.5  # To export one step of one neuron layer, roughly.
 
 
 @dataclass(frozen=True)
@@ -92,15 +100,10 @@ def export(
     """
     path, changes = Path(output).expanduser(), changes or {}
     format = format or path.suffix.removeprefix(".").lower()
-    if format not in FORMATS:
-        raise InputError(f"format={format!r} is not an option. Give one of: {', '.join(map(repr, FORMATS))}.")
+    check_choice("format", format, FORMATS)
     if input is not None:
         check_choice("input", input, INPUTS)
-    opened = _open(source, changes, trust)
-    try:
-        return export_opened(opened, path, format, step, input, changes, force, binary)
-    except InputError as error:
-        raise InputError(_with_keywords(str(error))).with_traceback(error.__traceback__) from None
+    return export_opened(_open(source, changes, trust), path, format, step, input, changes, force, binary)
 
 
 def export_opened(
@@ -113,29 +116,43 @@ def export_opened(
     force: bool,
     binary: bool,
 ) -> Export:
-    """What the function and the command share. Its messages name the command's flags."""
+    """What the function and the command share, so its messages name both a flag and its keyword."""
     one_step = step or kind == "nir"
     if binary and one_step:
         raise InputError(
-            f"--binary does not go with {'--step' if step else '--format nir'}, in which every layer moves on at each "
-            f"step: {WAITS}. Export all steps, with --format onnx or pt2."
+            f"A binary form does not go with {'--step (step=True)' if step else 'NIR'}, in which every layer moves on "
+            f"at each step: {WAITS}. Export all steps, as onnx or pt2."
         )
-    _check_request(source, output, kind, step, changed, force)
+    if missing := [name for name in FORMATS[kind] if importlib.util.find_spec(name) is None]:
+        raise InputError(f'The format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
+    if step and kind != "onnx":
+        raise InputError(f"--step (step=True) does not go with the format {kind}: drop it, or export as onnx.")
+    for change in changed:
+        if change.partition("=")[0] in ("device", "precision", "backend"):
+            raise InputError(f"{change} has no effect: an export is made in float32 on the CPU. Drop it.")
+    model, kept = (source.model, source.checkpoints) if isinstance(source, SavedRun) else (source, [])
+    check_outputs([(output, kind)], "Name another output", force=force, flag="--force (force=True)", inputs=kept)
     sequence = input == "sequence" if input else _is_for_sequences(source)
-    model = _plain_copy(source.model if isinstance(source, SavedRun) else source)
+
+    model = copy_of(model).cpu().float().eval().requires_grad_(False)
+    model.use_reference()  # The kernels round in their own way, which would blur the check.
     written = to_binary(model) if binary else model
-    if not one_step:
-        warn_of_unrolling(model)
-    metadata = exporting.metadata(written, sequence, one_step, snn.__version__)
+    layers = sum(layer.streams for layer in neuron_layers(model).values())
+    if not one_step and (minutes := _SECONDS * layers * model.timesteps / 60) >= 1.5:
+        _log.warning(
+            f"A file of all {model.timesteps:,} steps repeats the neurons' operations for each, and may take "
+            f"{minutes:.0f} minutes or more to build. A file of one step takes seconds, and runs sequences of any "
+            "length: export as onnx with --step (step=True)."
+        )
     try:
-        contents, agreement = build(model, kind, step, sequence, metadata, written)
+        contents, agreement = build(model, written, kind, one_step, sequence)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
     write_output(output, contents, kind, force=force)
-    signature = exporting.signature(model, sequence, one_step, agreement.output_shape)
+    signature = _signature(model, sequence, one_step, agreement.output_shape)
     if isinstance(written, BinaryForm):
         signature += f".\n{described(written).removesuffix('.')}"
-    return Export(output, len(contents), signature, exporting.summary(agreement, kind, model))
+    return Export(output, len(contents), signature, _summary(agreement, kind, model))
 
 
 def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Network:
@@ -154,39 +171,14 @@ def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Ne
     return model
 
 
-def _with_keywords(message: str) -> str:
-    """``--format onnx or pt2`` as ``format="onnx" or "pt2"``, and so on."""
-    choice = "|".join([*FORMATS, *INPUTS])
-
-    def keyword(match: re.Match[str]) -> str:
-        return f"{match[1]}=" + re.sub(choice, r'"\g<0>"', match[2])
-
-    message = re.sub(rf"(?<!\S)--(format|input) ((?:{choice})(?: or (?:{choice}))?)", keyword, message)
-    return re.sub(r"(?<!\S)--(step|force|binary)\b", r"\1=True", message).replace("with --output", "as output")
-
-
-def _check_request(
-    source: SavedRun | Network, output: Path, kind: str, step: bool, changed: Collection[str], force: bool
-) -> None:
-    if missing := [name for name in FORMATS[kind] if importlib.util.find_spec(name) is None]:
-        raise InputError(f'--format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
-    if step and kind != "onnx":
-        raise InputError(f"--step does not go with --format {kind}: drop it, or use --format onnx.")
-    for change in changed:
-        if change.partition("=")[0] in ("device", "precision", "backend"):
-            raise InputError(f"{change} has no effect: an export is made in float32 on the CPU. Drop it.")
-    kept = source.checkpoints if isinstance(source, SavedRun) else []
-    check_outputs([(output, kind)], "Name another file with --output", force=force, inputs=kept)
-
-
 def _is_for_sequences(source: SavedRun | Network) -> bool:
     """With no word from the user. A model that names no data is taken for one of static inputs."""
     if isinstance(source, SavedRun):
         model, told = source.model, source.takes_sequences()
         if told is None and not source.config.dataset.is_absent:
             raise InputError(
-                f"Add --input static or --input sequence: {source.path} does not say which it was trained on, and its "
-                "data cannot be read."
+                f"{source.path} does not say what it was trained on, and its data cannot be read. Add --input static "
+                'or --input sequence (input="sequence").'
             )
     else:
         model, told = source, source.spec.takes_sequences
@@ -198,7 +190,76 @@ def _is_for_sequences(source: SavedRun | Network) -> bool:
     return bool(told)
 
 
-def _plain_copy(model: Network) -> Network:
-    model = copy_of(model).cpu().float().eval().requires_grad_(False)
-    model.use_reference()  # The kernels round in their own way, which would blur the check.
-    return model
+def build(model: Network, written: Network, kind: str, one_step: bool, sequence: bool) -> tuple[bytes, Agreement]:
+    """The file of ``written``, which is ``model`` or its binary form, if it agrees with ``model``."""
+    with _quiet(), torch.random.fork_rng(devices=[]):
+        file = importlib.import_module(f"snn.interop.{kind}_file")
+        write, read = (file.write_step, file.read_step) if one_step and kind == "onnx" else (file.write, file.read)
+        try:
+            contents = write(written, sequence, _metadata(written, sequence, one_step))
+            padded = takes_lengths(model, sequence) and not one_step
+            return contents, compare(model, read(contents, model, sequence), sequence, padded)
+        except (InputError, MismatchError, MemoryError):
+            raise
+        except Exception as error:  # A user's own layer can fail the exporters in many ways.
+            cause = error.__cause__ or error
+            reason = str(cause).strip().partition("\n")[0][:300]
+            raise MismatchError(f"it cannot be built or run ({type(cause).__name__}: {reason})") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters print, log and warn about their own internals."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _metadata(model: Network, sequence: bool, one_step: bool) -> dict[str, str]:
+    values = {
+        "task": model.targets.task,
+        "each_step": model.targets.each_step,
+        "classes": model.classes,
+        "preprocess": model.preprocess.described() if isinstance(model.preprocess, Preprocess) else None,
+        "input": "sequence" if sequence else "static",
+        "input_shape": model.input_shape,
+        "lengths": takes_lengths(model, sequence) and not one_step,
+        "timesteps": model.timesteps,
+        "max_steps": model.max_steps,
+        "snn_version": snn.__version__,
+    }
+    if isinstance(model, BinaryForm):
+        values |= {"binary_steps": model.binary_steps, "latency_steps": model.latency}
+    return {key: json.dumps(value) for key, value in values.items()}
+
+
+def _signature(model: Network, sequence: bool, one_step: bool, output_shape: tuple[int, ...]) -> str:
+    """``output_shape`` is that of one sample at one step."""
+    sample, outputs = (", ".join(map(str, shape)) for shape in (model.input_shape, output_shape))
+    name, each_step = output_name(model, one_step), model.targets.each_step
+    units = " in the targets' units" if model.targets.mean else ""
+    if one_step:
+        result = "each step has its own result" if each_step else "a sample's result is the mean over its own steps"
+        ports = f"input [B, {sample}] to {name} [B, {outputs}]{units}"
+        return f"one step, from {ports}.\nThe state starts at zero, and {result}"
+    steps, lengths = f"{model.timesteps}, ", " and lengths [B]" if takes_lengths(model, sequence) else ""
+    return f"input [{steps * sequence}B, {sample}]{lengths} to {name} [{steps * each_step}B, {outputs}]{units}"
+
+
+def _summary(agreement: Agreement, kind: str, model: Network) -> str:
+    lines = [
+        f"Ran it in {_RUNTIMES[kind]} beside the model, layer by layer, on {sum(BATCH_SIZES)} random inputs in batches "
+        f"of {min(BATCH_SIZES)} to {max(BATCH_SIZES)}.",
+        f"{agreement.flipped.total():,} of {agreement.compared.total():,} neuron outputs differ, and from the same "
+        f"spikes the {output_name(model)} differ by {agreement.logit_error:.1e} at most.",
+    ]
+    if isinstance(model.encoder, PoissonEncoder):
+        lines.append("Like the model, the file draws new Poisson spikes at each call. Their rates agree.")
+    if silent := [name for name, count in agreement.fired.items() if not count]:
+        lines.append(f"warning: {', '.join(silent)} never fired, so the weights around them are unchecked.")
+    return "\n".join(lines)

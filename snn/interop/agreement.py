@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +19,7 @@ from snn.layers.padding import masked, valid_steps
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 
-
-def input_shape(model: Network, sequence: bool, batch: int) -> tuple[int, ...]:
-    return (model.timesteps, batch, *model.input_shape) if sequence else (batch, *model.input_shape)
+FOR_SEQUENCES = 'Add --input sequence (input="sequence"), and encode the input yourself.'
 
 
 def takes_lengths(model: Network, sequence: bool) -> bool:
@@ -27,10 +27,12 @@ def takes_lengths(model: Network, sequence: bool) -> bool:
     return sequence and model.padded
 
 
-def example(model: Network, sequence: bool) -> tuple[Tensor, dict[str, Tensor]]:
-    """An input to trace a file of all steps with, and the model's keyword arguments."""
-    lengths = {"lengths": torch.tensor([model.timesteps, 1])} if takes_lengths(model, sequence) else {}
-    return torch.zeros(input_shape(model, sequence, 2)), lengths
+def example(model: Network, sequence: bool, batch: object) -> tuple[Tensor, dict[str, Tensor], tuple[Any, ...]]:
+    """To trace a file of all steps with: an input, keyword arguments, and for each the axis that is the ``batch``."""
+    x = torch.zeros(*([model.timesteps] if sequence else []), 2, *model.input_shape)
+    if takes_lengths(model, sequence):
+        return x, {"lengths": torch.tensor([model.timesteps, 1])}, ({1: batch}, {0: batch})
+    return x, {}, ({int(sequence): batch},)
 
 
 def output_name(model: Network, one_step: bool = False) -> str:
@@ -59,16 +61,13 @@ def tapping(model: Network, replacements: dict[str, Tensor] | None = None) -> It
     """Collect what the tapped layers put out. With ``replacements``, the layers after them see those instead."""
     outputs: dict[str, Tensor] = {}
 
-    def hook(name: str) -> Callable[[nn.Module, object, Tensor], Tensor]:
-        def keep(module: nn.Module, args: object, output: Tensor) -> Tensor:
-            outputs[name] = output
-            return (output if replacements is None else replacements[name]).clone()  # for a user's x += y
-
-        return keep
+    def keep(name: str, module: nn.Module, args: object, output: Tensor) -> Tensor:
+        outputs[name] = output
+        return (output if replacements is None else replacements[name]).clone()  # for a user's x += y
 
     with ExitStack() as hooks:
         for name, layer in tapped_layers(model).items():
-            hooks.enter_context(layer.register_forward_hook(hook(name)))
+            hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
         yield outputs
 
 
@@ -90,7 +89,6 @@ class Agreement:
     flipped: Counter[str] = field(default_factory=Counter)
     fired: Counter[str] = field(default_factory=Counter)
     logit_error: float = 0.0
-    drew_noise: bool = False
     output_shape: tuple[int, ...] = ()
     """Of one sample at one step."""
 
@@ -98,22 +96,26 @@ class Agreement:
 @torch.no_grad()
 def compare(model: Network, run: Run, sequence: bool, padded: bool = False) -> Agreement:
     """Run both on random inputs, and raise ``MismatchError`` where rounding cannot explain a difference."""
-    agreement = Agreement()
+    agreement, steps = Agreement(), [model.timesteps] if sequence else []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for batch in BATCH_SIZES:
             # From faint to strong, so that every layer gets to fire, whatever data it was trained on.
             gains = 2 ** torch.empty(batch, *[1] * len(model.input_shape)).uniform_(-2, 3)
-            x = gains * (torch.randn(input_shape(model, sequence, batch)) + torch.randn_like(gains) / 2)
+            x = gains * (torch.randn(*steps, batch, *model.input_shape) + torch.randn_like(gains) / 2)
             lengths = {"lengths": torch.randint(1, model.timesteps + 1, (batch,))} if padded else {}
             logits, theirs = run(x, **lengths)
             with tapping(model, theirs) as ours:
                 expected = model(x, **lengths)
             if ENCODER in ours:
                 _compare_draws(x, ours.pop(ENCODER), theirs[ENCODER])
-                agreement.drew_noise = True
             for name, output in ours.items():
-                _count_flips(agreement, name, output, theirs[name])
+                flips = _differing(name, output, theirs[name]).sum(2)
+                # After a sample's first flip the layer's two states have parted, so its later steps prove nothing.
+                in_step = flips.cumsum(0) == flips
+                agreement.flipped[name] += int(flips[in_step].sum())
+                agreement.compared[name] += int(in_step.sum()) * output[0, 0].numel()
+                agreement.fired[name] += int(output.count_nonzero())
             agreement.logit_error = max(agreement.logit_error, _compare_outputs(model, expected, logits, **lengths))
             agreement.output_shape = tuple(expected.shape[1 + model.targets.each_step :])
     for name, flipped in agreement.flipped.items():
@@ -152,15 +154,6 @@ def _differing(name: str, ours: Tensor, theirs: Tensor) -> Tensor:
     if not (ours.isfinite().all() and theirs.isfinite().all()):
         raise MismatchError(f"{name} came out as NaN or infinite, so the checkpoint may hold a NaN")
     return (ours - theirs).abs() > _tolerance(ours)
-
-
-def _count_flips(agreement: Agreement, name: str, ours: Tensor, theirs: Tensor) -> None:
-    flips = _differing(name, ours, theirs).sum(2)
-    # After a sample's first flip the layer's two states have parted, so its later steps prove nothing.
-    in_step = flips.cumsum(0) == flips
-    agreement.flipped[name] += int(flips[in_step].sum())
-    agreement.compared[name] += int(in_step.sum()) * ours[0, 0].numel()
-    agreement.fired[name] += int(ours.count_nonzero())
 
 
 def _compare_draws(x: Tensor, ours: Tensor, theirs: Tensor) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from snn.errors import InputError
 from snn.graph.nodes import ChannelAffine, Node, as_affine, bias_of, fold_backward, is_affine, synapse
 from snn.graph.tracing import trace
-from snn.interop.agreement import Run, from_steps, tapped_layers
+from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapped_layers
 from snn.layers.encoders import DirectEncoder
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.over_time import Dropout
@@ -31,24 +31,28 @@ from snn.neurons.step import StepNeuron
 
 DT = 1e-4
 """Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""
+_OLDEST = "1.0.6"  # Before it, a neuron has no v_reset.
 
-_CURE = "Train with experiment=deployable, or use --format onnx or pt2."
+_CURE = "Train with experiment=deployable."
+_NO_NODE = {
+    LeakyIntegrator: "is a LeakyIntegrator, whose node no library runs. Train with model.readout_leak=0.",
+    DelayedLinear: "has a delay for each connection, but NIR has one for each neuron. Train with model.max_delay=0.",
+    ConvertedIF: "is a converted neuron, which resets by subtracting the threshold, but NIR's reset to a fixed value.",
+}
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"{reason} The formats onnx and pt2 have no such limit.")
 
 
 @torch.no_grad()
 def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     """A chain from one step's input to that step's scores. Nodes have the names of the model's layers."""
     if not sequence and type(model.encoder) is not DirectEncoder:
-        raise InputError(
-            f"NIR has no node for the encoder {type(model.encoder).__name__}. Add --input sequence, and feed the "
-            "graph with spikes that you encode yourself, or use --format onnx or pt2."
-        )
+        raise _refusal(f"NIR has no node for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
     for name, layer in model.named_modules():
         if isinstance(layer, Product):  # Said first, since no other neuron or norm would cure it.
-            raise InputError(
-                f"{name} is a part of attention, and NIR has no node that multiplies spikes by spikes. "
-                "Use --format onnx or pt2."
-            )
+            raise _refusal(f"{name} is a part of attention, and NIR has no node that multiplies spikes by spikes.")
     chain = trace(model, torch.zeros(1, *model.input_shape), opens=False)
     graph = chain[:1]
     for node, following in zip_longest(chain[1:], chain[2:]):
@@ -66,59 +70,38 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
 
 def _lowered(node: Node, shape: tuple[int, ...]) -> Iterator[tuple[str, nn.Module]]:
     """A layer as those that NIR has, and as scales to fold into them. ``shape`` is that of its input."""
-    name, layer, kind = node.name, node.layer, type(node.layer)
+    layer: Any = node.layer
+    name, kind = node.name, type(layer)
     if node.is_norm:
         yield name, _affine(name.removesuffix("_norm"), layer)
     elif isinstance(layer, LIF):
         _check_neuron(name, layer)
         if layer.reset != "hard":
-            raise InputError(
-                f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value, as "
-                f"neuron.reset=hard does. {_CURE}"
-            )
+            raise _refusal(f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. {_CURE}")
         yield name, ChannelAffine.of(_gain(layer).expand(shape[0]))
         yield name, layer
-    elif isinstance(layer, nn.AvgPool2d | nn.AdaptiveAvgPool2d) and kind in (nn.AvgPool2d, nn.AdaptiveAvgPool2d):
+    elif kind in (nn.AvgPool2d, nn.AdaptiveAvgPool2d):
         yield name, _pool(name, layer, shape)
     elif kind is nn.Linear or (kind is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == 1):
         yield name, layer
     elif kind is nn.Flatten:
         yield from [(name, layer)] if len(shape) > 1 else []
     elif kind not in (nn.Identity, nn.Dropout, Dropout):
-        raise _refusal(name, layer)
+        raise _no_node(name, layer)
 
 
-def _refusal(name: str, layer: nn.Module) -> InputError:
-    if isinstance(layer, LeakyIntegrator):
-        return InputError(
-            f"{name} is a LeakyIntegrator, and Norse, SpikingJelly and snnTorch cannot run NIR's node for one. "
-            "Train with model.readout_leak=0, or use --format onnx or pt2."
-        )
-    if isinstance(layer, DelayedLinear):
-        return InputError(
-            f"{name} has a delay for each connection, but NIR's Delay node has one for each neuron. "
-            "Train with model.max_delay=0, or use --format onnx or pt2."
-        )
-    if isinstance(layer, ConvertedIF):
-        return InputError(
-            f"{name} is a converted neuron, which keeps its rate by subtracting the threshold, but NIR's neurons "
-            "reset to a fixed value. Use --format onnx or pt2."
-        )
-    cure = _CURE
-    if isinstance(layer, StepNeuron):
-        cure = "Train with neuron=lif, if or plif and experiment=deployable, or use --format onnx or pt2."
-    return InputError(f"{name} is of the type {type(layer).__name__}, for which snn knows no exact NIR form. {cure}")
+def _no_node(name: str, layer: nn.Module) -> InputError:
+    cure = "Train with neuron=lif, if or plif and experiment=deployable." if isinstance(layer, StepNeuron) else _CURE
+    unknown = f"is of the type {type(layer).__name__}, for which snn knows no exact NIR form. {cure}"
+    return _refusal(f"{name} {_NO_NODE.get(type(layer), unknown)}")
 
 
 def _affine(name: str, norm: Any) -> ChannelAffine:
     kind = type(norm).__name__
     if not is_affine(norm):
-        raise InputError(f"The norm of {name} is of the type {kind}, which snn cannot fold into weights. {_CURE}")
+        raise _refusal(f"The norm of {name} is of the type {kind}, which snn cannot fold into weights. {_CURE}")
     if norm.max_steps is not None:
-        raise InputError(
-            f"The norm of {name} is {kind}, whose scale changes at each step, but NIR's weights are the same at "
-            f"every step. {_CURE}"
-        )
+        raise _refusal(f"The norm of {name} is {kind}, whose scale changes at each step, as no NIR weight can. {_CURE}")
     return as_affine(norm, torch.empty(0, dtype=torch.float64))
 
 
@@ -133,7 +116,7 @@ def _pool(name: str, layer: nn.AvgPool2d | nn.AdaptiveAvgPool2d, shape: tuple[in
         side, divisor = max(shape[1:]), math.prod(shape[1:])  # Padded to a square, for the same reason.
         stride, padding = np.full(2, side), (side - np.array(shape[1:]) + 1) // 2
     else:
-        raise _refusal(name, layer)
+        raise _no_node(name, layer)
     weight = (torch.eye(shape[0]) / divisor)[:, :, None, None].expand(-1, -1, side, side)
     return synapse(weight, None, tuple(stride.tolist()), tuple(padding.tolist()), 1, 1)
 
@@ -144,21 +127,18 @@ def _geometry(pool: nn.AvgPool2d) -> list[np.ndarray]:
 
 def _check_neuron(name: str, layer: nn.Module) -> None:
     if not (isinstance(layer, LIF) and type(layer) in (LIF, IF, PLIF)):
-        raise _refusal(name, layer)
+        raise _no_node(name, layer)
     if layer.leak.numel() > 1:
-        raise InputError(
-            f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer. "
-            "Use --format onnx or pt2."
-        )
+        raise _refusal(f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer.")
     if layer._by_step():
-        raise InputError(
+        raise _refusal(
             f"{name} has a {layer._by_step()[0]} for each step, but NIR's neurons are the same at every step. "
-            "Train without neuron.per_step_threshold, or use --format onnx or pt2."
+            "Train without neuron.per_step_threshold."
         )
     if layer.inclusive:
-        raise InputError(
+        raise _refusal(
             f"{name} fires at a charge that equals its threshold, but NIR's neurons fire only above it. "
-            "Add neuron.inclusive=false to export it so, or use --format onnx or pt2."
+            "Add neuron.inclusive=false to export it so."
         )
 
 
@@ -178,10 +158,8 @@ def _written(node: Node) -> Any:
     layer: Any = node.layer
     (source,) = node.inputs
     if isinstance(layer, ChannelAffine):
-        raise InputError(
-            f"{node.name.removesuffix('_norm')} follows {source.name}, which has no weights to fold its norm and "
-            f"threshold into. {_CURE}"
-        )
+        name = node.name.removesuffix("_norm")
+        raise _refusal(f"{name} follows {source.name}, which has no weights to fold a norm or threshold into. {_CURE}")
     if isinstance(layer, LIF):
         ones, leak = np.ones(node.shape, np.float32), _leak(layer)
         if leak == 1:
@@ -202,12 +180,9 @@ def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().float().contiguous().numpy()
 
 
-_OLDEST = "1.0.6"  # Before it, a neuron has no v_reset.
-
-
 def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
     if Version(installed := importlib.metadata.version("nir")) < Version(_OLDEST):
-        raise InputError(f'--format nir needs a newer nir: {installed} is installed. Run: pip install "nir>={_OLDEST}"')
+        raise InputError(f'The export needs a newer nir: {installed} is installed. Run: pip install "nir>={_OLDEST}"')
     buffer = io.BytesIO()
     nir.write(buffer, to_graph(model, sequence, metadata))
     return buffer.getvalue()

@@ -142,7 +142,7 @@ def test_norse_runs_a_regression_in_its_units():
 @pytest.mark.parametrize(("family", "reason"), [("delay_mlp", "fc1 has a delay"), ("mlp", "is a LeakyIntegrator")])
 def test_nir_refuses_delays_and_a_leaky_readout(family, reason):
     pytest.importorskip("nir")
-    with pytest.raises(InputError, match=f'{reason}.*format="onnx" or "pt2"'):
+    with pytest.raises(InputError, match=f"{reason}.*The formats onnx and pt2"):
         export(small(family), "model.nir")
 
 
@@ -164,7 +164,7 @@ def test_neither_an_offset_nor_a_small_unit_hides_a_wrong_export(each_step, padd
 
 def test_a_long_sequence_is_announced_before_the_work(monkeypatch):
     said = []
-    monkeypatch.setattr("snn.interop.exporting._log.warning", said.append)
+    monkeypatch.setattr("snn.api.export._log.warning", said.append)
     monkeypatch.setattr("snn.interop.pt2_file.write", lambda *_: said.append("work") or 1 / 0)
     for timesteps in (1300, 20):
         with pytest.raises(RuntimeError, match="was not written"):
@@ -177,8 +177,8 @@ def test_a_long_sequence_is_announced_before_the_work(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"output": "model.bin"}, "format='bin' is not an option"),
-        ({"step": True}, 'step=True does not go with format="pt2"'),
+        ({"output": "model.bin"}, "format=bin is not an option"),
+        ({"step": True}, r"\(step=True\) does not go with the format pt2"),
         ({"input": "video"}, "input=video is not an option"),
         ({"changes": {"timesteps": 2}}, "changes is for a saved run"),
         ({"source": torch.nn.Linear(2, 2)}, "snn.models.Network"),

@@ -79,7 +79,7 @@ def test_onnx_holds_a_synapse_for_each_binary_step(tmp_path):
 
 def test_an_export_is_checked_against_the_integer_model(tmp_path, monkeypatch):
     model = pooling(nn.MaxPool2d(2))
-    with pytest.raises(InputError, match="binary=True does not go with step=True"):
+    with pytest.raises(InputError, match=r"binary form does not go with --step \(step=True\)"):
         snn.export(model, tmp_path / "model.onnx", binary=True, step=True)
     with pytest.raises(InputError, match="source is a binary form"):
         snn.export(to_binary(model), tmp_path / "model.pt2")

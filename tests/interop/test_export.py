@@ -167,7 +167,7 @@ def test_a_wrong_export_leaves_an_existing_file_as_it_was(trained, refusal, monk
 
 def test_mistakes_name_their_cure(trained, refusal, monkeypatch):
     trained(*SMALL)
-    assert "use --format onnx" in refusal(export, "pt2", "--step")
+    assert "export as onnx" in refusal(export, "pt2", "--step")
     assert "float32" in refusal(export, "pt2", "precision=bf16")
     assert "is a folder" in refusal(export, "pt2", output="run")
     assert "the run's checkpoint" in refusal(export, "pt2", output="run/last.pt")

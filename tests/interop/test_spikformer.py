@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 import snn
 from snn.errors import InputError
-from snn.interop.authors import from_qkformer, from_spikformer
+from snn.interop.foreign import from_qkformer, from_spikformer
 from snn.neurons.base import backend_in_use
 
 LOADERS = {"spikformer": from_spikformer, "qkformer": from_qkformer}
