@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from snn.conversion.trains import WAITS, current_tracker, tracking
+from snn.conversion.trains import WAITS, Tracker, current_tracker
 from snn.errors import InputError
 from snn.graph.calls import follow
-from snn.layers.introspection import Model, Observer, copy_of, unwrapped
+from snn.layers.introspection import Model, copy_of, unwrapped
 from snn.layers.synapses import PlainSynapse
 from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers
@@ -34,6 +34,7 @@ class BinaryForm(nn.Module):
     binary_steps: int
     latency: int
     input_steps: dict[str, int]
+    _most_spikes: dict[str, int]
 
     @never_compiled  # The compiler would take the tracker piece by piece.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +43,8 @@ class BinaryForm(nn.Module):
         if self.training:
             raise InputError("A binary form is for inference: call .eval(), and train the model with integer spikes.")
         # An export would record the change of mode as a graph within its graph.
-        with tracking(self), nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
+        mode = nullcontext() if torch.compiler.is_exporting() else torch.no_grad()
+        with Tracker(self, self._most_spikes).at_depth(0), mode:  # Beneath an analysis, which sees the model's calls.
             return super().__call__(*args, **kwargs)
 
     def scan(self, x: Any = None, state: Any = None) -> Any:
@@ -88,19 +90,22 @@ def to_binary(model: Model, example: Tensor | None = None) -> Model:
         ```
     """
     model = unwrapped(model)
-    _check_model(model)
-    example = _example(model) if example is None else example
+    mosts = _checked_spikes(model)
+    if example is None and isinstance(model, Network):
+        example = next(model.parameters(), torch.empty(0)).new_zeros(model.timesteps, 2, *model.input_shape)
     if not isinstance(example, Tensor):
-        raise InputError(f"example is of the type {type(example).__name__}: give one input of the model, as a tensor.")
+        kind = type(example).__name__
+        raise InputError(f"example is of the type {kind}: call to_binary(model, example_input) with one input tensor.")
     binary = copy_of(model).eval().requires_grad_(False)
     _attach(binary)
-    with fork_rng(example.device), tracking(binary) as tracker, torch.no_grad():
+    tracker = Tracker(binary, mosts)
+    with fork_rng(example.device), tracker.at_depth(0), torch.no_grad():
         binary(example)
     if tracker.longest < 2:
         raise InputError("The model called no layer of integer spikes. Write neuron(x), and not neuron.forward(x).")
     binary.__class__ = _form_of(type(model))
     form = cast(BinaryForm, binary)
-    form.binary_steps, form.input_steps = tracker.longest, tracker.input_steps
+    form.binary_steps, form.input_steps, form._most_spikes = tracker.longest, tracker.input_steps, mosts
     form.latency = tracker.ready + (tracker.timesteps - 1) * tracker.longest  # The layers work as a pipeline.
     return binary
 
@@ -123,21 +128,22 @@ def _empty_form(kind: type) -> object:
     return object.__new__(_form_of(kind))
 
 
-def _check_model(model: object) -> None:
+def _checked_spikes(model: object) -> dict[str, int]:
+    """The most spikes in a step, by layer, if the model can have a binary form."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is of the type {type(model).__name__}: give a module, such as snn.load(run).")
-    if any(isinstance(module, BinaryForm) for module in model.modules()):
-        raise InputError("The model is a binary form already: give the one with integer spikes.")
     for name, module in model.named_modules():
+        if isinstance(module, BinaryForm):
+            raise InputError("The model is a binary form already: give the one with integer spikes.")
         if isinstance(module, torch.jit.ScriptModule):
-            raise InputError(
-                f"{name or 'The model'} is scripted, so its spikes cannot be followed. Give it unscripted."
-            )
-    if max((most_spikes(name, layer) for name, layer in neuron_layers(model).items()), default=1) == 1:
+            raise InputError(f"{name or 'The model'} is scripted, which hides its spikes. Give it unscripted.")
+    mosts = {name: most_spikes(name, layer) for name, layer in neuron_layers(model).items()}
+    if max(mosts.values(), default=1) == 1:
         raise InputError(
             "The model has no layer of integer spikes, so there is nothing to make binary. Run it as it is, or train "
             "with neuron=ilif timesteps=1."
         )
+    return mosts
 
 
 def most_spikes(name: str, layer: Neuron) -> int:
@@ -156,25 +162,15 @@ def most_spikes(name: str, layer: Neuron) -> int:
     return bounds[1]
 
 
-def _example(model: nn.Module) -> Tensor:
-    if not isinstance(model, Network):
-        raise InputError(f"A {type(model).__name__} does not say what it takes: call to_binary(model, example_input).")
-    return next(model.parameters(), torch.empty(0)).new_zeros(model.timesteps, 2, *model.input_shape)
-
-
 def _attach(model: nn.Module) -> None:
     """The hooks that tell the tracker where it is. They also keep the containers from fusing layers."""
-    neurons = neuron_layers(model)
-    mosts = {layer: most_spikes(name, layer) for name, layer in neurons.items()}
-    feedbacks = {layer.feedback for layer in mosts if isinstance(layer, Recurrent)}
-    inner = {part for layer in mosts for part in layer.modules() if part is not layer} - feedbacks
+    neurons = set(neuron_layers(model).values())
+    feedbacks = {layer.feedback for layer in neurons if isinstance(layer, Recurrent)}
+    inner = {part for layer in neurons for part in layer.modules() if part is not layer} - feedbacks
     for name, module in model.named_modules():
         if module in inner or (isinstance(model, Network) and module is model.encoder):
             continue
-        follow(name, module, current_tracker)
-        if module in mosts:
-            module.register_forward_pre_hook(partial(_enter_neuron, mosts[module]))
-            module.register_forward_hook(Observer(_leave_neuron), prepend=True)
+        follow(name, module, current_tracker, prepend=module in neurons)
         if _is_plain_synapse(module):
             module.register_forward_pre_hook(partial(_show, module in feedbacks))
         if isinstance(module, Recurrent):
@@ -185,14 +181,6 @@ def _is_plain_synapse(module: nn.Module) -> bool:
     """Whether it hands its input straight to PyTorch's function. Any other gets counts, until it calls that."""
     plain = type_before_parametrizations(module) in get_args(PlainSynapse)
     return plain and getattr(module, "padding_mode", "zeros") == "zeros" and "forward" not in vars(module)
-
-
-def _enter_neuron(most: int, layer: nn.Module, args: object) -> None:
-    current_tracker(layer).enter_neuron(most)
-
-
-def _leave_neuron(layer: nn.Module, args: object, counts: Tensor) -> None:
-    current_tracker(layer).leave_neuron(counts)
 
 
 def _show(feedback: bool, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -12,29 +12,12 @@ from torch.utils.data import Dataset, IterableDataset
 from snn.activations import QCFS
 from snn.conversion.spiking import assemble, spiking_graph
 from snn.errors import InputError, check_count
-from snn.graph.nodes import (
-    AveragePool,
-    Call,
-    ChannelAffine,
-    Graph,
-    MaxPool,
-    Merge,
-    Node,
-    Rectifier,
-    Unknown,
-    as_affine,
-    bypass,
-    evaluate,
-    fold_backward,
-    fold_forward,
-    is_affine,
-)
+from snn.graph.nodes import Graph, Known, Merge, Node, Rectifier, Unknown, as_affine, evaluate, fold, is_affine
 from snn.graph.tracing import trace
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout
-from snn.layers.synapses import PlainSynapse
 from snn.models import Network
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.converted import ConvertedIF, FusedQCFS
@@ -42,8 +25,8 @@ from snn.neurons.converted import ConvertedIF, FusedQCFS
 _log = logging.getLogger(__name__)
 
 SAMPLES = 1024
-_BATCH = 32
-_OTHERS = PlainSynapse | AveragePool | MaxPool | ChannelAffine | Merge | Call | nn.Flatten | Dropout
+_BATCH, _BINS, _ROUNDS = 32, 256, 3
+_MOST_VALUES = 2**27  # In one layer's output over all steps and samples, while the biases are calibrated.
 _CURE = (
     "A network converts if it is made of convolutions, linear layers on [B, features], batch norm with running "
     "statistics, ReLU or QCFS, pools, dropout, reshaping, and sums or concatenations of paths."
@@ -62,11 +45,10 @@ def convert_network(
         raise InputError(f"ann has weights of {like.dtype}, too coarse to fold and calibrate. Give ann.float().")
     inputs = _gather(batches, samples).to(like)
     if isinstance(ann, Network):
-        _check_network(ann, inputs)
-    probe = inputs[[0, len(inputs) // 2, -1]]
-    wanted = _outputs(ann, probe)
-    graph = ann_graph(ann, probe[:2])  # Another number of samples than it is checked on.
-    _check_graph(graph, ann, probe, wanted)
+        check_static(ann)
+        if inputs.shape[1:] != ann.input_shape:
+            raise InputError(f"ann takes samples of {list(ann.input_shape)}, not of {list(inputs.shape[1:])}.")
+    graph = _checked_graph(ann, inputs[[0, len(inputs) // 2, -1]])
     thresholds = find_thresholds(graph, inputs.split(_BATCH), timesteps, per_channel)
     per_channel = per_channel or any(len(threshold) > 1 for threshold in thresholds.values())
 
@@ -97,27 +79,18 @@ def ann_graph(ann: nn.Module, x: Tensor) -> Graph:
     graph = trace(ann, x)
     if isinstance(graph[-1].layer, nn.Softmax):
         _log.warning("The softmax in %s is left out: the spiking network gives the logits before it.", graph.pop().name)
+    unknown: dict[str, list[str]] = {}
     for node in graph[1:]:
         node.layer = _ordinary(node, x)
-    _check_known(graph)
+        if isinstance(node.layer, Unknown):
+            unknown.setdefault(node.layer.operation, []).append(node.layer.description)
+    if unknown:  # Each operation is named at its first place, so that one which is in every block hides no other.
+        listed = (places[0] + " and elsewhere" * (len(set(places)) > 1) for places in unknown.values())
+        raise InputError(f"Cannot convert {', '.join(listed)}. {_CURE}")
     if not any(isinstance(node.layer, Rectifier) for node in graph):
         raise InputError(f"{type(ann).__name__} has no ReLU or QCFS, so there is nothing to turn into spiking neurons.")
-    for node in graph[1:]:
-        if isinstance(node.layer, nn.Identity):
-            bypass(graph, node)
-    fold_backward(graph)
-    fold_forward(graph)
+    fold(graph)
     return graph
-
-
-def _check_known(graph: Graph) -> None:
-    """Every operation is named, at its first place, so that one which is in each block hides no other."""
-    places: dict[str, list[str]] = {}
-    for node in graph:
-        if isinstance(node.layer, Unknown):
-            places.setdefault(node.layer.operation, []).append(node.layer.description)
-    if listed := [each[0] + " and elsewhere" * (len(set(each)) > 1) for each in places.values()]:
-        raise InputError(f"Cannot convert {', '.join(listed)}. {_CURE}")
 
 
 def _ordinary(node: Node, like: Tensor) -> nn.Module:
@@ -139,8 +112,7 @@ def _ordinary(node: Node, like: Tensor) -> nn.Module:
                 f"{node.name} is {type(layer).__name__}, with other values at each of {layer.max_steps} steps, which "
                 "no weights can hold. Train with timesteps=1 or norm=bn, or keep the first step's with timesteps=1."
             )
-        with torch.no_grad():
-            return as_affine(layer, like)
+        return as_affine(layer, like)
     if isinstance(layer, Neuron):
         raise InputError(
             f"{node.name} is a layer of {type(layer).__name__} neurons. Conversion takes a network without spikes or "
@@ -148,7 +120,7 @@ def _ordinary(node: Node, like: Tensor) -> nn.Module:
         )
     if type(layer) is Dropout:
         return Dropout(layer.p).eval()
-    known = isinstance(layer, Rectifier | _OTHERS | Unknown | nn.Identity) and getattr(layer, "min_val", 0) == 0
+    known = isinstance(layer, Known | Dropout | Unknown) and getattr(layer, "min_val", 0) == 0
     return layer if known else unknown
 
 
@@ -192,33 +164,27 @@ def check_static(ann: Network) -> None:
         )
 
 
-def _check_network(ann: Network, inputs: Tensor) -> None:
-    check_static(ann)
-    if inputs.shape[1:] != ann.input_shape:
-        raise InputError(f"ann takes samples of {list(ann.input_shape)}, but batches has {list(inputs.shape[1:])}.")
-
-
-def _outputs(ann: nn.Module, x: Tensor) -> Any:
+def _checked_graph(ann: nn.Module, x: Tensor) -> Graph:
+    """The graph of ``ann``, if both give the same outputs for ``x``."""
     try:
         with evaluating(ann), _without_rounding(ann.modules()):
-            return ann(x.clone())
+            wanted = ann(x.clone())
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         raise InputError(f"ann fails on the samples in batches, of shape {list(x.shape[1:])}: {error}") from error
-
-
-def _check_graph(graph: Graph, ann: nn.Module, x: Tensor, wanted: Tensor) -> None:
+    graph = ann_graph(ann, x[:2])  # Another number of samples than it is checked on.
     if not wanted.isfinite().all():
         raise InputError(f"{type(ann).__name__} gives outputs that are not finite. Check its weights.")
     with _without_rounding(node.layer for node in graph):
-        found = evaluate(graph, x)
+        found = dict(evaluate(graph, x))[graph[-1]]
     if isinstance(ann, Network) and ann.targets.mean:
         wanted = ann._standardized(wanted)
-    forms = [found, found.softmax(1), found.log_softmax(1)]
-    if not any(_is_near(form, wanted) for form in forms):
-        raise InputError(
-            f"Cannot convert {type(ann).__name__}: the calls that it was seen to make give other outputs than it does. "
-            "It may mix samples, draw random numbers in eval mode, or change a tensor in place through a view."
-        )
+    forms, slack = [found, found.softmax(1), found.log_softmax(1)], 0.02 * wanted.norm()  # With room for a GPU's TF32.
+    if found.shape == wanted.shape and any((form - wanted).norm() <= slack for form in forms):
+        return graph
+    raise InputError(
+        f"Cannot convert {type(ann).__name__}: the calls that it was seen to make give other outputs than it does. "
+        "It may mix samples, draw random numbers in eval mode, or change a tensor in place through a view."
+    )
 
 
 @contextmanager
@@ -234,38 +200,27 @@ def _without_rounding(layers: Iterable[nn.Module]) -> Iterator[None]:
             layer.levels = count
 
 
-def _is_near(found: Tensor, wanted: Tensor) -> bool:
-    """With room for a GPU's TF32."""
-    return found.shape == wanted.shape and bool((found - wanted).norm() <= 0.02 * wanted.norm())
-
-
-_BINS = 256
-_ROUNDS = 3
-_MOST_VALUES = 2**27
-"""In one layer's output over all steps and samples, while the biases are calibrated."""
-
-
 def find_thresholds(ann: Graph, batches: Sequence[Tensor], timesteps: int, per_channel: bool) -> dict[Node, Tensor]:
     """For each rectifier, one threshold or one for each channel. That of QCFS is the one that it has learnt."""
-    found = {node: node.layer.threshold.detach().flatten() for node in ann if isinstance(node.layer, QCFS)}
-    peaks: dict[Node, Tensor] = {}
-    counts: dict[Node, Tensor] = {}
+    learnt = {node: node.layer.threshold.detach().flatten() for node in ann if isinstance(node.layer, QCFS)}
 
-    def find_peaks(node: Node, y: Tensor) -> None:
-        peak = y.transpose(0, 1).flatten(1).amax(1)
-        peaks[node] = peak.maximum(peaks.get(node, peak))
-
-    def count(node: Node, y: Tensor) -> None:
-        rows, peak = y.transpose(0, 1).flatten(1), peaks[node][:, None]
-        bins = (rows / peak.where(peak > 0, 1) * _BINS).ceil().long().clamp(0, _BINS)  # The first is for 0 alone.
-        bins += torch.arange(len(rows), device=y.device)[:, None] * (_BINS + 1)
-        new = bins.flatten().bincount(minlength=len(rows) * (_BINS + 1)).view(len(rows), -1)[:, 1:]
-        counts[node] = new + counts.get(node, 0)
-
-    for watcher in (find_peaks, count):
+    def by_channel() -> Iterator[tuple[Node, Tensor]]:
         for x in batches:
-            _watch(ann, x, lambda node, y, watcher=watcher: node in found or watcher(node, y))  # type: ignore[misc]
-    return found | {node: _best_threshold(counts[node], peaks[node], timesteps, per_channel) for node in peaks}
+            for node, y in evaluate(ann, x):
+                if isinstance(node.layer, Rectifier) and node not in learnt:
+                    yield node, y.transpose(0, 1).flatten(1)
+
+    peaks: dict[Node, Tensor] = {}
+    for node, rows in by_channel():
+        peak = rows.amax(1)
+        peaks[node] = peak.maximum(peaks.get(node, peak))
+    counts: dict[Node, Tensor] = {}
+    for node, rows in by_channel():
+        peak = peaks[node][:, None]
+        bins = (rows / peak.where(peak > 0, 1) * _BINS).ceil().long().clamp(0, _BINS)  # The first is for 0 alone.
+        new = bins.new_zeros(len(rows), _BINS + 1).scatter_add(1, bins, torch.ones_like(bins))
+        counts[node] = new[:, 1:] + counts.get(node, 0)
+    return learnt | {node: _best_threshold(counts[node], peaks[node], timesteps, per_channel) for node in peaks}
 
 
 def _best_threshold(counts: Tensor, peaks: Tensor, timesteps: int, per_channel: bool) -> Tensor:
@@ -288,8 +243,8 @@ def _best_threshold(counts: Tensor, peaks: Tensor, timesteps: int, per_channel: 
 def calibrate_biases(ann: Graph, spiking: Graph, inputs: Tensor, timesteps: int) -> None:
     """From the first layer to the last, shift each channel's input until its mean output is the ANN's."""
     most = max(2, _MOST_VALUES // (timesteps * max(torch.Size(node.shape).numel() for node in ann)))
-    inputs, wanted = inputs[:: -(-len(inputs) // most)], {}
-    _watch(ann, inputs, lambda node, y: wanted.update({node.name: _channel_means(y)}))
+    inputs = inputs[:: -(-len(inputs) // most)]
+    wanted = {node.name: _channel_means(y) for node, y in evaluate(ann, inputs) if isinstance(node.layer, Rectifier)}
 
     def call(node: Node, *sequences: Tensor) -> Tensor:
         layer, x = node.layer, sequences[0]
@@ -302,17 +257,8 @@ def calibrate_biases(ann: Graph, spiking: Graph, inputs: Tensor, timesteps: int)
             layer.bias += wanted[node.name] - layer.effective_threshold() * _channel_means(layer(x).mean(0))
         return layer(x)
 
-    evaluate(spiking, inputs[None], call)
-
-
-def _watch(ann: Graph, x: Tensor, watcher: Callable[[Node, Tensor], object]) -> None:
-    def call(node: Node, *inputs: Tensor) -> Tensor:
-        y = node.layer(*inputs)
-        if isinstance(node.layer, Rectifier):
-            watcher(node, y)
-        return y
-
-    evaluate(ann, x, call)
+    for _ in evaluate(spiking, inputs[None], call):
+        pass
 
 
 def _channel_means(y: Tensor) -> Tensor:

@@ -8,20 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from snn.graph.nodes import (
-    Call,
-    ChannelAffine,
-    Graph,
-    MaxPool,
-    Merge,
-    Node,
-    Rectifier,
-    bias_of,
-    leading_to,
-    scaled_inputs,
-    users,
-    with_weights,
-)
+from snn.graph import nodes
+from snn.graph.nodes import Call, ChannelAffine, Graph, MaxPool, Merge, Node, Rectifier, bias_of
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.over_time import Dropout, OverTime
 from snn.layers.state import Carry, State, Stateful, join, split
@@ -65,69 +53,55 @@ class RateMaxPool(Stateful):
 @torch.no_grad()
 def spiking_graph(ann: Graph, neuron_for: Callable[[Node], ConvertedIF]) -> Graph:
     """Its layers take sequences, and its nodes keep their names. Which layers it has depends on no weight."""
-    builder = _Builder(ann, neuron_for)
+    graph = [Node(ann[0].name, ann[0].layer, ann[0].shape)]
+    twins, after_neurons = {ann[0]: graph[0]}, set[Node]()
+    scales: dict[Node, Tensor] = {}  # By channel: the ANN's value over its twin's mean, where that is not 1.
+
+    def in_units(node: Node) -> Node:
+        """Its twin with the ANN's values, for a user that has no weights: one weight for each channel does it."""
+        if node not in scales:
+            return twins[node]
+        graph.append(Node(f"{node.name}_scale", OverTime(ChannelAffine.of(scales[node])), node.shape, [twins[node]]))
+        return graph[-1]
+
+    def gives_bias(node: Node) -> bool:
+        """Whether it is a synapse whose neurons add its bias, which they do for free in their kernel."""
+        following = [user.layer for user in nodes.users(ann, node)]
+        return isinstance(node.layer, PlainSynapse) and len(following) == 1 and isinstance(following[0], Rectifier)
+
     for node in ann[1:]:
-        builder.add(node)
-    return leading_to(builder.graph, builder.in_units(ann[-1]))
-
-
-class _Builder:
-    def __init__(self, ann: Graph, neuron_for: Callable[[Node], ConvertedIF]) -> None:
-        self.ann, self.neuron_for = ann, neuron_for
-        self.graph = [Node(ann[0].name, ann[0].layer, ann[0].shape)]
-        self.twins = {ann[0]: self.graph[0]}
-        self.scales: dict[Node, Tensor] = {}
-        """For each channel, the factor from a twin's mean over the steps to the ANN's value, where that is not 1."""
-        self.spiking: set[Node] = set()
-        """The nodes that come after a neuron."""
-
-    def add(self, node: Node) -> None:
         layer, source = node.layer, node.inputs[0]
-        scale, inputs = self.scales.get(source), [self.twins[each] for each in node.inputs]
-        if isinstance(layer, Rectifier) or self.spiking.intersection(node.inputs):
-            self.spiking.add(node)
+        scale, inputs = scales.get(source), [twins[each] for each in node.inputs]
+        if isinstance(layer, Rectifier) or after_neurons.intersection(node.inputs):
+            after_neurons.add(node)
         if isinstance(layer, Rectifier):
-            layer, inputs = self.neuron_for(node), [self.in_units(source)]
-            self.scales[node] = layer.effective_threshold().to(layer.bias).expand(node.shape[0])
-            if self._gives_bias(source):
+            layer, inputs = neuron_for(node), [in_units(source)]
+            scales[node] = layer.effective_threshold().to(layer.bias).expand(node.shape[0])
+            if gives_bias(source):
                 layer.bias.copy_(bias_of(source.layer))  # type: ignore[arg-type]
         elif isinstance(layer, PlainSynapse):
-            weight = layer.weight if scale is None else scaled_inputs(layer, scale)
-            layer = OverTime(with_weights(layer, weight, None if self._gives_bias(node) else bias_of(layer)))
+            weight = layer.weight if scale is None else nodes.scaled_inputs(layer, scale)
+            layer = OverTime(nodes.with_weights(layer, weight, None if gives_bias(node) else bias_of(layer)))
         elif isinstance(layer, ChannelAffine):
             layer = OverTime(ChannelAffine.of(layer.scale * (1 if scale is None else scale), layer.shift))
         elif isinstance(layer, Merge):
-            if layer.side_by_side and all(each in self.scales for each in node.inputs):
-                self.scales[node] = torch.cat([self.scales[each] for each in node.inputs])
+            if layer.side_by_side and all(each in scales for each in node.inputs):
+                scales[node] = torch.cat([scales[each] for each in node.inputs])
             else:
-                inputs = [self.in_units(each) for each in node.inputs]
+                inputs = [in_units(each) for each in node.inputs]
             layer = Merge(layer.side_by_side, axis=2)
         else:
             if scale is not None and (channels := _channels_through(node)) is not None:
-                self.scales[node] = scale[channels.to(scale.device)]
+                scales[node] = scale[channels.to(scale.device)]
             else:
-                inputs = [self.in_units(source)]
-            if isinstance(layer, MaxPool) and node in self.spiking:
+                inputs = [in_units(source)]
+            if isinstance(layer, MaxPool) and node in after_neurons:
                 layer = RateMaxPool(layer)
             elif not isinstance(layer, Dropout):
                 layer = OverTime(layer)
-        self.twins[node] = Node(node.name, layer, node.shape, inputs)
-        self.graph.append(self.twins[node])
-
-    def in_units(self, node: Node) -> Node:
-        """Its twin with the ANN's values, for a user that has no weights: one weight for each channel does it."""
-        if node not in self.scales:
-            return self.twins[node]
-        layer = OverTime(ChannelAffine.of(self.scales[node]))
-        self.graph.append(Node(f"{node.name}_scale", layer, node.shape, [self.twins[node]]))
-        return self.graph[-1]
-
-    def _gives_bias(self, node: Node) -> bool:
-        """Whether it is a synapse whose neurons add its bias, which they do for free in their kernel."""
-        following = users(self.ann, node)
-        return (
-            isinstance(node.layer, PlainSynapse) and len(following) == 1 and isinstance(following[0].layer, Rectifier)
-        )
+        twins[node] = Node(node.name, layer, node.shape, inputs)
+        graph.append(twins[node])
+    return nodes.leading_to(graph, in_units(ann[-1]))
 
 
 def _channels_through(node: Node) -> Tensor | None:
@@ -136,7 +110,7 @@ def _channels_through(node: Node) -> Tensor | None:
     channels = torch.arange(shape[0], device="cpu")
     if not isinstance(layer, Call | nn.Flatten):
         return channels
-    if isinstance(layer, Call) and not layer.only_moves:
+    if isinstance(layer, Call) and layer.name in ("sum", "mean"):
         return None
     numbers = (channels + 1.0).view(1, -1, *[1] * (len(shape) - 1)).expand(2, *shape)
     moved = layer(numbers)[0].reshape(node.shape[0], -1)
@@ -179,18 +153,15 @@ def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
         before, *block = graph[start : end + 1]
         alone, start = len(block) == 1 and not isinstance(block[0].layer, Merge), end
         name = _free(block[-1].name, layers)
-        layers[name] = block[0].layer if alone else _paths(before, block, name)
+        inner: dict[str, nn.Module] = {}
+        for node in block:
+            inner[_free(node.name.removeprefix(f"{name.removesuffix('_add')}_"), inner)] = node.layer
+        sources = [[[before, *block].index(source) for source in node.inputs] for node in block]
+        layers[name] = block[0].layer if alone else Paths(inner, sources)
         for path, module in layers[name].named_modules(prefix=name):
             if isinstance(module, OverTime) and isinstance(module[0], PlainSynapse):
                 readout = path
     return network(layers, graph[0].shape, timesteps, None, readout).to(like)  # type: ignore[arg-type]
-
-
-def _paths(before: Node, block: Graph, name: str) -> Paths:
-    layers: dict[str, nn.Module] = {}
-    for node in block:
-        layers[_free(node.name.removeprefix(f"{name.removesuffix('_add')}_"), layers)] = node.layer
-    return Paths(layers, [[[before, *block].index(source) for source in node.inputs] for node in block])
 
 
 def _free(name: str, layers: dict[str, nn.Module]) -> str:

@@ -5,8 +5,7 @@ acts on each of them. After any other there is no train, and so nothing that a s
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,7 +41,7 @@ class Signal:
     """What turned spikes into values that have no train."""
 
 
-def unary(counts: Tensor, most: int) -> Steps:
+def _unary(counts: Tensor, most: int) -> Steps:
     """``s`` as ``s`` ones and then ``most - s`` zeros. A NaN stays one."""
     return tuple((counts - step).clamp(0, 1) for step in range(most))
 
@@ -125,7 +124,7 @@ class Tracker(Follower):
         input_steps: By the name of each layer that has synapses, its input's steps, or 0 if any were real values.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, mosts: dict[str, int]) -> None:
         super().__init__(Place("", model))
         self.ready = self.longest = self.timesteps = 0
         self.input_steps: dict[str, int] = {}
@@ -133,27 +132,30 @@ class Tracker(Follower):
         self._uncoded = WeakIdKeyDictionary()  # Counts get their train at its first use: a neuron's graph ends in them.
         self._neuron: tuple[int, int] | None = None  # Inside one: the step at which it starts, and its most spikes.
         self._free: dict[str, int] = {}  # By a neuron layer's name, the step at which it can go on with a stream.
-        self._paused = False
+        self._mosts, self._paused = mosts, False
 
-    def enter_neuron(self, most: int) -> None:
-        inputs = self.places[-1].inputs
-        resumes = any(isinstance(each, Carry) and each.state is not None for each in inputs)  # As in a loop over steps.
-        start = max((signal.ready for signal in self._signals_in(inputs)), default=0)
-        self._neuron = (max(start, self._free.get(self._place, 0)) if resumes else start, most)
+    def enter(self, place: Place) -> None:
+        super().enter(place)
+        if most := self._mosts.get(place.path):
+            start = max((signal.ready for signal in self._signals_in(place.inputs)), default=0)
+            if any(isinstance(each, Carry) and each.state is not None for each in place.inputs):  # A loop over steps.
+                start = max(start, self._free.get(place.name, 0))
+            self._neuron = (start, most)
 
-    def leave_neuron(self, counts: Tensor) -> None:
-        assert self._neuron is not None
-        start, most = self._neuron
-        self._note(counts, Signal(start + most))
-        self._free[self._place] = start + most * len(counts)
-        self._uncoded[counts], self.longest = most, max(self.longest, most)
-        self._neuron, self.timesteps = None, max(self.timesteps, len(counts))
+    def leave(self, output: Any) -> None:
+        if self._neuron is not None and self.places[-1].path in self._mosts:
+            start, most = self._neuron
+            self._note(output, Signal(start + most))
+            self._free[self._place] = start + most * len(output)
+            self._uncoded[output], self.longest = most, max(self.longest, most)
+            self._neuron, self.timesteps = None, max(self.timesteps, len(output))
+        super().leave(output)
 
     def show(self, x: Tensor, feedback: bool) -> Tensor:
         """A synapse's input with the binary steps as a new first axis, if it is spikes."""
         self._paused = True
         if self._neuron is not None:
-            signal = Signal(0, unary(x, self._neuron[1]) if feedback else ())
+            signal = Signal(0, _unary(x, self._neuron[1]) if feedback else ())
         else:
             signal = self._for_synapse(x)
         if signal.steps:
@@ -186,11 +188,7 @@ class Tracker(Follower):
             ready = max(signal.ready for signal in signals) + len(steps) - max(len(each.steps) for each in signals)
             for output, *train in zip(outputs, *map(tree_leaves, steps), strict=True):
                 self._note(output, Signal(ready, tuple(train), ordered))
-        else:
-            self._note_without_train(func, outputs, signals)
-        return result
-
-    def _note_without_train(self, func: Any, outputs: Sequence[Tensor], signals: Sequence[Signal]) -> None:
+            return result
         obstacle = next((signal.obstacle for signal in signals if signal.obstacle), "")
         if outputs and not obstacle and any(signal.steps for signal in signals):
             obstacle = f"{_why_no_train(func, signals)} (in {self._place})"
@@ -199,6 +197,7 @@ class Tracker(Follower):
             known = self._signal_of(output)
             if known is None or not known.steps:
                 self._note(output, Signal(max(signal.ready for signal in signals), obstacle=obstacle))
+        return result
 
     def _synapse(self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
         x = args[0]
@@ -256,7 +255,7 @@ class Tracker(Follower):
             return None
         if most := self._uncoded.pop(value, 0):
             ready = self._signals.pop(value).ready
-            self._note(value, Signal(ready, unary(value, most), sorted=True))
+            self._note(value, Signal(ready, _unary(value, most), sorted=True))
         return self._signals.get(value)
 
     def _signals_in(self, values: Any) -> list[Signal]:
@@ -268,13 +267,6 @@ def _adds_up(steps: Steps, x: Tensor) -> bool:
         return False
     slack = 2 * len(steps) * torch.finfo(x.dtype).eps  # Means are rounded.
     return torch.allclose(total(steps), x, rtol=slack, atol=slack, equal_nan=True)
-
-
-@contextmanager
-def tracking(model: nn.Module) -> Iterator[Tracker]:
-    """It goes beneath the other function modes, so that an analysis sees the calls that the model makes."""
-    with (tracker := Tracker(model)).at_depth(0):
-        yield tracker
 
 
 def current_tracker(layer: nn.Module) -> Tracker:

@@ -5,7 +5,7 @@ rebuilds a layer from its constructor's arguments, so those are plain values, an
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from snn.activations import QCFS
 from snn.errors import check_choice
+from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.synapses import PlainSynapse
 from snn.registry import Recorded
@@ -61,16 +62,15 @@ def leading_to(graph: Graph, output: Node) -> Graph:
     return kept
 
 
-def evaluate(
-    graph: Graph, x: Tensor, call: Callable[..., Tensor] = lambda node, *inputs: node.layer(*inputs)
-) -> Tensor:
-    """The output for ``x``. ``call(node, *inputs)`` gives a node's, which is kept only until its last use."""
+def evaluate(graph: Graph, x: Tensor, call: Callable[..., Tensor] | None = None) -> Iterator[tuple[Node, Tensor]]:
+    """Each node with its output for ``x``, which is kept until its last use. ``call(node, *inputs)`` may compute it."""
     values, uses = {graph[0]: x}, Counter(source for node in graph for source in node.inputs)
     for node in graph[1:]:
-        values[node] = call(node, *(values[source] for source in node.inputs))
+        inputs = (values[source] for source in node.inputs)
+        values[node] = call(node, *inputs) if call else node.layer(*inputs)
+        yield node, values[node]
         uses.subtract(node.inputs)
-        values = {source: value for source, value in values.items() if uses[source] or source is node}
-    return values[graph[-1]]
+        values = {source: value for source, value in values.items() if uses[source]}
 
 
 Rectifier = nn.ReLU | nn.Hardtanh | QCFS
@@ -131,11 +131,6 @@ class Call(nn.Module):
         check_choice("name", name, ("reshape", "permute", "transpose", "index", "pad", "sum", "mean"))
         self.name, self.arguments = name, arguments
 
-    @property
-    def only_moves(self) -> bool:
-        """Whether each output is one input, or 0."""
-        return self.name not in ("sum", "mean")
-
     def forward(self, x: Tensor) -> Tensor:
         if self.name == "index":
             parts = (slice(*part) if isinstance(part, tuple | list) else part for part in self.arguments)
@@ -144,6 +139,9 @@ class Call(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, (self.name, *self.arguments)))
+
+
+Known = PlainSynapse | Rectifier | AveragePool | MaxPool | ChannelAffine | Merge | Call | nn.Flatten | nn.Identity
 
 
 def plain(value: Any) -> Any:
@@ -155,11 +153,13 @@ def plain(value: Any) -> Any:
     return "..." if value is ... else value.tolist() if hasattr(value, "tolist") else value
 
 
-def synapse(weight: Tensor, bias: Tensor | None, *geometry: Any) -> PlainSynapse:
-    """A new layer with copies of the tensors. A convolution's ``geometry`` is its stride, padding, dilation, groups."""
+def synapse(
+    weight: Tensor, bias: Tensor | None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> PlainSynapse:
+    """A new linear layer or convolution, with copies of the tensors."""
     outputs, inputs, *kernel = weight.shape
     kind: Any = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(kernel)]
-    sizes = (inputs * geometry[3], outputs, kernel, *geometry) if kernel else (inputs, outputs)
+    sizes = (inputs * groups, outputs, kernel, stride, padding, dilation, groups) if kernel else (inputs, outputs)
     with torch.device("meta"):  # No random number is drawn there.
         layer = kind(*plain(sizes), bias=bias is not None)
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
@@ -180,14 +180,9 @@ def is_affine(norm: nn.Module) -> bool:
 
 def as_affine(norm: Norm, like: Tensor) -> ChannelAffine:
     """What ``norm`` does in eval mode at the first step, in the type and on the device of ``like``."""
-    training, norm.training = norm.training, False
-    try:
+    with evaluating(norm):
         _, affine = norm.coefficients(like.new_zeros(1, 1, norm.channels), "reference", None)
-    finally:
-        norm.training = training
-    if affine is None:
-        return ChannelAffine(norm.channels).to(like)
-    return ChannelAffine.of(affine[0][0], affine[1][0])
+    return ChannelAffine(norm.channels).to(like) if affine is None else ChannelAffine.of(affine[0][0], affine[1][0])
 
 
 @torch.no_grad()
@@ -208,8 +203,12 @@ def fold_backward(graph: Graph) -> None:
 
 
 @torch.no_grad()
-def fold_forward(graph: Graph) -> None:
-    """Move each ``ChannelAffine`` into the synapse after it. Padding is not shifted, so that must have none."""
+def fold(graph: Graph) -> None:
+    """Move each ``ChannelAffine`` backward, or else into a later synapse without padding, which is not shifted."""
+    for node in graph[1:]:
+        if isinstance(node.layer, nn.Identity):
+            bypass(graph, node)
+    fold_backward(graph)
     for node in graph[1:]:
         if isinstance(affine := node.layer, ChannelAffine) and (target := _next_synapse(graph, node)):
             layer: PlainSynapse = target.layer  # type: ignore[assignment]

@@ -5,7 +5,7 @@ follows whatever Python does: functions, in-place operations, a module that is u
 the way, and weights that a parametrisation or a pruning mask makes.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from inspect import signature
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.activations import QCFS
 from snn.errors import InputError
@@ -27,6 +28,7 @@ from snn.neurons.base import Neuron
 from snn.private import members, tree_leaves
 
 Layers = list[nn.Module] | None
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's keywords, which PyTorch takes too.
 
 
 def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
@@ -39,62 +41,45 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
             is one node, and the graph is a chain of the model's own modules.
     """
     graph = [Node("input", nn.Identity(), tuple(x.shape[1:]))]
+
+    def add(name: str, layer: nn.Module, shape: tuple[int, ...], *inputs: Node, is_norm: bool = False) -> Node:
+        graph.append(Node(name, layer, tuple(shape), list(inputs), is_norm or isinstance(layer, Norm)))
+        return graph[-1]
+
+    def walk(name: str, layer: nn.Module, node: Node, by_step: bool) -> Node:
+        """Add a layer that follows ``node``. It takes sequences unless it runs ``by_step``, inside ``OverTime``."""
+        if type(layer) is OverTime and len(layer) == 1:
+            return walk(name, layer[0], node, by_step=True)
+        if type(layer) in (OverTime, Sequential, nn.Sequential):
+            for key, child in members(layer).items():
+                if isinstance(child, nn.Module):
+                    node = walk(f"{name}_{key}", child, node, by_step or type(layer) is OverTime)
+            return node
+        if type(layer) is Residual and opens:
+            branch = walk(f"{name}_branch", layer.branch, node, by_step)
+            return add(name, Merge(), branch.shape, branch, walk(f"{name}_shortcut", layer.shortcut, node, by_step))
+        y = x.new_zeros(len(x), *node.shape)
+        if opens and (by_step or type(layer) is nn.Linear):
+            return _record(layer, name, y, node, graph)
+        if isinstance(layer, Neuron) and layer.norm is not None and type(layer.norm) is not Norm:
+            node = add(f"{name}_norm", layer.norm, node.shape, node, is_norm=True)
+        if not isinstance(layer, Neuron | Norm):  # Only a call tells its shape.
+            y = layer(y) if by_step else layer(y.new_zeros(model.timesteps, *y.shape))[0]  # type: ignore[call-overload]
+        return add(name, layer, y.shape[1:], node)
+
     with evaluating(model):
-        if isinstance(model, Network):
-            layers = [(name, getattr(model, name)) for name in model._layer_names]
-            _, output = _Walk(graph, model.timesteps, opens).chain(layers, x, graph[0], by_step=False)
-        else:
-            _, output = record(model, "", x, graph[0], graph)
+        if not isinstance(model, Network):
+            return leading_to(graph, _record(model, "", x.clone(), graph[0], graph))  # It may work in place.
+        output = graph[0]
+        for name in model._layer_names:
+            output = walk(name, getattr(model, name), output, by_step=False)
     return leading_to(graph, output)
 
 
-class _Walk:
-    """Through our own containers, whose layers take sequences unless they come ``by_step``, inside ``OverTime``."""
-
-    def __init__(self, graph: Graph, timesteps: int, opens: bool) -> None:
-        self.graph, self.timesteps, self.opens = graph, timesteps, opens
-
-    def chain(
-        self, layers: Iterable[tuple[str, nn.Module]], x: Tensor, node: Node, by_step: bool
-    ) -> tuple[Tensor, Node]:
-        for name, layer in layers:
-            x, node = self.layer(name, layer, x, node, by_step)
-        return x, node
-
-    def layer(self, name: str, layer: nn.Module, x: Tensor, node: Node, by_step: bool) -> tuple[Tensor, Node]:
-        if type(layer) is OverTime and len(layer) == 1:
-            return self.layer(name, layer[0], x, node, by_step=True)
-        if type(layer) in (OverTime, Sequential, nn.Sequential):
-            children = [
-                (f"{name}_{key}", child) for key, child in members(layer).items() if isinstance(child, nn.Module)
-            ]
-            return self.chain(children, x, node, by_step or type(layer) is OverTime)
-        if type(layer) is Residual and self.opens:
-            y, branch = self.layer(f"{name}_branch", layer.branch, x, node, by_step)
-            _, shortcut = self.layer(f"{name}_shortcut", layer.shortcut, x, node, by_step)
-            return self.add(name, Merge(), y, branch, shortcut)
-        if self.opens and (by_step or type(layer) is nn.Linear):
-            return record(layer, name, x, node, self.graph)
-        if isinstance(layer, Neuron) and layer.norm is not None and type(layer.norm) is not Norm:
-            _, node = self.add(f"{name}_norm", layer.norm, x, node)
-            node.is_norm = True
-        if not isinstance(layer, Neuron | Norm):  # Only a call tells its shape.
-            x = layer(x) if by_step else layer(x.expand(self.timesteps, *x.shape).contiguous())[0]
-        return self.add(name, layer, x, node)
-
-    def add(self, name: str, layer: nn.Module, y: Tensor, *inputs: Node) -> tuple[Tensor, Node]:
-        self.graph.append(Node(name, layer, tuple(y.shape[1:]), list(inputs), isinstance(layer, Norm)))
-        return y, self.graph[-1]
-
-
-_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
-"""NumPy's keywords, which PyTorch takes too."""
-
-
-def record(module: nn.Module, name: str, x: Tensor, source: Node, graph: Graph) -> tuple[Tensor, Node]:
+def _record(module: nn.Module, name: str, x: Tensor, source: Node, graph: Graph) -> Node:
     """Call ``module`` on ``x``, the output of ``source``, and add what it does to ``graph``."""
-    recorder, x = _Recorder(graph, len(x), Place(name, module)), x.clone()  # It may work in place.
-    recorder.nodes[id(x)] = x, source
+    recorder = _Recorder(graph, len(x), Place(name, module))
+    recorder.nodes[x] = source
     with ExitStack() as hooks:
         for path, part in module.named_modules(prefix=name):
             if isinstance(part, torch.jit.ScriptModule):
@@ -102,31 +87,30 @@ def record(module: nn.Module, name: str, x: Tensor, source: Node, graph: Graph) 
             hooks.enter_context(follow(path, part, lambda _: recorder, prepend=True))
         with recorder:
             y = module(x)
-    if id(y) not in recorder.nodes:
+    if y not in recorder.nodes:
         found = "a tensor that no call makes of its input" if isinstance(y, Tensor) else f"a {type(y).__name__}"
         raise InputError(f"{name or 'The model'} returns {found}. Have it return its outputs as one tensor.")
     if y.dim() < 2:
         raise InputError(f"{name or 'The model'} returns no axis of outputs. Have it return [B, 1] in place of [B].")
-    return y, recorder.nodes[id(y)][1]
+    return recorder.nodes[y]
 
 
 class _Recorder(Follower):
     def __init__(self, graph: Graph, batch: int, outermost: Place) -> None:
         super().__init__(outermost)  # It stays, for the calls in that module's hooks.
         self.graph, self.batch = graph, batch
-        self.nodes: dict[int, tuple[Tensor, Node]] = {}
-        """By id, what depends on the input. The tensors are kept, so that no id is used again."""
+        self.nodes = WeakIdKeyDictionary()  # For each tensor that depends on the input.
 
     def leave(self, output: Any) -> None:
         _, module, inputs = self.places[-1]
-        if type(module) is QCFS and (x := self.nodes.get(id(inputs[0]))):
-            self._add("qcfs", [module], [x[1]], output)  # The nodes of its own calls are left unused.
+        if type(module) is QCFS and inputs[0] in self.nodes:
+            self._add("qcfs", [module], [self.nodes[inputs[0]]], output)  # The nodes of its own calls are left unused.
         super().leave(output)
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        sources = [self.nodes[id(tensor)][1] for tensor in tensors if id(tensor) in self.nodes]
+        sources = [self.nodes[tensor] for tensor in tensors if tensor in self.nodes]
         if not sources:
             return result
         name = name_of(func)
@@ -144,7 +128,7 @@ class _Recorder(Follower):
         return result
 
     def _read(self, name: str, y: Tensor, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Layers:
-        varies = [id(tensor) in self.nodes for tensor in tensors]
+        varies = [tensor in self.nodes for tensor in tensors]
         if name in ("add", "mul") and varies == [False, True]:
             args, varies = args[::-1], varies[::-1]
         reader = READERS.get(name) if varies[0] and not any(varies[1:]) else None
@@ -168,55 +152,30 @@ class _Recorder(Follower):
         if len(layers) == 2:  # A global pool, and the flattening of its result.
             pool = self.graph[-2]
             pool.shape += (1,) * (len(pool.inputs[0].shape) - 1)
-        self.nodes[id(y)] = y, sources[0]
+        self.nodes[y] = sources[0]
 
     def _spell(self, function: str) -> str:
         path, module, _ = self.places[-1]
         return f"{function} in {path} ({type(module).__name__})" if path else f"{function} in {type(module).__name__}"
 
 
-def _convolution(
-    y: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Layers:
-    return [synapse(weight, bias, stride, padding, dilation, groups)] if input.dim() == weight.dim() else None
-
-
-def _linear(y: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layers:
-    return [synapse(weight, bias)] if input.dim() == weight.dim() == 2 else None
+def _synapse(y: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **named: Any) -> Layers:
+    return [synapse(weight, bias, *rest, **named)] if input.dim() == weight.dim() else None
 
 
 def _batch_norm(
-    y: Tensor,
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    y: Tensor, input: Tensor, mean: Any, var: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> Layers:
-    if training or running_mean is None or running_var is None:
+    if training or mean is None or var is None:
         return None
-    scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
-    return [ChannelAffine.of(scale, (0 if bias is None else bias) - running_mean * scale)]
+    scale = (var + eps).rsqrt() * (1 if weight is None else weight)
+    return [ChannelAffine.of(scale, (0 if bias is None else bias) - mean * scale)]
 
 
 def _clamp(y: Tensor, input: Tensor, min: Any = None, max: Any = None) -> Layers:
     if isinstance(min, Tensor) or isinstance(max, Tensor) or min != 0:
         return None
     return [nn.ReLU() if max is None else nn.Hardtanh(0, max)]
-
-
-def _hardtanh(y: Tensor, input: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Layers:
-    return _clamp(y, input, min_val, max_val)
 
 
 def _pool(kind: Any, y: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> Layers:
@@ -241,10 +200,6 @@ def _reduce(name: str, y: Tensor, input: Tensor, dim: Any = (), keepdim: bool = 
     return None if name == "amax" or 0 in axes else [Call(name, plain(axes), keepdim)]
 
 
-def _pad(y: Tensor, input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Layers:
-    return None if value else [Call("pad", plain(pad), mode)]
-
-
 def _index(y: Tensor, input: Tensor, index: Any) -> Layers:
     parts = index if isinstance(index, tuple) else (index,)
     basic = all(part is None or part is ... or isinstance(part, int | slice) for part in parts)
@@ -257,31 +212,22 @@ def _arithmetic(function: Callable[[Any, Any], Any], y: Tensor, input: Tensor, o
     sizes = (1,) * (y.dim() - constant.dim()) + tuple(constant.shape)
     if input.shape != y.shape or constant.numel() != sizes[1]:
         return None
-    scale, shift = function(torch.ones(y.shape[1], dtype=y.dtype, device=y.device), constant.flatten())
-    return [ChannelAffine.of(scale, shift)]
-
-
-def _unchanged(y: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> Layers:
-    return [] if y.dtype == input.dtype else None
-
-
-def _dropout(y: Tensor, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Layers:
-    return None if training and p else []
+    return [ChannelAffine.of(*function(y.new_ones(y.shape[1]), constant.flatten()))]
 
 
 def _softmax(y: Tensor, input: Tensor, dim: int | None = None, *arguments: Any, **keywords: Any) -> Layers:
     return [nn.Softmax(1)] if y.dim() == 2 and dim in (None, 1, -1) else None
 
 
+_COPIES, _JOINS = (*OPERATORS[Role.COPY], "to", "type_as"), ("cat", "concat", "concatenate")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "alpha_dropout")
 READERS: dict[str, Callable[..., Layers]] = {
-    "conv1d": _convolution,
-    "conv2d": _convolution,
-    "linear": _linear,
-    "matmul": lambda y, input, other: _linear(y, input, other.t()) if other.dim() == 2 else None,
+    **dict.fromkeys(("linear", "conv1d", "conv2d"), _synapse),
+    "matmul": lambda y, input, other: _synapse(y, input, other.t()) if other.dim() == 2 else None,
     "batch_norm": _batch_norm,
     "relu": lambda y, input, inplace=False: [nn.ReLU()],
     "relu6": lambda y, input, inplace=False: [nn.Hardtanh(0, 6)],
-    "hardtanh": _hardtanh,
+    "hardtanh": lambda y, input, min_val=-1, max_val=1, inplace=False: _clamp(y, input, min_val, max_val),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     **{
         f"{function}_pool{axes}d": partial(_pool, getattr(nn, f"{function.title().replace('_', '')}Pool{axes}d"))
@@ -290,7 +236,7 @@ READERS: dict[str, Callable[..., Layers]] = {
     },
     **dict.fromkeys(OPERATORS[Role.RESHAPE], _reshape),
     **{name: partial(_reduce, name) for name in ("mean", "sum", "amax")},
-    "pad": _pad,
+    "pad": lambda y, input, pad, mode="constant", value=None: None if value else [Call("pad", plain(pad), mode)],
     "getitem": _index,
     "permute": lambda y, input, *dims: [Call("permute", *plain(dims))],
     "transpose": lambda y, input, dim0, dim1: [Call("transpose", plain(dim0), plain(dim1))],
@@ -298,20 +244,13 @@ READERS: dict[str, Callable[..., Layers]] = {
     "sub": partial(_arithmetic, lambda one, c: (one, -one * c)),
     "mul": partial(_arithmetic, lambda one, c: (one * c, 0 * one)),
     "div": partial(_arithmetic, lambda one, c: (one / c, 0 * one)),
-    **dict.fromkeys((*OPERATORS[Role.COPY], "to", "type_as"), _unchanged),
-    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "alpha_dropout"), _dropout),
+    **dict.fromkeys(_COPIES, lambda y, input, *_, **__: [] if y.dtype == input.dtype else None),
+    **dict.fromkeys(_DROPOUTS, lambda y, input, p=0.5, training=True, inplace=False: None if training and p else []),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
 }
 """For calls in which only the first argument depends on the model's input. Names have no underscores at their ends."""
-
-
-def _add(y: Tensor, input: Tensor, other: Tensor) -> Layers:
-    return [Merge()] if input.shape == other.shape else None
-
-
-def _cat(y: Tensor, tensors: Any, dim: int = 0) -> Layers:
-    return [Merge(side_by_side=True)] if dim % y.dim() == 1 else None
-
-
-MERGERS: dict[str, Callable[..., Layers]] = {"add": _add, "cat": _cat, "concat": _cat, "concatenate": _cat}
+MERGERS: dict[str, Callable[..., Layers]] = {
+    "add": lambda y, input, other: [Merge()] if input.shape == other.shape else None,
+    **dict.fromkeys(_JOINS, lambda y, tensors, dim=0: [Merge(side_by_side=True)] if dim % y.dim() == 1 else None),
+}
 """For calls in which all tensors do."""

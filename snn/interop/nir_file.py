@@ -118,7 +118,7 @@ def _pool(name: str, layer: nn.AvgPool2d | nn.AdaptiveAvgPool2d, shape: tuple[in
     else:
         raise _no_node(name, layer)
     weight = (torch.eye(shape[0]) / divisor)[:, :, None, None].expand(-1, -1, side, side)
-    return synapse(weight, None, tuple(stride.tolist()), tuple(padding.tolist()), 1, 1)
+    return synapse(weight, None, stride.tolist(), padding.tolist())
 
 
 def _geometry(pool: nn.AvgPool2d) -> list[np.ndarray]:
