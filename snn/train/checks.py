@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,11 +67,11 @@ class NeuronCheck:
         """The key of each parameter that has had no gradient yet. As a rule the first step empties it."""
         self._norms: dict[str, list[Tensor]] = defaultdict(list)
 
-    def warn_of_firing(self, shares: Mapping[str, float]) -> None:
-        """``shares`` is, by layer, that of its outputs which were not 0."""
+    def warn_of_firing(self, fired: Mapping[str, int], places: Mapping[str, int]) -> None:
+        """By layer: its outputs that were not 0, and all of them."""
         for name, layer in self._layers.items():
-            if kind_of(layer) != "activations" and shares.get(name) in (0, 1):
-                self._progress.warn(name + (_ALWAYS if shares[name] else _NEVER))
+            if name in places and kind_of(layer) != "activations" and fired[name] in (0, places[name]):
+                self._progress.warn(name + (_ALWAYS if fired[name] else _NEVER))
 
     def see(self, norms: Mapping[str, Tensor]) -> None:
         """An update's gradient norms, which stay on the device."""
@@ -133,11 +134,14 @@ class StatisticsCheck:
         if not norms or self.config.trainer.calibration_batches or self._warned or epoch in self._seen:
             return
         self._seen.add(epoch)
-        with evaluating(model), fork_rng(self.train.device), _restoring_buffers(model):
+        buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
+        with evaluating(model), fork_rng(self.train.device):
             running = self._score(model)
             for norm in norms:
                 norm.train()
             own = self._score(model)
+            for key, value in buffers.items():
+                model.get_buffer(key).copy_(value)
         metric = self.task.metrics[0]
         stale, fresh = (totals.means(self.task)[metric.name] for totals in (running, own))
         # A metric with no bounds is measured against where the run began, since a close fit makes any ratio large.
@@ -176,16 +180,6 @@ class StatisticsCheck:
         return self.task.read_out(torch.cat(outputs))
 
 
-@contextmanager
-def _restoring_buffers(model: nn.Module) -> Iterator[None]:
-    saved = {key: buffer.clone() for key, buffer in model.named_buffers()}
-    try:
-        yield
-    finally:
-        for key, value in saved.items():
-            model.get_buffer(key).copy_(value)
-
-
 _GROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _SIGNS = ("out of memory", "defaultcpuallocator", "_alloc_failed", "_allocation_failed")  # The last two: cuBLAS, cuDNN.
 
@@ -212,7 +206,7 @@ def check_memory(model: Network, config: Config, precision: str, samples: int, p
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
     with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval(), Readings()) as readings:
         model(torch.zeros(config.timesteps, 1, *model.input_shape))
-    sizes = [int(places) for _, _, places in readings.counts] or [0]
+    sizes = [int(places) for _, _, places, _ in readings.counts] or [0]
     # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
     largest, size = max(sizes[1:], default=0), config.data.batch_size
     step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
@@ -235,10 +229,9 @@ def peak_tensors(step: Callable[[], object], device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    profile: Any = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+    with profile:
         step()
-    assert profile.profiler is not None
-    assert profile.profiler.kineto_results is not None
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 

@@ -39,6 +39,9 @@ class Processes:
             dist.all_gather_object(values, value, group=self._host)
         return values
 
+    def first(self, text: str | None) -> str | None:
+        return next(filter(None, self.gather(text)), None)
+
     def largest(self, *numbers: int) -> list[int]:
         """Each number's maximum over the processes. It is cheap enough for every step."""
         if self.count == 1:
@@ -67,7 +70,7 @@ class Processes:
             raise answer[0]
         return answer[0]
 
-    def parallelize(self, model: nn.Module, *, sync_norm: bool, reproducible: bool) -> nn.Module:
+    def parallelize(self, model: nn.Module, sync_norm: bool, reproducible: bool) -> nn.Module:
         if self.count == 1:
             return model
         if sync_norm:

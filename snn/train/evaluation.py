@@ -57,23 +57,22 @@ def evaluate(
     """Unless batches may be ``padded``, the sequences of each length run by themselves."""
     model.eval()
     sums, samples = [], 0
+    given = seeded(batches) if padded else without_padding(model, seeded(batches))
     with watch(model, Readings()) as readings:
-        for inputs, labels, lengths in map(
-            unpack, seeded(batches) if padded else without_padding(model, seeded(batches))
-        ):
+        for inputs, labels, lengths in map(unpack, given):
             readings.expect(inputs, lengths)
             with autocast(batches.device, precision):
                 predictions = task.predict(model, inputs, lengths)
             targets, samples = task.targets(labels), samples + count_samples(model, inputs)
             readings.peaks.append(("the logits", kept(peak(predictions))))
             sums.append((task.evaluation_loss(predictions, targets), *task.tally(predictions, targets)))
-    if fault := next(filter(None, processes.gather(first_not_finite(readings.peaks))), None):
+    if fault := processes.first(first_not_finite(readings.peaks)):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")
 
     added = [functools.reduce(torch.add, column).item() for column in zip(*sums, strict=True)]
     loss, *tallies = added or [0.0]  # A process may get no batch.
     totals = sum(processes.gather(Totals(loss, tuple(tallies), samples)), Totals())
-    spikes, places = (sum(processes.gather(counter), Counter[str]()) for counter in readings.spike_counts())
+    spikes, places, _ = (sum(processes.gather(counter), Counter[str]()) for counter in readings.spike_counts())
     rates = {name: spikes[name] / size for name, size in places.items()}
     means = totals.means(task) | {"loss": totals.loss / task.count(totals.tallies, totals.samples)}
     return Score(means, totals.samples, spikes.total() / max(1, places.total()), rates)

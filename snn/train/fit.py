@@ -171,8 +171,7 @@ def _train(
             folders.write_config(folder, config.values)
             board = stack.enter_context(closing(Board(folder, _events(saved), progress.step, model, step.task.metrics)))
         loop = Loop(config, step, train, val, processes, folder, board, setup, progress, on_epoch)
-        with step.objective.recording():
-            loop.fit()
+        loop.fit()
         results = _score_best_epoch(loop, test)
     if processes.leads:  # Last of all, since this file says that the run is finished.
         write_output(folder / folders.RESULTS, json_bytes(results), RUN)

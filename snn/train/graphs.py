@@ -9,9 +9,10 @@ import gc
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -20,10 +21,8 @@ from snn.config.schema import Config
 from snn.errors import InputError
 from snn.models import Network
 from snn.optim.muon import Muon
-from snn.private import TreeSpec, tree_flatten, tree_unflatten
-from snn.train.distributed import Processes
+from snn.private import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from snn.train.step import Measured, TrainingStep, Update
-from snn.train.teacher import Teacher
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +30,6 @@ T = TypeVar("T")
 Tensors = Mapping[str, Sequence[Tensor]]
 """Each group is compared as one vector, and named in a refusal."""
 
-
-_CURE = "Leave it out, and give another run_dir."
 _ROUNDING = 1e-6  # for the scalars: a forward pass that rounded otherwise would flip spikes, and differ by far more
 
 
@@ -56,6 +53,7 @@ class _Result:
         return tree_unflatten([next(numbers) if leaf is Tensor else leaf for leaf in self.others], self.nest)
 
 
+@dataclass
 class Replay(Generic[T]):
     """Calls ``function``, which changes the tensors of ``state`` in place and returns a nest of scalars.
 
@@ -63,28 +61,22 @@ class Replay(Generic[T]):
     from a plain call's. That is refused at first, but once a graph has matched, a run goes on with plain calls.
     """
 
-    def __init__(
-        self,
-        name: str,
-        function: Callable[..., T],
-        state: Callable[[], Tensors],
-        device: torch.device,
-        tolerance: float,
-    ) -> None:
-        self._name, self._function, self._state = name, function, state
-        self._device, self._tolerance, self._stream = device, tolerance, torch.cuda.Stream(device)
+    name: str
+    function: Callable[..., T]
+    state: Callable[[], Tensors]
+    device: torch.device
+    tolerance: float
+
+    def __post_init__(self) -> None:
+        self._stream = torch.cuda.Stream(self.device)
         self._captured: tuple[torch.cuda.CUDAGraph, list[Tensor | None], _Result] | None = None
         self._has_matched = self._suspended = False
 
-    def warm_up(self, *inputs: Tensor | None) -> T:
-        """A plain call, in which the function and CUDA's libraries may set themselves up."""
-        with self._aside():
-            return _Result.of(self._function(*inputs)).copy()
-
-    def __call__(self, *inputs: Tensor | None) -> T:
-        """An input that is ``None`` is so in every call."""
-        if self._suspended:
-            return self.warm_up(*inputs)
+    def __call__(self, *inputs: Tensor | None, plain: bool) -> T:
+        """In a ``plain`` call CUDA's libraries may set themselves up. An input that is ``None`` is so in every call."""
+        if plain or self._suspended:
+            with self._aside():
+                return _Result.of(self.function(*inputs)).copy()
         if self._captured is None:
             with self._aside():
                 return self._capture_and_check(inputs).copy()
@@ -105,7 +97,7 @@ class Replay(Generic[T]):
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """The default stream cannot capture, and autograd and cuBLAS set themselves up for each stream."""
-        main = torch.cuda.current_stream(self._device)
+        main = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
             yield
@@ -113,22 +105,33 @@ class Replay(Generic[T]):
 
     def _capture_and_check(self, inputs: Sequence[Tensor | None]) -> _Result:
         """The plain call comes first. What it advances in Python is then another value in the graph, and so shows."""
-        state = self._state()
-        before, draws = _copies(state), torch.cuda.get_rng_state(self._device)
+        state = tree_map(Tensor.detach, self.state())
+        before, draws = tree_map(Tensor.clone, state), torch.cuda.get_rng_state(self.device)
         # A wait inside a capture would leave CUDA's generator and allocator in disorder, so it is found out here.
-        with self._refusing(), _without_waiting():
-            plain = _Result.of(self._function(*inputs))
-        for name, tensors in self._state().items():
+        with self._refusing() as undo:
+            undo.callback(_set_sync_mode, torch.cuda.get_sync_debug_mode())
+            _set_sync_mode("error")
+            plain = _Result.of(self.function(*inputs))
+        for name, tensors in self.state().items():
             if list(map(Tensor.data_ptr, tensors)) != list(map(Tensor.data_ptr, state.get(name, ()))):
                 raise self._refusal(f"new tensors take the place of {name}, where a graph needs a change in place")
-        if not _finite([plain.numbers, *state.get("the gradients", ())]):
+        if not all(tensor.isfinite().all() for tensor in (plain.numbers, *state["the gradients"])):
             return plain  # An overflow, as in fp16's first steps, would prove nothing.
-        expected, places = _copies(state), [None if tensor is None else tensor.clone() for tensor in inputs]
-        graph, result = self._capture(places)
+        expected, graph = tree_map(Tensor.clone, state), torch.cuda.CUDAGraph()
+        places = [None if tensor is None else tensor.clone() for tensor in inputs]
+        with self._refusing() as undo:
+            if gc.isenabled():  # It may free an old graph or a Triton kernel, and CUDA would then end the capture.
+                undo.callback(gc.enable)
+                gc.disable()
+            # In the default mode, so would any other thread's call of CUDA.
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                result = _Result.of(self.function(*places))
         _put_back(state, before)
-        torch.cuda.set_rng_state(draws, self._device)
+        torch.cuda.set_rng_state(draws, self.device)
         graph.replay()
-        differing = [name for name in state if self._differ(state[name], expected[name], before[name])]
+        # Measured against the call's change, which is small beside a weight.
+        limits = {name: self.tolerance * _distance(expected[name], before[name]) for name in state}
+        differing = [name for name in state if not _distance(state[name], expected[name]) <= limits[name]]
         same = (result.others, result.nest) == (plain.others, plain.nest)
         if not (same and torch.allclose(result.numbers, plain.numbers, rtol=_ROUNDING, atol=0)):
             differing.append("what is logged")
@@ -141,23 +144,16 @@ class Replay(Generic[T]):
                 f"{cause}. A graph repeats what Python counted or drew at its capture, so keep what changes in a "
                 "buffer, and draw on the device"
             )
-        _log.warning("In this epoch %s runs without a CUDA graph: %s.", self._name, cause)
+        _log.warning("In this epoch %s runs without a CUDA graph: %s.", self.name, cause)
         _put_back(state, expected)
         self._suspended = True
         return plain
 
-    def _capture(self, inputs: Sequence[Tensor | None]) -> tuple[torch.cuda.CUDAGraph, _Result]:
-        graph = torch.cuda.CUDAGraph()
-        # In the default mode, any other thread's call of CUDA would end the capture.
-        capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with self._refusing(), _without_collecting(), capturing:
-            result = _Result.of(self._function(*inputs))
-        return graph, result
-
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _refusing(self) -> Iterator[ExitStack]:
         try:
-            yield
+            with ExitStack() as undo:
+                yield undo
         except RuntimeError as error:
             first = error.__context__ or error  # Ending a capture that has failed raises again.
             if isinstance(first, torch.OutOfMemoryError):
@@ -165,56 +161,27 @@ class Replay(Generic[T]):
             cause = str(first).partition("\n")[0].rstrip(".")
             raise self._refusal(f"{cause}. A step must not read from the device, or copy from the host") from error
 
-    def _differ(self, found: Sequence[Tensor], expected: Sequence[Tensor], before: Sequence[Tensor]) -> bool:
-        """Measured against the call's change, which is small beside a weight."""
-        error = change = 0.0
-        for ours, theirs, old in zip(found, expected, before, strict=True):
-            ours, theirs, old = (tensor.detach().double() for tensor in (ours, theirs, old))
-            error += float((ours - theirs).where(ours != theirs, 0).square().sum())  # An infinity equals itself.
-            change += float((theirs - old).where(theirs != old, 0).square().sum())
-        return not error <= self._tolerance**2 * change
-
     def _refusal(self, cause: str) -> InputError:
-        return InputError(f"cuda_graphs=true cannot capture {self._name}: {cause}. {_CURE}")
+        return InputError(
+            f"cuda_graphs=true cannot capture {self.name}: {cause}. Leave it out, and give another run_dir."
+        )
 
 
-@contextmanager
-def _without_waiting() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
+def _set_sync_mode(mode: int | str) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch calls this mode a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+        torch.cuda.set_sync_debug_mode(mode)
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The collector may free an old graph or a Triton kernel, and CUDA ends a capture in which that happens."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@torch.no_grad()
 def _put_back(state: Tensors, copies: Tensors) -> None:
-    for name, tensors in state.items():
-        for tensor, copy in zip(tensors, copies[name], strict=True):
-            tensor.copy_(copy)
+    for tensor, copy in zip(tree_leaves(state), tree_leaves(copies), strict=True):
+        tensor.copy_(copy)
 
 
-def _copies(state: Tensors) -> Tensors:
-    return {name: [tensor.detach().clone() for tensor in tensors] for name, tensors in state.items()}
-
-
-def _finite(tensors: Sequence[Tensor]) -> bool:
-    return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+def _distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
+    """An infinity equals itself."""
+    differences = ((a.double() - b.double()).where(a != b, 0) for a, b in zip(ours, theirs, strict=True))
+    return sum(float(difference.square().sum()) for difference in differences) ** 0.5
 
 
 # The gradients of two plain steps differ too, since cuDNN may sum in any order.
@@ -239,20 +206,15 @@ class CapturedUpdate(Update):
             return super()._descend()
         for rate, group in zip(self._device_rates, self.optimizer.param_groups, strict=True):
             rate.fill_(group["lr"])
-        return self.replay() if self.gradient_norms else self.replay.warm_up()
+        return self.replay(plain=not self.gradient_norms)
 
     def _descend_at_device_rates(self) -> dict[str, Tensor]:
         """Also in plain calls, so that it makes no difference where a run was resumed."""
-        groups, capturing = self.optimizer.param_groups, torch.cuda.is_current_stream_capturing()
-        plain = [dict(group) for group in groups]
-        for group, rate in zip(groups, self._device_rates, strict=True):
-            group.update(lr=rate, capturable=capturing)  # A fused optimiser only checks the flag.
-        try:
+        capturing = torch.cuda.is_current_stream_capturing()  # A fused optimiser only checks the flag.
+        with ExitStack() as undo:  # The logs and the checkpoints get the groups as they are in any run.
+            for group, rate in zip(self.optimizer.param_groups, self._device_rates, strict=True):
+                undo.enter_context(patch.dict(group, lr=rate, capturable=capturing))
             return super()._descend()
-        finally:  # The logs and the checkpoints get the groups as they are in any run.
-            for group, settings in zip(groups, plain, strict=True):
-                group.clear()
-                group.update(settings)
 
     def _state(self) -> Tensors:
         state: dict[str, list[Tensor]] = {"the weights": [*self._parameters.values()]}
@@ -269,23 +231,15 @@ class CapturedStep(TrainingStep):
     update: CapturedUpdate
     _update_type = CapturedUpdate
 
-    def __init__(
-        self,
-        model: Network,
-        config: Config,
-        device: torch.device,
-        precision: str,
-        processes: Processes,
-        teacher: Teacher | None = None,
-    ) -> None:
-        if processes.count > 1:
+    def __post_init__(self) -> None:
+        if self.processes.count > 1:
             raise InputError(
-                f"cuda_graphs=true cannot capture what {processes.count} processes exchange. "
+                f"cuda_graphs=true cannot capture what {self.processes.count} processes exchange. "
                 "Add compile=true, which captures only the model, or leave it out."
             )
-        super().__init__(model, config, device, precision, processes, teacher)
-        self._divisor = torch.ones((), device=device)
-        self._replay = Replay("the model's step", super()._learn, self._state, device, _TOLERANCES[precision])
+        super().__post_init__()
+        self._divisor = torch.ones((), device=self.device)
+        self._replay = Replay("the model's step", super()._learn, self._state, self.device, _TOLERANCES[self.precision])
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
@@ -303,10 +257,8 @@ class CapturedStep(TrainingStep):
         return loss / self._divisor
 
     def _learn(self, inputs: Tensor, labels: Tensor, lengths: Tensor | None, taught: Tensor | None) -> Measured:
-        measured = (self._replay if self.update.gradient_norms else self._replay.warm_up)(
-            inputs, labels, lengths, taught
-        )
-        self.readings.counts, self.readings.fired = measured.counts, measured.fired
+        measured = self._replay(inputs, labels, lengths, taught, plain=not self.update.gradient_norms)
+        self.readings.counts = measured.counts
         return measured
 
     def _state(self) -> Tensors:

@@ -34,7 +34,7 @@ from snn.train.board import Board
 from snn.train.checks import NeuronCheck, peak_tensors, spike_range_advice
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
-from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means, watch
+from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means
 from snn.train.progress import Progress, Totals, progress_bar
 from snn.train.step import TrainingStep
 
@@ -114,8 +114,7 @@ class Loop:
         self._neurons = NeuronCheck(self.step.model, self.progress)
 
     def fit(self) -> None:
-        # The hooks stay for the whole run, since new ones would have a compiled model compile again.
-        with Signals() as signals, watch(self.step.model, self.step.readings):
+        with Signals() as signals, self.step.watching():
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
             while len(self.progress.epochs) < self.config.trainer.epochs:
                 self._end_epoch(self._train_epoch(signals))
@@ -140,7 +139,13 @@ class Loop:
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
                 # A graph serves all steps.
                 self.step.readings.counting = logs or self.config.compile or self.config.cuda_graphs
-                self._update(partial(self.step.run, itertools.islice(batches, count), count, progress.step, factor))
+                update = partial(self.step.run, itertools.islice(batches, count), count, progress.step, factor)
+                # The first update also makes the optimiser's state, so the second's memory counts.
+                if settings.measure_memory and (progress.step_bytes is None or progress.step == 2):
+                    self.step.model.zero_grad()  # Freeing the last gradients would hide as much of the peak.
+                    progress.step_bytes = peak_tensors(update, self.train.device)
+                else:
+                    update()
                 self._neurons.see(self.step.update.gradient_norms)
                 bar.update()
                 if logs:
@@ -148,15 +153,6 @@ class Loop:
                 if step < self._steps:
                     self._pause(signals)
         return rates
-
-    def _update(self, run: Callable[[], None]) -> None:
-        """The first one also makes the optimiser's state, so the second's memory counts."""
-        progress = self.progress
-        if self.config.trainer.measure_memory and (progress.step_bytes is None or progress.step == 2):
-            self.step.model.zero_grad()  # Freeing the last gradients would hide as much of the peak.
-            progress.step_bytes = peak_tensors(run, self.train.device)
-        else:
-            run()
 
     def _batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         augment = self.config.data.augment(len(self.step.model.classes or ()))
@@ -169,15 +165,16 @@ class Loop:
 
     def _collect(self) -> None:
         """Add what the steps measured to the epoch's sums, and stop if any of it was not finite."""
-        faults, totals = zip(*self.processes.gather(self.step.read()), strict=True)
-        self._refuse(next(filter(None, faults), None))
+        fault, totals = self.step.read()
+        self._refuse(fault)
         self._neurons.read()
         now = time.monotonic()
-        self.progress.sums += sum(totals, Totals(seconds=now - self._clock))
+        self.progress.sums += sum(self.processes.gather(totals), Totals(seconds=now - self._clock))
         self._clock = now
 
     def _refuse(self, fault: str | None) -> None:
-        if fault:
+        """Stop every process if any has found a value that is not finite."""
+        if fault := self.processes.first(fault):
             raise NotFiniteError(
                 f"By step {self.progress.step}, a value that is not finite first appeared in {fault}. "
                 f"{self.folder / LAST} is the last good checkpoint. Check the data, or try a lower optimizer.lr, "
@@ -189,10 +186,10 @@ class Loop:
         progress, task, update = self.progress, self.step.task, self.step.update
         recent, progress.logged = progress.sums - progress.logged, progress.sums
         means, speed = recent.means(task), recent.samples / recent.seconds
-        spikes, places = self.step.readings.spike_counts()
+        spikes, places, fired = self.step.readings.spike_counts()
         rates = {name: spikes[name] / size for name, size in places.items()}
         if not progress.epochs:
-            self._neurons.warn_of_firing(self.step.readings.firing_shares())
+            self._neurons.warn_of_firing(fired, places)
         if self.board:
             values = means | {"images_per_second": speed, "learning_rate": update.learning_rate}
             layers = by_layer(self.step.model, update.gradient_norms) | _prefixed("firing_rate/", rates)
@@ -250,7 +247,7 @@ class Loop:
     def _check_weights(self) -> None:
         state = self.step.model.state_dict()
         peaks = [(key, tensor.abs().amax().float()) for key, tensor in state.items() if tensor.numel()]
-        self._refuse(next(filter(None, self.processes.gather(first_not_finite(peaks))), None))
+        self._refuse(first_not_finite(peaks))
 
     def _save(self) -> None:
         self.processes.ask_leader(self._write)
@@ -286,14 +283,10 @@ class Sharpened(Surrogate):
 def anneal(model: nn.Module, config: Config, epoch: int) -> None:
     """Before ``epoch``, counted from 0."""
     narrow_delays(model, epoch, config.trainer.epochs)
-    if ends := config.surrogate.shared["sharpness"]:
-        _sharpen(model, ends, epoch, config.trainer.epochs)
-
-
-def _sharpen(model: nn.Module, ends: tuple[float, float], epoch: int, epochs: int) -> None:
-    """So that late gradients lie closer to the spike's own. Geometrically, as in IR-Net (Qin et al., 2020)."""
-    start, end = ends
-    factor = start * (end / start) ** (epoch / max(1, epochs - 1))
+    if not (ends := config.surrogate.shared["sharpness"]):
+        return
+    # So that late gradients lie closer to the spike's own. Geometrically, as in IR-Net (Qin et al., 2020).
+    factor = ends[0] * (ends[1] / ends[0]) ** (epoch / max(1, config.trainer.epochs - 1))
     for layer in neuron_layers(model).values():
         if isinstance(surrogate := getattr(layer, "surrogate", None), Surrogate):
             base = surrogate.base if isinstance(surrogate, Sharpened) else surrogate

@@ -15,27 +15,24 @@ from snn.layers.introspection import Observer
 from snn.layers.padding import masked, valid_steps
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
 from snn.neurons.recording import Kind, kind_of, spikes_in
-from snn.private import foreach_norm
 
 Scalar = Tensor | float
 
 
 @dataclass
 class Readings:
-    """What the neuron layers gave since the last ``clear``. A GPU's values stay on it."""
+    """What the neuron layers gave. A GPU's values stay on it."""
 
     listening: bool = True
     counting: bool = True
     peaks: list[tuple[str, Scalar]] = field(default_factory=list)
     """In the order of the calls: a value that is finite only if the layer's whole output was."""
-    counts: list[tuple[str, Scalar, Scalar]] = field(default_factory=list)
-    """While ``counting``: the spikes, and the places where there could have been one."""
-    fired: list[tuple[str, Scalar]] = field(default_factory=list)
-    """For each of the ``counts``: the places that had a spike, or several."""
+    counts: list[tuple[str, Scalar, Scalar, Scalar]] = field(default_factory=list)
+    """While ``counting``: the spikes, the places where there could have been one, and those that had one or more."""
 
     keeping: bool = False
     sums: list[tuple[Tensor, int | Tensor]] = field(default_factory=list)
-    """While ``keeping``: the same as ``counts``, but differentiable."""
+    """While ``keeping``: the spikes and the places, but differentiable."""
 
     _valid: Tensor | None = None
 
@@ -43,29 +40,19 @@ class Readings:
         """Before a batch: its padding has no spikes, and no places for one."""
         self._valid = None if lengths is None else valid_steps(lengths, len(inputs))
 
-    def clear(self) -> None:
-        self.peaks, self.counts, self.fired, self.sums = [], [], [], []
-
     def firing_rate(self) -> Tensor:
         """Spikes over neurons, steps and samples, for a loss."""
         spikes, places = zip(*self.sums, strict=True)
         return torch.stack(spikes).sum() / sum(places)
 
-    def spike_counts(self) -> tuple[Counter[str], Counter[str]]:
-        """The spikes and the places, by layer. This waits for the device."""
-        spikes, places = Counter[str](), Counter[str]()
-        numbers = iter(fetch([number for _, *both in self.counts for number in both]))
+    def spike_counts(self) -> list[Counter[str]]:
+        """The three ``counts``, each by layer. This waits for the device."""
+        totals = [Counter[str]() for _ in range(3)]
+        numbers = iter(fetch([number for _, *row in self.counts for number in row]))
         for name, *_ in self.counts:
-            spikes[name] += int(next(numbers))
-            places[name] += int(next(numbers))
-        return spikes, places
-
-    def firing_shares(self) -> dict[str, float]:
-        """By layer, the share of the places that had a spike. This waits for the device."""
-        fired = Counter[str]()
-        for (name, _), count in zip(self.fired, fetch([count for _, count in self.fired]), strict=True):
-            fired[name] += int(count)
-        return {name: fired[name] / size for name, size in self.spike_counts()[1].items()}
+            for total in totals:
+                total[name] += int(next(numbers))
+        return totals
 
     def _see(self, name: str, layer: Neuron, args: object, kwargs: dict[str, Any], output: Tensor) -> None:
         if not self.listening:
@@ -89,8 +76,8 @@ class Readings:
             count = kept(count_spikes(spikes))
             # Of a window's integer spikes only the sum is known, which counts as spread over its places.
             several = kind_of(layer) == "integer" or kind == "spikes"
-            self.fired.append((name, kept(count_spikes(spikes.clamp_max(window))) if several else count))
-            self.counts.append((name, count, kept(places)))
+            fired = kept(count_spikes(spikes.clamp_max(window))) if several else count
+            self.counts.append((name, count, kept(places), fired))
 
 
 @contextmanager
@@ -167,23 +154,13 @@ def parameter_values(model: nn.Module) -> dict[str, dict[str, float | list[float
     return {name: {layer: plain(v.squeeze()) for layer, v in layers.items()} for name, layers in parameters}
 
 
-def gradient_norms(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The norm of each gradient that there is."""
-    grads = {key: parameter.grad for key, parameter in parameters.items() if parameter.grad is not None}
-    return dict(zip(grads, foreach_norm(list(grads.values())), strict=True))
-
-
 def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
     """The parameters' gradient ``norms`` joined by layer, and the neurons' values, under TensorBoard's tags."""
     squares: dict[str, float] = defaultdict(float)
     for key, norm in zip(norms, fetch(list(norms.values())), strict=True):
-        squares[_layer(key)] += norm**2
+        # conv1 for conv1.0.weight, and neuron1 for both its threshold and its norm's scale.
+        owner = key.rpartition(".")[0] or key
+        squares[owner.removesuffix(".0").removesuffix(".norm").removesuffix(".function")] += norm**2
     values = {f"gradient_norm/{name}": math.sqrt(square) for name, square in squares.items()}
     values |= threshold_means(model) | parameter_means(model)
     return {tag: value for tag, value in values.items() if math.isfinite(value)}
-
-
-def _layer(key: str) -> str:
-    """``conv1`` for ``conv1.0.weight``, and ``neuron1`` for both its threshold and its norm's scale."""
-    owner = key.rpartition(".")[0] or key
-    return owner.removesuffix(".0").removesuffix(".norm").removesuffix(".function")

@@ -10,7 +10,7 @@ from torch import nn
 import snn
 from snn.errors import InputError
 from snn.learning.truncated import OTTT
-from snn.train.step import Objective
+from snn.train.step import TrainingStep
 
 ONE_UPDATE = {"optimizer": "sgd", "optimizer__lr": 1, "scheduler": "constant", "trainer__epochs": 1}
 ONE_UPDATE |= {"data__batch_size": 64, "data__val_fraction": 0, "backend": "reference"}
@@ -101,11 +101,11 @@ def test_a_loss_that_names_spikes_has_no_steps_kept_for_rates(fit, monkeypatch):
     def loss(steps, labels, spikes):
         return steps.mean() + spikes["body.1"].mean()
 
-    def replace_spikes(self):
+    def unlogged(self):
         kept.append(len(self._spikes))
-        original(self)
+        return original(self)
 
-    kept, original = [], Objective.replace_spikes
-    monkeypatch.setattr(Objective, "replace_spikes", replace_spikes)
+    kept, original = [], TrainingStep.unlogged
+    monkeypatch.setattr(TrainingStep, "unlogged", unlogged)
     fit(model=layers(), rule="rate", loss=loss, **ONE_UPDATE)
     assert kept == [0]

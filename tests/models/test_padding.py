@@ -115,7 +115,7 @@ def test_the_trainers_counts_and_its_penalty_leave_it_out():
     with watch(model, Readings(keeping=True)) as readings:
         readings.expect(x, LENGTHS)
         model(x * torch.tensor([1.0, 0]))  # One of the two fires at every step, in the padding too.
-    assert readings.spike_counts() == ({"0": 17}, {"0": 34})
+    assert readings.spike_counts() == [{"0": 17}, {"0": 34}, {"0": 17}]
     assert readings.firing_rate() == 0.5
 
 

@@ -12,7 +12,6 @@ def test_readings_on_the_cpu_hold_no_tensor_which_would_keep_malloc_from_reusing
         model(x)
         readings.expect(x, torch.tensor([2]))
         model(x)
-    assert not any(map(torch.is_tensor, tree_leaves([readings.peaks, readings.counts, readings.fired])))
-    assert readings.spike_counts() == ({"0": 5, "1": 5}, {"0": 10, "1": 10})
-    assert readings.firing_shares() == {"0": 0.5, "1": 0.5}
+    assert not any(map(torch.is_tensor, tree_leaves([readings.peaks, readings.counts])))
+    assert readings.spike_counts() == [{"0": 5, "1": 5}, {"0": 10, "1": 10}, {"0": 5, "1": 5}]
     assert first_not_finite(readings.peaks) is None
