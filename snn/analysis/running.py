@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from snn.conversion.binary import BinaryForm
-from snn.conversion.trains import WAITS
+from snn.conversion.binary import WAITS, BinaryForm
 from snn.errors import InputError
 from snn.layers.padding import IGNORED, checked_lengths
 from snn.models import Network

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 import snn
-from snn.conversion.binary import BinaryForm, described, to_binary
-from snn.conversion.trains import WAITS
+from snn.conversion.binary import WAITS, BinaryForm, described, to_binary
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
@@ -57,7 +56,7 @@ class Export:
 
 
 def export(
-    source: str | os.PathLike[str] | Network,
+    source: str | os.PathLike[str] | Network | SavedRun,
     output: str | os.PathLike[str],
     format: str | None = None,
     *,
@@ -98,25 +97,12 @@ def export(
         print(snn.export("runs/a", "model.pt2"))
         ```
     """
-    path, changes = Path(output).expanduser(), changes or {}
-    format = format or path.suffix.removeprefix(".").lower()
-    check_choice("format", format, FORMATS)
+    output, changes = Path(output).expanduser(), changes or {}
+    kind = format or output.suffix.removeprefix(".").lower()
+    check_choice("format", kind, FORMATS)
     if input is not None:
         check_choice("input", input, INPUTS)
-    return export_opened(_open(source, changes, trust), path, format, step, input, changes, force, binary)
-
-
-def export_opened(
-    source: SavedRun | Network,
-    output: Path,
-    kind: str,
-    step: bool,
-    input: str | None,
-    changed: Collection[str],
-    force: bool,
-    binary: bool,
-) -> Export:
-    """What the function and the command share, so its messages name both a flag and its keyword."""
+    source = source if isinstance(source, SavedRun) else _open(source, changes, trust)  # The command opens its own.
     one_step = step or kind == "nir"
     if binary and one_step:
         raise InputError(
@@ -127,9 +113,8 @@ def export_opened(
         raise InputError(f'The format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
     if step and kind != "onnx":
         raise InputError(f"--step (step=True) does not go with the format {kind}: drop it, or export as onnx.")
-    for change in changed:
-        if change.partition("=")[0] in ("device", "precision", "backend"):
-            raise InputError(f"{change} has no effect: an export is made in float32 on the CPU. Drop it.")
+    if idle := changes.keys() & {"device", "precision", "backend"}:
+        raise InputError(f"{min(idle)} has no effect: an export is made in float32 on the CPU. Drop it.")
     model, kept = (source.model, source.checkpoints) if isinstance(source, SavedRun) else (source, [])
     check_outputs([(output, kind)], "Name another output", force=force, flag="--force (force=True)", inputs=kept)
     sequence = input == "sequence" if input else _is_for_sequences(source)

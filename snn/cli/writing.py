@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from snn.api.convert import CONVERSION, convert_run
-from snn.api.export import FORMATS, INPUTS, export_opened
+from snn.api.export import FORMATS, INPUTS
+from snn.api.export import export as export_model
 from snn.cli.arguments import add_run_arguments, open_from
 from snn.conversion.procedure import SAMPLES
 from snn.errors import InputError, check_count
@@ -112,10 +113,10 @@ def export(arguments: Sequence[str]) -> None:
     parser.add_argument("--binary", action="store_true", help="for onnx and pt2: integer spikes as binary ones")
     flags, run = open_from(parser, arguments)
     output = flags.output.expanduser()
+    changes = dict(change.partition("=")[::2] for change in flags.changes)
+    options = {name: getattr(flags, name) for name in ("format", "step", "input", "force", "binary")}
     try:
-        written = export_opened(
-            run, output, flags.format, flags.step, flags.input, flags.changes, flags.force, flags.binary
-        )
+        written = export_model(run, output, changes=changes, **options)
     except MismatchError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -187,17 +187,14 @@ def _checked_graph(ann: nn.Module, x: Tensor) -> Graph:
     )
 
 
-@contextmanager
-def _without_rounding(layers: Iterable[nn.Module]) -> Iterator[None]:
+def _without_rounding(layers: Iterable[nn.Module]) -> ExitStack:
     """One value that QCFS rounds the other way, once the norms are folded, changes many in the layers after it."""
-    levels = {layer: layer.levels for layer in layers if isinstance(layer, QCFS | FusedQCFS)}
-    try:
-        for layer in levels:
+    undo = ExitStack()
+    for layer in layers:
+        if isinstance(layer, QCFS | FusedQCFS):
+            undo.callback(setattr, layer, "levels", layer.levels)
             layer.levels = 2**24
-        yield
-    finally:
-        for layer, count in levels.items():
-            layer.levels = count
+    return undo
 
 
 def find_thresholds(ann: Graph, batches: Sequence[Tensor], timesteps: int, per_channel: bool) -> dict[Node, Tensor]:

@@ -146,7 +146,7 @@ class Paths(Container):
 def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
     """The network has the type and the device of ``like``."""
     layers: dict[str, nn.Module] = {}
-    start, readout = 0, None
+    start = 0
     for end in range(1, len(graph)):
         if any(source in graph[:end] for node in graph[end + 1 :] for source in node.inputs):
             continue  # A path goes past this node.
@@ -158,10 +158,7 @@ def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
             inner[_free(node.name.removeprefix(f"{name.removesuffix('_add')}_"), inner)] = node.layer
         sources = [[[before, *block].index(source) for source in node.inputs] for node in block]
         layers[name] = block[0].layer if alone else Paths(inner, sources)
-        for path, module in layers[name].named_modules(prefix=name):
-            if isinstance(module, OverTime) and isinstance(module[0], PlainSynapse):
-                readout = path
-    return network(layers, graph[0].shape, timesteps, None, readout).to(like)  # type: ignore[arg-type]
+    return network(layers, graph[0].shape, timesteps, None, None).to(like)  # type: ignore[arg-type]
 
 
 def _free(name: str, layers: dict[str, nn.Module]) -> str:

@@ -219,7 +219,11 @@ def _softmax(y: Tensor, input: Tensor, dim: int | None = None, *arguments: Any, 
     return [nn.Softmax(1)] if y.dim() == 2 and dim in (None, 1, -1) else None
 
 
-_COPIES, _JOINS = (*OPERATORS[Role.COPY], "to", "type_as"), ("cat", "concat", "concatenate")
+def _cat(y: Tensor, tensors: Any, dim: int = 0) -> Layers:
+    return [Merge(side_by_side=True)] if dim % y.dim() == 1 else None
+
+
+_COPIES = (*OPERATORS[Role.COPY], "to", "type_as")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "alpha_dropout")
 READERS: dict[str, Callable[..., Layers]] = {
     **dict.fromkeys(("linear", "conv1d", "conv2d"), _synapse),
@@ -251,6 +255,6 @@ READERS: dict[str, Callable[..., Layers]] = {
 """For calls in which only the first argument depends on the model's input. Names have no underscores at their ends."""
 MERGERS: dict[str, Callable[..., Layers]] = {
     "add": lambda y, input, other: [Merge()] if input.shape == other.shape else None,
-    **dict.fromkeys(_JOINS, lambda y, tensors, dim=0: [Merge(side_by_side=True)] if dim % y.dim() == 1 else None),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
 }
 """For calls in which all tensors do."""

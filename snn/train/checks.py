@@ -29,11 +29,10 @@ from snn.neurons.recording import kind_of
 from snn.neurons.step import StepNeuron
 from snn.private import TorchBatchNorm
 from snn.seeds import fork_rng
-from snn.tasks.base import Task
-from snn.train.distributed import Processes
 from snn.train.evaluation import seed_noise
 from snn.train.monitor import Readings, watch
 from snn.train.progress import Progress, Totals
+from snn.train.step import TrainingStep
 
 _NEVER = " never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
 _ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
@@ -119,11 +118,8 @@ class StatisticsCheck:
     running statistics and with each batch's own: nothing else differs.
     """
 
-    config: Config
-    task: Task
+    step: TrainingStep
     train: Batches
-    precision: str
-    processes: Processes
     progress: Progress
     _seen: set[int] = field(default_factory=set)
     _warned: bool = False
@@ -131,7 +127,7 @@ class StatisticsCheck:
     def look(self, model: Network, epoch: int) -> None:
         """Warn, once, if ``model`` with the weights of ``epoch`` has stale statistics. Every process calls this."""
         norms = [module for module in model.modules() if isinstance(module, StatisticsNorm | TorchBatchNorm)]
-        if not norms or self.config.trainer.calibration_batches or self._warned or epoch in self._seen:
+        if not norms or self.step.config.trainer.calibration_batches or self._warned or epoch in self._seen:
             return
         self._seen.add(epoch)
         buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
@@ -142,8 +138,8 @@ class StatisticsCheck:
             own = self._score(model)
             for key, value in buffers.items():
                 model.get_buffer(key).copy_(value)
-        metric = self.task.metrics[0]
-        stale, fresh = (totals.means(self.task)[metric.name] for totals in (running, own))
+        metric = self.step.task.metrics[0]
+        stale, fresh = (totals.means(self.step.task)[metric.name] for totals in (running, own))
         # A metric with no bounds is measured against where the run began, since a close fit makes any ratio large.
         span = 1 if metric.fraction else max(abs(self.progress.epochs[0][f"train_{metric.name}"]), abs(fresh))
         least = span * max(_LEAST_GAIN, 2 / math.sqrt(own.samples))  # On few samples, chance makes more.
@@ -158,26 +154,26 @@ class StatisticsCheck:
 
     def _score(self, model: Network) -> Totals:
         """On the same unaugmented batches and noise each time. One at a time, they need less memory than training."""
-        task, totals = self.task, Totals()
-        seed_noise(self.train.device, 0, "statistics", self.processes.rank)
+        task, totals = self.step.task, Totals()
+        seed_noise(self.train.device, 0, "statistics", self.step.processes.rank)
         count = math.ceil(_SAMPLES / self.train.batch_size)
         for inputs, labels, lengths in map(unpack, itertools.islice(self.train.train(0, 0, Augment()), count)):
-            with autocast(self.train.device, self.precision):
+            with autocast(self.train.device, self.step.precision):
                 predictions = self._predict(model, inputs, lengths)
             targets = task.targets(labels)
             tallies = tuple(tally.item() for tally in task.tally(predictions, targets))
             totals += Totals(task.evaluation_loss(predictions, targets).item(), tallies, count_samples(model, inputs))
-        return sum(self.processes.gather(totals), Totals())
+        return sum(self.step.processes.gather(totals), Totals())
 
     def _predict(self, model: Network, inputs: Tensor, lengths: Tensor | None) -> Tensor:
         """In the pieces that the learning rule takes its statistics from."""
-        if (window := steps_in_memory(self.config)) is None:
-            return self.task.predict(model, inputs, lengths)
+        if (window := steps_in_memory(self.step.config)) is None:
+            return self.step.task.predict(model, inputs, lengths)
         state, outputs = None, []
         for piece in model._encoded(inputs).split(window):
             steps, state = model.scan(piece, state)
             outputs.append(steps)
-        return self.task.read_out(torch.cat(outputs))
+        return self.step.task.read_out(torch.cat(outputs))
 
 
 _GROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))

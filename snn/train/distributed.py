@@ -39,9 +39,6 @@ class Processes:
             dist.all_gather_object(values, value, group=self._host)
         return values
 
-    def first(self, text: str | None) -> str | None:
-        return next(filter(None, self.gather(text)), None)
-
     def largest(self, *numbers: int) -> list[int]:
         """Each number's maximum over the processes. It is cheap enough for every step."""
         if self.count == 1:

@@ -66,7 +66,7 @@ def evaluate(
             targets, samples = task.targets(labels), samples + count_samples(model, inputs)
             readings.peaks.append(("the logits", kept(peak(predictions))))
             sums.append((task.evaluation_loss(predictions, targets), *task.tally(predictions, targets)))
-    if fault := processes.first(first_not_finite(readings.peaks)):
+    if fault := next(filter(None, processes.gather(first_not_finite(readings.peaks))), None):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")
 
     added = [functools.reduce(torch.add, column).item() for column in zip(*sums, strict=True)]

@@ -233,7 +233,7 @@ def _new_model(
 def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     """Load its weights into the model, and return the run's results, which TensorBoard gets too."""
     config, task, setup, progress, processes = loop.config, loop.step.task, loop.setup, loop.progress, loop.processes
-    statistics = StatisticsCheck(config, task, loop.train, setup["precision"], processes, progress)
+    statistics = StatisticsCheck(loop.step, loop.train, progress)
     statistics.look(loop.step.update.scored, len(progress.epochs))
     model, best = loop.step.model, loop.folder / BEST
     load_weights(model, processes.ask_leader(lambda: read_checkpoint(best).state_dict), best)

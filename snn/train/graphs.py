@@ -241,13 +241,9 @@ class CapturedStep(TrainingStep):
         self._divisor = torch.ones((), device=self.device)
         self._replay = Replay("the model's step", super()._learn, self._state, self.device, _TOLERANCES[self.precision])
 
-    @contextmanager
-    def epoch(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._replay.release()
-            self.update.replay.release()
+    def end_epoch(self) -> None:
+        self._replay.release()
+        self.update.replay.release()
 
     def _begin(self, count: int) -> None:
         self._divisor.fill_(count)  # An epoch's last update may have fewer batches.

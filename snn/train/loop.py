@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -52,35 +52,25 @@ _STOPPING = ("SIGINT", "SIGTERM")
 _WARNING = ("SIGUSR1", "SIGUSR2")  # Schedulers send these some time before they end a job.
 
 
-class Signals:
-    """Inside a ``with`` block, signals wait in a queue."""
+class Signals(ExitStack):
+    """Until this is closed, signals wait in a queue."""
 
     def __init__(self) -> None:
-        self._queue: list[int] = []
+        super().__init__()
+        self.queue: list[int] = []
         self._previous: dict[int, Any] = {}
-
-    def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in _STOPPING + _WARNING if hasattr(signal, name)):
                 self._previous[number] = signal.signal(number, self._hold)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    @property
-    def pending(self) -> int:
-        """The signal that has waited longest, or 0."""
-        return self._queue[0] if self._queue else 0
+                self.callback(signal.signal, number, self._previous[number] or signal.SIG_DFL)
 
     def release(self, number: int) -> bool:
         """Let a signal take its course, now that the run is saved. Returns whether the run is to stop.
 
         A handler that was there before, such as submitit's, which requeues the job, decides by itself.
         """
-        if number in self._queue:
-            self._queue.remove(number)
+        if number in self.queue:
+            self.queue.remove(number)
         handler = self._previous.get(number)
         if callable(handler) and handler is not signal.default_int_handler:
             handler(number, None)
@@ -88,9 +78,9 @@ class Signals:
         return signal.Signals(number).name in _STOPPING
 
     def _hold(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in self._queue:  # A second Ctrl-C does not wait.
+        if number == signal.SIGINT and number in self.queue:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
-        self._queue.append(number)
+        self.queue.append(number)
 
 
 @dataclass
@@ -131,7 +121,7 @@ class Loop:
         anneal(self.step.model, self.config, epoch)
         self.step.model.train()
         self._clock = time.monotonic()
-        with bar, closing(batches), self.step.epoch():  # Closing ends the thread that reads ahead.
+        with bar, closing(batches):  # Closing ends the thread that reads ahead.
             for step in range(done + 1, self._steps + 1):
                 count = min(settings.accumulate, self.train.steps - (step - 1) * settings.accumulate)
                 factor = schedule(progress.step, self._steps, settings.epochs)
@@ -152,6 +142,7 @@ class Loop:
                     rates = self._log_step(bar)
                 if step < self._steps:
                     self._pause(signals)
+        self.step.end_epoch()
         return rates
 
     def _batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
@@ -174,7 +165,7 @@ class Loop:
 
     def _refuse(self, fault: str | None) -> None:
         """Stop every process if any has found a value that is not finite."""
-        if fault := self.processes.first(fault):
+        if fault := next(filter(None, self.processes.gather(fault)), None):
             raise NotFiniteError(
                 f"By step {self.progress.step}, a value that is not finite first appeared in {fault}. "
                 f"{self.folder / LAST} is the last good checkpoint. Check the data, or try a lower optimizer.lr, "
@@ -208,12 +199,12 @@ class Loop:
         row = {"epoch": len(progress.epochs) + 1, **_prefixed("train_", means)}
         line = f"{self._title()}: loss {means['loss']:.4f}, {spell_scores(task.metrics, means)}"
         if count := self.config.trainer.calibration_batches:
-            calibrate(model, self.train, count, self.setup["precision"])
+            calibrate(model, self.train, count, self.step.precision)
         self.processes.share_buffers(model)
         self._check_weights()
         self._neurons.warn_of_gradients()
         if self.val:
-            score = evaluate(model, task, self.val, self.setup["precision"], self.processes)
+            score = evaluate(model, task, self.val, self.step.precision, self.processes)
             row |= _prefixed("val_", score.means)
             rates, line = score.firing_rates, f"{line}, validation {spell_scores(task.metrics, score.means)}"
             if self.board:
@@ -233,7 +224,7 @@ class Loop:
     def _pause(self, signals: Signals) -> None:
         """Between two steps: save if a signal or the clock asks for it. All processes decide alike."""
         due = time.monotonic() - self._saved >= 60 * self.config.trainer.checkpoint_minutes
-        number, due = self.processes.largest(signals.pending, due)  # type: ignore[assignment]
+        number, due = self.processes.largest(next(iter(signals.queue), 0), due)  # type: ignore[assignment]
         if (number or due) and self.progress.step % self._steps:  # An epoch's end has just saved.
             self._collect()
             self._check_weights()

@@ -35,20 +35,17 @@ class Totals:
     samples: int = 0
     seconds: float = 0.0
 
-    def __add__(self, other: "Totals") -> "Totals":
-        return self._plus(other, 1)
+    def __add__(self, other: "Totals", sign: int = 1) -> "Totals":
+        tallies = tuple(a + sign * b for a, b in zip_longest(self.tallies, other.tallies, fillvalue=0))
+        samples, seconds = self.samples + sign * other.samples, self.seconds + sign * other.seconds
+        return Totals(self.loss + sign * other.loss, tallies, samples, seconds)
 
     def __sub__(self, other: "Totals") -> "Totals":
-        return self._plus(other, -1)
+        return self.__add__(other, -1)
 
     def means(self, task: Task) -> dict[str, float]:
         """The loss and the task's metrics, by name."""
         return {"loss": self.loss / self.samples, **task.scores(self.tallies, self.samples)}
-
-    def _plus(self, other: "Totals", sign: int) -> "Totals":
-        tallies = tuple(a + sign * b for a, b in zip_longest(self.tallies, other.tallies, fillvalue=0))
-        samples, seconds = self.samples + sign * other.samples, self.seconds + sign * other.seconds
-        return Totals(self.loss + sign * other.loss, tallies, samples, seconds)
 
 
 @dataclass

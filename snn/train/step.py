@@ -152,9 +152,8 @@ class TrainingStep:
         if not self.update.scaler.is_enabled():  # Under fp16 an overflow only makes the scaler skip the step.
             self._check_gradients()
 
-    def epoch(self) -> AbstractContextManager[None]:
-        """Around an epoch's updates, during which nothing else uses the model."""
-        return nullcontext()
+    def end_epoch(self) -> None:
+        """Until now nothing else has used the model."""
 
     def read(self) -> tuple[str | None, Totals]:
         """Since the last call: where a value was first not finite, and the sums over the samples."""
@@ -263,7 +262,7 @@ class TrainingStep:
 
     def _learn(self, inputs: Tensor, labels: Tensor, lengths: Tensor | None, taught: Tensor | None) -> Measured:
         self._inputs, self._lengths, self._taught = inputs, lengths, taught
-        self._whole: int | None = None  # How many steps ``forward`` gave.
+        self._whole = 0  # How many steps ``forward`` gave.
         readings = self.readings
         readings.peaks, readings.counts = [], []
         readings.expect(inputs, lengths)

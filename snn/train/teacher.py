@@ -29,9 +29,7 @@ class Teacher:
         model, unknown = saved.model.requires_grad_(False), saved.unknown
         if unknown:
             _log.warning("The teacher was saved without its %s, and is given the student's.", " and ".join(unknown))
-        given, wanted = student.preprocess, student.preprocess if "preprocess" in unknown else model.preprocess
-        assert isinstance(given, Preprocess)
-        assert isinstance(wanted, Preprocess)
+        given, wanted = student.spec.preprocess, (student if "preprocess" in unknown else model).spec.preprocess
         try:
             _check_task(model, student)
             order = _order_of_outputs(model, student, named="classes" not in unknown)

@@ -9,7 +9,6 @@ from torch import nn
 
 import snn
 from snn.cli import main
-from snn.conversion import trains
 from snn.conversion.binary import to_binary
 from snn.errors import InputError
 from snn.interop.agreement import MismatchError
@@ -87,7 +86,7 @@ def test_an_export_is_checked_against_the_integer_model(tmp_path, monkeypatch):
     def with_a_bias_at_each_step(function, steps, args, kwargs):
         return sum(function(step, *args[1:], **kwargs) for step in steps)
 
-    monkeypatch.setattr(trains, "through_synapse", with_a_bias_at_each_step)
+    monkeypatch.setattr("snn.conversion.binary.through_synapse", with_a_bias_at_each_step)
     with pytest.raises(MismatchError, match="the logits differ"):
         snn.export(model, tmp_path / "model.pt2", binary=True)
     assert not list(tmp_path.iterdir())

@@ -11,8 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 
 import snn
-from snn.conversion.binary import to_binary
-from snn.conversion.trains import Tracker
+from snn.conversion.binary import Tracker, to_binary
 from snn.errors import InputError
 
 ILIF = partial(snn.ILIF, threshold=0.5, backend="reference")

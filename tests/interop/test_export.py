@@ -132,7 +132,7 @@ def test_a_run_on_sequences_takes_sequences_and_needs_no_data(on_sequences, refu
     Path("data.npz").unlink()
     export("pt2", output="known.pt2")
     contents = torch.load("run/best.pt")
-    del contents["sequence"]  # as in an earlier release
+    contents["sequence"] = None  # as in one of an earlier release
     torch.save(contents, "run/best.pt")
     Path("data.npz").write_bytes(data)
     export("pt2", output="with-data.pt2")
