@@ -6,8 +6,8 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Mapping
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -177,7 +177,11 @@ def _is_for_sequences(source: SavedRun | Network) -> bool:
 
 def build(model: Network, written: Network, kind: str, one_step: bool, sequence: bool) -> tuple[bytes, Agreement]:
     """The file of ``written``, which is ``model`` or its binary form, if it agrees with ``model``."""
-    with _quiet(), torch.random.fork_rng(devices=[]):
+    with ExitStack() as undo, warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()  # The exporters print, log and warn about their own internals.
+        warnings.simplefilter("ignore")
         file = importlib.import_module(f"snn.interop.{kind}_file")
         write, read = (file.write_step, file.read_step) if one_step and kind == "onnx" else (file.write, file.read)
         try:
@@ -190,19 +194,6 @@ def build(model: Network, written: Network, kind: str, one_step: bool, sequence:
             cause = error.__cause__ or error
             reason = str(cause).strip().partition("\n")[0][:300]
             raise MismatchError(f"it cannot be built or run ({type(cause).__name__}: {reason})") from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters print, log and warn about their own internals."""
-    level = logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _metadata(model: Network, sequence: bool, one_step: bool) -> dict[str, str]:

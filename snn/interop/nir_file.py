@@ -78,7 +78,11 @@ def _lowered(node: Node, shape: tuple[int, ...]) -> Iterator[tuple[str, nn.Modul
         _check_neuron(name, layer)
         if layer.reset != "hard":
             raise _refusal(f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. {_CURE}")
-        yield name, ChannelAffine.of(_gain(layer).expand(shape[0]))
+        # The threshold goes into the weights, since simulators take only one for a whole layer.
+        leak = _leak(layer)
+        gain = (1 - leak if kind is PLIF else 1) / layer.effective_threshold().double()
+        # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in.
+        yield name, ChannelAffine.of((gain if leak == 1 else gain / (1 - leak)).expand(shape[0]))
         yield name, layer
     elif kind in (nn.AvgPool2d, nn.AdaptiveAvgPool2d):
         yield name, _pool(name, layer, shape)
@@ -144,14 +148,6 @@ def _check_neuron(name: str, layer: nn.Module) -> None:
 
 def _leak(layer: LIF) -> float:
     return min(max(layer.leak.item(), 0.0), 1.0)
-
-
-def _gain(layer: LIF) -> Tensor:
-    """The threshold goes into the weights, since simulators take only one for a whole layer."""
-    leak = _leak(layer)
-    gain = (1 - leak if isinstance(layer, PLIF) else 1) / layer.effective_threshold().double()
-    # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in too.
-    return gain if leak == 1 else gain / (1 - leak)
 
 
 def _written(node: Node) -> Any:

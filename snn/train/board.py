@@ -97,14 +97,10 @@ def _title(name: str) -> str:
 def _layout(model: nn.Module, metrics: Sequence[Metric]) -> dict[str, dict[str, list[Any]]]:
     """The Custom Scalars tab, the only one that draws several tags of one run in a chart."""
     names = ["loss", *(metric.name for metric in metrics)]
-    layers = {"Threshold": "^threshold/"} if thresholds(model) else {}
-    layers |= {"Firing rate": "^firing_rate/"} if neuron_layers(model) else {}
-    groups = {"Training and validation": {_title(name): f"^(train|val)/{name}$" for name in names}, "Layers": layers}
-    return {
-        group: {title: ["Multiline", [tags]] for title, tags in charts.items()}
-        for group, charts in groups.items()
-        if charts
-    }
+    scores = {_title(name): ["Multiline", [f"^(train|val)/{name}$"]] for name in names}
+    layers = {"Threshold": ["Multiline", ["^threshold/"]]} if thresholds(model) else {}
+    layers |= {"Firing rate": ["Multiline", ["^firing_rate/"]]} if neuron_layers(model) else {}
+    return {"Training and validation": scores} | ({"Layers": layers} if layers else {})
 
 
 def _hyperparameter(value: object) -> float | str:

@@ -170,7 +170,7 @@ def _train(
             (folder / folders.RESULTS).unlink(missing_ok=True)  # An extended run is no longer finished.
             folders.write_config(folder, config.values)
             board = stack.enter_context(closing(Board(folder, _events(saved), progress.step, model, step.task.metrics)))
-        loop = Loop(config, step, train, val, processes, folder, board, setup, progress, on_epoch)
+        loop = Loop(config, step, train, val, processes, folder, board, progress, on_epoch)
         loop.fit()
         results = _score_best_epoch(loop, test)
     if processes.leads:  # Last of all, since this file says that the run is finished.
@@ -232,7 +232,8 @@ def _new_model(
 
 def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     """Load its weights into the model, and return the run's results, which TensorBoard gets too."""
-    config, task, setup, progress, processes = loop.config, loop.step.task, loop.setup, loop.progress, loop.processes
+    config, task, progress, processes = loop.config, loop.step.task, loop.progress, loop.processes
+    setup = loop.step.model.spec.setup
     statistics = StatisticsCheck(loop.step, loop.train, progress)
     statistics.look(loop.step.update.scored, len(progress.epochs))
     model, best = loop.step.model, loop.folder / BEST

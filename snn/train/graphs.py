@@ -74,12 +74,14 @@ class Replay(Generic[T]):
 
     def __call__(self, *inputs: Tensor | None, plain: bool) -> T:
         """In a ``plain`` call CUDA's libraries may set themselves up. An input that is ``None`` is so in every call."""
-        if plain or self._suspended:
-            with self._aside():
-                return _Result.of(self.function(*inputs)).copy()
-        if self._captured is None:
-            with self._aside():
-                return self._capture_and_check(inputs).copy()
+        if plain or self._captured is None:
+            # The default stream cannot capture, and autograd and cuBLAS set themselves up for each stream.
+            main, plain = torch.cuda.current_stream(self.device), plain or self._suspended
+            self._stream.wait_stream(main)
+            with torch.cuda.stream(self._stream):
+                value = (_Result.of(self.function(*inputs)) if plain else self._capture_and_check(inputs)).copy()
+            main.wait_stream(self._stream)
+            return value
         graph, places, result = self._captured
         for place, tensor in zip(places, inputs, strict=True):
             if place is None or tensor is None:
@@ -93,15 +95,6 @@ class Replay(Generic[T]):
     def release(self) -> None:
         """Give up the graph and its memory. The next call captures anew."""
         self._captured, self._suspended = None, False
-
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """The default stream cannot capture, and autograd and cuBLAS set themselves up for each stream."""
-        main = torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):
-            yield
-        main.wait_stream(self._stream)
 
     def _capture_and_check(self, inputs: Sequence[Tensor | None]) -> _Result:
         """The plain call comes first. What it advances in Python is then another value in the graph, and so shows."""

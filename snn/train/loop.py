@@ -93,8 +93,6 @@ class Loop:
     folder: Path
     board: Board | None
     """Only the first process has one."""
-    setup: dict[str, Any]
-    """What the run runs on, which every checkpoint records."""
     progress: Progress
     on_epoch: OnEpoch | None = None
 
