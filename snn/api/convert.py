@@ -143,7 +143,7 @@ def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> 
     spec = spec.replace(config=spec.config | {"run_dir": str(folder), "sweep_dir": None})
     # It is scored as every command will load it.
     draft = dataclasses.replace(run.checkpoint, spec=spec, state_dict=converted.state_dict())
-    saved = open_run(draft, trust=True)  # The run's own config has passed.
+    saved = open_run(draft, objects={**run.config.objects, **spec.objects})
     config, model = saved.config, saved.model.to(run.device)
     setup = {"device": run.device.type, "precision": run.precision, "backend": backend_in_use(model, run.device)}
     setup |= hardware.environment(run.device, 1)

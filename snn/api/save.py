@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from snn.config.modules import probe
 from snn.config.objects import describe_object, read_given, storable_spec
 from snn.config.options import OBJECT, TARGET, as_node
 from snn.config.resolve import changed, resolve
@@ -123,8 +122,7 @@ def save(
         spec = storable_spec(model)
     except InputError as error:
         raise InputError(f"No checkpoint builds this model again: {str(error).rstrip('.')}. {_OTHERWISE}") from None
-    outputs = spec.outputs or probe(model, [model.timesteps, 2, *model.input_shape]).shape[-1]
-    values = _with_data(spec.config, model.targets, {} if config is None else config)
+    outputs, values = spec.outputs or 0, _with_data(spec.config, spec.targets, {} if config is None else config)
     if classes is None and "classes" not in spec.unknown:
         classes = spec.classes
     if preprocess is None and "preprocess" not in spec.unknown:
@@ -133,7 +131,7 @@ def save(
         config=values,
         classes=_classes(range(outputs) if classes is None else classes, outputs),
         preprocess=_preprocess((0, 1) if preprocess is None else preprocess, model.input_shape),
-        targets=_targets(model.targets, values["task"], outputs),
+        targets=_targets(spec.targets, values["task"], outputs),
         unknown=tuple(name for name, value in (("classes", classes), ("preprocess", preprocess)) if value is None),
         # The fingerprints are of the run's own data.
         setup={key: value for key, value in spec.setup.items() if not (config and key == "data")},

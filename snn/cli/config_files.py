@@ -3,6 +3,8 @@
 import io
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from snn.config.defaults import CHOICES, CONFIGS, read_yaml
-from snn.config.options import TARGET
+from snn.config.options import TARGET, is_absent
 from snn.config.schema import flatten
 from snn.errors import InputError
 from snn.registry import GROUPS
@@ -65,14 +67,18 @@ def misnamed(folders: Collection[Path], name: str) -> InputError | None:
 
 def files_in_use(loader: ConfigLoader, job: DictConfig, mode: RunMode) -> list[tuple[Path, str]]:
     """Each file that a composed config was made of, in order, with the dotted key at which it applies."""
-    folders = [Path(source.path) for source in job.runtime.config_sources if source.schema in ("file", "snn")]
+    folders = []
+    for source in (each for each in job.runtime.config_sources if each.path and each.provider != "hydra"):
+        with suppress(ImportError):  # Hydra has warned that it is not there.
+            place = resources.files(source.path.replace("/", ".")) / "." if source.schema == "pkg" else source.path
+            folders.append(Path(str(place)).absolute())
     entries = loader.compute_defaults_list(job.job.config_name, [*job.overrides.hydra, *job.overrides.task], mode)
     found = [(find_file(folders, entry.config_path), entry.package) for entry in entries.defaults]
     return [(path, package) for path, package in dict.fromkeys(found) if path]
 
 
 def find_file(folders: Collection[Path], name: str) -> Path | None:
-    paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders if folder.is_absolute())
+    paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
     return next((path for path in paths if path.is_file()), None)
 
 
@@ -95,11 +101,12 @@ def check_trust(path: Path) -> None:
     if path.is_relative_to(CONFIGS):
         return
     text, config = read_file(path)
-    node = OmegaConf.to_container(config) or {}
+    node: Any = OmegaConf.to_container(config) or {}
     # No run writes settings of Hydra's own, further files or a resolver.
     steers = "@package" in text or "hydra" in node or "defaults" in node or "${" in repr(node)
+    targets = [value for key, value in flatten(node) if TARGET in f"{key}{value}" and not is_absent(value)]
     # Hydra takes its own launcher and sweeper from that folder unasked, though no config names it.
-    if _is_a_runs(path) and (steers or TARGET in repr(node) or path.with_name("hydra").is_dir()):
+    if _is_a_runs(path) and (steers or targets or path.with_name("hydra").is_dir()):
         raise InputError(
             f"{path} is a run's config, and it or a folder hydra/ beside it names code to import and run. "
             "If you trust its author, add --trust."

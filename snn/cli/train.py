@@ -26,7 +26,6 @@ from snn.cli import config_files
 from snn.cli.arguments import read_override, refuse_flag
 from snn.cluster import placement
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
-from snn.config.options import TARGET
 from snn.config.resolve import INHERITED, given_sources
 from snn.config.schema import CellNames, Config, Request, Source, flatten, neutral_keys
 from snn.errors import InputError, NotFiniteError, check_choice, suggest
@@ -197,7 +196,6 @@ def _request(node: DictConfig, has_files: bool, trust: bool, swept: Sequence[str
     for path, _ in () if trust else files:  # Each cell may have other ones.
         config_files.check_trust(path)
     keys, choices = config_files.set_by_files(files)
-    keys |= {key for key, _ in flatten(values) if key.endswith(TARGET)}  # No built-in file has one.
     defaults = current_defaults()
     choices |= {key: name for key, name in overrides.items() if key in CHOICES and name in defaults.options(key)}
     sources = dict.fromkeys(keys, Source.FILE) | given_sources(overrides)

@@ -22,11 +22,12 @@ from snn.graph.nodes import Call, ChannelAffine, Merge
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.introspection import evaluating, written_in
 from snn.layers.over_time import Dropout, OverTime
-from snn.layers.synapses import DelayedLinear
+from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Residual, Sequential
 from snn.models.network import Network, find_readout
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.recurrent import Recurrent
+from snn.private import hook_tables
 from snn.registry import PARTS, Recorded, is_plain, plain
 
 _INCIDENTAL = ("training", "backend", "recompute", "gather")  # They say how a layer runs, and not what it computes.
@@ -76,22 +77,29 @@ class SavedLayers:
     """The factory of the network in a checkpoint's ``layers``."""
 
     layers: dict[str, Any]
-    new_readout: bool = False
-    """Whether its readout may be replaced by one for another number of outputs."""
+    outputs: int
 
     def __call__(
         self, input_shape: Sequence[int], num_classes: int, timesteps: int, encoder: nn.Module, architecture: str = ""
     ) -> Network:
         model = build_layers(self.layers)
         model.timesteps = timesteps
-        if self.new_readout:
-            readout = find_readout(model)
-            for path, layer in list(model.get_submodule(readout).named_modules(prefix=readout)):
-                if size := next((key for key in ("out_features", "out_channels") if hasattr(layer, key)), None):
-                    node = _node(layer, path)
-                    node["keywords"][size] = num_classes
-                    model.set_submodule(path, _built(node))
-        return GivenModel(model)(input_shape, num_classes, timesteps, encoder)
+        if num_classes == self.outputs:
+            return GivenModel(model)(input_shape, num_classes, timesteps, encoder)
+        readout = find_readout(model)
+        try:  # The readout's last synapse may have several outputs for each class, which then vote.
+            modules = model.get_submodule(readout).named_modules(prefix=readout)
+            *_, (path, synapse) = ((path, layer) for path, layer in modules if isinstance(layer, Synapse))
+            node = _node(synapse, path)
+            size = "out_features" if "out_features" in node["keywords"] else "out_channels"
+            node["keywords"][size] = node["keywords"][size] * num_classes // self.outputs
+            model.set_submodule(path, _built(node))
+            return GivenModel(model)(input_shape, num_classes, timesteps, encoder)
+        except ValueError as error:
+            raise InputError(
+                f"The saved network has {self.outputs} outputs, and a new last synapse does not make them "
+                f"{num_classes}: {error} Replace its last layers in Python, and give it to snn.fit."
+            ) from None
 
 
 def probe(module: nn.Module, shape: list[int]) -> Any:
@@ -162,6 +170,9 @@ def arguments(part: Any) -> dict[str, Any]:
 
 def describe_layers(model: Network) -> dict[str, Any]:
     """The classes and the arguments of its layers, as plain data. Refused unless that builds the like of it again."""
+    for name, layer in model.named_modules(prefix="model"):
+        if any(hook_tables(layer)[:2]):
+            raise InputError(f"{name} has a forward hook, which may change its outputs")
     layers = _node(model, "model")
     with torch.random.fork_rng(devices=[]):
         check_same(model, build_layers(layers))
@@ -172,8 +183,8 @@ def build_layers(layers: Mapping[str, Any]) -> Network:
     try:
         model = _built(layers)
         model._any_layout = bool(layers["any_layout"])
-    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"its layers cannot be built from their arguments ({error!r})") from None
+    except Exception as error:  # A constructor refuses a damaged file's arguments in many ways.
+        raise InputError(f"The model's layers cannot be built from their recorded arguments: {error!r}.") from None
     return model
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import Dataset as TorchDataset
 
 from snn.config.build import build_model
 from snn.config.defaults import CHOICES, assign, current_defaults
-from snn.config.modules import GivenModel, architecture, arguments, check_same, describe_layers
+from snn.config.modules import GivenModel, architecture, arguments, check_same, describe_layers, probe
 from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, parameters
 from snn.config.resolve import changed, given_sources, refuse_idle, resolve
 from snn.config.schema import ARCHITECTURE, Request, shared_keys
@@ -30,7 +30,7 @@ from snn.data.readers import as_dataset
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models import Network
-from snn.models.spec import Spec
+from snn.models.spec import Spec, Targets
 from snn.neurons.base import Activation, neuron_layers
 from snn.neurons.recurrent import Recurrent
 from snn.registry import NETWORK, PARTS, SUPPLIED, is_plain, plain
@@ -80,7 +80,6 @@ class Given:
     def add_model(self, module: nn.Module) -> None:
         """A shipped family's goes by its config. Any other goes by a checksum."""
         built = [group for group in NETWORK if group != "encoder" or isinstance(module, Network)]
-        built += ["backend"] if self.keys.get("backend", "auto") not in ("auto", "reference") else []
         refuse_idle(self.overrides, built, 'Leave that out, or give a function that builds the model as "model".')
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise InputError(f"model, a {type(module).__name__}, has no parameter to train.")
@@ -271,12 +270,20 @@ def storable_spec(model: Network) -> Spec:
     # The layers hold the other parts.
     config |= {group: node for group, node in current_defaults().compose({}).items() if group in NETWORK[1:]}
     try:
-        return model.spec.replace(config=config, layers=describe_layers(model))
+        layers = describe_layers(model)
     except InputError:
         if ARCHITECTURE not in model.spec.config.get("model", ()) or model.spec.layers is not None:
             raise
-    # It is a run's model with code of the user's, who gives the module again to load it.
-    return model.spec.replace(config=model.spec.config | {"model": config["model"]})
+        # It is a run's model with code of the user's, who gives the module again to load it.
+        config, layers = model.spec.config | {"model": config["model"]}, None
+    spec = model.spec.replace(config=config, layers=layers)
+    outputs = probe(model, [model.timesteps, 2, *model.input_shape]).shape[-1]
+    # With another readout, the names and the units are no longer its own.
+    return (
+        spec
+        if outputs == spec.outputs
+        else spec.replace(outputs=outputs, classes=None, targets=Targets(spec.targets.each_step))
+    )
 
 
 def parts_of(model: Network) -> Spec:

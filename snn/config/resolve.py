@@ -8,11 +8,22 @@ from typing import Any
 
 from snn.config.defaults import Defaults, assign, current_defaults
 from snn.config.modules import GivenModel, SavedLayers
-from snn.config.options import TARGET, Objects, as_node, default_arguments, function_of, parameters, takes_any_key
+from snn.config.options import (
+    TARGET,
+    Objects,
+    Part,
+    as_node,
+    default_arguments,
+    function_of,
+    is_absent,
+    parameters,
+    takes_any_key,
+)
 from snn.config.schema import Config, Request, Source, differences, flatten, parse_config, shared_keys
 from snn.errors import InputError, UnknownKey
 from snn.layers.batch_norms import TdBN
 from snn.models.spec import Spec
+from snn.neurons.options import declared
 from snn.registry import GROUPS, NETWORK, PARTS, plain
 
 _log = logging.getLogger(__name__)
@@ -34,7 +45,7 @@ def changed(saved: Mapping[str, Any], changes: Mapping[str, Any], objects: Objec
     for key in sorted(changes, key=lambda key: key not in GROUPS):
         value = changes[key]
         if key in GROUPS:
-            node = value if isinstance(value, Mapping) else current_defaults().compose({key: value})[key]
+            node = value if isinstance(value, Mapping) else current_defaults().compose({key: str(value)})[key]
             value = dict(node) | ({"root": as_node(key, saved.get(key)).get("root")} if key == "data" else {})
         assign(values, key, value)
     sources = {key: Source.RUN for key, _ in flatten(saved) if key.partition(".")[0] not in changes}
@@ -44,23 +55,29 @@ def changed(saved: Mapping[str, Any], changes: Mapping[str, Any], objects: Objec
 def resolve(request: Request, defaults: Defaults | None = None, pretrained: Spec | None = None) -> Config:
     """The config of ``request``, with every key spelt out and checked.
 
-    ``defaults`` are those that its run or sweep began under. ``pretrained`` is the model that ``finetune`` names.
+    ``defaults`` are those that its run or sweep began under. ``pretrained`` is the model whose weights it starts from.
     """
     current = current_defaults()
-    if defaults is None or defaults == current:
-        defaults = current
-    else:
+    defaults = defaults or current
+    if defaults != current:
         request = _under(request, defaults, current)
-    # A config that has inherited already is a run's own, and its values came with the weights.
-    weighs = pretrained or (request.values.get("init_from") and not request.values.get("finetune"))
-    own = _set_by_user(request, defaults) if weighs else given_sources(request.overrides)
-    if pretrained is not None:
+    finetune, init_from = request.values.get("finetune"), request.values.get("init_from")
+    # A config with one name for both has inherited already: it is a run's own, and its values came with the weights.
+    own = _set_by_user(request, defaults) if finetune != init_from else given_sources(request.overrides)
+    if pretrained and finetune not in (None, init_from):
         request = _inherit(request, own, pretrained)
+    if pretrained and pretrained.layers:
+        request = _with_layers(request, own, pretrained)
     request = dataclasses.replace(request, values=defaults.complete(_without_idle_defaults(request)))
     try:
         config = parse_config(request)
     except UnknownKey as error:
         raise _explained(error, request, current) from None
+    if older := _of_parent(config.neuron, defaults, current):
+        values = request.values | {"neuron": request.values["neuron"] | older}
+        config = parse_config(dataclasses.replace(request, values=values))
+    if request.module is not None or isinstance(config.model.function, SavedLayers):
+        refuse_idle(["backend"] * (config.backend not in ("auto", "reference")), ["backend"], "Leave that out.")
     if request.module is not None:  # No key of the user's describes it, so none wins over old weights.
         return dataclasses.replace(config, model=dataclasses.replace(config.model, function=GivenModel(request.module)))
     if config.init_from is None:
@@ -100,21 +117,37 @@ def _under(request: Request, old: Defaults, current: Defaults) -> Request:
     return dataclasses.replace(request, values=values)
 
 
+def _of_parent(neuron: Part, old: Defaults, current: Defaults) -> dict[str, Any]:
+    """For a neuron of the user's, the ``old`` values of those defaults that it has from a built-in one."""
+    parents = getattr(neuron.function, "__mro__", ())
+    name = next((name for parent in parents for name, kind in PARTS["neuron"].items() if kind is parent), "lif")
+    changes = differences(old.declared[f"neuron={name}"], current.declared[f"neuron={name}"])
+    inherited = neuron.defaults.keys() - declared(neuron.function).keys()
+    return {
+        leaf: before
+        for key, (before, now) in changes.items()
+        if (leaf := key.removeprefix("neuron.")) in inherited and neuron.defaults[leaf] == now
+    }
+
+
 def _set_by_user(request: Request, defaults: Defaults) -> set[str]:
     """The keys that win over a pretrained model's. One from a config file counts if it is not at its default."""
-    keys, usual = set(given_sources(request.overrides)), defaults.compose({})
+    keys = set(given_sources(request.overrides))
+    # A model that the dataset brings is no choice of the user's.
+    usual = defaults.compose({group: name for group, name in request.choices.items() if group == "data"})
+    usual["data"] = defaults.compose({})["data"]
     for group in INHERITED:
         node = as_node(group, request.values.get(group, {}))
         if node.get(TARGET) is not None:
             keys.add(f"{group}.name")
             function = function_of(group, node, request.objects, trust=request.trusts(group))
             shared = defaults.complete({}).get(group, {})
-            declared = plain(default_arguments(function)) | shared if group in NETWORK else {}
+            signature = plain(default_arguments(function)) | shared if group in NETWORK else {}
         else:
             keys |= {f"{group}.name"} if node.get("name", usual[group]["name"]) != usual[group]["name"] else set()
-            declared = defaults.complete({group: {"name": node.get("name")}})[group]
+            signature = defaults.complete({group: {"name": node.get("name")}})[group]
         if group in NETWORK:
-            keys |= {f"{group}.{key}" for key, value in node.items() if value != declared.get(key, ...)}
+            keys |= {f"{group}.{key}" for key, value in node.items() if value != signature.get(key, ...)}
     return {key for key in keys if request.source(key) is not Source.RUN}
 
 
@@ -123,7 +156,7 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
     if request.values.get("init_from") is not None:
         raise InputError("finetune and init_from both name the weights to start from. Give one of them.")
     old, values = pretrained.config, request.values | {"init_from": request.values["finetune"]}
-    sources, objects = dict(request.sources), dict(request.objects)
+    sources = dict(request.sources)
     tasks = {_option(as_node("task", config.get("task"))) for config in (old, values)}
     own_task = "task.name" in own or tasks == {"classification"}
     for group in (group for group in INHERITED if not (own_task and group in ("task", "loss"))):
@@ -136,14 +169,25 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
         sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
         if group == "data" and "trainer.epochs" not in own:
             values["trainer"] = values["trainer"] | {"epochs": as_node("trainer", old.get("trainer")).get("epochs")}
-        if group == "model" and pretrained.layers is not None and not kept and request.module is None:
-            refuse_idle(request.overrides, NETWORK, "Leave that out.")
-            objects["model"] = SavedLayers(pretrained.layers, new_readout=True)
     if "timesteps" not in own:
         values["timesteps"] = old.get("timesteps")
     if len(pretrained.input_shape) == 3 and pretrained.preprocess.pixels and "image_shape" not in own:
         values |= _image_size(as_node("data", values.get("data")), list(pretrained.input_shape))
-    return dataclasses.replace(request, values=values, sources=sources, objects=objects)
+    return dataclasses.replace(request, values=values, sources=sources)
+
+
+def _with_layers(request: Request, own: Collection[str], pretrained: Spec) -> Request:
+    """``request`` with a network of plain layers, which no keys describe, unless the user has another model."""
+    saved = is_absent(as_node("model", request.values.get("model", {})).get(TARGET))  # as in a run's config
+    if request.module is not None or "model" in request.objects or ("model.name" in own and not saved):
+        return request
+    values = request.values
+    if request.source(f"model.{TARGET}") is not Source.FILE:
+        refuse_idle([key.removesuffix(".name") for key in sorted(own)], NETWORK, "Leave that out.")
+        keys = ["model", "neuron", "norm", *(() if "timesteps" in request.sources else ["timesteps"])]
+        values = values | {key: pretrained.config[key] for key in keys}
+    layers = SavedLayers(pretrained.layers or {}, pretrained.outputs or 0)
+    return dataclasses.replace(request, values=values, objects={**request.objects, "model": layers})
 
 
 def _image_size(data: Mapping[str, Any], shape: list[int]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from snn.config.options import OBJECT, TARGET
 from snn.config.schema import Config, Request, differences, listed, parse_config
 from snn.errors import InputError
 from snn.files import write_text
-from snn.outputs import RUN, write_output
+from snn.outputs import RUN, Record, write_output
 from snn.registry import PARTS
 from snn.runs import migrate
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, read_checkpoint
@@ -148,10 +148,11 @@ def write_defaults(folder: Path, defaults: Defaults) -> None:
 def read_defaults(folder: Path) -> Defaults | None:
     """Those under which the run in ``folder`` began, if one has."""
     path = folder / DEFAULTS
-    if not ((folder / LAST).exists() or (folder / EPOCHS).exists()) or not (folder / CONFIG).exists():
+    if not ((folder / LAST).exists() or (folder / EPOCHS).exists()):
         return None
     if not path.is_file() or DEFAULTS_HEADER not in (text := path.read_text(encoding="utf-8-sig", errors="replace")):
-        return migrate.old_defaults()
+        released = not Record(folder, RUN).has(DEFAULTS) and migrate.unrecorded_outputs(folder, RUN)
+        return migrate.old_defaults() if released else None
     try:
         return TypeAdapter(Defaults).validate_python(read_yaml(text))
     except (ValueError, yaml.YAMLError):

@@ -125,6 +125,8 @@ def _check(folder: Path, events: Collection[str], released: Collection[Path]) ->
     allowed = [*released, *listed, record.path, *([lock] if _is_lock(lock) else [])]
     if record or released:  # The run goes on from it, edited or not, and a fault in it gets its own message.
         allowed.append(folder / LAST)
+        if (folder / LAST).exists():  # An edited config is then set aside, and the defaults are only read.
+            allowed += [folder / CONFIG, folder / DEFAULTS]
     if log.is_file() and (not log.stat().st_size or record.has(LOG, _checksum(log))):
         allowed.append(log)
     paths = [*(folder / name for name in _FILES), log, lock, record.path, *listed]

@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from snn.data.batches import Batches
 from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError
 from snn.models import Network
+from snn.models.spec import Spec
 from snn.registry import GROUPS, NETWORK
 from snn.runs import provenance
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, read_checkpoint
@@ -172,19 +173,18 @@ def open_run(
         values["model"] = {key: value for key, value in values["model"].items() if key != ARCHITECTURE}
     elif spec.layers is not None:
         refuse_idle(changes, NETWORK, "Leave that out, or change the layers in Python.")
-        objects["model"] = SavedLayers(spec.layers)
+        objects["model"] = SavedLayers(spec.layers, spec.outputs or 0)
     request = changed(values, changes, objects, trust=trust)
     if (data := request.values["data"]).get("name") == "csv" and data.get("features") is None:
         data["features"] = list(spec.preprocess.features) or None  # Columns go by their names.
-    try:
+    with torch.random.fork_rng(devices=[]), _naming(checkpoint.path, changes):  # The initial weights' draws are undone.
         config = resolve(request)
-    except InputError as error:
-        raise (error if error.key in changes else InputError(f"In {checkpoint.path}: {error}")) from None
-
-    with torch.random.fork_rng(devices=[]):  # The initial weights are thrown away, and so are their draws.
-        if module is not None:
-            return SavedRun(checkpoint, config, _into_module(module, checkpoint, config).eval())
-        model = build_model(config, spec.input_shape, spec.outputs or 0)
+        if module is None:
+            model = build_model(config, spec.input_shape, spec.outputs or 0)
+        else:
+            model = _around(module, spec, config)
+    if module is not None:
+        return SavedRun(checkpoint, config, _load_into(model, module, checkpoint).eval())
     layers = spec.layers if isinstance(config.model.function, SavedLayers) else None
     as_trained = {key: spec.config[key] for key in ("device", "backend")}
     model.spec = spec.replace(config=config.values | as_trained, layers=layers, objects=model.spec.objects)
@@ -192,15 +192,25 @@ def open_run(
     return SavedRun(checkpoint, config, model.eval())
 
 
-def _into_module(module: nn.Module, checkpoint: Checkpoint, config: Config) -> Network:
-    """A checkpoint's weights in the user's module, which is changed only if all of them fit."""
-    spec, weights, path = checkpoint.spec, checkpoint.state_dict, checkpoint.path
+@contextmanager
+def _naming(path: Path, changes: Collection[str]) -> Iterator[None]:
+    """A fault is the file's, unless it lies in a key that the user has changed."""
+    try:
+        yield
+    except InputError as error:
+        raise (error if error.key in changes else InputError(f"In {path}: {error}")) from None
+
+
+def _around(module: nn.Module, spec: Spec, config: Config) -> Network:
     if isinstance(module, Network):
-        model = module
-    else:
-        device = next(module.parameters(), torch.empty(0)).device
-        model = GivenModel(module)(spec.input_shape, spec.outputs or 0, config.timesteps, config.encoder.build())
-        model.to(device)
+        return module
+    model = GivenModel(module)(spec.input_shape, spec.outputs or 0, config.timesteps, config.encoder.build())
+    return model.to(next(module.parameters(), torch.empty(0)).device)
+
+
+def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Network:
+    """A checkpoint's weights in the user's ``module``, which is changed only if all of them fit."""
+    spec, weights, path = checkpoint.spec, checkpoint.state_dict, checkpoint.path
     target = module if weights.keys() == module.state_dict().keys() else model  # as of a shipped family's run
     own = target.state_dict()
     for key in (*own, *weights):

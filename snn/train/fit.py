@@ -94,6 +94,7 @@ def _recording(folder: Path, config: Config, defaults: Defaults) -> Iterator[Non
         with log_to_file(folder):
             if not (folder / LAST).exists():
                 folders.write_config(folder, config.values)
+            if not ((folder / LAST).exists() and (folder / folders.DEFAULTS).exists()):
                 folders.write_defaults(folder, defaults)
             yield
     except CallbackError:
@@ -271,7 +272,9 @@ def _resume(
     progress = Progress.from_state_dict((saved.training or {})["progress"])
     _log.info("Resuming %s at step %d, in epoch %d.", folder, progress.step, len(progress.epochs) + 1)
     before = {key: value for key, value in saved.spec.setup.items() if key != provenance.KEY}
-    listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in differences(before, setup).items())
+    shared = dict(flatten(before)).keys() & dict(flatten(setup)).keys()
+    changed = {key: pair for key, pair in differences(before, setup).items() if key in shared}
+    listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in changed.items())
     if listed:
         progress.warn(f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
     if changes := record.changes(provenance.recorded(saved.spec.setup).latest()):

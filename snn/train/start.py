@@ -11,6 +11,7 @@ from typing import Any
 from snn.cluster import placement
 from snn.config.build import load_splits, validate_config
 from snn.config.defaults import Defaults, current_defaults
+from snn.config.options import TARGET, as_node, is_absent
 from snn.config.resolve import resolve
 from snn.config.schema import Config, Request
 from snn.errors import InputError
@@ -50,15 +51,20 @@ def defaults_of(request: Request) -> Defaults:
 
 
 def _pretrained(request: Request) -> Spec | None:
-    """The model that ``finetune`` names, unless the config has its values already, as a run's own has."""
-    source, run_dir = request.values.get("finetune"), request.values.get("run_dir")
-    if source is None or request.values.get("init_from") == source:
+    """The model that the run starts from. One that has begun needs it no more: its checkpoint has all that it took."""
+    finetune, init_from, run_dir = (request.values.get(key) for key in ("finetune", "init_from", "run_dir"))
+    saved = is_absent(as_node("model", request.values.get("model", {})).get(TARGET)) and request.module is None
+    if not (finetune or init_from or saved):
         return None
+    own = Path(str(run_dir), LAST).expanduser()
     try:
-        path = find_checkpoint(str(source))
-    except InputError as error:  # A run that has begun needs it no more: its own checkpoint holds all that it took.
-        if run_dir is None or not (path := Path(str(run_dir), LAST).expanduser()).is_file():
-            raise InputError(f"finetune={error}") from None
+        path = find_checkpoint(str(finetune or init_from or own))
+    except InputError as error:
+        if run_dir is None or not own.is_file():
+            if finetune not in (None, init_from):
+                raise InputError(f"finetune={error}") from None
+            return None  # Only the first process need see those weights.
+        path = own
     return read_checkpoint(path).spec
 
 

@@ -146,6 +146,7 @@ def test_a_conversion_of_a_module_with_its_own_forward_is_saved():
         ({"class": "nn.DataParallel", "args": [], "keywords": {}}, "nn.DataParallel"),
         ({"class": "os.system", "args": ["true"], "keywords": {}}, "os.system"),
         ({"class": "snn.Call", "args": ["share_memory_"], "keywords": {}}, "share_memory_ is not an option"),
+        ({"class": "nn.Dropout", "args": [3], "keywords": {}}, "In mine.pt: .* cannot be built"),
         ({"class": "nn.Linear", "args": [], "keywords": {"size": 1}}, "cannot be built"),
     ],
 )
@@ -156,3 +157,51 @@ def test_a_checkpoint_names_only_layers(node, message):
     torch.save(contents, "mine.pt")
     with pytest.raises(InputError, match=message):
         snn.load("mine.pt", trust=True)
+
+
+def test_a_replaced_readout_is_saved_with_its_own_outputs():
+    snn.save(network(), "first.pt", classes=list("abcdefghij"))
+    model = snn.load("first.pt")
+    model.out = snn.OverTime(nn.Linear(8, 3))
+    snn.save(model, "mine.pt")
+    assert snn.load("mine.pt").classes == ("0", "1", "2")
+    same_outputs(model, snn.load("mine.pt"), torch.randn(2, 1, 28, 28))
+
+
+def test_a_hook_is_not_dropped_in_silence(fit):
+    net = snn.Sequential(snn.OverTime(nn.Linear(6, 3)))
+    net[0][0].register_forward_hook(lambda layer, inputs, outputs: 8 * outputs)
+    fit(model=net, trainer__epochs=1)
+    with pytest.raises(InputError, match="was an object in a Python program"):
+        snn.load("run")
+    with pytest.raises(InputError, match=r"body\.0\.0 has a forward hook"):
+        snn.save(Network({"body": net}, (6,), 2), "mine.pt")
+
+
+@pytest.mark.parametrize(("key", "classes"), [("finetune", 2), ("init_from", 3)])
+def test_a_readout_that_votes_goes_on_by_the_command_and_from_the_runs_config(key, classes, refusal, capsys):
+    head = nn.Sequential(nn.Linear(4, 5), snn.LIF(), nn.Linear(5, 6))
+    layers = {"fc": nn.Linear(3, 4), "head": head, "vote": snn.OverTime(nn.AvgPool1d(3))}
+    model = Network(layers, (3,), 5, readout_name="head")
+    snn.save(model, "mine.pt", preprocess=(0, 1))
+    rows = [f"{index // 5},{index % 7},{index % 3},{index % 11},{index // 5 % classes}" for index in range(200)]
+    Path("x.csv").write_text("\n".join(["id,a,b,c,y", *rows]))
+    data = ["data=csv", "data.root=x.csv", "data.sequence=id", "data.target=y"]  # It would bring model=rsnn.
+    command = ["train", f"{key}=mine.pt", *data, "scheduler=constant", "optimizer.lr=0", "run_dir=run"]
+    assert "backend would have no effect" in refusal(main, [*command, "backend=cpu"])
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text("# @package _global_\nneuron:\n  leak: 0.3\n")
+    assert "neuron.leak would have no effect" in refusal(main, [*command, "-cd", "conf", "experiment=mine"])
+    main([*command, "trainer.epochs=1"])
+    assert "with another" not in capsys.readouterr().err
+    Path("mine.pt").unlink()
+    config = Path("run/config.yaml")
+    config.write_text(edited := config.read_text().replace("epochs: 1", "epochs: 2 # longer"))
+    main(["train", "--config-dir", "run", "--config-name", "config"])
+    assert (json.loads(Path("run/results.json").read_text())["epochs"], Path("run/config.yaml.bak").read_text()) == (
+        2,
+        edited,
+    )
+    tuned = snn.load("run")
+    assert torch.equal(tuned.fc.weight, model.fc.weight)
+    assert (tuned.head[2].out_features, tuned.timesteps) == (3 * classes, 5)

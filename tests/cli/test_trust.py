@@ -69,3 +69,16 @@ def test_a_target_in_a_checkpoint_that_is_no_text_is_not_imported(theirs, train,
     assert "surrogate._target_" in refusal(train, "trainer.epochs=1")
     assert "no import path" in refusal(main, ["eval", "run/last.pt", "--trust"])
     assert not Path("touched").exists()
+
+
+@pytest.mark.parametrize("place", ["file://.", ".", "pkg://above"])
+def test_a_search_path_does_not_get_around_it(theirs, refusal, monkeypatch, place):
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "above", raising=False)
+    for folder in ("theirs", "above/theirs"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, "config.yaml").write_text(theirs.replace("  name: triangle\n", f"  _target_: {TARGET}\n"))
+    Path("above/__init__.py").touch()
+    command = ["train", f'hydra.searchpath=["{place}"]', "+theirs@_global_=config", "run_dir=again"]
+    assert "--trust" in refusal(main, command)
+    assert not Path("touched").exists()

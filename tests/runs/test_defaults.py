@@ -14,6 +14,7 @@ import snn
 from snn.cli import main
 from snn.config import defaults
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults
+from snn.config.options import parameters
 from snn.config.schema import DistillSettings, Source, flatten
 from snn.runs import migrate
 from snn.runs.folder import read_config
@@ -77,6 +78,25 @@ def test_from_python_too(upgrade, tmp_path):
     upgrade()
     longer = snn.fit(config | {"trainer.epochs": 2}, data=((x, y), (x, y)))
     assert (longer.history[:1], len(longer.history), changed_keys(longer.folder)) == (first.history, 2, OLD)
+
+
+def test_a_neuron_of_the_users_keeps_what_it_had_from_its_parent(upgrade, tmp_path, monkeypatch):
+    class Mine(snn.LIF):
+        def __init__(self, gain: float = 1.0, **options):
+            super().__init__(**options)
+
+    x, y = torch.randn(20, 3), torch.arange(20) % 2
+    config = {"model": "mlp", "model.hidden": [4], "neuron": Mine, "trainer.epochs": 1, "run_dir": tmp_path / "run"}
+    first = snn.fit(config, data=((x, y), (x, y)))
+    upgrade()
+    monkeypatch.setattr("snn.config.options.parameters", with_another_leak)
+    monkeypatch.setattr("snn.config.options._is_handed_on", lambda *_: True)
+    assert snn.fit(config, data=((x, y), (x, y))).results == first.results
+    assert snn.fit(config | {"run_dir": tmp_path / "new"}, data=((x, y), (x, y))).model.neuron1.leak == 0.5
+
+
+def with_another_leak(function):
+    return {name: p.replace(default=0.5) if name == "leak" else p for name, p in parameters(function).items()}
 
 
 def test_a_sweep_keeps_its_defaults_in_the_cells_that_had_not_begun(train, upgrade):

@@ -90,7 +90,7 @@ def test_a_file_put_into_a_run_is_kept(trained, train, refusal, name):
     assert files() == before
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.csv", "results.json"])
+@pytest.mark.parametrize("name", ["metrics.csv", "results.json"])
 def test_an_edited_file_of_a_run_is_kept(trained, train, refusal, name):
     shutil.copytree(trained, "run")
     put("run", name, Path("run", name).read_text() + "\n")
@@ -108,12 +108,13 @@ def test_an_edit_during_a_run_is_kept(train, folder, before_step):
     assert len(folder("run").epochs()) == 2
 
 
-def test_a_copy_without_hidden_files_goes_on_and_is_then_on_record(trained, train, refusal):
+def test_a_copy_without_hidden_files_goes_on_and_is_then_on_record(trained, train):
     shutil.copytree(trained, "run", ignore=shutil.ignore_patterns(".*"))
     assert train(*LONGER)["epochs"] == 2
     assert not list(Path("run").glob("*.bak"))
     put("run", "config.yaml", Path("run/config.yaml").read_text() + "# A note\n")
-    assert "run/config.yaml is in the way" in refusal(train, *QUICK, "trainer.epochs=3")
+    assert train(*QUICK, "trainer.epochs=3")["epochs"] == 3
+    assert Path("run/config.yaml.bak").read_text().endswith("# A note\n")
 
 
 def test_another_runs_events_are_kept(trained, train):

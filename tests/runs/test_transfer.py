@@ -58,6 +58,14 @@ def test_other_neurons_take_the_synapses_and_the_norms(train, folder, capsys, ol
         assert torch.equal(after[key], before[key].expand_as(after[key]))
 
 
+@pytest.mark.parametrize("key", ["init_from", "finetune"])
+def test_parts_of_the_users_start_from_old_weights_too(train, key):
+    own = ("+norm._target_=snn.BNTT", "+encoder._target_=snn.DirectEncoder", "+model._target_=snn.models.mlp")
+    train("trainer.epochs=1", run_dir="old")
+    train(f"{key}=old", *FROZEN[1:], *own)
+    assert torch.equal(snn.load("run", trust=True).fc1[0].weight, snn.load("old").fc1[0].weight)
+
+
 def test_eval_still_refuses_a_neuron_that_was_never_trained(train, refusal):
     train("trainer.epochs=1")
     assert "That run had neuron=lif" in refusal(main, ["eval", "run", "neuron=plif"])
