@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn import __version__
 from snn.cluster import placement
 from snn.errors import InputError
 from snn.private import cpu_has_bfloat16
@@ -109,8 +108,8 @@ def algorithms(device: torch.device, deterministic: bool) -> Iterator[None]:
 
 def environment(device: torch.device, processes: int) -> dict[str, Any]:
     """All that must stay the same for a run to repeat bit for bit."""
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "snn": __version__}
-    for package in ("llvmlite", "triton"):
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("snn", "llvmlite", "triton"):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

@@ -32,8 +32,8 @@ def config(values: Mapping[str, Any]) -> dict[str, Any]:
     return old_defaults().complete(values)
 
 
-def checkpoint(contents: Mapping[str, Any]) -> dict[str, Any]:
-    contents = dict(contents) | {"config": config(contents["config"])}
+def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
+    contents: dict[str, Any] = dict(stored) | {"config": config(stored["config"])}
     if contents["format"] == 1:
         data = contents["config"]["data"]
         added: dict[str, Any] = {"targets": {}, "padded": False, "unknown": [], "layers": None, "step": 0}
