@@ -219,6 +219,10 @@ def _softmax(y: Tensor, input: Tensor, dim: int | None = None, *arguments: Any, 
     return [nn.Softmax(1)] if y.dim() == 2 and dim in (None, 1, -1) else None
 
 
+def _add(y: Tensor, input: Tensor, other: Tensor) -> Layers:
+    return [Merge()] if input.shape == other.shape else None
+
+
 def _cat(y: Tensor, tensors: Any, dim: int = 0) -> Layers:
     return [Merge(side_by_side=True)] if dim % y.dim() == 1 else None
 
@@ -253,8 +257,5 @@ READERS: dict[str, Callable[..., Layers]] = {
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
 }
 """For calls in which only the first argument depends on the model's input. Names have no underscores at their ends."""
-MERGERS: dict[str, Callable[..., Layers]] = {
-    "add": lambda y, input, other: [Merge()] if input.shape == other.shape else None,
-    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
-}
+MERGERS: dict[str, Callable[..., Layers]] = {"add": _add, "cat": _cat, "concat": _cat, "concatenate": _cat}
 """For calls in which all tensors do."""

@@ -56,8 +56,9 @@ def test_integer_spikes_are_pooled_in_the_kernel_and_counted_as_before(model, im
     with watch(model, Readings()) as ours, watch(reference, Readings()) as theirs:
         model(images), reference(images)
     assert shapes == [(4, 6)]
-    assert ours.spike_counts()[:2] == theirs.spike_counts()[:2]
-    assert theirs.firing_shares()["neuron2"] <= ours.firing_shares()["neuron2"] < 1
+    (spikes, places, fired), expected = ours.spike_counts(), theirs.spike_counts()
+    assert [spikes, places] == expected[:2]
+    assert expected[2]["neuron2"] <= fired["neuron2"] < places["neuron2"]
 
 
 def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, images):
