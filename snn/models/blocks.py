@@ -16,6 +16,7 @@ from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.base import Activation, neuron_layers
+from snn.neurons.lif import LIF
 
 NeuronFactory = Callable[..., nn.Module]
 """Called as ``neuron(norm=norm)``. It also gets ``features`` and ``timesteps`` if it has no default for them."""
@@ -27,29 +28,36 @@ Layers = dict[str, nn.Module]
 
 
 class Parts:
-    """Builds one model's layers. Its ``count`` neurons must be asked for in the order in which it holds them."""
+    """Builds one model: first its layers, whose neurons must be asked for in the order in which it holds them."""
 
     def __init__(
         self,
-        count: int,
+        shape: tuple[int, ...],
+        num_classes: int,
+        timesteps: int,
         neuron: NeuronFactory | Sequence[NeuronFactory],
         norm: NormFactory | None,
-        timesteps: int,
+        encoder: nn.Module | None,
         init_gain: float | None,
+        readout_leak: float,
     ) -> None:
+        check_count("num_classes", num_classes)
         check_count("timesteps", timesteps)
-        self._neurons = list(neuron) if isinstance(neuron, Sequence) else [neuron] * count
-        self._norm, self.timesteps, self.init_gain = Norm if norm is None else norm, timesteps, init_gain
-        if len(self._neurons) != count:
-            raise InputError(f"neuron has {len(self._neurons)} entries, but the model has {count} neuron layers.")
-        for name, factory in (("norm", self._norm), *(("neuron", factory) for factory in self._neurons)):
+        self.shape, self.num_classes, self.timesteps = shape, num_classes, timesteps
+        self.encoder, self.init_gain, self.readout_leak = encoder, init_gain, readout_leak
+        self._neuron, self._norm, self._count = neuron, Norm if norm is None else norm, 0
+        neurons = neuron if isinstance(neuron, Sequence) else [neuron]
+        for name, factory in (("norm", self._norm), *(("neuron", factory) for factory in neurons)):
             if isinstance(factory, nn.Module) or not callable(factory):
                 raise InputError(
                     f"{name} must build a module for each layer: give a class, or a functools.partial of one."
                 )
 
     def neuron(self, channels: int, normalized: bool = True) -> nn.Module:
-        factory, sizes = self._neurons.pop(0), {"features": channels, "timesteps": self.timesteps}
+        factory, sizes = self._neuron, {"features": channels, "timesteps": self.timesteps}
+        if isinstance(factory, Sequence):  # One that is too short is refused at the end, when the count is known.
+            factory = factory[self._count] if self._count < len(factory) else LIF
+        self._count += 1
         required = {p.name for p in inspect.signature(factory).parameters.values() if p.default is p.empty}
         sizes = {name: size for name, size in sizes.items() if name in required}
         return factory(norm=self.norm(channels) if normalized else Norm(channels), **sizes)
@@ -70,12 +78,51 @@ class Parts:
         nn.init.xavier_uniform_(layer.weight, gain)
         return layer
 
-    def finished(self, layers: Layers, readout_leak: float = 0, unit_gain: bool = False) -> Layers:
-        """``layers`` with their default gains, and a leaky integrator for the scores unless it would keep nothing."""
-        check_leak("readout_leak", readout_leak, False, unit_gain)
-        if self.init_gain is None:
-            _strengthen_where_no_norm_follows(nn.Sequential(*layers.values()))
-        return layers | ({"integrator": LeakyIntegrator(readout_leak, unit_gain=unit_gain)} if readout_leak else {})
+    def end(self, suffix: int | str, channels: int, spikes: bool) -> Layers:
+        """What follows a path's last convolution: a norm, with neurons if it ends in ``spikes``."""
+        return {f"neuron{suffix}": self.neuron(channels)} if spikes else {f"norm{suffix}": self.norm(channels)}
+
+    def pair(
+        self, before: int, hidden: int, after: int, spikes: bool, kernel: int = 3, stride: int = 1, bias: bool = False
+    ) -> Layers:
+        """Two convolutions with neurons between them, and their ``end``."""
+        layers = {"conv1": self.conv(before, hidden, kernel, stride, bias), "neuron1": self.neuron(hidden)}
+        return layers | {"conv2": self.conv(hidden, after, kernel, bias=bias)} | self.end(2, after, spikes)
+
+    @torch.no_grad()
+    def strengthen(self, layers: Layers) -> None:
+        """Double the default gain where no norm follows. The spikes would die out within a few such layers."""
+        if self.init_gain is not None:
+            return
+        model = nn.Sequential(*layers.values())
+        spiking = [layer for layer in neuron_layers(model).values() if not isinstance(layer, Activation)]
+        before: Synapse | None = None
+        for module in model.modules():
+            if isinstance(module, OverTime) and isinstance(module[0], Synapse):  # Not a neuron's own feedback.
+                before = module[0]
+            elif isinstance(module, DelayedLinear):
+                before = module
+            elif module in spiking:
+                if before is not None and type(module.norm) is Norm:
+                    before.weight.mul_(2)
+                before = None
+            elif isinstance(module, Norm) and type(module) is not Norm:
+                before = None
+
+    def network(self, layers: Layers, readout: str, unit_gain: bool = False, **facts: Any) -> Network:
+        """With a leaky integrator for the scores, unless it would keep nothing."""
+        if isinstance(self._neuron, Sequence) and len(self._neuron) != self._count:
+            raise InputError(f"neuron has {len(self._neuron)} entries, but the model has {self._count} neuron layers.")
+        check_leak("readout_leak", self.readout_leak, False, unit_gain)
+        self.strengthen(layers)
+        if self.readout_leak:
+            layers["integrator"] = LeakyIntegrator(self.readout_leak, unit_gain=unit_gain)
+        return network(layers, self.shape, self.timesteps, self.encoder, readout, **facts)
+
+    def classifier(self, layers: Layers, channels: int, **facts: Any) -> Network:
+        """The network of ``layers``, a global pool unless they have it, and a linear readout."""
+        layers.setdefault("pool", global_pool())
+        return self.network(layers | {"fc": self.linear(channels, self.num_classes, bias=True)}, "fc", **facts)
 
 
 def sample_shape(in_channels: int, image_size: int | Sequence[int]) -> tuple[int, ...]:
@@ -86,14 +133,14 @@ def sample_shape(in_channels: int, image_size: int | Sequence[int]) -> tuple[int
     return in_channels, *sides
 
 
-def image_shape(in_channels: int, image_size: int | Sequence[int]) -> tuple[int, int, int]:
+def image_shape(in_channels: int, image_size: int | Sequence[int]) -> tuple[int, ...]:
     shape = sample_shape(in_channels, image_size)
     if len(shape) != 3:
         raise InputError(
             f"image_size={image_size!r} is neither one side nor (height, width). A convolutional model needs images, "
             f"but the input has the shape {list(shape)}: for that, give model=mlp or model=rsnn."
         )
-    return shape[0], shape[1], shape[2]
+    return shape
 
 
 def scaled(channels: int, width: float) -> int:
@@ -123,21 +170,3 @@ def network(
     model = Network(layers, shape, timesteps, encoder, readout_name=readout, **facts)
     model._any_layout = True  # Activations then stay channels-last throughout, whichever the neuron.
     return model
-
-
-@torch.no_grad()
-def _strengthen_where_no_norm_follows(layers: nn.Module) -> None:
-    """At a gain of 1 the spikes die out within a few such layers, and then no gradient passes."""
-    spiking = [layer for layer in neuron_layers(layers).values() if not isinstance(layer, Activation)]
-    before: Synapse | None = None
-    for module in layers.modules():
-        if isinstance(module, OverTime) and isinstance(module[0], Synapse):  # Not a neuron's own feedback.
-            before = module[0]
-        elif isinstance(module, DelayedLinear):
-            before = module
-        elif module in spiking:
-            if before is not None and type(module.norm) is Norm:
-                before.weight.mul_(2)
-            before = None
-        elif isinstance(module, Norm) and type(module) is not Norm:
-            before = None

@@ -10,20 +10,29 @@ from torch import Tensor, nn
 from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BNTT
 from snn.layers.over_time import OverTime
-from snn.models.blocks import (
-    Layers,
-    NeuronFactory,
-    NormFactory,
-    Parts,
-    dropped,
-    global_pool,
-    image_shape,
-    network,
-    scaled,
-)
+from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, image_shape, scaled
 from snn.models.network import Network
 from snn.neurons.lif import LIF
 from snn.registry import register
+
+
+def _feature_layers(
+    parts: Parts, stages: Sequence[Sequence[int]], pool: type[nn.Module], global_pool: bool = False
+) -> tuple[Layers, int]:
+    """Stages of 3 x 3 convolutions of these channels, each with a pool, and the number of features that they give."""
+    before, rows, columns = parts.shape
+    layers: Layers = {}
+    index = 1
+    for number, stage in enumerate(stages, 1):
+        for channels in stage:
+            layers[f"conv{index}"] = parts.conv(before, channels)
+            layers[f"neuron{index}"] = parts.neuron(channels)
+            before, index = channels, index + 1
+        if global_pool and number == len(stages):
+            layers[f"pool{number}"], rows, columns = OverTime(nn.AdaptiveAvgPool2d(1)), 1, 1
+        elif min(rows, columns) > 1:  # A small image runs out of pixels to pool.
+            layers[f"pool{number}"], rows, columns = OverTime(pool(2)), rows // 2, columns // 2
+    return layers | {"flatten": OverTime(nn.Flatten())}, before * rows * columns
 
 
 @dataclass(frozen=True)
@@ -80,31 +89,18 @@ class VGG:
             logits = model(torch.randn(2, 1, 28, 28))  # [2, 10]
             ```
         """
-        check_count("num_classes", num_classes)
-        channels, rows, columns = shape = image_shape(in_channels, image_size)
-        parts = Parts(sum(map(len, self.stages)) + len(self.hidden), neuron, norm, timesteps, init_gain)
-        layers: Layers = {}
-        index = 1
-        for number, stage in enumerate(self.stages, 1):
-            for size in stage:
-                before, channels = channels, scaled(size, width)
-                layers[f"conv{index}"] = parts.conv(before, channels)
-                layers[f"neuron{index}"] = parts.neuron(channels)
-                index += 1
-            if self.global_pool and number == len(self.stages):
-                layers[f"pool{number}"], rows, columns = OverTime(nn.AdaptiveAvgPool2d(1)), 1, 1
-            elif min(rows, columns) > 1:  # A small image runs out of pixels to pool.
-                layers[f"pool{number}"], rows, columns = OverTime(nn.AvgPool2d(2)), rows // 2, columns // 2
-        layers["flatten"], features = OverTime(nn.Flatten()), channels * rows * columns
+        shape = image_shape(in_channels, image_size)
+        parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
+        stages = [[scaled(size, width) for size in stage] for stage in self.stages]
+        layers, features = _feature_layers(parts, stages, nn.AvgPool2d, self.global_pool)
         for number, size in enumerate(self.hidden, 1):
             before, features = features, scaled(size, width)
             layers[f"fc{number}"] = parts.linear(before, features)
-            layers[f"neuron{index}"] = parts.neuron(features)
+            layers[f"neuron{sum(map(len, stages)) + number}"] = parts.neuron(features)
             layers |= dropped(f"dropout{number}", dropout)
-            index += 1
         readout = f"fc{len(self.hidden) + 1}"
         layers[readout] = parts.linear(features, num_classes)
-        return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, readout)
+        return parts.network(layers, readout)
 
 
 vgg9_bntt = register("model", "vgg9_bntt")(VGG(((64, 64), (128, 128), (256, 256, 256)), hidden=(1024,)))
@@ -114,7 +110,6 @@ vgg11_bntt = register("model", "vgg11_bntt")(
 vgg16 = register("model", "vgg16")(
     VGG(((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)), hidden=(4096, 4096))
 )
-
 
 VOTERS = 10
 """The output neurons of each class."""
@@ -178,33 +173,24 @@ def plif_net(
         scores = model(torch.randn(2, 3, 16, 16))  # [2, 10]
         ```
     """
-    for name, size in (("num_classes", num_classes), ("channels", channels), ("hidden", hidden)):
-        check_count(name, size)
+    check_count("channels", channels)
+    check_count("hidden", hidden)
     for count in stages:
         check_count("stages", count)
-    before, rows, columns = shape = image_shape(in_channels, image_size)
+    shape = image_shape(in_channels, image_size)
     channels, hidden = scaled(channels, width), scaled(hidden, width)
-    parts = Parts(sum(stages) + 2, neuron, norm, timesteps, init_gain)
-    layers: Layers = {}
-    index = 1
-    for number, count in enumerate(stages, 1):
-        for _ in range(count):
-            layers[f"conv{index}"] = parts.conv(before, channels)
-            layers[f"neuron{index}"] = parts.neuron(channels)
-            before, index = channels, index + 1
-        if min(rows, columns) > 1:
-            layers[f"pool{number}"], rows, columns = OverTime(nn.MaxPool2d(2)), rows // 2, columns // 2
-    layers["flatten"], before = OverTime(nn.Flatten()), before * rows * columns
-    layers = parts.finished(layers)
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
+    layers, before = _feature_layers(parts, [[channels] * count for count in stages], nn.MaxPool2d)
+    parts.strengthen(layers)
     # Max pools and dropout make the linear layers' input large, and they have no norm to undo that.
     parts.init_gain = 0.5 if init_gain is None else init_gain
     for number, size in enumerate((hidden, VOTERS * num_classes), 1):
         layers |= dropped(f"dropout{number}", dropout)
         layers[f"fc{number}"] = parts.linear(before, size)
-        layers[f"neuron{index}"] = parts.neuron(size, normalized=False)
-        before, index = size, index + 1
+        layers[f"neuron{sum(stages) + number}"] = parts.neuron(size, normalized=False)
+        before = size
     layers["vote"] = OverTime(_Vote(votes))
-    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc2")
+    return parts.network(layers, "fc2")
 
 
 STEM, STAGES = 32, (64, 256, 256)
@@ -242,9 +228,8 @@ def fast_cnn(
         logits = model(torch.randn(8, 3, 32, 32))  # [8, 10]
         ```
     """
-    check_count("num_classes", num_classes)
     shape = image_shape(in_channels, image_size)
-    parts = Parts(1 + 2 * len(STAGES), neuron, norm, timesteps, init_gain)
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     channels = scaled(STEM, width)
     layers = {"conv1": parts.conv(in_channels, channels), "neuron1": parts.neuron(channels)}
     for stage, size in enumerate(STAGES, 1):
@@ -254,8 +239,7 @@ def fast_cnn(
         layers[f"neuron{2 * stage}"] = parts.neuron(channels)
         layers[f"conv{2 * stage + 1}"] = _passing_on(parts, channels, channels)
         layers[f"neuron{2 * stage + 1}"] = parts.neuron(channels)
-    layers |= {"pool": global_pool(), "fc": parts.linear(channels, num_classes, bias=True)}
-    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
+    return parts.classifier(layers, channels, any_image_size=True)
 
 
 @torch.no_grad()

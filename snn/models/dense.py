@@ -12,7 +12,7 @@ from snn.layers.batch_norms import BNTT
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.over_time import OverTime
 from snn.layers.synapses import DelayedLinear
-from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, network, sample_shape, scaled
+from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, sample_shape, scaled
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.lif import LIF
@@ -59,11 +59,10 @@ def mlp(
         logits = model(torch.randn(8, 20))  # [8, 3]
         ```
     """
-    shape, parts = sample_shape(in_channels, image_size), Parts(len(hidden), neuron, norm, timesteps, init_gain)
+    shape = sample_shape(in_channels, image_size)
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     connect = partial(parts.linear, bias=bool(bias))
-    layers = _dense_layers(math.prod(shape), hidden, num_classes, width, connect, parts.neuron, dropout)
-    layers = _with_readout(parts, layers, readout_leak, learn_readout_leak, readout_unit_gain)
-    return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")
+    return _dense(parts, hidden, width, dropout, connect, learn_readout_leak, readout_unit_gain)
 
 
 @register("model", "rsnn")
@@ -98,52 +97,40 @@ def rsnn(
         logits = model(torch.randn(20, 8, 12))  # [8, 3]
         ```
     """
-    shape, parts = sample_shape(in_channels, image_size), Parts(len(hidden), neuron, norm, timesteps, init_gain)
-
-    def recurrent(channels: int) -> nn.Module:
-        layer = parts.neuron(channels)
-        return layer if isinstance(layer, Recurrent) else Recurrent(layer, channels)
-
+    shape = sample_shape(in_channels, image_size)
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     connect = partial(parts.linear, bias=bool(bias))
-    layers = _dense_layers(math.prod(shape), hidden, num_classes, width, connect, recurrent, dropout)
-    layers = _with_readout(parts, layers, readout_leak, learn_readout_leak, readout_unit_gain)
-    return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")
+    return _dense(parts, hidden, width, dropout, connect, learn_readout_leak, readout_unit_gain, recurrent=True)
 
 
-def _dense_layers(
-    features: int,
+def _dense(
+    parts: Parts,
     hidden: Sequence[int],
-    num_classes: int,
     width: float,
-    connect: Callable[[int, int], nn.Module],
-    next_neuron: Callable[[int], nn.Module],
     dropout: float,
-) -> Layers:
+    connect: Callable[[int, int], Any],
+    learn_leak: bool | None,
+    unit_gain: bool | None,
+    recurrent: bool = False,
+) -> Network:
     """``connect`` builds a synapse from its numbers of inputs and outputs."""
-    check_count("num_classes", num_classes)
     layers: Layers = {"flatten": OverTime(nn.Flatten())}
+    features, unit_gain = math.prod(parts.shape), bool(unit_gain)
     for index, size in enumerate(hidden, 1):
         check_count("hidden", size)
         before, features = features, scaled(size, width)
-        layers[f"fc{index}"] = connect(before, features)
-        layers[f"neuron{index}"] = next_neuron(features)
-        layers |= dropped(f"dropout{index}", dropout)
-    layers[f"fc{len(hidden) + 1}"] = connect(features, num_classes)
-    return layers
-
-
-def _with_readout(parts: Parts, layers: Layers, leak: float, learn: bool | None, unit_gain: bool | None) -> Layers:
-    """``finished``. A learnt leak is as large as the last synapse, and joins it in the readout's module."""
-    if not learn:
-        return parts.finished(layers, leak, bool(unit_gain))
-    check_leak("readout_leak", leak, True, bool(unit_gain))
-    *_, (name, last) = parts.finished(layers).items()
-    weights: Any = last[0] if isinstance(last, OverTime) else last
-    readout = Sequential(weights)  # A linear layer takes a sequence as it is, and so keeps its keys.
-    readout.integrator = LeakyIntegrator(
-        leak, channels=weights.out_features, learn_leak=True, unit_gain=bool(unit_gain)
-    )
-    return layers | {name: readout}
+        layers[f"fc{index}"], neuron = connect(before, features), parts.neuron(features)
+        if recurrent and not isinstance(neuron, Recurrent):
+            neuron = Recurrent(neuron, features)
+        layers |= {f"neuron{index}": neuron} | dropped(f"dropout{index}", dropout)
+    name, readout = f"fc{len(hidden) + 1}", connect(features, parts.num_classes)
+    if learn_leak:  # It is then as large as the last synapse, and joins it in the readout's module.
+        leak, parts.readout_leak = parts.readout_leak, 0
+        check_leak("readout_leak", leak, True, unit_gain)
+        # A linear layer takes a sequence as it is, and so keeps its keys.
+        readout = Sequential(readout[0] if isinstance(readout, OverTime) else readout)
+        readout.integrator = LeakyIntegrator(leak, channels=parts.num_classes, learn_leak=True, unit_gain=unit_gain)
+    return parts.network(layers | {name: readout}, name, unit_gain)
 
 
 @register("model", "delay_mlp")
@@ -192,7 +179,8 @@ def delay_mlp(
         ```
     """
     check_range("max_delay", max_delay, 0)
-    shape, parts = sample_shape(in_channels, image_size), Parts(len(hidden), neuron, norm, timesteps, init_gain)
+    shape = sample_shape(in_channels, image_size)
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     delayed = len(hidden) + delay_readout if max_delay else 0
     synapses = iter(range(len(hidden) + 1))
 
@@ -204,6 +192,4 @@ def delay_mlp(
         layer.delay.detach().mul_(min(1, (timesteps - 1) // delayed / max_delay))
         return parts.with_gain(layer)
 
-    layers = _dense_layers(math.prod(shape), hidden, num_classes, width, connect, parts.neuron, dropout)
-    layers = _with_readout(parts, layers, readout_leak, learn_readout_leak, readout_unit_gain)
-    return network(layers, shape, timesteps, encoder, f"fc{len(hidden) + 1}")
+    return _dense(parts, hidden, width, dropout, connect, learn_readout_leak, readout_unit_gain)

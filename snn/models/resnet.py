@@ -10,17 +10,7 @@ from torch import nn
 from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BNTT, TdBN
 from snn.layers.over_time import OverTime
-from snn.models.blocks import (
-    Layers,
-    NeuronFactory,
-    NormFactory,
-    Parts,
-    chain,
-    global_pool,
-    image_shape,
-    network,
-    scaled,
-)
+from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, chain, global_pool, image_shape, scaled
 from snn.models.container import Residual
 from snn.models.network import Network
 from snn.neurons.lif import LIF
@@ -79,36 +69,26 @@ class ResNet:
             logits = model(torch.randn(2, 3, 16, 16))  # [2, 10]
             ```
         """
-        check_count("num_classes", num_classes)
         check_choice("stem", stem, get_args(Stem))
         shape = image_shape(in_channels, image_size)
         large = stem == "imagenet" or (stem == "auto" and min(shape[1:]) > LARGEST_SMALL_IMAGE)
         sew = self.shortcuts == "spikes"
         strides = [2 if large and not sew else 1, 1, 2, 1, 2, 1, 2, 1]
-        parts = Parts(1 + 2 * len(BLOCKS_18) + (strides.count(2) if sew else 0), neuron, norm, timesteps, init_gain)
-
-        def end(suffix: str, channels: int) -> Layers:
-            """What ends a path, and so what is added."""
-            if sew:
-                return {f"neuron{suffix}": parts.neuron(channels)}
-            return {f"norm{suffix}": parts.norm(channels)}
+        parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
 
         def block(before: int, channels: int, stride: int) -> Residual:
             branch = {} if sew else {"neuron0": parts.neuron(before, normalized=False)}
-            branch["conv1"] = parts.conv(before, channels, stride=stride)
-            branch["neuron1"] = parts.neuron(channels)
-            branch["conv2"] = parts.conv(channels, channels)
-            branch |= end("2", channels)
+            branch |= parts.pair(before, channels, channels, sew, stride=stride)
             if isinstance(scale := getattr(branch.get("norm2"), "weight", None), nn.Parameter):
                 nn.init.zeros_(scale)  # MS-ResNet's blocks start as the identity.
             if stride == 1:
                 return Residual(chain(**branch), chain())
             projection = parts.conv(before, channels, 1, stride)
-            return Residual(chain(**branch), chain(conv=projection, **end("", channels)))
+            return Residual(chain(**branch), chain(conv=projection, **parts.end("", channels, sew)))
 
         channels = scaled(BLOCKS_18[0], width)
         first = parts.conv(in_channels, channels, *((7, 2) if large else (3, 1)))
-        layers: Layers = {"conv1": first, **end("1", channels)}
+        layers: Layers = {"conv1": first, **parts.end(1, channels, sew)}
         if large and sew:
             layers["pool1"] = OverTime(nn.MaxPool2d(3, 2, padding=1))
         for index, (size, stride) in enumerate(zip(BLOCKS_18, strides, strict=True), 1):
@@ -116,9 +96,7 @@ class ResNet:
             layers[f"block{index}"] = block(before, channels, stride)
         if not sew:
             layers["neuron"] = parts.neuron(channels, normalized=False)
-        layers["pool"] = global_pool()
-        layers["fc"] = parts.linear(channels, num_classes, bias=True)
-        return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc")
+        return parts.classifier(layers, channels)
 
 
 sew_resnet18 = register("model", "sew_resnet18")(ResNet("spikes"))
@@ -164,33 +142,22 @@ def resnet19(
         logits = model(torch.randn(2, 3, 16, 16))  # [2, 10]
         ```
     """
-    check_count("num_classes", num_classes)
     check_count("stem_channels", stem_channels)
     shape = image_shape(in_channels, image_size)
-    parts = Parts(2 + 2 * len(BLOCKS_19), neuron, norm, timesteps, init_gain)
-
-    def block(before: int, channels: int, stride: int) -> Residual:
-        branch = chain(
-            conv1=parts.conv(before, channels, stride=stride),
-            neuron1=parts.neuron(channels),
-            conv2=parts.conv(channels, channels),
-            norm2=parts.norm(channels),
-        )
-        if stride == 1 and before == channels:
-            return Residual(branch, chain())
-        projection = parts.conv(before, channels, 1, stride)
-        return Residual(branch, chain(conv=projection, norm=parts.norm(channels)))
-
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     channels, hidden = scaled(stem_channels, width), scaled(HIDDEN_19, width)
     layers = {"conv0": parts.conv(in_channels, channels), "neuron0": parts.neuron(channels)}
     for index, (size, stride) in enumerate(BLOCKS_19, 1):
         before, channels = channels, scaled(size, width)
-        layers[f"block{index}"] = block(before, channels, stride)
+        branch, shortcut = chain(**parts.pair(before, channels, channels, spikes=False, stride=stride)), chain()
+        if stride > 1 or before != channels:
+            shortcut = chain(conv=parts.conv(before, channels, 1, stride), norm=parts.norm(channels))
+        layers[f"block{index}"] = Residual(branch, shortcut)
         layers[f"neuron{index}"] = parts.neuron(channels, normalized=False)
     layers |= {"pool": global_pool(), "fc1": _centred(parts.linear(channels, hidden, bias=True))}
     layers[f"neuron{len(BLOCKS_19) + 1}"] = parts.neuron(hidden, normalized=False)
     layers["fc2"] = parts.linear(hidden, num_classes, bias=True)
-    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc2", any_image_size=True)
+    return parts.network(layers, "fc2", any_image_size=True)
 
 
 @torch.no_grad()

@@ -10,18 +10,8 @@ from snn.errors import InputError, check_count, check_positive
 from snn.layers.batch_norms import BatchNorm
 from snn.layers.over_time import OverTime
 from snn.models.attention import SelfAttention, SpikeDrivenAttention, TokenAttention
-from snn.models.blocks import (
-    Layers,
-    NeuronFactory,
-    NormFactory,
-    Parts,
-    chain,
-    global_pool,
-    image_shape,
-    network,
-    scaled,
-)
-from snn.models.container import Residual, Sequential
+from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, chain, global_pool, image_shape, scaled
+from snn.models.container import Residual
 from snn.models.network import Network
 from snn.neurons.base import ThresholdNeuron
 from snn.neurons.lif import PLIF
@@ -39,7 +29,7 @@ SPIKFORMER_CHANNELS = 384
 class _Parts(Parts):
     """With those that the transformers share."""
 
-    def unit(self, before: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> Sequential:
+    def unit(self, before: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> nn.Module:
         """A convolution, a norm and a neuron."""
         return chain(conv=self.conv(before, channels, kernel, stride, bias), neuron=self.neuron(channels))
 
@@ -58,15 +48,11 @@ class _Parts(Parts):
         neuron = self.attention_neuron(channels)
         return added(SelfAttention(q, k, v, neuron, self.unit(channels, channels, bias=True), heads, scale))
 
-    def mlp(self, channels: int, ratio: float) -> Residual:
-        hidden = hidden_channels(channels, ratio)
-        branch = chain(
-            conv1=self.conv(channels, hidden, 1, bias=True),
-            neuron1=self.neuron(hidden),
-            conv2=self.conv(hidden, channels, 1, bias=True),
-            neuron2=self.neuron(channels),
-        )
-        return added(branch)
+    def mlp(self, channels: int, ratio: float, spikes: bool = True) -> Residual:
+        """It takes and gives ``spikes``, or else currents."""
+        check_positive("mlp_ratio", ratio)
+        first = {} if spikes else {"neuron0": self.neuron(channels, normalized=False)}
+        return added(chain(**first, **self.pair(channels, scaled(channels, ratio), channels, spikes, 1, bias=True)))
 
     def stem(self, before: int, channels: int, patch_size: int, ends_in_spikes: bool) -> Layers:
         """Four 3 x 3 convolutions that double the channels. A pool follows as many of the last as make a patch."""
@@ -78,10 +64,7 @@ class _Parts(Parts):
         for index, share in enumerate((8, 4, 2, 1), 1):
             after = max(1, channels // share)
             layers[f"conv{index}"], before = self.conv(before, after), after
-            if share > 1 or ends_in_spikes:
-                layers[f"neuron{index}"] = self.neuron(after)
-            else:
-                layers[f"norm{index}"] = self.norm(after)
+            layers |= self.end(index, after, spikes=share > 1 or ends_in_spikes)
             if share < patch_size:
                 layers[f"pool{index}"] = max_pool()
         return layers
@@ -89,17 +72,12 @@ class _Parts(Parts):
 
 def added(branch: nn.Module) -> Residual:
     """``x + branch(x)``."""
-    return Residual(branch, Sequential())
+    return Residual(branch, chain())
 
 
 def max_pool() -> OverTime:
     """It halves each side, rounding up as a convolution of stride 2 does."""
     return OverTime(nn.MaxPool2d(3, 2, padding=1))
-
-
-def hidden_channels(channels: int, ratio: float) -> int:
-    check_positive("mlp_ratio", ratio)
-    return scaled(channels, ratio)
 
 
 def head_count(heads: int | None, channels: int, usual: int) -> int:
@@ -166,19 +144,16 @@ def spikformer(
         logits = model(torch.randn(2, 3, 16, 16))  # [2, 10]
         ```
     """
-    check_count("num_classes", num_classes)
     check_count("depth", depth)
     shape, channels = image_shape(in_channels, image_size), scaled(SPIKFORMER_CHANNELS, width)
     heads = head_count(heads, channels, 12)
-    parts = _Parts(5 + 7 * depth, neuron, norm, timesteps, init_gain)
+    parts = _Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     layers = parts.stem(in_channels, channels, patch_size, ends_in_spikes=True)
     layers["position"] = added(parts.unit(channels, channels, 3))
     for index in range(1, depth + 1):
         layers[f"attention{index}"] = parts.self_attention(channels, heads, attention_scale, bias=True)
         layers[f"mlp{index}"] = parts.mlp(channels, mlp_ratio)
-    layers |= {"pool": global_pool(), "fc": parts.linear(channels, num_classes, bias=True)}
-    layers = parts.finished(layers, readout_leak)
-    return network(layers, shape, timesteps, encoder, "fc", any_image_size=True, skips_weight_decay=("position",))
+    return parts.classifier(layers, channels, any_image_size=True, skips_weight_decay=("position",))
 
 
 @register("model", "qkformer")
@@ -228,14 +203,13 @@ def qkformer(
         logits = model(torch.randn(2, 3, 16, 16))  # [2, 10]
         ```
     """
-    check_count("num_classes", num_classes)
     check_count("depth", depth)
     if depth < 3:
         raise InputError(
             f"depth={depth} leaves one of QKFormer's three stages without a block: give 3 or more.", key="depth"
         )
     shape, last = image_shape(in_channels, image_size), scaled(384, width)
-    parts = _Parts(21 + 7 * (depth - 2), neuron, norm, timesteps, init_gain)
+    parts = _Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     channels = max(1, last // 8)
     layers: Layers = {"conv1": parts.conv(in_channels, channels), "neuron1": parts.neuron(channels)}
     for stage, share in enumerate((4, 2, 1), 1):
@@ -243,28 +217,20 @@ def qkformer(
         layers[f"embedding{stage}"] = _embedding(parts, before, channels, halves=stage > 1)
         count = head_count(heads, channels, 8)
         for index in (stage,) if stage < 3 else range(3, depth + 1):
-            layers[f"attention{index}"] = (
-                _token_attention(parts, channels, count)
-                if stage < 3
-                else parts.self_attention(channels, count, attention_scale, bias=False)
-            )
+            if stage < 3:
+                layers[f"attention{index}"] = _token_attention(parts, channels, count)
+            else:
+                layers[f"attention{index}"] = parts.self_attention(channels, count, attention_scale, bias=False)
             layers[f"mlp{index}"] = parts.mlp(channels, mlp_ratio)
-    layers |= {"pool": global_pool(), "fc": parts.linear(channels, num_classes, bias=True)}
-    return network(parts.finished(layers, readout_leak), shape, timesteps, encoder, "fc", any_image_size=True)
+    return parts.classifier(layers, channels, any_image_size=True)
 
 
 def _embedding(parts: _Parts, before: int, channels: int, halves: bool) -> Residual:
     """What opens a stage: 3 x 3 convolutions beside a 1 x 1 one."""
     if not halves:
         return Residual(parts.unit(before, channels, 3), parts.unit(before, channels))
-    branch = chain(
-        conv1=parts.conv(before, channels),
-        neuron1=parts.neuron(channels),
-        conv2=parts.conv(channels, channels),
-        norm2=parts.norm(channels),
-        pool=max_pool(),
-        neuron2=parts.neuron(channels, normalized=False),
-    )
+    currents = parts.pair(before, channels, channels, spikes=False)
+    branch = chain(**currents, pool=max_pool(), neuron2=parts.neuron(channels, normalized=False))
     return Residual(branch, parts.unit(before, channels, stride=2))
 
 
@@ -314,20 +280,17 @@ def spike_driven_transformer(
         logits = model(torch.randn(2, 3, 16, 16))  # [2, 10]
         ```
     """
-    check_count("num_classes", num_classes)
     check_count("depth", depth)
     shape, channels = image_shape(in_channels, image_size), scaled(512, width)
-    parts = _Parts(5 + 7 * depth, neuron, norm, timesteps, init_gain)
+    parts = _Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     layers = parts.stem(in_channels, channels, patch_size, ends_in_spikes=False)
     spikes = parts.neuron(channels, normalized=False)
     layers["position"] = added(chain(neuron=spikes, conv=parts.conv(channels, channels), norm=parts.norm(channels)))
     for index in range(1, depth + 1):
         layers[f"attention{index}"] = _attention(parts, channels)
-        layers[f"mlp{index}"] = _mlp(parts, channels, hidden_channels(channels, mlp_ratio))
+        layers[f"mlp{index}"] = parts.mlp(channels, mlp_ratio, spikes=False)
     layers |= {"pool": global_pool(), "neuron": parts.neuron(channels, normalized=False)}
-    layers["fc"] = parts.linear(channels, num_classes, bias=True)
-    layers = parts.finished(layers, readout_leak)
-    return network(layers, shape, timesteps, encoder, "fc", any_image_size=True, skips_weight_decay=("position",))
+    return parts.classifier(layers, channels, any_image_size=True, skips_weight_decay=("position",))
 
 
 def _attention(parts: _Parts, channels: int) -> Residual:
@@ -335,14 +298,3 @@ def _attention(parts: _Parts, channels: int) -> Residual:
     q, k, v = (parts.unit(channels, channels) for _ in range(3))
     out = chain(conv=parts.conv(channels, channels, 1, bias=True), norm=parts.norm(channels))
     return added(SpikeDrivenAttention(spikes, q, k, v, parts.attention_neuron(channels), out))
-
-
-def _mlp(parts: _Parts, channels: int, hidden: int) -> Residual:
-    branch = chain(
-        neuron0=parts.neuron(channels, normalized=False),
-        conv1=parts.conv(channels, hidden, 1, bias=True),
-        neuron1=parts.neuron(hidden),
-        conv2=parts.conv(hidden, channels, 1, bias=True),
-        norm2=parts.norm(channels),
-    )
-    return added(branch)
