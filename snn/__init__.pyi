@@ -17,10 +17,9 @@ from .layers.statistics import recalibrate_norms, synchronize_norms
 from .layers.synapses import DelayedLinear, narrow_delays
 from .models.container import Sequential
 from .neurons.adaptive import ALIF, AdLIF, SEAdLIF
-from .neurons.base import Activation
+from .neurons.base import PSN, Activation
 from .neurons.lif import IF, ILIF, LIF, PLIF, CubaLIF
 from .neurons.oscillating import BRF, Izhikevich
-from .neurons.psn import PSN
 from .neurons.recording import record
 from .neurons.recurrent import Recurrent
 from .neurons.step import StepNeuron

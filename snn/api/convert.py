@@ -25,7 +25,7 @@ from snn.files import json_bytes
 from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
 from snn.neurons.base import backend_in_use, neuron_layers
-from snn.neurons.converted import SURROGATE
+from snn.neurons.lif import SURROGATE
 from snn.outputs import RECORD, RUN, check_outputs, write_output
 from snn.runs import folder as folders
 from snn.runs.checkpoint import BEST, LAST, contents_of, read_checkpoint, write_checkpoint

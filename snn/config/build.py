@@ -23,9 +23,8 @@ from snn.layers.norms import Norm
 from snn.layers.state import Stateful
 from snn.learning.base import LearningRule
 from snn.models import Network
-from snn.neurons.base import Activation, backend_in_use, neuron_layers
-from snn.neurons.converted import ConvertedIF
-from snn.neurons.psn import PSN
+from snn.neurons.base import PSN, Activation, backend_in_use, neuron_layers
+from snn.neurons.lif import ConvertedIF
 from snn.registry import NETWORK
 from snn.surrogate import Surrogate
 from snn.tasks.base import Task

@@ -18,7 +18,7 @@ from torch import nn
 from snn.errors import InputError, UnknownKey, check_choice, suggest
 from snn.layers.norms import Norm
 from snn.neurons.base import Neuron
-from snn.neurons.options import constructor_parameters, declared
+from snn.neurons.declared import constructor_parameters, declared
 from snn.registry import PARTS, discover, plain
 from snn.surrogate import Triangle
 from snn.tasks.base import NAMES

@@ -20,7 +20,7 @@ from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout
 from snn.models import Network
 from snn.neurons.base import Activation, Neuron
-from snn.neurons.converted import ConvertedIF, FusedQCFS
+from snn.neurons.lif import ConvertedIF, FusedQCFS
 
 _log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from snn.models import Network
 from snn.models.blocks import network
 from snn.models.container import Container, run
 from snn.models.fusions import Flow
-from snn.neurons.converted import ConvertedIF
+from snn.neurons.lif import ConvertedIF
 from snn.surrogate import working_dtype
 
 

@@ -25,8 +25,7 @@ from snn.layers.synapses import DelayedLinear
 from snn.models import Network
 from snn.models.attention import Product
 from snn.neurons.base import Neuron
-from snn.neurons.converted import ConvertedIF
-from snn.neurons.lif import IF, LIF, PLIF
+from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF
 from snn.neurons.step import StepNeuron
 
 DT = 1e-4

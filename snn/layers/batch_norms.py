@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive
-from snn.layers.norms import Affine, Count, StatisticsNorm, Steps
-from snn.layers.parameters import parameter_or_buffer
+from snn.layers.norms import Affine, Count, StatisticsNorm
+from snn.layers.state import Steps, parameter_or_buffer
 from snn.ops.reference import fold_statistics
 from snn.registry import register
 from snn.surrogate import working_dtype

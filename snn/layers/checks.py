@@ -41,12 +41,12 @@ def check_sequence(layer: nn.Module, x: Tensor, channels: int | None = None, *, 
         )
 
 
-def check_state(state: Tensor, x: Tensor) -> None:
-    """A state of another batch would otherwise broadcast."""
-    if state.shape != x.shape[1:] or state.device != x.device:
+def check_state(state: Tensor, x: Tensor, *steps: int) -> None:
+    """It has the shape of one step of ``x``, or of so many ``steps``. That of another batch would broadcast."""
+    if state.shape != (*steps, *x.shape[1:]) or state.device != x.device:
         raise InputError(
-            f"The state is for steps of shape {list(state.shape)} on {state.device}, but these have the "
-            f"shape {list(x.shape[1:])} on {x.device}. Start a new batch with state=None."
+            f"The state has the shape {list(state.shape)} on {state.device}, but these steps need "
+            f"{[*steps, *x.shape[1:]]} on {x.device}. Start a new batch with state=None."
         )
 
 

@@ -30,8 +30,18 @@ class DirectEncoder(nn.Module):
         return x.expand(timesteps, *x.shape)
 
 
+class _Rescaled(nn.Module):
+    def __init__(self, rescale: float = 2.0) -> None:
+        super().__init__()
+        check_positive("rescale", rescale)
+        self.rescale = rescale
+
+    def extra_repr(self) -> str:
+        return f"rescale={self.rescale}"
+
+
 @register("encoder", "poisson")
-class PoissonEncoder(nn.Module):
+class PoissonEncoder(_Rescaled):
     """Poisson rate coding with signed spikes (Kim and Panda, 2021), drawn independently at each time step.
 
     ```
@@ -52,22 +62,14 @@ class PoissonEncoder(nn.Module):
         ```
     """
 
-    def __init__(self, rescale: float = 2.0) -> None:
-        super().__init__()
-        check_positive("rescale", rescale)
-        self.rescale = rescale
-
     def forward(self, x: Tensor, timesteps: int) -> Tensor:
         check_real(self, x)
         noise = torch.rand(timesteps, *x.shape, dtype=working_dtype(x), device=x.device)
         return torch.where(x.isnan(), x, x.sign()) * (self.rescale * noise <= x.abs())
 
-    def extra_repr(self) -> str:
-        return f"rescale={self.rescale}"
-
 
 @register("encoder", "latency")
-class LatencyEncoder(nn.Module):
+class LatencyEncoder(_Rescaled):
     """Latency (time-to-first-spike) coding: each input fires once, and larger ones fire earlier.
 
     The code follows Thorpe, Delorme and Van Rullen (2001). Steps count from 0, and an input of 0 never fires:
@@ -89,19 +91,11 @@ class LatencyEncoder(nn.Module):
         ```
     """
 
-    def __init__(self, rescale: float = 2.0) -> None:
-        super().__init__()
-        check_positive("rescale", rescale)
-        self.rescale = rescale
-
     def forward(self, x: Tensor, timesteps: int) -> Tensor:
         check_real(self, x)
         strength = (x.to(working_dtype(x)).abs() / self.rescale).clamp_max(1)
         steps = torch.arange(timesteps, device=x.device).view(-1, *(1,) * x.dim())
         return torch.where(x.isnan(), x, x.sign()) * (steps == ((timesteps - 1) * (1 - strength)).round())
-
-    def extra_repr(self) -> str:
-        return f"rescale={self.rescale}"
 
 
 @register("encoder", "delta")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from snn.errors import InputError
 from snn.private import hook_tables, is_intercepted, uncompiled
 
 
@@ -65,3 +66,19 @@ def copy_of(model: Model) -> Model:
     attributes = (value for module in model.modules() for value in vars(module).values())
     detached = {id(value): value.detach() for value in attributes if isinstance(value, Tensor) and not value.is_leaf}
     return copy.deepcopy(model, detached)
+
+
+def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that ``model`` and its modules name in their ``skips_weight_decay``, alone or by their module."""
+    found = set()
+    for module in model.modules():
+        for name in getattr(module, "skips_weight_decay", ()):
+            keys = module.named_parameters(remove_duplicate=False)
+            named = {parameter for key, parameter in keys if f"{key}.".startswith(f"{name}.")}
+            if not named and name not in dict(module.named_buffers()):  # A fixed value is a buffer.
+                raise InputError(
+                    f"skips_weight_decay names {name!r}, but {type(module).__name__} has no parameter or module with "
+                    "parameters of that name. Give a list of names as named_parameters() shows them."
+                )
+            found |= named
+    return found

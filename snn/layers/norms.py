@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_positive, check_range
-from snn.layers.checks import check_real
+from snn.layers.checks import check_sequence
 from snn.layers.padding import valid_moments
-from snn.layers.parameters import parameter_or_buffer
 from snn.layers.passes import this_pass
-from snn.layers.state import Carry, Streaming, count_steps
+from snn.layers.state import Carry, Steps, Streaming, count_steps, parameter_or_buffer, step_rows
 from snn.ops import reference
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
@@ -20,7 +19,6 @@ from snn.private import TorchBatchNorm, TorchNorm, in_func_transform
 from snn.registry import register
 from snn.surrogate import working_dtype
 
-Steps = slice | Tensor
 Count = int | Tensor
 
 
@@ -78,7 +76,7 @@ class Norm(Streaming):
 
     def coefficients(self, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine | None]:
         """The ``x`` to go on with, and the scale and shift that normalise it."""
-        self._check_input(x)
+        check_sequence(self, x, self.channels)
         if isinstance(self, StatisticsNorm) and (instead := this_pass().run_norm) is not None:
             return instead(self, x, backend, carry)
         return self._affine(x, self._steps(x, count_steps(carry, len(x))), backend)
@@ -96,13 +94,6 @@ class Norm(Streaming):
         """
         return None
 
-    def _check_input(self, x: Tensor) -> None:
-        check_real(self, x)
-        if x.dim() < 3 or x.shape[2] != self.channels:
-            raise InputError(
-                f"{type(self).__name__} expects [T, B, {self.channels}, ...], but got the shape {list(x.shape)}."
-            )
-
     def _terms(self, x: Tensor) -> BatchNormTerms | None:
         """All that it would do with the whole sequence ``x``, if that is what a plain batch norm does in training."""
         return None
@@ -114,17 +105,7 @@ class Norm(Streaming):
         return x, (scale, shift)
 
     def _steps(self, x: Tensor, start: int | Tensor) -> Steps:
-        if isinstance(start, Tensor) and torch.compiler.is_compiling():
-            return start + torch.arange(len(x), device=x.device)
-        start = int(start)
-        if self.max_steps is not None and start + len(x) > self.max_steps:
-            after = f" after {start} earlier steps" if start else ""
-            raise InputError(
-                f"{type(self).__name__} has values for {self.max_steps} steps, "
-                f"[{self.max_steps}, B, {self.channels}, ...], but got the shape {list(x.shape)}{after}. "
-                f"Use {self.max_steps} steps or fewer, or train with tdBN, which serves any number."
-            )
-        return slice(start, start + len(x))
+        return step_rows(x, start, self.max_steps, type(self).__name__, ", or train with tdBN, which serves any number")
 
     def extra_repr(self) -> str:
         return f"{self.channels}" + ("" if self.max_steps is None else f", timesteps={self.max_steps}")
@@ -189,7 +170,7 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         plain = "_weight_and_bias" in vars(type(self)) and self.gather is None and self.momentum is not None
         if not (plain and self.training) or self.valid_steps is not None:
             return None
-        self._check_input(x)
+        check_sequence(self, x, self.channels)
         self._steps(x, 0)
         affine, running, steps = self._weight_and_bias(), (self.running_mean, self.running_var), x.shape[0]
         shape = (self.channels,) if self.max_steps is None else (self.max_steps, self.channels)

@@ -49,19 +49,15 @@ class OverTime(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensor(self, input)
-        if self.recompute and not torch.compiler.is_compiling():
-            self._warn_of_recompute()
-        return super().forward(as_batch(input)).unflatten(0, input.shape[:2])
-
-    def _warn_of_recompute(self) -> None:
-        """A container runs these layers by itself, and so comes here only for the sake of a hook."""
-        synapses = any(isinstance(layer, Synapse) for layer in self)
-        if synapses and torch.is_grad_enabled() and not has_hooks(self):
+        # A container runs these layers by itself, and so comes here only for the sake of a hook.
+        in_vain = self.recompute and not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        if in_vain and any(isinstance(layer, Synapse) for layer in self) and not has_hooks(self):
             warnings.warn(
                 "recompute saves no memory in layers that a forward method of your own calls. "
                 "Put each run of synapses, neurons and pools in an snn.Sequential, and call that.",
                 stacklevel=1,
             )
+        return super().forward(as_batch(input)).unflatten(0, input.shape[:2])
 
 
 def as_batch(x: Tensor) -> Tensor:

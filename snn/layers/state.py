@@ -1,31 +1,22 @@
-"""Layers with state, and streaming: running a piece of a sequence, with the state passed in and out."""
+"""Layers with state, their learnt or fixed values, and streaming: running a sequence in pieces."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError
+from snn.errors import InputError, check_range
 from snn.layers.checks import check_cut, cut_axis
 from snn.layers.introspection import unwrapped, written_in
+from snn.private import is_fake
 from snn.registry import Recorded
 
 State = Any
 """A tensor, or nested tuples of tensors. ``None`` is the state before the first step."""
-
-
-class CannotStream(InputError):
-    """A module whose own ``forward`` would lose the state of its layers. ``layer`` is the name of its class."""
-
-    def __init__(self, layer: str) -> None:
-        super().__init__(layer)
-        self.layer = layer
-
-    def __str__(self) -> str:
-        return f"{self.layer} holds layers with state: give it a method scan(x, state)."
+Steps = slice | Tensor
 
 
 @dataclass
@@ -84,6 +75,37 @@ class Streaming(Stateful):
         return _through_forward(self, x, state)
 
 
+def parameter_or_buffer(module: Stateful, name: str, value: Tensor, learn: bool) -> None:
+    """A parameter, or else a buffer under the same key, so that checkpoints move between the two."""
+    if learn:
+        module.register_parameter(name, nn.Parameter(value))
+        if _has_numbers(value) and len(distinct := value.unique()) == 1:  # Training will wipe out this setting.
+            module._record.starts[name] = float(f"{distinct.item():.7g}")
+    else:
+        module.register_buffer(name, value)
+
+
+def initial_value(name: str, value: float | Tensor, low: float, high: float) -> Tensor:
+    """A tensor of the default type and device, from a number or from a tensor that may have one for each channel."""
+    if not isinstance(value, Tensor):
+        check_range(name, value, low, high)
+        return torch.tensor(float(value))
+    if value.requires_grad:
+        raise InputError(
+            f"{name} requires a gradient, but the layer keeps a copy, so it would get none. Give {name}.detach() with "
+            f"learn_{name}=True, or assign your nn.Parameter to layer.{name}."
+        )
+    if value.dim() > 1 or value.numel() == 0:
+        raise InputError(f"{name} has the shape {list(value.shape)}: give one value, or a vector along the channels.")
+    for number in value.flatten().tolist() if _has_numbers(value) else ():
+        check_range(name, number, low, high)
+    return torch.empty(value.shape).copy_(value)
+
+
+def _has_numbers(value: Tensor) -> bool:
+    return not (value.is_meta or is_fake(value))
+
+
 def has_state(module: nn.Module) -> bool:
     """The protocol is the method, with or without the base class. A ``scan`` that takes no state is something else."""
     method = getattr(module, "scan", None)
@@ -117,7 +139,7 @@ def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, Sta
     scanning = [layer for layer in module.modules() if hasattr(layer, "scan")]
     if not scanning or type(module).forward is not nn.Sequential.forward:
         if any(has_state(layer) for layer in scanning):
-            raise CannotStream(type(module).__name__)
+            raise _cannot_stream(module)
         return module(x), ()
     assert isinstance(module, nn.Sequential)
     carry = Carry(state)
@@ -163,6 +185,20 @@ def count_steps(carry: Carry | None, steps: int) -> int | Tensor:
     return 0 if start is None else start
 
 
+def step_rows(x: Tensor, start: int | Tensor, limit: int | None, owner: str, cure: str = "") -> Steps:
+    """The rows for the steps of ``x``, which follow ``start`` earlier ones, in ``owner``'s table of ``limit`` rows."""
+    if isinstance(start, Tensor) and torch.compiler.is_compiling():
+        return start + torch.arange(len(x), device=x.device)
+    start = int(start)
+    if limit is not None and start + len(x) > limit:
+        after = f" after {start} earlier steps" if start else ""
+        raise InputError(
+            f"{owner} has values for {limit} steps, but got the shape {list(x.shape)}{after}. "
+            f"Use {limit} steps or fewer{cure}."
+        )
+    return slice(start, start + len(x))
+
+
 def _streams_by_forward(module: nn.Module) -> bool:
     """Whether a call with a carry does all that ``scan`` would. Only a call reaches hooks and wrappers."""
     kind = type(inner := unwrapped(module, nn.parallel.DistributedDataParallel))
@@ -174,11 +210,13 @@ def _streams_by_forward(module: nn.Module) -> bool:
 
 def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
     forward = unwrapped(module, nn.parallel.DistributedDataParallel).forward
-    if not written_in(forward, "snn.") and not _takes_carry(forward):
-        raise CannotStream(type(module).__name__)
+    if not written_in(forward, "snn."):
+        parameters = inspect.signature(forward).parameters.values()
+        if not any(p.name == "carry" or p.kind is p.VAR_KEYWORD for p in parameters):
+            raise _cannot_stream(module)
     carry = Carry(state)
     return module(x, carry=carry), carry.state
 
 
-def _takes_carry(forward: Callable[..., Any]) -> bool:
-    return any(p.name == "carry" or p.kind is p.VAR_KEYWORD for p in inspect.signature(forward).parameters.values())
+def _cannot_stream(module: nn.Module) -> InputError:
+    return InputError(f"{type(module).__name__} holds layers with state: give it a method scan(x, state).")

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snn.errors import InputError, check_count, check_positive, check_range
-from snn.layers.checks import check_sequence
-from snn.layers.parameters import parameter_or_buffer
-from snn.layers.state import Carry, Streaming
+from snn.layers.checks import check_sequence, check_state
+from snn.layers.state import Carry, Streaming, parameter_or_buffer
 from snn.ops.causal import convolve, convolve_spectra, spectra_win
 from snn.ops.reference import bounded
 from snn.private import convolution_of
@@ -84,7 +83,7 @@ class DelayedLinear(Streaming):
             raise InputError(f"DelayedLinear expects [T, B, {self.in_features}], but got the shape {list(x.shape)}.")
         x = self._after_earlier_steps(x, carry)
         smooth = self.training and self.learn_delays
-        kernel = self._gaussian_kernel() if smooth else self._rounded_kernel()
+        kernel = self._gaussian_kernel() if smooth else self.weight * (self._lags() == self.rounded_delays())
         # In eval mode not even a rounding error comes from a later step.
         y = (convolve_spectra if self.training and spectra_win(x, kernel) else convolve)(x, kernel)
         return (y if self.bias is None else y + self.bias.to(y.dtype)).contiguous()
@@ -99,12 +98,8 @@ class DelayedLinear(Streaming):
     def _after_earlier_steps(self, x: Tensor, carry: Carry | None) -> Tensor:
         if carry is None or carry.state is None:
             joined = functional.pad(x, (0, 0, 0, 0, self.max_delay, 0))
-        elif carry.state.shape != (self.max_delay, *x.shape[1:]) or carry.state.device != x.device:
-            raise InputError(
-                f"The state has the shape {list(carry.state.shape)} on {carry.state.device}, but these steps need "
-                f"{[self.max_delay, *x.shape[1:]]} on {x.device}. Start a new batch with state=None."
-            )
         else:
+            check_state(carry.state, x, self.max_delay)
             joined = torch.cat([carry.state.to(x.dtype), x])
         if carry is not None:
             carry.state = joined[-self.max_delay :].clone()
@@ -112,9 +107,6 @@ class DelayedLinear(Streaming):
 
     def _lags(self) -> Tensor:
         return torch.arange(self.max_delay + 1, dtype=self.delay.dtype, device=self.delay.device)[:, None, None]
-
-    def _rounded_kernel(self) -> Tensor:
-        return self.weight * (self._lags() == self.rounded_delays())
 
     def _gaussian_kernel(self) -> Tensor:
         delay = bounded(self.delay, 0, self.max_delay)

@@ -144,22 +144,19 @@ class _WithValues(torch.autograd.Function):
 
 
 def _common_leak(model: Network) -> float:
-    layers = neuron_layers(model).values()
-    if all(map(_decays_by_leak, layers)):
-        leaks: list[Any] = [getattr(layer, "leak", None) for layer in layers]
-        if all(isinstance(leak, Tensor) and not leak.requires_grad for leak in leaks):
-            values = {value for leak in leaks for value in leak.flatten().tolist()}
-            if len(values) == 1:
-                return values.pop()
+    leaks = [_fixed_leaks(layer) for layer in neuron_layers(model).values()]
+    if all(leaks) and len(values := set().union(*leaks)) == 1:
+        return values.pop()
     raise InputError(
         "its traces decay as the membrane potentials do, but these neurons have no one fixed leak. "
         "Give the decay per step, such as rule.decay=0.5."
     )
 
 
-def _decays_by_leak(layer: Neuron) -> bool:
-    """A step may take a leak and ignore it, as Izhikevich's does."""
-    if not isinstance(layer, StepNeuron) or "leak" not in layer._axes():
-        return False
+def _fixed_leaks(layer: Neuron) -> set[float]:
+    """Empty if the leak is learnt, or if the step takes it and ignores it, as Izhikevich's does."""
+    if not isinstance(layer, StepNeuron) or "leak" not in layer._axes() or layer.leak.requires_grad:
+        return set()
     traced = layer._trace_for(layer._sample(layer.threshold.device))
-    return isinstance(layer, IF) or bool(traced.obstacle) or "leak" in traced.values
+    used = isinstance(layer, IF) or traced.obstacle or "leak" in traced.values
+    return set(layer.leak.flatten().tolist()) if used else set()

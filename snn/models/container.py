@@ -148,17 +148,18 @@ def run_padded(
 def _check_paddable(model: nn.Module) -> None:
     """Refuse a layer that the padding would change."""
     for name, module in model.named_modules():
-        if isinstance(module, Norm):
-            continue
-        if isinstance(module, TorchBatchNorm) and (module.training or module.running_mean is None):
+        pytorchs = isinstance(module, TorchBatchNorm) and not isinstance(module, Norm)
+        if pytorchs and (module.training or module.running_mean is None):
             raise InputError(
                 f"{name} is PyTorch's {type(module).__name__}, whose statistics would count the padding of sequences "
                 "of unequal length. Use snn.BatchNorm."
             )
-        if (isinstance(module, Neuron) and not module.streams) or (
-            isinstance(module, nn.RNNBase) and module.bidirectional
-        ):
+        both_ways = isinstance(module, nn.RNNBase) and module.bidirectional
+        if both_ways or (isinstance(module, Neuron) and not module.streams):
             raise InputError(
                 f"In {name}, a {type(module).__name__}, each step sees the later ones, and so would see the padding of "
                 "sequences of unequal length. Give a layer that looks only back, such as neuron=lif."
             )
+        threads = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+        if threads and any(isinstance(layer, Norm) and layer.training for layer in module.modules()):
+            raise InputError(f"{name} runs norms on other threads, which would count the padding. Use torchrun.")

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_cut, check_tensor, cut_axis
 from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection import has_hooks
+from snn.layers.introspection import has_hooks, without_weight_decay
 from snn.layers.norms import Norm
 from snn.layers.padding import Lengths, checked_lengths, mean_over_steps
-from snn.layers.parameters import without_weight_decay
 from snn.layers.state import Carry, State, Stateful
 from snn.layers.synapses import Synapse
 from snn.models.container import Container, is_expanded, run_chain, run_padded
@@ -204,14 +203,6 @@ class Network(Container):
             raise InputError(f"The model expects [B, {sample}] or [T, B, {sample}], but got the shape {list(x.shape)}.")
         if not x.is_floating_point():
             raise InputError(f"The model expects floating-point input, but got {x.dtype}: normalise or convert it.")
-        if leading == 2 and (limit := self.max_steps) is not None and len(x) > limit:
-            owners, cure = "norms have", ", or train with tdBN, which serves any number"
-            if limit in map(len, values_by_step(self).values()):
-                owners, cure = "neurons have", ""
-            raise InputError(
-                f"The model's {owners} values for {limit} steps, [{limit}, B, {sample}], but got the shape "
-                f"{list(x.shape)}. Use {limit} steps or fewer{cure}."
-            )
         return leading == 1
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from snn.errors import check_positive, check_range
-from snn.neurons.declared import Range, check_ends, uniform
-from snn.neurons.options import FiringOptions, NeuronOptions
+from snn.neurons.declared import FiringOptions, NeuronOptions, Range, check_ends, uniform
 from snn.neurons.step import StepNeuron
 from snn.ops.reference import Variables
 from snn.registry import register

@@ -1,21 +1,22 @@
-"""What a neuron declares: its values, the arguments by which ``step`` takes them, and the range of its spikes."""
+"""What a neuron declares: its values, the arguments by which ``step`` takes them, and its ``**options``."""
 
 import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from snn.errors import InputError, check_choice, check_count, check_range
-from snn.neurons.base import Neuron
-from snn.ops.reference import UNBOUNDED, Table, bounded
+from snn.neurons.base import Reset
+from snn.ops.backend import Backend
+from snn.ops.reference import UNBOUNDED, bounded
+from snn.surrogate import Surrogate
 
 Axes = Literal["", "C", "T", "TC"]
-ANY_SHAPE = "*"
-"""In place of axes, for a threshold or leak that was replaced by a tensor which broadcasts by itself."""
 
 _SHAPES = {"": "one number", "C": "[channels]", "T": "[steps]", "TC": "[steps, channels]"}
 
@@ -48,30 +49,6 @@ def declaration(
         raise InputError(f"{name} has bounds={bounds!r}: give the lower one first.")
     dtype = tensor.dtype if tensor.is_floating_point() else torch.get_default_dtype()
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format), Declaration(axes, low, high)
-
-
-def check_channels(name: str, value: Tensor, axes: str, x: Tensor) -> None:
-    if "C" in axes and (x.dim() < 3 or x.shape[2] != value.shape[-1]):
-        raise InputError(
-            f"{name} has {value.shape[-1]} values, one for each channel, so the input must be "
-            f"[T, B, {value.shape[-1]}, ...], but it has the shape {list(x.shape)}."
-        )
-
-
-def table(layer: nn.Module, name: str, value: Tensor, axes: str, x: Tensor, start: int | Tensor) -> Table:
-    """``value`` for the steps of ``x``, which follow ``start`` earlier ones."""
-    if "T" not in axes:
-        return Table(value.reshape(()) if not axes and value.dim() else value, axes)
-    if isinstance(start, Tensor) and torch.compiler.is_compiling():
-        return Table(value[start + torch.arange(len(x), device=x.device)], axes)
-    start = int(start)
-    if start + len(x) > len(value):
-        after = f" after {start} earlier steps" if start else ""
-        raise InputError(
-            f"{type(layer).__name__}.{name} has values for {len(value)} steps, but got the shape {list(x.shape)}"
-            f"{after}. Use {len(value)} steps or fewer."
-        )
-    return Table(value[start : start + len(x)], axes)
 
 
 INDEX = "t"
@@ -115,17 +92,98 @@ def uniform(features: int, ends: Range) -> Tensor:
 _ROUNDING = 1e-4  # A straight-through estimator such as (hard - soft).detach() + soft misses by less.
 
 
-def check_spike_range(layer: Neuron) -> None:
-    bounds = layer.spike_range
-    if bounds is None:
-        return
-    whole = isinstance(bounds, tuple) and len(bounds) == 2 and all(isinstance(bound, int) for bound in bounds)
-    if not whole or bounds[0] >= bounds[1]:
-        raise InputError(f"{type(layer).__name__}.spike_range={bounds!r} is refused: give two integers such as (0, 4).")
-
-
 def held_to(bounds: tuple[int, int], spikes: Tensor) -> Tensor:
     """``spikes`` as exact whole numbers, and NaN where they are not what was declared. The gradient passes."""
     values = spikes.detach()
     error = values.round().clamp(*bounds) - values
     return spikes + torch.where(error.abs() <= _ROUNDING, error, math.nan)
+
+
+class LayerOptions(TypedDict, total=False):
+    """Arguments of ``snn.LIF`` that other neurons take as ``**options``, with ``StepNeuron``'s defaults."""
+
+    channels: int | None
+    norm: nn.Module | None
+    backend: Backend
+
+
+class ThresholdOptions(LayerOptions, total=False):
+    min_threshold: float
+    threshold_steps: int | None
+
+
+class IntegerOptions(ThresholdOptions, total=False):
+    """For a neuron that has no surrogate."""
+
+    learn_leak: bool
+    detach_reset: bool
+
+
+class FiringOptions(ThresholdOptions, total=False):
+    """For a neuron that has a decay and a reset of its own."""
+
+    surrogate: Surrogate
+    relative: bool
+    inclusive: bool
+
+
+class ResetOptions(FiringOptions, total=False):
+    """For a neuron that has a decay of its own."""
+
+    learn_threshold: bool
+    detach_reset: bool
+
+
+class NeuronOptions(ResetOptions, total=False):
+    """All but the threshold."""
+
+    leak: float | Tensor
+    reset: Reset
+    learn_leak: bool
+
+
+def list_options(neuron: Any) -> None:
+    """Spell out ``**options: Unpack[...]`` in the constructor's signature, and hold calls to that.
+
+    The parent would take more, and ``snn.AdLIF(16, leak=0.5)`` would pass and do nothing.
+    """
+    init = vars(neuron).get("__init__")
+    options = getattr(init, "__annotations__", {}).get("options")
+    if init is None or get_origin(options) is not Unpack:
+        return
+    keys, inherited = get_args(options)[0].__annotations__.keys(), constructor_parameters(neuron.__mro__[1])
+    if not keys <= inherited.keys():
+        return
+    own = inspect.signature(init)
+    listed = [p for p in own.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    listed += [p.replace(kind=p.KEYWORD_ONLY) for p in inherited.values() if p.name in keys - own.parameters.keys()]
+    names = {p.name for p in listed}
+
+    @functools.wraps(init)
+    def checked(self: nn.Module, *args: Any, **keywords: Any) -> None:
+        if unknown := sorted(keywords.keys() - names):
+            raise TypeError(f"{init.__qualname__}() got an unexpected keyword argument {unknown[0]!r}")
+        init(self, *args, **keywords)
+
+    checked.__signature__ = own.replace(parameters=listed)  # type: ignore[attr-defined]
+    neuron.__init__ = checked
+
+
+def constructor_parameters(neuron: Any) -> dict[str, inspect.Parameter]:
+    """All arguments of a neuron's class, by name. A user's plain ``**options`` stand for those of its parents."""
+    found: dict[str, inspect.Parameter] = {}
+    for parent in (neuron, *getattr(neuron, "options_of", neuron).__mro__):
+        if "__init__" in vars(parent):
+            _, *own = declared(parent.__init__).values()
+            found |= {p.name: p for p in own if p.name not in found and p.kind is not p.VAR_KEYWORD}
+            if not any(p.kind is p.VAR_KEYWORD for p in own):
+                break
+    return found
+
+
+def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of a signature, with annotations resolved."""
+    try:
+        return dict(inspect.signature(function, eval_str=True).parameters)
+    except NameError:  # A user's annotation that only a type checker can resolve.
+        return {name: p.replace(annotation=p.empty) for name, p in inspect.signature(function).parameters.items()}

@@ -6,8 +6,7 @@ from typing_extensions import Unpack
 
 from snn.errors import InputError, check_positive, check_range
 from snn.layers.norms import Norm
-from snn.neurons.declared import Range, check_ends, uniform
-from snn.neurons.options import FiringOptions
+from snn.neurons.declared import FiringOptions, Range, check_ends, uniform
 from snn.neurons.step import StepNeuron
 from snn.ops.reference import Variables
 from snn.registry import register

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from snn.layers.introspection import Observer
 from snn.layers.padding import valid_steps
 from snn.layers.passes import asking, watching
-from snn.neurons.base import Activation, Neuron, neuron_layers
-from snn.neurons.converted import FusedQCFS
-from snn.neurons.psn import PSN
+from snn.neurons.base import PSN, Activation, Neuron, neuron_layers
+from snn.neurons.lif import FusedQCFS
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.private import forward_hooks

@@ -77,10 +77,8 @@ class Recurrent(Neuron):
 
     def _logged_parameters(self) -> dict[str, Logged]:
         """The feedback is a synapse."""
-        own = {
-            key: v for key, v in super()._logged_parameters().items() if not key.startswith(("neuron.", "feedback."))
-        }
-        return self.neuron._logged_parameters() | own
+        logged, others = super()._logged_parameters(), ("neuron.", "feedback.")
+        return self.neuron._logged_parameters() | {key: logged[key] for key in logged if not key.startswith(others)}
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         check_sequence(self, x, self.channels)

@@ -11,24 +11,11 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_choice
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.norms import Norm
-from snn.layers.parameters import initial_value, parameter_or_buffer
 from snn.layers.passes import this_pass, watchers_of
-from snn.layers.state import Carry, count_steps, join, split
+from snn.layers.state import Carry, count_steps, initial_value, join, parameter_or_buffer, split, step_rows
 from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
-from snn.neurons.declared import (
-    ANY_SHAPE,
-    INDEX,
-    Axes,
-    Declaration,
-    check_channels,
-    check_spike_range,
-    declaration,
-    held_to,
-    step_arguments,
-    table,
-)
-from snn.neurons.options import list_options
+from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to, list_options, step_arguments
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Table, Variables
@@ -294,7 +281,7 @@ class StepNeuron(CompiledNeuron, ABC):
                 tables[name], bounds[name] = self._table(name, axes, x, 0), UNBOUNDED
                 continue
             declared = self._declared.get(name, _LEAK)
-            tables[name] = table(self, name, getattr(self, name), axes, x, 0)
+            tables[name] = self._rows(name, getattr(self, name), axes, x, 0)
             bounds[name] = (self.min_threshold, math.inf) if name == "threshold" else (declared.low, declared.high)
         return normalized_scan(plan, self._replayable(), x, tables, bounds, norm)
 
@@ -318,7 +305,7 @@ class StepNeuron(CompiledNeuron, ABC):
             return "T" if name == INDEX else self._declared[name].axes
         value, steps = getattr(self, name), "T" if name == "threshold" and self._threshold_by_step else ""
         if value.dim() > len(steps) + 1:
-            return ANY_SHAPE
+            return "*"  # It was replaced by a tensor that broadcasts by itself.
         return steps + ("C" if value.dim() > len(steps) and (name == "threshold" or value.numel() > 1) else "")
 
     def _table(self, name: str, axes: str, x: Tensor, start: int | Tensor) -> Table:
@@ -329,7 +316,13 @@ class StepNeuron(CompiledNeuron, ABC):
             value = self.effective_threshold().to(working)
         else:
             value = self._declared.get(name, _LEAK).in_effect(getattr(self, name).to(working))
-        return table(self, name, value, axes, x, start)
+        return self._rows(name, value, axes, x, start)
+
+    def _rows(self, name: str, value: Tensor, axes: str, x: Tensor, start: int | Tensor) -> Table:
+        """``value`` for the steps of ``x``, which follow ``start`` earlier ones."""
+        if "T" in axes:
+            return Table(value[step_rows(x, start, len(value), f"{type(self).__name__}.{name}")], axes)
+        return Table(value.reshape(()) if not axes and value.dim() else value, axes)
 
     def _first_state(self, x: Tensor, state: Variables | Tensor | None, start: int | Tensor | None) -> Variables:
         """With a ``start``, a stream's state counts only after step 0: an exported step is given zeros."""
@@ -360,19 +353,27 @@ class StepNeuron(CompiledNeuron, ABC):
             )
 
     def _check_input(self, x: Tensor) -> None:
-        threshold = self.threshold
+        threshold, kind = self.threshold, type(self).__name__
         check_sequence(self, x, threshold.shape[-1] if "C" in self._axes_of("threshold") else None)
         for name in ("leak", *self._declared):
-            check_channels(name, getattr(self, name), self._axes_of(name), x)
-        check_spike_range(self)
+            if "C" in self._axes_of(name) and x.shape[2:3] != (count := getattr(self, name).shape[-1],):
+                raise InputError(
+                    f"{name} has {count} values, one for each channel, so the input must be [T, B, {count}, ...], "
+                    f"but it has the shape {list(x.shape)}."
+                )
+        if (bounds := self.spike_range) is not None:
+            whole = isinstance(bounds, tuple) and len(bounds) == 2 and all(isinstance(bound, int) for bound in bounds)
+            if not whole or bounds[0] >= bounds[1]:
+                raise InputError(f"{kind}.spike_range={bounds!r} is refused: give two integers such as (0, 4).")
         if x.device != (device := threshold.device):
-            name = type(self).__name__
-            raise InputError(f"{name} is on {device}, but its input is on {x.device}: move one with .to().")
+            raise InputError(f"{kind} is on {device}, but its input is on {x.device}: move one with .to().")
 
     def _by_step(self) -> tuple[str, ...]:
         return tuple(name for name in ("threshold", *self._declared) if "T" in self._axes_of(name))
 
     def _logged_parameters(self) -> dict[str, Logged]:
-        tensors = {name: (getattr(self, name), declared) for name, declared in self._declared.items()}
-        own = {name: Logged(value, value.clamp(it.low, it.high)) for name, (value, it) in tensors.items()}
-        return super()._logged_parameters() | own
+        logged = super()._logged_parameters()
+        for name in ("leak", *self._declared) if "leak" in logged else self._declared:
+            value, declared = getattr(self, name), self._declared.get(name, _LEAK)
+            logged[name] = Logged(value, value.clamp(declared.low, declared.high))
+        return logged

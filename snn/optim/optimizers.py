@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from snn.errors import check_positive, check_range
+from snn.layers.introspection import without_weight_decay
 from snn.layers.norms import Norm
-from snn.layers.parameters import without_weight_decay
 from snn.layers.synapses import DelayedLinear
 from snn.neurons.base import declared_values, neuron_layers
 from snn.optim.muon import Muon

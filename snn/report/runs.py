@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationE
 from snn.config.schema import Settings, flatten, read_settings, spell
 from snn.errors import InputError
 from snn.neurons.base import Neuron
-from snn.neurons.converted import FusedQCFS
+from snn.neurons.lif import FusedQCFS
 from snn.registry import PARTS
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_epochs, read_error, read_results, recorded_metrics

@@ -16,7 +16,7 @@ from snn.activations import QCFS
 from snn.api.convert import convert
 from snn.conversion.spiking import RateMaxPool
 from snn.errors import InputError
-from snn.neurons.converted import FusedQCFS
+from snn.neurons.lif import FusedQCFS
 
 
 class Functional(nn.Module):

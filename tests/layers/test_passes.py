@@ -133,3 +133,19 @@ def test_the_padding_reaches_across_a_graph_break(x):
         run(x, lengths=LENGTHS).square().sum().backward()
     torch.testing.assert_close(gradients(net), gradients(plain))
     assert this_pass() == Pass()
+
+
+def test_norms_on_the_threads_of_data_parallel_are_refused(x):
+    wrapper = nn.DataParallel(nn.Identity())
+    wrapper.module, wrapper.device_ids = Block(), [0, 1]
+    with pytest.raises(ValueError, match="other threads, which would count the padding"):
+        snn.Sequential(wrapper)(x, lengths=LENGTHS)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_backward_on_another_thread_finds_the_padding(x, reentrant):
+    """On a card it always runs there."""
+    for net in (both := twins((reentrant,))):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(net(x, lengths=LENGTHS).square().sum().backward).result()
+    torch.testing.assert_close(*map(gradients, both))

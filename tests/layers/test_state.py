@@ -5,7 +5,6 @@ from torch.utils._pytree import tree_leaves
 
 import snn
 from snn.errors import InputError
-from snn.layers.state import CannotStream
 
 
 def network(backend):
@@ -139,9 +138,8 @@ def test_a_subclass_is_not_streamed_by_what_it_has_replaced():
         def scan(self, x, state=None):
             return torch.full_like(x, 7), ()
 
-    with pytest.raises(CannotStream, match="Skip holds layers with state: give it a method scan") as refusal:
+    with pytest.raises(InputError, match="Skip holds layers with state: give it a method scan"):
         snn.scan(Skip(snn.LIF()), torch.ones(1, 1))
-    assert refusal.value.layer == "Skip"
     assert snn.scan(torch.compile(Sevens(snn.LIF()), backend="eager"), torch.ones(1, 1))[0] == 7
 
 

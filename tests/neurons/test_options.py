@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 import snn
-from snn.neurons.options import constructor_parameters
+from snn.neurons.declared import constructor_parameters
 
 
 def test_the_options_have_the_defaults_and_types_of_lif():
