@@ -23,7 +23,7 @@ from snn.config.schema import Config, Request, Source, differences, flatten, par
 from snn.errors import InputError, UnknownKey
 from snn.layers.batch_norms import TdBN
 from snn.models.spec import Spec
-from snn.neurons.options import declared
+from snn.neurons.declared import declared
 from snn.registry import GROUPS, NETWORK, PARTS, plain
 
 _log = logging.getLogger(__name__)

@@ -54,12 +54,12 @@ class Parts:
                 )
 
     def neuron(self, channels: int, normalized: bool = True) -> nn.Module:
-        factory, sizes = self._neuron, {"features": channels, "timesteps": self.timesteps}
+        factory: Any = self._neuron
         if isinstance(factory, Sequence):  # One that is too short is refused at the end, when the count is known.
             factory = factory[self._count] if self._count < len(factory) else LIF
         self._count += 1
         required = {p.name for p in inspect.signature(factory).parameters.values() if p.default is p.empty}
-        sizes = {name: size for name, size in sizes.items() if name in required}
+        sizes = {name: n for name, n in (("features", channels), ("timesteps", self.timesteps)) if name in required}
         return factory(norm=self.norm(channels) if normalized else Norm(channels), **sizes)
 
     def norm(self, channels: int) -> nn.Module:

@@ -203,6 +203,11 @@ class Network(Container):
             raise InputError(f"The model expects [B, {sample}] or [T, B, {sample}], but got the shape {list(x.shape)}.")
         if not x.is_floating_point():
             raise InputError(f"The model expects floating-point input, but got {x.dtype}: normalise or convert it.")
+        if leading == 2 and (limit := self.max_steps) is not None and len(x) > limit:
+            raise InputError(
+                f"The model has values for {limit} steps, [{limit}, B, {sample}], but got the shape {list(x.shape)}. "
+                f"Use {limit} steps or fewer, or train with norms and neurons that serve any number, as tdBN does."
+            )
         return leading == 1
 
 

@@ -84,9 +84,9 @@ def test_half_precision_is_normalised_in_float32_and_counts_are_not_truncated():
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ((5, 2, 3), r"\[4, B, 3, \.\.\.\], but got the shape \[5, 2, 3\]"),
-        ((4, 2, 7), r"\[T, B, 3, \.\.\.\], but got the shape \[4, 2, 7\]"),
-        ((4, 3), r"\[T, B, 3, \.\.\.\], but got the shape \[4, 3\]"),
+        ((5, 2, 3), r"BNTT has values for 4 steps, but got the shape \[5, 2, 3\]"),
+        ((4, 2, 7), r"\[T, B, 3, \.\.\.\] with T of 1 or more, but got the shape \[4, 2, 7\]"),
+        ((4, 3), r"\[T, B, 3, \.\.\.\] with T of 1 or more, but got the shape \[4, 3\]"),
     ],
 )
 def test_a_wrong_shape_is_named_beside_the_right_one(shape, message):
