@@ -1,4 +1,4 @@
-"""The machine: choosing the device and the precision, allocating memory, and recording what a run ran on."""
+"""The machine: a process's place in a cluster, its device, precision and memory, and a record of what it ran on."""
 
 import ctypes
 import importlib.metadata
@@ -7,22 +7,63 @@ import logging
 import mmap
 import os
 import platform
+import re
 import subprocess
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snn.cluster import placement
 from snn.errors import InputError
 from snn.private import cpu_has_bfloat16
 
 _log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """This process's place among those that torchrun, srun or submitit started together."""
+
+    rank: int = 0
+    count: int = 1
+    local_rank: int = 0
+    """Among the processes of this machine."""
+    address: tuple[str, int] | None = None
+    """Where a scheduler's tasks meet. torchrun arranges that by itself."""
+
+
+def placement() -> Placement:
+    env = os.environ
+    if "WORLD_SIZE" in env:
+        return Placement(int(env.get("RANK", 0)), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
+    if "SUBMITIT_LOCAL_GLOBALID" in env:
+        rank, count = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["SUBMITIT_LOCAL_NTASKS"])
+        return Placement(rank, count, rank, _address("127.0.0.1", env["SUBMITIT_LOCAL_JOB_ID"]))
+    # A batch script and an interactive shell see the job's number of tasks too, but are one process.
+    if {"SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"}.isdisjoint(env) or "SLURM_PTY_PORT" in env:
+        return Placement()
+    count = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1"))
+    host = _first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "127.0.0.1"))
+    address = _address(host, f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
+    return Placement(int(env.get("SLURM_PROCID", 0)), count, int(env.get("SLURM_LOCALID", 0)), address)
+
+
+def _address(host: str, job: str) -> tuple[str, int]:
+    """The port follows from the job, so that two on one machine seldom clash. It lies under Linux's ephemeral ones."""
+    port = os.environ.get("MASTER_PORT") or 15000 + zlib.crc32(job.encode()) % 15000
+    return os.environ.get("MASTER_ADDR", host), int(port)
+
+
+def _first_host(nodes: str) -> str:
+    """``gpu07`` of ``gpu[07-09,12],big1``."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def choose_device(name: str) -> torch.device:
@@ -110,10 +151,8 @@ def environment(device: torch.device, processes: int) -> dict[str, Any]:
     """All that must stay the same for a run to repeat bit for bit."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("snn", "llvmlite", "triton"):
-        try:
+        with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     hardware = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu": _processor(),
@@ -132,16 +171,8 @@ def _processor() -> str:
 
 def git_commit(folder: Path, *, mark_changes: bool = False) -> str | None:
     """That of the repository which holds ``folder``. Looking for changes rewrites its index."""
-    command = [
-        "git",
-        "-C",
-        str(folder),
-        "describe",
-        "--always",
-        "--abbrev=40",
-        "--exclude=*",
-        *["--dirty"] * mark_changes,
-    ]
+    command = ["git", "-C", str(folder), "describe", "--always", "--abbrev=40", "--exclude=*"]
+    command += ["--dirty"] if mark_changes else []
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):

@@ -24,11 +24,11 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from snn.cli import config_files
 from snn.cli.arguments import read_override, refuse_flag
-from snn.cluster import placement
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
 from snn.config.resolve import INHERITED, given_sources
 from snn.config.schema import CellNames, Config, Request, Source, flatten, neutral_keys
 from snn.errors import InputError, NotFiniteError, check_choice, suggest
+from snn.hardware import placement
 from snn.private import own_hydra
 from snn.runs.folder import CONFIG, recorded_metrics
 from snn.runs.ownership import claim, claim_sweep, write_error

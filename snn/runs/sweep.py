@@ -20,13 +20,12 @@ from typing import Any
 
 from filelock import Timeout
 
-from snn.cluster import placement
 from snn.config.defaults import current_defaults
 from snn.config.options import TARGET
 from snn.config.schema import Config, Request, Settings, neutral_keys, read_settings, spell
 from snn.errors import InputError
 from snn.files import write_json
-from snn.hardware import choose_device
+from snn.hardware import choose_device, placement
 from snn.registry import PARTS
 from snn.runs.folder import CONFIG, changes_from, read_config
 from snn.runs.ownership import locked

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from snn.cluster import Placement, placement
 from snn.errors import InputError
+from snn.hardware import Placement, placement
 from snn.layers.statistics import synchronize_norms
 
 T = TypeVar("T")

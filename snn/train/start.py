@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from snn.cluster import placement
 from snn.config.build import load_splits, validate_config
 from snn.config.defaults import Defaults, current_defaults
 from snn.config.options import TARGET, as_node, is_absent
 from snn.config.resolve import resolve
 from snn.config.schema import Config, Request
 from snn.errors import InputError
+from snn.hardware import placement
 from snn.models.spec import Spec
 from snn.runs import provenance
 from snn.runs.checkpoint import LAST, find_checkpoint, read_checkpoint

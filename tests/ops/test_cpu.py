@@ -1,5 +1,6 @@
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -39,6 +40,13 @@ def test_without_openmp_threads_of_python_give_the_same(monkeypatch):
         expected = torch.autograd.grad(lif(x), [x, *lif.parameters()], x)
         monkeypatch.setattr(native, "_openmp", lambda: None)
         torch.testing.assert_close(torch.autograd.grad(lif(x), [x, *lif.parameters()], x), expected, rtol=0, atol=0)
+
+
+def test_threads_of_python_run_kernels_side_by_side():
+    inputs = torch.randn(3, 4, 50_000)
+    with threads(2), ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda x: snn.LIF(backend="cpu")(x), inputs))
+    torch.testing.assert_close(found, list(map(snn.LIF(backend="reference"), inputs)), rtol=0, atol=0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's other builds may have another runtime")

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import functools
 import itertools
 import logging
@@ -12,6 +13,7 @@ import random
 import re
 import sys
 import types
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -135,6 +137,40 @@ class Made:
         self.gain = GAIN
 
 
+class Mode(enum.Enum):
+    PLAIN = 1
+
+    def gain(self):
+        return GAIN
+
+
+class Rate(float):
+    def gain(self):
+        return GAIN * self
+
+
+class Options(dict):
+    """As EasyDict and its kin."""
+
+    __getattr__ = dict.get
+
+
+class Cached:
+    @functools.cached_property
+    def gain(self):
+        return 1.0
+
+
+def double_gain(_, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+
+
+def cached():
+    holder = Cached()
+    assert holder.gain == 1
+    return holder
+
+
 # What the layer holds, how its step reads that, and what doubles it.
 CHANGES = {
     "attribute": (1.0, lambda s, x: s.held * x, lambda s, m: setattr(s, "held", 2.0)),
@@ -152,22 +188,28 @@ CHANGES = {
         lambda s, x: s.held(x),
         lambda s, m: s.held.keywords.update(gain=2),
     ),
-    "global": (None, lambda s, x: GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
-    "module": (None, lambda s, x: THIS.GAIN * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
-    "import": (None, lambda s, x: imported() * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "global": (None, lambda s, x: GAIN * x, double_gain),
+    "module": (None, lambda s, x: THIS.GAIN * x, double_gain),
+    "import": (None, lambda s, x: imported() * x, double_gain),
     "getattr": ([1.0], lambda s, x: getattr(s, "HELD".lower())[0] * x, lambda s, m: s.held.insert(0, 2.0)),
     "named tuple": (Pair([1.0]), lambda s, x: s.held.gains[0] * x, lambda s, m: s.held.gains.insert(0, 2.0)),
-    "constructor": (None, lambda s, x: Made().gain * x, lambda s, m: m.setitem(globals(), "GAIN", 2.0)),
+    "constructor": (None, lambda s, x: Made().gain * x, double_gain),
     "numpy": (
         None,
         lambda s, x: float(np.clip(np.abs(GAIN), 0, 9)) * x,
-        lambda s, m: m.setitem(globals(), "GAIN", 2.0),
+        double_gain,
     ),
     "in a list of modules": (
         [nn.Sequential(nn.LeakyReLU(1.0))],
         lambda s, x: -s.held[0](-x),
         lambda s, m: setattr(s.held[0][0], "negative_slope", 2.0),
     ),
+    "method of an enum": (Mode.PLAIN, lambda s, x: s.held.gain() * x, double_gain),
+    "method of a number": (Rate(1), lambda s, x: s.held.gain() * x, double_gain),
+    "dict with attributes": (Options(a=1.0), lambda s, x: s.held.a * x, lambda s, m: s.held.update(a=2.0)),
+    "defaultdict": (collections.defaultdict(int, a=1), lambda s, x: s.held["a"] * x, lambda s, m: s.held.update(a=2)),
+    "UserDict": (collections.UserDict(a=1), lambda s, x: copy.copy(s.held)["a"] * x, lambda s, m: s.held.update(a=2)),
+    "cached property": (cached(), lambda s, x: s.held.gain * x, lambda s, m: setattr(s.held, "gain", 2.0)),
     "default": (None, lambda s, x: times(x), lambda s, m: m.setattr(times, "__defaults__", (2.0,))),
     "function": (None, lambda s, x: x, lambda s, m: setattr(s, "action", lambda s, x: 2 * x)),
     "builtin": (math.floor, lambda s, x: s.held(1.5) * x, lambda s, m: setattr(s, "held", math.ceil)),
@@ -274,6 +316,32 @@ def test_what_users_usually_write(kernels):
     kernels.assert_exact(Usual(), torch.randn(4, 2, 3, 3, 3))
 
 
+@torch.jit.ignore
+def gain_in_python() -> float:
+    return GAIN
+
+
+def softened(x):
+    return x / (1 + (math.pi * x).pow(2))
+
+
+def calls_python(x):
+    return gain_in_python() * x
+
+
+def test_torchscript_is_fused_unless_it_calls_python():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated, but other libraries' surrogates use it.
+        pure, impure = torch.jit.script(softened), torch.jit.script(calls_python)
+    x, found = X.clone().requires_grad_(), []
+    for backend in ("reference", "reference", "cpu"):  # By then TorchScript has optimised it.
+        spikes = Does(lambda s, x: 9 * pure(x), backend=backend)(x)
+        found.append((spikes, *torch.autograd.grad(spikes.sum(), x)))
+    torch.testing.assert_close(found[-1], found[0])
+    with pytest.raises(InputError, match="reads impure, of the type ScriptFunction"):
+        Does(lambda s, x: impure(x), backend="cpu")(x)
+
+
 def test_an_unchanged_step_is_not_traced_again(monkeypatch):
     x, traces = torch.randn(2, 2, 3, 2, 2), counted(monkeypatch, compiled, "trace")
     layer = Usual()
@@ -348,6 +416,11 @@ def ticking(holder, x):
     return holder.ticks % 3 * x
 
 
+def fresh(table):
+    table["a"]
+    return table.pop("a")
+
+
 def counting():
     count = 0
 
@@ -378,6 +451,9 @@ STATEFUL = {
     "method of a list": (lambda: [0, 1, 1, 0, 0, 1, 1, 1].pop, lambda s, x: s.held() * x),
     "set": (set, lambda s, x: s.held.add(len(s.held)) or len(s.held) % 3 * x),
     "dict": (dict, lambda s, x: s.held.setdefault(len(s.held), len(s.held) % 3) * x),
+    "Counter": (collections.Counter, lambda s, x: s.held.update("a") or s.held["a"] % 3 * x),
+    "attribute of a list": (lambda: type("Line", (list,), {"ticks": 0})(), lambda s, x: ticking(s.held, x)),
+    "factory": (lambda: collections.defaultdict(itertools.count().__next__), lambda s, x: fresh(s.held) % 3 * x),
     "array": (lambda: np.array([1.0, 0, 1]), shifted),
     "namespace": (lambda: types.SimpleNamespace(ticks=0), lambda s, x: ticking(s.held, x)),
     "slot": (Slotted, lambda s, x: ticking(s.held, x)),

@@ -16,7 +16,7 @@ import torch
 import torch.distributed.run
 
 from snn.cli import main
-from snn.cluster import Placement, placement
+from snn.hardware import Placement, placement
 from tests.marks import with_slow
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}

@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 import types
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -25,21 +25,18 @@ from snn.private import MODULE_MACHINERY, MODULE_TABLES, members, without_dispat
 # What a step may use without a look inside: it keeps no state, or only what tracing sees.
 _PURE = {"snn", "torch", "numpy", "math", "cmath", "numbers", "operator", "_operator", "functools", "_functools"}
 _PURE |= {"builtins", "abc", "typing", "dataclasses", "enum", "argparse", "contextlib", "itertools", "warnings"}
+_PURE |= {"collections", "copy", "fractions"}
 _STANDARD = sys.stdlib_module_names - {"__main__"} | {"pybind11_builtins"}
 _IMPURE = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "open", "input", "eval", "exec", "globals"}
-_PLAIN = (*CONSTANTS, range, PurePath, enum.Enum, torch.dtype, torch.device, np.number, np.bool_, np.ufunc)
-_PLAIN_KINDS: tuple[type, ...] = (
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.MemberDescriptorType,
-    type(...),
-)
-_PLAIN_KINDS += (type(vars(namedtuple("Named", "field"))["field"]),)
+_PLAIN = (*CONSTANTS, range, PurePath, enum.Enum, torch.dtype, torch.device, np.number, np.bool_, np.ufunc, np.dtype)
+_PLAIN_KINDS = {types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType, types.EllipsisType}
+_PLAIN_KINDS |= {type(vars(namedtuple("Named", "field"))["field"])}
 _USUAL = frozenset(CONSTANTS)  # Each call of a layer meets dozens, so they take no call of their own.
 _REFLECTING = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple"}
 _CALLED = ("forward", "backward", "setup_context", "derivative")  # by PyTorch, or by a spike
 _NEVER_RUN = {"__init__", "__post_init__", "__repr__", "__getstate__", "__setstate__", "__replace__"}
 _NEVER_RUN |= {"__annotate_func__", "__init_subclass__", "__deepcopy__", "__getnewargs__", "_abc_impl", "_backward_cls"}
+_WRAPPERS = {staticmethod: "__func__", classmethod: "__func__", property: "fget", functools.cached_property: "func"}
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # CPython's flags
 _MOST = 1 << 16  # facts, and elements of one array
 MACHINERY = MODULE_MACHINERY | {"_declared", "_trace_cache"}
@@ -57,7 +54,6 @@ class Reads:
         self._waiting: dict[str, list[Any]] = defaultdict(list)
         self._mutable: list[Any] = []
         self._norm = [] if neuron.norm is None else [neuron.norm]  # It has run before, so a step hardly ever reads it.
-        self._class(type(neuron), called=())
         self._object(neuron, traced=True, apart="norm")
         self._name(methods)
         for name, method in methods.items():
@@ -74,6 +70,8 @@ class Reads:
             raise Obstacle(f"reads more than {_MOST} values, some of them in {name}")
         if isinstance(value, _PLAIN) or kind in _PLAIN_KINDS:
             self.facts += kind, value
+            if isinstance(value, enum.Enum | int | float | str) and _users_bases(kind) and self._is_new(value):
+                self._object(value, traced=False)  # A user's subclass may have methods and attributes.
         elif kind is types.FunctionType:
             self._function(name, value)
         elif isinstance(value, type):
@@ -88,16 +86,16 @@ class Reads:
 
     def _parts(self, name: str, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
-        if kind in (list, set, dict, OrderedDict):
-            self._mutable.append(value)
-            return (*value, *value.values()) if isinstance(value, dict) else value
-        if kind in (tuple, frozenset, torch.Size):
-            return value
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        if isinstance(value, list | set | dict | tuple | frozenset) and not getattr(kind, "__slots__", ()):
             self._class(kind)
-            return value
-        if kind in (staticmethod, classmethod, property):
-            return (value.fget if kind is property else value.__func__,)
+            self._mutable += [value] if isinstance(value, list | set | dict) else []
+            contents = (*value, *kind.values(value)) if isinstance(value, dict) else value
+            factory = value.default_factory if isinstance(value, defaultdict) else None
+            return *contents, factory, vars(value) if kind.__dictoffset__ else None
+        if kind is types.MappingProxyType:
+            return value.items()
+        if kind in _WRAPPERS:
+            return (getattr(value, _WRAPPERS[kind]),)
         if kind is types.MethodType:
             return value.__func__, value.__self__
         if kind is functools.partial:
@@ -110,15 +108,12 @@ class Reads:
             self._module(name, value)
         elif kind is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType | None):
             return value.__name__, value.__self__
-        elif (
-            inspect.isroutine(value)
-            and hasattr(value, "__name__")
-            and _is_pure(getattr(value, "__module__", ""), value.__name__)
-        ):
+        elif kind is torch.jit.ScriptFunction and value.inlined_graph.findNode("prim::PythonOp") is None:
+            self.facts.append(value)  # TorchScript froze all that it reads.
+        elif _is_pure_routine(value):
             self.facts.append(value)
             self._name({value.__name__} & _REFLECTING)
         elif _keeps_all_in_attributes(kind):
-            self._class(kind)
             self._object(value, traced=False)
         else:
             raise _unknown(name, value)
@@ -188,6 +183,7 @@ class Reads:
     def _object(self, value: Any, traced: bool, apart: str = "") -> None:
         """The tensors of a ``traced`` module are arguments of the kernel, and so count without their values."""
         kind: Any = type(value)
+        self._class(kind, called=() if apart else _CALLED)
         own, rest = vars(value) if traced else _copy(value), {}
         if not traced:
             self._mutable += (value, *(own[name] for name in MODULE_TABLES if name in own))
@@ -202,7 +198,6 @@ class Reads:
                 self.facts.append((name, isinstance(item, nn.Parameter), item.shape, item.dtype, item.requires_grad))
             elif traced and isinstance(item, nn.Module):
                 self.facts.append(name)
-                self._class(type(item))
                 self._object(item, traced)
             elif isinstance(value, nn.Module) and isinstance(item, Tensor | nn.Module):
                 self._add(name, item)
@@ -252,11 +247,14 @@ class _Impure:
 def _unknown(name: str, value: Any) -> Obstacle:
     if not isinstance(value, _Impure):
         return Obstacle(f"reads {name}, of the type {type(value).__name__}, which is not known to be plain")
-    return Obstacle(
-        "draws random numbers"
-        if value.name.endswith("random")
-        else f"uses {value.name}, which is not known to be plain"
-    )
+    if value.name.endswith("random"):
+        return Obstacle("draws random numbers")
+    return Obstacle(f"uses {value.name}, which is not known to be plain")
+
+
+def _is_pure_routine(value: Any) -> bool:
+    named = inspect.isroutine(value) and hasattr(value, "__name__")
+    return named and _is_pure(getattr(value, "__module__", ""), value.__name__)
 
 
 @functools.lru_cache(1024)
@@ -295,8 +293,9 @@ def _keeps_all_in_attributes(kind: type) -> bool:
 
 def _copy(holder: Any) -> Any:
     """Of a container, or of the attributes of anything else."""
-    if isinstance(holder, list | set | dict | np.ndarray):
-        return holder.copy()
+    for kind in (list, set, dict, np.ndarray):
+        if isinstance(holder, kind):
+            return holder.copy() if kind is np.ndarray else kind(holder)
     slots = (name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ()))
     filled = {name: getattr(holder, name) for name in slots if not name.startswith("__") and hasattr(holder, name)}
     return {**getattr(holder, "__dict__", {}), **filled}
@@ -310,7 +309,7 @@ def restore(snapshot: Iterable[tuple[Any, Any]]) -> None:
         elif isinstance(holder, set | dict):
             if list(map(id, holder)) != list(map(id, kept)):  # A module's globals are never emptied without need.
                 holder.clear()
-            holder.update(kept)
+            (dict.update if isinstance(holder, Counter) else type(holder).update)(holder, kept)  # A Counter would add.
         else:
             now, owner = _copy(holder), type if isinstance(holder, type) else object
             for name in now.keys() - kept.keys():
