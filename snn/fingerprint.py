@@ -30,7 +30,6 @@ class Code(NamedTuple):
 
     globals: tuple[str, ...]
     """In the order of their use."""
-    attributes: tuple[str, ...]
     imports: tuple[str, ...]
     assigned: tuple[str, ...]
     """Those that it assigns to as ``global`` or ``nonlocal``."""
@@ -45,8 +44,8 @@ def read_code(code: CodeType) -> Code:
         own = (step.argval for step in steps if step.opname in operations)
         return *own, *(name for function in inner for name in function[field])
 
-    assigned = tuple(name for name in names(3, "STORE_GLOBAL", "STORE_DEREF") if name not in code.co_cellvars)
-    return Code(names(0, "LOAD_GLOBAL"), code_names(code), names(2, "IMPORT_NAME"), assigned)
+    assigned = tuple(name for name in names(2, "STORE_GLOBAL", "STORE_DEREF") if name not in code.co_cellvars)
+    return Code(names(0, "LOAD_GLOBAL"), names(1, "IMPORT_NAME"), assigned)
 
 
 @functools.lru_cache(4096)
@@ -97,7 +96,7 @@ def _facts(value: Any, seen: set[int]) -> Iterator[object]:
         yield value.__name__
         if id(value) not in seen and _is_the_users(value):
             seen.add(id(value))
-            yield from _facts(_of_class(value) if inspect.isclass(value) else _of_function(value), seen)
+            yield from _facts(_definition(value), seen)
     else:
         for part in _parts(value):
             yield from _facts(part, seen)
@@ -129,15 +128,13 @@ def _given(value: Any) -> Any:
     return type(value), *(_given(item) if isinstance(item, Tensor) else item for item in (*public, *tensors))
 
 
-def _of_class(kind: type) -> tuple[Any, ...]:
-    return *kind.__bases__, *(member for name, member in vars(kind).items() if name not in _PLACE)
-
-
-def _of_function(function: Any) -> tuple[Any, ...]:
-    while hasattr(function, "__wrapped__") and function.__globals__.get("__name__", "").startswith("snn."):
-        function = function.__wrapped__  # Our wrappers change from version to version.
-    defaults = function.__defaults__, *(function.__kwdefaults__ or {}).values()
-    return function.__code__, *defaults, *(value for _, value in referred(function))
+def _definition(defined: Any) -> tuple[Any, ...]:
+    if inspect.isclass(defined):
+        return *defined.__bases__, *(member for name, member in vars(defined).items() if name not in _PLACE)
+    while hasattr(defined, "__wrapped__") and defined.__globals__.get("__name__", "").startswith("snn."):
+        defined = defined.__wrapped__  # Our wrappers change from version to version.
+    defaults = defined.__defaults__, *(defined.__kwdefaults__ or {}).values()
+    return defined.__code__, *defaults, *(value for _, value in referred(defined))
 
 
 def _is_the_users(value: Any) -> bool:

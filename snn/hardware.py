@@ -50,7 +50,8 @@ def placement() -> Placement:
     if {"SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"}.isdisjoint(env) or "SLURM_PTY_PORT" in env:
         return Placement()
     count = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1"))
-    host = _first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "127.0.0.1"))
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "127.0.0.1")
+    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu07 of gpu[07-09,12],big1
     address = _address(host, f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
     return Placement(int(env.get("SLURM_PROCID", 0)), count, int(env.get("SLURM_LOCALID", 0)), address)
 
@@ -59,11 +60,6 @@ def _address(host: str, job: str) -> tuple[str, int]:
     """The port follows from the job, so that two on one machine seldom clash. It lies under Linux's ephemeral ones."""
     port = os.environ.get("MASTER_PORT") or 15000 + zlib.crc32(job.encode()) % 15000
     return os.environ.get("MASTER_ADDR", host), int(port)
-
-
-def _first_host(nodes: str) -> str:
-    """``gpu07`` of ``gpu[07-09,12],big1``."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def choose_device(name: str) -> torch.device:

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -91,9 +92,8 @@ def viewed(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def schema(operator: Any) -> Any:
-    """Of an operator that a dispatch mode was given."""
-    return operator._schema
+schema = attrgetter("_schema")
+"""Of an operator that a dispatch mode was given."""
 
 
 def without_data(kind: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
@@ -132,10 +132,7 @@ def in_saved_tensors_hooks() -> bool:
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 """The node whose backward is running, or ``None``."""
 next_node_number = torch.autograd._get_sequence_nr
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
+node_number = methodcaller("_sequence_nr")
 
 
 def forward_hooks(module: nn.Module) -> Any:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.state import Carry, Streaming, parameter_or_buffer
-from snn.ops.causal import convolve, convolve_spectra, spectra_win
+from snn.ops.convolution import convolve_causal, convolve_spectra, spectra_win
 from snn.ops.reference import bounded
 from snn.private import convolution_of
 
@@ -85,7 +85,7 @@ class DelayedLinear(Streaming):
         smooth = self.training and self.learn_delays
         kernel = self._gaussian_kernel() if smooth else self.weight * (self._lags() == self.rounded_delays())
         # In eval mode not even a rounding error comes from a later step.
-        y = (convolve_spectra if self.training and spectra_win(x, kernel) else convolve)(x, kernel)
+        y = (convolve_spectra if self.training and spectra_win(x, kernel) else convolve_causal)(x, kernel)
         return (y if self.bias is None else y + self.bias.to(y.dtype)).contiguous()
 
     def rounded_delays(self) -> Tensor:

@@ -19,9 +19,9 @@ from snn.layers.state import Carry, Streaming
 from snn.layers.synapses import Synapse
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
+from snn.ops.convolution import convolve, winograd_wins
 from snn.ops.reference import avg_pool_2x2
 from snn.ops.rows import Plan
-from snn.ops.winograd import convolve, winograd_wins
 from snn.private import convolution_of, forward_hooks
 
 

@@ -129,14 +129,10 @@ class CompiledNeuron(ThresholdNeuron):
         methods: dict[str, Any] = {"step": self.step, "fire": self.fire, "discharge": self.discharge}
         methods["derivative"] = self.surrogate.derivative
         call = (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), self.variables)
+        call += self.spike_range, _first_hooked(self)
         step = functools.partial(self._traced_step, axes)
-        traced = self._trace_cache.traced(
-            (*call, self.spike_range, _first_hooked(self)),
-            name,
-            functools.partial(Reads, self, methods),
-            lambda: trace(step, name, shape, dtype, self.variables, differentiable),
-        )
-        return tuple(traced)
+        anew = functools.partial(trace, step, name, shape, dtype, self.variables, differentiable)
+        return tuple(self._trace_cache.traced(call, name, functools.partial(Reads, self, methods), anew))
 
     def _traced_step(self, axes: dict[str, str], inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
         if (path := _first_hooked(self)) is not None:

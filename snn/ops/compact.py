@@ -25,6 +25,8 @@ Restore = Callable[[], Tensor]
 class Compact:
     """A tensor that fills its storage, and the way to get a storage like it back."""
 
+    restore: Restore
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor: Tensor | None = tensor.detach()
         self._version = version(tensor)
@@ -43,9 +45,6 @@ class Compact:
         """For a tensor that other code is about to see."""
         self._tensor = None
 
-    def restorer(self) -> Restore:
-        raise NotImplementedError
-
 
 class Spikes(Compact):
     """Means of ``window`` whole numbers in ``bounds``, in as few bits as hold them: one for a binary spike.
@@ -56,16 +55,13 @@ class Spikes(Compact):
     def __init__(self, tensor: Tensor, backend: str, bounds: tuple[int, int], window: int) -> None:
         super().__init__(tensor)
         self.backend, self.bounds, self.window = backend, bounds, window
-        self._restore: Restore | None = None
 
-    def restorer(self) -> Restore:
+    @functools.cached_property
+    def restore(self) -> Restore:  # type: ignore[override]
         assert self._tensor is not None
-        if self._restore is None:
-            launch, bits = kernels(self.backend), _bits(self.bounds, self.window)
-            flat, code = self._tensor.as_strided([self._tensor.numel()], [1], 0), (self.window, self.bounds[0], bits)
-            packed = launch.pack(flat.view(8 // bits, -1), *code)
-            self._restore = functools.partial(launch.unpack, packed, *code, flat.dtype)
-        return self._restore
+        launch, bits = kernels(self.backend), _bits(self.bounds, self.window)
+        flat, code = self._tensor.as_strided([self._tensor.numel()], [1], 0), (self.window, self.bounds[0], bits)
+        return functools.partial(launch.unpack, launch.pack(flat.view(8 // bits, -1), *code), *code, flat.dtype)
 
 
 def _bits(bounds: tuple[int, int], window: int) -> int:
@@ -87,10 +83,7 @@ class Recomputed(Compact):
             with torch.no_grad(), torch.autocast(*autocast):
                 return compute()
 
-        self._restore = restore
-
-    def restorer(self) -> Restore:
-        return self._restore
+        self.restore = restore
 
 
 def as_spikes(spikes: Tensor, backend: str, bounds: tuple[int, int] | None, window: int) -> Spikes | None:
@@ -124,13 +117,11 @@ def keep(x: Tensor, compact: Compact | None) -> Restore:
     """A function that gives ``x`` back in backward."""
     if compact is None or not compact.holds(x):
         return functools.partial(_unchanged, x.detach(), version(x))
-    restore, view = compact.restorer(), (x.shape, x.stride(), x.storage_offset())
+    restore, view = compact.restore, (x.shape, x.stride(), x.storage_offset())
     return lambda: restore().as_strided(*view)
 
 
 def _unchanged(x: Tensor, saved: int) -> Tensor:
     if version(x) != saved:  # Autograd leaves this check to whoever sets hooks.
-        raise RuntimeError(
-            f"A tensor of shape {list(x.shape)} that backward needs was modified by an inplace operation."
-        )
+        raise RuntimeError(f"Backward needs a tensor {list(x.shape)} that was modified by an inplace operation.")
     return x

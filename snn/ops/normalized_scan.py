@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine
@@ -17,7 +16,6 @@ from snn.ops.reference import BatchNormTerms, Bounds, Step, Table, batch_norm, b
 from snn.ops.rows import Plan, from_rows, needs_plain_gradient, stored, to_rows
 from snn.ops.scan import replayed
 from snn.ops.triton import launch
-from snn.ops.triton.launch import Value
 from snn.surrogate import working_dtype
 
 
@@ -38,12 +36,11 @@ def normalized_scan(
     """As ``snn.ops.scan.scan`` of the normalised ``x``. The ``tables`` are yet to be held within their ``bounds``."""
     names, shape = plan.traced.values, x.shape
     program = with_affine(plan.traced.program, "TC" if norm.affine[0].dim() == 2 else "C")
-    call = _Call(
-        plan, step, shape, tables, [bounds[name] for name in names], norm, program, shape[4] if plan.pool else 0
-    )
+    width, out_shape = plan.pooled(shape)
+    call = _Call(plan, step, shape, tables, [bounds[name] for name in names], norm, program, width)
     values = [tables[name].tensor.contiguous() for name in names]
     outputs = _NormalizedScan.apply(call, to_rows(x, shape[2], "triton"), *values, *norm.affine)
-    return from_rows(outputs, (*shape[:3], shape[3] // 2, shape[4] // 2) if plan.pool else shape)
+    return from_rows(outputs, out_shape)
 
 
 class _NormalizedScan(torch.autograd.Function):
@@ -73,13 +70,10 @@ class _NormalizedScan(torch.autograd.Function):
         grad_x = x.new_empty(1 if call.plan.static else steps, *x.shape[1:])
         numbers, grads = list(call.plan.traced.numbers), (grad.contiguous(), nothing, grad_x, nothing)
         partials, _ = launch.scan_backward_in_parts(call.program, numbers, call.width, (x, *ctx.inputs), grads, wanted)
-        grad_values, grad_affine, slopes = launch.totals(
-            [partials[n] for n in sorted(partials)],
-            [Value(copies[n], program.axes[n], call.bounds[n]) for n in learning],
-            statistics,
-            affine,
-            rows.numel() // statistics.mean.numel(),
-        )
+        sums, samples = [partials[n] for n in sorted(partials)], rows.numel() // statistics.mean.numel()
+        tables = [Table(copies[n], program.axes[n]) for n in learning]
+        bounds = [bound for n in learning for bound in call.bounds[n]]
+        grad_values, grad_affine, slopes = launch.totals(sums, tables, bounds, statistics, affine, samples)
         if ctx.needs_input_grad[1]:
             slopes = slopes.mean(1, keepdim=True) if call.plan.static and slopes.dim() == 3 else slopes
             launch.moments_backward(grad_x, x, statistics.mean, slopes[0], slopes[1])
@@ -96,5 +90,5 @@ def _plain(call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
         tables[name] = Table(bounded(value.to(working), *bounds), tables[name].axes)
     zeros = tuple(torch.zeros_like(currents[0]) for _ in parse(call.program).next_state)
     outputs = reference.scan(call.step, currents, zeros, tables)[0]
-    outputs = [functional.avg_pool2d(output, 2) for output in outputs] if call.plan.pool else outputs
+    outputs = [torch.nn.functional.avg_pool2d(output, 2) for output in outputs] if call.plan.pool else outputs
     return to_rows(torch.stack(outputs), rows.shape[2], "triton").to(rows.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from snn.surrogate import in_forward_mode
 
 Affine = tuple[Tensor, Tensor]
+Tensors = Sequence[Tensor]
 Variables = tuple[Tensor, ...]
 Step = Callable[[Tensor, Variables, dict[str, Tensor]], tuple[Tensor, Tensor, Variables]]
 """From one step's input, the state and the values by name, to the output, the charge and the next state."""
@@ -50,11 +51,7 @@ def scan(
 
 
 def gradients(
-    results: Sequence[Tensor],
-    upstream: Sequence[Tensor],
-    leaves: Sequence[Tensor],
-    needs: Sequence[bool],
-    create_graph: bool = False,
+    results: Tensors, upstream: Tensors, leaves: Tensors, needs: Sequence[bool], create_graph: bool = False
 ) -> list[Tensor | None]:
     """Autograd's gradient for each leaf, or ``None`` where none is needed or no result depends on it."""
     pairs = [(result, grad) for result, grad in zip(results, upstream, strict=True) if result.requires_grad]

@@ -4,6 +4,7 @@ What the compiler traces outside Dynamo, as it does a gradient, must not call ``
 length.
 """
 
+import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -30,6 +31,10 @@ class Plan(NamedTuple):
         """The number of spikes behind each value of the output."""
         return 4 if self.pool else 1
 
+    def pooled(self, shape: Sequence[int]) -> tuple[int, Sequence[int]]:
+        """For an input of this shape, the kernels' ``width`` and the shape of the output."""
+        return (shape[4], (*shape[:3], shape[3] // 2, shape[4] // 2)) if self.pool else (0, shape)
+
 
 def operator(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
     """As ``torch.library.custom_op``, whose operators import Dynamo at their first call."""
@@ -45,13 +50,7 @@ def operator(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., 
 
 def kernels(backend: str) -> ModuleType:
     """Imported on first use: LLVM and Triton are slow to load, and a machine may have only one."""
-    if backend == "cpu":
-        from snn.ops.cpu import launch as cpu
-
-        return cpu
-    from snn.ops.triton import launch as triton
-
-    return triton
+    return importlib.import_module(f"snn.ops.{backend}.launch")
 
 
 def to_rows(x: Tensor, channels: int, backend: str) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from snn.hardware import allocate
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine, with_feedback
-from snn.ops.reference import Affine, Step, Table, Variables
+from snn.ops.reference import Affine, Step, Table, Tensors, Variables
 from snn.ops.rows import Plan, from_rows, kernels, needs_plain_gradient, operator, stored, to_rows
 from snn.private import constant_result
 from snn.surrogate import working_dtype
@@ -49,15 +49,12 @@ def scan(
 
     Without a ``state``, all variables start at 0. With a ``matrix``, the last of them is the output of the step before.
     """
-    stacked = _stacked(state) if state else None
+    if state and state[0].dim() >= 3 and not state[0].is_contiguous():  # It stays channels-last.
+        stacked: Tensor | None = torch.stack([variable.movedim(1, -1) for variable in state]).movedim(-1, 2)
+    else:
+        stacked = torch.stack(state) if state else None
     outputs, last = scan_stacked(plan, step, x, stacked, tables, variables, variables * final, affine, matrix)
     return outputs, () if last is None else last.unbind()
-
-
-def _stacked(state: Variables) -> Tensor:
-    if state[0].dim() < 3 or state[0].is_contiguous():
-        return torch.stack(state)
-    return torch.stack([variable.movedim(1, -1) for variable in state]).movedim(-1, 2)  # It stays channels-last.
 
 
 def scan_stacked(
@@ -78,7 +75,7 @@ def scan_stacked(
     backend, names, working, shape = plan.backend, plan.traced.values, working_dtype(x), x.shape
     alike = affine is None and matrix is None and not plan.pool and not any("C" in tables[n].axes for n in names)
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
-    out_shape = (*shape[:3], shape[3] // 2, shape[4] // 2) if plan.pool else shape
+    width, out_shape = plan.pooled(shape)
 
     def replay(rows: Tensor, initial: Tensor, weight: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
         currents = from_rows(rows, shape).to(working)
@@ -96,7 +93,7 @@ def scan_stacked(
     rows = to_rows(x, channels, backend)
     initial = x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend)
     program = _composed(plan.traced.program, affine is not None, matrix is not None)
-    settings = _Settings(program, list(plan.traced.numbers), backend, shape[4] if plan.pool else 0, final)
+    settings = _Settings(program, list(plan.traced.numbers), backend, width, final)
     weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
     values = [*(tables[name].tensor.to(working) for name in names), *(affine or ())]
     outputs, last = _Scan.apply(settings, plan.static, replay, rows, initial, weight, *values)
@@ -136,9 +133,7 @@ class _Scan(torch.autograd.Function):
         return None, None, None, grad_x.expand(x.shape), grad_initial if needs[1] else None, grad_matrix, *grads
 
 
-def replayed(
-    replay: Replay, inputs: Sequence[Tensor], needs: Sequence[bool], upstream: Sequence[Tensor]
-) -> list[Tensor | None]:
+def replayed(replay: Replay, inputs: Tensors, needs: Sequence[bool], upstream: Tensors) -> list[Tensor | None]:
     """The gradients by way of the reference loop."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -61,7 +61,7 @@ def test_recomputing_passes_only_if_it_happens_and_is_right(monkeypatch, backend
     if fault == "kept":  # as in float64, where the neuron copies the convolution's output to its own layout
         monkeypatch.setattr(compact.Recomputed, "holds", lambda self, x: False)
     if fault == "wrong":
-        monkeypatch.setattr(compact.Recomputed, "restorer", lambda self: lambda right=self._restore: -right())
+        monkeypatch.setattr("snn.models.fusions.Recomputed", lambda y, right: compact.Recomputed(y, lambda: -right()))
     passed, text = doctor._recompute(backend, torch.device(device), "fp32")
     assert passed == (fault is None), text
     assert re.search(words, text)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from snn.cli import main, neuron_check
+from snn.cli import main
 
 SOURCE = """
 import snn, torch
@@ -22,7 +22,7 @@ class Deaf(snn.LIF):
 @pytest.fixture
 def doctor(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(neuron_check, "_TIMED", (8, 8, 48))
+    monkeypatch.setattr("snn.cli.doctor._TIMED", (8, 8, 48))
     Path("my_file.py").write_text(SOURCE)
     yield lambda *arguments: main(["doctor", "--device", "cpu", "--neuron", *arguments])
     sys.modules.pop("my_file", None)
@@ -57,7 +57,7 @@ def test_it_says_why_a_neuron_is_not_fused(doctor, capsys):
 
 @pytest.mark.parametrize(("name", "reason"), [("Overshooting", "spike_range=(0, 1)"), ("Deaf", "never fired")])
 def test_a_comparison_that_proves_nothing_fails(doctor, capsys, monkeypatch, name, reason):
-    monkeypatch.setattr(neuron_check.NeuronUnderTest, "_time", lambda *args: (None, ""))
+    monkeypatch.setattr("snn.cli.doctor.NeuronUnderTest._time", lambda *args: (None, ""))
     with pytest.raises(SystemExit, match="2 of the checks failed"):
         doctor(f"my_file.{name}")
     assert reason in capsys.readouterr().out

@@ -11,7 +11,7 @@ from snn.analysis.counting import count_operations
 from snn.analysis.robustness import quantize, with_quantized_weights
 from snn.errors import InputError
 from snn.layers.synapses import DelayedLinear, narrow_delays
-from snn.ops.causal import convolve, convolve_spectra, spectra_win
+from snn.ops.convolution import convolve_causal, convolve_spectra, spectra_win
 from snn.optim.optimizers import adamw, muon, sgd
 
 
@@ -55,7 +55,7 @@ def test_the_spectra_give_the_convolution_at_any_size():
     for _ in range(30):
         steps, taps, batch, inputs, outputs = (int(torch.randint(1, high, ())) for high in (90, 12, 4, 4, 4))
         x, kernel = torch.randn(steps + taps - 1, batch, inputs), torch.randn(taps, outputs, inputs)
-        torch.testing.assert_close(convolve_spectra(x, kernel), convolve(x, kernel), rtol=0, atol=2e-5)
+        torch.testing.assert_close(convolve_spectra(x, kernel), convolve_causal(x, kernel), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("training", [False, True])

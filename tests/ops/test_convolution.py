@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import snn
 from snn.layers.introspection import Observer
-from snn.ops import winograd as convolution
+from snn.ops import convolution
 from snn.ops.cpu import winograd as launch
 
 

@@ -52,7 +52,8 @@ def test_a_changed_neuron_gets_its_own_kernel(compiled):
             def step(self, x, state):
                 return function(x), x, state
 
-        scan_kernels._forward.cache_clear()  # as in a new process
+        scan_kernels.forward.cache_clear()  # as in a new process
+        scan_kernels._forward.cache_clear()
         return Mine(backend="cpu")(torch.full((1, 1), -3.0)).item()
 
     assert [run(torch.abs), run(torch.square), run(torch.abs)] == [3, 9, 3]
@@ -121,14 +122,14 @@ def test_a_cache_that_cannot_be_written_only_costs_time(compiled, cache, monkeyp
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setattr(Path, "home", fail(RuntimeError()))
     else:  # File modes do not stop root.
-        monkeypatch.setattr("tempfile.mkstemp" if fault == "read-only" else "pathlib.Path.replace", fail(OSError()))
+        monkeypatch.setattr("tempfile.mkdtemp" if fault == "read-only" else "pathlib.Path.replace", fail(OSError()))
     assert [filled(), filled(), len(compiled)] == [2, 2, 2]
     assert not cache.is_dir() or not list(cache.iterdir())
 
 
 def test_a_read_only_cache_still_serves(compiled, monkeypatch):
     filled()
-    monkeypatch.setattr("tempfile.mkstemp", fail(PermissionError()))
+    monkeypatch.setattr("tempfile.mkdtemp", fail(PermissionError()))
     assert (filled(), len(compiled)) == (2, 1)
 
 

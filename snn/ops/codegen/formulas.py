@@ -59,10 +59,6 @@ def _remainder(x: Operand, y: Operand) -> Node:
     return graph.apply("fma", -_floor_divide(x, y), y, x)
 
 
-def _fmod(x: Node, y: Operand) -> Node:
-    return _sign(x) * _remainder(abs(x), abs(x.graph.lift(y)))
-
-
 def _maximum(x: Node, y: Operand) -> Node:
     """A NaN in either tensor comes out."""
     return where(y.ne(y), y, where(x < y, y, x)) if isinstance(y, Node) else where(x < y, y, x)
@@ -121,10 +117,6 @@ def _softplus(x: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
     return where(x * beta > threshold, x, log(1 + exp(x * beta)) / beta)
 
 
-def _elu(x: Node, alpha: Operand, scale: Operand, input_scale: Operand) -> Node:
-    return where(x > 0, x, (exp(x * input_scale) - 1) * alpha) * scale
-
-
 def _elu_backward(grad: Node, alpha: float, scale: float, input_scale: float, is_result: bool, x: Node) -> Node:
     below = x / scale + alpha if is_result else exp(x * input_scale) * alpha
     return grad * where(x > 0, 1, below * input_scale) * scale
@@ -149,14 +141,6 @@ def _mish_backward(grad: Node, x: Node) -> Node:
     return grad * (gate + x * _sigmoid(x) * (1 - gate * gate))
 
 
-def _shrink_backward(grad: Node, x: Node, size: float) -> Node:
-    return where(abs(x) <= size, 0, grad)
-
-
-def _inside(x: Node, low: Operand, high: Operand) -> Node:
-    return (x > low) * (x < high)
-
-
 def _lerp(start: Node, end: Node, weight: Operand) -> Node:
     """From the nearer end, as in PyTorch."""
     weight = start.graph.lift(weight)
@@ -171,7 +155,7 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "div": _divide,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
-    "fmod": _fmod,
+    "fmod": lambda x, y: _sign(x) * _remainder(abs(x), abs(x.graph.lift(y))),
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
     "pow": _power,
@@ -235,18 +219,18 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, _: where(x > 0, grad, grad * slope),
     "hardtanh": _clamp,
-    "hardtanh_backward": lambda grad, x, low, high: where(_inside(x, low, high), grad, 0),
+    "hardtanh_backward": lambda grad, x, low, high: where((x > low) * (x < high), grad, 0),
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
-    "hardsigmoid_backward": lambda grad, x: where(_inside(x, -3, 3), grad * _SIXTH, 0),
+    "hardsigmoid_backward": lambda grad, x: where((x > -3) * (x < 3), grad * _SIXTH, 0),
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
     "hardswish_backward": lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
     "softshrink": lambda x, size: x - _clamp(x, Number(-size), size),
-    "softshrink_backward": _shrink_backward,
+    "softshrink_backward": lambda grad, x, size: where(abs(x) <= size, 0, grad),
     "hardshrink": lambda x, size: where(abs(x) <= size, 0, x),
-    "hardshrink_backward": _shrink_backward,
+    "hardshrink_backward": lambda grad, x, size: where(abs(x) <= size, 0, grad),
     "softplus": _softplus,
     "softplus_backward": lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * _sigmoid(x * beta)),
-    "elu": _elu,
+    "elu": lambda x, alpha, scale, input_scale: where(x > 0, x, (exp(x * input_scale) - 1) * alpha) * scale,
     "celu": lambda x, alpha: where(x > 0, x, (exp(x / alpha) - 1) * alpha),
     "elu_backward": _elu_backward,
     "silu": lambda x: x / (1 + exp(-x)),

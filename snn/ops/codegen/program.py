@@ -112,9 +112,6 @@ def evaluate(
     return [results[index] for index in wanted]
 
 
-_CACHED = 1024
-
-
 class Program(NamedTuple):
     """The fields after ``axes`` are positions in ``entries``. It travels as text, which an operator can take."""
 
@@ -143,7 +140,7 @@ class Program(NamedTuple):
         return [root for root in roots if root is not None]
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(1024)
 def parse(text: str) -> Program:
     def frozen(item: Any) -> Any:
         return tuple(map(frozen, item)) if isinstance(item, list) else item
@@ -151,7 +148,7 @@ def parse(text: str) -> Program:
     return Program(*frozen(json.loads(text)))
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(1024)
 def pruned(program: Program) -> tuple[str, tuple[int, ...], bool]:
     """Without dead code and unread values: the text, the values that remain, and whether the output is 0 or 1."""
     live = (program.entries[index] for index in needed(program.entries, program.roots()))
@@ -162,7 +159,7 @@ def pruned(program: Program) -> tuple[str, tuple[int, ...], bool]:
     return program.text(), read, _is_binary(program.entries, program.output)
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(1024)
 def with_affine(text: str, axes: str = "TC") -> str:
     """The step on ``x * scale + shift``. Those two are the last values, with these ``axes``."""
     program, graph = parse(text), Graph()
@@ -175,7 +172,7 @@ def with_affine(text: str, axes: str = "TC") -> str:
     return program._replace(entries=tuple(graph.entries), axes=(*program.axes, axes, axes)).text()
 
 
-@functools.lru_cache(_CACHED)
+@functools.lru_cache(1024)
 def with_feedback(text: str) -> str:
     """The step on ``x`` plus a product of its own last output."""
     program, graph = parse(text), Graph()

@@ -166,7 +166,7 @@ class Reads:
             parts = (*referred(function), *imported, *((name, value) for value in defaults))
             self._mutable.append(vars(function))
             self._attributes(vars(function), ())
-            self._name(read.attributes)
+            self._name(code_names(code))
         for key, value in parts:
             self._add(key, value)
 

@@ -15,6 +15,7 @@ from snn.ops.codegen.program import COMPARISONS, Graph, Node, Number, Operand
 from snn.private import DispatchMode, schema, without_data
 
 Varies = Literal["nowhere", "channels", "everywhere"]
+Shape = tuple[int, ...]
 
 
 class Obstacle(Exception):
@@ -55,7 +56,7 @@ class StandIn(Tensor):
         raise Obstacle("assigns to .data")
 
 
-def stand_in(contents: Contents, varies: Varies, shape: tuple[int, ...], dtype: torch.dtype) -> StandIn:
+def stand_in(contents: Contents, varies: Varies, shape: Shape, dtype: torch.dtype) -> StandIn:
     # On the CPU whatever the real device, so that autograd stays on this thread and touches no card.
     tensor = without_data(StandIn, shape, dtype)
     tensor.contents, tensor.varies = contents, varies
@@ -66,8 +67,6 @@ def is_vector(shape: tuple[int, ...]) -> bool:
     """Whether it has one axis at most that is longer than 1."""
     return len(shape) - shape.count(1) <= 1
 
-
-Shape = tuple[int, ...]
 
 _ALIASES = {"alias", "detach"}
 _VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice", "select"}
@@ -106,7 +105,8 @@ class Recorder(DispatchMode):
         return tensor
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, in_place = _name(func)
+        full = schema(func).name.removeprefix("aten::")
+        name, in_place = full.removesuffix("_"), full.endswith("_")
         if (made := self._made(name, args, kwargs)) is not None:
             return made
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -124,13 +124,15 @@ class Recorder(DispatchMode):
         if name in _ALIASES:
             return stand_in(args[0].contents, args[0].varies, args[0].shape, args[0].dtype)
         if name in _VIEWS and not func.name().endswith(".dtype"):
-            return self._view(name, args[0], _result_shape(func, args[0].shape, _frozen(args[1:]), ()))
+            return self._view(name, args[0], _result_shape(func, args, {}))
         if name == "select_backward" and math.prod(args[1]) == args[0].numel():
             return self._view(name, args[0], tuple(args[1]))
         if name in ("clone", "_to_copy"):
             return self._cast(args[0], kwargs.get("dtype") or args[0].dtype)
         if name == "sum" and self.in_backward:
-            return self._sum(args[0], _result_shape(func, args[0].shape, _frozen(args[1:]), tuple(kwargs.items())))
+            shape = _result_shape(func, args, kwargs)
+            summed = args[0].contents.summed or math.prod(shape) != args[0].numel()
+            return stand_in(Contents(args[0].contents.node, summed=summed), "nowhere", shape, args[0].dtype)
         return self._elementwise(name, func, args, kwargs)
 
     def _made(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -167,9 +169,9 @@ class Recorder(DispatchMode):
         if name not in FORMULAS or "out" in kwargs or "decimals" in kwargs:
             raise Obstacle(f"uses {name}, which the kernels lack")
         tensors = [value for value in args if isinstance(value, StandIn)]
-        shape = _broadcast_shape(*(tensor.shape for tensor in tensors))
+        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))  # PyTorch's would import SymPy.
         dtype = _result_type(func, tuple(map(_kind, args)), tuple((key, _kind(v)) for key, v in kwargs.items()))
-        left_out = (kwargs.get(key, default) for key, default in _defaults(func)[len(args) :])
+        left_out = (kwargs.get(each.name, each.default_value) for each in schema(func).arguments[len(args) :])
         node = FORMULAS[name](*map(_operand, (*args, *left_out)))
         result = self._result(node, self._broadcast(tensors, shape), shape, dtype)
         if any(tensor.contents.summed for tensor in tensors):
@@ -208,22 +210,14 @@ class Recorder(DispatchMode):
             return self.graph.entries[value.contents.node.index] == ("constant", 0)
         return value == 0
 
-    def _sum(self, tensor: StandIn, shape: Shape) -> StandIn:
-        summed = tensor.contents.summed or math.prod(shape) != tensor.numel()
-        return stand_in(Contents(tensor.contents.node, summed=summed), "nowhere", shape, tensor.dtype)
-
     def _view(self, name: str, tensor: StandIn, shape: Shape) -> StandIn:
         varies = tensor.varies
+        may_reshape = varies == "nowhere" or (is_vector(shape) and (self.in_backward or varies == "channels"))
         if name == "expand" and not (tensor.contents.summed and shape != tensor.shape):
             varies = self._broadcast([tensor], shape)
-        elif math.prod(shape) != tensor.numel() or (shape != tensor.shape and not self._may_reshape(tensor, shape)):
+        elif math.prod(shape) != tensor.numel() or (shape != tensor.shape and not may_reshape):
             raise Obstacle(f"rearranges a tensor with {name}")
         return stand_in(tensor.contents, varies, shape, tensor.dtype)
-
-    def _may_reshape(self, tensor: StandIn, shape: Shape) -> bool:
-        if self.in_backward and is_vector(shape):
-            return True
-        return tensor.varies == "nowhere" or (tensor.varies == "channels" and is_vector(shape))
 
     def _cast(self, tensor: StandIn, dtype: torch.dtype) -> StandIn:
         node = tensor.contents.node
@@ -288,22 +282,6 @@ def _kind(value: Any) -> Any:
     return type(value) if type(value) in (int, float) else value
 
 
-def _frozen(args: list[Any]) -> tuple[Any, ...]:
-    return tuple(tuple(value) if isinstance(value, list) else value for value in args)
-
-
-@functools.cache
-def _name(func: Any) -> tuple[str, bool]:
-    """Without the underscore of an operation in place, and whether it has one."""
-    name = schema(func).name.removeprefix("aten::")
-    return name.removesuffix("_"), name.endswith("_")
-
-
-@functools.cache
-def _defaults(func: Any) -> list[tuple[str, Any]]:
-    return [(argument.name, argument.default_value) for argument in schema(func).arguments]
-
-
 @functools.cache
 def _result_type(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
     def sample(kind: Any) -> Any:
@@ -314,11 +292,5 @@ def _result_type(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any]
     return func(*map(sample, args), **{key: sample(kind) for key, kind in kwargs}).dtype
 
 
-@functools.lru_cache(1024)
-def _result_shape(func: Any, shape: Shape, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Shape:
-    return func(torch.empty(shape, device="meta"), *args, **dict(kwargs)).shape
-
-
-@functools.lru_cache(1024)
-def _broadcast_shape(*shapes: Shape) -> Shape:
-    return np.broadcast_shapes(*shapes)  # PyTorch's would import SymPy.
+def _result_shape(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Shape:
+    return func(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs).shape

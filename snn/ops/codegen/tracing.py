@@ -16,9 +16,10 @@ from torch import Tensor
 
 from snn.errors import InputError
 from snn.ops import reference
-from snn.ops.codegen.program import COMPARISONS, Program, evaluate, parse, pruned
+from snn.ops.codegen.program import Program, evaluate, parse, pruned
 from snn.ops.codegen.reads import Reads, restore
 from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
+from snn.ops.reference import Variables
 from snn.private import never_compiled, without_dispatch_modes
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
@@ -55,13 +56,12 @@ class Inputs:
         """For values with these axes, each cut to one step and ready to broadcast. The ``fixed`` need no gradient."""
         shape, dtype = self._recorder.shape, self._recorder.dtype
         channels = (*shape[1:2], *(1,) * (len(shape) - 2))
+        tables: dict[str, Tensor] = {}
         for name, own in axes.items():
             if own not in ("", "C", "T", "TC"):
                 raise Obstacle(f"takes a {name} that is neither one value nor a vector along the channels")
-        return {
-            name: self._value(name, own, channels if "C" in own else (), dtype, name not in fixed)
-            for name, own in axes.items()
-        }
+            tables[name] = self._value(name, own, channels if "C" in own else (), dtype, name not in fixed)
+        return tables
 
     def attribute(self, name: str, tensor: Tensor) -> Tensor:
         """For a tensor that the step reads from its module, in whatever shape that has."""
@@ -79,7 +79,7 @@ class Inputs:
         return value
 
 
-Step = Callable[[Inputs, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
+Step = Callable[[Inputs, Variables], tuple[Tensor, Variables]]
 """From the inputs and the state to the output and the next state."""
 
 
@@ -109,7 +109,7 @@ def trace_function(
 ) -> Traced:
     """``trace``, with gradients, for a step of ours that reads only its arguments. ``axes`` are its values'."""
 
-    def on_inputs(inputs: Inputs, state: reference.Variables) -> tuple[Tensor, reference.Variables]:
+    def on_inputs(inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
         return step(inputs.x, state, inputs.tables(axes))[::2]
 
     return trace(on_inputs, name, (2, 3), dtype, variables, differentiable=True)
@@ -133,9 +133,8 @@ def _program(recorder: Recorder, step: Step, inputs: Inputs, differentiable: boo
         found: list[Any] = reference.gradients(results, upstream, leaves, [leaf.requires_grad for leaf in leaves])
         grad_x, *grads = found
         shares = [None if grad is None else grad.contents.node.index for grad in grads[len(state) :]]
-        program = program._replace(
-            grad_x=position(grad_x), grad_state=tuple(map(position, grads[: len(state)])), grad_values=tuple(shares)
-        )
+        of_x, *of_state = map(position, (grad_x, *grads[: len(state)]))
+        program = program._replace(grad_x=of_x, grad_state=tuple(of_state), grad_values=tuple(shares))
     return program._replace(entries=tuple(recorder.graph.entries))
 
 
@@ -201,20 +200,11 @@ class TraceCache:
         return TraceCache, ()
 
 
-_NOT_IN_TORCH: dict[str, Callable[..., Tensor]] = {
-    "where": lambda condition, chosen, other: torch.where(condition != 0, chosen, other),
-    "fma": lambda a, b, c: torch.addcmul(c, a, b),
-    "single": lambda x: x.float().to(x.dtype),
-}
-
-
 def as_step(traced: Traced) -> reference.Step:
     """In plain PyTorch, for a program that was derived from another. Its output stands for the charge too."""
     program = parse(traced.program)
 
-    def step(
-        x: Tensor, state: reference.Variables, values: dict[str, Tensor]
-    ) -> tuple[Tensor, Tensor, reference.Variables]:
+    def step(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
         def leaf(kind: str, argument: Any) -> Tensor:
             if kind in ("number", "constant"):
                 return x.new_full((), traced.numbers[argument] if kind == "number" else argument)
@@ -227,6 +217,10 @@ def as_step(traced: Traced) -> reference.Step:
     return step
 
 
-def _apply(primitive: str, *operands: Tensor) -> Tensor:
-    result = (_NOT_IN_TORCH.get(primitive) or getattr(torch, primitive))(*operands)
-    return result.to(operands[0].dtype) if primitive in COMPARISONS else result
+def _apply(primitive: str, x: Tensor, *others: Tensor) -> Tensor:
+    if primitive == "where":
+        return torch.where(x != 0, *others)
+    if primitive == "fma":
+        return torch.addcmul(others[1], x, others[0])
+    result = x.float() if primitive == "single" else getattr(torch, primitive)(x, *others)
+    return result.to(x.dtype)

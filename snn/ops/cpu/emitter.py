@@ -17,13 +17,8 @@ from llvmlite import ir
 from snn.ops.cpu.native import Kernel, processor
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-_ELEMENTS = {
-    torch.float64: ir.DoubleType(),
-    torch.float32: ir.FloatType(),
-    torch.bfloat16: I16,
-    torch.int32: I32,
-    torch.uint8: ir.IntType(8),
-}
+_ELEMENTS = {torch.float64: ir.DoubleType(), torch.float32: ir.FloatType(), torch.bfloat16: I16}
+_ELEMENTS |= {torch.int32: I32, torch.uint8: ir.IntType(8)}
 _FLUSH_SUBNORMALS = 0x8040  # in x86's control register, for results and for operands
 
 Vector: TypeAlias = ir.Value
@@ -227,16 +222,15 @@ def apply(code: Emitter, primitive: str, *operands: Vector) -> Vector:
     if primitive == "single":
         return builder.fpext(builder.fptrunc(x, ir.VectorType(ir.FloatType(), x.type.count)), x.type)
     if primitive == "erf":
-        return _by_lane(code, "erf" if code.dtype == torch.float64 else "erff", x)
-    if primitive in _POLYNOMIALS and code.dtype == torch.float32:  # The C library would take one lane at a time.
-        return _POLYNOMIALS[primitive](code, x)
+        function = "erf" if code.dtype == torch.float64 else "erff"
+        for lane in map(I32, range(x.type.count)):
+            x = builder.insert_element(x, code.call(function, code.real, builder.extract_element(x, lane)), lane)
+        return x
+    if primitive in ("exp", "exp2") and code.dtype == torch.float32:  # The C library would take one lane at a time.
+        return _exp(code, x, binary=primitive == "exp2")
+    if primitive in ("log", "log2") and code.dtype == torch.float32:
+        return _log(code, x, 2 if primitive == "log2" else math.e)
     return code.intrinsic("fabs" if primitive == "abs" else primitive, *operands)
-
-
-def _by_lane(code: Emitter, function: str, x: Vector) -> Vector:
-    for lane in map(I32, range(x.type.count)):
-        x = code.builder.insert_element(x, code.call(function, code.real, code.builder.extract_element(x, lane)), lane)
-    return x
 
 
 def _series(code: Emitter, x: Vector, coefficients: list[float]) -> Vector:
@@ -245,34 +239,25 @@ def _series(code: Emitter, x: Vector, coefficients: list[float]) -> Vector:
     return functools.reduce(lambda total, term: code.intrinsic("fmuladd", total, x, term), terms)
 
 
-def _exp(code: Emitter, x: Vector) -> Vector:
+def _exp(code: Emitter, x: Vector, binary: bool) -> Vector:
+    """As ``2 ** power * exp(rest)``, for a whole ``power`` and a small ``rest``. ``binary`` makes it ``exp2``."""
     b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
-    low, in_range = b.fcmp_ordered("<", x, number(-87.0)), b.fcmp_ordered("<", x, number(88.0))
-    bounded = b.select(low, number(-87.0), b.select(in_range, x, number(88.0)))
-    power = code.intrinsic("floor", b.fadd(b.fmul(bounded, number(1 / math.log(2))), number(0.5)))
-    # ln 2 in two parts, the first of which has a product that is exact in float32.
-    rest = b.fadd(b.fsub(bounded, b.fmul(power, number(0.693359375))), b.fmul(power, number(2.12194440e-4)))
-    return b.select(low, number(0.0), b.select(in_range, _grown(code, power, rest), b.fmul(x, number(math.inf))))
+    least, limit, most = map(number, (-126.0, 127.5, 127.0) if binary else (-87.0, 88.0, 88.0))
+    low, in_range = b.fcmp_ordered("<", x, least), b.fcmp_ordered("<", x, limit)
+    bounded = b.select(low, least, b.select(in_range, x, most))
+    doublings = bounded if binary else b.fmul(bounded, number(1 / math.log(2)))
+    power = code.intrinsic("floor", b.fadd(doublings, number(0.5)))
+    if binary:
+        rest = b.fmul(b.fsub(bounded, power), number(math.log(2)))
+    else:  # ln 2 in two parts, the first of which has a product that is exact in float32.
+        rest = b.fadd(b.fsub(bounded, b.fmul(power, number(0.693359375))), b.fmul(power, number(2.12194440e-4)))
+    exponent = b.add(b.fptosi(power, ir.VectorType(I32, x.type.count)), number(127, kind=I32))
+    scale = b.bitcast(b.shl(exponent, number(23, kind=I32)), x.type)
+    result = b.fmul(_series(code, rest, [1 / math.factorial(n) for n in range(8)]), scale)
+    return b.select(low, number(0.0), b.select(in_range, result, b.fmul(x, number(math.inf))))
 
 
-def _exp2(code: Emitter, x: Vector) -> Vector:
-    b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
-    low, in_range = b.fcmp_ordered("<", x, number(-126.0)), b.fcmp_ordered("<", x, number(127.5))
-    bounded = b.select(low, number(-126.0), b.select(in_range, x, number(127.0)))
-    power = code.intrinsic("floor", b.fadd(bounded, number(0.5)))
-    rest = b.fmul(b.fsub(bounded, power), number(math.log(2)))
-    return b.select(low, number(0.0), b.select(in_range, _grown(code, power, rest), b.fmul(x, number(math.inf))))
-
-
-def _grown(code: Emitter, power: Vector, rest: Vector) -> Vector:
-    """``2 ** power * exp(rest)``, for a whole ``power`` and a small ``rest``."""
-    b, word = code.builder, functools.partial(code.constant, lanes=rest.type.count, kind=I32)
-    exponent = b.add(b.fptosi(power, ir.VectorType(I32, rest.type.count)), word(127))
-    scale = b.bitcast(b.shl(exponent, word(23)), rest.type)
-    return b.fmul(_series(code, rest, [1 / math.factorial(n) for n in range(8)]), scale)
-
-
-def _log(code: Emitter, x: Vector, base: float = math.e) -> Vector:
+def _log(code: Emitter, x: Vector, base: float) -> Vector:
     """``x`` is a power of two times ``m`` near 1, and ``log m = 2 artanh((m - 1) / (m + 1))``."""
     b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
     bits, shift = b.bitcast(x, ir.VectorType(I32, x.type.count)), number(23, kind=I32)
@@ -284,10 +269,3 @@ def _log(code: Emitter, x: Vector, base: float = math.e) -> Vector:
     result = b.select(b.fcmp_ordered("<", x, number(math.inf)), result, x)
     at_most_zero = b.select(b.fcmp_ordered("==", x, number(0.0)), number(-math.inf), number(math.nan))
     return b.select(b.fcmp_ordered(">", x, number(0.0)), result, at_most_zero)
-
-
-def _log2(code: Emitter, x: Vector) -> Vector:
-    return _log(code, x, 2)
-
-
-_POLYNOMIALS: dict[str, Callable[[Emitter, Vector], Vector]] = {"exp": _exp, "exp2": _exp2, "log": _log, "log2": _log2}

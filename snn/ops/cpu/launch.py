@@ -1,15 +1,23 @@
-"""Launch the CPU's kernels on contiguous tensors of shape ``[T, N, C]``. ``snn.ops.scan`` describes the arguments."""
+"""Launch the CPU's kernels on contiguous tensors of shape ``[T, N, C]``. ``snn.ops.scan`` describes the arguments.
 
-from collections.abc import Sequence
+Those that need no program are written here too: a norm's statistics and their gradient, and spikes as bits. A norm's
+values for each channel are repeated to a tile, so that the inner loops are long and flat whatever the number of
+channels. Each worker takes a run of tiles through all steps, and has its own row of every sum.
+"""
+
+import functools
+from collections.abc import Iterator
 
 import torch
+from llvmlite import ir
 from torch import Tensor
 
 from snn.hardware import allocate
 from snn.ops.codegen.program import Program, parse, segments
-from snn.ops.cpu import passes, scan_kernels
-from snn.ops.cpu.emitter import vector_lanes
-from snn.ops.cpu.native import count_parts
+from snn.ops.cpu import scan_kernels
+from snn.ops.cpu.emitter import I32, Emitter, Index, Vector, vector_lanes
+from snn.ops.cpu.native import Arguments, Kernel, count_parts
+from snn.ops.reference import Tensors
 from snn.surrogate import working_dtype
 
 _TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
@@ -17,23 +25,17 @@ _SUM_TILE = 1024  # elements of a norm's tables
 _WIDTH = 256  # channels at most, where there are rows to fill a tile
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
+_RUN = 4096  # bytes of packed spikes, by which the workers share them out
 
-Arguments = dict[str, Tensor | int]
 
-
-def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], outputs: Tensor, final: Tensor) -> None:
+def scan(text: str, numbers: list[float], width: int, inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
     kernel, planes = scan_kernels.forward(text, final.dtype, outputs.dtype, width > 0)
     parts, arguments = _arguments(parse(text), numbers, width, inputs, len(outputs), planes)
     kernel(parts, arguments | {"outputs": outputs} | _state("final", final))
 
 
 def scan_backward(
-    text: str,
-    numbers: list[float],
-    width: int,
-    inputs: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    wanted: Sequence[bool],
+    text: str, numbers: list[float], width: int, inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
 ) -> tuple[Tensor, dict[int, Tensor]]:
     program, matrix, (grad_outputs, grad_final, grad_x, grad_initial) = parse(text), inputs[2], grads
     steps, channels = len(grad_outputs), grad_x.shape[2]
@@ -41,13 +43,10 @@ def scan_backward(
     segment, slots = segments(steps)
     planes += slots * (len(program.next_state) + program.recurrent)
     parts, arguments = _arguments(program, numbers, width, inputs, steps, planes)
-    totals = {
-        number: matrix.new_zeros(
-            parts, steps if "T" in axes else 1, channels if "C" in axes else vector_lanes(matrix.dtype)
-        )
-        for number, axes in enumerate(program.axes)
-        if wanted[number]
-    }
+    totals, lanes = {}, vector_lanes(matrix.dtype)
+    for number, axes in enumerate(program.axes):
+        if wanted[number]:
+            totals[number] = matrix.new_zeros(parts, steps if "T" in axes else 1, channels if "C" in axes else lanes)
     grad_outgoing = matrix.new_zeros(parts, *matrix.shape)
     arguments |= {"grad_outputs": grad_outputs, "grad_x": grad_x, "segment": segment}
     arguments |= {"incoming": matrix, "grad_outgoing": grad_outgoing}
@@ -58,7 +57,7 @@ def scan_backward(
 
 
 def _arguments(
-    program: Program, numbers: list[float], width: int, inputs: Sequence[Tensor], steps: int, planes: int
+    program: Program, numbers: list[float], width: int, inputs: Tensors, steps: int, planes: int
 ) -> tuple[int, Arguments]:
     """The number of threads, and the arguments that both kernels take."""
     x, initial, matrix, *values = inputs
@@ -72,12 +71,9 @@ def _arguments(
     plane = -(-group * tile_height * tile_width // _PADDING) * _PADDING + _PADDING
     arguments: Arguments = {"steps": steps, "rows": rows, "channels": channels, "image_width": width}
     arguments |= {"tile_height": tile_height, "tile_width": tile_width, "plane": plane, "planes": planes}
-    arguments |= {
-        "x": x,
-        "x_step": rows * channels if len(x) > 1 else 0,
-        "scratch": matrix.new_empty(parts, planes, plane),
-    }
-    arguments |= {"numbers": matrix.new_tensor(numbers)} | {f"value{n}": value for n, value in enumerate(values)}
+    arguments |= {"x": x, "x_step": rows * channels if len(x) > 1 else 0, "numbers": matrix.new_tensor(numbers)}
+    arguments |= {f"value{number}": value for number, value in enumerate(values)}
+    arguments["scratch"] = matrix.new_empty(parts, planes, plane)
     if program.recurrent:
         arguments |= {"outgoing": matrix.T.contiguous(), "active": matrix.new_empty(parts, channels, dtype=torch.int32)}
     return parts, arguments | _state("initial", initial)
@@ -95,31 +91,90 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     centre = x[:, :: max(1, x.shape[1] // 13)].to(working_dtype(x)).mean(1)
     parts, tiled = _parts(x), _tiled(centre.double(), x)
     sums, squares = tiled.new_zeros(2, parts, *tiled.shape)
-    passes.moments(x.dtype)(parts, {"x": x, "centre": tiled, "sums": sums, "squares": squares} | _sizes(x, tiled))
-    return centre, _total(sums, x), _total(squares, x)
+    _moments(x.dtype)(parts, {"x": x, "centre": tiled, "sums": sums, "squares": squares} | _sizes(x, tiled))
+    sums, squares = (partial.unflatten(-1, (-1, x.shape[2])).sum((0, -2)) for partial in (sums, squares))
+    return centre, sums, squares
+
+
+@functools.cache
+def _moments(storage: torch.dtype) -> Kernel:
+    code = Emitter(torch.float64)
+    builder, x, centre = code.builder, code.array("x", storage), code.array("centre")
+    steps, size, tile = map(code.integer, ("steps", "size", "tile"))
+    sums, squares = (code.array(name) + code.part * steps * tile for name in ("sums", "squares"))
+    with code.loop(0, steps) as step:
+        for start, index, lanes in _elements(code, size, tile):
+            own = step * tile + index
+            value = builder.fsub(_real(code, (x + step * size + start + index).load(lanes)), (centre + own).load(lanes))
+            (sums + own).add(value)
+            (squares + own).add(builder.fmul(value, value))
+    return code.compile()
 
 
 def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
     dtype, named = working_dtype(x), {"mean": mean, "offset": offset, "slope": slope}
     tables = {name: _tiled(table.to(dtype), x) for name, table in named.items()}
     arguments: Arguments = {"grad": grad, "x": x, "x_step": x[0].numel() if len(x) > 1 else 0, **tables}
-    passes.moments_backward(dtype, x.dtype, grad.dtype)(_parts(grad), arguments | _sizes(grad, tables["mean"]))
+    _moments_backward(dtype, x.dtype, grad.dtype)(_parts(grad), arguments | _sizes(grad, tables["mean"]))
+
+
+@functools.cache
+def _moments_backward(dtype: torch.dtype, storage: torch.dtype, grad_storage: torch.dtype) -> Kernel:
+    code = Emitter(dtype)
+    builder, x, grad = code.builder, code.array("x", storage), code.array("grad", grad_storage)
+    steps, size, tile, x_step = map(code.integer, ("steps", "size", "tile", "x_step"))
+    tables = [code.array(name) for name in ("mean", "offset", "slope")]
+    with code.loop(0, steps) as step:
+        for start, index, lanes in _elements(code, size, tile):
+            mean, offset, slope = ((table + step * tile + index).load(lanes) for table in tables)
+            centred = builder.fsub((x + step * x_step + start + index).load(lanes), mean)
+            (grad + step * size + start + index).add(builder.fadd(offset, builder.fmul(slope, centred)))
+    return code.compile()
 
 
 def pack(planes: Tensor, window: int, low: int, bits: int) -> Tensor:
     packed = planes.new_empty(planes.shape[1], dtype=torch.uint8)
-    passes.pack(planes.dtype, window, low, bits)(_parts(planes), _planes(planes, packed))
+    _pack(planes.dtype, window, low, bits)(_parts(planes), {"planes": planes, "packed": packed, "size": len(packed)})
     return packed
+
+
+@functools.cache
+def _pack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
+    """Byte ``i`` takes element ``i`` of every plane, each a whole number of ``1 / window`` from ``low`` on."""
+    code = Emitter(torch.float32)
+    builder, size = code.builder, code.integer("size")
+    planes, packed = code.array("planes", storage), code.array("packed", torch.uint8)
+    for start, index, lanes in _elements(code, size, code.index(_RUN)):
+        word = code.constant(0, lanes, I32)
+        for plane in range(8 // bits):
+            value = _real(code, (planes + size * plane + start + index).load(lanes))
+            value = builder.fsub(value, code.constant(low, lanes))
+            value = builder.fmul(value, code.constant(window << plane * bits, lanes))
+            value = builder.select(builder.fcmp_ordered("ord", value, value), value, code.constant(0.0, lanes))
+            word = builder.or_(word, builder.fptosi(value, word.type))
+        (packed + start + index).store(builder.trunc(word, ir.VectorType(packed.kind, lanes)))
+    return code.compile()
 
 
 def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype) -> Tensor:
     planes = allocate(packed.new_empty(0, dtype=dtype), (8 // bits, len(packed)))
-    passes.unpack(dtype, window, low, bits)(_parts(planes), _planes(planes, packed))
+    _unpack(dtype, window, low, bits)(_parts(planes), {"planes": planes, "packed": packed, "size": len(packed)})
     return planes
 
 
-def _planes(planes: Tensor, packed: Tensor) -> Arguments:
-    return {"planes": planes, "packed": packed, "size": len(packed)}
+@functools.cache
+def _unpack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
+    code = Emitter(torch.promote_types(storage, torch.float32))
+    builder, size = code.builder, code.integer("size")
+    planes, packed = code.array("planes", storage), code.array("packed", torch.uint8)
+    for start, index, lanes in _elements(code, size, code.index(_RUN)):
+        word = builder.zext((packed + start + index).load(lanes), ir.VectorType(I32, lanes))
+        for plane in range(8 // bits):
+            count = builder.and_(word, code.constant((1 << bits) - 1 << plane * bits, lanes, I32))
+            value = builder.sitofp(count, ir.VectorType(code.real, lanes))
+            value = builder.fmul(value, code.constant(1 / (window << plane * bits), lanes))
+            (planes + size * plane + start + index).store(builder.fadd(value, code.constant(low, lanes)))
+    return code.compile()
 
 
 def _sizes(x: Tensor, tiled: Tensor) -> Arguments:
@@ -131,10 +186,20 @@ def _tiled(table: Tensor, x: Tensor) -> Tensor:
     return table.tile(max(1, min(rows // 8, _SUM_TILE // channels))).contiguous()
 
 
-def _total(partial: Tensor, x: Tensor) -> Tensor:
-    """Sum over the parts, and over the repeats in a tile."""
-    return partial.unflatten(-1, (-1, x.shape[2])).sum((0, -2))
-
-
 def _parts(x: Tensor) -> int:
     return count_parts(x.numel(), _PART)
+
+
+def _elements(code: Emitter, size: Index, tile: Index) -> Iterator[tuple[Index, Index, int]]:
+    """Loop over this worker's tiles of ``size`` elements: the tile's start, the place in it, and the lanes there."""
+    count = size.in_blocks_of(tile)
+    with code.loop(count * code.part // code.parts, count * (code.part + 1) // code.parts) as number:
+        start = number * tile
+        for index, lanes in code.spans(tile.at_most(size - start)):
+            yield start, index, lanes
+
+
+def _real(code: Emitter, value: Vector) -> Vector:
+    """In the kernel's type. To its own type, llvmlite converts nothing."""
+    convert = code.builder.fpext if code.dtype == torch.float64 else code.builder.fptrunc
+    return convert(value, ir.VectorType(code.real, value.type.count))

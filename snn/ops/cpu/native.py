@@ -11,7 +11,6 @@ import logging
 import os
 import stat
 import tempfile
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +28,7 @@ _LEVELS = (1, 2)  # of the optimiser and of the code generator
 _FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
-Arguments = Mapping[str, Tensor | int]
+Arguments = dict[str, Tensor | int]
 
 
 class Kernel:
@@ -129,13 +128,10 @@ def _write(key: str, code: bytes) -> None:
     try:
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(_checksum(key, code) + code)
-            Path(partial).chmod(0o644)
-            Path(partial).replace(path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(".partial", dir=path.parent) as private:
+            partial = Path(private, path.name)
+            partial.write_bytes(_checksum(key, code) + code)
+            partial.chmod(0o644)
+            partial.replace(path)
     except (OSError, RuntimeError) as error:
         _log.debug("A kernel is not kept on disk (%s). SNN_KERNEL_CACHE names another folder.", error)

@@ -5,7 +5,6 @@ gradients decay into subnormal numbers over long sequences, so those are flushed
 """
 
 import functools
-from collections.abc import Callable
 
 import torch
 
@@ -15,20 +14,15 @@ from snn.ops.cpu.native import Kernel
 from snn.ops.cpu.tile import Feedback, Leaves, Place, Tile
 
 
+@functools.cache
 def forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
     """The kernel, and the planes of scratch that each thread needs."""
-    return _forward(_forward_only(text), dtype, storage, pool)
+    return _forward(parse(text).forward_only(), dtype, storage, pool)  # Training and evaluation share it.
 
 
 @functools.cache
-def _forward_only(text: str) -> str:
-    """Training and evaluation share a kernel."""
-    return parse(text).forward_only().text()
-
-
-@functools.cache
-def _forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
-    scan = _Scan(parse(text), dtype, storage, pool)
+def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
+    scan = _Scan(program, dtype, storage, pool)
     code, tile = scan.code, scan.tile
     outputs, slot = code.array("outputs", storage), tile.reserve(scan.slot_planes)
     with tile.each():
@@ -76,6 +70,8 @@ def backward(
 
 
 class _Scan:
+    _carried: Array  # in backward alone
+
     def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> None:
         code = self.code = Emitter(dtype)
         self.program, self.tile, self.variables = program, Tile(code, program, pool), len(program.next_state)
@@ -118,12 +114,20 @@ class _Scan:
             if outputs is not None:
                 (outputs + window[0].pooled).store(self._share(functools.reduce(code.builder.fadd, fired)))
 
-    def _leaves(self, x: Array, slot: Array, place: Place) -> dict[str, Callable[[int], Vector]]:
-        def state(variable: int) -> Vector:
-            mixed = self.program.recurrent and variable == self.variables - 1
-            return (self._plane(slot, variable + mixed) + place.own).load(place.lanes)
+    def _leaves(self, x: Array, slot: Array, place: Place, grad_output: Vector | None = None) -> Leaves:
+        def load(planes: Array, number: int) -> Vector:
+            return (self._plane(planes, number) + place.own).load(place.lanes)
 
-        return {"x": lambda _: (x + place.stored).load(place.lanes), "state": state}
+        return {
+            "x": lambda _: (x + place.stored).load(place.lanes),
+            "state": lambda variable: load(slot, self._mixed(variable)),
+            "grad_output": lambda _: grad_output,
+            "grad_next": lambda variable: load(self._carried, variable),
+        }
+
+    def _mixed(self, variable: int) -> int:
+        """The plane from which a step reads it: for the last under recurrence, that of the feedback."""
+        return variable + (self.program.recurrent and variable == self.variables - 1)
 
     def _share(self, value: Vector) -> Vector:
         """A pool's factor, which is the same on the way back."""
@@ -160,23 +164,21 @@ class _Backward(_Scan):
         """One step back, from the state before it."""
         code, tile, program = self.code, self.tile, self.program
         compute, x = tile.at_step(step), self._x + step * self._x_step
-        upstream, grad_x = (
-            self._grad_outputs + step * tile.step_size // tile.group,
-            self._grad_x + step * tile.step_size,
-        )
+        upstream = self._grad_outputs + step * tile.step_size // tile.group
+        grad_x = self._grad_x + step * tile.step_size
         wanted = [program.grad_x, *program.grad_state, *(program.grad_values[number] for number in self._sums)]
         for window in tile.windows():
             (upstream + (window[0].pooled - tile.step_size // tile.group)).prefetch()
             incoming, shares = self._share((upstream + window[0].pooled).load(window[0].lanes)), []
             for place in window:
-                grad, *grads = compute(wanted, place, self._upstream(x, slot, place, incoming))  # type: ignore[arg-type]
+                leaves = self._leaves(x, slot, place, grad_output=incoming)
+                grad, *grads = compute(wanted, place, leaves)  # type: ignore[arg-type]
                 if self._over_steps is None:
                     (grad_x + place.stored).store(grad)
                 else:
                     (self._over_steps + place.own).add(grad)
                 for variable, value in enumerate(grads[: self.variables]):
-                    mixed = program.recurrent and variable == self.variables - 1
-                    (self._plane(self._carried, variable + mixed) + place.own).store(value)
+                    (self._plane(self._carried, self._mixed(variable)) + place.own).store(value)
                 shares.append(grads[self.variables :])
             for (number, plane), *terms in zip(self._sums.items(), *shares, strict=True):
                 offset = window[0].channel if "C" in program.axes[number] else 0
@@ -209,12 +211,6 @@ class _Backward(_Scan):
             for place in self.tile.places():
                 total = (self._over_steps + place.own).load(place.lanes)
                 (self._grad_x + place.stored).store(builder.fmul(total, code.spread(share, place.lanes)))
-
-    def _upstream(self, x: Array, slot: Array, place: Place, incoming: Vector) -> Leaves:
-        return self._leaves(x, slot, place) | {
-            "grad_output": lambda _: incoming,
-            "grad_next": lambda variable: (self._plane(self._carried, variable) + place.own).load(place.lanes),
-        }
 
     def _sum_width(self, number: int) -> Index:
         return self.tile.width if "C" in self.program.axes[number] else self.code.index(self.code.lanes)

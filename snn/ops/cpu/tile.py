@@ -140,9 +140,8 @@ def _invariants(program: Program) -> tuple[list[int], list[int]]:
             varies.append(set() if kind in ("number", "constant") else {"N"})
         else:
             varies.append(set().union(*(varies[operand] for operand in operands)))
-    inner = {
-        n for n, axes in enumerate(varies) if axes in ({"C"}, {"T"}, set()) and program.entries[n][0] not in LEAVES
-    }
+    shared = (n for n, axes in enumerate(varies) if axes in ({"C"}, {"T"}, set()))
+    inner = {n for n in shared if program.entries[n][0] not in LEAVES}
     largest = [n for n in needed(program.entries, program.roots(), inner) if n in inner]
     return [n for n in largest if "C" in varies[n]], [n for n in largest if "C" not in varies[n]]
 

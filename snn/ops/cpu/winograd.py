@@ -28,14 +28,14 @@ def convolve(x: Tensor, weight: Tensor) -> Tensor:
     (outputs, inputs), lanes = weight.shape[:2], vector_lanes(torch.float32)
     taps = weight.float().reshape(-1, 2 * lanes, inputs, 9).permute(3, 0, 2, 1)
     planes = torch.mm(_filter_transform(), taps.reshape(9, -1), out=allocate(taps, (36, outputs * inputs)))
-    out, parts = allocate(x, (*x.shape[:3], outputs)), _parts(x)
+    out, parts = allocate(x, (*x.shape[:3], outputs)), count_parts(_count_tiles(x), _BLOCK)
     _convolve(x.dtype, lanes)(parts, {"weights": planes, "out": out, **_arguments(x, parts, outputs)})
     return out
 
 
 def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     inputs, outputs, lanes = x.shape[3], grad.shape[3], vector_lanes(torch.float32)
-    parts, transform = _parts(x), _filter_transform()
+    parts, transform = count_parts(_count_tiles(x), _BLOCK), _filter_transform()
     # Each worker has sums of its own, so those of a wide layer share out the outputs, and not only the tiles.
     groups = math.gcd(parts, outputs // _GROUP) if outputs % _GROUP == 0 else 1
     width = outputs // groups
@@ -57,10 +57,6 @@ def _filter_transform() -> Tensor:
 def _count_tiles(x: Tensor) -> int:
     images, height, width, _ = x.shape
     return images * -(-height // 4) * -(-width // 4)
-
-
-def _parts(x: Tensor) -> int:
-    return count_parts(_count_tiles(x), _BLOCK)
 
 
 def _arguments(x: Tensor, parts: int, outputs: int) -> Arguments:

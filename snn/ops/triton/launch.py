@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from snn.ops.codegen.program import Program, evaluate, parse, segments
-from snn.ops.reference import BatchNormTerms, Bounds
+from snn.ops.reference import BatchNormTerms, Table, Tensors
 from snn.ops.triton import kernels, norm_kernels
 from snn.private import on_card
 from snn.surrogate import working_dtype
@@ -40,10 +40,6 @@ def tiling(x: Tensor, *, sums: bool = False, recurrent: bool = False) -> tuple[S
     return (min(down, max(1, _PROGRAMS // across)) if sums else down, across), (height, width)
 
 
-def flat_tiling(size: int) -> tuple[tuple[int], Shape]:
-    return (-(-size // _TILE),), (_TILE, 1)
-
-
 def sizes(x: Tensor, steps: int) -> tuple[int, ...]:
     """The kernels' ``x_step, step, T, N, C``."""
     stored, rows, channels = x.shape
@@ -65,7 +61,7 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any) -> None:
     on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
 
 
-def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], outputs: Tensor, final: Tensor) -> None:
+def scan(text: str, numbers: list[float], width: int, inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
     program, (x, initial, *_) = parse(text), inputs
     grid, tile = tiling(x, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
@@ -75,12 +71,7 @@ def scan(text: str, numbers: list[float], width: int, inputs: Sequence[Tensor], 
 
 
 def scan_backward(
-    text: str,
-    numbers: list[float],
-    width: int,
-    inputs: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    wanted: tuple[bool, ...],
+    text: str, numbers: list[float], width: int, inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
 ) -> tuple[Tensor, dict[int, Tensor]]:
     partials, (previous, grad_feedback) = scan_backward_in_parts(text, numbers, width, inputs, grads, wanted)
     program = parse(text)
@@ -92,13 +83,8 @@ def scan_backward(
 
 
 def scan_backward_in_parts(
-    text: str,
-    numbers: list[float],
-    width: int,
-    inputs: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    wanted: tuple[bool, ...],
-) -> tuple[dict[int, Tensor], Sequence[Tensor]]:
+    text: str, numbers: list[float], width: int, inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
+) -> tuple[dict[int, Tensor], Tensors]:
     """Each wanted value's partial sums, ``[parts, C]`` or ``[parts, T, C]``, and the factors of the matrix's gradient.
 
     Those are each step's last spikes, and its feedback's gradient.
@@ -119,18 +105,18 @@ def scan_backward_in_parts(
 def pack(planes: Tensor, window: int, low: int, bits: int) -> Tensor:
     size = planes.shape[1]
     packed = planes.new_empty(size, dtype=torch.uint8)
-    launch(kernels.pack, *flat_tiling(size), planes, packed, size, low, window, bits)
+    launch(kernels.pack, (-(-size // _TILE),), (_TILE, 1), planes, packed, size, low, window, bits)
     return packed
 
 
 def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype) -> Tensor:
     size = packed.shape[0]
     planes = packed.new_empty(8 // bits, size, dtype=dtype)
-    launch(kernels.unpack, *flat_tiling(size), planes, packed, size, low, window, bits)
+    launch(kernels.unpack, (-(-size // _TILE),), (_TILE, 1), planes, packed, size, low, window, bits)
     return planes
 
 
-def _inputs(inputs: Sequence[Tensor], numbers: list[float]) -> tuple[Any, ...]:
+def _inputs(inputs: Tensors, numbers: list[float]) -> tuple[Any, ...]:
     x, initial, matrix, *values = inputs
     return x, initial, matrix.T.contiguous() if matrix.numel() else matrix, tuple(values), *in_two_parts(numbers)
 
@@ -147,14 +133,6 @@ class Statistics(NamedTuple):
     shift: Tensor
 
 
-class Value(NamedTuple):
-    """One of the neuron's, within its bounds."""
-
-    tensor: Tensor
-    axes: str
-    bounds: Bounds
-
-
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A centre for each step and channel, the sum of the distances from it, and that of their squares."""
     sums = _partial_moments(x)
@@ -169,7 +147,7 @@ def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slop
 
 
 def normalize(
-    x: Tensor, steps: int, norm: BatchNormTerms, values: Sequence[Tensor], bounds: Sequence[float]
+    x: Tensor, steps: int, norm: BatchNormTerms, values: Tensors, bounds: Sequence[float]
 ) -> tuple[Statistics, list[Tensor]]:
     """The batch's statistics, which the running ones follow, and copies of ``values`` within their pairs of bounds."""
     weight, channels = norm.affine[0], x.shape[2]
@@ -187,36 +165,23 @@ def normalize(
 
 
 def totals(
-    partials: Sequence[Tensor], values: Sequence[Value], statistics: Statistics, affine: Sequence[Tensor], samples: int
+    partials: Tensors, values: list[Table], bounds: list[float], stats: Statistics, affine: Tensors, samples: int
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor]:
     """The gradients of ``values`` and of ``affine``, and the offset and the slope for ``moments_backward``.
 
     ``partials`` are those of the values, the scale and the shift. Each row of the statistics has ``samples`` behind it.
     """
-    mean = statistics.mean
+    mean = stats.mean
     rows, channels = mean.numel() // mean.shape[-1], mean.shape[-1]
     tensors = tuple([value.tensor for value in values])
     grads, grad_affine = tuple(map(torch.empty_like, tensors)), tuple(map(torch.empty_like, affine))
     slopes = mean.new_empty(2, *mean.shape)
     steps = tuple([value.tensor.shape[0] if "T" in value.axes else 1 for value in values])
     widths = tuple([channels if "C" in value.axes else 1 for value in values])
-    numbers = in_two_parts([samples, *[bound for value in values for bound in value.bounds]])
-    strides, grid = (
-        tuple([partial.stride(0) for partial in partials]),
-        (max((rows, *steps)), -(-channels // _TABLE_TILE[1])),
-    )
-    args = (
-        mean,
-        tuple(partials),
-        strides,
-        statistics[1:3],
-        grad_affine,
-        slopes.unbind(),
-        tensors,
-        grads,
-        steps,
-        widths,
-    )
+    numbers = in_two_parts([samples, *bounds])
+    strides = tuple([partial.stride(0) for partial in partials])
+    args = (mean, tuple(partials), strides, stats[1:3], grad_affine, slopes.unbind(), tensors, grads, steps, widths)
+    grid = (max((rows, *steps)), -(-channels // _TABLE_TILE[1]))
     launch(norm_kernels.totals, grid, _TABLE_TILE, *args, *numbers, partials[0].shape[0], rows, channels)
     return grads, grad_affine, slopes
 
@@ -228,10 +193,9 @@ def _partial_moments(x: Tensor) -> Tensor:
     return sums
 
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FORMS = {
-    **{name: f"{{}} {sign} {{}}" for name, sign in _OPERATORS.items()},
+    **{name: f"{{}} {sign} {{}}" for name, sign in {"add": "+", "sub": "-", "mul": "*"}.items()},
     **{name: f"({{}} {sign} {{}}).to(x.dtype)" for name, sign in _COMPARISONS.items()},
     **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "exp", "log", "exp2", "log2", "sin", "cos", "erf")},
     "neg": "-{}",

@@ -8,17 +8,7 @@ neuron's values. Their first axis of programs is the row of a table: the step, o
 import triton
 import triton.language as tl
 
-from snn.ops.triton.kernels import (
-    as_numbers,
-    divide,
-    inlined,
-    load_row,
-    load_slice,
-    own_channels,
-    root,
-    tile,
-    tile_count,
-)
+from snn.ops.triton.kernels import as_numbers, divide, load_row, load_slice, own_channels, root, tile, tile_count
 
 
 @triton.jit
@@ -135,7 +125,7 @@ def totals(
         tl.store(slopes[1] + own, divide(-scale * inverse * grad_weight, numbers[0]), mask)
 
 
-@inlined
+@triton.jit
 def _total(partial, stride, parts, channel, C, BN: tl.constexpr):
     """The sum of ``parts`` rows that lie ``stride`` apart."""
     total = tl.zeros((BN, channel.shape[0]), partial.dtype.element_ty)
@@ -145,7 +135,7 @@ def _total(partial, stride, parts, channel, C, BN: tl.constexpr):
     return tl.sum(total, 0)[None, :]
 
 
-@inlined
+@triton.jit
 def _track(running, mask, batch, momentum):
     """As ``torch.lerp``, which is exact at both ends."""
     old = tl.load(running, mask).to(batch.dtype)
@@ -154,7 +144,7 @@ def _track(running, mask, batch, momentum):
     tl.store(running, new, mask)
 
 
-@inlined
+@triton.jit
 def _store_gated(target, grad, value, low, high, mask):
     """The gradient of ``bounded``."""
     tl.store(target, tl.where(tl.where(grad > 0, value <= low, value >= high), 0.0, grad), mask)

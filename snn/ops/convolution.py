@@ -1,19 +1,23 @@
-"""A 3 x 3 convolution with padding 1 on the CPU, by Winograd's method, and the rule for when it is the faster."""
+"""Faster convolutions, each with the rule for when it wins: Winograd's over images, and causal ones over steps."""
 
 import importlib.util
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from snn.ops.backend import needs_plain_operations
 from snn.ops.rows import operator
 from snn.private import constant_result, cpu_has_amx
 
-# The least channels, tiles, and tiles times channels in and out, from which the method saves more than its transforms
-# and calls cost. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
+# The least channels, tiles, and tiles times channels in and out, from which Winograd's transforms and calls cost
+# less than they save. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
 _LEAST = {torch.float32: (32, 192, 1 << 19), torch.bfloat16: (64, 512, 1 << 24)}
 _LEAST_FILL = 0.7  # the share of the 4 x 4 tiles that the image covers
+_FEWEST_TAPS, _FEWEST_ROWS = 8, 512  # Below these, Fourier transforms cost more than they save.
+_BLOCK = 4  # In lengths of the kernel. The transforms' cost for each step grows with it.
 
 
 def winograd_wins(x: Tensor, weight: Tensor) -> bool:
@@ -63,22 +67,12 @@ def _convolve(x: Tensor, weight: Tensor) -> Tensor:
         return winograd.convolve(x.contiguous(), weight)
 
 
-@torch.library.register_fake(_convolve)
-def _(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:3], len(weight))
-
-
 @operator("convolve_weight_gradient")
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     from snn.ops.cpu import winograd
 
     with torch.autocast("cpu", enabled=False):
         return winograd.weight_gradient(x.contiguous(), grad.contiguous())
-
-
-@torch.library.register_fake(_weight_gradient)
-def _(x: Tensor, grad: Tensor) -> Tensor:
-    return x.new_empty(grad.shape[3], x.shape[3], 3, 3)
 
 
 def _reversed(weight: Tensor) -> Tensor:
@@ -103,5 +97,57 @@ def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tenso
     return _convolve(grad, _reversed(upstream)), _convolve(x, upstream)
 
 
+torch.library.register_fake(_convolve, lambda x, weight: x.new_empty(*x.shape[:3], len(weight)))
+torch.library.register_fake(_weight_gradient, lambda x, grad: x.new_empty(grad.shape[3], x.shape[3], 3, 3))
 torch.library.register_autograd(_convolve, _convolve_backward, setup_context=_save)
 torch.library.register_autograd(_weight_gradient, _weight_gradient_backward, setup_context=_save)
+
+
+def convolve_causal(x: Tensor, kernel: Tensor) -> Tensor:
+    """From ``[K - 1 + T, B, I]``, whose first steps are those before the sequence, to ``[T, B, O]``.
+
+    Tap ``k`` of the ``kernel``, ``[K, O, I]``, weighs the input of ``k`` steps ago. The input is taken for an image of
+    steps by samples, which is channels-last as it lies.
+    """
+    weight = kernel.flip(0).permute(1, 2, 0)[..., None]
+    weight = weight.clone(memory_format=torch.channels_last)  # With one output its strides would fit neither layout.
+    return functional.conv2d(x[None].permute(0, 3, 1, 2), weight).permute(0, 2, 3, 1).squeeze(0)
+
+
+def spectra_win(x: Tensor, kernel: Tensor) -> bool:
+    """Whether ``convolve_spectra`` is faster than ``convolve_causal``, and as precise."""
+    if not x.is_cpu or torch.is_autocast_enabled("cpu") or x.dtype.itemsize < 4 or needs_plain_operations(x):
+        return False
+    steps = len(x) - len(kernel) + 1
+    return steps >= len(kernel) >= _FEWEST_TAPS and steps * x.shape[1] >= _FEWEST_ROWS
+
+
+def convolve_spectra(x: Tensor, kernel: Tensor) -> Tensor:
+    """By overlap-save: one product of matrices for each frequency. A block's rounding errors reach all of its steps.
+
+    The Fourier transforms are products of matrices too, which at these lengths beat ``torch.fft``.
+    """
+    (taps, outputs, inputs), batch, steps = kernel.shape, x.shape[1], len(x) - len(kernel) + 1
+    blocks = -(-steps // (_BLOCK * taps))
+    hop = -(-steps // blocks)
+    size = hop + taps - 1
+    if blocks > 1:
+        places = torch.arange(size)[:, None] + hop * torch.arange(blocks)
+        x = functional.pad(x, (0, 0, 0, 0, 0, blocks * hop - steps)).index_select(0, places.flatten())
+
+    frequencies = torch.arange(size // 2 + 1, dtype=torch.float64)[:, None]
+    angles = 2 * math.pi / size * frequencies * torch.arange(size)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    waves, turned = torch.stack([cos, sin], 1), torch.stack([sin, -cos], 1)
+    # Each frequency also stands for its negative, except those that are their own.
+    shares = ((2 - (2 * frequencies % size == 0).to(x.dtype)) / size)[..., None]
+
+    spectra = (waves.flatten(0, 1) @ x.reshape(size, -1)).view(len(waves), -1, inputs)
+
+    def part(wave: Tensor, back: Tensor) -> Tensor:
+        """What the real or the imaginary part of the kernel's spectrum adds."""
+        gains = (wave[:, :taps] @ kernel.flatten(1)).view(-1, outputs, inputs)
+        return (shares * back)[..., taps - 1 :].flatten(0, 1).T @ (spectra @ gains.mT).view(2 * len(waves), -1)
+
+    y = part(cos, waves) + part(sin, turned)
+    return y.view(hop, blocks, batch, outputs).transpose(0, 1).flatten(0, 1)[:steps]
