@@ -293,9 +293,10 @@ def _keeps_all_in_attributes(kind: type) -> bool:
 
 def _copy(holder: Any) -> Any:
     """Of a container, or of the attributes of anything else."""
-    for kind in (list, set, dict, np.ndarray):
-        if isinstance(holder, kind):
-            return holder.copy() if kind is np.ndarray else kind(holder)
+    if isinstance(holder, np.ndarray):
+        return holder.copy()
+    if isinstance(holder, list | set | dict):
+        return dict(holder) if isinstance(holder, dict) else list(holder)
     slots = (name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ()))
     filled = {name: getattr(holder, name) for name in slots if not name.startswith("__") and hasattr(holder, name)}
     return {**getattr(holder, "__dict__", {}), **filled}
@@ -309,7 +310,8 @@ def restore(snapshot: Iterable[tuple[Any, Any]]) -> None:
         elif isinstance(holder, set | dict):
             if list(map(id, holder)) != list(map(id, kept)):  # A module's globals are never emptied without need.
                 holder.clear()
-            (dict.update if isinstance(holder, Counter) else type(holder).update)(holder, kept)  # A Counter would add.
+            kind: Any = dict if isinstance(holder, Counter) else type(holder)  # A Counter would add.
+            kind.update(holder, kept)
         else:
             now, owner = _copy(holder), type if isinstance(holder, type) else object
             for name in now.keys() - kept.keys():

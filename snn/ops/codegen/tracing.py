@@ -16,7 +16,7 @@ from torch import Tensor
 
 from snn.errors import InputError
 from snn.ops import reference
-from snn.ops.codegen.program import Program, evaluate, parse, pruned
+from snn.ops.codegen.program import COMPARISONS, Program, evaluate, parse, pruned
 from snn.ops.codegen.reads import Reads, restore
 from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
 from snn.ops.reference import Variables
@@ -219,8 +219,8 @@ def as_step(traced: Traced) -> reference.Step:
 
 def _apply(primitive: str, x: Tensor, *others: Tensor) -> Tensor:
     if primitive == "where":
-        return torch.where(x != 0, *others)
+        return torch.where(x != 0, others[0], others[1])
     if primitive == "fma":
         return torch.addcmul(others[1], x, others[0])
     result = x.float() if primitive == "single" else getattr(torch, primitive)(x, *others)
-    return result.to(x.dtype)
+    return result.to(x.dtype) if primitive in (*COMPARISONS, "single") else result
