@@ -31,6 +31,7 @@ def pytest_configure(config):
     config.add_cleanup(kernels.cleanup)
     for name in ("SNN_KERNEL_CACHE", "TRITON_CACHE_DIR"):
         os.environ.setdefault(name, str(Path(kernels.name, name)))
+    gc.set_threshold(50_000)  # Tracing and importing make many objects, and little garbage.
     # pytest listens to each logger that does not propagate, and for a listener torch.compile describes every tensor.
     trace = logging.getLogger("torch.__trace")
     trace.handlers, trace.propagate = [], True

@@ -1,11 +1,13 @@
 """The commands."""
 
 import ctypes
+import gc
 import os
 import pkgutil
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from snn import __version__
 from snn.errors import InputError, NotFiniteError, suggest
@@ -35,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif command == "--version":
             print(f"snn {__version__}")
         elif command in _COMMANDS:
-            run = pkgutil.resolve_name(f"snn.cli.{_COMMANDS[command][0]}")
+            with _importing() if argv is None else nullcontext():
+                run = pkgutil.resolve_name(f"snn.cli.{_COMMANDS[command][0]}")
             with pkgutil.resolve_name("snn.isolation:state_kept")():
                 run(arguments)
         else:
@@ -45,6 +48,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The garbage collector would go through all of PyTorch's objects again and again, and find nothing to free."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

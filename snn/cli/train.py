@@ -1,8 +1,9 @@
-"""``snn train``: Hydra composes a config, once or for each cell of a sweep, and the trainer runs it."""
+"""``snn train``: a config is composed, once or for each cell of a sweep, and the trainer runs it."""
 
 import argparse
 import gc
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Sequence
@@ -25,6 +26,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from snn.cli import config_files
 from snn.cli.arguments import read_override, refuse_flag
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
+from snn.config.objects import Given
 from snn.config.resolve import INHERITED, given_sources
 from snn.config.schema import CellNames, Config, Request, Source, flatten, neutral_keys
 from snn.errors import InputError, NotFiniteError, check_choice, suggest
@@ -59,6 +61,10 @@ def main(arguments: Sequence[str]) -> None:
     folders = [folder for folder in (main_folder, added) if folder]
     for folder in folders:
         config_files.check_folder(folder, added=folder is added)
+    shows = flags.help or flags.hydra_help or flags.cfg or flags.info
+    if not (sweeping or folders or shows) and flags.config_name == "train" and (given := _as_given(parsed)):
+        _run(configure(given.request(trust=flags.trust)))
+        return
     name, overrides = flags.config_name, [*_QUIET_HYDRA, *_for_hydra(parsed, folders)]
     has_files = bool(folders) or any(override.key_or_group == "hydra.searchpath" for override in parsed)
     try:
@@ -99,6 +105,19 @@ def _parser() -> argparse.ArgumentParser:
     topics = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
     one.add_argument("--info", "-i", nargs="?", const="all", choices=topics, help="print what Hydra knows")
     return parser
+
+
+def _as_given(overrides: Sequence[Override]) -> Given | None:
+    """Built-in options and plain values need no Hydra, and go the quicker way of ``snn.fit``."""
+    given, defaults = Given(), current_defaults()
+    for override in overrides:
+        key, line = override.key_or_group, str(override.input_line)
+        if override.is_delete() or override.is_hydra_override() or re.search(r"[{@]|\?\?\?", line):
+            return None
+        if key in CHOICES and override.value() not in defaults.options(key):
+            return None
+        (given.choices if key in CHOICES else given.keys)[key] = override.value()
+    return given
 
 
 def _for_hydra(overrides: Sequence[Override], folders: Collection[Path]) -> list[str]:

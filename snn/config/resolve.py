@@ -73,7 +73,7 @@ def resolve(request: Request, defaults: Defaults | None = None, pretrained: Spec
         config = parse_config(request)
     except UnknownKey as error:
         raise _explained(error, request, current) from None
-    if older := _of_parent(config.neuron, defaults, current):
+    if config.neuron.is_own and (older := _of_parent(config.neuron, defaults, current)):
         values = request.values | {"neuron": request.values["neuron"] | older}
         config = parse_config(dataclasses.replace(request, values=values))
     if request.module is not None or isinstance(config.model.function, SavedLayers):

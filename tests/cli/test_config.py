@@ -222,3 +222,17 @@ def test_the_command_leaves_the_process_as_it_was(argument, monkeypatch):
 def test_a_test_limit_that_drops_classes_warns(train, capsys):
     train("data.test_limit=1", "trainer.epochs=1")
     assert "hold 1 of 10 classes" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "experiment=ecg data=csv model.hidden=[3,4] optimizer.lr=1e-3 ++seed=2 run_dir=007",
+        "data=tonic +data.options.a.b=x neuron=relu +loss._target_=snn.losses.MSE device=cpu sweep_dir=s",
+    ],
+)
+def test_a_command_gives_one_config_with_hydra_and_without(configs, command):
+    main(["train", *command.split()])
+    main(["train", *command.split(), "hydra.job.name=other"])
+    assert configs[0].values == configs[1].values
+    assert configs[0].request.sources == configs[1].request.sources

@@ -100,9 +100,9 @@ def test_cells_cannot_share_a_run_dir(train, refusal):
 def test_a_job_returns_the_validation_score(train, monkeypatch):
     returned, job = [], snn.cli.train.run_job
     monkeypatch.setattr("snn.cli.train.run_job", lambda node, **flags: returned.append(job(node, **flags)))
-    first = train()
-    train()
-    assert returned == [first["val_accuracy"]] * 2
+    for _ in ("trained", "found finished"):
+        sweep(train, "seed=0")
+    assert returned == [json.loads(Path("sweep", *cells(), "results.json").read_text())["val_accuracy"]] * 2
 
 
 def test_running_cells_hold_a_device_each(tmp_path):
