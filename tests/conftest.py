@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from snn.cli import main
+from snn.cli import keep_freed_memory, main
 from snn.train.board import RasterImages
 from snn.train.step import TrainingStep
 from tests.run_folder import Folder
@@ -32,6 +32,7 @@ def pytest_configure(config):
     for name in ("SNN_KERNEL_CACHE", "TRITON_CACHE_DIR"):
         os.environ.setdefault(name, str(Path(kernels.name, name)))
     gc.set_threshold(50_000)  # Tracing and importing make many objects, and little garbage.
+    keep_freed_memory()  # as a command does
     # pytest listens to each logger that does not propagate, and for a listener torch.compile describes every tensor.
     trace = logging.getLogger("torch.__trace")
     trace.handlers, trace.propagate = [], True

@@ -29,7 +29,7 @@ def read_file(path: Path) -> tuple[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not in UTF-8. Save it as UTF-8.") from None
     if path.is_relative_to(CONFIGS):
-        return text, OmegaConf.load(io.StringIO(text))
+        return text, OmegaConf.create(read_yaml(text))
     if fault := _fault(path, text):
         raise InputError(f"{path} {fault}")
     node: Any = OmegaConf.load(io.StringIO(text))

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -47,8 +45,3 @@ def test_mistakes(results, refusal):
     assert "--output has no effect" in refusal(main, ["eval", "run", "--output", "out"])
     assert "confidences=90" in refusal(main, ["eval", "run", "--latency", "--confidences", "90"])
     assert "Name another with --output" in refusal(main, ["eval", "run", "--cost", "--output", "run/best.pt"])
-
-
-def test_matplotlib_loads_only_for_a_figure():
-    code = "import sys, snn.train.fit; sys.exit(bool({'matplotlib', 'scipy', 'torch._dynamo'} & {*sys.modules}))"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -228,7 +228,7 @@ def test_a_test_limit_that_drops_classes_warns(train, capsys):
     "command",
     [
         "experiment=ecg data=csv model.hidden=[3,4] optimizer.lr=1e-3 ++seed=2 run_dir=007",
-        "data=tonic +data.options.a.b=x neuron=relu +loss._target_=snn.losses.MSE device=cpu sweep_dir=s",
+        "data=tonic +data.options.a.b=x neuron=relu +loss._target_=snn.losses.CrossEntropy device=cpu sweep_dir=s",
     ],
 )
 def test_a_command_gives_one_config_with_hydra_and_without(configs, command):

@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tests.triton_interpreter import quicken_interpreter
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETED:
     quicken_interpreter()
+    gc.set_threshold(50_000)  # as tests/conftest.py does, which this session leaves out
 
 
 @dataclass

@@ -57,12 +57,16 @@ def test_a_format_1_run_goes_on_from_its_own_config_whatever_the_defaults(run, f
     assert len(folder(run).epochs()) == 3
 
 
-def test_loading_needs_neither_hydra_nor_tensorboard_and_draws_nothing():
-    script = (
-        "import sys, torch, snn; assert not {'llvmlite', 'matplotlib'} & {*sys.modules}; state = torch.get_rng_state();"
-        "snn.load(sys.argv[1]); assert torch.equal(state, torch.get_rng_state());"
-        "assert not {'hydra', 'omegaconf', 'tensorboard', 'llvmlite'} & set(sys.modules)"
-    )
+def test_loading_and_the_trainer_import_only_what_they_need_and_draw_nothing():
+    script = """
+import sys, torch, snn
+state = torch.get_rng_state()
+snn.load(sys.argv[1])
+assert torch.equal(state, torch.get_rng_state())
+assert not {"hydra", "omegaconf", "tensorboard", "llvmlite"} & set(sys.modules)
+import snn.train.fit
+assert not {"hydra", "matplotlib", "scipy", "torch._dynamo"} & set(sys.modules)
+"""
     subprocess.run([sys.executable, "-c", script, FORMAT_1], check=True)
 
 

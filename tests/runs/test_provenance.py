@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+import itertools
 import json
 import subprocess
 import sys
@@ -49,7 +50,10 @@ def write(train, monkeypatch):
 def sweep(train, capsys):
     def run(*overrides):
         capsys.readouterr()
-        train("-m", "sweep_dir=sweep", *overrides, run_dir=None)
+        # One cell at a time, as a job array does, since -m would compose each config twice more.
+        swept = [[f"{key}={value}" for value in values.split(",")] for key, values in (o.split("=") for o in overrides)]
+        for cell in itertools.product(*swept):
+            train("sweep_dir=sweep", *cell, run_dir=None)
         return capsys.readouterr().err
 
     return run

@@ -202,7 +202,7 @@ def read_columns(path: Path, wanted: Collection[str], encoding: str) -> tuple[li
     word = next(cell for cell in rows[-1] if cell)
     if TOTAL.fullmatch(word) and not any(word in row for row in rows[:-1]):
         raise InputError(f"{path}, line {max(body)} begins with {word!r}, and so seems to be no step: remove it.")
-    table = pd.DataFrame(rows, list(body), dtype=object)
+    table = pd.DataFrame([cells[:width] for cells in rows], list(body), dtype=object)
     return [Column(path, name, table[index]) for index, name in enumerate(header) if name], separator
 
 
