@@ -143,3 +143,10 @@ def is_documented(key):
     if group:
         return name in documented(group + dot)
     return any(span.partition("=")[0] == key for span in code(TEXT))
+
+
+def test_the_architecture_names_files_that_exist():
+    package = Path(snn.__file__).parent
+    names = set(re.findall(r"[\w/]+\.pyi?\b", (package.parent / "docs" / "architecture.md").read_text("utf-8")))
+    assert len(names) > 30
+    assert [name for name in sorted(names) if not any(package.rglob(name))] == []
