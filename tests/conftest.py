@@ -31,7 +31,9 @@ def pytest_configure(config):
     config.add_cleanup(kernels.cleanup)
     for name in ("SNN_KERNEL_CACHE", "TRITON_CACHE_DIR"):
         os.environ.setdefault(name, str(Path(kernels.name, name)))
-    gc.set_threshold(50_000)  # Tracing and importing make many objects, and little garbage.
+    paths = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    gc.set_threshold(50_000, 50)  # Tracing and importing make many objects, and little garbage.
     keep_freed_memory()  # as a command does
     # pytest listens to each logger that does not propagate, and for a listener torch.compile describes every tensor.
     trace = logging.getLogger("torch.__trace")

@@ -1,5 +1,4 @@
 import copy
-import gc
 import os
 from dataclasses import dataclass
 
@@ -13,7 +12,6 @@ from tests.triton_interpreter import quicken_interpreter
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETED:
     quicken_interpreter()
-    gc.set_threshold(50_000)  # as tests/conftest.py does, which this session leaves out
 
 
 @dataclass

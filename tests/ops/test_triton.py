@@ -31,7 +31,7 @@ def test_the_kernel_tests_pass_in_the_interpreter(cases):
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", cases, "-k", "interpreter"]
     names = ("fused", "fusions", "normalized_scan", "formulas", "random_steps", "recurrence", "tracing")
-    command += [f"--confcutdir={here}", *(here / f"test_{name}.py" for name in names)]
+    command += [here / f"test_{name}.py" for name in names]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
