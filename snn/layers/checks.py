@@ -58,7 +58,7 @@ def with_the_same_axes(module: nn.Module) -> Iterator[nn.Module]:
     """``module``, or the layers of a chain, for as long as the first two axes are sure to be those of its input."""
     for layer in _chain(module):
         yield layer
-        if isinstance(layer, nn.Flatten | nn.Unflatten) or not written_in(layer.forward, "torch.nn.", "snn."):
+        if isinstance(layer, (nn.Flatten, nn.Unflatten)) or not written_in(layer.forward, "torch.nn.", "snn."):
             return  # A user's own forward may rearrange the axes.
 
 

@@ -162,7 +162,7 @@ def split(carry: Carry | None, count: int) -> list[Carry | None]:
     """A carry for each of a layer's ``count`` parts."""
     if carry is None:
         return [None] * count
-    if carry.state is not None and not (isinstance(carry.state, tuple | list) and len(carry.state) in (0, count)):
+    if carry.state is not None and not (isinstance(carry.state, (tuple, list)) and len(carry.state) in (0, count)):
         raise InputError("The state is not that of this model or layer. Start a new stream with state=None.")
     return [Carry(state) for state in carry.state or [None] * count]
 
@@ -209,9 +209,9 @@ def _streams_by_forward(module: nn.Module) -> bool:
 
 
 def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
-    forward = unwrapped(module, nn.parallel.DistributedDataParallel).forward
-    if not written_in(forward, "snn."):
-        parameters = inspect.signature(forward).parameters.values()
+    inner = unwrapped(module, nn.parallel.DistributedDataParallel)
+    if "forward" in inner.__dict__ or not written_in(type(inner).forward, "snn."):
+        parameters = inspect.signature(inner.forward).parameters.values()
         if not any(p.name == "carry" or p.kind is p.VAR_KEYWORD for p in parameters):
             raise _cannot_stream(module)
     carry = Carry(state)

@@ -33,9 +33,9 @@ class CompiledNeuron(ThresholdNeuron):
 
     variables: int
     backend: Backend
-    _declared: Mapping[str, Declaration] = {}
 
     def __init__(self, *args: Any) -> None:
+        self._declared: Mapping[str, Declaration] = {}
         super().__init__(*args)
         self._trace_cache = TraceCache()
 
@@ -220,9 +220,9 @@ def _is_setting(value: Any) -> bool:
 
 def _settled(value: Any) -> Any:
     """``value`` as a constant. ``torch.compile`` then compiles again when it changes, where it would go symbolic."""
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, (tuple, list, dict)):  # The Dynamo of PyTorch 2.9 cannot trace a union of types.
         return tuple([_settled(item) for item in (value.items() if isinstance(value, dict) else value)])
-    if not torch.compiler.is_compiling() or not isinstance(value, int | float):
+    if not torch.compiler.is_compiling() or not isinstance(value, (int, float)):
         return value
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 

@@ -36,7 +36,7 @@ def declared_range(layer: Neuron) -> tuple[int, int] | None:
 
 def kind_of(layer: Neuron) -> Kind:
     """What its outputs are. ``spikes`` may be whole numbers or not."""
-    if isinstance(layer, Activation | FusedQCFS):
+    if isinstance(layer, (Activation, FusedQCFS)):
         return "activations"
     bounds = declared_range(layer)
     return "spikes" if bounds is None else "binary" if bounds == (0, 1) else "integer"

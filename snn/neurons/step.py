@@ -233,13 +233,13 @@ class StepNeuron(CompiledNeuron, ABC):
         affine = affine or own_affine
         tables = {name: self._table(name, axes[name], x, start) for name in axes}
         state, watched = None if own is None else own.state, bool(watchers_of(self))
-        if state is not None or feedback or not from_zeros or plan.backend == "reference" or watched:
+        if state is not None or feedback is not None or not from_zeros or plan.backend == "reference" or watched:
             state = self._first_state(x, state, None if from_zeros else start)
-            state = (*state, feedback.fired) if feedback else state
+            state = state if feedback is None else (*state, feedback.fired)
 
         if plan.backend == "reference" or watched:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
-            step = reference.with_feedback(self._advance, feedback.function) if feedback else self._advance
+            step = self._advance if feedback is None else reference.with_feedback(self._advance, feedback.function)
             steps, charges, last = reference.scan(step, currents, state or (), tables)
             if watched:
                 self._show_membranes(torch.stack(charges))
@@ -252,10 +252,10 @@ class StepNeuron(CompiledNeuron, ABC):
                 x,
                 state,
                 tables | self._attribute_tables(plan),
-                variables=self.variables + bool(feedback),
+                variables=self.variables + (feedback is not None),
                 final=carry is not None,
                 affine=affine,
-                matrix=feedback.matrix if feedback else None,
+                matrix=None if feedback is None else feedback.matrix,
             )
         if own is not None:
             own.state = self._for_stream(last[: self.variables])
