@@ -111,12 +111,12 @@ def _as_given(overrides: Sequence[Override]) -> Given | None:
     """Built-in options and plain values need no Hydra, and go the quicker way of ``snn.fit``."""
     given, defaults = Given(), current_defaults()
     for override in overrides:
-        key, line = override.key_or_group, str(override.input_line)
+        key, line, value = override.key_or_group, str(override.input_line), cast(Any, override.value())
         if override.is_delete() or override.is_hydra_override() or re.search(r"[{@]|\?\?\?", line):
             return None
-        if key in CHOICES and override.value() not in defaults.options(key):
+        if key in CHOICES and value not in defaults.options(key):
             return None
-        (given.choices if key in CHOICES else given.keys)[key] = override.value()
+        (given.choices if key in CHOICES else given.keys)[key] = value
     return given
 
 
