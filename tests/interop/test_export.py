@@ -88,7 +88,8 @@ def test_onnx_draws_its_own_poisson_spikes(trained, session, capsys, flags):
     file = session()
     feed = {port.name: np.zeros((8, 26), "f") if port.shape else np.array(0) for port in file.get_inputs()}
     feed["input"] = randn(8, 1, 28, 28).numpy()
-    assert not np.array_equal(file.run(None, feed)[0], file.run(None, feed)[0])
+    # In a single step no spike need reach the logits, but the first layer's membranes always show the draw.
+    assert not all(map(np.array_equal, file.run(None, feed), file.run(None, feed)))
 
 
 def test_pt2_needs_no_module_and_no_operator_of_snn(vgg_run, monkeypatch):
