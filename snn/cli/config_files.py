@@ -33,7 +33,7 @@ def read_file(path: Path) -> tuple[str, Any]:
     if fault := _fault(path, text):
         raise InputError(f"{path} {fault}")
     node: Any = OmegaConf.load(io.StringIO(text))
-    return text, OmegaConf.create(migrate.config(OmegaConf.to_container(node))) if _is_a_runs(path) else node  # type: ignore[arg-type]
+    return text, OmegaConf.create(migrate.config(OmegaConf.to_container(node))) if _is_a_runs(path, text) else node  # type: ignore[arg-type]
 
 
 def check_folder(folder: Path, *, added: bool) -> None:
@@ -106,15 +106,14 @@ def check_trust(path: Path) -> None:
     steers = "@package" in text or "hydra" in node or "defaults" in node or "${" in repr(node)
     targets = [value for key, value in flatten(node) if TARGET in f"{key}{value}" and not is_absent(value)]
     # Hydra takes its own launcher and sweeper from that folder unasked, though no config names it.
-    if _is_a_runs(path) and (steers or targets or path.with_name("hydra").is_dir()):
+    if _is_a_runs(path, text) and (steers or targets or path.with_name("hydra").is_dir()):
         raise InputError(
             f"{path} is a run's config, and it or a folder hydra/ beside it names code to import and run. "
             "If you trust its author, add --trust."
         )
 
 
-def _is_a_runs(path: Path) -> bool:
-    text = path.read_text("utf-8-sig")
+def _is_a_runs(path: Path, text: str) -> bool:
     if HEADER in text:
         return True
     # Saved again without its comment, it is still known by having every group spelt out, and nothing left to resolve.

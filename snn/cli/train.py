@@ -191,16 +191,19 @@ def run_job(node: DictConfig, *, has_files: bool, trust: bool, swept: Sequence[s
         raise InputError("All cells of a sweep would share run_dir. Give sweep_dir, and each gets a folder under it.")
     config = None
     try:
-        return _run(config := configure(request))
+        config = configure(request)
+        score = _run(config)
     except Exception as error:
         failure = _without_frames(error)
-    finally:
-        if config and torch.cuda.is_initialized():
+    else:
+        if torch.cuda.is_initialized():
             _free_memory(config)
+        return score
     if config:
         _free_memory(config)
-    cell = None if config else Cell.of(request)
-    folder = cell.folder(None) if cell else Path(str((config.values if config else request.values)["run_dir"]))
+        folder = Path(str(config.run_dir))
+    else:
+        folder = cell.folder(None) if (cell := Cell.of(request)) else Path(str(request.values["run_dir"]))
     _note_failure(folder.expanduser(), failure)
     raise failure  # Hydra goes on with the other cells, and at the end raises the first error.
 
