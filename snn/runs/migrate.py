@@ -18,12 +18,17 @@ from snn.files import read_tensors
 FORMAT = 2
 LATER_GROUPS = {"task": {"name": "classification"}, "rule": {"name": "bptt"}}
 """Those that a config of 0.1.0 lacks."""
+LATER_KEYS: dict[str, dict[str, Any]] = {
+    "all": {},
+}
+"""Under ``all`` or an option, the keys that format 1 lacks, with the values that its runs had in effect."""
 
 
 @functools.cache
 def old_defaults() -> Defaults:
     """Those of a run that recorded none."""
-    return Defaults(**read_yaml(Path(__file__).with_name("defaults-0.2.0.yaml").read_text(encoding="utf-8")))
+    old = Defaults(**read_yaml(Path(__file__).with_name("defaults-0.2.0.yaml").read_text(encoding="utf-8")))
+    return Defaults({entry: keys | LATER_KEYS.get(entry, {}) for entry, keys in old.declared.items()}, old.files)
 
 
 def config(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ def test_a_released_sweep_recorded_none_and_goes_on_under_its_own(upgrade, tmp_p
 
 
 def test_an_old_config_gets_a_literal_value_for_every_key_of_today():
-    """If this fails for a new key, have ``migrate.config`` add the value that it had in effect."""
+    """If this fails for a new key, give ``migrate.LATER_KEYS`` the value that it had in effect."""
     old, today = migrate.old_defaults(), current_defaults()
     for entry in old.files.keys() - {"all"}:
         choice = dict([entry.split("=")])
