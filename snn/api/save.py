@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +25,9 @@ from snn.models.spec import Targets
 from snn.outputs import check_outputs, write_output
 from snn.registry import PARTS
 from snn.runs.checkpoint import contents_of, read_checkpoint
-from snn.runs.saved import open_run
+from snn.runs.saved import open_run, other_settings
+
+_log = logging.getLogger(__name__)
 
 _OTHERWISE = "Keep its weights with torch.save(model.state_dict(), path), or train it with snn.fit(model=...)."
 
@@ -74,7 +77,11 @@ def load(
         changes |= {f"{group}.{key}": item for key, item in node.items()}
         objects[group] = function
     spec = checkpoint.spec.replace(config=changed(checkpoint.spec.config, changes, {}, trust=False).values)
-    return open_run(dataclasses.replace(checkpoint, spec=spec), trust=trust, objects=objects, module=module).model
+    other = "" if module is None else other_settings(module, spec)  # Opening the run calls the module.
+    loaded = open_run(dataclasses.replace(checkpoint, spec=spec), trust=trust, objects=objects, module=module).model
+    if other:
+        _log.warning("%s was trained with %s than model has, which keeps its own.", checkpoint.path, other)
+    return loaded
 
 
 def save(
@@ -96,7 +103,8 @@ def save(
             one from ``snn.fit``, ``snn.load`` or ``snn.convert``.
         path: The ``.pt`` file to write.
         preprocess: The ``(mean, std)`` by which its inputs were normalised, each a number or one for each channel.
-            For images they apply to pixels from 0 to 1. Without them, every command warns that it has to guess.
+            For images they apply to pixels from 0 to 1, and ``(0, 1)`` stands for none. They are required, unless
+            the model knows them.
         classes: The names of the model's outputs.
         config: The keys of its data and its task, as for ``snn.fit``. ``snn eval`` then uses that data.
         force: Whether to replace any file, and not only one that ``snn.save`` wrote.
@@ -127,12 +135,17 @@ def save(
         classes = spec.classes
     if preprocess is None and "preprocess" not in spec.unknown:
         preprocess = spec.preprocess
+    if preprocess is None:
+        raise InputError(
+            "The model does not know how its inputs were normalised, and every command needs that. Give "
+            "preprocess=(mean, std), for images of pixels from 0 to 1, or preprocess=(0, 1) if they were not."
+        )
     spec = spec.replace(
         config=values,
         classes=_classes(range(outputs) if classes is None else classes, outputs),
-        preprocess=_preprocess((0, 1) if preprocess is None else preprocess, model.input_shape),
+        preprocess=_preprocess(preprocess, model.input_shape),
         targets=_targets(spec.targets, values["task"], outputs),
-        unknown=tuple(name for name, value in (("classes", classes), ("preprocess", preprocess)) if value is None),
+        unknown=("classes",) if classes is None else (),
         # The fingerprints are of the run's own data.
         setup={key: value for key, value in spec.setup.items() if not (config and key == "data")},
     )

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from snn.activations import QCFS
 from snn.config.options import default_arguments, parameters
+from snn.config.scratch import scratch_names
 from snn.conversion.spiking import Paths, RateMaxPool
 from snn.errors import InputError
 from snn.graph.nodes import Call, ChannelAffine, Merge
@@ -121,14 +122,15 @@ def check_gives_steps(model: Network) -> None:
         raise InputError(f"model returns [B, K], but {need} the outputs at every step: return [T, B, K].")
 
 
-def architecture(module: nn.Module) -> str:
+def architecture(module: nn.Module, *, with_scratch: bool = False) -> str:
     """A checksum that training does not change, so that a run resumes with the same module, trained or new.
 
     Runs have stored it and are named by it, so what it covers is part of the format.
     """
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise InputError("model has lazy layers, whose sizes are not known yet: call it on one batch first.")
-    layers = [(name, type(layer).__name__, _settings(layer)) for name, layer in module.named_modules()]
+    scratch = set() if with_scratch else scratch_names(module)
+    layers = [(name, type(layer).__name__, _settings(layer, scratch)) for name, layer in module.named_modules()]
     tensors = [
         (key, list(tensor.shape), tensor.requires_grad)
         for key, tensor in module.state_dict(keep_vars=True).items()
@@ -137,12 +139,17 @@ def architecture(module: nn.Module) -> str:
     return hashlib.sha256(ascii([layers, tensors]).encode()).hexdigest()[:8]
 
 
-def _settings(layer: nn.Module) -> dict[str, Any]:
+def has_architecture(module: nn.Module, checksum: object) -> bool:
+    """A stored ``checksum`` may also cover what the forward pass writes."""
+    return checksum in (architecture(module), architecture(module, with_scratch=True))
+
+
+def _settings(layer: nn.Module, scratch: set[str]) -> dict[str, Any]:
     """The arguments that a layer keeps, a neuron's fixed and initial values, and all that a user's layer has set."""
     settings: dict[str, Any] = dict(layer._record.starts) if isinstance(layer, Recorded) else {}
     names = set(parameters(type(layer)))
     if not written_in(type(layer), "snn.", "torch."):
-        names |= {name for name in vars(layer) if not name.startswith("_")}
+        names = (names | {name for name in vars(layer) if not name.startswith("_")}) - scratch
     for name in sorted(names - {"backend", "training"}):
         value = getattr(layer, name, ...)
         if is_plain(value):

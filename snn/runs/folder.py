@@ -16,8 +16,9 @@ import yaml
 from pydantic import TypeAdapter
 
 from snn.config.defaults import Defaults, read_yaml
+from snn.config.modules import has_architecture
 from snn.config.options import OBJECT, TARGET
-from snn.config.schema import Config, Request, differences, listed, parse_config
+from snn.config.schema import ARCHITECTURE, Config, Request, differences, listed, parse_config
 from snn.errors import InputError
 from snn.files import write_text
 from snn.outputs import RUN, Record, write_output
@@ -87,6 +88,8 @@ def changes_from(folder: Path, saved: Mapping[str, Any], config: Config) -> dict
     except InputError as error:
         raise InputError(f"In {folder}: {error}") from None
     ignored = without_effect(values, config.values)
+    if (module := config.request.module) is not None and has_architecture(module, values["model"].get(ARCHITECTURE)):
+        ignored.add(f"model.{ARCHITECTURE}")
     return {key: change for key, change in differences(values, config.values).items() if key not in ignored}
 
 

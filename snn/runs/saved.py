@@ -16,7 +16,7 @@ from torch import nn
 from snn import hardware
 from snn.config.build import build_model, evaluation_size, load_splits
 from snn.config.defaults import current_defaults
-from snn.config.modules import GivenModel, SavedLayers, architecture
+from snn.config.modules import GivenModel, SavedLayers, has_architecture
 from snn.config.objects import parts_of
 from snn.config.options import TARGET, Absent, Objects, as_node, is_absent
 from snn.config.resolve import changed, given_state, refuse_idle, resolve
@@ -221,20 +221,27 @@ def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Net
         raise InputError(
             f"model takes samples of {list(model.input_shape)}, but those of {path} are {list(spec.input_shape)}."
         )
-    parts = replace(spec, config={})
-    with suppress(InputError):  # Only a family's model has a config to compare.
-        parts = parts_of(model)
-    if (trained := spec.config["model"].get(ARCHITECTURE)) is not None:
-        if trained != architecture(module):
-            _log.warning(
-                "model has other layers or settings than %s was trained with, so it may score otherwise.", path
-            )
-    elif changes := _other_settings(spec.config, parts.config):
-        _log.warning("%s was trained with another %s, so model may score otherwise.", path, listed(changes))
+    parts = _parts(model, spec)
     load_weights(target, weights, path)
     network = {key: node for key, node in parts.config.items() if key in NETWORK}
     model.spec = spec.replace(config=spec.config | network, objects=parts.objects)
     return model
+
+
+def _parts(module: nn.Module, spec: Spec) -> Spec:
+    """Only a family's model has a config."""
+    with suppress(InputError):
+        if isinstance(module, Network):
+            return parts_of(module)
+    return replace(spec, config={})
+
+
+def other_settings(module: nn.Module, spec: Spec) -> str:
+    """In words, how the user's ``module`` is built otherwise than the one that a checkpoint is of."""
+    if (trained := spec.config["model"].get(ARCHITECTURE)) is not None:
+        return "" if has_architecture(module, trained) else "other layers or settings"
+    changes = _other_settings(spec.config, _parts(module, spec).config)
+    return f"another {listed(changes)}" if changes else ""
 
 
 def _other_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

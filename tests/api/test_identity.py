@@ -47,6 +47,45 @@ def test_a_module_is_known_by_the_values_that_it_was_built_with_also_after_train
     assert model_node(trained) == same != other
 
 
+class Noting(nn.Module):
+    def __init__(self, batch=32, gain=1.0):
+        super().__init__()
+        self.fc, self.batch, self.gain = nn.Linear(6, 3), batch, gain
+        self.calls = 0
+        self.sizes = []
+
+    def begin(self, x):
+        self.steps, self.batch = x.shape[:2]
+
+    def forward(self, x):
+        self.begin(x)
+        self.calls += 1
+        self.sizes.append(self.batch)
+        self.gain = self.gain * 1
+        return self.gain * self.fc(x)
+
+
+def test_what_a_forward_pass_notes_is_no_setting(fit, caplog):
+    net = Noting()
+    run = fit(model=net, trainer__epochs=1)
+    net(torch.zeros(1, 7, 6))
+    assert fit(model=net, trainer__epochs=1).results == run.results
+    for module in (net, Noting()):
+        snn.load("run", model=module)
+    assert "other layers" not in caplog.text + (run.folder / "train.log").read_text()
+    with pytest.raises(InputError, match=r"differs in model\.architecture"):
+        fit(model=Noting(gain=2.0), trainer__epochs=1)
+
+
+def test_a_run_whose_checksum_covers_such_notes_goes_on(fit, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("snn.config.objects.architecture", lambda module: "21242a51")  # what 0.2.0 gives for Noting()
+        fit(model=Noting(), trainer__epochs=1, scheduler="constant")
+    snn.load("run", model=Noting())
+    assert len(fit(model=Noting(), scheduler="constant").history) == 2
+    assert "other layers" not in caplog.text
+
+
 def test_a_familys_config_has_the_threshold_that_its_factory_gave():
     model = snn.models.mlp(3, (), hidden=[2], neuron=lambda **options: snn.LIF(0.3, **options))
     assert parts_of(model).config["neuron"]["threshold"] == 0.3
@@ -62,7 +101,7 @@ def test_a_function_is_known_by_the_settings_that_it_reads():
 
 def test_loading_into_a_family_of_other_settings_warns(caplog):
     mlp = partial(snn.models.mlp, 3, (), hidden=[2], norm=None)
-    snn.save(mlp(timesteps=8, neuron=partial(snn.LIF, threshold=0.5, reset="hard")), "a.pt")
+    snn.save(mlp(timesteps=8, neuron=partial(snn.LIF, threshold=0.5, reset="hard")), "a.pt", preprocess=(0, 1))
     snn.load("a.pt", model=mlp(timesteps=8, neuron=partial(snn.LIF, reset="hard")))
     assert not caplog.text
     snn.load("a.pt", model=mlp())
@@ -70,7 +109,7 @@ def test_loading_into_a_family_of_other_settings_warns(caplog):
 
 
 def test_finetune_keeps_the_users_part_where_the_checkpoints_has_the_same_name():
-    snn.save(snn.models.mlp(3, (), hidden=[2]), "a.pt", config={"task": "regression"})
+    snn.save(snn.models.mlp(3, (), hidden=[2]), "a.pt", config={"task": "regression"}, preprocess=(0, 1))
     spec = read_checkpoint("a.pt").spec
     theirs = spec.replace(config=spec.config | {"loss": {"_target_": "strangers.Scaled"}})
     values = spec.config | {"finetune": "a.pt", "task": {"name": "classification"}, "loss": {"name": "cross_entropy"}}
@@ -85,7 +124,9 @@ def test_finetune_keeps_the_users_part_where_the_checkpoints_has_the_same_name()
 def test_numbers_reach_a_model_with_no_known_normalisation_as_they_are():
     x, y = np.arange(12.0).reshape(4, 3), np.arange(4) % 2
     np.savez("a.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    snn.save(snn.models.mlp(3, (), 2, hidden=[2]), "a.pt", config={"data": "arrays", "data.root": "a.npz"})
+    config = {"data": "arrays", "data.root": "a.npz"}
+    snn.save(snn.models.mlp(3, (), 2, hidden=[2]), "a.pt", preprocess=(5, 2), config=config)
+    torch.save(torch.load("a.pt") | {"unknown": ["preprocess"]}, "a.pt")  # as 0.2.0 could write it
     assert next(open_run("a.pt", {}, trust=False).test_batches().evaluate())[1].tolist() == x.tolist()
 
 

@@ -72,7 +72,7 @@ def test_random_chains_of_layers_come_back_as_they_were(seed):
         layers |= {f"layer{index}": makers[index](), f"fc{index}": nn.Linear(6, 6)}
     model = Network(layers, (6,), 4, [None, snn.DeltaEncoder(0.1)][seed % 2], skips_weight_decay=["fc0"])
     model.use_reference()
-    snn.save(model, "mine.pt")
+    snn.save(model, "mine.pt", preprocess=(0, 1))
     loaded = snn.load("mine.pt")
     loaded.use_reference()
     same_outputs(model, loaded, 3 * torch.randn(4, 5, 6))
@@ -82,7 +82,7 @@ def test_random_chains_of_layers_come_back_as_they_were(seed):
 def test_every_command_takes_a_saved_one(capsys, refusal):
     model, test = network().eval(), snn.data.DATASETS["fashion_sample"](Path()).test
     data = {"data": "fashion_sample", "data.test_limit": 40}
-    snn.save(model, "mine.pt", preprocess=(0.5, 0.1), classes=list("abcdefghij"), config=data)
+    snn.save(model, "mine.pt", preprocess=(0.5, 0.1), config=data)
     with torch.no_grad():
         steps = model((test.inputs[:40] / 255 - 0.5) / 0.1, per_step=True)
 
@@ -93,7 +93,7 @@ def test_every_command_takes_a_saved_one(capsys, refusal):
     assert "neuron.leak would have no effect" in refusal(main, ["eval", "mine.pt", "neuron.leak=0.5"])
     Image.fromarray(test.inputs[0, 0].numpy()).save("one.png")
     main(["predict", "mine.pt", "one.png"])
-    assert f"one.png: {'abcdefghij'[steps.mean(0)[0].argmax()]} " in capsys.readouterr().out
+    assert f"one.png: {steps.mean(0)[0].argmax()} " in capsys.readouterr().out
     main(["export", "mine.pt", "--format", "pt2", "--output", "mine.pt2"])
     exported = torch.export.load("mine.pt2").module()((test.inputs[:40] / 255 - 0.5) / 0.1)
     torch.testing.assert_close(exported, steps.mean(0))
@@ -136,7 +136,7 @@ def test_a_conversion_of_a_module_with_its_own_forward_is_saved():
 
     x = torch.randn(16, 1, 6, 6)
     converted = snn.convert(Residual(), [x], 4)
-    snn.save(converted, "converted.pt")
+    snn.save(converted, "converted.pt", preprocess=(0, 1))
     same_outputs(converted, snn.load("converted.pt"), x)
 
 
@@ -151,7 +151,7 @@ def test_a_conversion_of_a_module_with_its_own_forward_is_saved():
     ],
 )
 def test_a_checkpoint_names_only_layers(node, message):
-    snn.save(network(), "mine.pt")
+    snn.save(network(), "mine.pt", preprocess=(0, 1))
     contents = torch.load("mine.pt", weights_only=True)
     contents["layers"]["keywords"]["layers"]["named"]["out"] = node
     torch.save(contents, "mine.pt")
@@ -160,10 +160,10 @@ def test_a_checkpoint_names_only_layers(node, message):
 
 
 def test_a_replaced_readout_is_saved_with_its_own_outputs():
-    snn.save(network(), "first.pt", classes=list("abcdefghij"))
+    snn.save(network(), "first.pt", classes=list("abcdefghij"), preprocess=(0, 1))
     model = snn.load("first.pt")
     model.out = snn.OverTime(nn.Linear(8, 3))
-    snn.save(model, "mine.pt")
+    snn.save(model, "mine.pt", preprocess=(0, 1))
     assert snn.load("mine.pt").classes == ("0", "1", "2")
     same_outputs(model, snn.load("mine.pt"), torch.randn(2, 1, 28, 28))
 

@@ -26,7 +26,7 @@ def assert_round_trip(model, **parts):
         model(x)  # The norms' statistics move.
         for parameter in model.parameters():
             parameter.mul_(1 + 0.1 * torch.rand_like(parameter))
-    snn.save(model, "mine.pt")
+    snn.save(model, "mine.pt", preprocess=(0, 1))
     loaded = snn.load("mine.pt", **parts)
     loaded.use_reference()
     assert repr(loaded) == repr(model)
@@ -84,7 +84,7 @@ def test_a_neuron_that_no_file_holds():
     ],
 )
 def test_a_family_with_another_layer_comes_back_with_it(change):
-    snn.save(mlp(), "first.pt")
+    snn.save(mlp(), "first.pt", preprocess=(0, 1))
     assert torch.load("first.pt")["config"]["neuron"]["inclusive"] is None  # As in a run, so that init_from is silent.
     for model in (mlp(), snn.load("first.pt")):
         change(model)
@@ -107,7 +107,7 @@ class Doubling(nn.Module):
     ],
 )
 def test_a_model_that_would_come_back_as_another_is_refused(change, message):
-    snn.save(mlp(), "first.pt")
+    snn.save(mlp(), "first.pt", preprocess=(0, 1))
     for model in (mlp(), snn.load("first.pt")):
         change(model)
         with pytest.raises(InputError, match=message):
@@ -137,7 +137,7 @@ def test_it_replaces_only_what_it_wrote(fit):
         assert saved[key] == best[key]
 
 
-def test_the_commands_take_it_and_say_what_they_guess(caplog, refusal, capsys):
+def test_the_commands_take_it_once_its_preprocessing_is_given(caplog, refusal, capsys):
     model = snn.models.mlp(1, 28, 10, timesteps=2, hidden=(16,), norm=None).eval()
     test = snn.data.DATASETS["fashion_sample"](Path()).test
 
@@ -151,26 +151,32 @@ def test_the_commands_take_it_and_say_what_they_guess(caplog, refusal, capsys):
         main(["eval", "mine.pt", *keys, "--json", "scores.json"])
         return json.loads(Path("scores.json").read_text())["test_loss"]
 
-    snn.save(model, "mine.pt")
+    with pytest.raises(InputError, match=r"Give preprocess=\(mean, std\)"):
+        snn.save(model, "mine.pt")
+    assert not Path("mine.pt").exists()
+    snn.save(model, "mine.pt", preprocess=(0, 1))
     assert "Name some, as in data=cifar10" in refusal(evaluate)
-    snn.save(snn.load("mine.pt"), "mine.pt")  # What was not known is still not.
+    assert evaluate("data=fashion_sample", "data.test_limit=50") == loss(0, 1)
+
+    torch.save(torch.load("mine.pt") | {"unknown": ["classes", "preprocess"]}, "mine.pt")  # as 0.2.0 could write it
     assert evaluate("data=fashion_sample", "data.test_limit=50") == loss(0.286, 0.353)
     assert "does not say how its inputs were normalised" in caplog.text
-    assert "other classes" not in caplog.text
+    with pytest.raises(InputError, match="Give preprocess"):
+        snn.save(snn.load("mine.pt"), "again.pt")
 
     config = {"data": "fashion_sample", "data.test_limit": 50}
-    snn.save(model, "mine.pt", preprocess=(0.5, 0.1), classes=list("abcdefghij"), config=config)
+    snn.save(model, "mine.pt", preprocess=(0.5, 0.1), config=config, force=True)
     assert evaluate() == loss(0.5, 0.1)
     assert "normalised" not in caplog.text
     Image.fromarray(test.inputs[0, 0].numpy()).save("one.png")
     main(["predict", "mine.pt", "one.png"])
-    assert f"one.png: {'abcdefghij'[model((test.inputs[:1] / 255 - 0.5) / 0.1).argmax()]} " in capsys.readouterr().out
+    assert f"one.png: {model((test.inputs[:1] / 255 - 0.5) / 0.1).argmax()} " in capsys.readouterr().out
     assert "Score it with snn eval" in refusal(main, ["report", "mine.pt"])
 
 
 def test_a_regression_from_ones_own_loop_keeps_its_outputs():
     model, x = mlp().eval(), 5 * torch.randn(3, 2, 5)
-    snn.save(model, "mine.pt", config={"task": "regression", "task.per_step": True})
+    snn.save(model, "mine.pt", config={"task": "regression", "task.per_step": True}, preprocess=(0, 1))
     loaded = snn.load("mine.pt")
     assert (loaded.targets.task, model.targets.task) == ("regression", "classification")
     assert torch.equal(loaded(x), model(x, per_step=True))

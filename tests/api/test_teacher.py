@@ -244,7 +244,8 @@ def test_a_teacher_that_has_learnt_from_the_validation_samples_gets_a_warning(fi
 
 
 def test_a_teacher_of_another_loop_gets_the_students_inputs_and_classes(fit):
-    snn.save(snn.models.mlp(6, (), num_classes=3, timesteps=2, hidden=[8]), "teacher.pt")
+    snn.save(snn.models.mlp(6, (), num_classes=3, timesteps=2, hidden=[8]), "teacher.pt", preprocess=(0, 1))
+    torch.save(torch.load("teacher.pt") | {"unknown": ["classes", "preprocess"]}, "teacher.pt")  # as 0.2.0 could
     fit(teacher="teacher.pt", trainer__epochs=1)
     assert "saved without its classes and preprocess" in Path("run/train.log").read_text()
 

@@ -88,7 +88,7 @@ def test_it_keeps_the_type_and_takes_any_size_also_once_saved(weights, tmp_path)
     assert torch.equal(before, torch.get_rng_state())
     assert not model.training
     assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float32}
-    snn.save(model, tmp_path / "theirs.pt")
+    snn.save(model, tmp_path / "theirs.pt", preprocess=(0, 1))
     loaded = snn.load(tmp_path / "theirs.pt")
     for size in ((32, 32), (13, 22), (1, 1)):
         images = torch.randn(2, 3, *size)
