@@ -93,7 +93,7 @@ class TrainerSettings:
     accumulate: int = 1
     clip_grad_norm: float | None = None
     ema_decay: float | None = None
-    calibration_batches: int = 0
+    calibration_batches: int | None = None
     train_only: tuple[str, ...] = ()
     sync_norm: bool = False
     log_every: int = 20
@@ -104,7 +104,7 @@ class TrainerSettings:
         for name in ("epochs", "accumulate", "log_every"):
             check_count(name, getattr(self, name))
         for name in ("calibration_batches", "checkpoint_minutes"):
-            check_range(name, getattr(self, name), 0)
+            check_range(name, getattr(self, name) or 0, 0)
         if self.clip_grad_norm is not None:
             check_positive("clip_grad_norm", self.clip_grad_norm)
         if self.ema_decay is not None:

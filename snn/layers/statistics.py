@@ -1,7 +1,9 @@
 """The statistics of all norms in a model: taking them over all processes, and measuring them anew."""
 
+import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -100,26 +102,45 @@ def recalibrate_norms(
         ```
     """
     model = unwrapped(model, AveragedModel, *PARALLEL)
-    inputs = _joined(model, batches, batch_axis, padded=lengths is not None)
-    padding = {} if lengths is None else {"lengths": torch.cat([torch.as_tensor(each) for each in lengths])}
-    norms = [norm for norm in model.modules() if isinstance(norm, TorchBatchNorm) and norm.running_mean is not None]
-    momenta = [norm.momentum for norm in norms]
+    inputs, padding = join_batches(model, batches, batch_axis, lengths)
+    norms = tracking_norms(model)
+    with measuring(model, norms):
+        model(inputs.to(norms[0].running_mean.device) if norms else inputs, **padding)
+
+
+def tracking_norms(model: nn.Module) -> list[Any]:
+    """The batch norms that have running statistics, PyTorch's too."""
+    return [norm for norm in model.modules() if isinstance(norm, TorchBatchNorm) and norm.running_mean is not None]
+
+
+@contextmanager
+def measuring(model: nn.Module, norms: Sequence[Any]) -> Iterator[None]:
+    """Eval mode, but ``norms`` take the statistics of what they meet, and keep them: of several calls, the mean."""
     before = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-    try:
-        with evaluating(model):
-            for norm in norms:
-                norm.train().momentum = 1.0
-            model(inputs.to(before[0][0].device) if before else inputs, **padding)
-    except BaseException:  # Half of the norms with new statistics would fit neither.
-        for buffer, old in before:
-            buffer.copy_(old)
-        raise
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.momentum = momentum
+    with evaluating(model), ExitStack() as undo:
+        for norm in norms:
+            undo.callback(setattr, norm.train(), "momentum", norm.momentum)
+            if isinstance(norm, StatisticsNorm):
+                norm.momentum, norm._averaged = None, [0] * len(norm._averaged)
+            else:
+                undo.enter_context(norm.register_forward_pre_hook(partial(_weigh_call, itertools.count(1))))
+        try:
+            yield
+        except BaseException:  # Half of the norms with new statistics would fit neither.
+            for buffer, old in before:
+                buffer.copy_(old)
+            raise
 
 
-def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None, padded: bool) -> Tensor:
+def _weigh_call(numbers: Iterator[int], norm: Any, args: object) -> None:
+    """A user's loop over time calls one norm at every step."""
+    norm.momentum = 1 / next(numbers)
+
+
+def join_batches(
+    model: nn.Module, batches: Iterable[Any], axis: int | None, lengths: Iterable[Any] | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """One batch of all their samples, and the keywords that tell ``model`` of its padding."""
     if isinstance(batches, Tensor):
         raise InputError("batches is one tensor: give a list of batches, such as [x], or a DataLoader.")
     inputs = [batch[0] if type(batch) in (tuple, list) else batch for batch in batches]
@@ -127,13 +148,14 @@ def _joined(model: nn.Module, batches: Iterable[Any], axis: int | None, padded: 
         raise InputError("batches is empty: give one batch or more. An iterator serves only once.")
     for batch in inputs:
         check_tensor(model, batch)
+    padding = {} if lengths is None else {"lengths": torch.cat([torch.as_tensor(each) for each in lengths])}
     if len(inputs) == 1:
-        return inputs[0]
-    if padded:
+        return inputs[0], padding
+    if padding:
         steps = max(map(len, inputs))
         inputs = [torch.cat([batch, batch.new_zeros(steps - len(batch), *batch.shape[1:])]) for batch in inputs]
     try:
-        return torch.cat(inputs, _batch_axis(model) if axis is None else axis)
+        return torch.cat(inputs, _batch_axis(model) if axis is None else axis), padding
     except (RuntimeError, IndexError) as error:
         raise InputError(f"batches cannot be joined into one: {error}") from None
 

@@ -1,38 +1,27 @@
-"""What goes wrong in training without an error: dead neurons, stale statistics, and too little memory."""
+"""What goes wrong in training without an error: dead neurons, and too little memory."""
 
 import gc
 import itertools
-import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snn.analysis.running import count_samples
 from snn.config.build import steps_in_memory
 from snn.config.schema import Config
-from snn.data import Augment, Batches
-from snn.data.batches import unpack
 from snn.errors import InputError
 from snn.hardware import autocast
-from snn.layers.introspection import evaluating
-from snn.layers.norms import StatisticsNorm
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.recording import kind_of
 from snn.neurons.step import StepNeuron
-from snn.private import TorchBatchNorm
-from snn.seeds import fork_rng
-from snn.train.evaluation import seed_noise
 from snn.train.monitor import Readings, watch
-from snn.train.progress import Progress, Totals
-from snn.train.step import TrainingStep
+from snn.train.progress import Progress
 
 _NEVER = " never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
 _ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
@@ -106,76 +95,6 @@ class NeuronCheck:
             )
 
 
-_SAMPLES = 256
-_LEAST_GAIN = 0.1  # of the metric's range
-
-
-@dataclass
-class StatisticsCheck:
-    """Running statistics that no longer fit the weights at the end of a run. Earlier on they lag, and then catch up.
-
-    A gap between training and test scores may be overfitting. So the same training samples are scored twice, with the
-    running statistics and with each batch's own: nothing else differs.
-    """
-
-    step: TrainingStep
-    train: Batches
-    progress: Progress
-    _seen: set[int] = field(default_factory=set)
-    _warned: bool = False
-
-    def look(self, model: Network, epoch: int) -> None:
-        """Warn, once, if ``model`` with the weights of ``epoch`` has stale statistics. Every process calls this."""
-        norms = [module for module in model.modules() if isinstance(module, StatisticsNorm | TorchBatchNorm)]
-        if not norms or self.step.config.trainer.calibration_batches or self._warned or epoch in self._seen:
-            return
-        self._seen.add(epoch)
-        buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
-        with evaluating(model), fork_rng(self.train.device):
-            running = self._score(model)
-            for norm in norms:
-                norm.train()
-            own = self._score(model)
-            for key, value in buffers.items():
-                model.get_buffer(key).copy_(value)
-        metric = self.step.task.metrics[0]
-        stale, fresh = (totals.means(self.step.task)[metric.name] for totals in (running, own))
-        # A metric with no bounds is measured against where the run began, since a close fit makes any ratio large.
-        span = 1 if metric.fraction else max(abs(self.progress.epochs[0][f"train_{metric.name}"]), abs(fresh))
-        least = span * max(_LEAST_GAIN, 2 / math.sqrt(own.samples))  # On few samples, chance makes more.
-        if metric.merit(fresh) - metric.merit(stale) > least and own.loss < running.loss:
-            self._warned = True
-            self.progress.warn(
-                f"The norms' running statistics are stale after epoch {epoch}. On {own.samples:,} training samples, "
-                f"{metric.name} is {metric.format(stale, 1)} with them, as in validation and test, but "
-                f"{metric.format(fresh, 1)} with each batch's own. Start a new run with "
-                "trainer.calibration_batches=16, which measures them anew after each epoch."
-            )
-
-    def _score(self, model: Network) -> Totals:
-        """On the same unaugmented batches and noise each time. One at a time, they need less memory than training."""
-        task, totals = self.step.task, Totals()
-        seed_noise(self.train.device, 0, "statistics", self.step.processes.rank)
-        count = math.ceil(_SAMPLES / self.train.batch_size)
-        for inputs, labels, lengths in map(unpack, itertools.islice(self.train.train(0, 0, Augment()), count)):
-            with autocast(self.train.device, self.step.precision):
-                predictions = self._predict(model, inputs, lengths)
-            targets = task.targets(labels)
-            tallies = tuple(tally.item() for tally in task.tally(predictions, targets))
-            totals += Totals(task.evaluation_loss(predictions, targets).item(), tallies, count_samples(model, inputs))
-        return sum(self.step.processes.gather(totals), Totals())
-
-    def _predict(self, model: Network, inputs: Tensor, lengths: Tensor | None) -> Tensor:
-        """In the pieces that the learning rule takes its statistics from."""
-        if (window := steps_in_memory(self.step.config)) is None:
-            return self.step.task.predict(model, inputs, lengths)
-        state, outputs = None, []
-        for piece in model._encoded(inputs).split(window):
-            steps, state = model.scan(piece, state)
-            outputs.append(steps)
-        return self.step.task.read_out(torch.cat(outputs))
-
-
 _GROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _SIGNS = ("out of memory", "defaultcpuallocator", "_alloc_failed", "_allocation_failed")  # The last two: cuBLAS, cuDNN.
 
@@ -207,7 +126,7 @@ def check_memory(model: Network, config: Config, precision: str, samples: int, p
     largest, size = max(sizes[1:], default=0), config.data.batch_size
     step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
     step = step * min(steps_in_memory(config) or config.timesteps, config.timesteps) // config.timesteps
-    calibration = largest * (min(samples, size * config.trainer.calibration_batches) // processes)
+    calibration = largest * (min(samples, size * (config.trainer.calibration_batches or 0)) // processes)
     need, limit = max(step, calibration) * (4 if precision == "fp32" else 2), _host_memory()
     if limit and need > limit:
         raise InputError(
@@ -245,7 +164,7 @@ def _host_memory() -> int | None:
 def _cures(config: Config) -> str:
     size, count = config.data.batch_size, config.trainer.accumulate
     cures = [] if config.recompute else [f"recompute=true{' without compile' if config.compile else ''}"]
-    if config.trainer.calibration_batches > 1:  # They are joined into one batch.
+    if (config.trainer.calibration_batches or 0) > 1:  # They are joined into one batch.
         cures.insert(0, "fewer trainer.calibration_batches")
     if size > 1:
         cures.append(f"a smaller batch with accumulation (data.batch_size={size // 2} trainer.accumulate={2 * count})")

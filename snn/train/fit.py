@@ -34,7 +34,7 @@ from snn.runs.transfer import describe_changes, transfer, with_fixed_values, wit
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
 from snn.train.board import Board
-from snn.train.checks import StatisticsCheck, check_memory, explaining_out_of_memory
+from snn.train.checks import check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
 from snn.train.graphs import CapturedStep
@@ -235,11 +235,8 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     """Load its weights into the model, and return the run's results, which TensorBoard gets too."""
     config, task, progress, processes = loop.config, loop.step.task, loop.progress, loop.processes
     setup = loop.step.model.spec.setup
-    statistics = StatisticsCheck(loop.step, loop.train, progress)
-    statistics.look(loop.step.update.scored, len(progress.epochs))
     model, best = loop.step.model, loop.folder / BEST
     load_weights(model, processes.ask_leader(lambda: read_checkpoint(best).state_dict), best)
-    statistics.look(model, progress.best_epoch)
     results = results_of(model, task, test, setup, progress, processes)
     results[folders.STOPPED] = len(progress.epochs) < config.trainer.epochs
     if loop.board is not None:

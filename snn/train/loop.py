@@ -18,19 +18,17 @@ from tqdm import tqdm
 
 from snn.analysis.activity import snapshot
 from snn.config.schema import Config
-from snn.data import Augment, Batches
+from snn.data import Batches
 from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
-from snn.hardware import autocast
-from snn.layers.statistics import recalibrate_norms
 from snn.layers.synapses import narrow_delays
-from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.runs.checkpoint import BEST, LAST, contents_of, write_checkpoint
 from snn.runs.folder import write_epochs
 from snn.surrogate import Surrogate
 from snn.tasks.base import spell_scores
 from snn.train.board import Board
+from snn.train.calibration import batches_to_join, calibrate
 from snn.train.checks import NeuronCheck, peak_tensors, spike_range_advice
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise, seeded
@@ -196,8 +194,7 @@ class Loop:
         means, seconds = progress.sums.means(task), progress.sums.seconds
         row = {"epoch": len(progress.epochs) + 1, **_prefixed("train_", means)}
         line = f"{self._title()}: loss {means['loss']:.4f}, {spell_scores(task.metrics, means)}"
-        if count := self.config.trainer.calibration_batches:
-            calibrate(model, self.train, count, self.step.precision)
+        calibrate(model, self.train, batches_to_join(self.step, self.train), self.step.precision)
         self.processes.share_buffers(model)
         self._check_weights()
         self._neurons.warn_of_gradients()
@@ -280,15 +277,3 @@ def anneal(model: nn.Module, config: Config, epoch: int) -> None:
         if isinstance(surrogate := getattr(layer, "surrogate", None), Surrogate):
             base = surrogate.base if isinstance(surrogate, Sharpened) else surrogate
             setattr(layer, "surrogate", Sharpened(base, factor))  # noqa: B010
-
-
-def calibrate(model: Network, train: Batches, count: int, precision: str) -> None:
-    """Set the norms' running statistics from the same ``count`` unaugmented batches each time, joined into one.
-
-    A flat background fires or not as a whole, and can do either from one batch to the next. The next norm's moving
-    average then fits neither case. Statistics from a single pass are just those that eval mode meets on its samples.
-    """
-    inputs, _, lengths = zip(*map(unpack, itertools.islice(train.train(0, 0, Augment()), count)), strict=True)
-    seed_noise(train.device, 0, "calibration")
-    with autocast(train.device, precision):
-        recalibrate_norms(model.eval(), inputs, lengths=None if lengths[0] is None else lengths)

@@ -1,10 +1,14 @@
+"""The norms' statistics fit the weights wherever a run is scored, with no key given."""
+
 import pytest
 import torch
+from torch import nn
 
 import snn
 from snn.data import Batches
 from snn.data.dataset import Preprocess, Split
-from snn.train.loop import calibrate
+from snn.train import calibration
+from snn.train.calibration import calibrate
 
 
 @pytest.mark.parametrize("norm", [snn.BNTT, snn.TdBN, snn.TAB])
@@ -26,8 +30,81 @@ def test_each_norm_gets_the_mean_that_it_meets_in_eval_mode(norm, sequence):
 
 
 def test_it_changes_the_statistics_and_not_the_training(train, trained, folder):
-    trained("encoder=poisson", run_dir="plain")
-    train("encoder=poisson", "trainer.calibration_batches=3")
-    plain, calibrated = folder("plain").weights(), folder("run").weights()
+    trained("encoder=poisson")
+    train("encoder=poisson", "trainer.calibration_batches=0", run_dir="plain")
+    plain, calibrated = (torch.load(f"{name}/last.pt")["state_dict"] for name in ("plain", "run"))
     changed = {key for key in plain if not torch.equal(plain[key], calibrated[key])}
     assert changed == {key for key in plain if "running" in key}
+
+
+def fit(model, x, tmp_path, **keys):
+    """On all of ``x``, which is so little that all of it is joined."""
+    y = torch.arange(len(x)) % 2
+    config = {"trainer.epochs": 2, "data.batch_size": 8, "data.val_fraction": 0, "timesteps": 3, "precision": "fp32"}
+    return snn.fit(config | {"run_dir": tmp_path / "run"} | keys, model=model, data=((x, y), (x, y)))
+
+
+def with_norm(norm):
+    layers = snn.OverTime(nn.Linear(4, 6)), norm, snn.LIF(backend="reference"), snn.OverTime(nn.Linear(6, 2))
+    return snn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(
+    ("norm", "keys"),
+    [
+        (snn.BatchNorm(6), {}),
+        (snn.BatchNorm(6), {"trainer.ema_decay": 0.9}),
+        (snn.BatchNorm(6), {"trainer.train_only": ["3"]}),  # The readout learns from each batch's statistics.
+        (snn.OverTime(nn.BatchNorm1d(6)), {}),
+    ],
+)
+def test_a_short_run_ends_with_the_statistics_of_its_weights(norm, keys, tmp_path):
+    net, x = with_norm(norm), torch.randn(32, 4)
+    run = fit(net, x, tmp_path, **keys)
+    currents = net[0][0](run.model.preprocess(x)).repeat(3, 1)
+    for weights in (net.state_dict(), torch.load(run.folder / "best.pt")["state_dict"]):
+        kept = [value for key, value in weights.items() if "running" in key]
+        torch.testing.assert_close(kept, [currents.mean(0), currents.var(0)])
+
+
+def test_the_padding_is_no_part_of_them(tmp_path):
+    net, x = with_norm(snn.BatchNorm(6)), [torch.randn(2 + n % 5, 4) for n in range(32)]
+    run = fit(net, x, tmp_path, timesteps=6)
+    currents = net[0][0](run.model.preprocess(torch.cat(x)))
+    torch.testing.assert_close([net[1].running_mean, net[1].running_var], [currents.mean(0), currents.var(0)])
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.fc = nn.BatchNorm1d(4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return torch.stack([self.fc(self.norm(step + number)) for number, step in enumerate(x)])
+
+
+def test_a_norm_in_the_users_loop_gets_the_mean_of_all_steps(tmp_path):
+    net, x = Looping(), torch.randn(32, 4)
+    run = fit(net, x, tmp_path)
+    torch.testing.assert_close(net.norm.running_mean, run.model.preprocess(x).mean(0) + 1)
+    assert net.norm.momentum == 0.1
+
+
+class Frozen(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def test_frozen_statistics_stay(tmp_path):
+    norms = Frozen(6).eval(), nn.BatchNorm1d(6, momentum=0), nn.BatchNorm1d(6)
+    fit(with_norm(snn.OverTime(*norms)), torch.randn(32, 4), tmp_path)
+    assert [bool((norm.running_var == 1).all()) for norm in norms] == [True, True, False]
+
+
+@pytest.mark.parametrize(("values", "joined"), [(1 << 26, 160), (3 * 3 * 40 * 6, 120), (1, 80)])
+def test_the_joined_batch_is_bounded_by_its_largest_layer(values, joined, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "_VALUES", values)
+    net, sizes = with_norm(snn.BatchNorm(6)), []
+    net[0].register_forward_hook(lambda layer, args, y: sizes.append(y.shape[1]))
+    fit(net, torch.randn(200, 4), tmp_path, **{"data.batch_size": 40, "trainer.epochs": 1})
+    assert max(sizes) == joined
