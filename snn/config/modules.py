@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from snn.activations import QCFS
 from snn.config.options import default_arguments, parameters
 from snn.config.scratch import scratch_names
-from snn.conversion.spiking import Paths, RateMaxPool
+from snn.conversion.spiking import Joint, Paths, RateMaxPool
 from snn.errors import InputError
-from snn.graph.nodes import Call, ChannelAffine, Merge
+from snn.graph.linear import Call
+from snn.graph.nodes import ChannelAffine, Merge
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.introspection import evaluating, written_in
 from snn.layers.over_time import Dropout, OverTime
@@ -50,6 +51,8 @@ class GivenModel:
     """The factory of such a model. It checks the module against the data, and puts it in a ``Network``."""
 
     module: nn.Module
+    maps: bool = False
+    """Whether further axes may follow that of the outputs."""
 
     def __call__(
         self, input_shape: Sequence[int], num_classes: int, timesteps: int, encoder: nn.Module, architecture: str = ""
@@ -61,7 +64,7 @@ class GivenModel:
         shape = [timesteps, batch, *input_shape]
         outputs = probe(module, shape)
         found = list(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
-        if found not in ([timesteps, batch, num_classes], [batch, num_classes]):
+        if (found[:3] if self.maps else found) not in ([timesteps, batch, num_classes], [batch, num_classes]):
             raise InputError(
                 f"model, a {name}, turns the input {shape} into {found}. The data has {num_classes} classes or "
                 f"targets, so return [T, B, {num_classes}], or [B, {num_classes}] for the whole sequence."
@@ -85,8 +88,8 @@ class SavedLayers:
     ) -> Network:
         model = build_layers(self.layers)
         model.timesteps = timesteps
-        if num_classes == self.outputs:
-            return GivenModel(model)(input_shape, num_classes, timesteps, encoder)
+        if num_classes == self.outputs:  # Its outputs may be maps [B, K, H, W], as a converted U-Net's are.
+            return GivenModel(model, maps=True)(input_shape, num_classes, timesteps, encoder)
         readout = find_readout(model)
         try:  # The readout's last synapse may have several outputs for each class, which then vote.
             modules = model.get_submodule(readout).named_modules(prefix=readout)
@@ -198,7 +201,7 @@ def build_layers(layers: Mapping[str, Any]) -> Network:
 def _classes() -> dict[str, type]:
     own = [kind for group in ("neuron", "norm", "encoder", "surrogate") for kind in PARTS[group].values()]
     own += [Network, Sequential, Residual, OverTime, OneStep, Activation, Recurrent, QCFS]
-    own += [Dropout, DelayedLinear, LeakyIntegrator, Paths, RateMaxPool, Call, ChannelAffine, Merge]
+    own += [Dropout, DelayedLinear, LeakyIntegrator, Paths, RateMaxPool, Call, ChannelAffine, Merge, Joint]
     theirs = [kind for kind in vars(nn).values() if written_in(kind, *(f"torch.nn.modules.{m}" for m in _OF_PYTORCH))]
     kinds: list[Any] = [*own, *theirs, nn.Sequential]
     return {f"{'nn' if written_in(kind, 'torch.') else 'snn'}.{kind.__name__}": kind for kind in kinds}
@@ -227,8 +230,6 @@ def _node(value: Any, path: str) -> Any:
         numbered = list(value._modules) == list(map(str, range(len(value))))
         args = [_node(layer, f"{path}.{index}") for index, layer in enumerate(value)]
         args = args if numbered else [{"named": dict(zip(value._modules, args, strict=True))}]
-    elif isinstance(value, Call):
-        args, keywords = list(_node((value.name, *value.arguments), path)), {}
     elif isinstance(value, Paths):
         keywords["layers"] = dict(value._modules)
     elif isinstance(value, Network):  # Its attributes are open to change.

@@ -277,7 +277,7 @@ def storable_spec(model: Network) -> Spec:
         # It is a run's model with code of the user's, who gives the module again to load it.
         config, layers = model.spec.config | {"model": config["model"]}, None
     spec = model.spec.replace(config=config, layers=layers)
-    outputs = probe(model, [model.timesteps, 2, *model.input_shape]).shape[-1]
+    outputs = probe(model, [model.timesteps, 2, *model.input_shape]).shape[:3][-1]
     # With another readout, the names and the units are no longer its own.
     return (
         spec

@@ -12,7 +12,9 @@ from torch.utils.data import Dataset, IterableDataset
 from snn.activations import QCFS
 from snn.conversion.spiking import assemble, spiking_graph
 from snn.errors import InputError, check_count
-from snn.graph.nodes import Graph, Known, Merge, Node, Rectifier, Unknown, as_affine, evaluate, fold, is_affine
+from snn.graph import nodes
+from snn.graph.linear import Call
+from snn.graph.nodes import Graph, Merge, Node, Rectifier, Squashing, Unknown, as_affine, evaluate, fold, is_affine
 from snn.graph.tracing import trace
 from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import evaluating
@@ -28,8 +30,8 @@ SAMPLES = 1024
 _BATCH, _BINS, _ROUNDS = 32, 256, 3
 _MOST_VALUES = 2**27  # In one layer's output over all steps and samples, while the biases are calibrated.
 _CURE = (
-    "A network converts if it is made of convolutions, linear layers on [B, features], batch norm with running "
-    "statistics, ReLU or QCFS, pools, dropout, reshaping, and sums or concatenations of paths."
+    "A network converts if it is made of ReLU or QCFS, max pools, operations that are linear in each sample, and at "
+    "most a softmax or a sigmoid at its end. Replace the others, and train it again."
 )
 
 
@@ -49,6 +51,8 @@ def convert_network(
         if inputs.shape[1:] != ann.input_shape:
             raise InputError(f"ann takes samples of {list(ann.input_shape)}, not of {list(inputs.shape[1:])}.")
     graph = _checked_graph(ann, inputs[[0, len(inputs) // 2, -1]])
+    if name := _drop_squashing(graph):
+        _log.warning("The %s is left out: the spiking network gives the logits before it.", name)
     thresholds = find_thresholds(graph, inputs.split(_BATCH), timesteps, per_channel)
     per_channel = per_channel or any(len(threshold) > 1 for threshold in thresholds.values())
 
@@ -71,17 +75,22 @@ def converted_form(ann: Network, neuron: Callable[[int], Any]) -> Network:
     check_static(ann)
     like = next(ann.parameters())
     graph = ann_graph(ann, like.new_zeros(2, *ann.input_shape))
+    _drop_squashing(graph)
     return assemble(spiking_graph(graph, lambda node: neuron(node.shape[0])), ann.timesteps, like).train()
 
 
 def ann_graph(ann: nn.Module, x: Tensor) -> Graph:
     """The graph of an artificial neural network (ANN) with its norms folded, if it can be converted."""
     graph = trace(ann, x)
-    if isinstance(graph[-1].layer, nn.Softmax):
-        _log.warning("The softmax in %s is left out: the spiking network gives the logits before it.", graph.pop().name)
+    last = _last_squashing(graph)
+    if last and isinstance(ann, Network) and ann.targets.mean:
+        raise InputError(
+            f"Cannot convert {last.name} ({type(last.layer).__name__}): no firing rate gives it, and without it a "
+            "regression would predict other values. Train the model with a linear readout."
+        )
     unknown: dict[str, list[str]] = {}
     for node in graph[1:]:
-        node.layer = _ordinary(node, x)
+        node.layer = node.layer if node is last else _ordinary(node, x)
         if isinstance(node.layer, Unknown):
             unknown.setdefault(node.layer.operation, []).append(node.layer.description)
     if unknown:  # Each operation is named at its first place, so that one which is in every block hides no other.
@@ -91,6 +100,22 @@ def ann_graph(ann: nn.Module, x: Tensor) -> Graph:
         raise InputError(f"{type(ann).__name__} has no ReLU or QCFS, so there is nothing to turn into spiking neurons.")
     fold(graph)
     return graph
+
+
+def _last_squashing(graph: Graph) -> Node | None:
+    """The softmax or sigmoid that nothing but reshaping follows."""
+    node = graph[-1]
+    while isinstance(node.layer, nn.Flatten) or (isinstance(node.layer, Call) and node.layer.name == "torch.reshape"):
+        (node,) = node.inputs
+    return node if isinstance(node.layer, Squashing) else None
+
+
+def _drop_squashing(graph: Graph) -> str | None:
+    """Returns its description. The mean of each step's probabilities would not be those of the mean logits."""
+    if (node := _last_squashing(graph)) is None:
+        return None
+    nodes.bypass(graph, node)
+    return f"{type(node.layer).__name__.lower()} in {node.name}"
 
 
 def _ordinary(node: Node, like: Tensor) -> nn.Module:
@@ -120,7 +145,7 @@ def _ordinary(node: Node, like: Tensor) -> nn.Module:
         )
     if type(layer) is Dropout:
         return Dropout(layer.p).eval()
-    known = isinstance(layer, Known | Dropout | Unknown) and getattr(layer, "min_val", 0) == 0
+    known = isinstance(layer, nodes.Linear | nodes.MaxPool | Rectifier | Unknown) and getattr(layer, "min_val", 0) == 0
     return layer if known else unknown
 
 
@@ -178,8 +203,7 @@ def _checked_graph(ann: nn.Module, x: Tensor) -> Graph:
         found = dict(evaluate(graph, x))[graph[-1]]
     if isinstance(ann, Network) and ann.targets.mean:
         wanted = ann._standardized(wanted)
-    forms, slack = [found, found.softmax(1), found.log_softmax(1)], 0.02 * wanted.norm()  # With room for a GPU's TF32.
-    if found.shape == wanted.shape and any((form - wanted).norm() <= slack for form in forms):
+    if found.shape == wanted.shape and (found - wanted).norm() <= 0.02 * wanted.norm():  # With room for a GPU's TF32.
         return graph
     raise InputError(
         f"Cannot convert {type(ann).__name__}: the calls that it was seen to make give other outputs than it does. "

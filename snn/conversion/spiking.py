@@ -3,17 +3,18 @@
 A spike stands for its neuron's threshold, which moves into what follows.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from snn.graph import nodes
-from snn.graph.nodes import Call, ChannelAffine, Graph, MaxPool, Merge, Node, Rectifier, bias_of
+from snn.graph.linear import Call
+from snn.graph.nodes import ChannelAffine, Graph, MaxPool, Merge, Node, Rectifier, Weighted, bias_of
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.over_time import Dropout, OverTime
 from snn.layers.state import Carry, State, Stateful, join, split
-from snn.layers.synapses import PlainSynapse
 from snn.models import Network
 from snn.models.blocks import network
 from snn.models.container import Container, run
@@ -50,6 +51,17 @@ class RateMaxPool(Stateful):
         return (stacked[1:] - stacked[:-1]).to(x.dtype), counts
 
 
+class Joint(Merge):
+    """What ``OverTime`` is for one input, for a layer that takes several."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layer(*(x.flatten(0, 1) for x in inputs)).unflatten(0, inputs[0].shape[:2])
+
+
 @torch.no_grad()
 def spiking_graph(ann: Graph, neuron_for: Callable[[Node], ConvertedIF]) -> Graph:
     """Its layers take sequences, and its nodes keep their names. Which layers it has depends on no weight."""
@@ -67,7 +79,7 @@ def spiking_graph(ann: Graph, neuron_for: Callable[[Node], ConvertedIF]) -> Grap
     def gives_bias(node: Node) -> bool:
         """Whether it is a synapse whose neurons add its bias, which they do for free in their kernel."""
         following = [user.layer for user in nodes.users(ann, node)]
-        return isinstance(node.layer, PlainSynapse) and len(following) == 1 and isinstance(following[0], Rectifier)
+        return isinstance(node.layer, Weighted) and len(following) == 1 and isinstance(following[0], Rectifier)
 
     for node in ann[1:]:
         layer, source = node.layer, node.inputs[0]
@@ -79,7 +91,7 @@ def spiking_graph(ann: Graph, neuron_for: Callable[[Node], ConvertedIF]) -> Grap
             scales[node] = layer.effective_threshold().to(layer.bias).expand(node.shape[0])
             if gives_bias(source):
                 layer.bias.copy_(bias_of(source.layer))  # type: ignore[arg-type]
-        elif isinstance(layer, PlainSynapse):
+        elif isinstance(layer, Weighted):
             weight = layer.weight if scale is None else nodes.scaled_inputs(layer, scale)
             layer = OverTime(nodes.with_weights(layer, weight, None if gives_bias(node) else bias_of(layer)))
         elif isinstance(layer, ChannelAffine):
@@ -90,6 +102,8 @@ def spiking_graph(ann: Graph, neuron_for: Callable[[Node], ConvertedIF]) -> Grap
             else:
                 inputs = [in_units(each) for each in node.inputs]
             layer = Merge(layer.side_by_side, axis=2)
+        elif len(inputs) > 1:
+            layer, inputs = Joint(layer), [in_units(each) for each in node.inputs]
         else:
             if scale is not None and (channels := _channels_through(node)) is not None:
                 scales[node] = scale[channels.to(scale.device)]
@@ -110,12 +124,15 @@ def _channels_through(node: Node) -> Tensor | None:
     channels = torch.arange(shape[0], device="cpu")
     if not isinstance(layer, Call | nn.Flatten):
         return channels
-    if isinstance(layer, Call) and layer.name in ("sum", "mean"):
+    if any(tensor.is_floating_point() for tensor in layer.state_dict().values()):
         return None
-    numbers = (channels + 1.0).view(1, -1, *[1] * (len(shape) - 1)).expand(2, *shape)
-    moved = layer(numbers)[0].reshape(node.shape[0], -1)
-    highest = moved.amax(1, keepdim=True)  # Padding has the number 0, and any scale will do for it.
-    return (highest[:, 0].long() - 1).clamp_min(0) if ((moved == highest) | (moved == 0)).all() else None
+    # Each value is its channel's number and a fraction of its own, which tells a copy from any arithmetic.
+    fractions = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    numbers = fractions + channels.view(-1, *[1] * (len(shape) - 1)) + 1
+    moved = copy.deepcopy(layer).cpu()(numbers).reshape(node.shape[0], -1)
+    highest = moved.amax(1, keepdim=True).floor()  # Padding has the number 0, and any scale will do for it.
+    copied = (torch.isin(moved, numbers) & (moved.floor() == highest)) | (moved == 0)
+    return (highest[:, 0].long() - 1).clamp_min(0) if copied.all() else None
 
 
 class Paths(Container):

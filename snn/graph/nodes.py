@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.activations import QCFS
-from snn.errors import check_choice
+from snn.graph.linear import Call
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
-from snn.layers.synapses import PlainSynapse
+from snn.layers.synapses import PlainSynapse, Transposed
 from snn.registry import Recorded
 
 
@@ -75,8 +75,14 @@ def evaluate(graph: Graph, x: Tensor, call: Callable[..., Tensor] | None = None)
 
 Rectifier = nn.ReLU | nn.Hardtanh | QCFS
 """What a conversion turns into neurons. A ``Hardtanh`` here begins at 0."""
-AveragePool = nn.AvgPool1d | nn.AvgPool2d | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d
-MaxPool = nn.MaxPool1d | nn.MaxPool2d | nn.AdaptiveMaxPool1d | nn.AdaptiveMaxPool2d
+Squashing = nn.Softmax | nn.LogSoftmax | nn.Sigmoid | nn.LogSigmoid
+"""What turns logits into probabilities, or into their logarithms."""
+Weighted = PlainSynapse | Transposed
+AdaptiveAveragePool = nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d | nn.AdaptiveAvgPool3d
+AveragePool = nn.AvgPool1d | nn.AvgPool2d | nn.AvgPool3d | AdaptiveAveragePool
+MaxPool = (
+    nn.MaxPool1d | nn.MaxPool2d | nn.MaxPool3d | nn.AdaptiveMaxPool1d | nn.AdaptiveMaxPool2d | nn.AdaptiveMaxPool3d
+)
 
 
 class Unknown(nn.Module):
@@ -122,35 +128,15 @@ class Merge(nn.Module):
         return torch.cat(inputs, self.axis) if self.side_by_side else sum(inputs[1:], inputs[0])
 
 
-class Call(nn.Module):
-    """A linear method of tensors, ``pad`` or ``index``, with fixed arguments as ``plain`` gives them."""
-
-    def __init__(self, name: str, *arguments: Any) -> None:
-        super().__init__()
-        # A stranger's checkpoint can give the name.
-        check_choice("name", name, ("reshape", "permute", "transpose", "index", "pad", "sum", "mean"))
-        self.name, self.arguments = name, arguments
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.name == "index":
-            parts = (slice(*part) if isinstance(part, tuple | list) else part for part in self.arguments)
-            return x[tuple(... if part == "..." else part for part in parts)]
-        return nn.functional.pad(x, *self.arguments) if self.name == "pad" else getattr(x, self.name)(*self.arguments)
-
-    def extra_repr(self) -> str:
-        return ", ".join(map(str, (self.name, *self.arguments)))
-
-
-Known = PlainSynapse | Rectifier | AveragePool | MaxPool | ChannelAffine | Merge | Call | nn.Flatten | nn.Identity
+Linear = Weighted | AveragePool | ChannelAffine | Merge | Call | nn.Flatten | nn.Identity
+"""The layers that are linear in their inputs, but for an added constant."""
 
 
 def plain(value: Any) -> Any:
-    """An argument of a call as one that a checkpoint can hold. A slice becomes ``(start, stop, step)``."""
-    if isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
+    """An argument of a call as one that a checkpoint can hold."""
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
-    return "..." if value is ... else value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def synapse(
@@ -158,19 +144,42 @@ def synapse(
 ) -> PlainSynapse:
     """A new linear layer or convolution, with copies of the tensors."""
     outputs, inputs, *kernel = weight.shape
-    kind: Any = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(kernel)]
+    kind = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(kernel)]
     sizes = (inputs * groups, outputs, kernel, stride, padding, dilation, groups) if kernel else (inputs, outputs)
+    return _holding(weight, bias, kind, *sizes)
+
+
+def transposed(
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Transposed:
+    """A new transposed convolution, with copies of the tensors."""
+    inputs, outputs, *kernel = weight.shape
+    kind = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)[len(kernel) - 1]
+    sizes = (inputs, outputs * groups, kernel, stride, padding, output_padding, groups)
+    return _holding(weight, bias, kind, *sizes, dilation=plain(dilation))
+
+
+def _holding(weight: Tensor, bias: Tensor | None, kind: Any, *sizes: Any, **options: Any) -> Any:
     with torch.device("meta"):  # No random number is drawn there.
-        layer = kind(*plain(sizes), bias=bias is not None)
+        layer = kind(*plain(sizes), bias=bias is not None, **options)
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
     layer.bias = None if bias is None else nn.Parameter(bias.detach().to(weight, copy=True))
     return layer
 
 
-def with_weights(layer: PlainSynapse, weight: Tensor, bias: Tensor | None) -> PlainSynapse:
+def with_weights(layer: Weighted, weight: Tensor, bias: Tensor | None) -> Weighted:
     """A layer like ``layer``, which stays as it is."""
+    weight = weight.to(layer.weight)
+    if isinstance(layer, Transposed):
+        return transposed(weight, bias, layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
     geometry = () if isinstance(layer, nn.Linear) else (layer.stride, layer.padding, layer.dilation, layer.groups)
-    return synapse(weight.to(layer.weight), bias, *geometry)
+    return synapse(weight, bias, *geometry)
 
 
 def is_affine(norm: nn.Module) -> bool:
@@ -194,8 +203,8 @@ def fold_backward(graph: Graph) -> None:
             continue
         if isinstance(layer := source.layer, ChannelAffine):
             source.layer = ChannelAffine.of(layer.scale * affine.scale, layer.shift * affine.scale + affine.shift)
-        elif isinstance(layer, PlainSynapse):
-            weight = layer.weight * affine.scale.view(-1, *[1] * (layer.weight.dim() - 1))
+        elif isinstance(layer, Weighted):
+            weight = _scaled(layer, affine.scale, first_axis=not isinstance(layer, Transposed))
             source.layer = with_weights(layer, weight, bias_of(layer) * affine.scale + affine.shift)
         else:
             continue
@@ -219,15 +228,21 @@ def fold(graph: Graph) -> None:
             bypass(graph, node)
 
 
-def scaled_inputs(layer: PlainSynapse, scale: Tensor) -> Tensor:
+def scaled_inputs(layer: Weighted, scale: Tensor) -> Tensor:
     """The weight that does to ``x`` what ``layer``'s does to ``scale * x``."""
+    return _scaled(layer, scale, first_axis=isinstance(layer, Transposed))
+
+
+def _scaled(layer: Weighted, scale: Tensor, first_axis: bool) -> Tensor:
+    """Its weight times a value for each channel of the first axis, or of the second, which holds one group's."""
     weight, groups = layer.weight, getattr(layer, "groups", 1)
-    by_group = weight.unflatten(0, (groups, -1)) * scale.view(groups, 1, -1, *[1] * (weight.dim() - 2))
-    return by_group.flatten(0, 1)
+    sizes = (groups, *((-1, 1) if first_axis else (1, -1)), *[1] * (weight.dim() - 2))
+    return (weight.unflatten(0, (groups, -1)) * scale.reshape(sizes)).flatten(0, 1)
 
 
-def bias_of(layer: PlainSynapse) -> Tensor:
-    return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+def bias_of(layer: Weighted) -> Tensor:
+    outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    return layer.weight.new_zeros(outputs) if layer.bias is None else layer.bias
 
 
 def _next_synapse(graph: Graph, node: Node) -> Node | None:
@@ -235,7 +250,7 @@ def _next_synapse(graph: Graph, node: Node) -> Node | None:
         (node,) = following
         layer = node.layer
         if isinstance(layer, PlainSynapse):
-            return node if getattr(layer, "padding", "valid") in ("valid", (0,), (0, 0)) else None
-        if not isinstance(layer, nn.Flatten | nn.AdaptiveAvgPool1d | nn.AdaptiveAvgPool2d):
+            return node if getattr(layer, "padding", "valid") in ("valid", (0,), (0, 0), (0, 0, 0)) else None
+        if not isinstance(layer, nn.Flatten | AdaptiveAveragePool):
             break
     return None

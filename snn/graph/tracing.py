@@ -2,7 +2,8 @@
 
 Our own containers are walked. Ordinary PyTorch code is recorded, from the calls that it makes on one batch. That
 follows whatever Python does: functions, in-place operations, a module that is used twice, sizes that are computed on
-the way, and weights that a parametrisation or a pruning mask makes.
+the way, and weights that a parametrisation or a pruning mask makes. A call that folding or conversion must know
+becomes a layer of its own kind, and any other a ``Call``, if it is linear.
 """
 
 from collections.abc import Callable
@@ -18,17 +19,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from snn.activations import QCFS
 from snn.errors import InputError
 from snn.graph.calls import OPERATORS, Follower, Place, Role, follow, name_of, role_of
-from snn.graph.nodes import Call, ChannelAffine, Graph, Merge, Node, Unknown, leading_to, plain, synapse
+from snn.graph.linear import is_merged, linear_layer, reshaping, sample_shape
+from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Unknown, leading_to, plain, synapse, transposed
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.models import Network
 from snn.models.container import Residual, Sequential
 from snn.neurons.base import Neuron
-from snn.private import members, tree_leaves
+from snn.private import members, tree_leaves, tree_map_only
 
 Layers = list[nn.Module] | None
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's keywords, which PyTorch takes too.
+_FILLING = {name for value in ("zeros", "ones", "full", "empty") for name in (f"{value}_like", f"new_{value}")}
 
 
 def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
@@ -59,7 +62,9 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
             branch = walk(f"{name}_branch", layer.branch, node, by_step)
             return add(name, Merge(), branch.shape, branch, walk(f"{name}_shortcut", layer.shortcut, node, by_step))
         y = x.new_zeros(len(x), *node.shape)
-        if opens and (by_step or type(layer) is nn.Linear):
+        if not by_step and isinstance(layer, nn.Softmax | nn.LogSoftmax) and (layer.dim or 0) > 1:
+            layer, by_step = type(layer)(layer.dim - 1), True  # type: ignore[operator]
+        if opens and (by_step or isinstance(layer, nn.Linear)):
             return _record(layer, name, y, node, graph)
         if isinstance(layer, Neuron) and layer.norm is not None and type(layer.norm) is not Norm:
             node = add(f"{name}_norm", layer.norm, node.shape, node, is_norm=True)
@@ -108,33 +113,43 @@ class _Recorder(Follower):
         super().leave(output)
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        sources = [self.nodes[tensor] for tensor in tensors if tensor in self.nodes]
-        if not sources:
-            return result
-        name = name_of(func)
-        outputs = [leaf for leaf in tree_leaves(args[0] if name == "setitem" else result) if isinstance(leaf, Tensor)]
-        if not outputs and role_of(func) is Role.READ:
+        name, role, given = name_of(func), role_of(func), args
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self.nodes]
+        if not inputs or name in (*_FILLING, "new_tensor") or (role is Role.CONFORM and args[0] not in self.nodes):
+            return func(*args, **kwargs)  # No value of the input is in the result.
+        if func.__name__.endswith("_"):  # It may write into a constant.
+            args = (tree_map_only(Tensor, lambda x: x if x in self.nodes else x.clone(), args[0]), *args[1:])
+        result = func(*given, **kwargs)
+        outputs = [leaf for leaf in tree_leaves(given[0] if name == "setitem" else result) if isinstance(leaf, Tensor)]
+        if not outputs and role is Role.READ:
             raise InputError(
                 f"Cannot convert {self._spell(name)}: it takes values out of a tensor, so the model may compute "
                 "something else for each input."
             )
-        layers = self._read(name, result, args, kwargs, tensors) if isinstance(result, Tensor) else None
-        if layers is None:
-            layers = [Unknown(name, self._spell(name) + " with those arguments" * (name in READERS | MERGERS))]
-        for y in outputs:
+        inputs = inputs[:1] if role is Role.CONFORM and name in READERS else inputs
+        sources = [self.nodes[x] for x in inputs]
+        for number, y in enumerate(outputs):
+            layers = self._read(name, y, args, kwargs, inputs) if y is result else None
+            if layers is None:
+                found = linear_layer(func, args, kwargs, inputs, y, number, self.batch)
+                found = found or " with those arguments" * (name in READERS | MERGERS)
+                layers = [Unknown(name, self._spell(name) + found) if isinstance(found, str) else found]
             self._add(name, layers, sources, y)
         return result
 
-    def _read(self, name: str, y: Tensor, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Layers:
-        varies = [tensor in self.nodes for tensor in tensors]
-        if name in ("add", "mul") and varies == [False, True]:
-            args, varies = args[::-1], varies[::-1]
-        reader = READERS.get(name) if varies[0] and not any(varies[1:]) else None
-        reader = reader or (MERGERS.get(name) if all(varies) else None)
-        if reader is None or y.dim() < 2 or len(y) != self.batch:
+    def _read(self, name: str, y: Tensor, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Layers:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if name in ("add", "mul") and len(tensors) == 2 and tensors[0] not in self.nodes:
+            args, tensors = args[::-1], tensors[::-1]
+        reader = READERS.get(name) if len(inputs) == 1 and tensors[0] is inputs[0] else None
+        reader = reader or (MERGERS.get(name) if len(inputs) == len(tensors) else None)
+        if reader is None or any(not x.dim() or len(x) % self.batch for x in (*inputs, y)):
             return None
+        if any(is_merged(x, self.batch) for x in (*inputs, y)):
+            if name not in _ON_ANY_AXES or not args:
+                return None
+            y, first = (x.reshape(self.batch, *sample_shape(x, self.batch)) for x in (y, args[0]))
+            args = (first, *args[1:])
         kwargs = {_ALIASES.get(key, key): value for key, value in kwargs.items()}
         try:
             signature(reader).bind(y, *args, **kwargs)
@@ -147,7 +162,7 @@ class _Recorder(Follower):
         leaf = path and all(name == "parametrizations" for name, _ in module.named_children())
         name = (path if leaf else f"{path}.{function}").strip(".").replace(".", "_")
         for layer in layers:
-            self.graph.append(Node(name, layer, tuple(y.shape[1:]), sources))
+            self.graph.append(Node(name, layer, sample_shape(y, self.batch), sources))
             sources = self.graph[-1:]
         if len(layers) == 2:  # A global pool, and the flattening of its result.
             pool = self.graph[-2]
@@ -159,8 +174,8 @@ class _Recorder(Follower):
         return f"{function} in {path} ({type(module).__name__})" if path else f"{function} in {type(module).__name__}"
 
 
-def _synapse(y: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **named: Any) -> Layers:
-    return [synapse(weight, bias, *rest, **named)] if input.dim() == weight.dim() else None
+def _synapse(make: Any, y: Tensor, input: Tensor, weight: Tensor, bias: Any = None, *rest: Any, **named: Any) -> Layers:
+    return [make(weight, bias, *rest, **named)] if input.dim() == weight.dim() > 1 else None
 
 
 def _batch_norm(
@@ -189,21 +204,15 @@ def _pool(kind: Any, y: Tensor, input: Tensor, *arguments: Any, **keywords: Any)
 def _reshape(y: Tensor, input: Tensor, *arguments: Any, **keywords: Any) -> Layers:
     if y.shape == input.shape:
         return []
-    return [nn.Flatten() if y.dim() == 2 else Call("reshape", (-1, *y.shape[1:]))]
+    return [nn.Flatten() if y.dim() == 2 else reshaping(y.shape[1:])]
 
 
 def _reduce(name: str, y: Tensor, input: Tensor, dim: Any = (), keepdim: bool = False) -> Layers:
     axes = sorted(axis % input.dim() for axis in ([dim] if isinstance(dim, int) else dim or [0]))
-    if name != "sum" and input.dim() in (3, 4) and axes == [*range(2, input.dim())]:
-        pool = getattr(nn, f"Adaptive{'Avg' if name == 'mean' else 'Max'}Pool{len(axes)}d")(1)
-        return [pool] if keepdim else [pool, nn.Flatten()]
-    return None if name == "amax" or 0 in axes else [Call(name, plain(axes), keepdim)]
-
-
-def _index(y: Tensor, input: Tensor, index: Any) -> Layers:
-    parts = index if isinstance(index, tuple) else (index,)
-    basic = all(part is None or part is ... or isinstance(part, int | slice) for part in parts)
-    return [Call("index", *plain(parts))] if basic and parts[0] in (slice(None), ...) else None
+    if input.dim() not in (3, 4, 5) or axes != [*range(2, input.dim())]:
+        return None
+    pool = getattr(nn, f"Adaptive{'Avg' if name == 'mean' else 'Max'}Pool{len(axes)}d")(1)
+    return [pool] if keepdim else [pool, nn.Flatten()]
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], y: Tensor, input: Tensor, other: Any) -> Layers:
@@ -215,8 +224,9 @@ def _arithmetic(function: Callable[[Any, Any], Any], y: Tensor, input: Tensor, o
     return [ChannelAffine.of(*function(y.new_ones(y.shape[1]), constant.flatten()))]
 
 
-def _softmax(y: Tensor, input: Tensor, dim: int | None = None, *arguments: Any, **keywords: Any) -> Layers:
-    return [nn.Softmax(1)] if y.dim() == 2 and dim in (None, 1, -1) else None
+def _softmax(kind: Any, y: Tensor, input: Tensor, dim: int | None = None, *arguments: Any, **keywords: Any) -> Layers:
+    axis = (1 if dim is None else dim) % y.dim()
+    return [kind(axis - y.dim())] if axis else None
 
 
 def _add(y: Tensor, input: Tensor, other: Tensor) -> Layers:
@@ -228,33 +238,37 @@ def _cat(y: Tensor, tensors: Any, dim: int = 0) -> Layers:
 
 
 _COPIES = (*OPERATORS[Role.COPY], "to", "type_as")
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "alpha_dropout")
-READERS: dict[str, Callable[..., Layers]] = {
-    **dict.fromkeys(("linear", "conv1d", "conv2d"), _synapse),
-    "matmul": lambda y, input, other: _synapse(y, input, other.t()) if other.dim() == 2 else None,
-    "batch_norm": _batch_norm,
+_RESHAPES = (*OPERATORS[Role.RESHAPE], "view_as", "reshape_as")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+_ON_ANY_AXES: dict[str, Callable[..., Layers]] = {
     "relu": lambda y, input, inplace=False: [nn.ReLU()],
     "relu6": lambda y, input, inplace=False: [nn.Hardtanh(0, 6)],
     "hardtanh": lambda y, input, min_val=-1, max_val=1, inplace=False: _clamp(y, input, min_val, max_val),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
+    **dict.fromkeys(_RESHAPES, _reshape),
+    **dict.fromkeys(_COPIES, lambda y, input, *_, **__: [] if y.dtype == input.dtype else None),
+    **dict.fromkeys(_DROPOUTS, lambda y, input, p=0.5, training=True, inplace=False: None if training and p else []),
+    "sigmoid": lambda y, input: [nn.Sigmoid()],
+    "log_sigmoid": lambda y, input: [nn.LogSigmoid()],
+}
+READERS: dict[str, Callable[..., Layers]] = {
+    **_ON_ANY_AXES,
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d"), partial(_synapse, synapse)),
+    **{f"conv_transpose{axes}d": partial(_synapse, transposed) for axes in (1, 2, 3)},
+    "matmul": lambda y, input, other: _synapse(synapse, y, input, other.t()) if other.dim() == 2 else None,
+    "batch_norm": _batch_norm,
     **{
         f"{function}_pool{axes}d": partial(_pool, getattr(nn, f"{function.title().replace('_', '')}Pool{axes}d"))
         for function in ("avg", "max", "adaptive_avg", "adaptive_max")
-        for axes in (1, 2)
+        for axes in (1, 2, 3)
     },
-    **dict.fromkeys(OPERATORS[Role.RESHAPE], _reshape),
-    **{name: partial(_reduce, name) for name in ("mean", "sum", "amax")},
-    "pad": lambda y, input, pad, mode="constant", value=None: None if value else [Call("pad", plain(pad), mode)],
-    "getitem": _index,
-    "permute": lambda y, input, *dims: [Call("permute", *plain(dims))],
-    "transpose": lambda y, input, dim0, dim1: [Call("transpose", plain(dim0), plain(dim1))],
+    **{name: partial(_reduce, name) for name in ("mean", "amax")},
     "add": partial(_arithmetic, lambda one, c: (one, one * c)),
     "sub": partial(_arithmetic, lambda one, c: (one, -one * c)),
     "mul": partial(_arithmetic, lambda one, c: (one * c, 0 * one)),
     "div": partial(_arithmetic, lambda one, c: (one / c, 0 * one)),
-    **dict.fromkeys(_COPIES, lambda y, input, *_, **__: [] if y.dtype == input.dtype else None),
-    **dict.fromkeys(_DROPOUTS, lambda y, input, p=0.5, training=True, inplace=False: None if training and p else []),
-    **dict.fromkeys(("softmax", "log_softmax"), _softmax),
+    "softmax": partial(_softmax, nn.Softmax),
+    "log_softmax": partial(_softmax, nn.LogSoftmax),
 }
 """For calls in which only the first argument depends on the model's input. Names have no underscores at their ends."""
 MERGERS: dict[str, Callable[..., Layers]] = {"add": _add, "cat": _cat, "concat": _cat, "concatenate": _cat}

@@ -145,7 +145,7 @@ def test_a_conversion_of_a_module_with_its_own_forward_is_saved():
     [
         ({"class": "nn.DataParallel", "args": [], "keywords": {}}, "nn.DataParallel"),
         ({"class": "os.system", "args": ["true"], "keywords": {}}, "os.system"),
-        ({"class": "snn.Call", "args": ["share_memory_"], "keywords": {}}, "share_memory_ is not an option"),
+        ({"class": "snn.Call", "args": ["torch.load", []], "keywords": {}}, "torch.load is none of"),
         ({"class": "nn.Dropout", "args": [3], "keywords": {}}, "In mine.pt: .* cannot be built"),
         ({"class": "nn.Linear", "args": [], "keywords": {"size": 1}}, "cannot be built"),
     ],

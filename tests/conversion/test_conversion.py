@@ -269,7 +269,7 @@ def through_a_view(x):
         (nn.Sequential(nn.GELU(), nn.LayerNorm(4)), r"gelu in function.0 \(GELU\), layer_norm in function.1"),
         (nn.Sequential(*(nn.GELU() for _ in range(6)), nn.Tanh()), r"0 \(GELU\) and elsewhere, tanh in function.6"),
         (lambda x: x.sum(1), r"\[B, 1\] in place of \[B\]"),
-        (torch.sigmoid, "sigmoid in Calls"),
+        (torch.tanh, "tanh in Calls"),
         (lambda x: x * x, "mul in Calls with those arguments"),
         (lambda x: 1 / (x + 1), "(div|reciprocal) in Calls"),
         (lambda x: x.softmax(1).relu(), "softmax"),
@@ -295,12 +295,6 @@ def test_keywords_and_a_layer_with_the_name_of_a_networks_attribute():
 
     ann, x = prepared(make, (4,))
     assert error(convert(ann, [x], 256), ann, x) < 0.05
-
-
-def test_a_last_softmax_is_left_out_with_a_warning(caplog):
-    ann, x = prepared(lambda: Calls(nn.LogSoftmax(1)), (4,))
-    assert error(convert(ann, [x], 256), lambda x: ann.fc(x).relu(), x) < 0.05
-    assert "softmax" in caplog.text
 
 
 @pytest.mark.parametrize(
