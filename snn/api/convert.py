@@ -26,7 +26,7 @@ from snn.layers.introspection import PARALLEL, unwrapped
 from snn.models import Network
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.neurons.lif import SURROGATE
-from snn.outputs import RECORD, RUN, check_outputs, write_output
+from snn.outputs import RECORD, RUN, check_outputs, remove_output, write_output
 from snn.runs import folder as folders
 from snn.runs.checkpoint import BEST, LAST, contents_of, read_checkpoint, write_checkpoint
 from snn.runs.saved import SavedRun, open_run
@@ -129,6 +129,13 @@ def _check_folder(folder: Path) -> None:
     check_outputs([*outputs, *result_files(folder / CONVERSION)], _CURE, through=False)
 
 
+def _remove_analyses(folder: Path) -> None:
+    """Those of an earlier conversion would pass for the new model's. A file that the user has edited stays."""
+    for path in folder.glob("analysis*/*.json"):
+        for file, kind in result_files(path.with_suffix("")):
+            remove_output(file, kind)
+
+
 def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> ConversionCurve:
     """Convert on the run's training split, score on its test split, and write a run folder. Nothing is trained."""
     check_count("--timesteps", timesteps)
@@ -155,13 +162,11 @@ def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> 
     _check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / folders.RESULTS).unlink(missing_ok=True)
+    _remove_analyses(folder)
     write_checkpoint(folder / BEST, contents_of(spec.replace(setup=setup), model) | {CONVERSION: record})
     folders.write_config(folder, spec.config)
     curve.save(folder / CONVERSION)
     write_output(folder / folders.RESULTS, json_bytes(results | {CONVERSION: record}), RUN)
-    own = (RECORD, BEST, folders.CONFIG, folders.RESULTS)
-    if stale := sorted(path.name for path in folder.iterdir() if path.name not in own and path.stem != CONVERSION):
-        _log.warning("The model in %s is replaced. These are from before that: %s.", folder, ", ".join(stale))
     return curve
 
 

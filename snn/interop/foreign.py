@@ -29,6 +29,7 @@ from snn.ops.backend import Backend
 _EXPORT = "snn exports such files, but reads none. Give the run folder that it came from, or run it"
 _WEIGHTS = "Build its model in Python, and load the weights with model.load_state_dict."
 _RUN = "Give a run folder, or its best.pt."
+_PAPER_LEAKS = {10: 0.95, 100: 0.99}  # BNTT's, by the number of classes.
 
 # By a pattern for the first bytes, or for an entry of a zip archive.
 _HEADS = {
@@ -68,8 +69,8 @@ def refusal_of(path: Path, contents: Mapping[str, Any]) -> InputError:
     keys = [str(key).removeprefix("module.") for weights in (contents, *nested) for key in weights]
     if contents.keys() == {"global_step", "state_dict", "accuracy"} or "bntt1.0.running_mean" in keys:
         kind = (
-            "one of the BNTT authors' script. Load it in Python with snn.from_bntt(path, leak=0.95), giving the leak "
-            "that it was trained with, and score it with snn.analysis.measure_errors."
+            "one of the BNTT authors' script. Load it in Python with snn.from_bntt(path), and score it "
+            "with snn.analysis.measure_errors."
         )
     elif _is_state_dict(contents):
         kind = f"a plain state_dict: weights without a config. {_WEIGHTS}"
@@ -86,7 +87,7 @@ def _is_state_dict(value: object) -> bool:
 
 def from_bntt(
     source: Mapping[str, Any] | str | os.PathLike[str],
-    leak: float = 0.95,
+    leak: float | None = None,
     *,
     image_size: int | Sequence[int] | None = None,
     backend: Backend = "auto",
@@ -95,8 +96,8 @@ def from_bntt(
 
     Args:
         source: The authors' checkpoint file, or its contents.
-        leak: The membrane potential's decay per step, which the checkpoint does not hold. The paper used 0.95 for
-            CIFAR-10 and 0.99 for CIFAR-100.
+        leak: The membrane potential's decay per step, which the checkpoint does not hold. The default is the
+            paper's: 0.95 for 10 classes, and 0.99 for 100. For any other number, give it.
         image_size: The side of the images, or ``(H, W)``, which the checkpoint does not hold either. The default is
             the smallest square that fits VGG9's weights, and 32 for VGG11.
         backend: The neurons' back end, as for ``snn.LIF``.
@@ -110,7 +111,6 @@ def from_bntt(
         logits = model(torch.randn(2, 3, 32, 32))  # [2, 10]
         ```
     """
-    check_range("leak", leak, 0, 1)
     label = "The state dict" if isinstance(source, Mapping) else str(source)
     saved = source if isinstance(source, Mapping) else read_any_dict(Path(source).expanduser())
     try:
@@ -127,10 +127,18 @@ def _weights_in(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {str(key).removeprefix("module."): value for key, value in inner.items()}
 
 
-def _convert(theirs: dict[str, Tensor], leak: float, size: int | Sequence[int] | None, backend: Backend) -> Network:
+def _convert(
+    theirs: dict[str, Tensor], leak: float | None, size: int | Sequence[int] | None, backend: Backend
+) -> Network:
     family, convolutions = (vgg11_bntt, 8) if "conv8.weight" in theirs else (vgg9_bntt, 7)
     layers = [(f"conv{i}", f"bntt{i}") for i in range(1, convolutions + 1)] + [("fc1", "bntt_fc")]
     first, readout = theirs["conv1.weight"], theirs.pop("fc2.weight")
+    if (leak := _PAPER_LEAKS.get(len(readout)) if leak is None else leak) is None:
+        raise InputError(
+            f"The checkpoint does not hold its leak, and the paper has none for {len(readout)} classes. Give the one "
+            "that it was trained with, as leak=."
+        )
+    check_range("leak", leak, 0, 1)
     steps = 1
     while f"bntt1.{steps}.running_mean" in theirs:
         steps += 1

@@ -2,8 +2,6 @@
 
 import importlib.metadata
 import io
-import math
-from collections.abc import Iterator
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -15,131 +13,111 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.graph.nodes import ChannelAffine, Node, as_affine, bias_of, fold_backward, is_affine, synapse
+from snn.graph.nodes import ChannelAffine, Graph, Node, as_affine, bias_of, fold, is_affine, leading_to
 from snn.graph.tracing import trace
 from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapped_layers
+from snn.interop.nir_synapses import lowered, refusal, squared, ungrouped
 from snn.layers.encoders import DirectEncoder
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.over_time import Dropout
+from snn.layers.state import has_state
 from snn.layers.synapses import DelayedLinear
 from snn.models import Network
 from snn.models.attention import Product
+from snn.models.container import Residual
 from snn.neurons.base import Neuron
 from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF
-from snn.neurons.step import StepNeuron
+from snn.neurons.recurrent import Recurrent
 
 DT = 1e-4
 """Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""
 _OLDEST = "1.0.6"  # Before it, a neuron has no v_reset.
 
-_CURE = "Train with experiment=deployable."
+_CURE = "Train with norm=tdbn or bn, as in experiment=deployable."
 _NO_NODE = {
     LeakyIntegrator: "is a LeakyIntegrator, whose node no library runs. Train with model.readout_leak=0.",
     DelayedLinear: "has a delay for each connection, but NIR has one for each neuron. Train with model.max_delay=0.",
     ConvertedIF: "is a converted neuron, which resets by subtracting the threshold, but NIR's reset to a fixed value.",
+    Residual: "adds two paths, but snn writes only a chain of NIR nodes. Train a model without shortcuts.",
+    Recurrent: "is recurrent, but snn writes only a chain of NIR nodes. Train a model without feedback.",
 }
-
-
-def _refusal(reason: str) -> InputError:
-    return InputError(f"{reason} The formats onnx and pt2 have no such limit.")
 
 
 @torch.no_grad()
 def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     """A chain from one step's input to that step's scores. Nodes have the names of the model's layers."""
     if not sequence and type(model.encoder) is not DirectEncoder:
-        raise _refusal(f"NIR has no node for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
+        raise refusal(f"NIR has no node for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
     for name, layer in model.named_modules():
         if isinstance(layer, Product):  # Said first, since no other neuron or norm would cure it.
-            raise _refusal(f"{name} is a part of attention, and NIR has no node that multiplies spikes by spikes.")
+            raise refusal(f"{name} is a part of attention, and NIR has no node that multiplies spikes by spikes.")
     chain = trace(model, torch.zeros(1, *model.input_shape), opens=False)
     graph = chain[:1]
     for node, following in zip_longest(chain[1:], chain[2:]):
         if node.is_norm and following and isinstance(following.layer, Neuron):  # Another norm would not cure these.
             _check_neuron(following.name, following.layer)
-        for name, layer in _lowered(node, graph[-1].shape):
-            graph.append(Node(name, layer, node.shape, [graph[-1]]))
-    fold_backward(graph)
-    nodes = {"input": nir.Input(np.array(model.input_shape))} | {node.name: _written(node) for node in graph[1:]}
+        for part in _lowered(node, graph[-1].shape):
+            graph.append(Node(part.name, part.layer, part.shape, [graph[-1]]))
+    fold(graph)
+    nodes = {"input": nir.Input(np.array(model.input_shape))}
+    nodes |= {node.name: _written(node) for node in leading_to(graph, graph[-1])[1:]}
     if model.targets.mean:
         nodes["targets"] = nir.Affine(_array(model._target_std.diag()), _array(model._target_mean))
     nodes["output"] = nir.Output(np.array(graph[-1].shape))
     return nir.NIRGraph(nodes, list(pairwise(nodes)), metadata=metadata | {"dt": str(DT)})
 
 
-def _lowered(node: Node, shape: tuple[int, ...]) -> Iterator[tuple[str, nn.Module]]:
+def _lowered(node: Node, shape: tuple[int, ...]) -> Graph:
     """A layer as those that NIR has, and as scales to fold into them. ``shape`` is that of its input."""
     layer: Any = node.layer
     name, kind = node.name, type(layer)
     if node.is_norm:
-        yield name, _affine(name.removesuffix("_norm"), layer)
-    elif isinstance(layer, LIF):
+        return [Node(name, _affine(name.removesuffix("_norm"), layer), shape)]
+    if isinstance(layer, LIF):
         _check_neuron(name, layer)
         if layer.reset != "hard":
-            raise _refusal(f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. {_CURE}")
+            raise refusal(
+                f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. Train with "
+                "neuron.reset=hard, as experiment=deployable does."
+            )
         # The threshold goes into the weights, since simulators take only one for a whole layer.
         leak = _leak(layer)
         gain = (1 - leak if kind is PLIF else 1) / layer.effective_threshold().double()
         # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in.
-        yield name, ChannelAffine.of((gain if leak == 1 else gain / (1 - leak)).expand(shape[0]))
-        yield name, layer
-    elif kind in (nn.AvgPool2d, nn.AdaptiveAvgPool2d):
-        yield name, _pool(name, layer, shape)
-    elif kind is nn.Linear or (kind is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == 1):
-        yield name, layer
-    elif kind is nn.Flatten:
-        yield from [(name, layer)] if len(shape) > 1 else []
-    elif kind not in (nn.Identity, nn.Dropout, Dropout):
+        scale = ChannelAffine.of((gain if leak == 1 else gain / (1 - leak)).expand(shape[0]))
+        return [Node(name, scale, shape), Node(name, layer, shape)]
+    if isinstance(layer, Neuron) or (has_state(layer) and kind is not Dropout):
         raise _no_node(name, layer)
+    return [] if kind is Dropout else lowered(name, layer, shape)
 
 
 def _no_node(name: str, layer: nn.Module) -> InputError:
-    cure = "Train with neuron=lif, if or plif and experiment=deployable." if isinstance(layer, StepNeuron) else _CURE
-    unknown = f"is of the type {type(layer).__name__}, for which snn knows no exact NIR form. {cure}"
-    return _refusal(f"{name} {_NO_NODE.get(type(layer), unknown)}")
+    reason = f"is of the type {type(layer).__name__}, for which snn knows no exact NIR form."
+    reason += " Train with neuron=lif, if or plif and experiment=deployable." * isinstance(layer, Neuron)
+    return refusal(f"{name} {next((text for kind, text in _NO_NODE.items() if isinstance(layer, kind)), reason)}")
 
 
 def _affine(name: str, norm: Any) -> ChannelAffine:
     kind = type(norm).__name__
     if not is_affine(norm):
-        raise _refusal(f"The norm of {name} is of the type {kind}, which snn cannot fold into weights. {_CURE}")
+        raise refusal(f"The norm of {name} is of the type {kind}, which snn cannot fold into weights. {_CURE}")
     if norm.max_steps is not None:
-        raise _refusal(f"The norm of {name} is {kind}, whose scale changes at each step, as no NIR weight can. {_CURE}")
+        raise refusal(f"The norm of {name} is {kind}, whose scale changes at each step, as no NIR weight can. {_CURE}")
     return as_affine(norm, torch.empty(0, dtype=torch.float64))
-
-
-def _pool(name: str, layer: nn.AvgPool2d | nn.AdaptiveAvgPool2d, shape: tuple[int, ...]) -> nn.Module:
-    """An average pool as a convolution: Norse reads no ``AvgPool2d``, and the others no ``SumPool2d`` or groups."""
-    if isinstance(layer, nn.AvgPool2d):
-        size, stride, padding = _geometry(layer)
-        if size[0] != size[1]:  # NIR infers a convolution's output from its kernel's height alone.
-            return layer
-        side, divisor = size[0], layer.divisor_override or size.prod()
-    elif layer.output_size in (1, (1, 1)):
-        side, divisor = max(shape[1:]), math.prod(shape[1:])  # Padded to a square, for the same reason.
-        stride, padding = np.full(2, side), (side - np.array(shape[1:]) + 1) // 2
-    else:
-        raise _no_node(name, layer)
-    weight = (torch.eye(shape[0]) / divisor)[:, :, None, None].expand(-1, -1, side, side)
-    return synapse(weight, None, stride.tolist(), padding.tolist())
-
-
-def _geometry(pool: nn.AvgPool2d) -> list[np.ndarray]:
-    return [np.full(2, value) for value in (pool.kernel_size, pool.stride, pool.padding)]
 
 
 def _check_neuron(name: str, layer: nn.Module) -> None:
     if not (isinstance(layer, LIF) and type(layer) in (LIF, IF, PLIF)):
         raise _no_node(name, layer)
     if layer.leak.numel() > 1:
-        raise _refusal(f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer.")
+        raise refusal(f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer.")
     if layer._by_step():
-        raise _refusal(
+        raise refusal(
             f"{name} has a {layer._by_step()[0]} for each step, but NIR's neurons are the same at every step. "
             "Train without neuron.per_step_threshold."
         )
     if layer.inclusive:
-        raise _refusal(
+        raise refusal(
             f"{name} fires at a charge that equals its threshold, but NIR's neurons fire only above it. "
             "Add neuron.inclusive=false to export it so."
         )
@@ -154,21 +132,33 @@ def _written(node: Node) -> Any:
     (source,) = node.inputs
     if isinstance(layer, ChannelAffine):
         name = node.name.removesuffix("_norm")
-        raise _refusal(f"{name} follows {source.name}, which has no weights to fold a norm or threshold into. {_CURE}")
+        raise refusal(
+            f"{name} follows {source.name}, which has no weights to fold a norm or threshold into. Put a linear layer "
+            "or a convolution between them."
+        )
     if isinstance(layer, LIF):
         ones, leak = np.ones(node.shape, np.float32), _leak(layer)
         if leak == 1:
             return nir.IF(r=ones / DT, v_threshold=ones, v_reset=0 * ones)
         return nir.LIF(tau=ones * (DT / (1 - leak)), r=ones, v_leak=0 * ones, v_threshold=ones, v_reset=0 * ones)
     if isinstance(layer, nn.AvgPool2d):
-        return nir.AvgPool2d(*_geometry(layer))
+        return nir.AvgPool2d(*map(np.array, (layer.kernel_size, layer.stride, layer.padding)))
     if isinstance(layer, nn.Flatten):
         # From the end, because SpikingJelly counts these axes without the batch, and snnTorch with it.
         return nir.Flatten(np.array(source.shape), start_dim=-len(source.shape), end_dim=-1)
-    weight, bias = _array(layer.weight), _array(bias_of(layer))
-    if isinstance(layer, nn.Conv2d):
-        return nir.Conv2d(source.shape[1:], weight, layer.stride, layer.padding, layer.dilation, 1, bias)
-    return nir.Linear(weight) if layer.bias is None else nir.Affine(weight, bias)
+    if isinstance(layer, nn.Linear):
+        weight = _array(layer.weight)
+        return nir.Linear(weight) if layer.bias is None else nir.Affine(weight, _array(layer.bias))
+    flat = isinstance(layer, nn.Conv1d)
+    if (square := layer if flat else squared(layer, source.shape)) is None:
+        raise refusal(
+            f"{node.name} has a kernel of {layer.kernel_size}, but the nir package takes every kernel for square, and "
+            "no zeros around this one keep the size of its output. Train with sides that are both odd or both even."
+        )
+    layer = ungrouped(square)
+    given = (source.shape[1:], layer.stride, layer.padding, layer.dilation)
+    size, *geometry = (value[0] if flat and not isinstance(value, str) else value for value in given)
+    return (nir.Conv1d if flat else nir.Conv2d)(size, _array(layer.weight), *geometry, 1, _array(bias_of(layer)))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -222,7 +212,7 @@ def _apply(node: Any, x: Tensor) -> Tensor:
     if isinstance(node, nir.AvgPool2d):
         return F.avg_pool2d(x, tuple(node.kernel_size), tuple(node.stride), tuple(node.padding))
     weight, bias = torch.from_numpy(node.weight), None if isinstance(node, nir.Linear) else torch.from_numpy(node.bias)
-    if isinstance(node, nir.Conv2d):
-        padding = node.padding if isinstance(node.padding, str) else tuple(node.padding)
-        return F.conv2d(x, weight, bias, tuple(node.stride), padding, tuple(node.dilation))
+    if isinstance(node, nir.Conv1d | nir.Conv2d):
+        geometry = (np.asarray(value).tolist() for value in (node.stride, node.padding, node.dilation))
+        return (F.conv1d if isinstance(node, nir.Conv1d) else F.conv2d)(x, weight, bias, *geometry)
     return F.linear(x, weight, bias)

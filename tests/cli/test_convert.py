@@ -8,6 +8,7 @@ import torch
 
 import snn
 from snn.cli import main
+from snn.outputs import write_output
 
 DATA = "data.train_limit=400 data.test_limit=100 data.batch_size=32 precision=fp32 device=cpu trainer.epochs=1"
 
@@ -76,7 +77,7 @@ def test_a_change_to_when_its_neurons_fire_is_not_ignored(runs, tmp_path):
     assert (snn.load(runs / "ann-T6").neuron1.inclusive, snn.load(tmp_path / "run").neuron1.inclusive) == (True, False)
 
 
-def test_only_an_earlier_conversion_is_replaced(runs, tmp_path, refusal, capsys):
+def test_only_an_earlier_conversion_is_replaced(runs, tmp_path, refusal):
     def convert(folder):
         main(["convert", str(runs / "ann"), "--timesteps", "1", "--output", str(folder)])
 
@@ -85,9 +86,11 @@ def test_only_an_earlier_conversion_is_replaced(runs, tmp_path, refusal, capsys)
         assert "did not write" in refusal(convert, folder)
     assert "not a folder" in refusal(convert, tmp_path / "notes.txt")
     earlier = shutil.copytree(runs / "ann-T6", tmp_path / "earlier")
-    (earlier / "analysis").mkdir(exist_ok=True)
+    for name in ("cost.json", "errors.json"):
+        write_output(earlier / "analysis" / name, b"{}", "analysis")
+    (earlier / "analysis" / "errors.json").write_text("edited")
     convert(earlier)
-    assert "from before that: analysis." in capsys.readouterr().err
+    assert [path.name for path in earlier.glob("analysis/*.json")] == ["errors.json"]
     assert snn.load(earlier).timesteps == 1
     (earlier / "config.yaml").write_text("mine: 1")
     assert "config.yaml is in the way" in refusal(convert, earlier)

@@ -152,6 +152,16 @@ def test_vgg11_against_a_loop_over_its_steps():
     torch.testing.assert_close(snn.from_bntt(weights, leak=0.99).train()(spikes), expected, rtol=0, atol=1e-12)
 
 
+def test_the_leak_is_the_papers_for_that_many_classes_or_is_asked_for():
+    def leaks(classes, **given):
+        model = snn.from_bntt(their_weights() | {"fc2.weight": torch.zeros(classes, 64)}, **given)
+        return {layer.leak.item() for layer in model.modules() if isinstance(layer, snn.LIF)}
+
+    assert (leaks(10), leaks(100), leaks(100, leak=0.0), leaks(200, leak=0.9)) == ({0.95}, {0.99}, {0.0}, {0.9})
+    with pytest.raises(InputError, match=r"none for 200 classes.* leak="):
+        leaks(200)
+
+
 def test_the_image_size_comes_from_the_weights_or_the_caller():
     weights = their_weights((VGG9[0], 9, VGG9[2]))
     assert snn.from_bntt(weights).input_shape == (3, 24, 24)

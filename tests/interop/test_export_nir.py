@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import snn
 from snn.cli import main
@@ -122,7 +123,15 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (snn.OverTime(nn.MaxPool2d(2)), "odd is of the type MaxPool2d"),
+        (snn.OverTime(nn.MaxPool2d(2)), "odd is of the type MaxPool2d.* maximum. Train with average pooling"),
+        (snn.OverTime(nn.Conv2d(1, 1, (2, 1))), r"odd has a kernel of \(2, 1\).* both odd or both even"),
+        (snn.OverTime(nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect")), "padding_mode='zeros'"),
+        (snn.OverTime(nn.ConvTranspose2d(1, 1, 2)), "not transposed"),
+        (snn.OverTime(nn.AvgPool2d(3, ceil_mode=True)), "windows of one size"),
+        (snn.OverTime(nn.AvgPool2d(3, 1, 1, count_include_pad=False)), "windows of one size"),
+        (snn.OverTime(nn.Upsample(scale_factor=2)), "no node for .*interpolate on feature maps"),
+        (snn.OverTime(nn.GELU()), "no node for gelu"),
+        (snn.Recurrent(snn.LIF(reset="hard"), 1), "odd is recurrent"),
         (snn.LIF(reset="hard", leak=torch.tensor([0.5, 0.9])), "odd has a leak for each channel"),
         (snn.LIF(reset="hard", threshold_steps=2), "odd has a threshold for each step"),
         (snn.LIF(reset="hard", inclusive=True), "odd fires at a charge that equals its threshold"),
@@ -135,6 +144,56 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
 def test_a_layer_of_the_users_own_is_refused_by_name(layer, reason):
     with pytest.raises(InputError, match=reason):
         nir_file.write(snn.models.Network({"odd": layer}, (1, 4, 4), 2).eval(), False, {})
+
+
+class Renamed(nn.Linear):
+    pass
+
+
+class Adapted(nn.Linear):
+    """Its weight alone does not say what it computes."""
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight.sign() / 4, self.bias) + x[..., : self.out_features].flip(-1)
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(6, 4), "weight", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (partial(nn.Conv2d, 2, 4, (3, 1)), (2, 8, 6)),
+        (partial(nn.Conv2d, 2, 4, (1, 5), (2, 1), (0, 1), (1, 2)), (2, 5, 9)),
+        (partial(nn.Conv2d, 2, 4, (3, 2), 2, "valid"), (2, 5, 7)),
+        (partial(nn.Conv2d, 2, 4, (1, 3), padding="same"), (2, 4, 5)),
+        (lambda: nn.Sequential(nn.Conv2d(4, 6, 3, groups=2), nn.BatchNorm2d(6), nn.AvgPool2d((1, 3))), (4, 5, 8)),
+        (lambda: nn.Sequential(nn.Conv1d(2, 4, 3, 2, 1, groups=2), nn.AdaptiveAvgPool1d(2)), (2, 8)),
+        (partial(Renamed, 6, 4), (6,)),
+        (partial(Adapted, 6, 4), (6,)),
+        (pruned, (6,)),
+    ],
+    ids=["3x1", "dilated", "3x2", "same", "groups", "1-d", "subclass", "own forward", "pruned"],
+)
+def test_a_synapse_is_exported_by_what_it_computes(make, shape, tmp_path):
+    exchange = pytest.importorskip("spikingjelly.activation_based.nir_exchange")
+    torch.manual_seed(0)
+    synapse, x = make().eval(), torch.randn(3, 5, *shape)
+    outputs = synapse(x[0]).shape[1:]
+    layers = {
+        "synapse": synapse if isinstance(synapse, nn.Linear) else snn.OverTime(synapse),
+        "neuron": snn.LIF(0.2, leak=0.9, reset="hard", backend="reference"),
+        "head": snn.OverTime(nn.Flatten(), nn.Linear(outputs.numel(), 2)),
+    }
+    model = snn.models.Network(layers, shape, 3).eval()
+    path = snn.export(model, tmp_path / "model.nir", input="sequence").path
+    assert nir.read(path).nodes["neuron"].tau.shape == outputs
+    network, state, steps = exchange.import_from_nir(str(path), dt=1e-4), None, model(x, per_step=True)
+    assert steps.std(1).max() > 0.01  # Spikes reach the readout.
+    for step, expected in zip(x, steps, strict=True):
+        scores, state = network(step, state)
+        torch.testing.assert_close(scores, expected)
 
 
 def test_attention_is_refused_before_the_norm_and_the_neuron(tmp_path):
