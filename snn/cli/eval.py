@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--binary", action="store_true", help="run integer spikes as binary ones, over more steps")
     add_analysis_arguments(parser)
     flags, run = open_from(parser, arguments)
-    run = replace(run, model=to_binary(run.model)) if flags.binary else run
+    run = _in_binary(run) if flags.binary else run
     chosen, folder, json = (
         chosen_analyses(flags, run),
         output_folder(flags, run),
@@ -74,6 +74,16 @@ def main(arguments: Sequence[str]) -> None:
             write_output(json, json_bytes(scores), "scores", force=flags.force)
         if chosen:
             run_analyses(run, batches, chosen, folder, force=flags.force)
+
+
+def _in_binary(run: SavedRun) -> SavedRun:
+    """In float32, since half precision would round each binary step's share of a sum, and so change the spikes."""
+    config = run.config
+    if "precision" in config.request.overrides and config.precision in ("bf16", "fp16"):
+        raise InputError(f"--binary is exact only in float32, and not with precision={config.precision}. Drop that.")
+    spec = run.checkpoint.spec
+    checkpoint = replace(run.checkpoint, spec=spec.replace(setup=spec.setup | {"precision": "fp32"}))
+    return SavedRun(checkpoint, replace(config, precision="fp32"), to_binary(run.model))
 
 
 class _Analysis(NamedTuple):

@@ -49,6 +49,17 @@ def test_the_commands(train, refusal, capsys, monkeypatch):
     assert set(torch.cat([interpreter.env[node].flatten() for node in later]).tolist()) == {0, 1}
 
 
+def test_a_bf16_run_is_scored_in_float32_where_both_forms_agree(train, refusal):
+    train("neuron=ilif", "timesteps=1", "backend=reference", "trainer.epochs=1", "precision=bf16")
+    main(["eval", "run", "--binary", "--json", "binary.json"])
+    main(["eval", "run", "precision=fp32", "--json", "integer.json"])
+    binary, integer = read("binary.json"), read("integer.json")
+    assert (binary["precision"], read("run/results.json")["precision"]) == ("fp32", "bf16")
+    for key in ("test_accuracy", "test_loss", "firing_rate"):
+        assert binary[key] == pytest.approx(integer[key], rel=1e-5)
+    assert "exact only in float32" in refusal(main, ["eval", "run", "--binary", "precision=bf16"])
+
+
 def pooling(pool):
     layers = {
         "neuron": snn.ILIF(max_spikes=3, backend="reference"),
