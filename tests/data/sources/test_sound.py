@@ -8,6 +8,7 @@ from snn.data.sources.audio import LogMel
 from snn.errors import InputError
 
 soundfile = pytest.importorskip("soundfile")
+pytest.importorskip("av")
 
 LOG_MEL = LogMel(16000, 40, 25, 10)
 
