@@ -3,7 +3,6 @@
 import itertools
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +17,7 @@ from snn.analysis.running import LabelledBatches, add_by_step, count_samples, is
 from snn.errors import InputError
 from snn.layers.introspection import evaluating, written_in
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
+from snn.neurons.calls import Calls, module_name
 from snn.neurons.recording import Trace, kind_of, record, spikes_in
 from snn.plot.layers import some_neurons
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style, series_style, step_axis
@@ -124,27 +124,31 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     layers = neuron_layers(model)
     if not layers:
         raise InputError("The model has no neuron layer, such as snn.LIF, so there is no activity to measure.")
-    kinds = {name: kind_of(layer) for name, layer in layers.items()}
     counts: dict[str, Tensor] = {}  # [T, neurons]: the spikes
     running: dict[str, Tensor] = {}  # [T, 1]: the samples that have each step
     always: dict[str, Tensor] = {}  # [neurons]: whether it fired at every step
+    done: dict[str, int] = {}  # the steps of this batch so far, of a layer that runs in pieces
 
-    def count(name: str, layer: Neuron, args: object, output: Tensor) -> None:
+    def count(name: str, layer: Neuron, kwargs: object, output: Tensor) -> None:
         if not output.amax().isfinite():
             raise InputError(f"The output of {name} is not finite: look for a NaN in the model's input or its weights.")
-        spikes = spikes_in(output, kinds[name])
+        spikes = spikes_in(output, kind_of(layer))
+        earlier = (0, 0, done.get(name, 0), 0)
+        done[name] = done.get(name, 0) + len(output)
         by_step = torch.stack([sum_rows(step).flatten() for step in spikes]).long()
-        counts[name] = add_by_step(counts.get(name), by_step)
-        running[name] = add_by_step(running.get(name), torch.full((len(output), 1), output.shape[1], device="cpu"))
+        counts[name] = add_by_step(counts.get(name), nn.functional.pad(by_step, earlier))
+        batch = torch.full((len(output), 1), output.shape[1], device="cpu")
+        running[name] = add_by_step(running.get(name), nn.functional.pad(batch, earlier))
         always[name] = (spikes.amin((0, 1)).flatten() > 0) & always.get(name, True)
 
-    samples, trace = 0, None
+    samples, trace, calls = 0, None, Calls()
     with evaluating(model):
         for inputs, _ in on_device(model, batches):
             trace = trace or trace_samples(model, inputs, 1)
-            with ExitStack() as hooks:
+            done.clear()
+            with ExitStack() as hooks, calls.one_pass():
                 for name, layer in layers.items():
-                    hooks.enter_context(layer.register_forward_hook(partial(count, name)))
+                    hooks.enter_context(calls.hook(name, layer, count))
                 model(inputs)
             samples += count_samples(model, inputs)
     assert trace is not None
@@ -152,8 +156,9 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     rate = sum(int(count.sum()) for count in counts.values()) / places
     described = {}
     for name, total in counts.items():
-        total, threshold, membranes = total.cpu(), layers[name].effective_threshold(), trace.membranes.get(name)
-        raster = sample_neurons(spikes_in(trace.spikes[name], kinds[name]), _RASTER_NEURONS)[:, 0].T
+        layer = layers[module_name(name)]
+        total, threshold, membranes = total.cpu(), layer.effective_threshold(), trace.membranes.get(name)
+        raster = sample_neurons(spikes_in(trace.spikes[name], kind_of(layer)), _RASTER_NEURONS)[:, 0].T
         described[name] = LayerActivity(
             neurons=total.shape[1],
             firing_rate=int(total.sum()) / (int(running[name].sum()) * total.shape[1]),
@@ -250,7 +255,7 @@ def snapshot(
     trace = trace_samples(model, inputs if lengths is None else inputs[: int(lengths[:samples].min())], samples)
     rasters, histograms = {}, _weights(model)
     for name, output in trace.spikes.items():
-        spikes = spikes_in(output, kind_of(layers[name]))
+        spikes = spikes_in(output, kind_of(layers[module_name(name)]))
         # A value that is not finite is for the trainer to report, with its cause.
         rasters[f"raster/{name}"] = sample_neurons(spikes.copysign(output), _SNAPSHOT_NEURONS).nan_to_num(0, 0, 0)
         histograms[f"neuron_firing_rate/{name}"] = spikes.float().mean((0, 1)).flatten().cpu()

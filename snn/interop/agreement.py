@@ -18,6 +18,7 @@ from snn.layers.encoders import PoissonEncoder
 from snn.layers.padding import masked, valid_steps
 from snn.models import Network
 from snn.neurons.base import neuron_layers
+from snn.neurons.calls import layer_name, module_name
 
 FOR_SEQUENCES = 'Add --input sequence (input="sequence"), and encode the input yourself.'
 
@@ -58,10 +59,11 @@ def tapped_layers(model: Network) -> dict[str, nn.Module]:
 
 @contextmanager
 def tapping(model: Network, replacements: dict[str, Tensor] | None = None) -> Iterator[dict[str, Tensor]]:
-    """Collect what the tapped layers put out. With ``replacements``, the layers after them see those instead."""
+    """Collect what each call of a tapped layer puts out. With ``replacements``, later layers see those instead."""
     outputs: dict[str, Tensor] = {}
 
     def keep(name: str, module: nn.Module, args: object, output: Tensor) -> Tensor:
+        name = layer_name(name, sum(module_name(earlier) == name for earlier in outputs))
         outputs[name] = output
         return (output if replacements is None else replacements[name]).clone()  # for a user's x += y
 

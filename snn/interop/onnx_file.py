@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -70,9 +71,10 @@ class _Tapped(nn.Module):
     def __init__(self, model: Network, body: Callable[[Tensor, Any], Any]) -> None:
         super().__init__()
         self.model, self.body = model, body
+        self.tapping = partial(tapping, model)  # In the exporter's ``self.model``, a module with two names is two.
 
     def forward(self, x: Tensor, more: Any = None) -> tuple[Any, dict[str, Tensor]]:
-        with tapping(self.model) as spikes:  # The arguments are named, since PyTorch 2.9 cannot export *inputs.
+        with self.tapping() as spikes:  # The arguments are named, since PyTorch 2.9 cannot export *inputs.
             return self.body(x, more), spikes
 
 

@@ -47,6 +47,11 @@ def this_pass() -> Pass:
     return node.metadata.get(_KEY, _THREAD.asked)
 
 
+def is_recomputing() -> bool:
+    """Whether a layer that is called now has run before, and ``torch.utils.checkpoint`` repeats it in backward."""
+    return not torch.compiler.is_compiling() and running_node() is not None
+
+
 @contextmanager
 def asking(**requests: Any) -> Iterator[Callable[[Any], Any]]:
     """Add these fields of ``Pass`` for the calls inside. Put their outputs through the function that it yields."""

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from snn.layers.introspection import Observer
 from snn.layers.padding import valid_steps
-from snn.layers.passes import asking, watching
+from snn.layers.passes import asking, is_recomputing, watching
 from snn.neurons.base import PSN, Activation, Neuron, neuron_layers
+from snn.neurons.calls import Calls, module_name
 from snn.neurons.lif import FusedQCFS
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
@@ -61,7 +62,7 @@ def spikes_in(output: Tensor, kind: Kind) -> Tensor:
 
 @dataclass
 class Trace:
-    """Each neuron layer's latest call, by the layer's name. The tensors are ``[T, B, C, ...]`` and differentiable."""
+    """Each neuron layer in the latest pass, by its name. The tensors are ``[T, B, C, ...]`` and differentiable."""
 
     spikes: dict[str, Tensor] = field(default_factory=dict)
     membranes: dict[str, Tensor] = field(default_factory=dict)
@@ -78,7 +79,7 @@ class Trace:
         """
         rates = {}
         for name, output in self.spikes.items():
-            spikes = spikes_in(output, self._kinds.get(name, "spikes"))
+            spikes = spikes_in(output, self._kinds.get(module_name(name), "spikes"))
             if self._lengths is not None:
                 spikes = spikes[valid_steps(self._lengths.to(spikes.device), len(spikes))]
             rates[name] = spikes.mean(dtype=torch.promote_types(spikes.dtype, torch.float32))
@@ -94,9 +95,9 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
         membrane: Whether to record the membrane potentials before the reset too.
 
     Yields:
-        A trace of each layer's latest call. Its ``spikes`` and ``membranes`` map the layer's name to a tensor
+        A trace of the latest pass. Its ``spikes`` and ``membranes`` map each layer's name to a tensor
             ``[T, B, C, ...]``, and ``firing_rates()`` maps it to the mean number of spikes per neuron and step. All are
-            differentiable, so a loss may use them.
+            differentiable, so a loss may use them. A module that is called again is one more layer, ``name#2``.
 
     Example:
         ```python
@@ -108,36 +109,61 @@ def record(model: nn.Module, membrane: bool = False) -> Iterator[Trace]:
         print(trace.firing_rates())
         ```
     """
-    trace = Trace()
-
-    def keep(name: str, module: nn.Module, args: Any, spikes: Tensor) -> None:
-        trace.spikes[name] = spikes
-
-    def note_lengths(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        trace._lengths = None if kwargs.get("lengths") is None else torch.as_tensor(kwargs["lengths"])
-
+    recorder, layers = _Recorder(Trace()), neuron_layers(model)
+    trace = recorder.trace
     with ExitStack() as hooks:
         if not torch.compiler.is_compiling():  # Code that is already compiled would ignore the hooks.
             with suppress(RuntimeError):  # Raised after a graph break, where the compiler does see them.
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
-        if layers := neuron_layers(model):
-            hooks.enter_context(model.register_forward_pre_hook(note_lengths, with_kwargs=True))
+        if layers:
+            hooks.enter_context(model.register_forward_pre_hook(recorder.begin, with_kwargs=True))
         for name, layer in layers.items():
             trace._kinds[name] = kind_of(layer)
-            hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
+            hooks.enter_context(recorder.calls.hook(name, layer, recorder.see_spikes))
+        if layers:
+            hooks.enter_context(model.register_forward_hook(recorder.end))
         if membrane and layers:
-            _record_membranes(model, layers, [trace], hooks)
+            _record_membranes(model, layers, [recorder], hooks)
         yield trace
 
 
-def _record_membranes(model: nn.Module, layers: dict[str, Neuron], traces: list[Trace], block: ExitStack) -> None:
+class _Recorder:
+    """The hooks that fill a trace. A layer that a pass runs in pieces gets all of them, once the pass has ended."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.calls = trace, Calls()
+        self._pieces: dict[tuple[str, str], list[Tensor]] = {}
+
+    def begin(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.trace._lengths = None if kwargs.get("lengths") is None else torch.as_tensor(kwargs["lengths"])
+        self._pieces = {}
+        self.calls.begin()
+
+    def see_spikes(self, name: str, module: nn.Module, kwargs: dict[str, Any], spikes: Tensor) -> None:
+        self.keep("spikes", name, spikes)
+
+    def keep(self, table: str, name: str, steps: Tensor) -> None:
+        if is_recomputing():
+            return
+        getattr(self.trace, table)[name] = steps
+        if self.calls.in_pass:
+            self._pieces.setdefault((table, name), []).append(steps)
+
+    def end(self, module: nn.Module, args: Any, outputs: Any) -> None:
+        for (table, name), pieces in self._pieces.items():
+            getattr(self.trace, table)[name] = torch.cat(pieces) if pieces[1:] else pieces[0]
+        self._pieces = {}
+        self.calls.end()
+
+
+def _record_membranes(model: nn.Module, layers: dict[str, Neuron], active: list[_Recorder], block: ExitStack) -> None:
     def keep(name: str, membranes: Tensor) -> None:
-        for trace in traces:
-            trace.membranes[name] = membranes
+        for recorder in active:
+            recorder.keep("membranes", recorder.calls.latest(name), membranes)
 
     def take_along(module: nn.Module, args: Any, outputs: Any) -> None:
-        lasting([outputs, traces[0].membranes, traces[0].spikes])
+        lasting([outputs, active[0].trace.membranes, active[0].trace.spikes])
 
     lasting = block.enter_context(asking(**watching({layer: partial(keep, name) for name, layer in layers.items()})))
     block.enter_context(model.register_forward_hook(take_along))
-    block.callback(traces.clear)  # The graph holds ``keep``, which must not hold the graph, nor record in backward.
+    block.callback(active.clear)  # The graph holds ``keep``, which must not hold the graph.

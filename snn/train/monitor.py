@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.counting import count_spikes
-from snn.layers.introspection import Observer
 from snn.layers.padding import masked, valid_steps
+from snn.layers.passes import is_recomputing
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
+from snn.neurons.calls import Calls
 from snn.neurons.recording import Kind, kind_of, spikes_in
 
 Scalar = Tensor | float
@@ -34,11 +35,13 @@ class Readings:
     sums: list[tuple[Tensor, int | Tensor]] = field(default_factory=list)
     """While ``keeping``: the spikes and the places, but differentiable."""
 
+    calls: Calls = field(default_factory=Calls)
     _valid: Tensor | None = None
 
     def expect(self, inputs: Tensor, lengths: Tensor | None) -> None:
         """Before a batch: its padding has no spikes, and no places for one."""
         self._valid = None if lengths is None else valid_steps(lengths, len(inputs))
+        self.calls.begin()
 
     def firing_rate(self) -> Tensor:
         """Spikes over neurons, steps and samples, for a loss."""
@@ -54,7 +57,7 @@ class Readings:
                 total[name] += int(next(numbers))
         return totals
 
-    def _see(self, name: str, layer: Neuron, args: object, kwargs: dict[str, Any], output: Tensor) -> None:
+    def _see(self, name: str, layer: Neuron, kwargs: dict[str, Any], output: Tensor) -> None:
         if not self.listening:
             return
         # A NaN stays in a membrane, so the last step's spikes tell of all steps. One launch for all layers would
@@ -71,7 +74,7 @@ class Readings:
             values = output.detach()
         if self.keeping:
             self.sums.append((window * spikes_in(output, kind).sum(dtype=torch.float32), places))
-        if self.counting:
+        if self.counting and not is_recomputing():
             spikes = spikes_in(values * window if window > 1 else values, kind)
             count = kept(count_spikes(spikes))
             # Of a window's integer spikes only the sum is known, which counts as spread over its places.
@@ -84,7 +87,7 @@ class Readings:
 def watch(model: nn.Module, readings: Readings) -> Iterator[Readings]:
     with ExitStack() as hooks:
         for name, layer in neuron_layers(model).items():
-            hooks.enter_context(layer.register_forward_hook(Observer(readings._see, name), with_kwargs=True))
+            hooks.enter_context(readings.calls.hook(name, layer, readings._see, fuses=True))
         yield readings
 
 

@@ -127,7 +127,7 @@ class TrainingStep:
 
         def keep(name: str, layer: nn.Module, args: object, spikes: Tensor) -> None:
             if self.readings.listening and self._keeps_spikes:  # and not in evaluation
-                self._spikes[name].append(spikes)
+                self._spikes[self.readings.calls.latest(name)].append(spikes)
 
         with ExitStack() as hooks, watch(self.model, self.readings):
             if "spikes" in self.task.named:  # No container fuses across these hooks, so no pool comes before them.
@@ -167,7 +167,7 @@ class TrainingStep:
 
     def forward(self, inputs: Tensor) -> Tensor:
         self._keeps_spikes = True
-        with autocast(self.device, self.precision):
+        with autocast(self.device, self.precision), self.readings.calls.one_pass():
             steps = self._wrapped(inputs, per_step=True, **with_lengths(self._lengths))
         self._whole = len(steps)
         return steps
@@ -178,7 +178,7 @@ class TrainingStep:
                 "A learning rule that runs pieces of a sequence needs sequences of one length. Give rule=bptt."
             )
         self._keeps_spikes = torch.is_grad_enabled()  # A pass without a graph is to hold no steps.
-        with autocast(self.device, self.precision), self._exchanging(last):
+        with autocast(self.device, self.precision), self._exchanging(last), self.readings.calls.one_pass():
             return scan(self._wrapped, inputs, state)
 
     @contextmanager
