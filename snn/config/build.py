@@ -1,7 +1,6 @@
 """The parts of a run, from its config: the model, the task, the learning rule and the data."""
 
 import dataclasses
-import logging
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -28,8 +27,6 @@ from snn.neurons.lif import ConvertedIF
 from snn.registry import NETWORK
 from snn.surrogate import Surrogate
 from snn.tasks.base import Task
-
-_log = logging.getLogger(__name__)
 
 _STEPS_WITHOUT_GRAPH = 4  # that take about the memory of one step with its graph
 
@@ -195,35 +192,42 @@ def train_only(model: nn.Module, patterns: Collection[str]) -> None:
             parameters[key].requires_grad_(False)
 
 
-def load_splits(config: Config, trained: Preprocess | None = None) -> tuple[Dataset, Split, Split | None, Split]:
-    """The dataset, with its training, validation and test splits. A ``trained`` model gets them as it has seen them."""
+def load_splits(
+    config: Config, trained: Preprocess | None = None, **records: Any
+) -> tuple[Dataset, Split, Split | None, Split]:
+    """The dataset, with its training, validation and test splits. A ``trained`` model gets them as it has seen them.
+
+    ``records`` tell ``make_splits`` what earlier runs have learnt from.
+    """
     data = config.data
+    groups = {} if data.group is None else {"group": data.group}
     dataset = read_from(
-        data.root, lambda root: config.dataset.build(root=root, timesteps=config.timesteps), config.timesteps
+        data.root, lambda root: config.dataset.build(root=root, timesteps=config.timesteps, **groups), config.timesteps
     )
     if trained is not None and dataset.reread is not None:
         dataset = dataset.reread(trained)
-    if config.image_shape is not None:
-        dataset = with_image_shape(dataset, config.image_shape)
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
         raise InputError(
             f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "
             "holds sequences already. Give encoder=direct or encoder=delta."
         )
-    try:
-        dataset = config.bare_task.read(dataset)
-    except InputError as error:
-        where = f"data.root={data.root}" if config.has_own_data else f"data={config.dataset.name}"
-        raise InputError(f"In {where}: {error}") from None
-    train, val, test = make_splits(dataset, data)
+
+    def prepare(dataset: Dataset) -> Dataset:
+        if config.image_shape is not None:
+            dataset = with_image_shape(dataset, config.image_shape)
+        try:
+            return config.bare_task.read(dataset)
+        except InputError as error:
+            where = f"data.root={data.root}" if config.has_own_data else f"data={config.dataset.name}"
+            raise InputError(f"In {where}: {error}") from None
+
+    dataset, train, val, test = make_splits(dataset, data, prepare, published=not config.has_own_data, **records)
     if (data.mixup or data.cutmix) and (train.labels.dim() > 1 or train.lengths is not None):
         raise InputError(
             "data.mixup and data.cutmix need one class for each sample, and samples of one length. Give 0 for both."
         )
     if train.each_step:
         _check_targets({"training": train, "validation": val, "test": test})
-    if test.labels.dim() == 1 and (kept := len(test.labels.unique())) < (classes := len(dataset.test.labels.unique())):
-        _log.warning("data.test_limit keeps the first samples, which hold %d of %d classes.", kept, classes)
     return dataset, train, val, test
 
 

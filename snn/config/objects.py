@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
 from snn.config.build import build_model
@@ -23,10 +22,10 @@ from snn.config.modules import GivenModel, architecture, arguments, check_same, 
 from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, parameters
 from snn.config.resolve import changed, given_sources, refuse_idle, resolve
 from snn.config.schema import ARCHITECTURE, Request, shared_keys
-from snn.data.arrays import class_name
 from snn.data.dataset import Dataset
 from snn.data.images import pairs
-from snn.data.readers import as_dataset
+from snn.data.readers import as_dataset, splits_of
+from snn.data.splits import check_test_fraction
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models import Network
@@ -106,7 +105,15 @@ class Given:
             return
         if "data.root" in self.keys:
             raise InputError("data.root would have no effect, since the data is an object. Leave it out.")
-        dataset = _with_names(_read(data, self.keys.get("timesteps"), self.keys.pop("data.layout", "auto")), data)
+        layout, group = self.keys.pop("data.layout", "auto"), self.keys.pop("data.group", None)
+        dataset = _read(data, self.keys.get("timesteps"), layout, group)
+        if (fraction := self.keys.pop("data.test_fraction", None)) is not None:
+            check_test_fraction(fraction)
+            if dataset.test_fraction is None:
+                raise InputError(
+                    "data.test_fraction would have no effect, since the data has a test split. Leave it out."
+                )
+            dataset = dataclasses.replace(dataset, test_fraction=fraction)
         if dataset.train.sequence:
             self.keys.setdefault("timesteps", max(split.inputs.shape[1] for split in (dataset.train, dataset.test)))
         self.add("data", {TARGET: f"{OBJECT}.data"}, Ready(dataset))
@@ -181,7 +188,7 @@ def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _plain(key: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray) or (key == "data.group" and hasattr(value, "tolist")):
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -193,25 +200,15 @@ def _plain(key: str, value: Any) -> Any:
     )
 
 
-def _read(data: Any, timesteps: int | None, layout: Any) -> Dataset:
+def _read(data: Any, timesteps: int | None, layout: Any, group: Any) -> Dataset:
     """A reader names its axes itself, by calling ``from_arrays``. For an object, ``data.layout`` does."""
     if isinstance(data, Dataset) and layout != "auto":
         raise InputError("data.layout would have no effect, since the data is read already. Leave it out.")
-    given = data if isinstance(data, tuple | list) else [data]
-    splits = [split.dataset if isinstance(split, DataLoader) else split for split in given]
-    if layout != "auto" or len(splits) > 2 or not all(map(_holds_sequences, splits)):
-        return as_dataset(data, timesteps, layout)
-    dataset = as_dataset(data, timesteps, "NTF")
+    if isinstance(data, Dataset) or layout != "auto" or not all(map(_holds_sequences, splits_of(data).values())):
+        return as_dataset(data, timesteps, layout, group)
+    dataset = as_dataset(data, timesteps, "NTF", group)
     note = f"Each sample is read as a sequence [T, F]. For grey images, give data.layout=NHW. {dataset.note}"
     return dataclasses.replace(dataset, note=note.strip())
-
-
-def _with_names(dataset: Dataset, data: Any) -> Dataset:
-    """torchvision's datasets give numbers, and keep their names in ``classes``."""
-    first = data[0] if isinstance(data, tuple | list) else data
-    names = getattr(first.dataset if isinstance(first, DataLoader) else first, "classes", ())
-    numbered = isinstance(names, list) and dataset.classes == tuple(map(str, range(len(names))))
-    return dataclasses.replace(dataset, classes=tuple(map(class_name, names))) if numbered else dataset
 
 
 def _holds_sequences(split: object) -> bool:

@@ -9,9 +9,20 @@ from typing import Any, Literal
 
 from torch import nn
 
-from snn.config.options import OBJECT, TARGET, Objects, Part, as_node, check_options, convert, function_of, spell_out
+from snn.config.options import (
+    OBJECT,
+    TARGET,
+    Objects,
+    Part,
+    as_node,
+    check_options,
+    convert,
+    function_of,
+    parameters,
+    spell_out,
+)
 from snn.data import FOUND_BY_PATH
-from snn.data.splits import DataSettings
+from snn.data.settings import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.ops.backend import Backend
 from snn.registry import GROUPS, SUPPLIED, plain
@@ -182,6 +193,10 @@ class Config:
         for key, (given, arguments) in needs.items():
             if given and not any(map(self.neuron.takes, arguments)):
                 raise InputError(f"{key} does not go with neuron={self.neuron.name}, which takes no {arguments[0]}.")
+        if self.data.group is not None and not self.dataset.takes("group"):
+            raise InputError(f"data={self.dataset.name} has no groups to choose from: leave data.group out.")
+        if self.data.folds and self.dataset.options.get("test_speaker"):
+            raise InputError("data.test_speaker and data.folds both choose the test split. Give one of them.")
         if self.cuda_graphs and self.trainer.measure_memory:
             raise InputError("trainer.measure_memory cannot see inside a graph's replay. Leave out cuda_graphs=true.")
         if self.compile and self.recompute:
@@ -236,9 +251,11 @@ def parse_config(request: Request) -> Config:
         keys = parts["data"].shared if group == "data" else nodes[group]
         settings[group] = Part(group, group, schema, check_options(group, schema, keys)).build()
     for group, part in parts.items():
-        nodes[group] |= part.options | part.shared
+        nodes[group] |= part.shared
     for group, each in settings.items():
         nodes[group] |= dataclasses.asdict(each)
+    for group, part in parts.items():
+        nodes[group] |= part.options
     parts["dataset"] = parts.pop("data")
     return Config(values=plain(top | nodes), request=request, **parts, **settings, **top)
 
@@ -254,9 +271,12 @@ def _part(group: str, node: dict[str, Any], objects: Objects, trust: bool) -> Pa
     kinds = shared_keys(group)
     if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
         kinds["threshold"] = list[float]
-    shared = {key: convert(f"{group}.{key}", node[key], kind) for key, kind in kinds.items()}
-    options = {key: value for key, value in node.items() if key not in (*shared, "name", TARGET)}
     function, target = function_of(group, node, objects, trust=trust), node.get(TARGET)
+    # A reader of the user's that has groups or folds of its own gets those keys in place of the trainer.
+    taken = {"group", "folds", "fold"} & kinds.keys() & parameters(function).keys() if target else set()
+    shared = {key: convert(f"{group}.{key}", node[key], kind) for key, kind in kinds.items() if key not in taken}
+    unset = [key for key in taken if node[key] is None]
+    options = {key: value for key, value in node.items() if key not in (*shared, *unset, "name", TARGET)}
     configured = () if target is None else options.keys() & _CONFIGURABLE.get(group, ())
     supplied = [name for name in SUPPLIED[group] if name not in configured]
     options = check_options(group, function, options, supplied, shared)

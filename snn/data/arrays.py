@@ -3,7 +3,8 @@
 What NumPy would drop, or fail on, is refused for what it is.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from snn.data.dataset import Dataset, Preprocess, Split
+from snn.data.dataset import Dataset, Split
+from snn.data.splits import SPLITS, assembled
 from snn.errors import InputError, check_choice
 
-KEYS = ("x_train", "y_train", "x_test", "y_test")
+Parts = Mapping[str, Any]
+"""Something for each of those ``SPLITS`` that the data has."""
 Layout = Literal["auto", "NF", "NHW", "NCHW", "NHWC", "NTF", "NTCHW", "NTHWC"]
 LAYOUT_NAMES = {
     "NF": "feature vectors",
@@ -26,14 +29,19 @@ LAYOUT_NAMES = {
     "NTCHW": "sequences of frames with channels first",
     "NTHWC": "sequences of frames with channels last",
 }
+_SPELT = {"train": "training", "val": "validation", "test": "test"}
 
 
 def from_arrays(
     x_train: Any,
     y_train: Any,
-    x_test: Any,
-    y_test: Any,
+    x_test: Any = None,
+    y_test: Any = None,
     *,
+    x_val: Any = None,
+    y_val: Any = None,
+    groups: Any = None,
+    test_fraction: float = 0.2,
     layout: Layout = "auto",
     classes: Sequence[str] | None = None,
     timesteps: int | None = None,
@@ -46,8 +54,13 @@ def from_arrays(
     Args:
         x_train: The training inputs ``[N, ...]``, or a list of sequences ``[T_i, ...]`` of unequal length.
         y_train: Their targets.
-        x_test: The test inputs, in the same layout.
+        x_test: The test inputs, in the same layout. Without them, ``test_fraction`` of the training set is held out.
         y_test: Their targets.
+        x_val: The validation inputs. Without them, ``data.val_fraction`` of the training set is held out.
+        y_val: Their targets.
+        groups: For each sample its subject, speaker or the like, of which none will lie in two splits. Those of the
+            training samples come first, then those of any validation and test samples.
+        test_fraction: The fraction that is held out when there is no ``x_test``.
         layout: The inputs' axes, such as ``"NTF"``: N samples, T time steps, C channels, H height, W width and F
             features. ``"auto"`` infers them, and refuses a shape that can be read in several ways.
         classes: The names of the labels 0, 1, 2 and so on, or of a regression's targets.
@@ -60,39 +73,52 @@ def from_arrays(
         ```
     """
     check_choice("layout", layout, get_args(Layout))
-    x, y = [x_train, x_test], [y_train, y_test]
-    lengths = {length for inputs in x for length in item_lengths(inputs) or ()}
-    # As arrays, the training and the test sequences may each have one length, and not the same.
-    lengths |= {inputs.shape[1] for inputs in x if "T" in layout and getattr(inputs, "ndim", 0) == len(layout)}
+    x, y = (
+        {name: part for name, part in zip(SPLITS, parts, strict=True) if part is not None}
+        for parts in ((x_train, x_val, x_test), (y_train, y_val, y_test))
+    )
+    if lone := sorted(x.keys() ^ y.keys()) or ["train"] * ("train" not in x):
+        raise InputError(f"x_{lone[0]} and y_{lone[0]} go together: give both.")
+    lengths = {length for inputs in x.values() for length in item_lengths(inputs) or ()}
+    # As arrays, the sequences of each split may have one length, and not the same.
+    lengths |= {inputs.shape[1] for inputs in x.values() if "T" in layout and getattr(inputs, "ndim", 0) == len(layout)}
     if len(lengths) > 1 and (layout == "auto" or "T" in layout):
-        return from_sequences(x, y, timesteps, layout, classes)
-    x = [_numbers("x_train", x_train), _numbers("x_test", x_test)]
-    axes = _choose_axes(x[0], layout, timesteps)
-    note = f"x_train {list(x[0].shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
-    return _dataset(x, y, [None, None], axes, classes, timesteps).noted(note)
+        return from_sequences(x, y, timesteps, layout, classes, groups=groups, test_fraction=test_fraction)
+    x = {name: _numbers(f"x_{name}", inputs) for name, inputs in x.items()}
+    axes = _choose_axes(x["train"], layout, timesteps)
+    note = f"x_train {list(x['train'].shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
+    return _dataset(x, y, {}, axes, classes, timesteps, groups=groups, test_fraction=test_fraction).noted(note)
 
 
 def from_sequences(
-    x: list[Any], y: list[Any], timesteps: int | None, layout: Layout = "auto", classes: Sequence[str] | None = None
+    x: Parts,
+    y: Parts,
+    timesteps: int | None,
+    layout: Layout = "auto",
+    classes: Sequence[str] | None = None,
+    **splitting: Any,
 ) -> Dataset:
-    """``from_arrays`` for both splits' lists of sequences, whether their lengths differ or not."""
-    try:
-        lengths = [[len(item) for item in inputs] if len(inputs) else [] for inputs in x]  # No generator is used up.
+    """``from_arrays`` for lists of sequences, whether their lengths differ or not. ``assembled`` gets ``splitting``."""
+    try:  # No generator is used up.
+        lengths = {name: [len(item) for item in inputs] if len(inputs) else [] for name, inputs in x.items()}
     except TypeError:
         raise InputError("x_train or x_test is no list of sequences: give each sample as [steps, features].") from None
-    if not all(lengths):
-        raise InputError(f"The {'test' if lengths[0] else 'training'} split has no sequence: add some.")
-    longest, widths = [max(own) for own in lengths], [n for labels in y for n in getattr(labels, "shape", ())[1:2]]
-    if longest[0] != longest[1] and widths == longest:  # Each split's labels are padded to its own longest sequence.
-        y = [unpadded(as_labels("y", labels), own) for labels, own in zip(y, lengths, strict=True)]
-    steps, shortest, sizes = max(longest), min(map(min, lengths)), [item_lengths(labels) for labels in y]
-    x = [_numbers(name, padded(name, inputs, steps, 0)) for name, inputs in zip(KEYS[::2], x, strict=True)]
-    if sizes == lengths or any(len(set(each or ())) > 1 for each in sizes):
-        y = [pad_labels(name, labels, own, steps) for name, labels, own in zip(KEYS[1::2], y, lengths, strict=True)]
-    axes = "NTF" if layout == "auto" and x[0].ndim == 3 else _choose_axes(x[0], layout, timesteps)
+    if empty := [name for name, own in lengths.items() if not own]:
+        raise InputError(f"The {_SPELT[empty[0]]} split has no sequence: add some.")
+    longest = [max(own) for own in lengths.values()]
+    widths = [n for labels in y.values() for n in getattr(labels, "shape", ())[1:2]]
+    if len(set(longest)) > 1 and widths == longest:  # Each split's labels are padded to its own longest sequence.
+        y = {name: unpadded(as_labels("y", labels), lengths[name]) for name, labels in y.items()}
+    steps, shortest = max(longest), min(map(min, lengths.values()))
+    sizes = {name: item_lengths(labels) for name, labels in y.items()}
+    x = {name: _numbers(f"x_{name}", padded(f"x_{name}", inputs, steps, 0)) for name, inputs in x.items()}
+    if sizes == lengths or any(len(set(each or ())) > 1 for each in sizes.values()):
+        y = {name: pad_labels(f"y_{name}", labels, lengths[name], steps) for name, labels in y.items()}
+    axes = "NTF" if layout == "auto" and x["train"].ndim == 3 else _choose_axes(x["train"], layout, timesteps)
     if "T" not in axes:
         raise InputError("The samples differ in their first axis, so they are no images of one size: resize them.")
-    dataset = _dataset(x, y, [torch.tensor(own, device="cpu") for own in lengths], axes, classes, timesteps)
+    own = {name: torch.tensor(each, device="cpu") for name, each in lengths.items()}
+    dataset = _dataset(x, y, own, axes, classes, timesteps, **splitting)
     note = f"The sequences have {shortest:,} to {steps:,} steps of {list(dataset.input_shape)}."
     return dataset.noted(note if shortest < steps else "")
 
@@ -110,35 +136,37 @@ def check_steps(dataset: Dataset, timesteps: int | None) -> Dataset:
 
 
 def _dataset(
-    x: list[np.ndarray], y: list[Any], lengths: list[Any], axes: str, names: Sequence[str] | None, timesteps: int | None
+    x: Parts, y: Parts, lengths: Parts, axes: str, names: Sequence[str] | None, timesteps: int | None, **splitting: Any
 ) -> Dataset:
-    """Each of the first three arguments has the training split's, then the test split's."""
-    columns = [str(name) for name in getattr(y[0], "columns", ())] or None
-    y = [as_labels(f"y_{split}", labels) for split, labels in zip(("train", "test"), y, strict=True)]
-    for split, inputs, labels in zip(("train", "test"), x, y, strict=True):
-        if labels.shape[:1] != inputs.shape[:1]:
-            count = len(labels) if labels.ndim else 0
-            raise InputError(f"x_{split} has {len(inputs):,} samples but y_{split} has {count:,}: put samples first.")
-    if x[0].shape[1:] != x[1].shape[1:] or (x[0].dtype.kind == "f") != (x[1].dtype.kind == "f"):
-        raise InputError(
-            f"x_train is {x[0].dtype} {list(x[0].shape)} but x_test is {x[1].dtype} {list(x[1].shape)}: "
-            "give their samples one shape and one type."
-        )
+    columns, first = [str(name) for name in getattr(y["train"], "columns", ())] or None, x["train"]
+    y = {name: as_labels(f"y_{name}", labels) for name, labels in y.items()}
+    for name, inputs in x.items():
+        if y[name].shape[:1] != inputs.shape[:1]:
+            count = len(y[name]) if y[name].ndim else 0
+            raise InputError(f"x_{name} has {len(inputs):,} samples but y_{name} has {count:,}: put samples first.")
+        if first.shape[1:] != inputs.shape[1:] or (first.dtype.kind == "f") != (inputs.dtype.kind == "f"):
+            raise InputError(
+                f"x_train is {first.dtype} {list(first.shape)} but x_{name} is {inputs.dtype} {list(inputs.shape)}: "
+                "give their samples one shape and one type."
+            )
     try:
-        *numbers, classes = encode_labels(y[0], y[1], names)
+        numbers, classes = number_classes(y, names)
     except InputError:
-        if y[0].ndim == 1 and y[0].dtype.kind in "US":
+        if y["train"].ndim == 1 and y["train"].dtype.kind in "US":
             raise
         # They may suit another task, and classification gives this message. No loss takes -1 for a class.
-        numbers, classes = [torch.full((len(labels),), -1, device="cpu") for labels in y], ()
+        numbers, classes = {name: torch.full((len(labels),), -1, device="cpu") for name, labels in y.items()}, ()
 
     sequence = "T" in axes
-    as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x)
-    train, test = (Split(_tensor(x[i], axes, as_bytes), numbers[i], sequence, lengths[i], y=y[i]) for i in (0, 1))
-    spikes = sequence and all(((sample == 0) | (sample == 1)).all() for sample in x[0])
-    pixels = as_bytes and "H" in axes and not sequence
-    preprocess = Preprocess.unchanged(train.input_shape) if spikes else Preprocess.fitted(train, pixels=pixels)
-    return check_steps(Dataset(train, test, classes, preprocess, names=names, columns=columns), timesteps)
+    as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x.values())
+    parts = {
+        name: Split(_tensor(inputs, axes, as_bytes), numbers[name], sequence, lengths.get(name), y=y[name])
+        for name, inputs in x.items()
+    }
+    dataset = replace(assembled(parts, classes, **splitting), names=names, columns=columns)
+    if not (sequence and all(((sample == 0) | (sample == 1)).all() for sample in first)):  # Spikes stay as they are.
+        dataset = dataset.measured(pixels=as_bytes and "H" in axes and not sequence)
+    return check_steps(dataset, timesteps)
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:
@@ -271,23 +299,31 @@ def is_missing(labels: np.ndarray) -> np.ndarray:
 
 
 def encode_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> tuple[Tensor, Tensor, tuple[str, ...]]:
-    """Both splits' class numbers, and the classes: ``names``, or else the distinct training labels in order."""
-    train, test = _flat(train, "training"), _flat(test, "test")
-    known = np.unique(train).tolist()
-    if train.dtype.kind == "S":  # Checkpoints rely on this order.
+    """Both splits' class numbers, and the classes."""
+    numbers, classes = number_classes({"train": train, "test": test}, names)
+    return numbers["train"], numbers["test"], classes
+
+
+def number_classes(y: Parts, names: Sequence[str] | None = None) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    """Each split's class numbers, and the classes: ``names``, or else the distinct training labels in order."""
+    y = {split: _flat(labels, _SPELT[split]) for split, labels in y.items()}
+    known = np.unique(y["train"]).tolist()
+    if y["train"].dtype.kind == "S":  # Checkpoints rely on this order.
         known.sort(key=lambda label: label.decode("utf-8", "replace"))
-    train, test, known = _text(train), _text(test), _text(np.array(known)).tolist()
+    y, known = {split: _text(labels) for split, labels in y.items()}, _text(np.array(known)).tolist()
     if names is not None:
-        known = list(names) if train.dtype.kind == "U" else list(range(len(names)))
+        known = list(names) if y["train"].dtype.kind == "U" else list(range(len(names)))
     numbers = {label: number for number, label in enumerate(known)}
-    for split, labels in (("training", train), ("test", test)):
+    for split, labels in y.items():
         if unknown := [label for label in np.unique(labels).tolist() if label not in numbers]:
             lacking = "the training split lacks" if names is None else f"is not among the {len(names)} named classes"
-            raise InputError(f"The {split} split has the class {unknown[0]!r}, which {lacking}: add it, or remove it.")
+            raise InputError(
+                f"The {_SPELT[split]} split has the class {unknown[0]!r}, which {lacking}: add it, or remove it."
+            )
     if len(known) < 2:
         raise InputError(f"The training split has only the class {known[0]!r}: give samples of two classes or more.")
-    first, second = (torch.tensor([numbers[each] for each in y.tolist()], device="cpu").long() for y in (train, test))
-    return first, second, tuple(map(class_name, known if names is None else names))
+    own = {split: torch.tensor([numbers[each] for each in y[split].tolist()], device="cpu").long() for split in y}
+    return own, tuple(map(class_name, known if names is None else names))
 
 
 def class_name(label: object) -> str:

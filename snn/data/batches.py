@@ -57,7 +57,7 @@ class Batches:
         unequal = split.lengths is not None and bool((split.lengths < split.inputs.shape[1]).any())
         self._lengths, self._one_shape = split.lengths if unequal else None, one_shape
         inputs = cached(split.inputs)
-        self._given = self._split = replace(split, inputs=inputs, lengths=None, y=None)
+        self._given = self._split = replace(split, inputs=inputs, lengths=None, y=None, origin=None)
         if isinstance(inputs, Tensor) and _fits_on_device(inputs, self.device):
             self._split = replace(self._given, inputs=inputs.to(self.device), labels=split.labels.to(self.device))
         self._preprocess, self._normalise = preprocess, preprocess.on(self.device)

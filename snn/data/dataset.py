@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,18 @@ class Stream:
     def __getitem__(self, index: Tensor | slice) -> "Stream":
         return replace(self, ids=self.ids[index])
 
+    def followed_by(self, other: "Stream") -> "Stream":
+        """Rows of ``other`` get negative ids, unless both read from one source."""
+        if other.read is self.read:
+            return replace(self, ids=torch.cat([self.ids, other.ids]))
+        shift = int(self.ids.min().clamp_max(0)) - 1 - int(other.ids.max())
+        first = shift + int(other.ids.max())
+
+        def read(row: int) -> Tensor:
+            return self.read(row) if row > first else other.read(row - shift)
+
+        return replace(self, read=read, ids=torch.cat([self.ids, other.ids + shift]))
+
     def load(self) -> Tensor:
         samples, ids = torch.empty(self.shape, dtype=self.dtype, device="cpu"), self.ids.tolist()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -70,6 +82,36 @@ def evenly_spaced(total: int, most: int) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """For each sample of a split, what decides the side that it may lie on."""
+
+    places: np.ndarray
+    """Its number among all the dataset's samples, in the order of their source."""
+    marks: np.ndarray
+    """``[N, K]``: checksums by which it is known again. The last is the same for copies."""
+    groups: np.ndarray
+    """The name of its subject, speaker or the like, or an empty one."""
+    validates: np.ndarray
+    """Whether the data itself sets it aside for validation."""
+
+    @staticmethod
+    def of(split: "Split") -> "Origin":
+        assert split.origin is not None
+        return split.origin
+
+    @classmethod
+    def joined(cls, splits: "Sequence[Split]") -> "Origin":
+        return cls(*(np.concatenate([getattr(split.origin, each.name) for split in splits]) for each in fields(cls)))
+
+    @property
+    def grouped(self) -> bool:
+        return bool((self.groups != "").any())
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Origin":
+        return Origin(*(getattr(self, each.name)[index] for each in fields(self)))
+
+
+@dataclass(frozen=True)
 class Split:
     """``inputs`` is ``[N, ...]``, or ``[N, T, ...]`` for a ``sequence``.
 
@@ -85,6 +127,7 @@ class Split:
     """Whether ``labels`` is ``[N, T, ...]``."""
     y: np.ndarray | None = field(default=None, repr=False, compare=False)
     """The labels as the user gave them, until a task has read them. NaN or an empty string stands for none."""
+    origin: Origin | None = field(default=None, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -96,8 +139,27 @@ class Split:
 
     def select(self, index: Tensor | slice) -> "Split":
         lengths = None if self.lengths is None else self.lengths[index]
-        y = None if self.y is None else self.y[index.numpy() if isinstance(index, Tensor) else index]
-        return Split(self.inputs[index], self.labels[index], self.sequence, lengths, self.each_step, y)
+        y, origin = (
+            None if each is None else each[index.numpy() if isinstance(index, Tensor) else index]
+            for each in (self.y, self.origin)
+        )
+        return Split(self.inputs[index], self.labels[index], self.sequence, lengths, self.each_step, y, origin)  # type: ignore[arg-type]
+
+    def where(self, chosen: np.ndarray) -> "Split":
+        """The samples that are true in ``chosen``. All of them are not copied."""
+        return self if chosen.all() else self.select(torch.from_numpy(np.flatnonzero(chosen)))
+
+    def followed_by(self, other: "Split") -> "Split":
+        first, second = self.inputs, other.inputs
+        inputs = first.followed_by(second) if isinstance(first, Stream) else torch.cat([first, second])  # type: ignore[arg-type,list-item]
+        lengths = None if self.lengths is None or other.lengths is None else torch.cat([self.lengths, other.lengths])
+        y = None
+        if self.y is not None and other.y is not None:
+            if self.y.shape[1:] != other.y.shape[1:] or (self.y.dtype.kind in "US") != (other.y.dtype.kind in "US"):
+                raise InputError("y has another form in one split than in another: give them alike.")
+            y = np.concatenate([self.y, other.y])
+        labels, origin = torch.cat([self.labels, other.labels]), Origin.joined([self, other])
+        return Split(inputs, labels, self.sequence, lengths, self.each_step, y, origin)
 
     def valid_steps(self) -> Tensor:
         """``[N, T]``, false at the padding."""
@@ -185,6 +247,7 @@ class Preprocess:
 class Dataset:
     """A training and a test split, as ``from_arrays`` and ``from_samples`` make them.
 
+    Samples that are set aside for validation lie in ``train``, and their origin says so.
     ``classes[label]`` is a label's name; they are empty until a task has read labels that are no plain classes.
     ``note`` is what the user should see before any score. ``reread`` gives the same files as a model with that
     preprocessing has seen them, where there is more than one way to read them.
@@ -200,6 +263,14 @@ class Dataset:
     """What the user calls the classes, or a regression's targets."""
     columns: Sequence[str] | None = None
     """The names of the table's columns that ``y`` came from."""
+    test_fraction: float | None = None
+    """Set if the data has no test split of its own, so that ``test`` was drawn, and may be drawn again."""
+    series: bool = False
+    """Whether each sample is a window that begins where the one before it ends."""
+    least_std: float | None = None
+    """Set if ``preprocess`` was measured on ``train``, with deviations of at least this."""
+    learnt: Any = field(default=None, repr=False, compare=False)
+    """Once it has been split for a run, that run's ``Learnt``."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -209,6 +280,14 @@ class Dataset:
     @property
     def splits(self) -> tuple[Split, Split]:
         return self.train, self.test
+
+    def measured(self, least_std: float = 0.0, **facts: Any) -> "Dataset":
+        """With the mean and the deviation of its training samples, and with other ``facts`` of the preprocessing."""
+        preprocess, train = replace(self.preprocess, **facts), self.train
+        own = train if train.origin is None else train.where(~train.origin.validates)
+        fitted = Preprocess.fitted(own, pixels=preprocess.pixels)
+        std = tuple(max(std, least_std) for std in fitted.std)
+        return replace(self, preprocess=replace(preprocess, mean=fitted.mean, std=std), least_std=least_std)
 
     def noted(self, note: str, **changes: Any) -> "Dataset":
         """With ``note`` after its own."""

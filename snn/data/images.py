@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from snn.data.arrays import encode_labels, refuse_packed
+from snn.data import marks
+from snn.data.arrays import number_classes, refuse_packed
 from snn.data.dataset import Dataset, Preprocess, Split, Stream, evenly_spaced, materialize
-from snn.data.splits import check_test_fraction, hold_out
+from snn.data.splits import SPLITS, assembled, check_test_fraction
 from snn.errors import InputError, check_count
 
 DEPTHS = (8, 10, 12, 14, 16)
@@ -135,6 +136,8 @@ def from_samples(
     train: Any,
     test: Any = None,
     *,
+    val: Any = None,
+    groups: Any = None,
     classes: Sequence[str] | None = None,
     image_size: ImageSize = None,
     channels: int | None = None,
@@ -145,6 +148,8 @@ def from_samples(
     Args:
         train: The training pairs. An image is a file's path or a PIL image, and a label is an integer or a name.
         test: The test pairs. Without them, ``test_fraction`` of each class is held out from ``train``.
+        val: The validation pairs. Without them, ``data.val_fraction`` of ``train`` is held out.
+        groups: For each sample its subject, scene or the like, as for ``from_arrays``.
         classes: The names of the labels 0, 1, 2 and so on.
         image_size: The side, or ``(H, W)``, to which images are resized. The default is their commonest size, or 64 if
             that has a side over 96 pixels.
@@ -160,20 +165,20 @@ def from_samples(
         ```
     """
     check_test_fraction(test_fraction)
-    train_labels, train_identity, train_depths = _scan(train, "training")
-    test_labels, test_identity, test_depths = (train_labels, 0, {}) if test is None else _scan(test, "test")
-    train_numbers, test_numbers, names = encode_labels(train_labels, test_labels, classes)
-    shape, depths = _choose_shape(train, image_size, channels), train_depths | test_depths
+    sources = {name: source for name, source in zip(SPLITS, (train, val, test), strict=True) if source is not None}
+    scans = {name: _scan(source, name) for name, source in sources.items()}
+    numbers, names = number_classes({name: scan.labels for name, scan in scans.items()}, classes)
+    known_by = np.array([[mark] for scan in scans.values() for mark in scan.marks], np.int64)
+    shape = _choose_shape(train, image_size, channels)
+    depths = {name: depth for scan in scans.values() for name, depth in scan.depths.items()}
 
     def read_at(bits: int | None) -> Dataset:
-        first = Split(_stream(train, shape, train_identity, bits), train_numbers)
-        if test is None:
-            first, second, note = hold_out(first, test_fraction)
-        else:
-            second, note = Split(_stream(test, shape, test_identity, bits), test_numbers), ""
+        parts = {
+            name: Split(_stream(sources[name], shape, scans[name].identity, bits), numbers[name]) for name in sources
+        }
         deep = f", and those of over 8 bits as {bits}-bit" if bits else ""
-        note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width){deep}. {note}".strip()
-        return Dataset(first, second, names, replace(Preprocess.fitted(first, pixels=True), bits=bits), note)
+        note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width){deep}."
+        return assembled(parts, names, test_fraction, groups, known_by).measured(pixels=True, bits=bits).noted(note)
 
     dataset = read_at(choose_bits(depths))
     if dataset.preprocess.bits is None:
@@ -194,21 +199,31 @@ def pairs(source: Any) -> Iterator[tuple[Any, Any]]:
         yield item[0], item[1]
 
 
-def _scan(source: Any, split: str) -> tuple[list[Any], int, dict[str, Depth]]:
-    """The labels, a checksum of the files' names and sizes, and the depths of the images that have over 8 bits."""
-    labels, identity, depths = [], 0, {}
+class _Scan(NamedTuple):
+    labels: list[Any]
+    marks: list[int]
+    identity: int
+    """A checksum of the files' names and sizes."""
+    depths: dict[str, Depth]
+    """Of the images that have over 8 bits."""
+
+
+def _scan(source: Any, split: str) -> _Scan:
+    labels, known_by, identity, depths = [], [], 0, {}
     for index, (image, label) in enumerate(pairs(source)):
         if isinstance(image, str | os.PathLike):
             identity = zlib.crc32(ascii((Path(image).name, Path(image).stat().st_size)).encode(), identity)
-            name, depth = str(image), depth_of(Path(image))
+            name, depth, mark = str(image), depth_of(Path(image)), marks.of_file(image)
         elif isinstance(image, Image.Image):
             name, depth = f"{split} image {index}", measure(image)
+            mark = marks.mark(np.atleast_3d(image).transpose(2, 0, 1))  # as that of the same pixels in an array
         else:
             raise InputError(f"An input is a {type(image).__name__}, not a path or a PIL image: use from_arrays.")
         if depth:
             depths[name] = depth
         labels.append(label)
-    return labels, identity, depths
+        known_by.append(mark)
+    return _Scan(labels, known_by, identity, depths)
 
 
 def _stream(source: Any, shape: tuple[int, int, int], identity: int, bits: int | None) -> Stream:
@@ -247,7 +262,7 @@ def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
     if all(map(_is_of_to_tensor, dataset.splits)):
         train, test = (replace(s, inputs=(materialize(s.inputs) * 255).round().byte()) for s in dataset.splits)
         note = "Its numbers from 0 to 1 are read as 8-bit pixels."
-        dataset = dataset.noted(note, train=train, test=test, preprocess=Preprocess.fitted(train, pixels=True))
+        dataset = dataset.noted(note, train=train, test=test).measured(pixels=True)
     if dataset.input_shape == shape:
         return dataset
     if not dataset.preprocess.pixels or not {dataset.input_shape[0], shape[0]} <= MODES.keys():
@@ -256,11 +271,9 @@ def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
             "takes 8-bit images, grey or in colour. Give data of that shape, or as uint8, or from 0 to 1."
         )
     train, test = (_resized(split, shape) for split in dataset.splits)
-    fitted = Preprocess.fitted(train, pixels=True)
     before, after = (" x ".join(map(str, sizes)) for sizes in (dataset.input_shape, shape))
     note = f"The images are brought from {before} to {after} (channels, height, width)."
-    preprocess = replace(dataset.preprocess, mean=fitted.mean, std=fitted.std)
-    return dataset.noted(note, train=train, test=test, preprocess=preprocess)
+    return dataset.noted(note, train=train, test=test).measured()
 
 
 def _is_of_to_tensor(split: Split) -> bool:

@@ -2,22 +2,31 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
 from torch.utils.data import Dataset as TorchDataset
 
-from snn.data.arrays import KEYS, Layout, as_array, check_steps, from_arrays, item_lengths
+from snn.data.arrays import Layout, as_array, check_steps, class_name, from_arrays, item_lengths
 from snn.data.dataset import Dataset
 from snn.data.images import from_samples, pairs
-from snn.data.splits import hold_out_items
+from snn.data.splits import SPLITS, with_groups
 from snn.errors import InputError
 from snn.registry import Builder
+
+_BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: SPLITS}
+
+
+class _Arrays(NamedTuple):
+    x: Any
+    y: Any
 
 
 def found_by_path(reader: Builder) -> Builder:
@@ -38,38 +47,165 @@ def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int
         raise InputError(f"Cannot read data.root={root}: {error}. Fix that, or give another data.root.") from error
 
 
-def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto") -> Dataset:
-    """What a reader returns, or ``snn.fit`` is given. ``layout`` is that of any arrays in it."""
-    arrays = partial(from_arrays, timesteps=timesteps, layout=layout)
-    match value:
-        case Dataset():
-            return check_steps(value, timesteps)
-        case Mapping() if all(key in value for key in KEYS):
-            return arrays(*(value[key] for key in KEYS))
-        case DataLoader():
-            return as_dataset(value.dataset, timesteps, layout)
-        case (DataLoader() as train, DataLoader() as test):
-            return as_dataset((train.dataset, test.dataset), timesteps, layout)
-        case ((x_train, y_train), (x_test, y_test)) if _holds_samples(x_train):
-            return arrays(x_train, y_train, x_test, y_test)
-        case (train, test) if _holds_images(train):
-            return from_samples(train, test)
-        case (train, test):
-            return arrays(*zip(*_loaded(train), strict=True), *zip(*_loaded(test), strict=True))
-        case TorchDataset() if _holds_images(value):
-            return from_samples(value)
-        case TorchDataset():
-            samples = _loaded(value)
-            train, test, note = hold_out_items(samples, [label for _, label in samples], 0.2)
-            return arrays(*zip(*train, strict=True), *zip(*test, strict=True)).noted(note)
-    raise InputError(
-        f"The data is a {type(value).__name__}. Give a PyTorch dataset, a (train, test) pair of those or "
-        f"of (x, y) arrays, a dict with {', '.join(KEYS)}, or what snn.data.from_arrays or from_samples gives."
-    )
+def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto", group: Any = None) -> Dataset:
+    """What a reader returns, or ``snn.fit`` is given. ``layout`` is that of any arrays in it.
+
+    ``group`` has each sample's group, or names the table's column or the dataset's attribute that has.
+    """
+    if isinstance(value, Dataset):
+        if isinstance(group, str):
+            raise InputError(f"data.group={group} names nothing, since the data is read already: give the groups.")
+        return check_steps(value if group is None else with_groups(value, group), timesteps)
+    parts = splits_of(value)
+    if group is not None:
+        parts, groups = _grouped(parts, group)
+        return with_groups(_from_parts(parts, timesteps, layout), groups)
+    return _from_parts(parts, timesteps, layout)
 
 
-def _holds_samples(x: object) -> bool:
-    return hasattr(x, "shape") or isinstance(x, PackedSequence) or (isinstance(x, list) and bool(item_lengths(x)))
+def _from_parts(parts: Mapping[str, Any], timesteps: int | None, layout: Layout) -> Dataset:
+    if all(isinstance(part, _Arrays) for part in parts.values()):
+        return _from_pairs(parts, timesteps, layout)
+    if any(isinstance(part, _Arrays) for part in parts.values()):
+        raise InputError("One split is (x, y) arrays, and another is a dataset: give all in one form.")
+    names = _class_names(parts["train"])
+    parts = {name: _numbered_as(names, part, name) for name, part in parts.items()}
+    if _holds_images(parts["train"]):
+        dataset = from_samples(**parts)
+    else:
+        dataset = _from_pairs(
+            {name: zip(*_loaded(part), strict=True) for name, part in parts.items()}, timesteps, layout
+        )
+    if names and {*dataset.classes} <= {*map(str, range(len(names)))}:
+        return replace(dataset, classes=tuple(names[int(number)] for number in dataset.classes))
+    return dataset
+
+
+def _grouped(parts: Mapping[str, Any], group: Any) -> tuple[dict[str, Any], np.ndarray]:
+    """The splits without the column of groups, and each sample's group."""
+
+    def of(source: Any) -> np.ndarray:
+        if isinstance(source, Subset):
+            return of(source.dataset)[np.asarray(source.indices)]
+        if not isinstance(group, str):
+            return np.asarray(group)
+        if isinstance(source, _Arrays) and group in getattr(source.x, "columns", ()):
+            return np.asarray(source.x[group])
+        if np.shape(getattr(source, group, None)) != (len(source),):
+            raise InputError(f"data.group={group} is no column or attribute of the data: give each sample's group.")
+        return np.asarray(getattr(source, group))
+
+    wholes = {id(whole := _whole(part)): len(whole) for part in parts.values()}
+    if not isinstance(group, str) and list(wholes.values()) != [np.size(group)]:  # They are in the splits' own order.
+        return dict(parts), np.asarray(group)
+    groups = np.concatenate([of(part) for part in parts.values()])
+    tables = {name: part for name, part in parts.items() if isinstance(part, _Arrays) and isinstance(group, str)}
+    return {**parts, **{name: _Arrays(x.drop(columns=group), y) for name, (x, y) in tables.items()}}, groups
+
+
+def _whole(source: Any) -> Any:
+    return _whole(source.dataset) if isinstance(source, Subset) else source
+
+
+def _from_pairs(parts: Mapping[str, Any], timesteps: int | None, layout: Layout) -> Dataset:
+    arrays = {f"{key}_{name}": array for name, pair in parts.items() for key, array in zip("xy", pair, strict=True)}
+    return from_arrays(**arrays, timesteps=timesteps, layout=layout)
+
+
+def splits_of(value: Any) -> dict[str, Any]:
+    """For each of the ``SPLITS`` that the user has given, ``(x, y)`` or an indexed collection of such pairs."""
+    if isinstance(value, Mapping):
+        given = {name: _Arrays(value.get(f"x_{name}"), value.get(f"y_{name}")) for name in SPLITS}
+        parts = {name: value.get(name, pair) for name, pair in given.items() if name in value or f"x_{name}" in value}
+        known = {f"{key}{name}" for name in SPLITS for key in ("", "x_", "y_")}
+        stray = any(key not in known and any(word in str(key).lower() for word in ("val", "test")) for key in value)
+        parts = {} if stray or "train" not in parts else parts
+    elif isinstance(value, TorchDataset | DataLoader) or (_is_of_arrays(value) and not all(map(_is_of_arrays, value))):
+        parts = {"train": value}
+    else:
+        parts = dict(zip(_BY_COUNT.get(len(value), ()), value, strict=False)) if isinstance(value, tuple | list) else {}
+    if not parts:
+        raise InputError(
+            f"The data is a {type(value).__name__}. Give a PyTorch dataset or (x, y) arrays; (train, test) or "
+            "(train, val, test) of those; a dict with x_train, y_train and any of x_val, y_val, x_test, y_test; or "
+            "what snn.data.from_arrays or from_samples gives."
+        )
+    parts = {name: _Arrays(*part) if _is_of_arrays(part) else part for name, part in parts.items()}
+    return {name: _sampled(part) if isinstance(part, DataLoader) else part for name, part in parts.items()}
+
+
+def _is_of_arrays(part: Any) -> bool:
+    """Whether it is ``(x, y)``, and not two splits or two samples."""
+    if not isinstance(part, tuple | list) or len(part) != 2 or isinstance(part[1], PackedSequence):
+        return False
+    x, y = ([*getattr(each, "columns", ())] for each in part)
+    return _holds_samples(part[0]) and not (len(x) > 1 and {*x} == {*y})
+
+
+def _sampled(loader: DataLoader[Any]) -> Any:
+    """The samples that it can give. Their order, their weights and a process's share are the trainer's to choose."""
+    dataset: Any = loader.dataset
+    batches = loader.batch_sampler
+    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    if isinstance(dataset, torch.utils.data.IterableDataset) or isinstance(sampler, DistributedSampler):
+        return dataset
+    if isinstance(sampler, RandomSampler):
+        rows = set(range(len(sampler.data_source)))
+    elif isinstance(sampler, WeightedRandomSampler):
+        rows = set(sampler.weights.nonzero().flatten().tolist())
+    else:
+        with torch.random.fork_rng(devices=[]):
+            rows, again = (
+                {int(row) for item in (batches if sampler is None else sampler) or () for row in np.ravel(item)}
+                for _ in range(2)
+            )
+        if rows != again:
+            raise InputError(
+                f"A DataLoader's {type(sampler or batches).__name__} gives other samples in each epoch, so its "
+                "split is not known. Give that split as torch.utils.data.Subset(dataset, indices)."
+            )
+    return dataset if len(rows) == len(dataset) else Subset(dataset, sorted(rows))
+
+
+def _class_names(source: Any) -> tuple[str, ...]:
+    """torchvision's datasets give numbers, and keep their names in ``classes``."""
+    source = _whole(source)
+    names = getattr(source, "classes", None)
+    renumbered = getattr(source, "target_transform", None) is not None
+    return tuple(map(class_name, names)) if isinstance(names, list) and not renumbered else ()
+
+
+def _numbered_as(names: tuple[str, ...], source: Any, split: str) -> Any:
+    """``source`` with the training split's number for each class, where both have names."""
+    own = _class_names(source)
+    if not (names and own) or own == names:
+        return source
+    if unknown := [name for name in own if name not in names]:
+        raise InputError(
+            f"The {split} split has the class {unknown[0]!r}, which the training split lacks: add it, or remove it."
+        )
+    return _Renumbered(source, [names.index(name) for name in own])
+
+
+class _Renumbered(TorchDataset[Any]):
+    def __init__(self, source: Any, numbers: list[int]) -> None:
+        self._source, self._numbers = source, numbers
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        x, label = self._source[index]
+        return x, label if isinstance(label, str) else self._numbers[int(label)]
+
+
+def _holds_samples(x: Any) -> bool:
+    """Whether it is an array or a list of sequences. A list of ``(input, label)`` is a split."""
+    if isinstance(x, list) and item_lengths(x):
+        first = x[0]
+        paired = isinstance(first, tuple | list) and len(first) == 2 and not isinstance(first[0], Real)
+        return not (paired and (isinstance(first, tuple) or np.isscalar(first[1])))
+    return (hasattr(x, "shape") and not isinstance(x, TorchDataset)) or isinstance(x, PackedSequence)
 
 
 def _holds_images(source: Any) -> bool:
@@ -77,7 +213,8 @@ def _holds_images(source: Any) -> bool:
 
 
 def _loaded(source: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    samples = [(as_array("A sample", x), as_array("A label", y)) for x, y in pairs(source)]
+    # Copied, since a dataset may give every sample in one buffer.
+    samples = [(as_array("A sample", x).copy(), as_array("A label", y).copy()) for x, y in pairs(source)]
     again = zip(samples[:32], pairs(source), strict=False)
     if any(not np.array_equal(x, as_array("A sample", other), equal_nan=True) for (x, _), (other, _) in again):
         raise InputError(

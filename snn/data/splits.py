@@ -1,124 +1,154 @@
-"""Which samples are trained on, validated on and tested on, and the keys under ``data`` that all datasets share."""
+"""From a reader's samples to the training, validation and test splits of a run. Every split is made here."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence, Set
-from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
 
-from snn.data.augment import Augment
-from snn.data.dataset import Dataset, Split
-from snn.errors import InputError, check_count, check_range
-from snn.seeds import seeded_generator
+from snn.data import marks
+from snn.data.dataset import Dataset, Origin, Preprocess, Split, Stream
+from snn.data.drawing import Mask, Pool
+from snn.data.marks import Learnt
+from snn.data.roles import Plan, Role, drawn_test
+from snn.data.settings import DataSettings
+from snn.errors import InputError, check_range
 
-Item = TypeVar("Item")
+SPLITS = ("train", "val", "test")
+_WINDOWS = 512  # that a series gives for training, where it has the rows
 
-
-@dataclass(frozen=True)
-class DataSettings:
-    root: str = "data"
-    batch_size: int = 64
-    val_fraction: float = 0.05
-    split_seed: int = 0
-    train_limit: int | None = None
-    test_limit: int | None = None
-    crop_padding: int = 0
-    flip: bool = False
-    randaugment: int = 0
-    randaugment_magnitude: int = 9
-    cutout: int = 0
-    mixup: float = 0.0
-    cutmix: float = 0.0
-    time_shift: int = 0
-    event_drop: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size)
-        check_range("val_fraction", self.val_fraction, 0, 0.99)
-        for name in ("train_limit", "test_limit"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        self.augment(0)  # It checks its own keys.
-
-    def augment(self, num_classes: int) -> Augment:
-        keys = {field.name: getattr(self, field.name) for field in fields(Augment) if field.name != "num_classes"}
-        return Augment(**keys, num_classes=num_classes)
+_log = logging.getLogger(__name__)
 
 
-def make_splits(dataset: Dataset, settings: DataSettings) -> tuple[Split, Split | None, Split]:
-    """The training, validation and test splits. ``val_fraction=0`` gives no validation split.
+def assembled(
+    parts: Mapping[str, Split],
+    classes: Sequence[str],
+    test_fraction: float = 0.2,
+    groups: Any = None,
+    known_by: np.ndarray | None = None,
+) -> Dataset:
+    """A reader's dataset, with its inputs unchanged, from a split for each of those ``SPLITS`` that its data has.
 
-    ``train_limit`` caps training and validation together, as a random subset. ``test_limit`` keeps the first samples.
+    ``groups``, and the marks that samples are ``known_by``, have a row for each sample, in the order of ``SPLITS``.
     """
-    val_fraction, train_limit = settings.val_fraction, settings.train_limit
-    generator = seeded_generator(settings.split_seed, "split")
-    chosen = torch.randperm(len(dataset.train), generator=generator, device="cpu")[:train_limit]
-    held_out = max(1, round(val_fraction * len(chosen))) if val_fraction else 0
-    if len(chosen) - held_out < 2:
-        limited = f" with data.train_limit={train_limit}" if len(chosen) < len(dataset.train) else ""
-        raise InputError(
-            f"data.val_fraction={val_fraction}{limited} leaves {len(chosen) - held_out} of {len(chosen):,} samples "
-            "to train on, and training needs at least 2. Hold out fewer, or use more samples or shorter windows."
-        )
-    train = dataset.train.select(chosen[held_out:].sort().values)
-    val = dataset.train.select(chosen[:held_out].sort().values) if held_out else None
-    return train, val, dataset.test.select(slice(settings.test_limit))
-
-
-def possible_classes(targets: list[np.ndarray]) -> list[set[Hashable]]:
-    """Those in each sequence, if the targets could be classes: names, or whole numbers of which most recur."""
-    if targets[0].dtype.kind in "USO":
-        return [set(y.flatten().tolist()) - {""} for y in targets]
-    found = [set(y[~np.isnan(y)].tolist()) for y in targets]
-    values, counts = np.unique([value for values in found for value in values], return_counts=True)
-    if targets[0].ndim == 1 and not (values % 1).any() and 2 * (counts > 1).sum() >= len(values):
-        return found
-    return [set() for _ in targets]
-
-
-def choose_test(classes: Sequence[Set[Hashable]], test_fraction: float, *, each_class: bool = False) -> set[int]:
-    """Which samples to hold out, given the classes that occur in each. It is the same under every seed.
-
-    Samples with the same classes are drawn from in proportion, and every class stays in training. The fraction is
-    rounded once for all samples, or for ``each_class``. Runs draw their split again, so neither way may change.
-    """
-    order = torch.randperm(len(classes), generator=seeded_generator(0, "test"), device="cpu").tolist()
-    alike = defaultdict(list)
-    for index in order:
-        alike[frozenset(classes[index])].append(index)
-    turn = {index: (rank + 0.5) / len(group) for group in alike.values() for rank, index in enumerate(group)}
-    left, tested = Counter(label for labels in classes for label in labels), set[int]()
-    for pool in alike.values() if each_class else [sorted(order, key=turn.__getitem__)]:
-        wanted = len(tested) + min(len(pool) - 1, max(1, round(test_fraction * len(pool))))
-        for index in pool:
-            if len(tested) < wanted and all(left[label] > 1 for label in classes[index]):
-                tested.add(index)
-                left.subtract(classes[index])
-    if not tested:
-        raise InputError("The data has no test split, and one sample a class is too few to make one: add samples.")
-    return tested
-
-
-def parted(items: Sequence[Item], tested: Set[int]) -> tuple[list[Item], list[Item]]:
-    """Those to train on, and those whose numbers are ``tested``."""
-    train = [item for index, item in enumerate(items) if index not in tested]
-    return train, [items[index] for index in sorted(tested)]
+    check_test_fraction(test_fraction)
+    placed, first = {}, 0
+    for name in filter(parts.__contains__, SPLITS):
+        split, places = parts[name], first + np.arange(len(parts[name]))
+        own = [] if known_by is None else [known_by[places]]
+        if known_by is None or not isinstance(split.inputs, Stream):
+            own.append(marks.of_inputs(split))
+        origin = Origin(places, np.hstack(own), np.full(len(split), ""), np.full(len(split), name == "val"))
+        placed[name], first = replace(split, origin=origin), first + len(split)
+    train = placed["train"].followed_by(placed["val"]) if "val" in placed else placed["train"]
+    test = placed.get("test") or train.select(slice(0))
+    dataset = Dataset(train, test, tuple(classes), Preprocess.unchanged(train.input_shape))
+    dataset = dataset if groups is None else with_groups(dataset, groups)
+    if "test" in parts:
+        return dataset
+    pool = Pool.of([dataset.train])
+    tested = drawn_test(pool, ~pool.origin.validates, test_fraction)
+    train, test = (dataset.train.where(chosen) for chosen in (~tested, tested))
+    return replace(dataset, train=train, test=test, test_fraction=test_fraction)
 
 
 def check_test_fraction(test_fraction: float) -> None:
     check_range("data.test_fraction", test_fraction, 0, 0.9, exclude_low=True)
 
 
-def hold_out_items(items: list[Item], targets: list[Any], test_fraction: float) -> tuple[list[Item], list[Item], str]:
-    """The items to train on and those to test on, and a note that says so. The targets may be of any task."""
-    train, test = parted(items, choose_test(possible_classes([np.atleast_1d(y) for y in targets]), test_fraction))
-    return train, test, f"The data has no test split, so {len(test):,} of its {len(items):,} samples are held out."
+def with_groups(dataset: Dataset, groups: Any) -> Dataset:
+    """``groups`` has a name or a number for each sample, or for each that is not of a test split of the data's own."""
+    dataset = _with_origins(dataset)
+    names, total = np.asarray(groups), len(dataset.train) + len(dataset.test)
+    if names.ndim != 1 or len(names) not in (total, len(dataset.train) if dataset.test_fraction is None else total):
+        raise InputError(
+            f"The groups have the shape {list(names.shape)}, but there are {total:,} samples: give one name or number "
+            "for each, those of the training split first and those of the test split last."
+        )
+    if (gaps := np.isin(names.astype(str), ("", "nan", "None", "<NA>"))).any():
+        raise InputError(f"Sample {gaps.argmax()} has no group: give it one, or drop it.")
+    names = np.concatenate([names.astype(str), np.full(total - len(names), "")])
+    train, test = (replace(s, origin=replace(o := Origin.of(s), groups=names[o.places])) for s in dataset.splits)  # type: ignore[misc]
+    return replace(dataset, train=train, test=test)
 
 
-def hold_out(split: Split, test_fraction: float) -> tuple[Split, Split, str]:
-    """A training and a test split, and a note that says so."""
-    tested = choose_test([{label} for label in split.labels.tolist()], test_fraction, each_class=True)
-    train, test = (split.select(torch.tensor(rows, device="cpu")) for rows in parted(range(len(split)), tested))
-    return train, test, f"The data has no test split, so {100 * test_fraction:g}% of each class is held out as one."
+def _with_origins(dataset: Dataset) -> Dataset:
+    if dataset.train.origin is not None:
+        return dataset
+    own = assembled({"train": dataset.train, "test": dataset.test}, ())
+    return replace(dataset, train=own.train, test=own.test)
+
+
+def make_splits(
+    dataset: Dataset,
+    settings: DataSettings,
+    prepare: Callable[[Dataset], Dataset] = lambda dataset: dataset,
+    *,
+    sources: Mapping[str, Learnt] | None = None,
+    own: Learnt | None = None,
+    published: bool = False,
+    trains: bool = True,
+) -> tuple[Dataset, Split, Split | None, Split]:
+    """The dataset with its record, and the splits of a run.
+
+    ``prepare`` reads the labels, once it is known which samples are the test split.
+
+    Nothing is held out that one of the ``sources`` has learnt from, and a run that has its ``own`` record keeps its
+    splits. The samples of a ``published`` dataset are independent, and its test split gives way to groups and folds.
+    """
+    dataset = _with_origins(dataset)
+    plan = Plan(dataset, settings, sources or {}, published)
+    roles = own.roles.numpy() if own and own.data == plan.checksum else plan.roles(trains)
+    for note in plan.notes:
+        _log.info(note)
+    pool, tested = plan.pool, roles == Role.TEST
+    others = ~tested & ((roles != Role.UNUSED) | ~(plan.in_test | pool.origin.validates))
+    if (tested != plan.in_test).any() or (others == plan.in_test).any():
+        dataset = replace(dataset, train=_gathered(dataset, others), test=_gathered(dataset, tested))
+        dataset = dataset if dataset.least_std is None else dataset.measured(dataset.least_std)
+    if dataset.series and not settings.split_at_random and settings.train_limit is None:
+        dataset = replace(dataset, train=_with_more_windows(dataset.train, roles))
+    dataset = prepare(dataset.noted(plan.described(roles)))
+    train, val = (
+        dataset.train.where(roles[Origin.of(dataset.train).places] == role) for role in (Role.TRAIN, Role.VAL)
+    )
+    test = dataset.test
+    if settings.test_limit is not None:
+        queue = (
+            np.flatnonzero(tested) if settings.split_at_random else pool.spread(tested, pool.shuffled(0, "test_limit"))
+        )
+        test = test.where(np.isin(Origin.of(test).places, queue[: settings.test_limit]))
+    return replace(dataset, learnt=own or plan.record(roles)), train, val or None, test
+
+
+def _gathered(dataset: Dataset, chosen: Mask) -> Split:
+    parts = [split.where(own) for split in dataset.splits if (own := chosen[Origin.of(split).places]).any()]
+    split = reduce(Split.followed_by, parts)
+    return split.select(torch.from_numpy(Origin.of(split).places.argsort())) if parts[1:] else split
+
+
+def _with_more_windows(split: Split, roles: np.ndarray) -> Split:
+    """A series' windows, with those for training cut again so that they overlap. Each keeps the origin of its start."""
+    origin, steps, valid = Origin.of(split), split.inputs.shape[1], split.valid_steps().numpy()
+    trained, y = roles[origin.places] == Role.TRAIN, split.y
+    stride = -(-int(valid[trained].sum()) // _WINDOWS)
+    # With one target for each window, the windows are the user's samples.
+    if y is None or stride >= steps or ((y == y[:, :1]).all(2) | ~valid).all():
+        return split
+    window, step = np.nonzero(valid & trained[:, None])
+    breaks = (np.diff(origin.places[window]) > 1) | (origin.groups[window][1:] != origin.groups[window][:-1])
+    runs = np.split(np.arange(len(window)), np.flatnonzero(breaks) + 1)
+    starts = [run[first] for run in runs for first in range(len(run) - steps, -1, -stride)[::-1]]
+    short = np.isin(np.arange(len(split)), [window[row] for run in runs if len(run) < steps for row in run])
+    rows = np.array(starts, np.int64)[:, None] + np.arange(steps)
+    firsts = split.select(torch.from_numpy(window[rows[:, 0]]))
+    cut = replace(
+        firsts,
+        inputs=split.inputs[window[rows], step[rows]],  # type: ignore[index]
+        lengths=torch.full((len(rows),), steps, device="cpu"),
+        y=y[window[rows], step[rows]],
+    )
+    return cut.followed_by(split.where(~trained | short))

@@ -42,6 +42,7 @@ class Spec:
         padded: Whether those sequences were of unequal length.
         unknown: Which of ``classes`` and ``preprocess`` are placeholders, since ``snn.save`` was not told them.
         setup: What it was trained on: the device, the precision, and the checksums of the code and the data.
+        learnt: Checksums of the samples that it was trained and validated on, which no later score counts as held out.
         objects: By group, your classes and functions that the config names. They are never saved.
     """
 
@@ -56,6 +57,7 @@ class Spec:
     padded: bool = False
     unknown: tuple[str, ...] = ()
     setup: dict[str, Any] = field(default_factory=dict, repr=False)
+    learnt: Any = field(default=None, repr=False, compare=False)
     objects: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False, compare=False)
 
     @property

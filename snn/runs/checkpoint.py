@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from snn.data.dataset import Preprocess
+from snn.data.marks import Learnt
 from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
@@ -48,6 +49,7 @@ def contents_of(spec: Spec, model: nn.Module) -> dict[str, Any]:
         "padded": spec.padded,
         "unknown": list(spec.unknown),
         "setup": spec.setup,
+        "learnt": spec.learnt and vars(spec.learnt),
     }
 
 
@@ -96,6 +98,7 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
             preprocess=Preprocess(**contents["preprocess"]),
             targets=Targets(**contents["targets"]),
             unknown=tuple(contents["unknown"]),
+            learnt=contents["learnt"] and Learnt(**contents["learnt"]),
             **{key: contents[key] for key in ("config", "layers", "sequence", "padded", "setup")},
         )
         return Checkpoint(path, spec, dict(contents["state_dict"]), contents.get("training"), stored)

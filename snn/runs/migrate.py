@@ -19,7 +19,14 @@ FORMAT = 2
 LATER_GROUPS = {"task": {"name": "classification"}, "rule": {"name": "bptt"}}
 """Those that a config of 0.1.0 lacks."""
 LATER_KEYS: dict[str, dict[str, Any]] = {
-    "all": {},
+    "data=audio": {"data.split_lists": False},
+    "data=arrays": {"data.test_fraction": 0.2},
+    "all": {
+        "data.split_at_random": True,
+        "data.group": None,
+        "data.folds": None,
+        "data.fold": None,
+    },
 }
 """Under ``all`` or an option, the keys that format 1 lacks, with the values that its runs had in effect."""
 
@@ -41,7 +48,14 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     contents: dict[str, Any] = dict(stored) | {"config": config(stored["config"])}
     if contents["format"] == 1:
         data = contents["config"]["data"]
-        added: dict[str, Any] = {"targets": {}, "padded": False, "unknown": [], "layers": None, "step": 0}
+        added: dict[str, Any] = {
+            "targets": {},
+            "padded": False,
+            "unknown": [],
+            "layers": None,
+            "learnt": None,
+            "step": 0,
+        }
         contents = added | {"sequence": _takes_sequences(contents, data)} | contents
         contents["preprocess"] = _preprocess(contents["preprocess"], data)
         contents["setup"] = {"provenance": {}} | contents.get("setup", {})

@@ -19,9 +19,11 @@ from snn.errors import InputError
 from snn.fingerprint import checksums, classes_checksum, code_checksum, object_checksum
 from snn.hardware import git_commit
 from snn.registry import PARTS
+from snn.runs.migrate import LATER_KEYS
 
 KEY = "provenance"
-_CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit")  # the keys that choose the splits' samples
+_CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit", "split_at_random", "group", "folds", "fold")
+"""The keys that choose the splits' samples."""
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,12 @@ def is_fileless(part: Part) -> bool:
 
 def with_data(record: Provenance, config: Config, fingerprints: Sequence[int | None]) -> Provenance:
     keys = {key: getattr(config.data, key) for key in (*_CHOOSING, *(["root"] * config.has_own_data))}
-    keys |= {"image_shape": config.image_shape} if config.image_shape else {}
+    keys |= config.dataset.options | ({"image_shape": config.image_shape} if config.image_shape else {})
+    # A newer key counts only where it has another value than format 1 had, so that the recorded names stay.
+    before = LATER_KEYS["all"] | LATER_KEYS.get(f"data={config.dataset.name}", {})
+    keys = {key: value for key, value in keys.items() if before.get(f"data.{key}", ...) != value}
     steps = config.timesteps if config.dataset.takes("timesteps") else None
-    name = digest([config.dataset.name, sorted((config.dataset.options | keys).items()), steps])
+    name = digest([config.dataset.name, sorted(keys.items()), steps])
     return dataclasses.replace(record, data={name: digest(list(fingerprints))})
 
 

@@ -29,6 +29,7 @@ from snn.models.spec import Spec
 from snn.registry import GROUPS, NETWORK
 from snn.runs import provenance
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.learnt import learnt_by
 from snn.runs.provenance import Provenance
 from snn.runs.transfer import is_in_weights, transfer
 
@@ -109,7 +110,8 @@ class SavedRun:
     def splits(self) -> tuple[Split, Split]:
         """The training and the test split, once they are known to fit the model."""
         preprocess: Any = self.model.preprocess
-        dataset, train, _, test = load_splits(self.config, preprocess)
+        sources = learnt_by(str(self.path), self.checkpoint.spec, self.config, trains=False)
+        dataset, train, _, test = load_splits(self.config, preprocess, sources=sources, trains=False)
         name, classes = self.config.dataset.name, self.model.classes or ()
         outputs = "targets" if self.model.targets.mean else "classes"
         if not self.model._takes(dataset.input_shape) or len(dataset.classes) != len(classes):
@@ -135,10 +137,9 @@ class SavedRun:
                 "data=%s has other %s than the run, such as %s. Labels go by number.", name, outputs, renamed[0]
             )
         if self.tested_on is not None and test.fingerprint() != self.tested_on:
-            _log.warning(
-                "The data under data.root=%s has changed since %s was trained. The score is not on the run's test "
-                "split, and may be on samples that it was trained on. Restore the data to repeat the run's score.",
-                *(self.config.data.root, self.path),
+            _log.info(
+                "The data under data.root=%s has changed, so this is not the run's own test split.",
+                self.config.data.root,
             )
         return train, test
 

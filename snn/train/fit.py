@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -27,6 +28,7 @@ from snn.registry import NETWORK
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, read_checkpoint
+from snn.runs.learnt import learnt_by
 from snn.runs.migrate import FORMAT
 from snn.runs.provenance import Provenance
 from snn.runs.saved import SavedRun, open_teacher, read_teacher, teacher_checksum
@@ -120,7 +122,7 @@ def _train(
     if config.init_from is not None and saved is None:
         source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from)))
     teacher = _load_teacher(config, processes, folder, saved)
-    dataset, splits, targets = _load_data(config, source, saved)
+    dataset, splits, targets = _load_data(config, source, teacher, saved)
     batched = partial(
         Batches,
         preprocess=dataset.preprocess,
@@ -188,10 +190,19 @@ def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Che
 
 
 def _load_data(
-    config: Config, source: Checkpoint | None, saved: Checkpoint | None
+    config: Config, source: Checkpoint | None, teacher: SavedRun | None, saved: Checkpoint | None
 ) -> tuple[Dataset, tuple[Split, Split | None, Split], Targets]:
     """The dataset; its training, validation and test splits; and what the model's outputs are to stand for."""
-    dataset, train, val, test = load_splits(config, saved.spec.preprocess if saved else None)
+    if saved:
+        dataset, train, val, test = load_splits(config, saved.spec.preprocess, own=saved.spec.learnt)
+    else:
+        earlier = {
+            f"{'finetune' if config.finetune else 'init_from'}={config.init_from}": source and source.spec,
+            f"teacher={config.teacher}": teacher and teacher.checkpoint.spec,
+            "The given model": config.request.module.spec if isinstance(config.request.module, Network) else None,
+        }
+        records = [learnt_by(name, spec, config) for name, spec in earlier.items() if spec]
+        dataset, train, val, test = load_splits(config, sources=dict(ChainMap(*records[::-1])))
     targets = config.bare_task.describe(train)
     if config.finetune is not None and (old := source or saved):
         dataset, targets = with_normalisation(dataset, old.spec), with_units(targets, dataset.classes, old.spec)
@@ -216,6 +227,7 @@ def _new_model(
             layers = describe_layers(model)
     model.spec = model.spec.replace(
         layers=layers,
+        learnt=dataset.learnt,
         classes=tuple(dataset.classes),
         preprocess=dataset.preprocess,
         targets=targets,

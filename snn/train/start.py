@@ -72,10 +72,10 @@ def check_finished(config: Config, folder: Path, results: Mapping[str, Any]) -> 
     then, now = provenance.recorded(results), provenance.of_code(config)
     objects = [part for part in config.own_parts if part.given and provenance.is_fileless(part)]
     if any(part.group == "data" for part in objects):
-        now = provenance.with_data(now, config, provenance.fingerprints(load_splits(config)[1:]))
+        now = provenance.with_data(now, config, _fingerprints(config, folder))
     elif then.data and config.has_own_data and _changed_since(Path(config.data.root).expanduser(), folder / RESULTS):
         with suppress(InputError):  # A finished run needs no data.
-            now = provenance.with_data(now, config, provenance.fingerprints(load_splits(config)[1:]))
+            now = provenance.with_data(now, config, _fingerprints(config, folder))
     if config.teacher is not None:
         with suppress(InputError):  # Nor does it need its teacher.
             now.code.update(teacher_checksum(config, read_teacher(config, folder)))
@@ -85,6 +85,12 @@ def check_finished(config: Config, folder: Path, results: Mapping[str, Any]) -> 
         if objects:  # The program would go on with a model and scores that are not of its objects.
             raise InputError(f"{text} For today's result, give another {key}. snn.load opens the old one.")
         _log.warning("%s For today's result, give another %s.", text, key)
+
+
+def _fingerprints(config: Config, folder: Path) -> list[int | None]:
+    """Of the splits that the finished run in ``folder`` would have today."""
+    own = read_checkpoint(folder).spec.learnt if any(folder.glob("*.pt")) else None
+    return provenance.fingerprints(load_splits(config, own=own)[1:])
 
 
 def check_sweep(config: Config, folder: Path, now: Provenance) -> None:

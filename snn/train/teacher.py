@@ -1,7 +1,6 @@
 """A frozen model that predicts for each of the student's batches."""
 
 import logging
-import math
 
 import torch
 from torch import Tensor
@@ -37,8 +36,6 @@ class Teacher:
             _check_reading(model, saved.config, student, config)
         except InputError as error:
             raise InputError(f"teacher={config.teacher} {error}") from None
-        if not unknown:
-            _check_split(saved.config, config)
         self._model, self._device, self._precision = model.to(device), device, precision
         self._order = torch.tensor(order, device=device)
         self._translate = translation(given, wanted, model.input_shape, device)
@@ -124,17 +121,3 @@ def _check_reading(teacher: Network, own: Config, student: Network, config: Conf
     if changes := differences(own.dataset.options, config.dataset.options):
         keys = {f"data.{key}": pair for key, pair in changes.items()}
         _log.warning("The teacher was trained with another %s, and gets this run's sequences.", listed(keys))
-
-
-def _check_split(own: Config, config: Config) -> None:
-    """Validation takes the first samples of an order that the seed fixes, so the teacher's must hold the student's."""
-    theirs, ours = own.data, config.data
-    same = own.dataset.name == config.dataset.name and (not config.has_own_data or theirs.root == ours.root)
-    their_limit, our_limit = (data.train_limit or math.inf for data in (theirs, ours))
-    fewer = ours.val_fraction <= theirs.val_fraction and our_limit <= their_limit
-    if same and ours.val_fraction and not (fewer and theirs.split_seed == ours.split_seed):
-        _log.warning(
-            "The teacher may have learnt from this run's validation samples, which would then score too high. It had "
-            "data.val_fraction=%s data.split_seed=%s data.train_limit=%s.",
-            *(theirs.val_fraction, theirs.split_seed, theirs.train_limit or "null"),
-        )

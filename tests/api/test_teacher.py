@@ -235,14 +235,6 @@ def test_sequences_that_were_read_otherwise(fit):
     assert "another data.bin_by (time there, count here)" in Path("run/train.log").read_text()
 
 
-def test_a_teacher_that_has_learnt_from_the_validation_samples_gets_a_warning(fit):
-    fit("teacher", trainer__epochs=1, data__train_limit=30)
-    cases = [({"data__train_limit": 20}, False), ({}, True), ({"data__train_limit": 30, "data__split_seed": 1}, True)]
-    for number, (keys, warned) in enumerate(cases):
-        log = fit(str(number), teacher="teacher", trainer__epochs=1, **keys).folder / "train.log"
-        assert ("data.val_fraction=0.2 data.split_seed=0 data.train_limit=30" in log.read_text()) == warned
-
-
 def test_a_teacher_of_another_loop_gets_the_students_inputs_and_classes(fit):
     snn.save(snn.models.mlp(6, (), num_classes=3, timesteps=2, hidden=[8]), "teacher.pt", preprocess=(0, 1))
     torch.save(torch.load("teacher.pt") | {"unknown": ["classes", "preprocess"]}, "teacher.pt")  # as 0.2.0 could

@@ -104,6 +104,6 @@ with hydra.initialize_config_dir({str(CONFIGS)!r}, version_base="1.3"):
     hydra.compose(overrides=["+seed=1"])
     assert "snn" not in sys.modules
     config = hydra.compose("train", ["neuron=alif", "neuron.leak=0.5"])
-    assert (config.neuron.leak, config.neuron.adaptation, config.data.val_fraction) == (0.5, 0.2, 0.05)
+    assert (config.neuron.leak, config.neuron.adaptation, config.data.val_fraction) == (0.5, 0.2, None)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

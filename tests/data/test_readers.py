@@ -56,7 +56,8 @@ class Noisy(TensorDataset):
     ("returned", "message"),
     [
         (None, "The data is a NoneType"),
-        ((X, Y), "give each as a pair"),
+        ((X, Y, X), "give each as a pair"),
+        ({"x_train": X, "y_train": Y, "x_valid": X, "y_valid": Y}, "any of x_val, y_val"),
         ((Noisy(*TENSORS.tensors), TENSORS), "random transforms"),
         (from_arrays(X[:, 0], Y, X[:, 0], Y, layout="NTF"), "give timesteps=5"),
     ],

@@ -148,7 +148,7 @@ def test_scoring_a_run_on_changed_data_warns(train, caplog):
     assert "has changed" not in caplog.text
     write_data(1)
     main(["eval", "run"])
-    assert "data.root=x.npz has changed since run/best.pt was trained" in caplog.text
+    assert "data.root=x.npz has changed, so this is not the run's own test split" in caplog.text
 
 
 def test_a_neuron_in_the_script_that_trains_it_is_recorded(write, train, monkeypatch):

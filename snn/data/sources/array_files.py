@@ -9,53 +9,84 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from snn.data.arrays import KEYS, Layout, from_arrays, from_sequences, unpadded
+from snn.data.arrays import Layout, from_arrays, from_sequences, unpadded
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, check_not_web_page, damaged, download
 from snn.data.readers import found_by_path
+from snn.data.splits import SPLITS
 from snn.errors import InputError, check_positive
 from snn.registry import register
 
 SAVE_COMMAND = "numpy.savez(FILE, x_train=..., y_train=..., x_test=..., y_test=...)"
-LENGTHS = ("lengths_train", "lengths_test")
 
 
 @register("data", "arrays")
 @found_by_path
-def load_arrays(root: Path, timesteps: int, layout: Layout = "auto", max_gib: float = 16.0) -> Dataset:
+def load_arrays(
+    root: Path,
+    timesteps: int,
+    layout: Layout = "auto",
+    max_gib: float = 16.0,
+    test_fraction: float = 0.2,
+    group: str | None = None,
+) -> Dataset:
     check_positive("data.max_gib", max_gib)
     if not root.is_file():
         raise InputError(f"data.root={root} is not a file: give data.root=FILE.npz, written with {SAVE_COMMAND}.")
     try:
         with root.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
-            keys = KEYS + LENGTHS if set(LENGTHS) & set(arrays.files) else KEYS
-            _check_contents(arrays, keys, max_gib)
-            if keys == KEYS:
-                return from_arrays(*(_read(arrays, key) for key in KEYS), layout=layout, timesteps=timesteps)
-            x, y = map(list, zip(_cut(arrays, "train"), _cut(arrays, "test"), strict=True))
-            return from_sequences(x, y, timesteps, layout)
+            # A file of one split may call its arrays x and y.
+            endings = {name: f"_{name}" for name in SPLITS if {f"x_{name}", f"y_{name}"} & {*arrays.files}}
+            endings = endings if endings or "x" not in arrays.files else {"train": ""}
+            padded = any(f"lengths{ending}" in arrays.files for ending in endings.values())
+            keys = [
+                key + end
+                for end in ({"train": "_train"} | endings).values()
+                for key in ("x", "y", "lengths")[: 2 + padded]
+            ]
+            grouping = (
+                [] if group is None else [group] if group in arrays.files else [group + end for end in endings.values()]
+            )
+            _check_contents(arrays, keys + grouping, max_gib)
+            groups = np.concatenate([_read(arrays, key).ravel() for key in grouping]) if grouping else None
+            splitting: dict[str, Any] = {"groups": groups, "test_fraction": test_fraction}
+            if not padded:
+                given = {f"{key}_{name}": _read(arrays, key + end) for name, end in endings.items() for key in "xy"}
+                return from_arrays(**given, layout=layout, timesteps=timesteps, **splitting)
+            cut = {name: _cut(arrays, ending) for name, ending in endings.items()}
+            x, y = ({name: pair[side] for name, pair in cut.items()} for side in (0, 1))
+            return from_sequences(x, y, timesteps, layout, **splitting)
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise InputError(f"{root} is cut short, or is no .npz file ({error}): write it with {SAVE_COMMAND}.") from None
 
 
-def _check_contents(arrays: NpzFile, keys: tuple[str, ...], max_gib: float) -> None:
+def _check_contents(arrays: NpzFile, keys: list[str], max_gib: float) -> None:
     if missing := [key for key in keys if key not in arrays.files]:
         raise InputError(f"it lacks {', '.join(missing)}, and has {arrays.files}. Write it with {SAVE_COMMAND}.")
+    # Passed over, x_valid or X_test would be replaced by a split of ours.
+    if stray := [
+        key
+        for key in arrays.files
+        if key.lower().startswith(("x_", "y_")) and key.lower()[2:5] in ("val", "tes") and key not in keys
+    ]:
+        raise InputError(
+            f"it has {stray[0]}, but the splits' arrays are called x_val, y_val, x_test and y_test. Rename it."
+        )
     assert arrays.zip is not None
     sizes = {member.filename.removesuffix(".npy"): member.file_size for member in arrays.zip.infolist()}
     if (gib := sum(sizes[key] for key in keys) / 2**30) > max_gib:
         raise InputError(f"it unpacks to {gib:.3g} GiB, over data.max_gib={max_gib:g}: raise that if there is memory.")
 
 
-def _cut(arrays: NpzFile, split: str) -> tuple[list[np.ndarray], Any]:
+def _cut(arrays: NpzFile, ending: str) -> tuple[list[np.ndarray], Any]:
     """The sequences without their padding, and so too a ``y`` that has a row for each step."""
-    x, y, lengths = (_read(arrays, f"{name}_{split}") for name in ("x", "y", "lengths"))
+    x, y, lengths = (_read(arrays, name + ending) for name in ("x", "y", "lengths"))
     whole = lengths.dtype.kind in "iu" and x.ndim > 1 and lengths.shape == x.shape[:1] == y.shape[:1]
     if not whole or ((lengths < 1) | (lengths > x.shape[1])).any():
         raise InputError(
-            f"lengths_{split} does not fit x_{split}, {list(x.shape)}, and y_{split}, {list(y.shape)}: "
+            f"lengths{ending} does not fit x{ending}, {list(x.shape)}, and y{ending}, {list(y.shape)}: "
             "give x as [N, T, ...], and for each sequence a whole number from 1 to T."
         )
     return unpadded(x, lengths), unpadded(y, lengths) if y.shape[:2] == x.shape[:2] else y

@@ -18,17 +18,21 @@ import numpy as np
 from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 
+from snn.data import marks
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, damaged, download, read_matching
 from snn.data.readers import found_by_path
 from snn.data.sound import SUFFIXES, read_wave
-from snn.data.sources.folder import Samples, entries, find_splits
-from snn.data.splits import check_test_fraction, hold_out_items, parted
+from snn.data.sources.folder import Samples, entries, find_splits, groups_of
+from snn.data.splits import SPLITS, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
 from snn.registry import register
 
 FLOOR = 1e-6  # Added before the logarithm. It lies over the rounding noise of 16 bits, so deeper files sound alike.
+
+LISTS = {"val": "validation_list.txt", "test": "testing_list.txt"}
+NOISE = "_background_noise_"
 
 FOLDER = "free-spoken-digit-dataset"
 NAME = re.compile(r"(?P<digit>[0-9])_(?P<speaker>\w+)_(?P<index>[0-9]+)\.wav")
@@ -115,25 +119,48 @@ def load_audio(
     normalize_peak: bool = False,
     truncate: bool = False,
     test_fraction: float = 0.2,
+    split_lists: bool = True,
+    group: str | None = None,
 ) -> Dataset:
     log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
     check_test_fraction(test_fraction)
-    train, test, note = find_splits(root, SUFFIXES, "sound")
-    if test is None:
-        train, test, held = hold_out_items(train, [label for _, label in train], test_fraction)
-        note = f"{held} {note}"
-    return from_sounds(train, test, log_mel, timesteps).noted(note)
+    parts, note = find_splits(root, SUFFIXES, "sound")
+    if split_lists:
+        parts, listed = _as_speech_commands(root, parts)
+        note = f"{listed} {note}"
+    groups = groups_of(parts, root, group)
+    return from_sounds(parts, log_mel, timesteps, test_fraction=test_fraction, groups=groups).noted(note)
 
 
-def from_sounds(train: Samples, test: Samples, log_mel: LogMel, timesteps: int) -> Dataset:
-    frames = log_mel.read([file for file, _ in train + test], timesteps)
-    y_train, y_test = ([label for _, label in samples] for samples in (train, test))
-    dataset = from_sequences([frames[: len(train)], frames[len(train) :]], [y_train, y_test], timesteps)
-    # A band that the recordings leave empty, as one over half their own rate, would have its rounding noise blown up.
-    preprocess = replace(dataset.preprocess, std=tuple(max(std, 1.0) for std in dataset.preprocess.std))
-    lengths = [len(each) for each in frames]
+def _as_speech_commands(root: Path, parts: dict[str, Samples]) -> tuple[dict[str, Samples], str]:
+    """Lists of files give the splits, and the noise that is there to be mixed in is no class. Also gives a note."""
+    parts = {name: [sample for sample in samples if sample[1] != NOISE] for name, samples in parts.items()}
+    lists = {name: root / file for name, file in LISTS.items() if (root / file).is_file() and len(parts) == 1}
+    by_path = {file.relative_to(root).as_posix(): (file, label) for file, label in parts["train"]}
+    for name, file in lists.items():
+        lines = file.read_text("utf-8-sig", "replace").replace("\\", "/").splitlines()
+        # The lists stay whole where a user keeps only some of the words.
+        parts[name] = [by_path.pop(path) for line in lines if (path := line.strip().removeprefix("./")) in by_path]
+        if not parts[name]:
+            raise InputError(
+                f"{file} names none of the files here: write each line as CLASS/FILE, or give data.split_lists=false."
+            )
+    parts["train"] = list(by_path.values())
+    note = f"The splits are those of {' and '.join(file.name for file in lists.values())}." if lists else ""
+    return {name: parts[name] for name in SPLITS if name in parts}, note
+
+
+def from_sounds(parts: Mapping[str, Samples], log_mel: LogMel, timesteps: int, **splitting: Any) -> Dataset:
+    files = [file for samples in parts.values() for file, _ in samples]
+    frames = log_mel.read(files, timesteps)
+    each = iter(frames)
+    x = {name: [next(each) for _ in samples] for name, samples in parts.items()}
+    y = {name: [label for _, label in samples] for name, samples in parts.items()}
+    dataset = from_sequences(x, y, timesteps, known_by=np.array([[marks.of_file(file)] for file in files]), **splitting)
+    lengths = [len(recording) for recording in frames]
     heard = f"Recordings are read as {min(lengths)} to {max(lengths)} frames of {log_mel.mels} log-mel bands."
-    return replace(dataset, preprocess=preprocess, note=heard)
+    # A band that the recordings leave empty, as one over half their own rate, would have its rounding noise blown up.
+    return replace(dataset.measured(least_std=1.0), note=heard)
 
 
 def md5_of_recordings(archive: Path) -> str:
@@ -164,21 +191,26 @@ def load_spoken_digits(
     hop_ms: float = 16.0,
     normalize_peak: bool = False,
     truncate: bool = False,
+    group: str | None = None,
 ) -> Dataset:
     log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
+    if group is not None:
+        check_choice("data.group", group, ["speaker"])
     folders = (root / FOLDER / "recordings", root / "recordings", root)
     folder = next((folder for folder in folders if _recordings(folder)), None) or _fetch(folders[0])
     recordings = _recordings(folder)
     if test_speaker is not None:
         check_choice("data.test_speaker", test_speaker, {name["speaker"] for name in recordings})
-        tested = {row for row, name in enumerate(recordings) if name["speaker"] == test_speaker}
-    else:
-        tested = {row for row, name in enumerate(recordings) if int(name["index"]) in TEST_INDICES}
-    train, test = parted([(folder / name[0], name["digit"]) for name in recordings], tested)
-    if not (train and test):
-        raise damaged(folder, f"has no recordings to {'test' if train else 'train'} on")
+    names: dict[str, list[re.Match[str]]] = {"train": [], "test": []}
+    for name in recordings:
+        tested = int(name["index"]) in TEST_INDICES if test_speaker is None else name["speaker"] == test_speaker
+        names["test" if tested else "train"].append(name)
+    if empty := [split for split in names if not names[split]]:
+        raise damaged(folder, f"has no recordings to {empty[0]} on")
+    parts = {split: [(folder / name[0], name["digit"]) for name in own] for split, own in names.items()}
+    groups = group and [name[group] for own in names.values() for name in own]
     split = "the official one, indices 0 to 4" if test_speaker is None else f"all that {test_speaker} says"
-    return from_sounds(train, test, log_mel, timesteps).noted(f"The test split is {split}.")
+    return from_sounds(parts, log_mel, timesteps, groups=groups).noted(f"The dataset's test split is {split}.")
 
 
 def _recordings(folder: Path) -> list[re.Match[str]]:

@@ -18,15 +18,16 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from snn.data import marks
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
 from snn.data.readers import found_by_path
-from snn.data.sources.folder import TRAIN, entries
-from snn.data.splits import check_test_fraction, hold_out_items
+from snn.data.sources.folder import SPLIT_NAMES, entries
+from snn.data.splits import SPLITS, check_test_fraction
 from snn.errors import InputError, suggest
 from snn.registry import register
 
@@ -44,15 +45,25 @@ MONTH = re.compile(r"(0?[1-9]|1[0-2])[./]((?:19|20)[0-9]{2})")  # 01.2020 would 
 WEEK = re.compile(r"([0-9]{4})-?W(0[1-9]|[1-4][0-9]|5[0-3])-?([1-7]?)")
 DAY = re.compile(r"^([0-9-]{10}|[0-9]{8})[^0-9 ](?=[0-9])")  # with what parts it from the time, such as T
 CLOCK = re.compile(r"[0-9]{1,2}:[0-9]{2}")
-TEST = ("test", "testing")
 AMOUNT = re.compile(r"\W{0,3}[0-9][0-9.,'\s]*\D{0,5}")  # such as $1,200.50 or 12 kg
 HALF_A_DAY = 12 * 3600
 INPUT_KEYS = ("sequence", "features", "time", "decimal", "encoding")  # those of a Table that a prediction needs
 
 Decimal = Literal["auto", "point", "comma"]
 Names = str | int | tuple[str | int, ...] | None  # pandas numbers the columns that have no name.
-Pair = tuple[np.ndarray, np.ndarray]
-"""A sequence's inputs and targets."""
+
+
+class Rows(NamedTuple):
+    """Those of a sequence, or of a stretch of one series."""
+
+    x: np.ndarray
+    y: np.ndarray
+    group: str
+    marks: np.ndarray
+
+    def cut(self, rows: slice | np.ndarray) -> "Rows":
+        return Rows(self.x[rows], self.y[rows], self.group, self.marks[rows])
+
 
 _log = logging.getLogger(__name__)
 
@@ -266,9 +277,10 @@ class Table:
     encoding: str
     target: Names = None
     split: str | None = None
+    group: str | None = None
 
     def __post_init__(self) -> None:
-        named = as_names(self.sequence, self.time, self.split, self.features, self.target)
+        named = as_names(self.sequence, self.time, self.split, self.group, self.features, self.target)
         self.columns, self.separator = read_columns(self.path, named, self.encoding)
         self.lines = self.columns[0].cells.index.to_numpy()
         self.features = as_names(self.features) or tuple(each.name for each in self.columns if each.name not in named)
@@ -333,28 +345,52 @@ class Table:
                 column.refuse(column.cells.iloc[rows[same + 1]], f"as on line {self.lines[rows[same[0]]]}: {cure}")
         return sequences
 
-    def parts(self, timesteps: int) -> list[list[Pair]]:
-        """The sequences: all in one list, or those to train on and those to test on."""
+    def parts(self, timesteps: int) -> dict[str, list[Rows]]:
+        """The sequences of each split that the file marks, or all as the training split."""
         x, y = self.inputs(), self.targets()
-        parts = [self.sequences(rows) for rows in self._split_rows()]
-        name, rows = max((pair for part in parts for pair in part.items()), key=lambda pair: len(pair[1]))
-        if self.sequence and len(rows) > timesteps:
-            raise InputError(
-                f"{self.path}: the longest sequence, {self.sequence} {name!r} from line {self.lines[rows.min()]}, "
-                f"has {len(rows)} rows, and is over timesteps={timesteps}. Train with timesteps={len(rows)}."
-            )
-        return [[(x[rows], y[rows]) for rows in part.values()] for part in parts]
+        groups = np.full(len(x), "")
+        for column in self.named(self.group):
+            column.refuse(column.cells[column.cells == ""], "but every row needs its group: fill it in")
+            groups = column.cells.to_numpy(str)
+        parts: dict[str, list[Rows]] = {}
+        for split, own in self._split_rows().items():
+            # Without a sequence column, each group is a series of its own. With one, groups may share its names.
+            found = [
+                each
+                for group in dict.fromkeys(groups[own])
+                for each in self.sequences(own[groups[own] == group]).items()
+            ]
+            name, rows = max(found, key=lambda pair: len(pair[1]))
+            if self.sequence and len(rows) > timesteps:
+                raise InputError(
+                    f"{self.path}: the longest sequence, {self.sequence} {name!r} from line {self.lines[rows.min()]}, "
+                    f"has {len(rows)} rows, and is over timesteps={timesteps}. Train with timesteps={len(rows)}."
+                )
+            by_name = np.argsort(self.features)  # so that the marks hold when the columns move
+            parts[split] = [
+                Rows(
+                    x[rows],
+                    y[rows],
+                    groups[rows[0]],
+                    np.array([marks.mark(x[rows][:, by_name])])
+                    if self.sequence
+                    else marks.of_rows(x[rows][:, by_name]),
+                )
+                for _, rows in found
+            ]
+        return parts
 
-    def _split_rows(self) -> list[np.ndarray]:
+    def _split_rows(self) -> dict[str, np.ndarray]:
         if not self.split:
-            return [np.arange(len(self.lines))]
+            return {"train": np.arange(len(self.lines))}
         [column] = self.named(self.split)
-        words = column.cells.str.lower()
-        column.refuse(words[~words.isin(TRAIN + TEST)], "but must be train or test. Validation is cut from train")
-        for names in (TRAIN, TEST):
-            if not words.isin(names).any():
-                raise InputError(f"{self.path} has no row whose {self.split} is {names[0]}: mark some as that.")
-        return [np.flatnonzero(words.isin(names)) for names in (TRAIN, TEST)]
+        splits = column.cells.str.lower().map({word: name for name in SPLITS for word in SPLIT_NAMES[name]})
+        column.refuse(splits[splits.isna()], "but must be train, val or test")
+        parts = {name: rows for name in SPLITS if len(rows := np.flatnonzero(splits == name))}
+        if "train" not in parts or len(parts) == 1:
+            lacking = "test" if "train" in parts else "train"
+            raise InputError(f"{self.path} has no row whose {self.split} is {lacking}: mark some as that.")
+        return parts
 
 
 def as_names(*keys: Names) -> tuple[str, ...]:
@@ -380,50 +416,70 @@ def load_csv(
     test_fraction: float = 0.2,
     decimal: Decimal = "auto",
     encoding: str = "utf-8",
+    group: str | None = None,
 ) -> Dataset:
     check_test_fraction(test_fraction)
-    file, test_file = find_files(root)
-    if split and test_file:
-        raise InputError(f"data.split={split} and {test_file} both give a test split: leave one out.")
-    table = Table(file, sequence, features, time, decimal, encoding, target, split)
+    files = find_files(root)
+    file = files.pop("train")
+    if split and files:
+        raise InputError(f"data.split={split} and {[*files.values()][-1]} both give a split: leave one out.")
+    table = Table(file, sequence, features, time, decimal, encoding, target, split, group)
     if not as_names(target):
         header = [column.name for column in table.columns]
         raise InputError(
             f"data.target must name the column to predict, as in {shlex.quote(f'data.target={header[-1]}')}, and "
             f"data.sequence any that tells sequences apart. {file} has the columns {', '.join(header):.200}."
         )
-    parts = table.parts(timesteps) + (replace(table, path=test_file).parts(timesteps) if test_file else [])
-    if len(parts) == 2:
-        (train, test), note = parts, f"The test split is {test_file or f'marked by {split}'}."
-    elif len(parts[0]) > 1:
-        train, test, note = hold_out_items(parts[0], [y for _, y in parts[0]], test_fraction)
-    elif sequence:
+    parts = table.parts(timesteps)
+    parts |= {name: replace(table, path=path).parts(timesteps)["train"] for name, path in files.items()}
+    drawn = "test" not in parts
+    note = "" if drawn else f"The test split is {files.get('test') or f'marked by {split}'}."
+    if drawn and sequence and len(parts["train"]) == 1:
         raise InputError("The data has one sequence, and no test split: leave data.sequence out to cut it in windows.")
-    else:
-        train, test, note = _hold_out_end(*parts[0][0], test_fraction)
-    x, y = ([[pair[side] for pair in part] for part in (train, test)] for side in (0, 1))
     if not sequence:
-        x, y = ([windows(series, timesteps) for [series] in side] for side in (x, y))
+        if drawn and not group:
+            [series] = parts["train"]
+            cut = len(series.x) - max(1, round(test_fraction * len(series.x)))
+            if cut < 1:
+                raise InputError(f"The data has {len(series.x)} row(s), too few to hold a test split out: add rows.")
+            parts |= {"train": [series.cut(slice(cut))], "test": [series.cut(slice(cut, None))]}
+        parts = {
+            name: [each.cut(rows) for each in part for rows in windows(np.arange(len(each.x)), timesteps)]
+            for name, part in parts.items()
+        }
         note = f"With no data.sequence the rows are one series, cut into windows of {timesteps} steps. {note}"
-    if y[0][0].dtype.kind != y[1][0].dtype.kind:
+    every = [rows for name in SPLITS for rows in parts.get(name, ())]
+    if len({rows.y.dtype.kind for rows in every}) > 1:
         raise InputError(f"In {root}, {target} holds names in one file and numbers in the other: write both alike.")
-    dataset, names = from_sequences(x, y, timesteps), as_names(table.features)
-    preprocess, note = replace(dataset.preprocess, features=names), f"The features are {', '.join(names):.300}. {note}"
-    return replace(dataset, preprocess=preprocess, columns=list(as_names(target)), note=note)
+    x, y = ({name: [rows[side] for rows in parts[name]] for name in SPLITS if name in parts} for side in (0, 1))
+    width = max(len(rows.marks) for rows in every)
+    dataset = from_sequences(
+        x,
+        y,
+        timesteps,
+        test_fraction=test_fraction,
+        groups=[rows.group for rows in every] if group else None,
+        known_by=np.stack([np.pad(rows.marks, (0, width - len(rows.marks))) for rows in every]),
+    )
+    names = as_names(table.features)
+    return replace(
+        dataset,
+        preprocess=replace(dataset.preprocess, features=names),
+        columns=list(as_names(target)),
+        note=f"The features are {', '.join(names):.300}. {note}".strip(),
+        test_fraction=test_fraction if drawn else None,
+        series=not sequence,
+    )
 
 
-def find_files(root: Path) -> tuple[Path, Path | None]:
-    """The training file, and the test file if there is one."""
+def find_files(root: Path) -> dict[str, Path]:
+    """The file of each split that has one."""
     if root.is_file():
-        return root, None
+        return {"train": root}
     found = {path.name.lower(): path for path in entries(root)}
-    if "train.csv" not in found:
+    files = {
+        name: found[file] for name in SPLITS for word in SPLIT_NAMES[name][::-1] if (file := f"{word}.csv") in found
+    }
+    if "train" not in files:
         raise InputError(f"data.root={root} is no file, and no folder with a train.csv: give one of the two.")
-    return found["train.csv"], found.get("test.csv")
-
-
-def _hold_out_end(x: np.ndarray, y: np.ndarray, test_fraction: float) -> tuple[list[Pair], list[Pair], str]:
-    cut = len(x) - max(1, round(test_fraction * len(x)))
-    if cut < 1:
-        raise InputError(f"The data has {len(x)} row(s), which is too few to hold a test split out: add rows.")
-    return [(x[:cut], y[:cut])], [(x[cut:], y[cut:])], f"The last {len(x) - cut:,} rows are the test split."
+    return files

@@ -15,23 +15,24 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from snn.data.arrays import encode_labels
-from snn.data.dataset import Dataset, Preprocess, Split, Stream
+from snn.data import marks
+from snn.data.arrays import number_classes
+from snn.data.dataset import Dataset, Split, Stream
 from snn.data.download import WEB_PAGE
 from snn.data.sources.folder import labelled_files, subfolder
-from snn.data.splits import check_test_fraction, hold_out
+from snn.data.splits import assembled, check_test_fraction
 from snn.errors import InputError, check_count, check_positive
 from snn.files import atomic_write, cache_root, remove_partials
 from snn.registry import register
 
 BinBy = Literal["time", "count"]
 
-VERSION = 1  # Raise it when the same files and options would give other frames.
+VERSION = 2  # Raise it when the same files and options would give other frames.
 
 log = logging.getLogger(__name__)
 
-Cached = tuple[Stream, np.ndarray, np.ndarray]
-"""The frames, the labels, and how many frames would hold each whole recording."""
+Cached = tuple[Stream, np.ndarray, np.ndarray, np.ndarray]
+"""The frames, the labels, how many frames would hold each whole recording, and the marks of its events."""
 
 SENSOR = (34, 34, 2)
 OVERFLOW = 240  # A record with this y is no event: it says that the clock has passed another 2 ** 13 microseconds.
@@ -132,14 +133,11 @@ def from_recordings(
 ) -> Dataset:
     """``splits`` has the training recordings, then the test ones if there are any."""
     check_test_fraction(test_fraction)
-    streams, labels, needed = zip(*(_cached(recordings, binning) for recordings in splits), strict=True)
-    train_labels, test_labels, classes = encode_labels(labels[0], labels[-1], classes)
+    streams, labels, needed, known_by = zip(*(_cached(recordings, binning) for recordings in splits), strict=True)
+    numbers, classes = number_classes(dict(zip(("train", "test"), labels, strict=False)), classes)
     lengths = [torch.from_numpy(each).clamp_max(binning.timesteps) if binning.bin_ms else None for each in needed]
-    train, test = Split(streams[0], train_labels, True, lengths[0]), Split(streams[-1], test_labels, True, lengths[-1])
-    note = ""
-    if len(splits) == 1:
-        train, test, note = hold_out(train, test_fraction)
-    dataset = Dataset(train, test, classes, Preprocess.unchanged(train.input_shape), note)
+    parts = {name: Split(streams[i], numbers[name], True, lengths[i]) for i, name in enumerate(numbers)}
+    dataset = assembled(parts, classes, test_fraction, known_by=np.concatenate(known_by)[:, None])
     if binning.bin_ms is None:
         return dataset
     whole = np.concatenate(needed)
@@ -163,12 +161,13 @@ def _open(path: Path) -> Cached:
     frames = np.load(path.with_suffix(".npy"), mmap_mode="r")
     with np.load(path.with_suffix(".npz")) as index:
         labels, needed, identity = index["labels"], index["needed"], int(index["checksum"])
+        known_by = index["marks"]
 
     def read(row: int) -> torch.Tensor:
         return torch.from_numpy(np.array(frames[row]))
 
     ids = torch.arange(len(frames), device="cpu")
-    return Stream(read, ids, frames.shape[1:], torch.int16, identity, ahead=True), labels, needed
+    return Stream(read, ids, frames.shape[1:], torch.int16, identity, ahead=True), labels, needed, known_by
 
 
 def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
@@ -177,7 +176,7 @@ def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
     shape = (len(recordings.names), *binning.shape)
     log.info(f"Binning {shape[0]:,} recordings into {binning.timesteps} frames each, cached in {path}")
     remove_partials(path.parent, path.stem)
-    labels, needed, checksum = [], [], 0
+    labels, needed, known_by, checksum = [], [], [], 0
     with atomic_write(path) as file:
         header = {"descr": np.dtype(np.int16).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -192,9 +191,11 @@ def _write(path: Path, recordings: Recordings, binning: Binning) -> None:
             file.write(frames)
             labels.append(label)
             needed.append(binning.length(events))
+            known_by.append(marks.mark(*(events[axis].astype(np.float64) for axis in "tx")) if len(events) else 0)
             checksum = zlib.crc32(frames, checksum)
         with atomic_write(path.with_suffix(".npz")) as beside:
-            np.savez(beside, labels=np.asarray(labels), needed=np.array(needed, np.int64), checksum=checksum)
+            numbers = {"needed": np.array(needed, np.int64), "marks": np.array(known_by, np.int64)}
+            np.savez(beside, labels=np.asarray(labels), checksum=checksum, **numbers)
 
 
 @register("data", "nmnist")

@@ -3,7 +3,7 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from snn.data.dataset import Dataset
@@ -12,8 +12,9 @@ from snn.data.readers import found_by_path
 from snn.errors import InputError
 from snn.registry import register
 
-TRAIN = ("train", "training")
-TEST = ("test", "testing", "val", "valid", "validation")  # by preference
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+TRAIN, VAL = SPLIT_NAMES["train"], SPLIT_NAMES["val"]
+TEST = SPLIT_NAMES["test"] + VAL  # by preference
 UNLABELLED = ("pred", "predict", "prediction", "unknown", "unlabeled", "unlabelled")
 HELD_OUT = ("eval", "evaluation", "dev", "holdout")  # splits, but not surely for testing
 ANNOTATIONS = "val_annotations.txt"  # Tiny-ImageNet's: a file's name, a tab, its class, and more
@@ -26,31 +27,56 @@ LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__")
 @register("data", "folder")
 @found_by_path
 def load_folder(
-    root: Path, image_size: ImageSize = None, channels: int | None = None, test_fraction: float = 0.2
+    root: Path,
+    image_size: ImageSize = None,
+    channels: int | None = None,
+    test_fraction: float = 0.2,
+    group: str | None = None,
 ) -> Dataset:
-    train, test, note = find_splits(root, SUFFIXES, "image")
+    parts, note = find_splits(root, SUFFIXES, "image")
+    groups = groups_of(parts, root, group)
     try:
-        dataset = from_samples(train, test, image_size=image_size, channels=channels, test_fraction=test_fraction)
+        dataset = from_samples(
+            **parts, groups=groups, image_size=image_size, channels=channels, test_fraction=test_fraction
+        )
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None
     return dataset.noted(note)
 
 
-def find_splits(root: Path, suffixes: Collection[str], kind: str) -> tuple[Samples, Samples | None, str]:
-    """The training files with their classes, the test files if some folder labels any, and a note."""
+def find_splits(root: Path, suffixes: Collection[str], kind: str) -> tuple[dict[str, Samples], str]:
+    """The files of each split that some folder labels, with their classes, and a note."""
     if not root.is_dir():
         raise InputError(f"data.root={root} is not a folder: give the one that holds a folder for each class.")
-    folder, tests = _split_folders(root, suffixes)
-    train, note = labelled_files(root if folder == root else _unwrapped(folder), suffixes), ""
-    test: Samples = []
-    for folder in tests:
-        if test := _test_samples(folder, suffixes, {label for _, label in train}):
-            note = f"The test split is {folder}."
-            break
-    used = {file for file, _ in train + test}
+    folder, held = _split_folders(root, suffixes)
+    parts, note = {"train": labelled_files(root if folder == root else _unwrapped(folder), suffixes)}, ""
+    for folder in held:
+        name = "val" if "test" in parts else "test"
+        if name in parts or (name == "val" and not _words(folder.name) & {*VAL}):
+            continue
+        if samples := _test_samples(folder, suffixes, {label for _, label in parts["train"]}):
+            parts[name] = samples
+            note += f" The {'validation' if name == 'val' else name} split is {folder}."
+    used = {file for samples in parts.values() for file, _ in samples}
     if unused := [file for file in files_under(root) if file not in used]:
         note += f" Left out, as no {kind} of a class in these splits: {len(unused):,} file(s), such as {unused[0]}."
-    return train, test or None, note.strip()
+    return {name: parts[name] for name in SPLIT_NAMES if name in parts}, note.strip()
+
+
+def groups_of(parts: Mapping[str, Samples], root: Path, pattern: str | None) -> list[str] | None:
+    """For each file, what the regular expression ``pattern`` finds in its path below ``root``."""
+    if pattern is None:
+        return None
+    cure = "Give a regular expression whose brackets find the group in a path, such as \"data.group='/(.+?)_'\"."
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"data.group={pattern} cannot be read ({error}). {cure}") from None
+    paths = [file.relative_to(root).as_posix() for samples in parts.values() for file, _ in samples]
+    groups = [((found := expression.search(path)) and found[min(1, expression.groups)]) or "" for path in paths]
+    if not all(groups):
+        raise InputError(f"data.group={pattern} finds nothing in {paths[groups.index('')]}. {cure}")
+    return groups
 
 
 def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:

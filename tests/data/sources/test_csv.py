@@ -103,7 +103,7 @@ def test_a_file_as_spreadsheets_save_it(load, text):
         (CLEAN.replace("p,1", "p,2024-01-31"), {}, "line 3: t is '0', which is no date like that on line 2"),
         (CLEAN.replace("p,1", "p,noon"), {}, "line 2: t is 'noon', which is no number, and no date"),
         (CLEAN.replace("1e-1", "inf"), {}, "line 4: b é is 'inf', which is no number"),
-        (CLEAN.replace("test", "val"), {}, "line 5: part is 'val', but must be train or test"),
+        (CLEAN.replace("test", "dev"), {}, "line 5: part is 'dev', but must be train, val or test"),
         (CLEAN.replace("test", "train"), {}, "no row whose part is test"),
         (CLEAN.replace("b é", "a"), {}, "several columns called 'a'"),
         (CLEAN.replace("test", '"test'), {}, "line 5 cannot be read.*quote"),

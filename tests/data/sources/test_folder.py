@@ -94,7 +94,7 @@ def test_without_a_test_folder_a_part_of_each_class_is_held_out(tmp_path, below)
     dataset = load_folder(tmp_path, test_fraction=0.4)
     assert dataset.test.labels.tolist() == [value // 50 for value in values(dataset.test)] == [0, 0, 1, 1, 2, 2]
     assert sorted(values(dataset.train) + values(dataset.test)) == [50 * a + b for a in range(3) for b in range(5)]
-    assert "40%" in dataset.note
+    assert dataset.test_fraction == 0.4
     assert "photo.heic" in dataset.note
 
 
@@ -212,7 +212,7 @@ def test_tiny_imagenets_layout(tmp_path):
 def test_a_test_folder_without_labels_is_passed_over(tmp_path):
     write(tmp_path / "train", each=2)
     save(GREY, tmp_path / "test" / "0.png")
-    assert "held out" in load_folder(tmp_path).note
+    assert load_folder(tmp_path).test_fraction == 0.2
     write(tmp_path / "val", each=1)
     dataset = load_folder(tmp_path)
     assert (len(dataset.train), values(dataset.test)) == (6, [0, 50, 100])
