@@ -26,8 +26,8 @@ def write_report(
 ) -> Path:
     """Write tables and figures of the mean ± standard deviation over seeds, as ``snn report`` does.
 
-    Runs that differ only in their seed form a group, which is one row. The tables are written as Markdown, CSV, LaTeX
-    and HTML, and the figures as PDF and PNG.
+    Runs that differ only in their seed or ``data.fold`` form a group, which is one row. The tables are written as
+    Markdown, CSV, LaTeX and HTML, and the figures as PDF and PNG.
 
     Args:
         folders: A run's folder, or one with runs under it, or several.

@@ -1,13 +1,12 @@
 """What a report says, as plain text: its tables, and what could make them mislead. Each format escapes it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from snn.report.columns import SEEDS, Columns, Quantity
 from snn.report.groups import CODE, CONFIDENCE, DATA, OPTIONS, Estimate, Group, Sweep, collect, implied, label, mention
-from snn.report.runs import CONDITIONS, OF_SPEED, OF_SPIKES, RESOURCES, SETUP, Run
+from snn.report.runs import CONDITIONS, FOLD, OF_SPEED, OF_SPIKES, RESOURCES, SETUP, Run
 from snn.runs.folder import RESULTS
 
 MISSING = "\N{EN DASH}"
@@ -75,7 +74,7 @@ def _best(sweep: Sweep) -> Iterator[str]:
     yield (
         f"{group.title}{which} has the "
         f"{'highest' if metric.maximize else 'lowest'} validation {metric.name}, {scores[0]} over "
-        f"{_count(len(group.runs), 'seed')}. Its test {metric.name} is {scores[1]}.{ties}"
+        f"{_count(group.n, group.unit)}. Its test {metric.name} is {scores[1]}.{ties}"
     )
     yield f"Its {'first ' if group.runs[1:] else ''}run is {group.runs[0].folder}."
 
@@ -98,20 +97,22 @@ def _setting(key: str, groups: Sequence[Group], sweep: Sweep, columns: Columns) 
 
 
 def _results(sweep: Sweep, columns: Columns, also: str) -> Table:
-    groups, counts = sweep.groups, {len(group.runs) for group in sweep.groups}
+    groups, counts = sweep.groups, {group.n for group in sweep.groups}
     keys = columns.keys if SEEDS in columns.keys or len(counts) == 1 else [SEEDS, *columns.keys]
     table = _names(groups, sweep, columns)
     for key in keys:
         if quantity := columns.quantities.get(key):
             table.append(Column(quantity.heading(), [_spread(group, quantity) for group in groups], numeric=True))
         elif key == SEEDS:
-            table.append(Column(SEEDS, [str(len(group.runs)) for group in groups], numeric=True))
+            table.append(Column(SEEDS, [str(group.n) for group in groups], numeric=True))
         else:
             table.append(_setting(key, groups, sweep, columns))
     if any(group.flags for group in groups):
         table.append(Column("Flags", [group.flags for group in groups]))
-    seeds = "n seeds" if SEEDS in keys else _count(min(counts), "seed")
-    caption = [f"Mean ± sample standard deviation over {seeds}." if counts != {1} else "Each row is of one seed."]
+    over = f"{SEEDS if SEEDS in keys else min(counts)} {sweep.units}"
+    caption = [f"Mean ± sample standard deviation over {over}." if counts != {1} else "Each row is of one seed."]
+    if several := {len(group.seeds) for group in groups if group.folds[1:]} - {1}:
+        caption.append(f"A fold's value is the mean of its {' or '.join(map(str, sorted(several)))} seeds.")
     for steps in (column for column in table if column.name == "T"):
         integer = any(_TIMES in cell for cell in steps.cells)
         caption.append(f"T is the number of time steps{', times the most spikes in one step' * integer}.")
@@ -127,7 +128,7 @@ def _differences(sweep: Sweep, columns: Columns, also: str) -> Table:
     table = [
         *_names(groups, sweep, columns),
         Column("Baseline", [base.full_name or str(base.number) for _, base in pairs], numeric=not sweep.named),
-        Column(SEEDS, [str(len({*group.seeds} & {*base.seeds})) for group, base in pairs], numeric=True),
+        Column(SEEDS, [str(group.shared(base)) for group, base in pairs], numeric=True),
     ]
     for key in columns.keys:
         if key not in columns.quantities:
@@ -138,9 +139,11 @@ def _differences(sweep: Sweep, columns: Columns, also: str) -> Table:
     fixed = sweep.label(sweep.baseline, sweep.baseline)
     caption = (
         f"Each group minus its baseline group, which has {fixed}: the mean and "
-        f"its {CONFIDENCE:.0%} paired t-interval, over the n seeds that both have. † marks an interval that excludes "
-        "zero, with no correction for the number of comparisons. Any other difference may be noise."
+        f"its {CONFIDENCE:.0%} paired t-interval, over the n {sweep.units} that both have. † marks an interval that "
+        "excludes zero, with no correction for the number of comparisons. Any other difference may be noise."
     )
+    if any(group.folds[1:] and group.seeds[1:] for group in groups):
+        caption += " Runs pair by fold and seed, and a fold's difference is the mean over its seeds."
     return Table("Differences from the baseline", caption + also, table)
 
 
@@ -149,26 +152,26 @@ def _spread(group: Group, quantity: Quantity) -> str:
     if value.mean is None:
         return MISSING
     spread = "" if value.std is None or (quantity.exact and not value.std) else f" ± {quantity.format(value.std)}"
-    return f"{quantity.format(value.mean)}{spread}{'' if value.n == len(group.runs) else f' (n={value.n})'}"
+    return f"{quantity.format(value.mean)}{spread}{'' if value.n == group.n else f' (n={value.n})'}"
 
 
 def _interval(group: Group, base: Group, quantity: Quantity) -> str:
     value = group.minus(base, quantity.key)
     if value.mean is None:
         return MISSING
-    if quantity.exact and not value.std:
+    if quantity.exact and not value.interval:
         return quantity.format(value.mean, "+")
     low, high = value.interval or (0, 0)
-    # Never for values that are all alike: accuracies tie by chance, and then say nothing of the noise.
-    mark = "† " if (low > 0 or high < 0) and not math.isclose(low, high, rel_tol=1e-6) else ""
-    ends = ", ".join(quantity.format(end, "+") for end in value.interval or ()) or "no interval"
-    n = "" if value.n == len({*group.seeds} & {*base.seeds}) else f"; n={value.n}"
-    return f"{mark}{quantity.format(value.mean, '+')} ({ends}{n})"
+    ends = [quantity.format(end, "+") for end in value.interval or ()]
+    if len(set(ends)) == 1:  # It would seem to have no width.
+        ends = [f"{end * quantity.factor:+.7g}" for end in (low, high)]
+    n = "" if value.n == group.shared(base) else f"; n={value.n}"
+    return f"{'† ' * (low > 0 or high < 0)}{quantity.format(value.mean, '+')} ({', '.join(ends) or 'no interval'}{n})"
 
 
 def _left_out(run: Run, sweep: Sweep) -> str:
-    settings = sweep.shown(run.settings) | {"seed": str(run.seed)}
-    which = f" ({label(settings, [*sweep.keys, 'seed'])})" if run.settings else ""
+    settings = sweep.shown(run.settings) | {"seed": str(run.seed)} | ({} if run.fold is None else {FOLD: str(run.fold)})
+    which = f" ({label(settings, [*sweep.keys, FOLD, 'seed'])})" if run.settings else ""
     return f"{run.status.capitalize()}: {run.folder}{which}. {run.reason}"
 
 
@@ -230,6 +233,10 @@ def _incomplete(sweep: Sweep, columns: Columns) -> Iterator[str]:
             f"Both energies of {mention(groups)} are too low, since this work is not counted: {work}. So are the "
             f"counts of operations. cost_left_out in each run's {RESULTS} names the modules."
         )
+    for group in (group for group in sweep.groups if group.missing):
+        lacks = {fold: f" (seed {' '.join(seeds)})" * (seeds != group.seeds) for fold, seeds in group.missing.items()}
+        folds = ", ".join(f"{fold}{seeds}" for fold, seeds in lacks.items())
+        yield f"{group.title} has no finished run of fold {folds}, so its mean is not that of the cross-validation."
     if sweep.unmatched:
         rest = ", ".join(key for key in sweep.keys if key not in sweep.baseline)
         yield (

@@ -17,17 +17,17 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from snn.plot.style import integer_ticks, paper_style, printable, series_style
 from snn.report.columns import energy_scale
-from snn.report.groups import Group, Sweep, label, mention
+from snn.report.groups import Group, Sweep, by_unit, label, mention
 from snn.report.runs import THRESHOLD, Run
 from snn.tasks.base import Metric
 
 _WIDTH = 7.0  # inches: the text of a two-column paper
 _COLOURED, _PANELS, _GREY = 8, 12, "0.82"
 _UNJOINED: dict[str, Any] = {"linestyle": ""}
-_BANDS = "Lines are means over seeds, and bands one standard deviation either side."
+_BANDS = "Lines are means over {}, and bands one standard deviation either side."
 
 Series = Mapping[Group, Sequence[np.ndarray]]
-"""For each group, a curve a seed."""
+"""For each group, a curve for each seed or fold."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Plot:
 @paper_style()
 def draw_figures(sweep: Sweep) -> list[Plot]:
     palette = _Palette(sweep)
-    caption = "Points are means over seeds, and bars one standard deviation either side."
+    caption = f"Points are means over {sweep.units}, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED and not sweep.named else ""
     return [
-        Plot("Learning curves", _BANDS, _learning_curves(palette, sweep)),
+        Plot("Learning curves", _BANDS.format(sweep.units), _learning_curves(palette, sweep)),
         *_neuron_figures(palette, sweep),
         Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption, _score_against_energy(palette, sweep)),
     ]
@@ -114,9 +114,14 @@ class _Palette:
 
 
 def _series(sweep: Sweep, curve: Callable[[Run], np.ndarray]) -> Series:
-    """Each run's ``curve``, without the runs and groups that have no data."""
-    known = {g: [values for values in map(curve, g.runs) if not np.isnan(values).all()] for g in sweep.groups}
-    return {group: runs for group, runs in known.items() if runs}
+    """The ``curve`` of each seed or fold, without the runs and groups that have no data."""
+
+    def mean(runs: Sequence[Run]) -> np.ndarray:
+        curves = list(map(curve, runs))
+        return np.mean([values[: min(map(len, curves))] for values in curves], axis=0) if runs[1:] else curves[0]
+
+    known = {group: by_unit([run for run in group.runs if not np.isnan(curve(run)).all()]) for group in sweep.groups}
+    return {group: list(map(mean, units)) for group, units in known.items() if units}
 
 
 def _learning_curves(palette: _Palette, sweep: Sweep) -> Figure | None:
@@ -138,7 +143,8 @@ def _learning_curves(palette: _Palette, sweep: Sweep) -> Figure | None:
 
 def _neuron_figures(palette: _Palette, sweep: Sweep) -> Iterator[Plot]:
     idle = any(layers for run in sweep.runs for layers in run.without_gradient.values())
-    bands, tags = _BANDS + (" What got no gradient is left out." if idle else ""), {"Threshold": THRESHOLD}
+    bands = _BANDS.format(sweep.units) + (" What got no gradient is left out." if idle else "")
+    tags = {"Threshold": THRESHOLD}
     caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {bands}"
     yield Plot("Thresholds by depth", caption, _by_depth(palette, sweep, tags))
     caption = f"Each layer's mean threshold at the end of each epoch. {bands}"
@@ -206,8 +212,9 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     figure = palette.figure(3.2, groups, lines=False)
     axes, means = figure.subplots(), {}
     for group in groups:
-        scores = [run.scores for run in group.runs if "energy_pj" in run.scores]
-        points = np.array([(each["energy_pj"] * factor, each[key] * scale) for each in scores])
+        units = by_unit([run for run in group.runs if "energy_pj" in run.scores])
+        means_of_units = [np.mean([(run.scores["energy_pj"], run.scores[key]) for run in each], 0) for each in units]
+        points = np.array(means_of_units) * (factor, scale)
         x, y = means[group] = tuple(points.mean(axis=0))
         if group not in palette.styles:
             axes.plot(x, y, "o", color=_GREY, markersize=3.5, zorder=0.8)

@@ -181,6 +181,7 @@ def to_csv(sweep: Sweep, columns: Columns) -> str:
             named["other_settings"] = label(group.settings, keys)
     for run in sweep.left_out:
         row: Row = {"status": run.status, "seeds": run.seed, "folder": str(run.folder), "reason": run.reason}
+        row |= {} if run.fold is None else {"folds": run.fold}
         rows.append(row | {key: run.settings.get(key) for key in sweep.keys})
     last = ["folder", "reason"]
     names = [*dict.fromkeys(["group", "status", *(name for row in rows for name in row if name not in last)]), *last]
@@ -197,7 +198,7 @@ def _group(group: Group, sweep: Sweep, columns: Columns) -> Row:
     row: Row = {"group": group.number, "status": FINISHED}
     row |= {"name": group.name} if sweep.named else {}
     row |= {key: group.settings.get(key) for key in sweep.keys if key not in columns.keys}
-    row |= {"n": len(group.runs), "seeds": " ".join(group.seeds)}
+    row |= {"n": group.n, "seeds": " ".join(group.seeds)} | ({"folds": " ".join(group.folds)} if group.folds else {})
     for key in keys:
         if key in measured:
             value = Estimate(group.values(key))

@@ -1,4 +1,4 @@
-"""Sorting runs into groups that differ only in their seed, and choosing groups for ``--row`` and ``--baseline``."""
+"""Sorting runs into groups that differ only in seed and fold, and choosing groups for ``--row`` and ``--baseline``."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from snn.config.options import TARGET
 from snn.config.schema import Settings, spell
 from snn.errors import InputError, suggest
 from snn.registry import PARTS
-from snn.report.runs import CONDITIONS, FINISHED, Run
+from snn.report.runs import CONDITIONS, FINISHED, FOLDS, Run
 from snn.runs.provenance import digest
 from snn.tasks.classification import Classification
 
@@ -27,6 +27,7 @@ OPTIONS = ("data", *(group for group in PARTS if group != "data"))
 _WHICH_DATA = ("data", "data.root", "data.dataset", "data.target", DATA)
 _SET_FROM_OUTSIDE = {"timesteps": "neuron", "trainer.epochs": "data"}
 _DIGITS, _TYPED_DIGITS = 3, 6
+_ROUNDING = 1e-6  # of a score that was summed in float32, relative to its size
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -41,21 +42,32 @@ def collect(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
 
 
 class Estimate:
-    """A mean with the sample standard deviation and Student's t-interval, which take two values or more."""
+    """A mean with the sample standard deviation and Student's t-interval, which take two values or more.
 
-    def __init__(self, values: Collection[float]) -> None:
+    Values that are all alike give no interval: accuracies tie by chance, and then say nothing of the noise. For
+    differences, ``size`` is that of the scores which they were taken of.
+    """
+
+    def __init__(self, values: Collection[float], size: float = 0) -> None:
         self.n, self.mean = len(values), fmean(values) if values else None
-        self.std, self.interval = None, None
-        if self.mean is not None and self.n > 1:
-            self.std = stdev(values)
+        self.std, self.interval = stdev(values) if self.n > 1 else None, None
+        if self.mean is not None and self.std and self.std > _ROUNDING * max(size, abs(self.mean)):
             half = float(stdtrit(self.n - 1, (1 + CONFIDENCE) / 2)) * self.std / math.sqrt(self.n)
             self.interval = self.mean - half, self.mean + half
+
+
+def by_unit(runs: Sequence[Run]) -> list[list[Run]]:
+    """What a deviation is taken over: the folds if there are several, each with its seeds, and else the runs."""
+    folds: dict[int | None, list[Run]] = defaultdict(list)
+    for run in runs:
+        folds[run.fold].append(run)
+    return list(folds.values()) if len(folds) > 1 else [[run] for run in runs]
 
 
 @dataclass(eq=False)
 class Group:
     runs: list[Run]
-    """Finished, and one for each seed."""
+    """Finished, and one for each fold and seed."""
     number: int = 0
     """Names it in every table and figure, unless the rows have names."""
     name: str = ""
@@ -73,15 +85,42 @@ class Group:
 
     @property
     def seeds(self) -> list[str]:
-        return [str(run.seed) for run in self.runs]
+        return [str(seed) for seed in sorted({run.seed or 0 for run in self.runs})]
+
+    @property
+    def folds(self) -> list[str]:
+        return [str(fold) for fold in sorted({run.fold for run in self.runs if run.fold is not None})]
+
+    @property
+    def n(self) -> int:
+        return len(by_unit(self.runs))
+
+    @property
+    def unit(self) -> str:
+        return "fold" if self.folds[1:] else "seed"
+
+    @property
+    def missing(self) -> dict[int, list[str]]:
+        """The folds that lack a run, with the seeds that they lack."""
+        there = {(run.fold, str(run.seed)) for run in self.runs}
+        folds, seeds = range(int(self.settings[FOLDS]) if self.folds else 0), self.seeds
+        return collect((fold, seed) for fold in folds for seed in seeds if (fold, seed) not in there)
 
     def values(self, key: str) -> list[float]:
-        return [run.scores[key] for run in self.runs if key in run.scores]
+        units = by_unit([run for run in self.runs if key in run.scores])
+        return [fmean(run.scores[key] for run in unit) for unit in units]
+
+    def shared(self, base: "Group") -> int:
+        """The ``n`` of the runs that both have."""
+        theirs = {run.draw for run in base.runs}
+        return len(by_unit([run for run in self.runs if run.draw in theirs]))
 
     def minus(self, base: "Group", key: str) -> Estimate:
-        """The runs pair by seed."""
-        theirs = {run.seed: run.scores[key] for run in base.runs if key in run.scores}
-        return Estimate([r.scores[key] - theirs[r.seed] for r in self.runs if key in r.scores and r.seed in theirs])
+        """The runs pair by fold and seed."""
+        theirs = {run.draw: run.scores[key] for run in base.runs if key in run.scores}
+        units = by_unit([run for run in self.runs if key in run.scores and run.draw in theirs])
+        differences = [fmean(run.scores[key] - theirs[run.draw] for run in unit) for unit in units]
+        return Estimate(differences, max(map(abs, theirs.values()), default=0))
 
     def conditions(self, key: str) -> list[str]:
         return sorted({run.conditions[key] for run in self.runs})
@@ -94,8 +133,12 @@ class Group:
     @property
     def flags(self) -> str:
         mixed = [f"mixed {name}" for key, name in CONDITIONS.items() if len(self.conditions(key)) > 1]
-        stopped = ["stopped early"] if any(run.stopped_early for run in self.runs) else []
-        return ", ".join([*mixed, *(["energy too low"] if self.uncounted else []), *stopped])
+        others = {
+            "energy too low": self.uncounted,
+            "stopped early": any(run.stopped_early for run in self.runs),
+            "missing folds": self.missing,
+        }
+        return ", ".join([*mixed, *(flag for flag, raised in others.items() if raised)])
 
 
 class Sweep:
@@ -128,14 +171,21 @@ class Sweep:
         scores = {group: group.values(f"val_{self.metrics[0].name}") for group in self.groups}
         self.merits = {group: self.metrics[0].merit(fmean(values)) for group, values in scores.items() if values}
         comparable = len({(run.metrics, *map(run.settings.get, _WHICH_DATA)) for run in self.runs}) == 1
-        top = max(self.merits.values(), default=0)
-        self.best = [g for g, merit in self.merits.items() if comparable and math.isclose(merit, top, rel_tol=1e-12)]
+        # A group may lack just the hard folds.
+        rivals = {group: merit for group, merit in self.merits.items() if not group.missing} or self.merits
+        top = max(rivals.values(), default=0)
+        self.best = [g for g, merit in rivals.items() if comparable and math.isclose(merit, top, rel_tol=1e-12)]
 
         self.baseline: Settings = {}
         self.counterparts: dict[Group, Group] = {}
         self.unmatched: list[Group] = []  # The groups with no counterpart, or with several.
         if baseline and self.groups:
             self._pair(baseline)
+
+    @property
+    def units(self) -> str:
+        """What its deviations are taken over."""
+        return " or ".join(sorted({f"{group.unit}s" for group in self.groups})) or "seeds"
 
     def shown(self, settings: Settings) -> Settings:
         """``settings`` with long numbers rounded, for people."""
@@ -216,13 +266,19 @@ class Sweep:
 
 
 def _group(runs: Sequence[Run]) -> list[Group]:
-    """A seed counts once: a later run of it is marked as repeated."""
-    cells: dict[frozenset[tuple[str, str]], dict[int | None, Run]] = defaultdict(dict)
+    """A seed counts once in a fold: a later run of it is marked as repeated."""
+    cells: dict[frozenset[tuple[str, str]], dict[object, Run]] = defaultdict(dict)
     for run in (run for run in runs if run.status == FINISHED):
-        if (first := cells[frozenset(run.settings.items())].setdefault(run.seed, run)) is not run:
+        if (first := cells[frozenset(run.settings.items())].setdefault(run.draw, run)) is not run:
             run.status = "repeated"
             run.reason = f"It has the settings and the seed of {first.folder}, which counts in its place."
-    return [Group(sorted(cell.values(), key=lambda run: run.seed or 0)) for cell in cells.values()]
+    groups = [Group(sorted(cell.values(), key=lambda run: (run.fold or 0, run.seed or 0))) for cell in cells.values()]
+    for group in groups:  # Folds differ in size, and together they are the test set.
+        sizes = collect((run.fold, run.conditions["test_samples"]) for run in group.runs).values()
+        if len(sizes) > 1 and all(len(size) == 1 and size[0].isdecimal() for size in sizes):
+            for run in group.runs:
+                run.conditions["test_samples"] = str(sum(int(size) for (size,) in sizes))
+    return groups
 
 
 def _add_defaults(runs: Sequence[Run]) -> None:

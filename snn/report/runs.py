@@ -46,6 +46,7 @@ SYNOPS = "synops"
 OF_SPIKES = ("firing_rate", SYNOPS)
 """The scores that mean nothing without spikes."""
 THRESHOLD = "threshold"
+FOLDS, FOLD = "data.folds", "data.fold"
 
 _Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 _Values = TypeAdapter[Any](_Number | list[_Number] | list[list[_Number]])
@@ -62,6 +63,8 @@ class Run(BaseModel):
     """Why it is in no average, or if it is finished why it has no ``curves``."""
     settings: Settings = {}
     seed: int | None = None
+    fold: int | None = None
+    """Of a cross-validation. Like the seed, it is none of the ``settings``."""
     scores: dict[str, _Number] = {}
     """Only those that it recorded."""
     curves: dict[str, Any] = {}
@@ -82,6 +85,11 @@ class Run(BaseModel):
     versions: dict[str, Any] = {}
     hardware: dict[str, Any] = {}
     provenance: Provenance = Provenance()
+
+    @property
+    def draw(self) -> tuple[int | None, int | None]:
+        """What tells it from the other runs of its group, and pairs it with a baseline's."""
+        return self.fold, self.seed
 
     def curve(self, column: str) -> np.ndarray:
         return self.curves.get(column, np.empty(0))
@@ -147,6 +155,11 @@ def _read(folder: Path) -> Run:
             if type(seed := config.get("seed")) is not int:
                 raise InputError(f"{CONFIG} has seed={seed!r}, which is no whole number. Restore the file.")
             run.settings, run.seed = read_settings(config), seed
+            folds, fold = run.settings.get(FOLDS, "null"), run.settings.pop(FOLD, "null")
+            if (folds, fold) != ("null", "null"):
+                if not (folds.isdecimal() and fold.isdecimal() and int(fold) < int(folds) <= 10_000):
+                    raise InputError(f"{CONFIG} has {FOLD}={fold} of {FOLDS}={folds}. Restore the file.")
+                run.fold = int(fold)
         if finished:
             return _with_results(run, config, read_results(folder))
         if failed:
@@ -160,7 +173,7 @@ def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -
     metrics, known = recorded_metrics(results), {key: value for key, value in results.items() if value is not None}
     keys = (*score_keys(metrics), *COSTS, *RESOURCES, "parameters")
     scores = {key: results[key] for key in keys if key in known or key.startswith("test_")}
-    fields = {"folder": begun.folder, "settings": begun.settings, "seed": begun.seed, "scores": scores}
+    fields = {key: getattr(begun, key) for key in ("folder", "settings", "seed", "fold")} | {"scores": scores}
     try:
         run = Run.model_validate(known | fields | {"status": FINISHED})
     except ValidationError as error:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
@@ -46,7 +47,19 @@ def test_too_little_evidence_is_never_marked(make_run, report, capsys):
     assert (none["test_accuracy_diff_n"], none["test_accuracy_diff"]) == ("0", "")
     printed = capsys.readouterr().out
     assert "  +10.00 (no interval)" in printed
-    assert "  +20.00 (+20.00, +20.00)" in printed
+    assert "  +20.00 (no interval)" in printed
+
+
+def test_differences_that_are_equal_but_for_rounding_give_no_interval(make_run, report, capsys):
+    base = [0.61, 0.73, 0.82]
+    others = {2: [float(np.float32(each - 0.04)) for each in base], 3: [float(np.float32(each)) for each in base]}
+    for timesteps, accuracies in ({1: base} | others | {4: [0.57, 0.69, 0.78001]}).items():
+        for seed, accuracy in enumerate(accuracies):
+            make_run(seed, accuracy, timesteps=timesteps)
+    assert [bool(row["test_accuracy_diff_low"]) for row in report("--baseline", "timesteps=1")] == [0, 0, 0, 1]
+    printed = capsys.readouterr().out
+    assert "  -4.00 (no interval)" in printed
+    assert "† -4.00 (-4.001101, -3.998232)" in printed  # -3.999667 ± 4.303 * 0.000577 / sqrt(3)
 
 
 def test_a_group_with_no_counterpart_is_named(grid, make_run, report, capsys):
