@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from snn.cli.arguments import add_run_arguments
+from snn.config.modules import check_gives_no_maps
 from snn.data.images import read_image
 from snn.data.sources.audio import LogMel
 from snn.data.sources.csv import INPUT_KEYS, Table, windows
@@ -44,6 +45,7 @@ def main(arguments: Sequence[str]) -> None:
     flags = _parser().parse_intermixed_args(arguments)
     check_count("--top", flags.top)
     run = open_run(flags.run, {"device": flags.device}, trust=flags.trust).placed()
+    check_gives_no_maps(run.model)
     json = flags.json and flags.json.expanduser()
     if json:
         inputs = [*run.checkpoints, *(Path(name).expanduser() for name in flags.files)]

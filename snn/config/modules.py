@@ -119,7 +119,17 @@ def probe(module: nn.Module, shape: list[int]) -> Any:
         ) from error
 
 
+def check_gives_no_maps(model: Network) -> None:
+    """Saved layers may give maps, which Python and the exports can use, but no task."""
+    if model.spec.layers is not None and (y := probe(model, [model.timesteps, 2, *model.input_shape])).dim() > 3:
+        raise InputError(
+            f"The model gives a map of {list(y.shape[2:])} for each sample, and the tasks need a vector. Run it in "
+            "Python, or export it."
+        )
+
+
 def check_gives_steps(model: Network) -> None:
+    check_gives_no_maps(model)
     if isinstance(getattr(model, "one_step", None), OneStep) and (model.padded or model.targets.each_step):
         need = "a target for each step needs" if model.targets.each_step else "leaving out the padding needs"
         raise InputError(f"model returns [B, K], but {need} the outputs at every step: return [T, B, K].")

@@ -125,9 +125,10 @@ def linear_layer(
 
     Otherwise it gives the reason, as the end of a sentence, or nothing where the function is simply not linear.
     """
-    name = resolve_name(function) or ""
+    own = getattr(torch, function.__name__, None) is function  # The other name of torch.mm is no public one.
+    name = f"torch.{function.__name__}" if own else resolve_name(function) or ""
     name = name if name in _OPERATORS else name.removesuffix("_")
-    kwargs = {key: value for key, value in kwargs.items() if key not in ("inplace", "out")}
+    kwargs = {key: value for key, value in kwargs.items() if key not in ("inplace", "out", "dtype")}
     if name.endswith((".expand", ".broadcast_to")):  # Their sizes may spell out that of the batch.
         name, args, kwargs = "torch.Tensor.expand", (inputs[0], (-1, *y.shape[1:])), {}
     if y.dtype != inputs[0].dtype:

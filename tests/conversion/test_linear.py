@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snn
+from snn.cli import main
 from snn.conversion.procedure import ann_graph
 from snn.conversion.spiking import spiking_graph
 from snn.errors import InputError
@@ -72,6 +73,7 @@ LINEAR = {
     "moves": lambda: lambda x: x.flip(1).roll(1, 2).mT.permute(0, 2, 1, 3)[:, ::2, [0, 3]],
     "sums": lambda: lambda x: -x.cumsum(2) + x.mean(1, keepdim=True).expand(len(x), 4, 4, 4) - x.sum((2, 3), True),
     "tokens": lambda: nn.Sequential(nn.Flatten(2), nn.Linear(16, 3)),
+    "product": lambda: lambda x: torch.mm(x.sum((2, 3), dtype=x.dtype), torch.ones(4, 4).tril()),
     "joined": lambda: lambda x: torch.cat([x, x.flip(1)], 3),
     "zeros": lambda: written_into_zeros,
     "merged": lambda: blurred,
@@ -114,13 +116,15 @@ def test_a_unet_gets_binary_spikes_behind_upsampling_and_transposed_convolution(
     assert seen[0].unique().tolist() == [0, 1]
 
 
-def test_such_a_network_is_saved_exported_and_trained(tmp_path):
+def test_such_a_network_is_saved_exported_and_trained(tmp_path, refusal):
     _, x, spiking = converted(nn.Sequential(Own(), nn.Upsample(scale_factor=2), nn.ConvTranspose2d(2, 3, 2)), 2)
     snn.save(spiking, tmp_path / "a.pt", preprocess=(0, 1))
     loaded = snn.load(tmp_path / "a.pt")
     loaded.use_reference()
     assert loaded.classes == ("0", "1", "2")
     assert torch.equal(loaded(x), spiking(x))
+    for command, *files in (["eval"], ["predict", "a.png"]):
+        assert "a map of [3, 9, 17]" in refusal(main, [command, str(tmp_path / "a.pt"), *files])
     snn.export(loaded, tmp_path / "a.pt2")
     torch.testing.assert_close(torch.export.load(tmp_path / "a.pt2").module()(x), spiking(x))
     loaded(x).sum().backward()

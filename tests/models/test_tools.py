@@ -1,5 +1,6 @@
 """PyTorch's own tools work on the models, or are refused with the reason."""
 
+import copy
 import sys
 from functools import partial
 
@@ -11,7 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import snn
 from snn.errors import InputError
+from snn.layers.synapses import Synapse
 from snn.ops import convolution
+from tests.manual import TODAY
 
 
 def one_by_one(output, leaves, grads):
@@ -99,6 +102,46 @@ def test_quantisation_aware_training_rounds_every_synapse(build, images):
     torch.testing.assert_close(logits, rounded(images))
     logits.square().sum().backward()
     assert model.conv1[0].weight.grad.any()
+
+
+def recipe(word, model, images):
+    """The names that the manual's example leaves, when it is run on this model."""
+    page = TODAY["pytorch-tools"]
+    (block,) = (block for block in page.blocks() if word in block)
+    return page.run(block, model=model, images=images, copy=copy, nn=nn, snn=snn, torch=torch)
+
+
+@pytest.mark.parametrize(("family", "backend"), [("rsnn", "cpu"), ("rsnn", "reference"), ("delay_mlp", "reference")])
+def test_the_manuals_parametrisation_rounds_the_feedback_too_and_keeps_the_kernel(family, backend):
+    torch.manual_seed(0)
+    model = getattr(snn.models, family)(6, (), 3, 8, hidden=[16], neuron=partial(snn.LIF, backend=backend))
+    x = torch.randn(8, 4, 6)
+    rounded = recipe("FourBits", model, x)["rounded"]
+    assert rounded.neuron1.backend_for(torch.zeros(8, 4, 16)) == backend
+    weights = {name: layer.weight for name, layer in model.named_modules() if isinstance(layer, Synapse)}
+    assert family != "rsnn" or "neuron1.feedback" in weights
+    for weight in weights.values():
+        weight.data = torch.fake_quantize_per_tensor_affine(weight.data, weight.abs().max().item() / 7, 0, -7, 7)
+    model.use_reference()
+    torch.manual_seed(0)
+    (logits := model(x)).sum().backward()
+    torch.manual_seed(0)
+    torch.testing.assert_close(rounded(x), logits)
+    for name, weight in weights.items():
+        assert weight.grad.any()
+        torch.testing.assert_close(rounded.get_submodule(name).parametrizations.weight.original.grad, weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|quant_min|reduce_range)")
+def test_the_manuals_prepare_qat_leaves_no_synapse_of_an_rsnn_in_float():
+    torch.manual_seed(0)
+    model = snn.models.rsnn(6, (), 3, 8, hidden=[16], neuron=partial(snn.LIF, backend="reference"))
+    names = recipe("prepare_qat", model, torch.randn(8, 4, 6))
+    converted = names["quantization"].convert(names["quantized"])
+    assert converted.neuron1.feedback.module.weight().dtype == torch.qint8
+    assert not [layer for layer in converted.modules() if isinstance(layer, Synapse)]
+    assert names["quantized"].neuron1.feedback.module.weight.grad.any()
+    assert names["logits"].std(0).all()
 
 
 def test_symbolic_tracing_is_refused():
