@@ -1,18 +1,19 @@
 # Later entries win: the groups over this file, an experiment over the groups, and the command line over all.
 # Each /registered_ entry stands for defaults that the code declares: `snn train --help` shows them all.
+# What the data and the model then decide is in snn/config/follow.py.
 defaults:
   - /registered_train
   - _self_
   - model: vgg9_bntt
-  - norm: bntt # A dataset can choose only for the groups before it.
+  - norm: bntt
+  - loss: cross_entropy
+  - task: classification # An option can choose only for the groups before its own.
   - data: fashion_sample
   - neuron: lif
   - surrogate: triangle
   - encoder: direct
-  - loss: cross_entropy
   - optimizer: muon
   - scheduler: onecycle
-  - task: classification
   - rule: bptt
   - experiment: null
 

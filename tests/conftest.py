@@ -68,6 +68,12 @@ def _blank_rasters(monkeypatch):
     monkeypatch.setattr(RasterImages, "draw", lambda self, spikes: torch.zeros(1, 1, 3))
 
 
+@pytest.fixture(autouse=True)
+def _few_updates(monkeypatch):
+    """The tests' datasets are tiny, and would each be trained for hundreds of epochs."""
+    monkeypatch.setattr("snn.config.follow.UPDATES", 0)
+
+
 @pytest.fixture(params=["reference", "cpu"])
 def backend(request):
     return request.param
@@ -139,8 +145,9 @@ def before_step(monkeypatch):
 
 @pytest.fixture
 def configs(tmp_path, monkeypatch):
-    """The configs that ``snn train`` composes, collected here in place of being trained."""
+    """The configs that ``snn train`` composes, collected here in place of being trained. No data is read."""
     configs = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("snn.cli.train._run", configs.append)
+    monkeypatch.setattr("snn.config.follow._varies", lambda data: False)
     return configs

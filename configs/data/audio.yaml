@@ -6,6 +6,6 @@ defaults:
 data:
   name: audio
   batch_size: 32
-timesteps: 500 # the most frames: 5 s at the default hop
+timesteps: 500 # where data.truncate cuts: 5 s at the default hop
 trainer:
   epochs: 20

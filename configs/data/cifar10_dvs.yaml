@@ -1,5 +1,7 @@
 # @package _global_
-defaults: [/registered_data_tonic]
+defaults:
+  - /registered_data_tonic
+  - override /model: vgg11_bntt
 data:
   name: tonic
   dataset: CIFAR10DVS
@@ -7,5 +9,6 @@ data:
   batch_size: 16
   crop_padding: 4
   flip: true
+timesteps: 10
 trainer:
   epochs: 60

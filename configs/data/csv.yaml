@@ -6,6 +6,6 @@ defaults:
 data:
   name: csv
   batch_size: 32
-timesteps: 100 # the most rows of a sequence, or a window's
+timesteps: 100 # the rows of a window, if the file is one series
 trainer:
   epochs: 20

@@ -3,6 +3,7 @@ defaults:
   - /registered_data_qtdb
   - override /model: rsnn
   - override /norm: bn
+  - override /task: per_step
 data:
   name: qtdb
   batch_size: 32

@@ -5,5 +5,6 @@ data:
   dataset: NMNIST # a class of tonic.datasets
   options: {} # its other arguments, as in +data.options.first_saccade_only=true
   batch_size: 32
+timesteps: 10
 trainer:
   epochs: 20

@@ -192,6 +192,13 @@ def train_only(model: nn.Module, patterns: Collection[str]) -> None:
             parameters[key].requires_grad_(False)
 
 
+def read_dataset(config: Config, timesteps: int | None, *, any_length: bool = False) -> Dataset:
+    """As its reader gives it. Sequences must fit ``timesteps``, unless they may have ``any_length``."""
+    given = {"timesteps": timesteps} | ({} if config.data.group is None else {"group": config.data.group})
+    limit = None if any_length else timesteps
+    return read_from(config.data.root, lambda root: config.dataset.build(root=root, **given), limit)
+
+
 def load_splits(
     config: Config, trained: Preprocess | None = None, **records: Any
 ) -> tuple[Dataset, Split, Split | None, Split]:
@@ -200,10 +207,7 @@ def load_splits(
     ``records`` tell ``make_splits`` what earlier runs have learnt from.
     """
     data = config.data
-    groups = {} if data.group is None else {"group": data.group}
-    dataset = read_from(
-        data.root, lambda root: config.dataset.build(root=root, timesteps=config.timesteps, **groups), config.timesteps
-    )
+    dataset = config.request.dataset or read_dataset(config, config.timesteps)
     if trained is not None and dataset.reread is not None:
         dataset = dataset.reread(trained)
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):

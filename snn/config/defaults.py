@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +29,29 @@ class Defaults:
     """What the code declares."""
     files: dict[str, dict[str, Any]]
     """What the built-in config files put over that. A key that is a group chooses its option."""
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By model, the neuron, norm and surrogate that it brings. Where there are none, no default follows anything."""
+    followed: dict[str, Any] | None = None
+    """What one run's data and model put over the files, but for an experiment's. See ``follow.py``."""
+
+    def following(self, followed: dict[str, Any] | None) -> "Defaults":
+        return replace(self, followed=followed)
 
     def compose(self, choices: Mapping[str, str]) -> dict[str, Any]:
         """The config with these options, as Hydra composes it from the built-in files."""
         chosen = {group: name for group, name in self.files[_ALL].items() if group in CHOICES}
-        order, fixed = list(chosen), dict(choices)
+        order, fixed, followed = list(chosen), dict(choices), self.followed or {}
         for group in reversed(order):  # An option can choose for the groups before its own.
             if (name := fixed.setdefault(group, chosen[group])) is not None:
                 check_choice(group, name, self.options(group))
                 fixed = {key: value for key, value in self.files[f"{group}={name}"].items() if key in CHOICES} | fixed
+            if group == "experiment":
+                fixed = {key: value for key, value in followed.items() if key in CHOICES} | fixed
+        files = {group: self.files.get(f"{group}={fixed[group]}", {}) for group in order}
+        experiment = files.pop("experiment")
         values: dict[str, Any] = {}
-        for entry in (_ALL, *(f"{group}={fixed[group]}" for group in order if fixed[group] is not None)):
-            for key, value in self.files[entry].items():
+        for keys in (self.files[_ALL], *files.values(), followed, experiment):
+            for key, value in keys.items():
                 if key not in CHOICES:
                     assign(values, key, copy.deepcopy(value))
         return self.complete(values)
@@ -61,7 +72,8 @@ class Defaults:
     def over(self, newer: "Defaults") -> "Defaults":
         """These, and from ``newer`` the options and keys that they do not know."""
         declared = {entry: keys | self.declared.get(entry, {}) for entry, keys in newer.declared.items()}
-        return Defaults(declared, newer.files | self.files | {_ALL: newer.files[_ALL] | self.files.get(_ALL, {})})
+        files = newer.files | self.files | {_ALL: newer.files[_ALL] | self.files.get(_ALL, {})}
+        return Defaults(declared, files, self.models and newer.models | self.models, self.followed)
 
     def options(self, group: str) -> list[str]:
         return [entry.partition("=")[2] for entry in self.files if entry.startswith(f"{group}=")]
@@ -94,7 +106,8 @@ def current_defaults() -> Defaults:
     files = {f"{path.parent.name}={path.stem}": _file(path) for path in sorted(CONFIGS.glob("*/*.yaml"))}
     # Only a sweep of the command's takes the file's sweep_dir.
     common = {key: value for key, value in _file(CONFIGS / "train.yaml").items() if key != "sweep_dir"}
-    return Defaults({_ALL: dict(flatten(_shared()))} | declared, {_ALL: common} | files)
+    models = {name: _brought(builder) for name, builder in PARTS["model"].items()}
+    return Defaults({_ALL: dict(flatten(_shared()))} | declared, {_ALL: common} | files, models)
 
 
 def registered(name: str) -> dict[str, Any] | None:
@@ -138,6 +151,18 @@ def _shared() -> dict[str, Any]:
 def _declared(group: str, name: str) -> dict[str, Any]:
     defaults = default_arguments(PARTS[group][name], (*SUPPLIED[group], *SHARED_KEYS.get(group, ())))
     return {f"{group}.{key}": plain(value) for key, value in defaults.items()}
+
+
+def _brought(builder: Any) -> dict[str, Any]:
+    """The defaults of a model's ``neuron`` and ``norm``, as options and keys."""
+    taken = parameters(builder)
+    neuron, norm = (getattr(taken.get(group), "default", None) for group in ("neuron", "norm"))
+    keys = {"neuron": dict(getattr(neuron, "keywords", {}))}
+    if surrogate := keys["neuron"].pop("surrogate", None):
+        keys["surrogate"] = asdict(surrogate)
+    parts = {"neuron": getattr(neuron, "func", neuron), "norm": norm, "surrogate": type(surrogate)}
+    options = {group: name for group, part in parts.items() for name, known in PARTS[group].items() if known is part}
+    return options | dict(flatten(plain(keys)))
 
 
 def _file(path: Path) -> dict[str, Any]:

@@ -59,8 +59,7 @@ def resolve(request: Request, defaults: Defaults | None = None, pretrained: Spec
     """
     current = current_defaults()
     defaults = defaults or current
-    if defaults != current:
-        request = _under(request, defaults, current)
+    request = _with_defaults(request, defaults, current)
     finetune, init_from = request.values.get("finetune"), request.values.get("init_from")
     # A config with one name for both has inherited already: it is a run's own, and its values came with the weights.
     own = _set_by_user(request, defaults) if finetune != init_from else given_sources(request.overrides)
@@ -100,8 +99,19 @@ def refuse_idle(keys: Collection[str], groups: Collection[str], cure: str) -> No
         raise InputError(f"{', '.join(idle)} would have no effect, since model is built already. {cure}")
 
 
+def _with_defaults(request: Request, defaults: Defaults, current: Defaults) -> Request:
+    """From those that ``request`` was composed under to the run's own: first its release's, then what follows."""
+    present, released = dict(flatten(request.values)), defaults.following(None)
+    request = _under(request, released, current.following(request.followed or None))
+    if kept := [f"{k.removesuffix('.name')}={v}" for k, v in flatten(request.values) if present.get(k, v) != v]:
+        _log.info("It goes on with the defaults that it began under: %s.", " ".join(kept))
+    return dataclasses.replace(_under(request, defaults, released), followed=defaults.followed or {})
+
+
 def _under(request: Request, old: Defaults, current: Defaults) -> Request:
     """``request`` with ``old`` defaults in the place of the ``current`` ones, where the user has not set the key."""
+    if old == current:
+        return request
     now, then = current.compose(request.choices), old.compose(request.choices)
     values, present = copy.deepcopy(request.values), dict(flatten(request.values))
     for key, (before, after) in differences(then, now).items():
@@ -112,8 +122,6 @@ def _under(request: Request, old: Defaults, current: Defaults) -> Request:
             values[group] = then[group] | {k: v for k, v in values[group].items() if f"{group}.{k}" in request.sources}
         elif not leaf or then[group].get("name") == now[group].get("name") or leaf in then[group]:
             assign(values, key, before)
-    if kept := [f"{k.removesuffix('.name')}={v}" for k, v in flatten(values) if present.get(k, v) != v]:
-        _log.info("It goes on with the defaults that it began under: %s.", " ".join(kept))
     return dataclasses.replace(request, values=values)
 
 
@@ -148,6 +156,7 @@ def _set_by_user(request: Request, defaults: Defaults) -> set[str]:
             signature = defaults.complete({group: {"name": node.get("name")}})[group]
         if group in NETWORK:
             keys |= {f"{group}.{key}" for key, value in node.items() if value != signature.get(key, ...)}
+    keys -= request.followed.keys() - request.sources.keys()
     return {key for key in keys if request.source(key) is not Source.RUN}
 
 
@@ -168,9 +177,9 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
         kept |= {key: here[key] for key in here.keys() & {"split_at_random"}}  # The record keeps the run's splits.
         values[group] = dict(there) | kept
         sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
-        if group == "data" and "trainer.epochs" not in own:
+        if group == "data" and "trainer.epochs" not in {*own, *request.followed}:
             values["trainer"] = values["trainer"] | {"epochs": as_node("trainer", old.get("trainer")).get("epochs")}
-    if "timesteps" not in own:
+    if "timesteps" not in {*own, *request.followed}:
         values["timesteps"] = old.get("timesteps")
     if len(pretrained.input_shape) == 3 and pretrained.preprocess.pixels and "image_shape" not in own:
         values |= _image_size(as_node("data", values.get("data")), list(pretrained.input_shape))
@@ -185,7 +194,12 @@ def _with_layers(request: Request, own: Collection[str], pretrained: Spec) -> Re
     values = request.values
     if request.source(f"model.{TARGET}") is not Source.FILE:
         refuse_idle([key.removesuffix(".name") for key in sorted(own)], NETWORK, "Leave that out.")
-        keys = ["model", "neuron", "norm", *(() if "timesteps" in request.sources else ["timesteps"])]
+        keys = [
+            "model",
+            "neuron",
+            "norm",
+            *(() if "timesteps" in {*request.sources, *request.followed} else ["timesteps"]),
+        ]
         values = values | {key: pretrained.config[key] for key in keys}
     layers = SavedLayers(pretrained.layers or {}, pretrained.outputs or 0)
     return dataclasses.replace(request, values=values, objects={**request.objects, "model": layers})
@@ -214,7 +228,9 @@ def _without_idle_defaults(request: Request) -> dict[str, Any]:
             used = {"name", TARGET, *shared_keys(group), *parameters(function)}
             used |= {key for key, value in node.items() if value is not None and takes_any_key(function)}
             used |= {key for key in node if f"{group}.{key}" in request.sources or isinstance(node[key], Mapping)}
-            values[group] = {key: value for key, value in node.items() if key in used}
+            followed = {key: request.followed.get(f"{group}.{key}") for key in parameters(function)}
+            values[group] = {key: value for key, value in followed.items() if value is not None}
+            values[group] |= {key: value for key, value in node.items() if key in used}
     return values
 
 

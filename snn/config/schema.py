@@ -22,6 +22,7 @@ from snn.config.options import (
     spell_out,
 )
 from snn.data import FOUND_BY_PATH
+from snn.data.dataset import Dataset
 from snn.data.settings import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.ops.backend import Backend
@@ -90,6 +91,10 @@ class Request:
     """Whether a saved run may name code to import."""
     swept: Collection[str] = ()
     """The keys that vary in its sweep."""
+    followed: dict[str, Any] = field(default_factory=dict)
+    """The defaults among the values that follow its data and its model."""
+    dataset: Dataset | None = field(default=None, repr=False, compare=False)
+    """Its data, if that was read for them."""
 
     def source(self, key: str) -> Source:
         return self.sources.get(key, Source.DEFAULT)

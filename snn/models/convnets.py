@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import check_choice, check_count
-from snn.layers.batch_norms import BNTT
+from snn.layers.batch_norms import BNTT, BatchNorm
 from snn.layers.over_time import OverTime
 from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, image_shape, scaled
 from snn.models.network import Network
-from snn.neurons.lif import LIF
+from snn.neurons.lif import LIF, PLIF
 from snn.registry import register
+from snn.surrogate import ArcTan
 
 
 def _feature_layers(
@@ -116,6 +118,8 @@ VOTERS = 10
 
 Votes = Literal["sum", "mean"]
 
+_PLIF = partial(PLIF, learn_threshold=False, surrogate=ArcTan())
+
 
 class _Vote(nn.Module):
     """The paper takes the mean, for a squared error. Cross-entropy learns badly from scores that end at 1."""
@@ -142,8 +146,8 @@ def plif_net(
     hidden: int = 2048,
     votes: Votes = "sum",
     dropout: float = 0.5,
-    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
-    norm: NormFactory | None = BNTT,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = _PLIF,
+    norm: NormFactory | None = BatchNorm,
     encoder: nn.Module | None = None,
     init_gain: float | None = None,
     readout_leak: float = 0.0,
@@ -151,9 +155,8 @@ def plif_net(
     """Build the convolutional network of the paper on parametric leaky integrate-and-fire (PLIF) neurons.
 
     Stages of 3 x 3 convolutions, each with a max pool, lead to two fully connected layers of neurons, of which the
-    last has 10 voting neurons for each class. The default sizes are those of Fang et al. (2021) for CIFAR-10. For the
-    paper's network, also give ``neuron=snn.PLIF``, ``norm=snn.BatchNorm`` and ``votes="mean"``. The other arguments
-    are those of ``vgg9_bntt``.
+    last has 10 voting neurons for each class. The default sizes, neuron and norm are those of Fang et al. (2021) for
+    CIFAR-10, whose network also has ``votes="mean"``. The other arguments are those of ``vgg9_bntt``.
 
     Args:
         channels: The channels of every convolution, which ``width`` multiplies.
@@ -169,7 +172,7 @@ def plif_net(
 
     Example:
         ```python
-        model = snn.models.plif_net(image_size=16, width=0.0625, neuron=snn.PLIF, norm=snn.BatchNorm)
+        model = snn.models.plif_net(image_size=16, width=0.0625)
         scores = model(torch.randn(2, 3, 16, 16))  # [2, 10]
         ```
     """

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from snn.errors import check_count, check_range
-from snn.layers.batch_norms import BNTT
+from snn.layers.batch_norms import BNTT, BatchNorm
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.over_time import OverTime
 from snn.layers.synapses import DelayedLinear
@@ -18,6 +18,10 @@ from snn.models.network import Network
 from snn.neurons.lif import LIF
 from snn.neurons.recurrent import Recurrent
 from snn.registry import register
+from snn.surrogate import ArcTan
+
+_RECURRENT_LIF = partial(LIF, detach_reset=False)
+_DELAY_LIF = partial(LIF, leak=0.005, reset="hard", learn_threshold=False, surrogate=ArcTan(5.0))
 
 
 @register("model", "mlp")
@@ -75,8 +79,8 @@ def rsnn(
     *,
     hidden: Sequence[int] = (128,),
     dropout: float = 0.0,
-    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
-    norm: NormFactory | None = BNTT,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = _RECURRENT_LIF,
+    norm: NormFactory | None = BatchNorm,
     encoder: nn.Module | None = None,
     init_gain: float | None = None,
     readout_leak: float = 0.9,
@@ -87,6 +91,7 @@ def rsnn(
     """Build a recurrent spiking neural network (RSNN) with a leaky integrator as its readout (Cramer et al., 2022).
 
     It is ``mlp`` with every layer of neurons inside an ``snn.Recurrent``, and its arguments are those of ``mlp``.
+    The default neuron has ``detach_reset=False``: the reset's gradient keeps the feedback's from exploding.
 
     Shape:
         The model maps a sequence ``[T, B, ...]``, or a static batch ``[B, ...]``, to logits ``[B, num_classes]``.
@@ -143,8 +148,8 @@ def delay_mlp(
     *,
     hidden: Sequence[int] = (256, 256),
     dropout: float = 0.0,
-    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
-    norm: NormFactory | None = BNTT,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = _DELAY_LIF,
+    norm: NormFactory | None = BatchNorm,
     encoder: nn.Module | None = None,
     init_gain: float | None = None,
     readout_leak: float = 0.0,
@@ -160,7 +165,8 @@ def delay_mlp(
     """Build a spiking multi-layer perceptron with learnable synaptic delays (Hammouamri et al., 2024).
 
     It is ``mlp`` with an ``snn.DelayedLinear`` for each synapse. The initial delays are short enough that the first
-    step reaches the output within ``timesteps`` by every path. The other arguments are those of ``mlp``.
+    step reaches the output within ``timesteps`` by every path. The default neuron is the paper's, which keeps almost
+    nothing of the last step, so that the delays are the network's memory. The other arguments are those of ``mlp``.
 
     Args:
         max_delay: The longest delay of each layer, in time steps. 0 gives a plain ``mlp``.

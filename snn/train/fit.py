@@ -42,7 +42,7 @@ from snn.train.evaluation import final_scores
 from snn.train.graphs import CapturedStep
 from snn.train.loop import Loop, OnEpoch
 from snn.train.monitor import count_parameters, parameter_values, thresholds
-from snn.train.progress import Progress, log_conclusion, log_outputs, log_to_console, log_to_file
+from snn.train.progress import Progress, log_conclusion, log_outputs, log_recipe, log_to_console, log_to_file
 from snn.train.start import FOLDERS, check_finished, check_sweep, configure, defaults_of
 from snn.train.step import TrainingStep
 from snn.train.teacher import Teacher
@@ -81,7 +81,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             _log.info("This run is already finished, so there is nothing to do.")
         else:
             if processes.leads:
-                stack.enter_context(_recording(folder, config, defaults))
+                stack.enter_context(_recording(folder, config, defaults.following(config.request.followed)))
             with explaining_out_of_memory(config):
                 results = _train(config, device, processes, folder, saved, on_epoch)
         log_conclusion(config, folder, results)
@@ -167,6 +167,7 @@ def _train(
         f"({train.samples:,} to train on): T={config.timesteps}, {device}, {setup['precision']}, "
         f"{setup['backend']} back end. Run folder: {folder}"
     )
+    log_recipe(config, train.steps)
     with ExitStack() as stack:
         board = None
         if processes.leads:

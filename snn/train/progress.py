@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import shlex
 import shutil
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from snn.config.schema import Config
+from snn.config.schema import ARCHITECTURE, Config
 from snn.layers.introspection import written_in
 from snn.plot.style import printable
 from snn.runs.folder import LOG, STOPPED, recorded_metrics
@@ -143,6 +144,25 @@ def log_to_file(folder: Path) -> Any:
 
 def log_outputs(names: Sequence[str], kind: str, most: int = 20) -> None:
     _log.info("%d %s: %s", len(names), kind, printable(", ".join([*names[:most], *(["..."] if names[most:] else [])])))
+
+
+def log_recipe(config: Config, batches: int) -> None:
+    """What a reader of its score must know, and which of that nobody chose."""
+    parts = [f"{config.encoder.name} coding"]
+    if ARCHITECTURE not in config.values["model"]:  # A model that was built already has layers of its own.
+        surrogate = [f"{config.surrogate.name} surrogate"] * config.neuron.takes("surrogate")
+        parts[:0] = f"{config.neuron.name} neurons", *surrogate, f"norm {config.norm.name}"
+    smoothing, rate = config.loss.options.get("label_smoothing"), config.optimizer.options.get("lr")
+    trainer = config.trainer
+    _log.info(
+        f"Recipe: {', '.join(parts)}; {config.loss.name}{f', label smoothing {smoothing:g}' if smoothing else ''}; "
+        f"{config.optimizer.name}{'' if rate is None else f' at {rate}'}, {config.scheduler.name} schedule, "
+        f"{trainer.epochs * math.ceil(batches / trainer.accumulate):,} updates in {trainer.epochs} epoch(s) "
+        f"at batch size {config.data.batch_size}."
+    )
+    followed = config.request.followed
+    if keys := [f"{key}={followed[key]}" for key in ("model", "timesteps", "trainer.epochs") if key in followed]:
+        _log.info("Chosen for this data: %s", " ".join(keys))
 
 
 def log_conclusion(config: Config, folder: Path, results: Mapping[str, Any]) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from snn.config.build import load_splits, validate_config
 from snn.config.defaults import Defaults, current_defaults
+from snn.config.follow import follow
 from snn.config.options import TARGET, as_node, is_absent
-from snn.config.resolve import resolve
 from snn.config.schema import Config, Request
 from snn.errors import InputError
 from snn.hardware import placement
@@ -30,13 +30,13 @@ FOLDERS = ("run_dir", "sweep_dir")
 
 
 def configure(request: Request, defaults: Defaults | None = None) -> Config:
-    """The checked config of a run, with a cell's folder as its ``run_dir``. No data is read."""
+    """The checked config of a run, with a cell's folder as its ``run_dir``."""
     cell = Cell.of(request)
     if cell:  # A refused cell should leave no folder, so for now it has the one that is there, or a name.
         folder = cell.known(cell.neighbours()) or cell.long_folder
         request = dataclasses.replace(request, values=request.values | {"run_dir": str(folder)})
     with log_to_console(placement().rank == 0):
-        config = resolve(request, defaults or defaults_of(request), _pretrained(request))
+        config = follow(request, defaults or defaults_of(request), _pretrained(request))
         validate_config(config)
     run_dir = str(cell.folder(config)) if cell else config.run_dir
     return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir})
@@ -45,8 +45,10 @@ def configure(request: Request, defaults: Defaults | None = None) -> Config:
 def defaults_of(request: Request) -> Defaults:
     """Those that the run began under, or else its sweep, so that an upgrade changes neither."""
     run, sweep = (Path(str(name)).expanduser() if (name := request.values.get(key)) else None for key in FOLDERS)
-    begun = [*([run] if run else []), *(sorted(sweep.glob("*")) if sweep else [])]
-    recorded = next(filter(None, map(read_defaults, begun)), None)
+    recorded = read_defaults(run) if run else None
+    if recorded is None and sweep:  # What followed another cell's data is that cell's alone.
+        cells = filter(None, map(read_defaults, sorted(sweep.glob("*"))))
+        recorded = next((cell.following(None) for cell in cells), None)
     return recorded.over(current_defaults()) if recorded else current_defaults()
 
 

@@ -361,7 +361,7 @@ class Table:
                 for each in self.sequences(own[groups[own] == group]).items()
             ]
             name, rows = max(found, key=lambda pair: len(pair[1]))
-            if self.sequence and len(rows) > timesteps:
+            if self.sequence and timesteps and len(rows) > timesteps:
                 raise InputError(
                     f"{self.path}: the longest sequence, {self.sequence} {name!r} from line {self.lines[rows.min()]}, "
                     f"has {len(rows)} rows, and is over timesteps={timesteps}. Train with timesteps={len(rows)}."

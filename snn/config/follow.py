@@ -1,0 +1,141 @@
+"""The defaults that follow the data and the model. They are worked out when a run begins, and it records them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snn.config.build import build_neuron, load_splits, read_dataset, validate_config
+from snn.config.defaults import Defaults
+from snn.config.options import TARGET, as_node, parameters
+from snn.config.resolve import resolve
+from snn.config.schema import Config, Request
+from snn.data import FOUND_BY_PATH
+from snn.data.dataset import Dataset
+from snn.layers.norms import Norm
+from snn.models.spec import Spec
+from snn.neurons.base import Activation, Neuron
+from snn.registry import PARTS
+
+UPDATES, MOST_EPOCHS = 500, 200
+"""What a small dataset of the user's is trained for, unless that takes so many epochs."""
+SMALLEST_SIDE, LARGEST_SIDE = 8, 96
+"""Of VGG9's images. It halves them three times, and its first linear layer grows with their area."""
+
+
+@dataclass(frozen=True)
+class _Left:
+    """``key in left`` says whether the user and the experiment have left a key, or a group's option, to us."""
+
+    request: Request
+    defaults: Defaults
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        return self.defaults.files.get(f"experiment={self.request.choices.get('experiment')}", {})
+
+    def __contains__(self, key: str) -> bool:
+        given = {*self.request.sources, *self.request.choices, *self.experiment}
+        return not given & {key, f"{key}.name", f"{key}.{TARGET}"}
+
+    def name(self, group: str) -> str | None:
+        """The option so far, unless the part is the user's own."""
+        node = as_node(group, self.request.values.get(group, {}))
+        return None if node.get(TARGET) is not None else node.get("name")
+
+
+def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Config:
+    """``resolve`` for a run that is to train. The data is read if a default rests on it, and is then not read again."""
+    if defaults.followed is not None or not defaults.models:  # It has begun, or its sweep is older than these rules.
+        return resolve(dataclasses.replace(request, dataset=None), defaults, pretrained)
+    left = _Left(request, defaults)
+    inherits = request.values.get("finetune") is not None
+    picks = "model" in left and not inherits and _varies(as_node("data", request.values.get("data", {})))
+    # Until the model is known, the keys that the user gives it cannot be checked.
+    unknown = {group: defaults.compose({})[group] for group in ("model", "norm") if picks and group in left}
+    sketch = dataclasses.replace(request, values=request.values | unknown)
+    config = resolve(sketch, defaults.following(_of_model(left.name("model"), left)), pretrained)
+    if not _varies(config.values["data"]) or (inherits and "data" in left and "data.root" in left):
+        return config
+    if not picks:
+        validate_config(config)
+
+    followed: dict[str, Any] = {}
+    whole, steps = "timesteps" in left and _has_own_length(config), config.timesteps
+    if "timesteps" in left and not inherits:  # One step is what an activation needs only of a static input.
+        steps = defaults.compose(request.choices | {"neuron": "lif"})["timesteps"]
+    dataset = read_dataset(config, None if whole else steps, any_length="timesteps" in left)
+    longest = max(split.inputs.shape[1] for split in dataset.splits)
+    if "timesteps" in left and dataset.train.sequence:
+        followed["timesteps"] = longest if whole or dataset.train.lengths is None else max(longest, steps)
+    if "trainer.epochs" in left and config.has_own_data:
+        followed["trainer.epochs"] = _epochs(config, dataset)
+    if picks:
+        followed["model"] = _model(config, dataset)
+    followed |= _of_model(followed.get("model", left.name("model")), left)
+    # A norm for each step needs samples that are alike at that step, and all there.
+    unaligned = dataset.train.sequence and (len(dataset.input_shape) == 1 or dataset.train.lengths is not None)
+    if unaligned and "norm" in left and request.module is None and followed.get("norm", left.name("norm")) == "bntt":
+        followed["norm"] = "bn"
+    return resolve(dataclasses.replace(request, dataset=dataset), defaults.following(followed), pretrained)
+
+
+def _varies(data: Mapping[str, Any]) -> bool:
+    """All but the named sets of images, of which their files say all."""
+    reader = PARTS["data"].get(str(data.get("name")))
+    own = data.get(TARGET) is not None or data.get("name") in FOUND_BY_PATH
+    return own or (reader is not None and "timesteps" in parameters(reader))
+
+
+def _has_own_length(config: Config) -> bool:
+    """Whether T is a fact of the samples. Otherwise the reader bins or cuts them to a number that it must be given."""
+    reader, options = config.dataset, config.dataset.options
+    if reader.is_own:
+        return "timesteps" not in (taken := parameters(reader.function)) or taken["timesteps"].default is None
+    return None not in (options.get("bin_ms", ...), options.get("sequence", ...)) and not options.get("truncate")
+
+
+def _epochs(config: Config, dataset: Dataset) -> int:
+    """In tens, so that a few samples more or less change nothing. All folds get those of the first."""
+    data, trainer = config.data, config.trainer
+    if min(len(dataset.train), data.train_limit or math.inf) > 2 * UPDATES * data.batch_size / max(1, trainer.epochs):
+        return trainer.epochs  # A large dataset is not split twice.
+    first = dataclasses.replace(data, fold=None if data.fold is None else 0)
+    train = load_splits(
+        dataclasses.replace(config, data=first, request=dataclasses.replace(config.request, dataset=dataset))
+    )[1]
+    updates = math.ceil(max(1, len(train) // data.batch_size) / trainer.accumulate)
+    needed = min(MOST_EPOCHS, 10 * math.ceil(UPDATES / updates / 10))
+    return trainer.epochs if updates * trainer.epochs >= UPDATES else max(trainer.epochs, needed)
+
+
+def _model(config: Config, dataset: Dataset) -> str:
+    sides = dataset.input_shape[1:] if config.image_shape is None else config.image_shape[1:]
+    if len(sides) == 2 and min(sides) >= SMALLEST_SIDE:
+        return "vgg9_bntt" if math.prod(sides) <= LARGEST_SIDE**2 else "vgg11_bntt"
+    with torch.device("meta"):
+        neuron = build_neuron(config.neuron, Norm(1), config.timesteps, config.surrogate.build(), "reference")
+    recurs = isinstance(neuron, Neuron) and neuron.streams and not isinstance(neuron, Activation)
+    return "rsnn" if dataset.train.sequence and recurs else "mlp"
+
+
+def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
+    """The parts that the model has in Python. A surrogate comes with its neuron, as it does there."""
+    if left.request.module is not None:
+        return {}
+    # An experiment's keys are for the parts that it was tuned with, and neuron=converted has its own norm.
+    theirs = {*left.experiment, *left.defaults.files.get(f"neuron={left.name('neuron')}", ())} - {"neuron.name"}
+    groups = {group for group in ("neuron", "norm", "surrogate") if group in left}
+    groups -= {key.partition(".")[0] for key in theirs}
+    groups -= set() if "neuron" in groups else {"surrogate"}
+    brought = left.defaults.models.get(str(name), {})
+    followed = {key: value for key, value in brought.items() if key.partition(".")[0] in groups}
+    # A soft reset damps the gradient that the feedback amplifies. If it is detached, long sequences overflow.
+    own = left.defaults.declared.get(f"neuron={left.name('neuron')}")
+    recurrent = name == "rsnn" or left.name("neuron") == "rlif"
+    if recurrent and "neuron" not in left.experiment and (own is None or "neuron.reset" in own):
+        followed["neuron.detach_reset"] = False
+    return followed
