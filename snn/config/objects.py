@@ -23,6 +23,7 @@ from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, par
 from snn.config.resolve import changed, given_sources, refuse_idle, resolve
 from snn.config.schema import ARCHITECTURE, Request, shared_keys
 from snn.data.dataset import Dataset
+from snn.data.events import BINNING
 from snn.data.images import pairs
 from snn.data.readers import as_dataset, splits_of
 from snn.data.splits import check_test_fraction
@@ -106,7 +107,8 @@ class Given:
         if "data.root" in self.keys:
             raise InputError("data.root would have no effect, since the data is an object. Leave it out.")
         layout, group = self.keys.pop("data.layout", "auto"), self.keys.pop("data.group", None)
-        dataset = _read(data, self.keys.get("timesteps"), layout, group)
+        binning = {key: self.keys.pop(f"data.{key}") for key in BINNING if f"data.{key}" in self.keys}
+        dataset = _read(data, self.keys.get("timesteps"), layout, group, binning)
         if (fraction := self.keys.pop("data.test_fraction", None)) is not None:
             check_test_fraction(fraction)
             if dataset.test_fraction is None:
@@ -200,13 +202,13 @@ def _plain(key: str, value: Any) -> Any:
     )
 
 
-def _read(data: Any, timesteps: int | None, layout: Any, group: Any) -> Dataset:
+def _read(data: Any, timesteps: int | None, layout: Any, group: Any, binning: dict[str, Any]) -> Dataset:
     """A reader names its axes itself, by calling ``from_arrays``. For an object, ``data.layout`` does."""
     if isinstance(data, Dataset) and layout != "auto":
         raise InputError("data.layout would have no effect, since the data is read already. Leave it out.")
     if isinstance(data, Dataset) or layout != "auto" or not all(map(_holds_sequences, splits_of(data).values())):
-        return as_dataset(data, timesteps, layout, group)
-    dataset = as_dataset(data, timesteps, "NTF", group)
+        return as_dataset(data, timesteps, layout, group, **binning)
+    dataset = as_dataset(data, timesteps, "NTF", group, **binning)
     note = f"Each sample is read as a sequence [T, F]. For grey images, give data.layout=NHW. {dataset.note}"
     return dataclasses.replace(dataset, note=note.strip())
 

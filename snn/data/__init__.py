@@ -3,11 +3,12 @@
 from snn.data.arrays import from_arrays
 from snn.data.augment import Augment as Augment
 from snn.data.batches import Batches as Batches
+from snn.data.events import from_events
 from snn.data.images import from_samples
 from snn.data.readers import read_from as read_from
 from snn.registry import PARTS, discover
 
-__all__ = ["from_arrays", "from_samples"]
+__all__ = ["from_arrays", "from_events", "from_samples"]
 
 discover("snn.data.sources")
 

@@ -29,6 +29,7 @@ LAYOUT_NAMES = {
     "NTCHW": "sequences of frames with channels first",
     "NTHWC": "sequences of frames with channels last",
 }
+_ANY_LENGTH, _MOST_UNEQUAL = 500, 10
 _SPELT = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -125,6 +126,16 @@ def from_sequences(
 
 def unpadded(rows: np.ndarray, lengths: Iterable[int]) -> list[np.ndarray]:
     return [row[:length] for row, length in zip(rows, lengths, strict=False)]
+
+
+def refuse_outlier(lengths: Sequence[int] | np.ndarray, names: Sequence[object], cure: str) -> None:
+    """Where ``timesteps`` follows the recordings, one that is far longer than most would set it for all."""
+    longest, usual = int(np.argmax(lengths)), int(np.median(lengths))
+    if lengths[longest] > max(_ANY_LENGTH, _MOST_UNEQUAL * usual):
+        raise InputError(
+            f"{names[longest]} has {lengths[longest]:,} frames, over {_MOST_UNEQUAL} times the median of {usual:,}. "
+            f"Leave it out, or {cure}, or pad all to it with timesteps={lengths[longest]}."
+        )
 
 
 def check_steps(dataset: Dataset, timesteps: int | None) -> Dataset:

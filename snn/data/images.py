@@ -31,8 +31,7 @@ _DIM = 4  # An image that leaves this many of the upper bits empty keeps 16 leve
 MAX_PIXELS = 150_000_000  # above the photos of a 108-megapixel camera
 MAX_NATIVE_SIDE = 96  # Larger images are scaled down unless a size is given: a net for photos would not fit in memory.
 DEFAULT_SIDE = 64
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MODES = {1: "L", 3: "RGB"}
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, by which Pillow makes grey of colour
 
@@ -112,7 +111,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit: scale it down.") from None
     except UnidentifiedImageError:
-        raise InputError(f"{path} is not a JPEG, PNG, BMP, GIF, TIFF, WebP or PPM image: convert or omit it.") from None
+        raise InputError(f"{path} is not a JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF or PPM image: convert it.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's decoders raise all of these
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read the image {path} ({cause}): give a whole copy, or leave it out.") from None

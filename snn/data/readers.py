@@ -16,6 +16,7 @@ from torch.utils.data import Dataset as TorchDataset
 
 from snn.data.arrays import Layout, as_array, check_steps, class_name, from_arrays, item_lengths
 from snn.data.dataset import Dataset
+from snn.data.events import are_events, from_events, sensor_of
 from snn.data.images import from_samples, pairs
 from snn.data.splits import SPLITS, with_groups
 from snn.errors import InputError
@@ -47,11 +48,16 @@ def read_from(root: str | Path, reader: Callable[[Path], object], timesteps: int
         raise InputError(f"Cannot read data.root={root}: {error}. Fix that, or give another data.root.") from error
 
 
-def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto", group: Any = None) -> Dataset:
+def as_dataset(
+    value: Any, timesteps: int | None, layout: Layout = "auto", group: Any = None, **binning: Any
+) -> Dataset:
     """What a reader returns, or ``snn.fit`` is given. ``layout`` is that of any arrays in it.
 
     ``group`` has each sample's group, or names the table's column or the dataset's attribute that has.
+    ``binning`` is for ``from_events``.
     """
+    if binning and (isinstance(value, Dataset) or not _holds_events(splits_of(value)["train"])):
+        raise InputError(f"data.{min(binning)} would have no effect, since the data holds no raw events. Leave it out.")
     if isinstance(value, Dataset):
         if isinstance(group, str):
             raise InputError(f"data.group={group} names nothing, since the data is read already: give the groups.")
@@ -59,23 +65,27 @@ def as_dataset(value: Any, timesteps: int | None, layout: Layout = "auto", group
     parts = splits_of(value)
     if group is not None:
         parts, groups = _grouped(parts, group)
-        return with_groups(_from_parts(parts, timesteps, layout), groups)
-    return _from_parts(parts, timesteps, layout)
+        return with_groups(_from_parts(parts, timesteps, layout, binning), groups)
+    return _from_parts(parts, timesteps, layout, binning)
 
 
-def _from_parts(parts: Mapping[str, Any], timesteps: int | None, layout: Layout) -> Dataset:
+def _from_parts(parts: Mapping[str, Any], timesteps: int | None, layout: Layout, binning: dict[str, Any]) -> Dataset:
     if all(isinstance(part, _Arrays) for part in parts.values()):
         return _from_pairs(parts, timesteps, layout)
     if any(isinstance(part, _Arrays) for part in parts.values()):
         raise InputError("One split is (x, y) arrays, and another is a dataset: give all in one form.")
-    names = _class_names(parts["train"])
+    names, sensor = _class_names(parts["train"]), sensor_of(parts["train"])
     parts = {name: _numbered_as(names, part, name) for name, part in parts.items()}
     if _holds_images(parts["train"]):
         dataset = from_samples(**parts)
+    elif _holds_events(parts["train"]):
+        dataset = from_events(**parts, timesteps=timesteps, **{"sensor_size": sensor} | binning)
     else:
-        dataset = _from_pairs(
-            {name: zip(*_loaded(part), strict=True) for name, part in parts.items()}, timesteps, layout
-        )
+        samples = {name: _loaded(part) for name, part in parts.items()}
+        # Tonic's frames of a row of channels, such as a cochlea's, are [T, 1, W].
+        if sensor is not None and layout == "auto" and samples["train"][0][0].shape[1:] == (1, sensor[0]):
+            samples, layout = {name: [(x[:, 0], y) for x, y in own] for name, own in samples.items()}, "NTF"
+        dataset = _from_pairs({name: zip(*own, strict=True) for name, own in samples.items()}, timesteps, layout)
     if names and {*dataset.classes} <= {*map(str, range(len(names)))}:
         return replace(dataset, classes=tuple(names[int(number)] for number in dataset.classes))
     return dataset
@@ -210,6 +220,10 @@ def _holds_samples(x: Any) -> bool:
 
 def _holds_images(source: Any) -> bool:
     return isinstance(next(pairs(source))[0], Image.Image | str | os.PathLike)
+
+
+def _holds_events(source: Any) -> bool:
+    return not isinstance(source, _Arrays) and are_events(next(pairs(source))[0])
 
 
 def _loaded(source: Any) -> list[tuple[np.ndarray, np.ndarray]]:

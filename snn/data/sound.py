@@ -13,7 +13,6 @@ import numpy as np
 from snn.data.download import require
 from snn.errors import InputError
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".sph")
 INSTALL = 'pip install ".[audio]"'
 
 # FFmpeg also knows playlists, which would have it open other files and addresses.

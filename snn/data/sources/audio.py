@@ -19,17 +19,19 @@ from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 
 from snn.data import marks
-from snn.data.arrays import from_sequences
+from snn.data.arrays import from_sequences, refuse_outlier
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, damaged, download, read_matching
+from snn.data.formats import SOUNDS
 from snn.data.readers import found_by_path
-from snn.data.sound import SUFFIXES, read_wave
+from snn.data.sound import read_wave
 from snn.data.sources.folder import Samples, entries, find_splits, groups_of
 from snn.data.splits import SPLITS, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
 from snn.registry import register
 
 FLOOR = 1e-6  # Added before the logarithm. It lies over the rounding noise of 16 bits, so deeper files sound alike.
+_BLOCK = 4096  # frames at a time, since the windows of an hour would take gigabytes
 
 LISTS = {"val": "validation_list.txt", "test": "testing_list.txt"}
 NOISE = "_background_noise_"
@@ -93,8 +95,9 @@ class LogMel:
         if self.normalize_peak and (peak := np.abs(wave).max()):
             wave = wave / peak
         pieces = sliding_window_view(np.pad(wave, (0, window - 1)), window)[::hop][:most]
-        power = np.abs(np.fft.rfft(pieces * np.hanning(window + 1)[:-1])) ** 2
-        return np.log(power @ self._filters + FLOOR).astype(np.float32)
+        hann, blocks = np.hanning(window + 1)[:-1], np.split(pieces, range(_BLOCK, len(pieces), _BLOCK))
+        bands = [np.abs(np.fft.rfft(block * hann)) ** 2 @ self._filters for block in blocks]
+        return np.log(np.concatenate(bands) + FLOOR).astype(np.float32)
 
     @cached_property
     def _filters(self) -> np.ndarray:
@@ -111,7 +114,7 @@ class LogMel:
 @found_by_path
 def load_audio(
     root: Path,
-    timesteps: int,
+    timesteps: int | None,
     sample_rate: int = 16000,
     mels: int = 40,
     window_ms: float = 25.0,
@@ -124,7 +127,7 @@ def load_audio(
 ) -> Dataset:
     log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
     check_test_fraction(test_fraction)
-    parts, note = find_splits(root, SUFFIXES, "sound")
+    parts, note = find_splits(root, SOUNDS)
     if split_lists:
         parts, listed = _as_speech_commands(root, parts)
         note = f"{listed} {note}"
@@ -150,14 +153,16 @@ def _as_speech_commands(root: Path, parts: dict[str, Samples]) -> tuple[dict[str
     return {name: parts[name] for name in SPLITS if name in parts}, note
 
 
-def from_sounds(parts: Mapping[str, Samples], log_mel: LogMel, timesteps: int, **splitting: Any) -> Dataset:
+def from_sounds(parts: Mapping[str, Samples], log_mel: LogMel, timesteps: int | None, **splitting: Any) -> Dataset:
     files = [file for samples in parts.values() for file, _ in samples]
     frames = log_mel.read(files, timesteps)
+    lengths = [len(recording) for recording in frames]
+    if timesteps is None:
+        refuse_outlier(lengths, files, "give data.truncate=true timesteps=T to keep T frames of each")
     each = iter(frames)
     x = {name: [next(each) for _ in samples] for name, samples in parts.items()}
     y = {name: [label for _, label in samples] for name, samples in parts.items()}
     dataset = from_sequences(x, y, timesteps, known_by=np.array([[marks.of_file(file)] for file in files]), **splitting)
-    lengths = [len(recording) for recording in frames]
     heard = f"Recordings are read as {min(lengths)} to {max(lengths)} frames of {log_mel.mels} log-mel bands."
     # A band that the recordings leave empty, as one over half their own rate, would have its rounding noise blown up.
     return replace(dataset.measured(least_std=1.0), note=heard)
@@ -183,7 +188,7 @@ REMOTE = RemoteFile(
 @register("data", "spoken_digits")
 def load_spoken_digits(
     root: Path,
-    timesteps: int,
+    timesteps: int | None,
     test_speaker: str | None = None,
     sample_rate: int = 8000,
     mels: int = 40,

@@ -3,11 +3,12 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from snn.data.dataset import Dataset
-from snn.data.images import SUFFIXES, ImageSize, from_samples
+from snn.data.formats import IMAGES, Formats
+from snn.data.images import ImageSize, from_samples
 from snn.data.readers import found_by_path
 from snn.errors import InputError
 from snn.registry import register
@@ -33,7 +34,7 @@ def load_folder(
     test_fraction: float = 0.2,
     group: str | None = None,
 ) -> Dataset:
-    parts, note = find_splits(root, SUFFIXES, "image")
+    parts, note = find_splits(root, IMAGES)
     groups = groups_of(parts, root, group)
     try:
         dataset = from_samples(
@@ -44,22 +45,27 @@ def load_folder(
     return dataset.noted(note)
 
 
-def find_splits(root: Path, suffixes: Collection[str], kind: str) -> tuple[dict[str, Samples], str]:
+def find_splits(root: Path, formats: Formats) -> tuple[dict[str, Samples], str]:
     """The files of each split that some folder labels, with their classes, and a note."""
     if not root.is_dir():
         raise InputError(f"data.root={root} is not a folder: give the one that holds a folder for each class.")
-    folder, held = _split_folders(root, suffixes)
-    parts, note = {"train": labelled_files(root if folder == root else _unwrapped(folder), suffixes)}, ""
+    folder, held = _split_folders(root, formats)
+    folder = root if folder == root else _unwrapped(folder)
+    parts, note = {"train": labelled_files(folder, formats)}, ""
+    if empty := sorted({*map(_name, _folders(folder))} - {label for _, label in parts["train"]}):
+        note = f"These folders hold no {formats.kind}, and so are no classes: {', '.join(empty)}."
     for folder in held:
         name = "val" if "test" in parts else "test"
         if name in parts or (name == "val" and not _words(folder.name) & {*VAL}):
             continue
-        if samples := _test_samples(folder, suffixes, {label for _, label in parts["train"]}):
+        if samples := _test_samples(folder, formats, {label for _, label in parts["train"]}):
             parts[name] = samples
             note += f" The {'validation' if name == 'val' else name} split is {folder}."
     used = {file for samples in parts.values() for file, _ in samples}
     if unused := [file for file in files_under(root) if file not in used]:
-        note += f" Left out, as no {kind} of a class in these splits: {len(unused):,} file(s), such as {unused[0]}."
+        note += (
+            f" Left out, as no {formats.kind} of a class in these splits: {len(unused):,} file(s), such as {unused[0]}."
+        )
     return {name: parts[name] for name in SPLIT_NAMES if name in parts}, note.strip()
 
 
@@ -79,18 +85,18 @@ def groups_of(parts: Mapping[str, Samples], root: Path, pattern: str | None) -> 
     return groups
 
 
-def _split_folders(root: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
+def _split_folders(root: Path, formats: Formats) -> tuple[Path, list[Path]]:
     """The training folder, and those that may be the test split."""
     if train := subfolder(root, *TRAIN):
         tests = [test for name in TEST if (test := subfolder(root, name))]
         # Among "bus" and "car", a "train" of images is a class.
-        return (train, tests) if tests or not _holds_files(train, suffixes) else (root, [])
+        return (train, tests) if tests or not _holds_files(train, formats) else (root, [])
 
     folders = _folders(root)
     trains, others = _named(folders, TRAIN), _named(folders, TEST + HELD_OUT + UNLABELLED)
     # "seg_train" and "seg_test" differ in that word alone, as the classes "bullet_train" and "test_tube" do not.
     alike = set(trains.values()) & set(others.values())
-    alone = len(trains | others) == len(folders) and not any(_holds_files(train, suffixes) for train in trains)
+    alone = len(trains | others) == len(folders) and not any(_holds_files(train, formats) for train in trains)
     if not (trains and others and (alike or alone)):
         return root, []
     if len(trains) > 1:
@@ -113,8 +119,8 @@ def _words(name: str) -> frozenset[str]:
     return frozenset(map(str.lower, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", parted)))
 
 
-def _holds_files(folder: Path, suffixes: Collection[str]) -> bool:
-    return any(entry.suffix.lower() in suffixes for entry in entries(folder))
+def _holds_files(folder: Path, formats: Formats) -> bool:
+    return any(map(formats.reads, entries(folder)))
 
 
 def _unwrapped(folder: Path) -> Path:
@@ -122,18 +128,18 @@ def _unwrapped(folder: Path) -> Path:
     return folder / folder.name if _folders(folder) == [folder / folder.name] else folder
 
 
-def _test_samples(folder: Path, suffixes: Collection[str], classes: set[str]) -> Samples:
+def _test_samples(folder: Path, formats: Formats, classes: set[str]) -> Samples:
     """Empty if the folder's files have no labels."""
     if folder.name not in classes:
         folder = _unwrapped(folder)
     names = {entry.name for entry in _folders(folder)}
     if names & classes or not {name.lower() for name in names} <= {"images", *UNLABELLED}:
-        return labelled_files(folder, suffixes)
+        return labelled_files(folder, formats)
     if not (table := folder / ANNOTATIONS).is_file():
         return []
     rows = csv.reader(table.read_text("utf-8-sig", "surrogateescape").splitlines(), delimiter="\t")
     labels = {row[0]: row[1] for row in rows if len(row) > 1}
-    files = [file for file in files_under(folder) if file.suffix.lower() in suffixes]
+    files = formats.samples(files_under(folder))
     if unlisted := [file for file in files if file.name not in labels]:
         raise InputError(f"{table} gives no class for {unlisted[0]}: add a line with its name, a tab and its class.")
     return [(file, labels[file.name]) for file in files]
@@ -155,13 +161,12 @@ def subfolder(folder: Path, *names: str) -> Path | None:
     return next((found[name] for name in names if name in found), None)
 
 
-def labelled_files(folder: Path, suffixes: Collection[str]) -> list[tuple[Path, str]]:
-    """Each file that has one of ``suffixes``, at any depth, with its class folder's name."""
-    files = ((file, entry) for entry in _folders(folder) for file in files_under(entry))
-    samples = [(file, _name(entry)) for file, entry in files if file.suffix.lower() in suffixes]
+def labelled_files(folder: Path, formats: Formats) -> list[tuple[Path, str]]:
+    """Each sample, at any depth, with its class folder's name."""
+    samples = [(file, _name(entry)) for entry in _folders(folder) for file in formats.samples(files_under(entry))]
     if not samples:
         raise InputError(
-            f"{folder} has no class folders with {', '.join(suffixes)} files. "
+            f"{folder} has no class folders with {formats.usual} files. "
             f"Give each class a folder, as in {folder / 'CLASS' / 'FILE'}, or give another data.root."
         )
     return samples

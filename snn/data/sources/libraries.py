@@ -16,8 +16,8 @@ from typing import Any
 from snn.data.arrays import class_name
 from snn.data.dataset import Dataset, Preprocess
 from snn.data.download import STALL_SECONDS, RemoteFile, damaged, download, md5_of, require
+from snn.data.events import BinBy, Binning, Recordings, cache_entry, from_recordings
 from snn.data.images import ImageSize, from_samples, pairs
-from snn.data.sources.events import BinBy, Binning, Recordings, cache_entry, from_recordings
 from snn.data.sources.folder import files_under
 from snn.errors import InputError, suggest
 from snn.registry import register
@@ -116,7 +116,7 @@ def _build(cls: type, root: Path, arguments: dict[str, Any]) -> Any:
 @register("data", "tonic")
 def load_tonic(
     root: Path,
-    timesteps: int,
+    timesteps: int | None,
     dataset: str,
     options: dict[str, Any] | None = None,
     bin_by: BinBy = "time",
@@ -142,7 +142,9 @@ def load_tonic(
     if cls.__name__ == "ASLDVS":  # Tonic lists the alphabet, but j and z are signed with a movement and are left out.
         splits[0].target_transform, names = names.__getitem__, []
     recordings = [_recordings(split, each) for split, each in zip(splits, arguments, strict=True)]
-    return from_recordings(recordings, binning, names or None, test_fraction)
+    return from_recordings(
+        dict(zip(("train", "test"), recordings, strict=False)), binning, names or None, test_fraction
+    )
 
 
 def _recordings(split: Any, arguments: dict[str, Any]) -> Recordings:

@@ -20,7 +20,7 @@ def write(root, count=10):
 
 def test_a_part_of_each_class_is_held_out(tmp_path):
     write(tmp_path)
-    (tmp_path / "low" / "memo.m4a").write_bytes(b"")
+    (tmp_path / "low" / "memo.txt").write_bytes(b"")
     (tmp_path / "low" / "._0.wav").write_bytes(b"")
     dataset = load_audio(tmp_path, 500)
     assert (dataset.classes, dataset.input_shape, dataset.test.labels.tolist()) == (
@@ -33,7 +33,7 @@ def test_a_part_of_each_class_is_held_out(tmp_path):
         assert sorted(lengths[0] + lengths[1]) == list(range(5, 15))
     high, low = dataset.test.inputs[[0, 2], 2].argmax(1)
     assert high > low
-    assert f"1 file(s), such as {tmp_path / 'low' / 'memo.m4a'}" in dataset.note
+    assert f"1 file(s), such as {tmp_path / 'low' / 'memo.txt'}" in dataset.note
 
 
 def test_split_folders_and_bands_that_the_recordings_leave_empty(tmp_path):

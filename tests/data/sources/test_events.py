@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from snn.data.sources.events import Binning
+from snn.data.events import Binning
 from snn.errors import InputError
 
 

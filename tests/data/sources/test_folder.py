@@ -90,12 +90,12 @@ def test_a_class_that_training_lacks_is_named(tmp_path):
 @pytest.mark.parametrize("below", ["", "train"])
 def test_without_a_test_folder_a_part_of_each_class_is_held_out(tmp_path, below):
     write(tmp_path / below)
-    (tmp_path / below / "ant" / "photo.heic").touch()
+    (tmp_path / below / "ant" / "notes.txt").touch()
     dataset = load_folder(tmp_path, test_fraction=0.4)
     assert dataset.test.labels.tolist() == [value // 50 for value in values(dataset.test)] == [0, 0, 1, 1, 2, 2]
     assert sorted(values(dataset.train) + values(dataset.test)) == [50 * a + b for a in range(3) for b in range(5)]
     assert dataset.test_fraction == 0.4
-    assert "photo.heic" in dataset.note
+    assert "notes.txt" in dataset.note
 
 
 def test_a_class_may_be_called_train(tmp_path):

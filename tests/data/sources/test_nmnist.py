@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from snn.data import Batches
-from snn.data.sources.events import load_nmnist, parse_events
+from snn.data.sources.nmnist import load_nmnist, parse_events
 from snn.errors import InputError
 
 
@@ -54,7 +54,7 @@ def test_the_cache_serves_only_the_same_files_and_options(tmp_path, monkeypatch,
 
     reads = []
     monkeypatch.setattr(
-        "snn.data.sources.events.parse_events", lambda content: reads.append(1) or parse_events(content)
+        "snn.data.sources.nmnist.parse_events", lambda content: reads.append(1) or parse_events(content)
     )
     write(tmp_path)
     first, count = load()
@@ -62,7 +62,7 @@ def test_the_cache_serves_only_the_same_files_and_options(tmp_path, monkeypatch,
     for options in ({"timesteps": 2}, {"bin_by": "count"}, {"downsample": 2}, {"bin_ms": 1}, {"bin_ms": 2}):
         other, count = load(**options)
         assert (other != first, count) == (True, 4)
-    for file in cache.glob("*.npy"):
+    for file in cache.glob("*.bin"):
         file.write_bytes(file.read_bytes()[:200])
     assert load() == (first, 4)
     (tmp_path / "Train" / "3" / "00001.bin").write_bytes(b"")
