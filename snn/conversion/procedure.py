@@ -65,8 +65,8 @@ def convert_network(
     if calibrate_bias:
         calibrate_biases(graph, spiking, inputs, timesteps)
     model = assemble(spiking, timesteps, like).eval()
-    if isinstance(ann, Network):
-        model.spec = ann.spec.replace(input_shape=model.input_shape, config={}, layers=None)
+    spec = ann.spec if isinstance(ann, Network) else model.spec
+    model.spec = spec.replace(input_shape=model.input_shape, sequence=False, config={}, layers=None)
     return model
 
 

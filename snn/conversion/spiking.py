@@ -122,12 +122,12 @@ def _channels_through(node: Node) -> Tensor | None:
     """For each channel of a layer without weights, the input channel that it comes from, unless it mixes several."""
     layer, shape = node.layer, node.inputs[0].shape
     channels = torch.arange(shape[0], device="cpu")
-    if not isinstance(layer, Call | nn.Flatten):
-        return channels
+    if not isinstance(layer, Call):
+        return channels.repeat_interleave(node.shape[0] // shape[0])  # Only flattening makes them more.
     if any(tensor.is_floating_point() for tensor in layer.state_dict().values()):
         return None
     # Each value is its channel's number and a fraction of its own, which tells a copy from any arithmetic.
-    fractions = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    fractions = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
     numbers = fractions + channels.view(-1, *[1] * (len(shape) - 1)) + 1
     moved = copy.deepcopy(layer).cpu()(numbers).reshape(node.shape[0], -1)
     highest = moved.amax(1, keepdim=True).floor()  # Padding has the number 0, and any scale will do for it.

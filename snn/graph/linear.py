@@ -135,6 +135,7 @@ def linear_layer(
         return f", which gives {y.dtype}"
     merged = [number for number, x in (*enumerate(inputs), (-1, y)) if is_merged(x, batch)]
     shapes = [sample_shape(x, batch) for x in (*inputs, y)]
+    fault: str | None = None
     for rows in (None, batch):  # A constant such as torch.zeros(B, C) has a row for each sample.
         try:
             layer = _call(name, args, kwargs, inputs, rows, output=output, merged=merged)
@@ -142,7 +143,7 @@ def linear_layer(
             return ", which no checkpoint can hold"
         if (fault := _fault(layer, shapes[:-1], shapes[-1])) is None:
             return layer
-    return fault
+    return fault or ""
 
 
 def _call(
@@ -179,7 +180,7 @@ def _call(
 def _fault(layer: Call, shapes: Sequence[tuple[int, ...]], wanted: tuple[int, ...]) -> str | None:
     """What shows, on random inputs of these ``shapes``, that the layer is not the same linear map for each sample."""
     layer, generator = copy.deepcopy(layer).to("cpu", torch.float64), torch.Generator().manual_seed(0)
-    pairs = [torch.randn(2, *shape, generator=generator, dtype=torch.float64) for shape in shapes]
+    pairs = [torch.randn(2, *shape, generator=generator, dtype=torch.float64, device="cpu") for shape in shapes]
     inputs = [torch.stack([a, a, b, 0 * a, -_FAR * (a + b)]) for a, b in pairs]
     mixes = ", which mixes the samples, moves their axis, or draws random numbers"
     try:

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import io
-from itertools import pairwise, zip_longest
+from itertools import pairwise, product
 from typing import Any
 
 import nir
@@ -38,6 +38,7 @@ _NO_NODE = {
     LeakyIntegrator: "is a LeakyIntegrator, whose node no library runs. Train with model.readout_leak=0.",
     DelayedLinear: "has a delay for each connection, but NIR has one for each neuron. Train with model.max_delay=0.",
     ConvertedIF: "is a converted neuron, which resets by subtracting the threshold, but NIR's reset to a fixed value.",
+    Product: "is a part of attention, and NIR has no node that multiplies spikes by spikes.",
     Residual: "adds two paths, but snn writes only a chain of NIR nodes. Train a model without shortcuts.",
     Recurrent: "is recurrent, but snn writes only a chain of NIR nodes. Train a model without feedback.",
 }
@@ -48,16 +49,15 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     """A chain from one step's input to that step's scores. Nodes have the names of the model's layers."""
     if not sequence and type(model.encoder) is not DirectEncoder:
         raise refusal(f"NIR has no node for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
-    for name, layer in model.named_modules():
-        if isinstance(layer, Product):  # Said first, since no other neuron or norm would cure it.
-            raise refusal(f"{name} is a part of attention, and NIR has no node that multiplies spikes by spikes.")
+    for kind, (name, layer) in product((Product, ConvertedIF, Residual, Recurrent), model.named_modules()):
+        if isinstance(layer, kind):
+            raise _no_node(name, layer)
     chain = trace(model, torch.zeros(1, *model.input_shape), opens=False)
-    graph = chain[:1]
-    for node, following in zip_longest(chain[1:], chain[2:]):
-        if node.is_norm and following and isinstance(following.layer, Neuron):  # Another norm would not cure these.
-            _check_neuron(following.name, following.layer)
-        for part in _lowered(node, graph[-1].shape):
-            graph.append(Node(part.name, part.layer, part.shape, [graph[-1]]))
+    # The wiring, then the synapses, the neurons and the norms: no cure for a later one would help with an earlier one.
+    in_order = sorted(chain[1:], key=lambda node: (node.is_norm, isinstance(node.layer, Neuron)))
+    parts, graph = {node: _lowered(node) for node in in_order}, chain[:1]
+    for part in (part for node in chain[1:] for part in parts[node]):
+        graph.append(Node(part.name, part.layer, part.shape, [graph[-1]]))
     fold(graph)
     nodes = {"input": nir.Input(np.array(model.input_shape))}
     nodes |= {node.name: _written(node) for node in leading_to(graph, graph[-1])[1:]}
@@ -67,10 +67,10 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     return nir.NIRGraph(nodes, list(pairwise(nodes)), metadata=metadata | {"dt": str(DT)})
 
 
-def _lowered(node: Node, shape: tuple[int, ...]) -> Graph:
-    """A layer as those that NIR has, and as scales to fold into them. ``shape`` is that of its input."""
+def _lowered(node: Node) -> Graph:
+    """A layer as those that NIR has, and as scales to fold into them."""
     layer: Any = node.layer
-    name, kind = node.name, type(layer)
+    name, kind, shape = node.name, type(layer), node.inputs[0].shape
     if node.is_norm:
         return [Node(name, _affine(name.removesuffix("_norm"), layer), shape)]
     if isinstance(layer, LIF):

@@ -91,7 +91,7 @@ def _pool(node: Node) -> nn.Module | None:
     if conv(ones).shape[1:] != node.shape or not conv(ones).allclose(layer(ones), 1e-3):  # At its borders it differs.
         return None
     if len(sides) == 2 and divisor == math.prod(size) and squared(conv, (channels, *sides)) is None:
-        return nn.AvgPool2d(size, stride, padding)
+        return nn.AvgPool2d(*nodes.plain((size, stride, padding)))
     return conv
 
 

@@ -1,5 +1,7 @@
 """Whatever is linear in its inputs converts. The ANN itself is the oracle."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 
 import snn
 from snn.cli import main
-from snn.conversion.procedure import ann_graph
+from snn.conversion.procedure import ann_graph, converted_form
 from snn.conversion.spiking import spiking_graph
 from snn.errors import InputError
 from snn.graph.linear import Call
@@ -127,6 +129,7 @@ def test_such_a_network_is_saved_exported_and_trained(tmp_path, refusal):
         assert "a map of [3, 9, 17]" in refusal(main, [command, str(tmp_path / "a.pt"), *files])
     snn.export(loaded, tmp_path / "a.pt2")
     torch.testing.assert_close(torch.export.load(tmp_path / "a.pt2").module()(x), spiking(x))
+    assert loaded.sequence is False
     loaded(x).sum().backward()
     assert {(2, 4), (4, 2)} < {tuple(weight.shape) for weight in loaded.parameters() if weight.grad.any()}
 
@@ -145,6 +148,13 @@ def test_a_last_sigmoid_or_softmax_gives_its_logits(last, logits, caplog):
     wanted = logits(ann.conv(x).relu())
     assert (spiking(x) - wanted).norm() < 0.03 * wanted.norm()
     assert caplog.text.count("gives the logits") == 1
+
+
+@pytest.mark.parametrize("family", ["vgg9_bntt", "plif_net", "ms_resnet18"])
+def test_the_converted_layers_are_built_without_memory_as_a_configs_check_does(family):
+    with torch.device("meta"):
+        ann = getattr(snn.models, family)(3, 8, 5, 1, 0.02, neuron=partial(snn.Activation, nn.ReLU()), norm=None)
+        assert all(weight.is_meta for weight in converted_form(ann, ConvertedIF).parameters())
 
 
 def test_a_regression_keeps_its_sigmoid_and_so_is_refused():

@@ -83,7 +83,7 @@ def test_deployable_runs_in_snntorch(deployed):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ([], "BNTT, whose scale changes at each step"),
+        (["neuron.reset=hard"], "BNTT, whose scale changes at each step"),
         (["norm=tdbn"], "neuron.reset=soft"),
         (["norm=tdbn", "neuron=relu"], "neuron1 is of the type Activation"),
     ],
@@ -194,6 +194,13 @@ def test_a_synapse_is_exported_by_what_it_computes(make, shape, tmp_path):
     for step, expected in zip(x, steps, strict=True):
         scores, state = network(step, state)
         torch.testing.assert_close(scores, expected)
+
+
+@pytest.mark.parametrize(("family", "reason"), [("sew_resnet18", "adds two paths"), ("plif_net", "takes a maximum")])
+def test_what_no_other_norm_or_reset_would_cure_is_said_first(family, reason):
+    model = getattr(snn.models, family)(3, 8, width=0.02, neuron=snn.LIF, norm=snn.BNTT).eval()
+    with pytest.raises(InputError, match=reason):
+        nir_file.write(model, False, {})
 
 
 def test_attention_is_refused_before_the_norm_and_the_neuron(tmp_path):
