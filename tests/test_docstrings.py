@@ -19,6 +19,7 @@ NAMES = [
     *(f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__),
     *(f"snn.StepNeuron.{name}" for name in METHODS),
     "snn.data.from_arrays",
+    "snn.data.from_events",
     "snn.data.from_samples",
 ]
 SHOWN_ELSEWHERE = {"snn.Run", "snn.StepNeuron.step"}  # by the examples of snn.fit and of the class
