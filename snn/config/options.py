@@ -19,9 +19,10 @@ from snn.errors import InputError, UnknownKey, check_choice, suggest
 from snn.layers.norms import Norm
 from snn.neurons.base import Neuron
 from snn.neurons.declared import constructor_parameters, declared
+from snn.optim.optimizers import with_groups
 from snn.registry import PARTS, discover, plain
 from snn.surrogate import Triangle
-from snn.tasks.base import NAMES
+from snn.tasks.base import LOSS_ARGUMENTS, NAMES
 
 for _package in ("layers", "neurons", "models", "optim", "tasks", "learning"):
     discover(f"snn.{_package}")
@@ -126,8 +127,17 @@ def function_of(group: str, node: Mapping[str, Any], objects: Objects, *, trust:
     name, target = node.get("name"), node.get(TARGET)
     if target is not None:
         function = objects[group] if group in objects else _import_target(group, target, trust)
-        is_loss = group == "loss" and inspect.isfunction(function) and is_a_loss(function, node)
-        return _factory_of(function) if is_loss else function
+        first = [p.name for p in _required(function)[:1]]
+        if group == "optimizer" and first == ["params"]:
+            return _optimizer_of(function)
+        if group == "scheduler" and first == ["optimizer"]:
+            raise InputError(
+                f"scheduler={target} takes the optimizer, but a schedule here is a function of the step. Give "
+                "scheduler=step, cosine or onecycle, or an object that maps (step, steps_per_epoch, epochs) to a "
+                "factor on the rates."
+            )
+        is_loss = group == "loss" and inspect.isfunction(getattr(function, "func", function))
+        return _factory_of(function) if is_loss and _takes_outputs(function, node) else function
     if name is None:
         raise InputError(
             f"{group} has no name. In its config file, write 'name: OPTION' or '{TARGET}: module.Name'. "
@@ -173,7 +183,8 @@ def check_options(
             raise UnknownKey(f"{prefix}{key} is not a key. {suggest(f'{prefix}{key}', known)}", key=f"{prefix}{key}")
     for key in keys:
         if key not in (*options, *siblings) and named[key].default is inspect.Parameter.empty:
-            raise InputError(f"{prefix}{key} has no value: add it to the config file, or give +{prefix}{key}=VALUE.")
+            cure = f"add it to the config file, or give +{prefix}{key}=VALUE"
+            raise InputError(f"{prefix}{key} has no value: {cure}.{f' {LOSS_ARGUMENTS}' * (group == 'loss')}")
     types = {name: bool for name, p in named.items() if isinstance(p.default, bool)}
     types |= {name: p.annotation for name, p in named.items() if p.annotation is not p.empty}
     return {key: convert(prefix + str(key), value, types.get(key, Any)) for key, value in options.items()}
@@ -207,6 +218,9 @@ def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any
     module, _, name = target.rpartition(".")
     if is_absent(target):
         return Absent(group, target)
+    own = getattr(torch.optim, name, None) if f"{module}.".startswith("torch.optim.") else None
+    if isinstance(own, type) and issubclass(own, torch.optim.Optimizer):  # It is no stranger's code.
+        return own
     if not trust:
         raise InputError(
             f"{group}.{TARGET}={target} would import and run code. If you trust this checkpoint's author, "
@@ -226,13 +240,20 @@ def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any
     return found
 
 
-def is_a_loss(function: Callable[..., Any], keys: Collection[str] = ()) -> bool:
-    """A loss needs the steps, the labels and perhaps what it names. Its factory needs nothing but the ``keys``."""
-    if inspect.isclass(getattr(function, "func", function)):
-        return False
-    positional = [p for p in parameters(function).values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    required = [p.name for p in positional if p.default is p.empty and p.name not in keys]
-    return len(required) >= 2 and all(name in NAMES for name in required[2:])
+def is_a_loss(function: Callable[..., Any]) -> bool:
+    """Whether it needs the steps, the labels, and nothing else that the trainer does not supply."""
+    is_class = inspect.isclass(getattr(function, "func", function))
+    return not is_class and _takes_outputs(function, ()) and all(p.name in NAMES for p in _required(function)[2:])
+
+
+def _takes_outputs(function: Callable[..., Any], keys: Collection[str]) -> bool:
+    """A loss's first two arguments are the steps and the labels. Its factory needs nothing but the ``keys``."""
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in keys for p in _required(function)[:2]) == 2
+
+
+def _required(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    named = (p for p in parameters(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return [p for p in named if p.default is p.empty]
 
 
 @functools.cache  # A run's record of the user's code goes by this object.
@@ -245,6 +266,21 @@ def _factory_of(loss: Callable[..., Any]) -> Callable[..., Any]:
     rest = [p for p in list(parameters(loss).values())[2:] if p.name not in NAMES and p.kind is not p.VAR_POSITIONAL]
     factory.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in rest]
+    )
+    return factory
+
+
+@functools.cache
+def _optimizer_of(kind: Callable[..., Any]) -> Callable[..., Any]:
+    """For a class of ``torch.optim``, or its like. The keys are its arguments, and those of our parameter groups."""
+
+    def factory(**keys: Any) -> torch.optim.Optimizer:
+        return with_groups(kind, **keys)
+
+    ours, theirs = ([*parameters(function).values()] for function in (with_groups, kind))
+    named = {p.name: p for p in (*ours[1:-1], *theirs) if p.name != "params" and p.kind is not p.VAR_POSITIONAL}
+    factory.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in named.values()]
     )
     return factory
 

@@ -1,13 +1,14 @@
 """What any PyTorch module may bring with it: hooks, wrappers, its mode, and code of a user's."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from snn.errors import InputError
 from snn.private import hook_tables, is_intercepted, uncompiled
@@ -66,6 +67,26 @@ def copy_of(model: Model) -> Model:
     attributes = (value for module in model.modules() for value in vars(module).values())
     detached = {id(value): value.detach() for value in attributes if isinstance(value, Tensor) and not value.is_leaf}
     return copy.deepcopy(model, detached)
+
+
+def pruned_names(keys: Collection[str]) -> list[str]:
+    """The tensors that ``torch.nn.utils.prune`` has split in two, from the keys of a ``state_dict``."""
+    return [key[:-5] for key in keys if key.endswith("_mask") and f"{key[:-5]}_orig" in keys]
+
+
+def prune_like(model: nn.Module, keys: Collection[str]) -> None:
+    """Give ``model`` the masks that a saved ``state_dict`` has, so that it loads into it."""
+    parameters = dict(model.named_parameters())
+    for key in filter(parameters.__contains__, pruned_names(keys)):
+        path, _, name = key.rpartition(".")
+        prune.identity(module := model.get_submodule(path), name)
+        module.register_load_state_dict_post_hook(partial(_apply_mask, name))
+
+
+def _apply_mask(name: str, module: nn.Module, keys: object) -> None:
+    """PyTorch would only do it at the next call, and an export reads the weight before that."""
+    if hasattr(module, f"{name}_mask"):
+        setattr(module, name, getattr(module, f"{name}_orig") * getattr(module, f"{name}_mask"))
 
 
 def without_weight_decay(model: nn.Module) -> set[nn.Parameter]:

@@ -1,14 +1,16 @@
 """The optimisers, which parameters train at which rate and decay, the average of the weights, and the schedules."""
 
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from snn.errors import check_positive, check_range
-from snn.layers.introspection import without_weight_decay
+from snn.errors import InputError, check_positive, check_range
+from snn.layers.introspection import pruned_names, without_weight_decay
 from snn.layers.norms import Norm
 from snn.layers.synapses import DelayedLinear
 from snn.neurons.base import declared_values, neuron_layers
@@ -89,6 +91,29 @@ def sgd(
     return optimizer
 
 
+def with_groups(
+    kind: Callable[..., torch.optim.Optimizer],
+    model: nn.Module,
+    threshold_lr: float | None = None,
+    neuron_lr: float | None = None,
+    delay_lr: float | None = None,
+    decay_norm_scales: bool = False,
+    **keys: Any,
+) -> torch.optim.Optimizer:
+    """``kind(params, **keys)``, on the groups that the built-in optimisers have."""
+    try:
+        trial = kind([nn.Parameter(torch.zeros(1, 1))], **keys)  # It tells the rate and the decay, whoever set them.
+        rates = (float(trial.defaults["lr"]), threshold_lr, neuron_lr, delay_lr)
+        closure = inspect.signature(trial.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise ValueError(f"{type(trial).__name__}.step needs a closure, and the trainer computes each loss once")
+        return kind(_groups(model, rates, trial.defaults.get("weight_decay", 0), decay_norm_scales), **keys)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"The optimizer cannot be used: {error}. Change its keys, or give another.") from None
+
+
 def _check_adam(betas: tuple[float, float], eps: float) -> None:
     check_positive("eps", eps)
     for beta in betas:
@@ -131,9 +156,11 @@ def _groups(model: nn.Module, rates: Rates, weight_decay: float, decay_norm_scal
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
     """Follow ``model`` after its update number ``step``. Early on the decay is lower, to forget the initial weights."""
-    pairs = zip(average.state_dict().values(), model.state_dict().values(), strict=True)
-    old, new = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
-    foreach_lerp_(old, new, 1 - min(decay, step / (step + 9)))
+    old, new = average.state_dict(), model.state_dict()
+    floating = [key for key, tensor in old.items() if tensor.is_floating_point()]
+    foreach_lerp_([old[key] for key in floating], [new[key] for key in floating], 1 - min(decay, step / (step + 9)))
+    for name in pruned_names(old):  # A weight is pruned or not.
+        old[f"{name}_mask"].copy_(new[f"{name}_mask"])
 
 
 # A schedule gives the factor on every rate. It is a pure function of the step, so a resumed run needs no state for it.

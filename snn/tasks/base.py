@@ -20,6 +20,7 @@ from snn.layers.padding import masked, mean_over_steps, with_lengths
 from snn.models.spec import Targets
 
 NAMES = ("lengths", "inputs", "spikes")
+LOSS_ARGUMENTS = "A loss gets the outputs and the targets, and by name lengths, inputs and spikes."
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,13 @@ def named_by(loss: Callable[..., Any]) -> frozenset[str]:
     declared = list(inspect.signature(getattr(loss, "forward", loss)).parameters.values())
     leading = {p.name for p in declared[:2] if p.kind <= p.POSITIONAL_OR_KEYWORD}
     bound = loss.keywords.keys() if isinstance(loss, functools.partial) else ()
-    return frozenset(p.name for p in declared if p.name in NAMES and p.name not in (*leading, *bound))
+    rest = [p for p in declared if p.name not in (*leading, *bound) and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if lacking := [p.name for p in rest if p.name not in NAMES and p.default is p.empty]:
+        raise InputError(
+            f"The loss needs {lacking[0]}, which the trainer does not supply. {LOSS_ARGUMENTS} Give it a default, or "
+            "bind it with functools.partial."
+        )
+    return frozenset(p.name for p in rest if p.name in NAMES)
 
 
 def of_samples(named: Mapping[str, Any], chosen: Tensor, length: int) -> dict[str, Any]:
