@@ -200,6 +200,5 @@ def distillation_loss(
 
     if known is not None:
         return masked(distance(steps), known).sum() / known.sum().clamp_min(1)
-    if per_step:
-        return mean_over_steps(distance(steps), lengths).mean()
-    return distance(mean_over_steps(steps, lengths)).mean()
+    each = mean_over_steps(distance(steps), lengths) if per_step else distance(mean_over_steps(steps, lengths))
+    return each.mean() if lengths is None else _mean_over_samples(each, lengths)

@@ -24,6 +24,7 @@ from snn.graph.nodes import ChannelAffine, Merge
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.introspection import evaluating, written_in
 from snn.layers.over_time import Dropout, OverTime
+from snn.layers.statistics import tensor_shapes
 from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Residual, Sequential
 from snn.models.network import Network, find_readout
@@ -144,11 +145,8 @@ def architecture(module: nn.Module, *, with_scratch: bool = False) -> str:
         raise InputError("model has lazy layers, whose sizes are not known yet: call it on one batch first.")
     scratch = set() if with_scratch else scratch_names(module)
     layers = [(name, type(layer).__name__, _settings(layer, scratch)) for name, layer in module.named_modules()]
-    tensors = [
-        (key, list(tensor.shape), tensor.requires_grad)
-        for key, tensor in module.state_dict(keep_vars=True).items()
-        if isinstance(tensor, Tensor)
-    ]
+    shapes = tensor_shapes(module, state := module.state_dict(keep_vars=True))
+    tensors = [(key, shapes[key], tensor.requires_grad) for key, tensor in state.items() if isinstance(tensor, Tensor)]
     return hashlib.sha256(ascii([layers, tensors]).encode()).hexdigest()[:8]
 
 
@@ -280,9 +278,10 @@ def _facts(model: nn.Module, rebuilt: nn.Module) -> Iterator[tuple[str, Any]]:
             if key in vars(new[name]) and key not in (*_INCIDENTAL, "_record", "spec"):
                 yield f"{name}.{key}", _setting(key, value)
     first: dict[int, str] = {}
-    for key, tensor in model.state_dict(keep_vars=True).items():
+    shapes = tensor_shapes(model, state := model.state_dict(keep_vars=True))
+    for key, tensor in state.items():
         if isinstance(tensor, Tensor):
-            kind = f"a {'parameter' if isinstance(tensor, nn.Parameter) else 'buffer'} of {list(tensor.shape)}"
+            kind = f"a {'parameter' if isinstance(tensor, nn.Parameter) else 'buffer'} of {shapes[key]}"
             yield key, kind if first.setdefault(id(tensor), key) == key else f"shared with {first[id(tensor)]}"
 
 

@@ -132,10 +132,11 @@ def _ordinary(node: Node, like: Tensor) -> nn.Module:
     if node.is_norm:
         if not (isinstance(layer, Norm) and is_affine(layer)):
             return unknown
-        if layer.max_steps not in (None, 1):
+        if layer.distinct_steps not in (None, 1):
             raise InputError(
-                f"{node.name} is {type(layer).__name__}, with other values at each of {layer.max_steps} steps, which "
-                "no weights can hold. Train with timesteps=1 or norm=bn, or keep the first step's with timesteps=1."
+                f"{node.name} is {type(layer).__name__}, with other values at each of {layer.distinct_steps} steps, "
+                "which no weights can hold. Train with timesteps=1 or norm=bn, or keep the first step's with "
+                "timesteps=1."
             )
         return as_affine(layer, like)
     if isinstance(layer, Neuron):

@@ -101,7 +101,7 @@ def _affine(name: str, norm: Any) -> ChannelAffine:
     kind = type(norm).__name__
     if not is_affine(norm):
         raise refusal(f"The norm of {name} is of the type {kind}, which snn cannot fold into weights. {_CURE}")
-    if norm.max_steps is not None:
+    if norm.distinct_steps is not None:
         raise refusal(f"The norm of {name} is {kind}, whose scale changes at each step, as no NIR weight can. {_CURE}")
     return as_affine(norm, torch.empty(0, dtype=torch.float64))
 

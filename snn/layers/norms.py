@@ -1,7 +1,8 @@
 """Norms for sequences. Each comes down to a scale and a shift of shape ``[T, C]``, which a neuron's kernel applies."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -61,6 +62,11 @@ class Norm(Streaming):
         super().__init__()
         check_count("channels", channels)
         self.channels = channels
+
+    @property
+    def distinct_steps(self) -> int | None:
+        """The number of steps that have values of their own, or ``None`` when all are treated alike."""
+        return self.max_steps
 
     @property
     def valid_steps(self) -> Tensor | None:
@@ -141,7 +147,11 @@ class FoundAsBatchNorm(TorchBatchNorm):
 
 
 class StatisticsNorm(Norm, FoundAsBatchNorm):
-    """Batch statistics in training and running ones in eval mode, either for each step or over all steps."""
+    """Batch statistics in training and running ones in eval mode, either for each step or over all steps.
+
+    One that ``pools`` the steps, but is trained on pieces, normalises each piece by itself. To do the same in eval
+    mode, it then keeps a row of running statistics for each step. The last row serves all later ones.
+    """
 
     running_mean: Tensor
     running_var: Tensor
@@ -152,18 +162,49 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         super().__init__(channels)
         check_positive("eps", eps)
         check_range("momentum", momentum, 0, 1)
-        self.max_steps, self.eps, self.momentum = steps, eps, momentum
+        self.max_steps, self.pools, self.eps, self.momentum = steps, steps is None, eps, momentum
         shape = (channels,) if steps is None else (steps, channels)
         parameter_or_buffer(self, "weight", torch.ones(shape), learn_scale)
         self.register_buffer("running_mean", torch.zeros(shape))
         self.register_buffer("running_var", torch.ones(shape))
-        self._averaged = [0] * (steps or 1)  # the batches behind each row, counted while momentum is None
+        self._averaged = Counter[int]()  # the batches behind each row, counted while momentum is None
 
     def reset_running_stats(self) -> None:
         """Forget all batches. With ``momentum`` set to ``None``, the statistics are then the mean of those to come."""
         self.running_mean.zero_()
         self.running_var.fill_(1)
-        self._averaged = [0] * len(self._averaged)
+        self._averaged.clear()
+
+    @property
+    def distinct_steps(self) -> int | None:
+        return len(self.running_mean) if self.running_mean.dim() == 2 else self.max_steps
+
+    def keep_rows(self, steps: int | None) -> None:
+        """From now on keep running statistics for each of so many ``steps``, or with ``None`` for all together."""
+        statistics = [torch.atleast_2d(rows) for rows in (self.running_mean, self.running_var)]
+        if steps is None and self.running_mean.dim() == 2:
+            self.running_mean, self.running_var = pooled(*statistics)
+        elif steps is not None:
+            served = torch.arange(steps, device=self.running_mean.device).clamp_max(len(statistics[0]) - 1)
+            self.running_mean, self.running_var = (rows[served] for rows in statistics)
+
+    def _rows(self, steps: Steps) -> Steps:
+        """Those of the running statistics that serve these steps."""
+        if self.running_mean.dim() == 1:
+            return slice(None)
+        if not self.pools:
+            return steps
+        if isinstance(steps, slice):
+            steps = torch.arange(steps.start, steps.stop, device=self.running_mean.device)
+        return steps.clamp_max(len(self.running_mean) - 1)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        """The saved statistics say whether they are by step."""
+        for name in ("running_mean", "running_var") if self.pools else ():
+            own, shape = getattr(self, name), getattr(state_dict.get(prefix + name), "shape", ())
+            if len(shape) in (1, 2) and shape[-1] == self.channels and shape != own.shape:
+                setattr(self, name, own.new_empty(shape))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _terms(self, x: Tensor) -> BatchNormTerms | None:
         # A subclass may change any part, so only the class that defines ``_weight_and_bias`` counts.
@@ -197,15 +238,16 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
             values.append(value if value.dim() == 1 else value[steps])
         return fold_statistics(values, mean, inverse)
 
-    def _track(self, rows: Steps, mean: Tensor, var: Tensor) -> None:
-        """Move the running statistics towards a batch's."""
+    def _track(self, steps: Steps, mean: Tensor, var: Tensor) -> None:
+        """Move the running statistics of these steps towards a batch's."""
+        rows = self._rows(steps)
         weight: Tensor | float
         if self.momentum is not None:
             weight = self.momentum
         else:
-            assert isinstance(rows, slice)
-            self._averaged[rows] = counts = [count + 1 for count in self._averaged[rows]]
-            weight = 1 / mean.new_tensor(counts)[:, None]
+            assert isinstance(steps, slice)
+            self._averaged.update(numbers := range(steps.start, steps.stop) if self.running_mean.dim() == 2 else [0])
+            weight = 1 / mean.new_tensor([self._averaged[number] for number in numbers])[:, None]
         try:
             for running, batch in ((self.running_mean, mean), (self.running_var, var)):
                 running[rows] = running[rows].to(batch.dtype).lerp(batch, weight).to(running.dtype)
@@ -224,54 +266,53 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
 
         With ``apart``, each step is taken as if it came in a call of its own.
         """
-        per_step = self.running_mean.dim() == 2
-        rows = steps if per_step else slice(None)
-        count: Count = x.shape[1] * math.prod(x.shape[3:]) * (1 if per_step or apart else len(x))
+        count: Count = x.shape[1] * math.prod(x.shape[3:]) * (len(x) if self.pools and not apart else 1)
         if (valid := self.valid_steps) is not None:
-            mean, var = self._of_valid_steps(x, valid, rows)
+            mean, var = self._of_valid_steps(x, valid, steps)
         # A single value has no variance, so it takes the running statistics.
         elif self.training and (count > 1 or self.gather is not None):
             x, mean, var = moments(x, backend)
             if self.gather is not None:
                 everyone = self.gather(torch.stack([mean, var, torch.ones_like(mean) * count]))
                 counts = everyone[:, 2, :1, :1].detach().double()
-                (mean, var), count = _pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum()
+                (mean, var), count = pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum()
             mean, var, correction = (mean, var, count / (count - 1)) if apart else self._cover(mean, var, count)
             with torch.no_grad():
-                calls = zip(mean, var, strict=True) if apart and not per_step else [(mean, var)]
+                calls = zip(mean, var, strict=True) if apart and self.running_mean.dim() == 1 else [(mean, var)]
                 for own_mean, own_var in calls if tracks else ():
-                    self._track(rows, own_mean, own_var * correction)
+                    self._track(steps, own_mean, own_var * correction)
         else:
             # Copies, since a training step may update the originals before this pass's backward reads them.
+            rows = self._rows(steps)
             mean, var = (stat[rows].to(working_dtype(x), copy=True) for stat in (self.running_mean, self.running_var))
         return x, mean.expand(len(x), -1), (var + self.eps).rsqrt().expand(len(x), -1)
 
-    def _of_valid_steps(self, x: Tensor, valid: Tensor, rows: Steps) -> tuple[Tensor, Tensor]:
+    def _of_valid_steps(self, x: Tensor, valid: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
         """The statistics of a padded batch. Where it has under two values, the running ones serve and stay."""
         mean, var, count = valid_moments(x, valid)
         if self.gather is not None:
             everyone = self.gather(torch.stack([mean, var, count.expand_as(mean)]))
             counts = everyone[:, 2, :, :1].detach()
-            (mean, var), count = _pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum(0)
+            (mean, var), count = pooled(everyone[:, 0], everyone[:, 1], counts), counts.sum(0)
         mean, var, count = self._cover_unequal(mean, var, count)
-        enough = count > 1
+        enough, rows = count > 1, self._rows(steps)
         mean, var = mean.where(enough, self.running_mean[rows]), var.where(enough, self.running_var[rows])
         with torch.no_grad():
-            self._track(rows, mean, var * (count / (count - 1)).where(enough, 1))
+            self._track(steps, mean, var * (count / (count - 1)).where(enough, 1))
         return mean, var
 
     def _cover_unequal(self, mean: Tensor, var: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From each step's statistics and number of values to this norm's."""
-        return (mean, var, count) if self.running_mean.dim() == 2 else (*_pooled(mean, var, count), count.sum(0))
+        return (*pooled(mean, var, count), count.sum(0)) if self.pools else (mean, var, count)
 
     def _cover(self, mean: Tensor, var: Tensor, count: Count) -> tuple[Tensor, Tensor, Tensor | float]:
         """From each step's statistics to this norm's, with the factor that makes the variance unbiased."""
-        if self.running_mean.dim() == 1:
-            mean, var = _pooled(mean, var)
+        if self.pools:
+            mean, var = pooled(mean, var)
         return mean, var, count / (count - 1)
 
 
-def _pooled(mean: Tensor, var: Tensor, counts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def pooled(mean: Tensor, var: Tensor, counts: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The mean and variance of groups together, from each one's along the first axis. By default, sizes are equal."""
 
     def average(values: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The statistics of all norms in a model: taking them over all processes, and measuring them anew."""
 
 import itertools
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,17 +15,18 @@ from torch.optim.swa_utils import AveragedModel
 from snn.errors import InputError
 from snn.layers.checks import check_tensor, with_the_same_axes
 from snn.layers.introspection import PARALLEL, evaluating, unwrapped
-from snn.layers.norms import StatisticsNorm
+from snn.layers.norms import StatisticsNorm, pooled
 from snn.layers.over_time import OverTime
 from snn.layers.state import has_state
 from snn.private import TorchBatchNorm
+from snn.surrogate import working_dtype
 
 
 def synchronize_norms(model: nn.Module, process_group: "dist.ProcessGroup | None" = None) -> nn.Module:
     """Synchronise batch normalisation across processes, for distributed data-parallel training.
 
-    ``snn``'s norms then take their training statistics over the batches of all processes, as PyTorch's do after
-    ``nn.SyncBatchNorm.convert_sync_batchnorm``. The model is changed in place, and returned.
+    The batch norms, ``snn``'s and PyTorch's, then take their training statistics over the batches of all processes,
+    as ``nn.SyncBatchNorm`` does. The model is changed in place, and returned.
 
     Args:
         model: Any module.
@@ -43,17 +44,46 @@ def synchronize_norms(model: nn.Module, process_group: "dist.ProcessGroup | None
             "synchronize_norms has no processes to join: start the program with torchrun, and call "
             "torch.distributed.init_process_group first."
         )
-    together = dist.get_world_size(process_group) > 1
-    for norm in model.modules():
-        if isinstance(norm, StatisticsNorm):
-            norm.gather = partial(_Gather.apply, process_group) if together else None
-        elif isinstance(norm, TorchBatchNorm) and not isinstance(norm, nn.SyncBatchNorm):
-            warnings.warn(
-                f"{type(norm).__name__} keeps each process's own statistics. Give the snn.OverTime that holds it to "
-                "nn.SyncBatchNorm.convert_sync_batchnorm, or use snn.BatchNorm.",
-                stacklevel=2,
-            )
+    gather_with(model, partial(_Gather.apply, process_group) if dist.get_world_size(process_group) > 1 else None)
     return model
+
+
+def gather_with(model: nn.Module, gather: Callable[[Tensor], Tensor] | None) -> None:
+    """Have the batch norms join their statistics through ``gather``, or with ``None`` no longer."""
+    for name, norm in model.named_modules(prefix="model"):
+        if isinstance(norm, StatisticsNorm):
+            norm.gather = gather
+        elif isinstance(norm, TorchBatchNorm) and not isinstance(norm, nn.SyncBatchNorm):
+            if getattr(norm.forward, "func", None) is _normalize_together:
+                del norm.forward
+            if gather is None:
+                continue
+            if getattr(norm.forward, "__func__", None) is not TorchBatchNorm.forward:
+                raise InputError(
+                    f"{name}, a {type(norm).__name__}, has a forward of its own, which cannot take its statistics over "
+                    "all processes. Use snn.BatchNorm, or PyTorch's plain class."
+                )
+            norm.forward = partial(_normalize_together, norm, gather)  # type: ignore[method-assign]
+
+
+def _normalize_together(norm: Any, gather: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """PyTorch's batch norm over all processes. Its ``SyncBatchNorm`` does not run on the CPU."""
+    if not norm.training:
+        return TorchBatchNorm.forward(norm, x)
+    rows = x.to(working_dtype(x)).movedim(1, -1)
+    var, mean = torch.var_mean(rows.flatten(0, -2), 0, correction=0)
+    everyone = gather(torch.stack([mean, var, torch.full_like(mean, x.numel() // len(mean))]))
+    counts = everyone[:, 2].detach()
+    mean, var = pooled(everyone[:, 0], everyone[:, 1], counts)
+    if norm.running_mean is not None:
+        with torch.no_grad():
+            norm.num_batches_tracked += 1
+            weight = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+            norm.running_mean += weight * (mean - norm.running_mean)
+            norm.running_var += weight * (var * counts.sum(0) / (counts.sum(0) - 1) - norm.running_var)
+    y = (rows - mean) * (var + norm.eps).rsqrt()
+    y = y if norm.weight is None else y * norm.weight
+    return (y if norm.bias is None else y + norm.bias).movedim(-1, 1).to(x.dtype)
 
 
 class _Gather(torch.autograd.Function):
@@ -113,6 +143,14 @@ def tracking_norms(model: nn.Module) -> list[Any]:
     return [norm for norm in model.modules() if isinstance(norm, TorchBatchNorm) and norm.running_mean is not None]
 
 
+def tensor_shapes(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The shapes that must agree for ``model`` to load ``state_dict``. A norm that pools takes any number of rows."""
+    modules = model.named_modules(remove_duplicate=False)
+    pooling = [name for name, norm in modules if isinstance(norm, StatisticsNorm) and norm.pools]
+    free = {f"{name}.running_{kind}".removeprefix(".") for name in pooling for kind in ("mean", "var")}
+    return {key: list(getattr(value, "shape", ()))[-(key in free) :] for key, value in state_dict.items()}
+
+
 @contextmanager
 def measuring(model: nn.Module, norms: Sequence[Any]) -> Iterator[None]:
     """Eval mode, but ``norms`` take the statistics of what they meet, and keep them: of several calls, the mean."""
@@ -121,7 +159,8 @@ def measuring(model: nn.Module, norms: Sequence[Any]) -> Iterator[None]:
         for norm in norms:
             undo.callback(setattr, norm.train(), "momentum", norm.momentum)
             if isinstance(norm, StatisticsNorm):
-                norm.momentum, norm._averaged = None, [0] * len(norm._averaged)
+                undo.callback(setattr, norm, "_averaged", norm._averaged)
+                norm.momentum, norm._averaged = None, Counter()
             else:
                 undo.enter_context(norm.register_forward_pre_hook(partial(_weigh_call, itertools.count(1))))
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -10,9 +11,9 @@ from snn.errors import InputError
 from snn.layers.batch_norms import TAB
 from snn.layers.introspection import written_in
 from snn.layers.over_time import OverTime
-from snn.layers.state import State, has_state
+from snn.layers.state import Carry, State, call, has_state, scan
 from snn.models import Network
-from snn.models.container import Container
+from snn.models.container import Container, run_padded
 from snn.neurons.base import Neuron, neuron_layers
 from snn.registry import register
 
@@ -21,18 +22,23 @@ class Learner(Protocol):
     """The model as it trains: under autocast, compiled, and shared among processes, as the config asks."""
 
     model: Network
+    lengths: Tensor | None
+    """Those of the batch's sequences, if it is padded."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The output at every step, ``[T, B, outputs]``."""
 
     def scan(self, inputs: Tensor, state: State, last: bool = True) -> tuple[Tensor, State]:
-        """The same for a piece of a sequence, with the next state. Processes exchange gradients after the ``last``."""
+        """The same for a piece of a sequence, with the next state. Processes exchange gradients after the ``last``.
+
+        Pieces come in order, from a state of ``None``, which tells where the padding lies.
+        """
 
     def unlogged(self) -> AbstractContextManager[None]:
         """Around a pass whose spikes the logs are not to count."""
 
-    def loss(self, steps: Tensor, targets: Tensor, start: int = 0) -> Tensor:
-        """The loss of the ``steps`` from number ``start`` on, with the spikes since the last ``backward``.
+    def loss(self, steps: Tensor, targets: Tensor, start: int | None = None) -> Tensor:
+        """The loss of the ``steps`` from ``start`` on, or of the latest, with the spikes since the last ``backward``.
 
         Where each step has a target, ``targets`` are those of these steps.
         """
@@ -70,10 +76,20 @@ class BPTT(LearningRule):
         return steps
 
 
+def scan_piece(model: nn.Module, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Tensor, State]:
+    """``lengths`` are those within this piece. A sample's state runs on through its padding, but nothing reads it."""
+    if lengths is None:
+        return scan(model, x, state)
+    carry = Carry(state)
+    return run_padded(model, partial(call, model, carry=carry), x, lengths, None), carry.state
+
+
+def lengths_within(lengths: Tensor | None, start: int, steps: int) -> Tensor | None:
+    return None if lengths is None else (lengths - start).clamp(0, steps)
+
+
 def check_streams(model: Network) -> None:
     """Refuse a model whose pieces would not add up to the whole sequence."""
-    if model.padded:
-        raise InputError("it takes the steps in pieces, which needs sequences of one length. Give rule=bptt.")
     if type(model).forward is not Network.forward and type(model).scan is Network.scan:
         raise refusal("the model", model, "has a forward of its own", "it a method scan(x, state)")
     if neuron_layers(model.encoder):

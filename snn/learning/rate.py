@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,8 @@ from snn.layers.batch_norms import BNTT, BatchNorm, TdBN
 from snn.layers.encoders import LatencyEncoder
 from snn.layers.norms import Norm, StatisticsNorm
 from snn.layers.over_time import Dropout
-from snn.layers.passes import asking
+from snn.layers.padding import mean_over_steps
+from snn.layers.passes import asking, this_pass
 from snn.layers.state import Carry, State, has_state, join, split
 from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
@@ -51,19 +52,20 @@ class RateBased(LearningRule):
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
         model, state, outputs = learner.model, None, []
         sequence = model._encoded(inputs)
-        for start in range(0, len(sequence), _WINDOW):
-            accumulate = partial(_sum_spikes, last=start + _WINDOW >= len(sequence))
+        window = _WINDOW if learner.lengths is None else 1  # A sample's sums must stop at its last step.
+        for start in range(0, len(sequence), window):
+            accumulate = partial(_sum_spikes, last=start + window >= len(sequence))
             with torch.no_grad(), asking(run_neuron=accumulate, run_norm=_sum_statistics):
-                steps, state = learner.scan(sequence[start : start + _WINDOW], state, last=False)
+                steps, state = learner.scan(sequence[start : start + window], state, last=False)
             outputs.append(steps)
         _check_carried(model, state)
-        mean_input = sequence[:1] if sequence.stride(0) == 0 else sequence.mean(0, keepdim=True)
+        mean_input = sequence[:1] if sequence.stride(0) == 0 else mean_over_steps(sequence, learner.lengths)[None]
         with learner.unlogged(), asking(run_neuron=_give_rates, run_norm=_give_means) as lasting:
             mean = lasting(learner.scan(mean_input, state)[0])
         del state  # Backward can then free each layer's sums.
         # The loss sees the true steps, and all their gradients go to the mean.
         steps = torch.cat(outputs) + (mean - mean.detach())
-        learner.backward(learner.loss(steps, targets))
+        learner.backward(learner.loss(steps, targets, 0))
         return steps
 
 
@@ -107,6 +109,8 @@ class _Stream:
     """The values that it has sensitivities for."""
     variables: Tensor | None
     steps: int = 0
+    lengths: Tensor | None = None
+    """In a padded batch, the steps in each sample's sums, along the axis of the samples."""
 
 
 def _sum_spikes(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan, last: bool) -> Tensor:
@@ -121,8 +125,13 @@ def _sum_spikes(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan, last: bo
     tables, count = _tables(layer, stream.traced, x, stream.steps), len(parse(stream.traced.program).next_state)
     plan, step = plan._replace(traced=stream.traced), as_step(stream.traced)
     final = 2 + len(stream.learning) if last else count
-    spikes, stream.variables = _scan(plan, step, x, stream.variables, count, tables, affine, final)
-    stream.steps += len(x)
+    spikes, variables = _scan(plan, step, x, stream.variables, count, tables, affine, final)
+    if (valid := this_pass().valid_steps) is not None:
+        valid = valid.view(-1, *(1,) * (x.dim() - 2))
+        if stream.lengths is not None:  # Every sample has a first step.
+            variables = variables.where(valid, stream.variables[:final])
+        stream.lengths = valid.long() if stream.lengths is None else stream.lengths + valid
+    stream.variables, stream.steps = variables, stream.steps + len(x)
     join(carry, parts)
     return spikes
 
@@ -135,6 +144,8 @@ def _give_rates(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan) -> Tenso
     every_step = _tables(layer, stream.traced, x.expand(stream.steps, *x.shape[1:]), 0)
     tables = {name: _over_steps(every_step[name]) for name in stream.learning}
     axes, sums = tuple((name, table.axes) for name, table in tables.items()), stream.variables
+    if stream.lengths is not None:
+        sums = sums * stream.steps / stream.lengths
     plan, step = plan._replace(traced=_traced(axes, stream.steps, sums.dtype)), partial(_rate, stream.steps)
     return _scan(plan, step, x, sums, len(sums), tables, affine, final=0)[0]
 
@@ -200,6 +211,8 @@ class Sums(NamedTuple):
     mean: Tensor | float = 0
     var: Tensor | float = 0
     """With the norm's ``eps``."""
+    weight: Tensor | float = 0
+    """A step counts by its share of samples that have not ended."""
 
 
 def _sum_statistics(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry) -> tuple[Tensor, Affine]:
@@ -207,15 +220,18 @@ def _sum_statistics(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry)
     sums = carry.state or Sums()
     steps = norm._steps(x, sums.steps)
     x, mean, inverse = norm._standardize(x, steps, backend, apart=True)
-    carry.state = Sums(sums.steps + len(x), sums.mean + mean.sum(0), sums.var + inverse.pow(-2).sum(0))
+    added: list[Any] = [mean.sum(0), inverse.pow(-2).sum(0), len(x)]
+    if (valid := norm.valid_steps) is not None:
+        added = [value * valid.mean(dtype=mean.dtype) for value in added]
+    carry.state = Sums(sums.steps + len(x), *(old + new for old, new in zip(sums[1:], added, strict=True)))
     return x, norm._folded(steps, mean, inverse)
 
 
 def _give_means(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry) -> tuple[Tensor, Affine]:
     """The statistics have the values of the steps' means, and the gradients of those of ``x``, the mean input."""
-    steps, means, variances = carry.state
+    steps, means, variances, weight = carry.state
     x, mean, inverse = norm._standardize(x, slice(0, 1), backend, apart=True, tracks=False)
     var = inverse.pow(-2)
-    mean, var = means / steps + (mean - mean.detach()), variances / steps + (var - var.detach())
+    mean, var = means / weight + (mean - mean.detach()), variances / weight + (var - var.detach())
     values = [value if value.dim() == 1 else value[:steps].mean(0) for value in norm._weight_and_bias()]
     return x, fold_statistics(values, mean, var.rsqrt())

@@ -16,6 +16,8 @@ from snn.data.marks import Learnt
 from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
+from snn.layers.introspection import prune_like
+from snn.layers.norms import StatisticsNorm
 from snn.models.spec import Spec, Targets
 from snn.outputs import RUN, write_output
 from snn.runs import migrate
@@ -107,7 +109,17 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         raise InputError(f"{path} is damaged: {fault}. Copy it again, or use another.") from None
 
 
+def prepare_for(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+    """Give a new ``model`` the tensors that training has added: pruning masks, and statistics by step."""
+    prune_like(model, state_dict)
+    for name, norm in model.named_modules():
+        saved = state_dict.get(f"{name}.running_mean")
+        if isinstance(norm, StatisticsNorm) and norm.pools and isinstance(saved, torch.Tensor):
+            norm.keep_rows(len(saved) if saved.dim() == 2 else None)
+
+
 def load_weights(model: nn.Module, state_dict: Mapping[str, Any], path: Path) -> None:
+    prune_like(model, state_dict)
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:

@@ -24,11 +24,13 @@ from snn.config.schema import ARCHITECTURE, Config, differences, listed
 from snn.data.batches import Batches
 from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError
+from snn.layers.introspection import prune_like
+from snn.layers.statistics import tensor_shapes
 from snn.models import Network
 from snn.models.spec import Spec
 from snn.registry import GROUPS, NETWORK
 from snn.runs import provenance
-from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, read_checkpoint
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, prepare_for, read_checkpoint
 from snn.runs.learnt import learnt_by
 from snn.runs.provenance import Provenance
 from snn.runs.transfer import is_in_weights, transfer
@@ -189,6 +191,7 @@ def open_run(
     layers = spec.layers if isinstance(config.model.function, SavedLayers) else None
     as_trained = {key: spec.config[key] for key in ("device", "backend")}
     model.spec = spec.replace(config=config.values | as_trained, layers=layers, objects=model.spec.objects)
+    prepare_for(model, checkpoint.state_dict)
     transfer(model, config, checkpoint, given_state(config, changes), trains=False)
     return SavedRun(checkpoint, config, model.eval())
 
@@ -213,9 +216,10 @@ def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Net
     """A checkpoint's weights in the user's ``module``, which is changed only if all of them fit."""
     spec, weights, path = checkpoint.spec, checkpoint.state_dict, checkpoint.path
     target = module if weights.keys() == module.state_dict().keys() else model  # as of a shipped family's run
-    own = target.state_dict()
-    for key in (*own, *weights):
-        there, here = (list(getattr(each[key], "shape", ())) if key in each else "absent" for each in (weights, own))
+    prune_like(target, weights)
+    shapes = tensor_shapes(target, weights), tensor_shapes(target, target.state_dict())
+    for key in (*shapes[1], *weights):
+        there, here = (each.get(key, "absent") for each in shapes)
         if there != here:
             raise InputError(f"{key} is {there} in {path}, but {here} in model. Build it as it was for that run.")
     if not model._takes(spec.input_shape):

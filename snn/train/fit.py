@@ -15,7 +15,7 @@ from snn import hardware
 from snn.config.build import build_model, evaluation_size, load_splits, train_only
 from snn.config.defaults import Defaults
 from snn.config.modules import check_gives_steps, describe_layers
-from snn.config.schema import ARCHITECTURE, Config, DistillSettings, Request, differences, flatten
+from snn.config.schema import ARCHITECTURE, Config, Request, Source, differences, flatten
 from snn.data.batches import Batches
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
@@ -27,7 +27,7 @@ from snn.outputs import RUN, write_output
 from snn.registry import NETWORK
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
-from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, read_checkpoint
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, prepare_for, read_checkpoint
 from snn.runs.learnt import learnt_by
 from snn.runs.migrate import FORMAT
 from snn.runs.provenance import Provenance
@@ -36,6 +36,7 @@ from snn.runs.transfer import describe_changes, transfer, with_fixed_values, wit
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
 from snn.train.board import Board
+from snn.train.calibration import shape_statistics
 from snn.train.checks import check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
@@ -147,6 +148,7 @@ def _train(
         )
     check_sweep(config, folder, record)
     model.recompute = config.recompute
+    shape_statistics(model, config)
     if device.type == "cpu":
         check_memory(model, config, setup["precision"], train.samples, processes.count)
     if saved is not None:
@@ -185,8 +187,11 @@ def _train(
 def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Checkpoint | None) -> SavedRun | None:
     if config.teacher is not None:
         return open_teacher(processes.ask_leader(lambda: read_teacher(config, folder, saved)), config)
-    if config.distill != DistillSettings():
-        _log.warning("The keys under distill have no effect without teacher=RUN.")
+    # One config file may serve a teacher and its student, and a sweep may have teacher=null among its values.
+    typed = [key for key, source in config.request.sources.items() if source is Source.GIVEN]
+    idle = [key for key in typed if key.startswith("distill.")]
+    if idle and "teacher" not in typed and saved is None:
+        raise InputError(f"{idle[0]} has no effect without a teacher. Give teacher=RUN, or leave that key out.")
     return None
 
 
@@ -237,6 +242,7 @@ def _new_model(
     )
     check_gives_steps(model)
     if source is not None:
+        prepare_for(model, source.state_dict)
         transfer(model, config, source, config.init_skip, trains=True)
         if changes := describe_changes(model, config, source):
             progress.warn(changes)

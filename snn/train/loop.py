@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from snn.analysis.activity import snapshot
+from snn.config.build import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Batches
 from snn.data.batches import Batch, unpack
@@ -31,7 +32,7 @@ from snn.train.board import Board
 from snn.train.calibration import batches_to_join, calibrate
 from snn.train.checks import NeuronCheck, peak_tensors, spike_range_advice
 from snn.train.distributed import Processes
-from snn.train.evaluation import evaluate, seed_noise, seeded
+from snn.train.evaluation import Score, evaluate, seed_noise, seeded
 from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means
 from snn.train.progress import Progress, Totals, progress_bar
 from snn.train.step import TrainingStep
@@ -100,13 +101,25 @@ class Loop:
         self._neurons = NeuronCheck(self.step.model, self.progress)
 
     def fit(self) -> None:
-        with Signals() as signals, self.step.watching():
+        with Signals() as signals, ExitStack() as hooks:
+            hooks.enter_context(self.step.watching())
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
-            while len(self.progress.epochs) < self.config.trainer.epochs:
+            stops, progress = False, self.progress
+            while len(progress.epochs) < self.config.trainer.epochs and not stops:
                 self._end_epoch(self._train_epoch(signals))
                 self._pause(signals)
-                if self.on_epoch and any(self.processes.gather(self.on_epoch(dict(self.progress.epochs[-1])))):
-                    break
+                stops = bool(self.on_epoch and any(self.processes.gather(self.on_epoch(dict(progress.epochs[-1])))))
+                if self.on_epoch and self.step.is_outdated:
+                    hooks.close()
+                    self.step.rebuild()
+                    hooks.enter_context(self.step.watching())
+                    self._neurons = NeuronCheck(self.step.model, progress)
+                    progress.best_epoch = 0  # The earlier epochs were another model's.
+            if progress.epochs and not progress.best_epoch:  # No epoch came after that change.
+                score = self._validate()
+                progress.epochs[-1] |= _prefixed("val_", score.means) if score else {}
+                progress.best_epoch = len(progress.epochs)
+                self._save()
 
     def _train_epoch(self, signals: Signals) -> dict[str, float]:
         """Train to the end of the epoch under way. Returns the last batch's firing rates."""
@@ -139,6 +152,7 @@ class Loop:
                 if step < self._steps:
                     self._pause(signals)
         self.step.end_epoch()
+        self._joined = batches_to_join(self.step, self.train)
         return rates
 
     def _batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
@@ -194,12 +208,9 @@ class Loop:
         means, seconds = progress.sums.means(task), progress.sums.seconds
         row = {"epoch": len(progress.epochs) + 1, **_prefixed("train_", means)}
         line = f"{self._title()}: loss {means['loss']:.4f}, {spell_scores(task.metrics, means)}"
-        calibrate(model, self.train, batches_to_join(self.step, self.train), self.step.precision)
-        self.processes.share_buffers(model)
-        self._check_weights()
+        score = self._validate()
         self._neurons.warn_of_gradients()
-        if self.val:
-            score = evaluate(model, task, self.val, self.step.precision, self.processes)
+        if score:
             row |= _prefixed("val_", score.means)
             rates, line = score.firing_rates, f"{line}, validation {spell_scores(task.metrics, score.means)}"
             if self.board:
@@ -215,6 +226,14 @@ class Loop:
         progress.sums = progress.logged = Totals()
         self._save()
         _log.info("%s, %.0f s", line, seconds)
+
+    def _validate(self) -> Score | None:
+        """Fit the statistics to the weights, also where there is no validation split."""
+        model, precision = self.step.update.scored, self.step.precision
+        calibrate(model, self.train, self._joined, precision, steps_in_memory(self.config))
+        self.processes.share_buffers(model)
+        self._check_weights()
+        return evaluate(model, self.step.task, self.val, precision, self.processes) if self.val else None
 
     def _pause(self, signals: Signals) -> None:
         """Between two steps: save if a signal or the clock asks for it. All processes decide alike."""

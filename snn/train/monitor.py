@@ -46,7 +46,8 @@ class Readings:
     def firing_rate(self) -> Tensor:
         """Spikes over neurons, steps and samples, for a loss."""
         spikes, places = zip(*self.sums, strict=True)
-        return torch.stack(spikes).sum() / sum(places)
+        total = sum(places)  # A piece of a batch may be all padding.
+        return torch.stack(spikes).sum() / (total.clamp_min(1) if isinstance(total, Tensor) else total)
 
     def spike_counts(self) -> list[Counter[str]]:
         """The three ``counts``, each by layer. This waits for the device."""

@@ -1,6 +1,5 @@
 """One training step: the loss, the learning rule on each of the step's batches, and the optimiser's update."""
 
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,10 +15,12 @@ from snn.analysis.running import count_samples
 from snn.config.build import build_rule, build_task
 from snn.config.schema import Config
 from snn.data.batches import Batch, unpack
-from snn.errors import InputError
 from snn.hardware import autocast
+from snn.layers.introspection import copy_of
 from snn.layers.padding import masked, valid_steps, with_lengths
-from snn.layers.state import State, scan
+from snn.layers.state import State
+from snn.layers.statistics import gather_with
+from snn.learning.base import lengths_within, scan_piece
 from snn.losses import distillation_loss
 from snn.models import Network
 from snn.neurons.base import neuron_layers
@@ -36,7 +37,7 @@ class Update:
 
     def __init__(self, model: Network, config: Config, device: torch.device, precision: str) -> None:
         self._model, self._clip, self._decay = model, config.trainer.clip_grad_norm, config.trainer.ema_decay
-        self.scored = model if self._decay is None else copy.deepcopy(model)
+        self.scored = model if self._decay is None else copy_of(model)
         """The model that is validated and saved: the one that trains, or the average of its weights."""
         self.optimizer: torch.optim.Optimizer = config.optimizer.build(model=model, precision=precision)
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
@@ -120,6 +121,20 @@ class TrainingStep:
         self._keeps_spikes = True  # Whether a loss that names them is to get those of the pass under way.
         self._checks: list[tuple[str, Scalar]] = []
         self._sums: list[tuple[Tensor, Sequence[Tensor], int]] = []
+        self._built_for = _layout(model)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a callback has given the model other tensors, as pruning and parametrisations do."""
+        return _layout(self.model) != self._built_for
+
+    def rebuild(self) -> None:
+        """For the model as it is now. A parameter that has stayed keeps its optimiser's state."""
+        old = self.update
+        self.__post_init__()
+        kept = set(self.model.parameters())
+        self.update.optimizer.state.update({key: state for key, state in old.optimizer.state.items() if key in kept})
+        self.update.scaler = old.scaler
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -130,6 +145,8 @@ class TrainingStep:
                 self._spikes[self.readings.calls.latest(name)].append(spikes)
 
         with ExitStack() as hooks, watch(self.model, self.readings):
+            if self.config.trainer.sync_norm:  # The model outlives the processes' group.
+                hooks.callback(gather_with, self.model, None)
             if "spikes" in self.task.named:  # No container fuses across these hooks, so no pool comes before them.
                 for name, layer in neuron_layers(self.model).items():
                     hooks.enter_context(layer.register_forward_hook(functools.partial(keep, name)))
@@ -168,18 +185,19 @@ class TrainingStep:
     def forward(self, inputs: Tensor) -> Tensor:
         self._keeps_spikes = True
         with autocast(self.device, self.precision), self.readings.calls.one_pass():
-            steps = self._wrapped(inputs, per_step=True, **with_lengths(self._lengths))
-        self._whole = len(steps)
+            steps = self._wrapped(inputs, per_step=True, **with_lengths(self.lengths))
+        self._whole = self._done = len(steps)
         return steps
 
     def scan(self, inputs: Tensor, state: State, last: bool = True) -> tuple[Tensor, State]:
-        if self._lengths is not None:
-            raise InputError(
-                "A learning rule that runs pieces of a sequence needs sequences of one length. Give rule=bptt."
-            )
+        start = 0 if state is None else self._done
+        # What a rule runs after the batch's last step, such as its mean, has no padding.
+        lengths = lengths_within(self.lengths, start, len(inputs)) if start < len(self._inputs) else None
+        self._done = start + len(inputs)
+        self.readings.expect(inputs, lengths)
         self._keeps_spikes = torch.is_grad_enabled()  # A pass without a graph is to hold no steps.
-        with autocast(self.device, self.precision), self._exchanging(last), self.readings.calls.one_pass():
-            return scan(self._wrapped, inputs, state)
+        with autocast(self.device, self.precision), self._exchanging(last):
+            return scan_piece(self._wrapped, inputs, state, lengths)
 
     @contextmanager
     def unlogged(self) -> Iterator[None]:
@@ -191,17 +209,28 @@ class TrainingStep:
         finally:
             self.readings.counting = counting
 
-    def loss(self, steps: Tensor, targets: Tensor, start: int = 0) -> Tensor:
+    def loss(self, steps: Tensor, targets: Tensor, start: int | None = None) -> Tensor:
+        start = max(0, self._done - len(steps)) if start is None else start
         whole = start == 0 and len(steps) == self._whole  # A user's model may give fewer steps than it takes.
         loss = self._fit(steps, targets, slice(None) if whole else slice(start, start + len(steps)))
         return self._completed(loss, targets, 1)
 
     def part_of_loss(self, steps: Tensor, targets: Tensor, start: int, total: int) -> Tensor:
-        window, share = slice(start, start + len(steps)), len(steps) / total
-        if (weight := self.task.weight(targets)) is None:
-            return self._completed(share * self._fit(steps, targets, window), targets, share)
-        own: Any = self.task.weight(targets[window])
-        return self._completed(self._fit(steps, targets[window], window) * own / weight.clamp_min(1), targets, share)
+        window, lengths = slice(start, start + len(steps)), lengths_within(self.lengths, start, len(steps))
+        share = len(steps) / total if lengths is None else lengths.sum() / self.lengths.sum()  # type: ignore[union-attr]
+        if (weight := self.task.weight(targets)) is not None:
+            own: Any = self.task.weight(targets[window])
+            loss = self._fit(steps, targets[window], window) * own / weight.clamp_min(1)
+        elif lengths is None:
+            loss = share * self._fit(steps, targets, window)
+        else:
+            # Each sample counts alike, so here by its own share of steps. A loss takes the plain mean of the samples
+            # that have a step, so that their weights can only go into the gradient.
+            shares = lengths.to(steps.dtype) / self.lengths
+            weights = shares * (lengths > 0).sum() / shares.sum().clamp_min(1e-30)
+            weighted = steps.detach() + weights.view(-1, *(1,) * (steps.dim() - 2)) * (steps - steps.detach())
+            loss = shares.mean() * self._fit(weighted, targets, window)
+        return self._completed(loss, targets, share)
 
     def backward(self, loss: Tensor) -> None:
         self.update.scaler.scale(self._share(loss)).backward()
@@ -216,12 +245,13 @@ class TrainingStep:
     def _fit(self, steps: Tensor, targets: Tensor, window: slice) -> Tensor:
         """The task's loss and the teacher's. ``steps`` are the outputs for the ``window`` of the batch's steps."""
         model, distill, named = self.model, self.config.distill, dict[str, Any]()
+        lengths = lengths_within(self.lengths, window.start or 0, len(steps))
         if "inputs" in self.task.named:
-            named["inputs"] = self._unpadded(self._inputs[window]) if model.sequence else self._inputs
+            named["inputs"] = _unpadded(self._inputs[window], lengths) if model.sequence else self._inputs
         if "spikes" in self.task.named:
             joined = {name: torch.cat(calls) if calls[1:] else calls[0] for name, calls in self._spikes.items()}
-            named["spikes"] = {name: self._unpadded(spikes) for name, spikes in joined.items()}
-        loss = self.task.loss(steps, targets, self._lengths, **named)
+            named["spikes"] = {name: _unpadded(spikes, lengths) for name, spikes in joined.items()}
+        loss = self.task.loss(steps, targets, lengths, **named)
         if self._taught is None:
             return loss
         known = self.task.known(targets)
@@ -230,13 +260,10 @@ class TrainingStep:
             steps, taught = model._standardized(steps), model._standardized(taught)
         temperature = None if model.targets.mean else distill.temperature
         return loss + distill.weight * distillation_loss(
-            steps, taught, temperature=temperature, per_step=distill.per_step, lengths=self._lengths, known=known
+            steps, taught, temperature=temperature, per_step=distill.per_step, lengths=lengths, known=known
         )
 
-    def _unpadded(self, sequence: Tensor) -> Tensor:
-        return sequence if self._lengths is None else masked(sequence, valid_steps(self._lengths, len(sequence)))
-
-    def _completed(self, loss: Tensor, targets: Tensor, share: float) -> Tensor:
+    def _completed(self, loss: Tensor, targets: Tensor, share: Tensor | float) -> Tensor:
         """Weighted among the processes, and with a ``share`` of the rate penalty."""
         if self.processes.count > 1 and (weight := self.task.weight(targets)) is not None:
             loss = loss * self.processes.share_of_mean(weight)  # Each step then counts alike, whoever has it.
@@ -261,8 +288,8 @@ class TrainingStep:
         return loss if self._batches == 1 else loss / self._batches
 
     def _learn(self, inputs: Tensor, labels: Tensor, lengths: Tensor | None, taught: Tensor | None) -> Measured:
-        self._inputs, self._lengths, self._taught = inputs, lengths, taught
-        self._whole = 0  # How many steps ``forward`` gave.
+        self._inputs, self.lengths, self._taught = inputs, lengths, taught
+        self._whole = self._done = 0  # How many steps ``forward`` gave, and how many have run in all.
         readings = self.readings
         readings.peaks, readings.counts = [], []
         readings.expect(inputs, lengths)
@@ -278,6 +305,15 @@ class TrainingStep:
 
     def _check_gradients(self) -> None:
         self._checks += [(f"the gradient of {key}", norm) for key, norm in reversed(self.update.gradient_norms.items())]
+
+
+def _layout(model: nn.Module) -> list[Any]:
+    shapes = [(key, getattr(value, "shape", None)) for key, value in model.state_dict().items()]
+    return [*shapes, *map(id, model.parameters())]  # The optimiser keeps the old ones alive.
+
+
+def _unpadded(sequence: Tensor, lengths: Tensor | None) -> Tensor:
+    return sequence if lengths is None else masked(sequence, valid_steps(lengths, len(sequence)))
 
 
 def _compiled(model: nn.Module, config: Config) -> Any:

@@ -102,14 +102,14 @@ def groups(monkeypatch):
         return list(threads.map(join, range(2)))
 
 
-@pytest.mark.parametrize("kind", [snn.BNTT, snn.TdBN, snn.TAB])
+@pytest.mark.parametrize("kind", [snn.BNTT, snn.TdBN, snn.TAB, lambda *_: snn.OverTime(nn.BatchNorm1d(3))])
 def test_synchronised_batches_of_unequal_size_equal_the_whole(groups, kind):
     x, weights = torch.randn(2, 2, 7, 3, dtype=torch.float64)
 
     def step(samples, group=None):
         norm, own = kind(3, 2).double(), x[:, samples].requires_grad_()
         y = (norm if group is None else snn.synchronize_norms(norm, group))(own)
-        return y, *torch.autograd.grad((y * weights[:, samples]).sum(), own), norm.running_var
+        return y, *torch.autograd.grad((y * weights[:, samples]).sum(), own), [*norm.buffers()][:2]
 
     with ThreadPoolExecutor(2) as threads:
         ys, grads, variances = zip(*threads.map(step, (slice(0, 1), slice(1, 7)), groups), strict=True)
@@ -117,6 +117,10 @@ def test_synchronised_batches_of_unequal_size_equal_the_whole(groups, kind):
         torch.testing.assert_close((torch.cat(ys, 1), torch.cat(grads, 1), variance), step(slice(None)))
 
 
-def test_synchronising_names_a_norm_that_it_leaves_out(groups):
-    with pytest.warns(UserWarning, match="^BatchNorm1d keeps each process's own"):
-        snn.synchronize_norms(snn.OverTime(nn.BatchNorm1d(3)), groups[0])
+def test_synchronising_refuses_a_norm_with_code_of_its_own(groups):
+    class Own(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.raises(InputError, match=r"^model\.0, a Own, has a forward of its own"):
+        snn.synchronize_norms(snn.OverTime(Own(3)), groups[0])

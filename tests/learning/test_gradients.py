@@ -25,6 +25,7 @@ EXACT = {"rtol": 1e-8, "atol": 1e-11}
 class Learner:
     unlogged = staticmethod(nullcontext)
     backward = staticmethod(torch.Tensor.backward)
+    lengths = None
 
     def __init__(self, model):
         self.model, self.forward = model, partial(model, per_step=True)
@@ -32,7 +33,7 @@ class Learner:
     def scan(self, inputs, state, last=True):
         return self.model.scan(inputs, state)
 
-    def loss(self, steps, targets):
+    def loss(self, steps, targets, start=0):
         return F.cross_entropy(steps.mean(0), targets)
 
     def part_of_loss(self, steps, targets, start, total):

@@ -63,7 +63,7 @@ def test_each_labelled_step_counts_alike_whichever_window_has_it(train, folder, 
     y = np.where(x[..., 1] > 0.5, np.nan, x[..., 0] > 0)
     np.savez("steps.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     options = f"data=arrays data.root=steps.npz data.layout=NTF task={task} task.warmup_steps=2 timesteps=5".split()
-    options.append("neuron.leak=0")
+    options += ["neuron.leak=0", "norm=bntt"]
     ours, bptt = (one_update(train, folder, name, *options) for name in ("truncated", "bptt"))
     torch.testing.assert_close(ours, bptt, rtol=1e-4, atol=1e-5)
 

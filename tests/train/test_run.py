@@ -119,7 +119,8 @@ def test_clipping_bounds_the_update(train, folder):
     train(*one_step, "trainer.epochs=1", "optimizer.lr=0", run_dir="start")
     train(*one_step, "trainer.epochs=1", "optimizer.lr=1", "trainer.clip_grad_norm=0.01", run_dir="clipped")
     start, clipped = folder("start").weights(), folder("clipped").weights()
-    assert torch.cat([(clipped[key] - start[key]).flatten() for key in start]).norm() == pytest.approx(0.01, rel=1e-3)
+    changes = [(clipped[key] - start[key]).flatten() for key in start if "running" not in key]
+    assert torch.cat(changes).norm() == pytest.approx(0.01, rel=1e-3)
 
 
 def test_train_only_moves_only_those_parameters(train, folder):
