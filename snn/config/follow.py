@@ -15,6 +15,7 @@ from snn.config.resolve import resolve
 from snn.config.schema import Config, Request
 from snn.data import FOUND_BY_PATH
 from snn.data.dataset import Dataset
+from snn.data.images import refuse_dim
 from snn.layers.norms import Norm
 from snn.models.spec import Spec
 from snn.neurons.base import Activation, Neuron
@@ -68,6 +69,7 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
     if "timesteps" in left and not inherits:  # One step is what an activation needs only of a static input.
         steps = defaults.compose(request.choices | {"neuron": "lif"})["timesteps"]
     dataset = read_dataset(config, None if whole else steps, any_length="timesteps" in left)
+    refuse_dim(dataset)
     longest = max(split.inputs.shape[1] for split in dataset.splits)
     if "timesteps" in left and dataset.train.sequence:
         followed["timesteps"] = longest if whole or dataset.train.lengths is None else max(longest, steps)

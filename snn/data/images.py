@@ -3,7 +3,6 @@
 Training and prediction both come through here, so that they see the same.
 """
 
-import logging
 import os
 import re
 import zlib
@@ -39,8 +38,6 @@ ImageSize = int | tuple[int, int] | None
 Depth = tuple[int, bool]
 """The first of ``DEPTHS`` that holds an image's brightest pixel, and whether the image is grey."""
 
-log = logging.getLogger(__name__)
-
 
 def measure(image: Image.Image) -> Depth | None:
     """None for an image of 8 bits, which is not decoded, and for a blank one."""
@@ -67,12 +64,19 @@ def choose_bits(depths: Mapping[str, Depth], trained: int | None = None) -> int 
         return None
     if over := [name for name in grey if grey[name] > bits]:
         raise InputError(f"{over[0]} uses {grey[over[0]]} bits, but the model was trained on {bits}: scale it to that.")
-    if dim := [name for name in grey if grey[name] <= bits - _DIM]:
-        log.warning(
-            f"Deep images are read as {bits}-bit, which leaves {len(dim):,} of them 16 levels or fewer, such as "
-            f"{dim[0]}. Unless those are meant to be dark, scale them to {bits} bits."
-        )
     return bits
+
+
+def refuse_dim(dataset: Dataset) -> None:
+    """For a new run. A few dark images are ordinary, but one bright image must not cost most their contrast."""
+    if dataset.preprocess.bits is None:
+        return
+    probes = materialize(dataset.train.inputs[evenly_spaced(len(dataset.train), 64)]).flatten(1).amax(1)
+    if (probes < 1 << _DIM).float().mean() > 0.5 and dataset.preprocess.bits > 8:
+        raise InputError(
+            f"Most images would keep 16 grey levels or fewer. {dataset.note} Scale all to one range, or clip what is "
+            "too bright, as hot pixels are, or save them with 8 bits."
+        )
 
 
 def read_image(path: Path, shape: tuple[int, int, int], bits: int | None = None) -> Tensor:
@@ -175,7 +179,8 @@ def from_samples(
         parts = {
             name: Split(_stream(sources[name], shape, scans[name].identity, bits), numbers[name]) for name in sources
         }
-        deep = f", and those of over 8 bits as {bits}-bit" if bits else ""
+        deepest = max(depths, key=depths.__getitem__, default="")
+        deep = f", and those of over 8 bits as {bits}-bit; {deepest} uses {depths[deepest][0]} bits" if bits else ""
         note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width){deep}."
         return assembled(parts, names, test_fraction, groups, known_by).measured(pixels=True, bits=bits).noted(note)
 

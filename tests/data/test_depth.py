@@ -8,9 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
+import snn
 from snn.cli import main
 from snn.data import from_samples
-from snn.data.images import read_image
+from snn.data.images import read_image, refuse_dim
+from snn.data.sources.folder import load_folder
 from snn.errors import InputError
 
 RAMP = np.arange(256).reshape(16, 16)
@@ -31,11 +33,15 @@ def test_deep_images_keep_their_contrast_and_a_dark_one_stays_dark(tmp_path, suf
     assert read_image(files[0], (1, 16, 16))[0].tolist() == RAMP.tolist()
 
 
-def test_images_of_unlike_depths_give_a_warning(tmp_path):
-    samples = [(saved(tmp_path / f"{factor}.png", RAMP * factor), factor) for factor in (1, 256)]
-    with mock.patch("snn.data.images.log") as log:
-        from_samples(samples, samples)
-    assert f"16 levels or fewer, such as {tmp_path / '1.png'}" in log.warning.call_args[0][0]
+def test_one_bright_image_may_not_cost_most_their_contrast(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(12):
+        saved(f"scans/{'ab'[number % 2]}/{number}.png", (RAMP + number) * (200 if number == 7 else 8))
+    with pytest.raises(InputError, match=r"16 grey levels or fewer.* 16-bit; \S+7\.png uses 16 bits"):
+        snn.fit({"data": "folder", "data.root": "scans", "run_dir": "run"})
+    for number in (1, 3, 5, 9, 11, 0):
+        saved(f"scans/{'ab'[number % 2]}/{number}.png", (RAMP + number) * 200)
+    refuse_dim(load_folder(Path("scans")))
 
 
 def colour_png(path, pixels):

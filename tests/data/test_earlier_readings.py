@@ -38,6 +38,7 @@ def test_a_run_of_the_release_resumes_and_scores_on_its_own_reading(write, train
 
     with monkeypatch.context() as release:
         release.setattr(*reading)
+        release.setattr("snn.config.follow.refuse_dim", lambda dataset: None)
         expected = train(*arguments, run_dir="whole")["test_loss"]
         before_step(3, stop)
         with pytest.raises((InterruptedError, SystemExit)):
