@@ -1,7 +1,7 @@
 """What the neurons do: how often they fire, which never or always do, and a close look on a few samples."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,8 @@ from snn import plot
 from snn.analysis.counting import sum_rows
 from snn.analysis.latency import bntt_scales
 from snn.analysis.result import Result, table
-from snn.analysis.running import LabelledBatches, add_by_step, count_samples, is_static, on_device
+from snn.analysis.running import LabelledBatches, add_by_step, is_static, laid_out
+from snn.analysis.spikes import SpikeFinder, following, may_hide_neurons
 from snn.errors import InputError
 from snn.layers.introspection import evaluating, written_in
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
@@ -106,7 +107,8 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     An output of the integer n is |n| spikes. In a layer with other outputs, such as a ReLU, any but 0 is one spike.
 
     Args:
-        model: Any module with layers of neurons. It runs in eval mode, and is left unchanged.
+        model: Any module with layers of neurons, which may be another library's, your own module or a function in a
+            loop. It runs in eval mode, and is left unchanged.
         batches: ``(inputs, labels)`` pairs, with preprocessed inputs ``[B, ...]`` or sequences ``[T, B, ...]``. Padded
             sequences add their lengths ``[B]``.
 
@@ -122,8 +124,6 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
         ```
     """
     layers = neuron_layers(model)
-    if not layers:
-        raise InputError("The model has no neuron layer, such as snn.LIF, so there is no activity to measure.")
     counts: dict[str, Tensor] = {}  # [T, neurons]: the spikes
     running: dict[str, Tensor] = {}  # [T, 1]: the samples that have each step
     always: dict[str, Tensor] = {}  # [neurons]: whether it fired at every step
@@ -132,33 +132,42 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
     def count(name: str, layer: Neuron, kwargs: object, output: Tensor) -> None:
         if not output.amax().isfinite():
             raise InputError(f"The output of {name} is not finite: look for a NaN in the model's input or its weights.")
-        spikes = spikes_in(output, kind_of(layer))
+        add(name, spikes_in(output, kind_of(layer)))
+
+    def add(name: str, spikes: Tensor) -> None:
         earlier = (0, 0, done.get(name, 0), 0)
-        done[name] = done.get(name, 0) + len(output)
+        done[name] = done.get(name, 0) + len(spikes)
         by_step = torch.stack([sum_rows(step).flatten() for step in spikes]).long()
         counts[name] = add_by_step(counts.get(name), nn.functional.pad(by_step, earlier))
-        batch = torch.full((len(output), 1), output.shape[1], device="cpu")
+        batch = torch.full((len(spikes), 1), spikes.shape[1], device="cpu")
         running[name] = add_by_step(running.get(name), nn.functional.pad(batch, earlier))
         always[name] = (spikes.amin((0, 1)).flatten() > 0) & always.get(name, True)
 
-    samples, trace, calls = 0, None, Calls()
+    samples, trace, calls, finder = 0, None, Calls(), SpikeFinder(model, keep=True)
+    firsts: dict[str, Tensor] = {}  # [T, 1, neurons]: the first sample's spikes, in the layers that are not snn's
     with evaluating(model):
-        for inputs, _ in on_device(model, batches):
-            trace = trace or trace_samples(model, inputs, 1)
+        for inputs, _, first in laid_out(model, batches):
+            trace, finder.samples_first = trace or trace_samples(model, inputs, 1, first), first
             done.clear()
             with ExitStack() as hooks, calls.one_pass():
                 for name, layer in layers.items():
                     hooks.enter_context(calls.hook(name, layer, count))
-                model(inputs)
-            samples += count_samples(model, inputs)
-    assert trace is not None
+                with following(finder) if may_hide_neurons(model) else nullcontext():
+                    model(inputs)
+            for name, fired in finder.found.items():
+                add(name, spikes := fired.spikes.float().abs())
+                firsts.setdefault(name, spikes[:, :1].clone())
+            samples += inputs.shape[0 if first else 1]
+    if trace is None or not counts:
+        raise InputError("No layer of the model gives spikes, so there is no activity to measure.")
+    firsts |= {name: spikes_in(x, kind_of(layers[module_name(name)])) for name, x in trace.spikes.items()}
     places = sum(int(running[name].sum()) * count.shape[1] for name, count in counts.items())
     rate = sum(int(count.sum()) for count in counts.values()) / places
     described = {}
     for name, total in counts.items():
-        layer = layers[module_name(name)]
-        total, threshold, membranes = total.cpu(), layer.effective_threshold(), trace.membranes.get(name)
-        raster = sample_neurons(spikes_in(trace.spikes[name], kind_of(layer)), _RASTER_NEURONS)[:, 0].T
+        threshold = layers[module_name(name)].effective_threshold() if name in trace.spikes else None
+        total, membranes = total.cpu(), trace.membranes.get(name)
+        raster = sample_neurons(firsts[name], _RASTER_NEURONS)[:, 0].T
         described[name] = LayerActivity(
             neurons=total.shape[1],
             firing_rate=int(total.sum()) / (int(running[name].sum()) * total.shape[1]),
@@ -174,14 +183,14 @@ def measure_activity(model: nn.Module, batches: LabelledBatches) -> Activity:
 
 
 def _heatmap(axes: "Axes", title: str, rows: dict[str, list[float]], label: str, digits: int) -> None:
-    values = np.array(list(rows.values()))
+    values = np.array(list(itertools.zip_longest(*rows.values(), fillvalue=np.nan))).T
     layers, steps = values.shape
-    top = values.max() or 1
+    top = np.nanmax(values) or 1
     extent = (0.5, steps + 0.5, layers - 0.5, -0.5)
     image = axes.imshow(values, cmap="Blues", vmin=0, vmax=top, extent=extent, aspect="auto", interpolation="none")
     axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.04, 1)), label=label)
     if steps <= 8:
-        for (row, step), value in np.ndenumerate(values):
+        for (row, step), value in np.ma.ndenumerate(np.ma.masked_invalid(values)):
             colour = "white" if value > 0.6 * top else "black"
             axes.text(step + 1, row, f"{value:.{digits}f}", ha="center", va="center", size=7, color=colour)
     name_rows(axes, list(rows))
@@ -226,10 +235,10 @@ def _plot_membranes(axes: "Axes", layers: dict[str, LayerActivity]) -> None:
     legend_below(axes, 3)
 
 
-def trace_samples(model: nn.Module, inputs: Tensor, samples: int) -> Trace:
+def trace_samples(model: nn.Module, inputs: Tensor, samples: int, samples_first: bool = False) -> Trace:
     """Spikes and membranes for a batch's first samples, in eval mode. PyTorch's generator stays where it was."""
     with evaluating(model), fork_rng(inputs.device), record(model, membrane=True) as trace:
-        model(inputs[:samples] if is_static(model, inputs) else inputs[:, :samples])
+        model(inputs[:samples] if samples_first or is_static(model, inputs) else inputs[:, :samples])
     return trace
 
 
@@ -252,10 +261,12 @@ def snapshot(
     built_in = all(written_in(type(module).forward, "snn.", "torch.nn.") for module in model.modules())
     if not is_static(model, inputs) and built_in and all(layer.streams for layer in layers.values()):
         inputs = inputs[:_STEPS]
-    trace = trace_samples(model, inputs if lengths is None else inputs[: int(lengths[:samples].min())], samples)
+    finder = SpikeFinder(model, keep=True)
+    with following(finder) if may_hide_neurons(model) else nullcontext():
+        trace = trace_samples(model, inputs if lengths is None else inputs[: int(lengths[:samples].min())], samples)
     rasters, histograms = {}, _weights(model)
-    for name, output in trace.spikes.items():
-        spikes = spikes_in(output, kind_of(layers[module_name(name)]))
+    for name, output in (trace.spikes | {name: fired.spikes.float() for name, fired in finder.found.items()}).items():
+        spikes = spikes_in(output, kind_of(layers[module_name(name)])) if name in trace.spikes else output.abs()
         # A value that is not finite is for the trainer to report, with its cause.
         rasters[f"raster/{name}"] = sample_neurons(spikes.copysign(output), _SNAPSHOT_NEURONS).nan_to_num(0, 0, 0)
         histograms[f"neuron_firing_rate/{name}"] = spikes.float().mean((0, 1)).flatten().cpu()

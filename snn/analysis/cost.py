@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import nn
 
-from snn.analysis.counting import by_module, count_operations, is_spiking
+from snn.analysis.counting import by_module, count_operations
 from snn.analysis.result import Result
-from snn.analysis.running import LabelledBatches, on_device
-from snn.conversion.binary import BinaryForm, most_spikes
+from snn.analysis.running import LabelledBatches, laid_out
+from snn.conversion.binary import BinaryForm
 from snn.errors import InputError, check_positive
 from snn.layers.introspection import evaluating
-from snn.neurons.base import neuron_layers
 from snn.plot.style import DARK, LIGHT, legend_below, name_rows, new_figure, paper_style
 
 if TYPE_CHECKING:
@@ -27,24 +26,29 @@ _UNITS = (("mJ", 1e9), ("µJ", 1e6), ("nJ", 1e3))
 
 @dataclass(frozen=True)
 class Cost(Result):
-    """Means for one sample over all its steps. ``layers`` has the first four figures for each synapse."""
+    """Means for one sample over all its steps. ``layers`` has the first four figures for each synapse.
 
-    accumulates: float
-    multiply_accumulates: float
-    energy_pj: float
-    energy_without_spikes_pj: float
+    Their totals are ``None`` where some work is ``left_out``.
+    """
+
+    accumulates: float | None
+    multiply_accumulates: float | None
+    energy_pj: float | None
+    energy_without_spikes_pj: float | None
     """Of the same synapses with a multiply-accumulate for each connection: once for an image, else at each step."""
     accumulate_pj: float
     multiply_accumulate_pj: float
     layers: dict[str, dict[str, float]]
     left_out: dict[str, list[str]]
-    """By module, the work that is in none of the figures, such as ``matmul``."""
+    """By module, the work that cannot be counted, such as ``TorchScript``."""
     neuron_updates: float = 0.0
     """One for each spiking neuron at each step, and in a binary form at each binary step. They are not priced."""
     latency_steps: int | None = None
     """Of a binary form: the binary steps from the input to the output."""
 
     def __str__(self) -> str:
+        if self.energy_pj is None or self.energy_without_spikes_pj is None:
+            return f"The cost of one sample is unknown, since this cannot be counted: {_spell(self.left_out)}."
         unit, size = energy_unit(max(self.energy_pj, self.energy_without_spikes_pj))
         latency = "" if self.latency_steps is None else f", and a latency of {self.latency_steps:,} binary steps"
         return (
@@ -56,7 +60,7 @@ class Cost(Result):
             f"{self.energy_without_spikes_pj / size:.3g} {unit} without spikes.\n"
             f"  At {self.accumulate_pj:g} and {self.multiply_accumulate_pj:g} pJ an operation. "
             "It leaves out memory traffic, neuron updates, norms, biases and pooling."
-        ) + (f"\n  Not counted, so both energies are too low: {_spell(self.left_out)}." if self.left_out else "")
+        )
 
     @paper_style()
     def figure(self) -> "Figure":
@@ -65,8 +69,8 @@ class Cost(Result):
         figure = new_figure(8, 1.9 + 0.27 * len(self.layers))
         operations, energy = figure.subplots(1, 2, sharey=True)
         rows = np.arange(len(self.layers))
-        unit, size = energy_unit(max(self.energy_pj, self.energy_without_spikes_pj))
         adds, multiplies, own_pj, without_pj = np.array([list(layer.values()) for layer in self.layers.values()]).T
+        unit, size = energy_unit(max(own_pj.sum(), without_pj.sum()))
 
         operations.barh(rows, adds, label="Accumulates", **DARK)
         operations.barh(rows, multiplies, left=adds, label="Multiply-accumulates", **LIGHT)
@@ -76,10 +80,9 @@ class Cost(Result):
         operations.xaxis.set_major_locator(MaxNLocator(5))
         name_rows(operations, list(self.layers))
 
-        own, without = self.energy_pj / size, self.energy_without_spikes_pj / size
-        energy.barh(rows - 0.2, own_pj / size, 0.4, color="0.1", label=f"This model: {own:.3g} {unit}")
-        label = f"Without spikes: {without:.3g} {unit}"
-        energy.barh(rows + 0.2, without_pj / size, 0.4, color="0.7", label=label)
+        own, without = ("" if self.left_out else f": {pj.sum() / size:.3g} {unit}" for pj in (own_pj, without_pj))
+        energy.barh(rows - 0.2, own_pj / size, 0.4, color="0.1", label=f"This model{own}")
+        energy.barh(rows + 0.2, without_pj / size, 0.4, color="0.7", label=f"Without spikes{without}")
         prices = f"{self.accumulate_pj:g} and {self.multiply_accumulate_pj:g} pJ"
         energy.set(title=f"Estimated energy, at {prices} an operation", xlabel=f"Energy per sample ({unit})")
         for axes in (operations, energy):
@@ -97,10 +100,11 @@ def measure_cost(
     accumulate_pj: float = ACCUMULATE_PJ,
     multiply_accumulate_pj: float = MULTIPLY_ACCUMULATE_PJ,
 ) -> Cost:
-    """Count the synaptic operations (SynOps) of each convolution and linear layer, and estimate their energy.
+    """Count the synaptic operations (SynOps) of each linear layer, convolution and product, and estimate their energy.
 
     A spike costs one accumulate (AC) for each of its outgoing weights, and a real-valued input one multiply-accumulate
-    (MAC). The counts follow the spikes that occur, and are means per sample, summed over the time steps:
+    (MAC). The counts follow the values that pass, whoever wrote the neurons. They are means per sample, summed over the
+    time steps:
 
     ```
     energy_pj = accumulate_pj · ACs + multiply_accumulate_pj · MACs
@@ -117,8 +121,8 @@ def measure_cost(
 
     Returns:
         ``accumulates`` (the SynOps), ``multiply_accumulates``, ``energy_pj``, and ``energy_without_spikes_pj`` for the
-        equivalent non-spiking network; under ``layers``, the same by layer. ``left_out`` names any work that is not
-        counted. ``print``, ``figure()`` and ``save(stem)`` show them.
+        equivalent non-spiking network; under ``layers``, the same by layer. ``left_out`` names any work that cannot
+        be counted, and the totals are then ``None``. ``print``, ``figure()`` and ``save(stem)`` show them.
 
     Example:
         ```python
@@ -130,29 +134,24 @@ def measure_cost(
     check_positive("accumulate_pj", accumulate_pj)
     check_positive("multiply_accumulate_pj", multiply_accumulate_pj)
     with evaluating(model), count_operations(model) as operations:
-        for inputs, _ in on_device(model, batches):
+        for inputs, _, operations.samples_first in laid_out(model, batches):
             model(inputs)
     left_out = by_module(operations.omissions)
     if not operations.totals()["dense"]:
         raise InputError(
-            "The model called no convolution or nn.Linear that has a weight, so there is nothing to count."
-            + (f" These are not counted: {_spell(left_out)}." if left_out else "")
+            "The model called no linear layer, convolution or matrix product, so there is nothing to count."
+            + (f" These cannot be counted: {_spell(left_out)}." if left_out else "")
         )
     prices = {"accumulate_pj": accumulate_pj, "multiply_accumulate_pj": multiply_accumulate_pj}
-    layers = {name: cost_per_sample(totals, **prices) for name, totals in operations.by_layer().items()}
+    layers = {name: _per_sample(totals, **prices) for name, totals in operations.by_layer().items()}
     totals = cost_per_sample(operations.totals(), **prices)
-    updates = sum(
-        operations.updates[layer] * (most_spikes(name, layer) if isinstance(model, BinaryForm) else 1)
-        for name, layer in neuron_layers(model).items()
-        if is_spiking(layer)
-    )
     return Cost(
         operations.samples,
         **totals,
         **prices,
         layers=layers,
         left_out=left_out,
-        neuron_updates=updates / operations.samples,
+        neuron_updates=operations.updates / operations.samples,
         latency_steps=model.latency if isinstance(model, BinaryForm) else None,
     )
 
@@ -163,8 +162,17 @@ def _spell(left_out: dict[str, list[str]]) -> str:
 
 def cost_per_sample(
     totals: Counter[str], accumulate_pj: float = ACCUMULATE_PJ, multiply_accumulate_pj: float = MULTIPLY_ACCUMULATE_PJ
-) -> dict[str, float]:
-    """The figures for one sample, from ``Operations.totals()`` or from their sum over processes."""
+) -> dict[str, float | None]:
+    """The figures for one sample, from ``Operations.totals()`` or from their sum over processes.
+
+    Where some work or all of it could not be counted, there are none.
+    """
+    known = totals["dense"] and not totals["omissions"]
+    figures = _per_sample(totals, accumulate_pj, multiply_accumulate_pj)
+    return {key: value if known else None for key, value in figures.items()}
+
+
+def _per_sample(totals: Counter[str], accumulate_pj: float, multiply_accumulate_pj: float) -> dict[str, float]:
     accumulates, multiplies = (totals[key] / totals["samples"] for key in ("accumulates", "multiply_accumulates"))
     return {
         "accumulates": accumulates,

@@ -1,24 +1,29 @@
-"""Counting a model's spikes and synaptic operations through hooks, while it runs for some other purpose."""
+"""Counting a model's spikes and synaptic operations, while it runs for some other purpose."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from snn.analysis.running import count_samples, is_static
-from snn.graph.calls import Follower, Place, Role, follow, name_of, role_of
-from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection import Observer, written_in
-from snn.layers.synapses import Synapse, Transposed, fan_out, synapses
-from snn.models.attention import Product
-from snn.neurons.base import Neuron, neuron_layers
-from snn.neurons.recording import declared_range, kind_of
-from snn.private import eagerly, viewed
+from snn.analysis.products import CONTRACTIONS, factors_of, fan_out, total_with
+from snn.analysis.running import is_static
+from snn.analysis.signals import tensors_in
+from snn.analysis.spikes import SpikeFinder, following, is_users
+from snn.conversion.binary import BinaryForm, most_spikes
+from snn.graph.calls import OPERATORS, Place, Role, name_of, role_of
+from snn.layers.synapses import Transposed
+from snn.models.attention import ElementwiseProduct, MatrixProduct, Product
+from snn.neurons.base import Neuron
+from snn.neurons.recording import kind_of
+from snn.private import convolution_of
 
 
 def sum_rows(spikes: Tensor) -> Tensor:
@@ -34,57 +39,6 @@ def count_spikes(spikes: Tensor) -> Tensor:
     return sum_rows(spikes.flatten(0, 1)).long().sum()
 
 
-def is_spiking(layer: Neuron) -> bool:
-    return kind_of(layer) != "activations"
-
-
-_Uncounted = nn.MultiheadAttention | nn.Bilinear | nn.RNNBase | nn.RNNCellBase | Transposed
-_Closed = Synapse | Product | _Uncounted
-
-
-class _Watcher(Follower):
-    """It notes whatever multiplies, other than a synapse or a ``Product``."""
-
-    def __init__(self, neurons: Iterable[nn.Module], omissions: set[tuple[str, str]]) -> None:
-        super().__init__()
-        self.omissions, self.pauses = omissions, list[ExitStack]()
-        self.in_neurons = {part for neuron in neurons for part in neuron.modules()}
-
-    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.places:
-            place, role, factors = self.places[-1], role_of(func), [*args, *kwargs.values()][:2]
-            if role in Role.SUM_OF_PRODUCTS:
-                self.omissions.add((place.name, name_of(func)))
-            elif role in Role.MULTIPLY | Role.AND and place.module not in self.in_neurons:  # There it is a reset.
-                omission = (place.name, "elementwise product of spikes")
-                if omission not in self.omissions and len(factors) == 2 and all(map(_may_be_spikes, factors)):
-                    self.omissions.add(omission)
-        return func(*args, **kwargs)
-
-    def enter(self, place: Place) -> None:
-        super().enter(place)
-        self.pauses.append(ExitStack())
-        if isinstance(place.module, _Closed):  # While attention sees a mode, it takes a path that rounds otherwise.
-            self.pauses[-1].enter_context(self.at_depth(None))
-        if isinstance(place.module, _Uncounted):
-            self.omissions.add((place.name, type(place.module).__name__))
-
-    def leave(self, output: Any) -> None:
-        super().leave(output)
-        self.pauses.pop().close()
-
-    def unwind(self) -> None:
-        while self.places:  # After Ctrl-C, which calls no forward hook.
-            self.leave(None)
-
-
-def _may_be_spikes(x: object) -> bool:
-    """Whole numbers that are neither a constant factor nor weights, which may well start at 1."""
-    if not isinstance(x, Tensor) or x.dim() < 2 or x.is_complex() or isinstance(viewed(x), nn.Parameter):
-        return False
-    return not x.is_floating_point() or torch.equal(x, x.round())
-
-
 def by_module(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     grouped: dict[str, list[str]] = {}
     for name, work in sorted(set(omissions)):
@@ -92,146 +46,237 @@ def by_module(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return grouped
 
 
-_SpikeCounter = Callable[[Tensor], Tensor]
+@dataclass
+class _Work:
+    """One synapse's, in one pass."""
+
+    early: bool
+    """Whether it has had nothing that comes from spikes, and so may get the same at every step."""
+    calls: int = 0
+    rows: int = 0
+    dense: int = 0
+    """Its products, with any input."""
+    accumulates: Tensor | int = 0
+    real: bool = False
+    """Whether any call got real values."""
+    in_neuron: bool = False
+    sums: list[Tensor] = field(default_factory=list)
+    """While it is ``early``: of each call's input, over all axes but the first two."""
+
+    def steps(self, steps: int, samples: int) -> int:
+        """For how many of a static input's steps it ran: for one, if it comes before the loop or after a mean."""
+        return steps if self.rows % (steps * samples) == 0 else min(self.calls, steps)
+
+    def repeats_itself(self, steps: int, samples: int) -> bool:
+        if not self.early or steps == 1 or len(sums := torch.cat(self.sums)) % (steps * samples):
+            return self.early and steps == 1
+        orders = (sums.view(steps, -1), sums.view(samples, steps, -1).transpose(0, 1))
+        return any(torch.allclose(each, each[:1], rtol=1e-5, atol=0) for each in orders)
 
 
-class Operations:
+class Operations(SpikeFinder):
     """The counts so far. They add up over batches and over processes."""
 
-    def __init__(self, names: dict[nn.Module, str]) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
         self.samples = 0
         self.omissions: set[tuple[str, str]] = set()  # A module's name, and what it did.
-        self.updates = Counter[Neuron]()
-        """By layer, its neurons times its steps and samples."""
-        self._names, self._fan_out = names, cache(_fan_out)
-        self._tallies: dict[nn.Module, dict[str, Any]] = {layer: defaultdict(int) for layer in names}
-        self._counters: dict[nn.Module, _SpikeCounter | None] = {}  # By synapse, once its kind of input is settled.
-        self._begin_pass(1, False)
+        self.updates = 0
+        """The spiking neurons times their steps and samples, and in a binary form times their binary steps."""
+        self._tallies: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))
+        self._work: dict[str, _Work] = {}
+        self._real: set[str] = set()  # After neurons the wiring settles that for good. The data may change.
+        self._fan_outs: dict[tuple[nn.Module, torch.Size, torch.device], Tensor] = {}
+        self._counts: dict[nn.Module, Tensor] = {}  # In a binary form, a synapse's input before it is made binary.
+        self._hidden: set[str] = set()  # The modules that are counted as a whole.
+        self._neuron_steps = Counter[str]()
+        self._activations: dict[str, int] = defaultdict(int)
 
     def by_layer(self) -> dict[str, Counter[str]]:
         """``dense`` is the multiply-accumulates without spikes: of one step for an image, of all for a sequence."""
         return {
-            self._names[layer]: Counter({key: round(float(n)) for key, n in tally.items()} | {"samples": self.samples})
-            for layer, tally in self._tallies.items()
+            name: Counter({key: round(float(n)) for key, n in tally.items()} | {"samples": self.samples})
+            for name, tally in self._tallies.items()
         }
 
     def totals(self) -> Counter[str]:
         totals = sum(self.by_layer().values(), Counter[str]())
-        totals["samples"] = self.samples
+        totals["samples"], totals["updates"], totals["omissions"] = self.samples, self.updates, len(self.omissions)
         return totals
 
-    def _begin_pass(self, repeats: int, direct: bool) -> None:
-        self._repeats = repeats  # How many steps show the same input. A network without spikes runs only one of them.
-        self._direct = direct  # Whether the input is one image, repeated at every step.
-        self._neuron: Neuron | None = None  # The latest neuron layer.
-        self._window = 1  # How many values the latest average pool took for one.
-        self._pooled = False  # Whether that pool came after the latest neuron layer.
+    def begin_pass(self, inputs: Tensor) -> None:
+        super().begin_pass(inputs)
+        self.samples += self.batch
+        self._work, self._neuron_steps, self._activations = {}, Counter(), defaultdict(int)
 
-    def _see_model(self, model: Any, args: tuple[Tensor, ...]) -> None:
-        self.samples += count_samples(model, args[0])
-        if is_static(model, args[0]):
-            self._begin_pass(model.timesteps, isinstance(model.encoder, DirectEncoder) and not hasattr(model, "coding"))
+    def end_pass(self, inputs: Tensor) -> None:
+        spiked, wrapped = self.spiked, {site.path for site, _ in self.signals.used.values()}
+        super().end_pass(inputs)
+        self.updates += sum(size for name, size in self._activations.items() if name in wrapped)
+        for name, (spikes, neurons) in self.found.items():
+            self.updates += neurons * spikes.shape[:2].numel()
+            self._neuron_steps[name] = len(spikes)
+        # A module that makes its own steps shows their number in its neurons.
+        steps = self.steps if self.steps > 1 else min((n for n in self._neuron_steps.values() if n > 1), default=1)
+        batch_first = self.samples_first and inputs.dim() in (3, 5) and steps in (inputs.shape[1], inputs.shape[-1])
+        static = self.static and not batch_first and (steps > 1 or self.samples_first or is_static(self.model, inputs))
+        # Without spikes nothing is driven by events, and an Activation has no state that would need a second step.
+        stateless = not spiked and bool(self._activations)
+        dense = stateless or (not spiked and any(work.real for work in self._work.values()))
+        for name, work in self._work.items():
+            tally, repeats = self._tallies[name], work.steps(steps, self.batch) if static else 1
+            multiplies = work.real or dense
+            tally["dense"] += 0 if work.in_neuron and multiplies else work.dense / repeats
+            if static and (stateless or work.repeats_itself(repeats, self.batch)):
+                tally["multiply_accumulates"] += work.dense / repeats
+            elif multiplies:
+                tally["multiply_accumulates"] += work.dense
+            else:
+                tally["accumulates"] += work.accumulates
+
+    def enter(self, place: Place) -> None:
+        if isinstance(layer := place.module, Neuron) and layer in self.neurons:
+            with self.unseen():
+                for x in tensors_in(place.inputs)[:1]:
+                    if kind_of(layer) == "activations":
+                        self._activations[place.path] += x.numel()
+                    else:
+                        binary = isinstance(self.model, BinaryForm)
+                        self.updates += x.numel() * (most_spikes(place.path, layer) if binary else 1)
+                    before = self._neuron_steps[place.path]
+                    self._neuron_steps[place.path] = before + 1 if len(x) == 1 else len(x)
+        super().enter(place)
+
+    def see_layer(self, layer: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        name, inputs = self.names[layer], tensors_in((args, kwargs))
+        if is_users(layer) and name in self._work.keys() - self._hidden:
+            return  # Its functions were counted. If it calls none that is known, it counts as its parent class.
+        self._hidden.add(name)
+        x, output = self._counts.pop(layer, inputs[0]), tensors_in(output)[0]
+        if isinstance(layer, Product):
+            self._product(name, layer, inputs, output)
+        elif isinstance(layer, nn.MultiheadAttention):
+            self._attention(name, layer, inputs, output)
+        elif isinstance(layer, (nn.RNNBase, nn.RNNCellBase, nn.Bilinear)):
+            for key, weight in layer.named_parameters():
+                if re.fullmatch(r"weight_ih(_l0(_reverse)?)?", key):
+                    self._synapse(f"{name}.{key}", x, fan_out(functional.linear, x.shape[-1:], weight))
+                elif key.startswith("weight"):
+                    self._add(f"{name}.{key}", output, x.shape[:-1].numel() * int(weight.count_nonzero()))
         else:
-            self._begin_pass(len(args[0]) if args[0].stride(0) == 0 else 1, False)  # An expanded image is no sequence.
+            key = (layer, x.shape[1 - layer.weight.dim() :], x.device)
+            if key not in self._fan_outs:
+                transposed = isinstance(layer, Transposed)
+                self._fan_outs[key] = fan_out(partial(_convolve, layer), key[1], layer.weight, transposed).to(x.device)
+            self._synapse(name, x, self._fan_outs[key])
 
-    def _see_neuron(self, layer: Neuron, args: tuple[Tensor, ...]) -> None:
-        self.updates[layer] += args[0].numel() if args else 0  # The output may be pooled already.
-        self._neuron, self._pooled = layer, False
-
-    def _see_pool(self, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if isinstance(layer, nn.AvgPool2d):
-            size = layer.kernel_size
-            window = layer.divisor_override or (size**2 if isinstance(size, int) else math.prod(size))
+    def see_products(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        kind, role, tensors = name_of(func), role_of(func), tensors_in((args, kwargs))
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        if role is Role.SYNAPSE and isinstance(weight := given.get("weight"), Tensor):
+            x, options = given["input"], {k: v for k, v in kwargs.items() if k not in ("input", "weight", "bias")}
+            shape = x.shape[-max(1, weight.dim() - 1) :]
+            targets = fan_out(lambda x, w: func(x, w, None, *args[3:], **options), shape, weight, "transpose" in kind)
+            self._synapse(name, x, targets)
+        elif role in Role.MULTIPLY | Role.AND:
+            self._product(name, ElementwiseProduct(), tensors, output)
+        elif kind in CONTRACTIONS and len(factors := factors_of(func, args, kwargs)) < 3:
+            self._contraction(name, partial(total_with, func, args, kwargs), factors)
+        elif kind == "scaled_dot_product_attention" and tensors[0].shape[:-2] == tensors[1].shape[:-2]:
+            query, key = tensors[:2]
+            self._product(
+                name, MatrixProduct(), [query, key.mT], query[..., :1].expand(*query.shape[:-1], key.shape[-2])
+            )
+            self._add(f"{name}.values", output, output.numel() * key.shape[-2])
         else:
-            window = max(1, args[0].numel() // output.numel())  # An adaptive pool may repeat its input.
-        self._window, self._pooled = window * (self._window if self._pooled else 1), True
+            self.omissions.add((self.places[-1].name, kind))
 
-    def _see_synapse(self, layer: Synapse, args: tuple[Tensor, ...], output: Tensor) -> None:
-        tally, neuron, x = self._tallies[layer], self._neuron, args[0].detach()
-        x = x.reshape(-1, *x.shape[1 - layer.weight.dim() :])
-        targets, connections = self._fan_out(layer, x.shape[1:], x.device)
-        dense = connections * len(x)
-        binary_steps = len(args[0]) if args[0].dim() > output.dim() else 1  # A binary form puts them on a first axis.
-        tally["dense"] += dense / self._repeats / binary_steps
+    def _add(
+        self, name: str, x: Tensor, dense: int, count: Callable[[Tensor], Any] | None = None, axes: int = 1
+    ) -> None:
+        """A call that makes ``dense`` products of ``x``, or ``count`` accumulates. One input of it has so many axes."""
+        work = self._work.setdefault(name, _Work(early=self.static and not self._in_neuron))
+        counts = None if count is None or work.real or name in self._real else self.signals.counts(x)
+        work.calls, work.rows, work.dense = work.calls + 1, work.rows + x.shape[:-axes].numel(), work.dense + dense
+        work.in_neuron = self._in_neuron > 0 and name not in self._hidden
+        work.early = work.early and not (x in self.signals.of and self.signals.of[x].late)
+        if work.early:
+            work.sums.append(x.detach().abs().reshape(*x.shape[:2], -1).sum(-1, dtype=torch.float64).flatten())
+        if count is not None and counts is not None:
+            work.accumulates = work.accumulates + count(counts.abs() if counts.is_signed() else counts.float())
+            return
+        work.real = True
+        if self.spiked:
+            self._real.add(name)
 
-        if neuron is None and self._direct:  # Every step gives the same result, so it is computed once.
-            tally["multiply_accumulates"] += dense / self._repeats
-        elif (neuron is None or is_spiking(neuron)) and (counter := self._counter(layer, x)):
-            tally["accumulates"] += (counter(x) * targets).sum()
-        else:
-            tally["multiply_accumulates"] += dense
+    def _synapse(self, name: str, x: Tensor, targets: Tensor) -> None:
+        def count(counts: Tensor) -> Tensor:
+            rows = counts.reshape(-1, *targets.shape)
+            exact = rows.dtype in (torch.float32, torch.float64)
+            return (sum_rows(rows if exact else rows.float()).round().long() * targets.to(x.device)).sum()
 
-    def _counter(self, layer: Synapse, x: Tensor) -> _SpikeCounter | None:
-        """What counts the spikes at each position of this synapse's input. ``None`` if that has real values."""
-        if layer in self._counters:
-            return self._counters[layer]
-        # This batch settles it for all, so one without a negative spike proves nothing.
-        bounds = None if self._neuron is None else declared_range(self._neuron)
-        signed = bounds is None or bounds[0] < 0 or bool(x.amin() < 0)
-        counter, rounding = None, max(torch.finfo(x.dtype).eps, 1e-6)
-        for window in [self._window] if self._pooled else [1, self._window]:
-            counts = x.float() * window
-            if torch.allclose(counts, counts.round(), rtol=rounding if window > 1 else 0, atol=0):
-                counter = partial(_by_position, window, signed)
-                break
-        # The test is slow, and the wiring settles it for good. The data's own values may change with the batch.
-        if self._neuron is not None and x.any():
-            self._counters[layer] = counter
-        return counter
+        self._add(name, x, int(targets.sum()) * (x.numel() // targets.numel()), count, targets.dim())
 
-    def _see_product(self, layer: Product, args: tuple[Tensor, ...], output: Tensor) -> None:
-        tally, (x, *others) = self._tallies[layer], (factor.detach() for factor in args)
-        dense = output.numel() * layer.terms(x)
-        tally["dense"] += dense / self._repeats
-        if self._neuron is not None and is_spiking(self._neuron) and torch.equal(x, x.round()):
-            # In float64, which autocast leaves alone, and past the hooks.
-            met = layer.forward(x.abs().double(), *(layer.cost_of_meeting(other).double() for other in others))
-            tally["accumulates"] += met.sum().long()
-        else:
-            tally["multiply_accumulates"] += dense
+    def _product(self, name: str, layer: Product, factors: list[Tensor], output: Tensor) -> None:
+        def count(counts: Tensor) -> Tensor:  # In float64, which autocast leaves alone, and past the hooks.
+            others = (layer.cost_of_meeting(other.detach().double()).double() for other in factors[1:])
+            return layer.forward(counts.double(), *others).sum().round().long()
+
+        self._add(name, factors[0], output.numel() * layer.terms(factors[0]), count)
+
+    def _contraction(self, name: str, total: Callable[[list[Tensor]], int], factors: list[Tensor]) -> None:
+        """The first factor that is spikes drives it, and the other stands for weights."""
+        signals = self.signals
+        values = [x for x in factors if x in signals.of] or [x for x in factors if x not in signals.weights]
+        if len(factors) < 2 or not values:  # An einsum may only sum or transpose.
+            return
+        x = next((x for x in values if signals.counts(x) is not None), values[0])
+        place = 0 if x is factors[0] else 1
+        other = factors[1 - place].detach().to_dense()
+
+        def with_(first: Tensor, second: Tensor) -> int:
+            return total([second, first] if place else [first, second])
+
+        met = torch.ones_like(other) if factors[1 - place] in signals.of else other.ne(0)
+        self._add(name, x, with_(x.new_ones(x.shape), met), lambda counts: with_(counts, other.ne(0)))
+        if place and other.shape == (self.steps, len(x)) == (len(x), self.steps):  # It mixes steps, as a PSN does.
+            self._work[name].in_neuron, self._work[name].early = True, False
+
+    def _attention(self, name: str, layer: nn.MultiheadAttention, inputs: list[Tensor], output: Tensor) -> None:
+        joined = layer.in_proj_weight
+        weights = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight) if joined is None else joined.chunk(3)
+        for part, x, weight in zip("qkv", inputs, weights, strict=False):
+            self._synapse(f"{name}.{part}", x, fan_out(functional.linear, x.shape[-1:], weight))
+        keys = inputs[1].shape[-2 if layer.batch_first else 0]
+        self._add(name, output, 2 * output.numel() * keys)
+        self._add(f"{name}.out_proj", output, output.shape[:-1].numel() * int(layer.out_proj.weight.count_nonzero()))
+
+    def _see_counts(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if args:
+            self._counts[layer] = args[0]
 
 
-def _fan_out(layer: Synapse, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
-    targets = fan_out(layer, shape)
-    return targets.to(device), int(targets.sum())
+def _convolve(layer: Any, x: Tensor, kernel: Tensor) -> Tensor:
+    if not isinstance(layer, Transposed):
+        return convolution_of(layer)(x, kernel, None)
+    function = getattr(functional, f"conv_transpose{x.dim() - 2}d")
+    return function(x, kernel, None, layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
 
 
-def _by_position(window: int, signed: bool, x: Tensor) -> Tensor:
-    """``x`` is a whole number of spikes, divided by ``window``."""
-    x = x.abs() if signed else x
-    if window in (1, 4):  # Quarters add up without rounding, which saves a pass over x.
-        return (sum_rows(x) * window).long()
-    return sum_rows((x.float() * window).round()).long()
+def _multiplies(script: torch.jit.ScriptModule) -> bool:
+    names = {name.strip("_") for name in re.findall(r"::(\w+)", str(getattr(script, "inlined_graph", "")))}
+    return any(name in names for role in Role.SUM_OF_PRODUCTS for name in OPERATORS[role])
 
 
 @contextmanager
 def count_operations(model: nn.Module) -> Iterator[Operations]:
     """Count every ``model(inputs)`` inside the ``with`` block. The weights must not change meanwhile."""
-    # Attention uses the weights of its out_proj without calling it, so that would show as free.
-    unseen = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    names: dict[nn.Module, str] = {layer: name for name, layer in synapses(model).items() if layer not in unseen}
-    names |= {module: name for name, module in model.named_modules() if isinstance(module, Product)}
-    operations = Operations({module: names[module] for module in model.modules() if module in names})  # in their order
-    neurons = set[nn.Module](neuron_layers(model).values())
-    watcher, scripted = _Watcher(neurons, operations.omissions), tuple[str, ...]()
-    with eagerly(), ExitStack() as hooks:  # Compiled code would ignore the hooks.
-        hooks.enter_context(model.register_forward_pre_hook(operations._see_model))
-        for path, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                if not path.startswith(scripted):
-                    operations.omissions.add((Place(path, module).name, "TorchScript"))
-                    scripted += (f"{path}.",)
-                continue
-            if module in neurons:
-                hooks.enter_context(module.register_forward_pre_hook(operations._see_neuron))
-            if isinstance(module, nn.AvgPool2d | nn.AdaptiveAvgPool2d):
-                hooks.enter_context(module.register_forward_hook(operations._see_pool))
-            if module in names:
-                see = operations._see_product if isinstance(module, Product) else operations._see_synapse
-                hooks.enter_context(module.register_forward_hook(Observer(watcher.at_depth(None)(see))))
-            users_code = not written_in(type(module).forward, "snn.", "torch.nn.")  # No container fuses that.
-            if isinstance(module, _Closed) or module in neurons or users_code:
-                hooks.enter_context(follow(path, module, lambda _: watcher, fuses=True, always_call=True))
-        hooks.enter_context(watcher)
-        hooks.callback(watcher.unwind)
-        yield operations
+    operations, scripted = Operations(model), tuple[str, ...]()
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and not path.startswith(scripted) and _multiplies(module):
+            operations.omissions.add((Place(path, module).name, "TorchScript"))
+            scripted += (f"{path}." if path else "",)
+    with ExitStack() as hooks:
+        for layer in operations.names if isinstance(model, BinaryForm) else ():
+            hooks.enter_context(layer.register_forward_pre_hook(operations._see_counts, prepend=True))
+        yield hooks.enter_context(following(operations))

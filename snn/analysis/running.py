@@ -20,22 +20,37 @@ Labels are ``[B]``, or ``[T, B]`` for a model with one at each step. It is read 
 
 def on_device(model: nn.Module, batches: LabelledBatches) -> Iterator[tuple[Tensor, Tensor]]:
     """The batches on the model's device, and without padding. Raises if there is none."""
+    return ((inputs, labels) for inputs, labels, _ in laid_out(model, batches, sequences_only=True))
+
+
+def laid_out(
+    model: nn.Module, batches: LabelledBatches, sequences_only: bool = False
+) -> Iterator[tuple[Tensor, Tensor, bool]]:
+    """As ``on_device``, and whether the samples are on the first axis.
+
+    A module that is no ``Network`` may make its own steps from ``[B, ...]``, unless it is to take ``sequences_only``.
+    The labels tell, and where they fit both axes the batch before does.
+    """
     device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
-    targets, batch = targets_of(model), None
+    targets, batch, first = targets_of(model), None, False
     for batch in batches:
         if isinstance(batch, Tensor) or len(batch) not in (2, 3):
             raise InputError("batches must give (inputs, labels) pairs. For one batch, write [(inputs, labels)].")
         inputs, labels, *padded = batch
-        if padded and is_static(model, inputs):
+        if isinstance(model, Network) or sequences_only or padded:
+            first = is_static(model, inputs)
+        else:
+            first = labels.shape == inputs.shape[:1] and (first or inputs.dim() < 3 or len(inputs) != inputs.shape[1])
+        if padded and first:
             raise InputError("batches must give (inputs, labels) pairs. Only padded sequences add their lengths.")
-        samples = inputs.shape[:1] if is_static(model, inputs) else inputs.shape[1 - targets.each_step : 2]
+        samples = inputs.shape[:1] if first else inputs.shape[1 - targets.each_step : 2]
         if labels.shape[: len(samples) if targets.mean else None] != samples:
             raise InputError(
                 f"Inputs of shape {list(inputs.shape)} need labels of shape {list(samples)}, but these have "
                 f"{list(labels.shape)}. Give one class number for each sample, and sequences as [T, B, ...]."
             )
         for inputs, labels in without_padding(model, [batch]):
-            yield inputs.to(device), labels.to(device)
+            yield inputs.to(device), labels.to(device), first
     if batch is None:
         raise InputError("batches is empty. A generator serves one analysis: make a new one, or give a list.")
 

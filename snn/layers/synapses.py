@@ -11,7 +11,6 @@ from snn.layers.checks import check_sequence, check_state
 from snn.layers.state import Carry, Streaming, parameter_or_buffer
 from snn.ops.convolution import convolve_causal, convolve_spectra, spectra_win
 from snn.ops.reference import bounded
-from snn.private import convolution_of
 
 _FAINTEST = -40  # The logarithm of a tap. Fainter ones would lead to subnormal numbers, which are slow.
 
@@ -165,17 +164,3 @@ def synapses(model: nn.Module) -> dict[str, Synapse]:
             alone = parent_name and isinstance(parent, nn.Sequential) and len(parent) == 1
             found[parent_name if alone else name] = module
     return found
-
-
-def fan_out(layer: Synapse, shape: torch.Size) -> Tensor:
-    """For each position of one input of ``shape``, the number of non-zero weights that it meets. On the CPU."""
-    # In float64, which autocast leaves alone.
-    with torch.inference_mode(False), torch.enable_grad():
-        present = layer.weight.detach().ne(0)
-        if isinstance(layer, nn.Linear | DelayedLinear):  # Of a delay's taps, one is not 0.
-            return present.sum(0).cpu()
-        # The gradient of the summed output counts the uses of each input, under any stride, padding and dilation.
-        kernel = present.unflatten(0, (layer.groups, -1)).sum(1).cpu().double()
-        x = torch.zeros(1, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
-        (uses,) = torch.autograd.grad(convolution_of(layer)(x, kernel, None).sum(), x)
-    return uses[0].round().long()

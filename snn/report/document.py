@@ -6,7 +6,7 @@ from statistics import fmean
 
 from snn.report.columns import SEEDS, Columns, Quantity
 from snn.report.groups import CODE, CONFIDENCE, DATA, OPTIONS, Estimate, Group, Sweep, collect, implied, label, mention
-from snn.report.runs import CONDITIONS, FOLD, OF_SPEED, OF_SPIKES, RESOURCES, SETUP, Run
+from snn.report.runs import CONDITIONS, FOLD, OF_COST, OF_SPEED, OF_SPIKES, RESOURCES, SETUP, Run
 from snn.runs.folder import RESULTS
 
 MISSING = "\N{EN DASH}"
@@ -230,8 +230,8 @@ def _incomplete(sweep: Sweep, columns: Columns) -> Iterator[str]:
     """Warnings of what the tables and figures lack."""
     for work, groups in collect((", ".join(g.uncounted), g) for g in sweep.groups if g.uncounted).items():
         yield (
-            f"Both energies of {mention(groups)} are too low, since this work is not counted: {work}. So are the "
-            f"counts of operations. cost_left_out in each run's {RESULTS} names the modules."
+            f"Runs of {mention(groups)} have no energies or counts of operations, since this work was not counted: "
+            f"{work}. cost_left_out in each run's {RESULTS} names the modules."
         )
     for group in (group for group in sweep.groups if group.missing):
         lacks = {fold: f" (seed {' '.join(seeds)})" * (seeds != group.seeds) for fold, seeds in group.missing.items()}
@@ -255,6 +255,8 @@ def _incomplete(sweep: Sweep, columns: Columns) -> Iterator[str]:
 def _cure(run: Run, quantity: Quantity) -> str:
     """Empty if the run has the quantity, or cannot have it."""
     if quantity.key in run.scores or (quantity.key in OF_SPIKES and not run.spiking):
+        return ""
+    if quantity.key in OF_COST and run.cost_left_out:  # That has a warning of its own.
         return ""
     if quantity.key.startswith("test_"):
         return "Its task has other metrics: add those to --columns."

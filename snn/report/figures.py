@@ -17,7 +17,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from snn.plot.style import integer_ticks, paper_style, printable, series_style
 from snn.report.columns import energy_scale
-from snn.report.groups import Group, Sweep, by_unit, label, mention
+from snn.report.groups import Group, Sweep, by_unit, label
 from snn.report.runs import THRESHOLD, Run
 from snn.tasks.base import Metric
 
@@ -240,9 +240,6 @@ def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     axes.set_xlabel(f"Estimated energy per sample ({unit}{', log scale' if logarithmic else ''})")
     axes.set_ylabel(f"Test {quantity}")
     axes.grid()
-    if low := [group for group in groups if group.uncounted]:  # A figure travels alone.
-        note = _drawable(f"The energy is too low, since some work is not counted, in {mention(low)}")
-        figure.suptitle(textwrap.shorten(note, 110, placeholder=" …"), size=8)
     return figure
 
 

@@ -127,14 +127,13 @@ class Group:
 
     @property
     def uncounted(self) -> list[str]:
-        """The kinds of work that its energies leave out, such as ``matmul``."""
+        """The kinds of work that could not be counted in its runs, such as ``TorchScript``."""
         return sorted({work for run in self.runs for works in run.cost_left_out.values() for work in works})
 
     @property
     def flags(self) -> str:
         mixed = [f"mixed {name}" for key, name in CONDITIONS.items() if len(self.conditions(key)) > 1]
         others = {
-            "energy too low": self.uncounted,
             "stopped early": any(run.stopped_early for run in self.runs),
             "missing folds": self.missing,
         }

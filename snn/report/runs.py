@@ -43,6 +43,8 @@ OF_SPEED = {
 }
 """The same for time and memory."""
 SYNOPS = "synops"
+OF_COST = (*COSTS[1:], SYNOPS)
+"""The scores that come from counting operations."""
 OF_SPIKES = ("firing_rate", SYNOPS)
 """The scores that mean nothing without spikes."""
 THRESHOLD = "threshold"
@@ -80,6 +82,7 @@ class Run(BaseModel):
     without_gradient: dict[str, list[str]] = {}
     firing_rates: dict[str, float] = {}
     cost_left_out: dict[str, list[str]] = {}
+    neuron_updates: float | None = None
     epochs: int | None = None
     stopped_early: bool = False
     versions: dict[str, Any] = {}
@@ -185,9 +188,13 @@ def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -
             raise InputError(f"{RESULTS} has {key}={scores[key]!r}, which is not from 0 to 1. {_DAMAGED}")
 
     run.spiking = _is_spiking(run)
-    if not run.spiking:  # It records as its firing rate the share of activations that are not zero.
+    # Activations record as their firing rate the share that is not zero, and with no layer there is no rate.
+    if not run.spiking or results.get("firing_rates") == {}:
         run.scores.pop("firing_rate", None)
-    if "accumulates" in scores and (run.spiking or scores["accumulates"]):  # An encoder may spike where no neuron does.
+    if run.cost_left_out:  # A part of the work would pass for all of it.
+        run.scores = {key: score for key, score in run.scores.items() if key not in OF_COST}
+    # An encoder may spike where no neuron does.
+    if "accumulates" in run.scores and (run.spiking or scores["accumulates"]):
         run.scores[SYNOPS] = run.scores["accumulates"]
     known["snn_version"] = run.versions.get("snn")
     run.conditions = {key: str(known.get(key) or "unknown") for key in CONDITIONS}
@@ -204,7 +211,9 @@ def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -
 
 
 def _is_spiking(run: Run) -> bool:
-    """A user's class is never imported, so there the results tell: with no spikes, nothing is accumulated."""
+    """Where no updates of spiking neurons are recorded, other results tell: with no spikes, nothing is accumulated."""
+    if run.neuron_updates is not None:
+        return run.neuron_updates > 0
     built_in = PARTS["neuron"].get(run.settings.get("neuron", ""))
     if isinstance(built_in, type) and (not issubclass(built_in, Neuron) or built_in is FusedQCFS):
         return False

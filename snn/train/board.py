@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
+from snn.analysis.spikes import may_hide_neurons
 from snn.config.schema import flatten
 from snn.neurons.base import neuron_layers
 from snn.plot.layers import raster
@@ -99,7 +100,9 @@ def _layout(model: nn.Module, metrics: Sequence[Metric]) -> dict[str, dict[str, 
     names = ["loss", *(metric.name for metric in metrics)]
     scores = {_title(name): ["Multiline", [f"^(train|val)/{name}$"]] for name in names}
     layers = {"Threshold": ["Multiline", ["^threshold/"]]} if thresholds(model) else {}
-    layers |= {"Firing rate": ["Multiline", ["^firing_rate/"]]} if neuron_layers(model) else {}
+    layers |= (
+        {"Firing rate": ["Multiline", ["^firing_rate/"]]} if neuron_layers(model) or may_hide_neurons(model) else {}
+    )
     return {"Training and validation": scores} | ({"Layers": layers} if layers else {})
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from snn.analysis.activity import snapshot
+from snn.analysis.spikes import may_hide_neurons
 from snn.config.build import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Batches
@@ -208,14 +209,17 @@ class Loop:
         means, seconds = progress.sums.means(task), progress.sums.seconds
         row = {"epoch": len(progress.epochs) + 1, **_prefixed("train_", means)}
         line = f"{self._title()}: loss {means['loss']:.4f}, {spell_scores(task.metrics, means)}"
-        score = self._validate()
+        score, logged = self._validate(), set(rates)
         self._neurons.warn_of_gradients()
         if score:
             row |= _prefixed("val_", score.means)
             rates, line = score.firing_rates, f"{line}, validation {spell_scores(task.metrics, score.means)}"
             if self.board:
                 self.board.scores("val", score.means, progress.step)
+        elif may_hide_neurons(model):  # Layers that are not snn's are not followed through training.
+            rates = evaluate(model, task, self.train, self.step.precision, self.processes, most=1).firing_rates | rates
         if self.board:
+            self.board.scalars({f"firing_rate/{name}": rates[name] for name in rates.keys() - logged}, progress.step)
             inputs, _, lengths = unpack(next(seeded(self.val or self.train)))
             share = self.train.evaluation_size / self.train.batch_size
             self.board.pictures(*snapshot(model, inputs, lengths, share), progress.step)

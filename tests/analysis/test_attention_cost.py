@@ -80,7 +80,7 @@ def test_without_spikes_each_product_is_a_multiply_accumulate():
         return snn.Activation(nn.ReLU(), norm)
 
     layers, _ = measured(snn.models.spikformer, 8, relu, width=8 / 384, depth=1, heads=HEADS)
-    assert (layers["kv"]["accumulates"], layers["kv"]["multiply_accumulates"]) == (0, STEPS * HEADS * 4 * 4 * 4)
+    assert (layers["kv"]["accumulates"], layers["kv"]["multiply_accumulates"]) == (0, HEADS * 4 * 4 * 4)
 
 
 def test_inside_a_users_module_they_are_not_called_left_out():

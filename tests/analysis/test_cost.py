@@ -86,6 +86,44 @@ def test_every_spike_that_enters_an_average_pool_counts(pool, bfloat16):
     assert (cost.accumulates, cost.multiply_accumulates) == (x.count_nonzero().item() * 5 / 6, 0)
 
 
+@pytest.mark.parametrize(
+    ("pool", "shape", "spikes"),
+    [
+        (nn.AvgPool1d(2), (6,), 6 + 1),
+        (nn.AvgPool1d(3, 2, 1, count_include_pad=False), (6,), 2 + 3 + 3 + 1),
+        (nn.AdaptiveAvgPool1d(1), (6,), 6 + 1),
+        (nn.AdaptiveAvgPool1d(3), (5,), 2 + 3 + 2 + 1),
+        (nn.AvgPool2d(2, ceil_mode=True), (3, 3), 9 + 1),
+        (nn.AvgPool3d(2), (2, 2, 4), 16 + 1),
+        (nn.AdaptiveAvgPool3d(1), (2, 3, 2), 12 + 1),
+        (lambda x: F.avg_pool1d(F.avg_pool1d(x, 3), kernel_size=2), (6,), 6 + 1),
+        (lambda x: x.mean((2, 3)), (3, 3), 9 + 1),
+        (lambda x: torch.cat([x, F.avg_pool1d(x, 3)], 2) * 0.3, (6,), 2 * (6 + 1)),
+    ],
+)
+def test_spikes_behind_any_average_count(pool, shape, spikes):
+    """One channel fires everywhere, and the other only in a corner."""
+
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(pool(x[0]).numel(), 5)
+
+        def forward(self, x):
+            return self.fc(pool(x[0]).flatten(1))
+
+    x = torch.zeros(1, 1, 2, *shape)
+    x[0, 0, 0] = x[0, 0, 1][(0,) * len(shape)] = 1
+    cost = cost_of(nn.Sequential(LIF(), Pooled()), x)
+    assert (cost.accumulates, cost.multiply_accumulates) == (5 * spikes, 0)
+
+
+def test_counts_of_events_are_spikes_also_behind_a_pool():
+    layers = {"fc": snn.OverTime(nn.AvgPool1d(2), nn.Flatten(), nn.Linear(2, 5)), "neuron": LIF()}
+    cost = cost_of(Network(layers, (1, 4), 2), torch.tensor([[0.0, 3, 1, 0], [41, 0, 0, 0]]).view(2, 1, 1, 4))
+    assert (cost.accumulates, cost.multiply_accumulates) == (45 * 5, 0)
+
+
 @pytest.mark.parametrize(("pool", "spikes"), [(nn.AvgPool2d(2), 4), (nn.MaxPool2d(2), 1)])
 def test_a_full_window(pool, spikes):
     model = nn.Sequential(LIF(), snn.OverTime(pool, nn.Flatten(), nn.Linear(1, 5)))
@@ -129,6 +167,18 @@ def test_a_baseline_without_spikes_costs_what_the_comparison_says():
     cost = measure_cost(model, [(torch.randn(4, 1, 2, 2), torch.zeros(4))])
     assert (cost.accumulates, cost.multiply_accumulates) == (0, 4 * 5 + 5 * 3)
     assert cost.energy_pj == cost.energy_without_spikes_pj
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_network_without_spikes_has_one_figure_on_repeated_images_and_on_events(own):
+    model = snn.models.mlp(1, 2, 3, timesteps=4, hidden=[5], neuron=partial(snn.Activation, nn.ReLU()))
+    nn.init.normal_(model.neuron1.norm.weight)  # Each step has its own.
+    if own:
+        body = snn.OverTime(nn.Flatten(), nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3))
+        model = Network({"body": body}, (1, 2, 2), 4)
+    for x, steps in ((torch.randn(6, 1, 2, 2), 1), (torch.randint(3, (4, 6, 1, 2, 2)).float(), 4)):
+        cost = measure_cost(model, [(x, torch.zeros(6))], multiply_accumulate_pj=1)
+        assert (cost.accumulates, cost.energy_pj, cost.energy_without_spikes_pj) == (0, 35 * steps, 35 * steps)
 
 
 def test_on_sequences_the_network_without_spikes_runs_every_step():

@@ -48,13 +48,6 @@ def test_a_loss_alone_gets_its_panel(make_run, drawn):
     assert [axes.get_ylabel() for axes in drawn()["learning-curves"].axes] == ["Training loss"]
 
 
-def test_the_figure_of_energy_says_which_is_too_low(make_run, drawn):
-    make_run(timesteps=1)
-    assert drawn()["accuracy-against-energy"].get_suptitle() == ""
-    make_run(timesteps=2, results={"cost_left_out": {"attention": ["matmul"]}})
-    assert drawn()["accuracy-against-energy"].get_suptitle().endswith("not counted, in group 2")
-
-
 def test_of_many_groups_the_best_on_validation_are_coloured(make_run, drawn):
     for timesteps in range(1, 21):
         make_run(accuracy=1 - timesteps / 100, results={"val_accuracy": timesteps / 100}, timesteps=timesteps)

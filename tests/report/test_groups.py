@@ -126,15 +126,15 @@ def test_a_mixed_group_is_flagged(make_run, report, key, name):
     assert f"Group 2 mixes {name}: kind0 (seed 0); kind1 (seed 1)." in Path("sweep/report.md").read_text("utf-8")
 
 
-def test_an_energy_that_leaves_work_out_is_flagged(make_run, report, capsys):
-    make_run(timesteps=1, results={"cost_left_out": {}})
-    for timesteps in (2, 3):
-        make_run(0, timesteps=timesteps, results={"cost_left_out": {"attention": ["matmul"], "psn": ["tensordot"]}})
-        make_run(1, timesteps=timesteps)
-    assert [row["flags"] for row in report()] == ["", "energy too low", "energy too low"]
+def test_what_was_not_measured_is_in_no_mean(make_run, report, capsys):
+    make_run(0, timesteps=1, results={"energy_pj": 8.0, "firing_rate": 0.5})
+    make_run(1, timesteps=1, results={"energy_pj": None, "firing_rate": None})
+    make_run(2, timesteps=1, results={"energy_pj": 1.0, "cost_left_out": {"psn": ["tensordot"]}, "firing_rate": 0.5})
+    make_run(timesteps=2, results={"cost_left_out": {"a": ["tensordot"]}, "firing_rate": 0.0, "firing_rates": {}})
+    assert [(row["energy_pj_mean"], row["firing_rate_mean"]) for row in report()] == [("8.0", "0.5"), ("", "")]
     files = [Path(f"sweep/report.{kind}").read_text("utf-8") for kind in ("md", "tex", "html")]
     for text in (capsys.readouterr().out, *files):
-        assert "group 2, 3 are too low, since this work is not counted: matmul, tensordot." in " ".join(text.split())
+        assert "group 1, 2 have no energies or counts of operations" in " ".join(text.split())
 
 
 def test_wrong_folders_are_refused(make_run, refusal):
