@@ -210,7 +210,12 @@ def from_events(
 
 
 def are_events(sample: Any) -> bool:
-    return "t" in sample if isinstance(sample, Mapping) else bool(getattr(getattr(sample, "dtype", 0), "names", 0))
+    return "t" in sample if isinstance(sample, Mapping) else bool(_fields(sample))
+
+
+def _fields(events: Any) -> tuple[str, ...]:
+    dtype = getattr(events, "dtype", None)
+    return tuple(events) if isinstance(events, Mapping) else getattr(dtype, "names", None) or ()
 
 
 def sensor_of(source: Any) -> Sequence[int] | None:
@@ -223,12 +228,13 @@ def sensor_of(source: Any) -> Sequence[int] | None:
 def _recordings(source: Any, split: str) -> Recordings:
     def read(index: int) -> tuple[np.ndarray, Any]:
         events, label = source[index]
-        fields = tuple(events) if isinstance(events, Mapping) else getattr(getattr(events, "dtype", 0), "names", ())
-        known = [name for name in "txyp" if name in (fields or ())]
+        fields = _fields(events)
+        known = [name for name in "txyp" if name in fields]
         # A field under another name, such as "polarity", must not pass for one that the sensor lacks.
         if known[:2] != ["t", "x"] or (len(known) < 4 and len(known) < len(fields)):
-            raise InputError(f"has the fields {list(fields or ())}: give t and x, and for a camera y and p")
-        return np.rec.fromarrays([np.ravel(np.asarray(events[name])) for name in known], names=known), label
+            raise InputError(f"has the fields {list(fields)}: give t and x, and for a camera y and p")
+        columns = {name: np.asarray(events[name]).ravel() for name in known}
+        return np.rec.fromarrays(list(columns.values()), [(name, each.dtype) for name, each in columns.items()]), label
 
     next(pairs(source))
     recordings = Recordings(read, [f"Recording {index} of the {split} split" for index in range(len(source))])
@@ -242,9 +248,10 @@ def _recordings(source: Any, split: str) -> Recordings:
 
 
 def _extent(events: np.ndarray) -> list[int]:
-    sides = [int(events[axis].max(initial=0)) + 1 if axis in events.dtype.names else 1 for axis in "xy"]
+    fields = _fields(events)
+    sides = [int(events[axis].max(initial=0)) + 1 if axis in fields else 1 for axis in "xy"]
     # Tonic gives a cochlea's spikes a polarity that is always 1.
-    return [*sides, 1 + ("p" in events.dtype.names and ("y" in events.dtype.names or (events["p"] <= 0).any()))]
+    return [*sides, 2 if "p" in fields and ("y" in fields or (events["p"] <= 0).any()) else 1]
 
 
 def from_recordings(

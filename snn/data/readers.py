@@ -79,7 +79,8 @@ def _from_parts(parts: Mapping[str, Any], timesteps: int | None, layout: Layout,
     if _holds_images(parts["train"]):
         dataset = from_samples(**parts)
     elif _holds_events(parts["train"]):
-        dataset = from_events(**parts, timesteps=timesteps, **{"sensor_size": sensor} | binning)
+        keys: dict[str, Any] = {"timesteps": timesteps, "sensor_size": sensor} | binning
+        dataset = from_events(**parts, **keys)
     else:
         samples = {name: _loaded(part) for name, part in parts.items()}
         # Tonic's frames of a row of channels, such as a cochlea's, are [T, 1, W].
@@ -130,7 +131,7 @@ def splits_of(value: Any) -> dict[str, Any]:
         known = {f"{key}{name}" for name in SPLITS for key in ("", "x_", "y_")}
         stray = any(key not in known and any(word in str(key).lower() for word in ("val", "test")) for key in value)
         parts = {} if stray or "train" not in parts else parts
-    elif isinstance(value, TorchDataset | DataLoader) or (_is_of_arrays(value) and not all(map(_is_of_arrays, value))):
+    elif _is_one_dataset(value) or (_is_of_arrays(value) and not all(map(_is_of_arrays, value))):
         parts = {"train": value}
     else:
         parts = dict(zip(_BY_COUNT.get(len(value), ()), value, strict=False)) if isinstance(value, tuple | list) else {}
@@ -142,6 +143,13 @@ def splits_of(value: Any) -> dict[str, Any]:
         )
     parts = {name: _Arrays(*part) if _is_of_arrays(part) else part for name, part in parts.items()}
     return {name: _sampled(part) if isinstance(part, DataLoader) else part for name, part in parts.items()}
+
+
+def _is_one_dataset(value: Any) -> bool:
+    """Tonic's have the two methods of a PyTorch dataset, and not its class."""
+    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    plain = isinstance(value, tuple | list | str | bytes) or hasattr(value, "shape")
+    return isinstance(value, TorchDataset | DataLoader) or (indexed and not plain)
 
 
 def _is_of_arrays(part: Any) -> bool:

@@ -14,8 +14,11 @@ from tests.data.sources.test_nmnist import encoded, events, write
 TINY = {"model": "mlp", "trainer.epochs": 1, "backend": "reference", "run_dir": "run"}
 
 
-class Camera(torch.utils.data.Dataset):
-    """Recording ``i`` lasts ``20 + i`` ms. No event reaches the sensor's last row or column."""
+class Camera:
+    """Like Tonic's, it is no PyTorch dataset.
+
+    Recording ``i`` lasts ``20 + i`` ms. No event reaches the sensor's last row or column.
+    """
 
     sensor_size = (6, 4, 2)
 
