@@ -44,7 +44,7 @@ JUMPS = {
     "signs": lambda x, y: x.sign() * y + y.sgn() + torch.heaviside(x.detach(), torch.full_like(x, 0.25)),
     "rounding": lambda x, y: x.floor() + 2 * y.ceil() + x.trunc() * y + 3 * x.round() + y.frac(),
     "straight through": lambda x, y: x + (x.round() - x).detach() + y,
-    "integers": lambda x, y: x.long() * y + y.int(),
+    "integers": lambda x, y: x.long() * y + y.int() + (x.long().clamp(-2, 2) * (y > 0) - 1) // 2 + y.long() % 2,
     "remainders": lambda x, y: x % 0.75 + y.detach() // 0.5 + torch.div(x, 0.5, rounding_mode="trunc"),
     "shrinking": lambda x, y: functional.softshrink(x) + functional.hardshrink(y, 1.0) + x.fmod(-0.75) + y.isinf(),
     "threshold": lambda x, y: functional.threshold(x, 0.5, -2.0) + y,

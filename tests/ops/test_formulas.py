@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 import snn
 from snn.ops.codegen import recorder
@@ -64,8 +65,41 @@ def test_the_whole_range_of_float32(kernels, name):
     x = torch.cat([sizes, -sizes]).to(kernels.device)
     with torch.no_grad():
         ours = Uses(lambda first, _: getattr(first, name)(), kernels.backend).to(x)(x.expand(2, -1))[1]
-    atol = 2e-7 if name == "tanh" else torch.finfo().tiny
-    torch.testing.assert_close(ours, getattr(x, name)(), rtol=1e-5, atol=atol, equal_nan=True)
+    torch.testing.assert_close(ours, getattr(x, name)(), rtol=1e-5, atol=torch.finfo().tiny, equal_nan=True)
+
+
+# In each, a sum with 1 would lose the digits that a logarithm or a division then needs.
+SMALL = {
+    "softplus": lambda x, _: functional.softplus(x).log(),
+    "expm1": lambda x, _: x / x.expm1(),
+    "log1p": lambda x, _: x.abs().log1p().log(),
+    "hyperbolic": lambda x, _: (x.tanh() * x.sinh()).log(),
+    "erfc": lambda x, _: (x / 10).erfc().log(),
+    "elus": lambda x, _: functional.elu(x).abs().log() + functional.celu(x, 2.0).abs().log(),
+    "mish": lambda x, _: functional.mish(x).abs().log(),
+    "logaddexp": lambda x, y: x.logaddexp(y).log(),
+}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-13), (torch.float32, 1e-5)], ids=["64", "32"])
+def test_small_results_keep_their_digits(kernels, dtype, tolerance):
+    sizes = torch.tensor([1e-15, 1e-8, 1e-4, 0.2, 0.3, 3, 14, 16, 19, 40, 80], dtype=dtype)
+    x = functional.pad(torch.cat([sizes, -sizes])[None, :, None], (0, 0, 0, 0, 0, 1)).expand(-1, -1, CHANNELS)
+    x = x.to(kernels.device)
+    ours, expected = (results(Picks(list(SMALL.values()), backend), x) for backend in (kernels.backend, "reference"))
+    torch.testing.assert_close(ours[0], expected[0], rtol=tolerance, atol=tolerance)
+    # PyTorch's gradient of a ratio is itself a difference of two terms of the size 1 / x.
+    error = (ours[1][0] - expected[1][0]).abs() / (expected[1][0].abs() + 1 / x[0].abs())
+    assert error.max() < 10 * tolerance
+
+
+def test_results_just_under_the_largest_float(kernels):
+    def use(x, _):
+        return (x - 1).exp() / 4 + x.cosh() / 4 + (x + 38.5).exp2() / 4
+
+    x = torch.tensor([[89.0, 89.2, 89.4]] * 2, device=kernels.device)
+    with torch.no_grad():
+        torch.testing.assert_close(Uses(use, kernels.backend).to(x)(x)[1], use(*x), rtol=1e-5, atol=0)
 
 
 def assert_same_on_counts(kernels, use, dtype):
@@ -85,6 +119,36 @@ def test_a_remainder_wraps_where_pytorchs_does(kernels, dtype):
     if kernels.interpreted:
         pytest.skip("the interpreter rounds a fused multiply-add twice")
     assert_same_on_counts(kernels, lambda t, _: t % 0.1 + t % -0.1 + -t // 0.1 + (-t).fmod(0.1) + 7 % (t / 10), dtype)
+
+
+def test_remainders_of_large_numbers_are_exact(kernels):
+    if kernels.interpreted:
+        pytest.skip("the interpreter rounds a fused multiply-add twice")
+    assert_same_on_counts(kernels, lambda t, _: (t * 1e30) % 7 + (t * -1e9).long() % 11, torch.float32)
+
+
+LARGE = {
+    "product": lambda s, x: (x.long() * 1103515245 + 12345) % 7,
+    "sum": lambda s, x: ((x * 2**24).long() + 1) % 2,
+    "in place": lambda s, x: (x * 2**24).long().add_(1) % 2,
+    "power": lambda s, x: x.long().clamp(0, 9) ** 9 % 7,
+    "quotient": lambda s, x: (x * 2**26).long() // 3 % 2,
+    "narrowing": lambda s, x: (x * 2**31).long().int() > 0,
+    "number": lambda s, x: (x * 2**24).long() == 2**24 + 1,
+    "buffer": lambda s, x: s.seed % 2 * x,
+    "float64": lambda s, x: (s.seed.double() % 2).float() * x,
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_integers_that_float32_cannot_hold_give_pytorchs_result(name):
+    class Hashes(snn.StepNeuron):
+        def step(self, x, state):
+            return self.use(self, x).to(x.dtype), x, state
+
+    layer, x = Hashes(), torch.arange(1.0, 10).view(1, 1, -1)
+    layer.use, layer.seed = LARGE[name], torch.tensor(2**24 + 1)
+    assert torch.equal(layer(x), layer.use(layer, x).float())
 
 
 class Periodic(snn.StepNeuron):

@@ -15,7 +15,7 @@ import sys
 import types
 import warnings
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pytest
@@ -462,12 +462,59 @@ STATEFUL = {
 }
 
 
+TICKS, LINE = 0, []
+
+
+def global_ticks(s, x):
+    global TICKS
+    TICKS += 1
+    return TICKS % 3 * x
+
+
+def closed_line():
+    line = []
+    return lambda x: delayed(line, x)
+
+
+def with_default():
+    return lambda x, line=[]: delayed(line, x)
+
+
+def set_globals(**values):
+    vars(THIS).update(values)
+
+
+STATEFUL |= {
+    "global": (lambda: set_globals(TICKS=0), global_ticks),
+    "global list": (lambda: set_globals(LINE=[]), lambda s, x: delayed(LINE, x)),
+    "attribute of a module": (lambda: set_globals(ticks=0), lambda s, x: ticking(THIS, x)),
+    "the neuron's class": (lambda: setattr(Counted, "ticks", 0), lambda s, x: ticking(type(s), x)),
+    "list of the neuron's class": (lambda: Counted.line.clear(), lambda s, x: delayed(s.line, x)),
+    "attribute of a function": (lambda: setattr(fresh, "ticks", 0), lambda s, x: ticking(fresh, x)),
+    "closure": (closed_line, lambda s, x: s.held(x)),
+    "default": (with_default, lambda s, x: s.held(x)),
+    "numpy's old generator": (lambda: np.random.RandomState(0), lambda s, x: s.held.randint(2) * x),
+    "torch's generator": (lambda: torch.Generator().manual_seed(0), lambda s, x: torch.rand((), generator=s.held) * x),
+    "tensor in a list": (lambda: [torch.zeros(())], lambda s, x: s.held[0].add_(1) % 3 * x),
+    "cycle": (lambda: itertools.cycle([0, 1, 1]), lambda s, x: next(s.held) * x),
+    "bytearray": (lambda: bytearray([0, 1]), lambda s, x: s.held.reverse() or s.held[0] * x),
+    "OrderedDict": (
+        lambda: collections.OrderedDict.fromkeys([0, 1]),
+        lambda s, x: s.held.move_to_end(first := next(iter(s.held))) or first * x,
+    ),
+}
+
+
+class Counted(Does):
+    line: ClassVar = []
+
+
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_step_with_state_in_python_gives_the_references_result(name):
     (make, action), x = STATEFUL[name], torch.rand(4, 4, 3) + 0.6
 
     def run(backend):
-        layer = Does(action, backend=backend)
+        layer = Counted(action, backend=backend)
         layer.held = make()
         return torch.cat([layer(x), layer(x)])
 

@@ -45,18 +45,32 @@ def _divide(x: Node, y: Operand, rounding_mode: str | None = None) -> Node:
     return trunc(x / y) if rounding_mode else x / y
 
 
+def _fmod(x: Node, y: Operand) -> Node:
+    """Exact. Each round takes away 23 bits of the quotient, or 52 in float64, so six serve all of float32."""
+    rest, size = abs(x), abs(x.graph.lift(y))
+    for _ in range(6):
+        rest = x.graph.apply("fma", -floor(rest / size), size, rest)
+    return where(abs(x) < size, x, _sign(x) * where(rest < 0, rest + size, rest))
+
+
+def _wraps(rest: Node, y: Node) -> Node:
+    """Whether the signs differ."""
+    return where(y < 0, rest > 0, rest < 0)
+
+
 def _floor_divide(x: Node, y: Operand) -> Node:
     """``1 / 0.1`` rounds up to 10, where ``1 // 0.1`` is 9: the exact remainder tells."""
     y = x.graph.lift(y)
-    quotient = floor(x / y)
-    rest = x.graph.apply("fma", -quotient, y, x)
-    return quotient - where(y < 0, rest > 0, rest < 0)
+    rest = _fmod(x, y)
+    quotient = (x - rest) / y - _wraps(rest, y)
+    return where(y.eq(0), x / y, floor(quotient) + (quotient - floor(quotient) > 0.5))
 
 
 def _remainder(x: Operand, y: Operand) -> Node:
     graph = x.graph if isinstance(x, Node) else y.graph  # type: ignore[union-attr]
     x, y = graph.lift(x), graph.lift(y)
-    return graph.apply("fma", -_floor_divide(x, y), y, x)
+    rest = _fmod(x, y)
+    return where(_wraps(rest, y), rest + y, rest)
 
 
 def _maximum(x: Node, y: Operand) -> Node:
@@ -76,9 +90,10 @@ def _clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 def _power(base: Operand, exponent: Operand) -> Operand:
     if isinstance(exponent, Node):
         base = exponent.graph.lift(base)
-        size = where(exponent.eq(0), 1, exp2(exponent * log2(abs(base))))  # Powers of two come out exact.
-        odd = exponent - 2 * floor(0.5 * exponent)
-        return where(base < 0, where(odd.eq(0), size, where(odd.eq(1), -size, math.nan)), size)
+        size = exp2(exponent * log2(abs(base)))  # Powers of two come out exact.
+        size = where(exponent.eq(0) + abs(base).eq(1), 1, size)
+        signed = where((exponent - 2 * floor(0.5 * exponent)).eq(1), -size, size)
+        return where(base < 0, where(floor(exponent).eq(exponent) + base.eq(-math.inf), signed, math.nan), size)
     assert isinstance(base, Node)
     if abs(exponent) == 0.5:
         return sqrt(base) if exponent > 0 else 1 / sqrt(base)
@@ -96,8 +111,46 @@ def _sigmoid(x: Node) -> Node:
     return 1 / (1 + exp(-x))
 
 
+def _series(x: Node, coefficients: list[float]) -> Operand:
+    """From the constant term up."""
+    terms: list[Operand] = [*reversed(coefficients)]
+    return reduce(lambda total, term: total * x + term, terms)
+
+
+def _expm1(x: Node) -> Node:
+    """Near 0, ``exp(x) - 1`` has no digits left."""
+    return where(abs(x) < 0.25, x * _series(x, [1 / math.factorial(n) for n in range(1, 13)]), exp(x) - 1)
+
+
+def _log1p(x: Node) -> Node:
+    """The last factor undoes the rounding of ``1 + x``."""
+    kept = (1 + x) - 1
+    return where(kept.eq(0), x, log(1 + x) * where(kept.eq(x), 1, x / kept))
+
+
 def _tanh(x: Node) -> Node:
-    return 1 - 2 / (1 + exp(2 * x))
+    """A small result is a ratio, and a large one is 1 less a ratio, so that neither loses digits."""
+    grown, small = _expm1(2 * abs(x)), abs(x) < 0.5
+    ratio = where(small, grown, 2) / (grown + 2)
+    return _sign(x) * where(small, ratio, 1 - ratio)
+
+
+def _cosh(x: Node) -> Node:
+    root = exp(0.5 * abs(x))  # Its square overflows before the result does.
+    return 0.5 * root * root + 0.5 / (root * root)
+
+
+def _sinh(x: Node) -> Node:
+    return _tanh(x) * _cosh(x)
+
+
+def _erfc(x: Node) -> Node:
+    """In the tail, where ``1 - erf(x)`` has no digits left, its continued fraction."""
+    far = _minimum(x, 30)
+    square, fraction = far * far, x.graph.lift(0)
+    for n in range(30, 0, -1):
+        fraction = n * (n - 0.5) / (square + (2 * n + 0.5) - fraction)
+    return where(x > 1.5, exp(-square) * (far / math.sqrt(math.pi) / (square + 0.5 - fraction)), 1 - erf(x))
 
 
 def _atan(x: Node) -> Node:
@@ -106,15 +159,12 @@ def _atan(x: Node) -> Node:
     small = where(steep, 1 / abs(x), abs(x))
     for _ in range(2):
         small = small / (1 + sqrt(1 + small * small))
-    series = small.graph.lift(0)
-    for power in range(21, 0, -2):
-        series = 1 / power - small * small * series
-    angle = 4 * small * series
+    angle = 4 * small * _series(-small * small, [1 / power for power in range(1, 22, 2)])
     return _sign(x) * where(steep, math.pi / 2 - angle, angle)
 
 
 def _softplus(x: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
-    return where(x * beta > threshold, x, log(1 + exp(x * beta)) / beta)
+    return where(x * beta > threshold, x, _log1p(exp(x * beta)) / beta)
 
 
 def _elu_backward(grad: Node, alpha: float, scale: float, input_scale: float, is_result: bool, x: Node) -> Node:
@@ -155,7 +205,7 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "div": _divide,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
-    "fmod": lambda x, y: _sign(x) * _remainder(abs(x), abs(x.graph.lift(y))),
+    "fmod": _fmod,
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
     "pow": _power,
@@ -171,13 +221,13 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "round": _round,
     "frac": lambda x: x - trunc(x),
     "exp": exp,
-    "expm1": lambda x: exp(x) - 1,
+    "expm1": _expm1,
     "exp2": exp2,
     "log": log,
-    "log1p": lambda x: log(1 + x),
+    "log1p": _log1p,
     "log2": log2,
     "log10": lambda x: log(x) / math.log(10),
-    "logaddexp": lambda x, y: _maximum(x, y) + log(1 + exp(where(x.eq(y), 0, -abs(x - y)))),
+    "logaddexp": lambda x, y: _maximum(x, y) + _log1p(exp(where(x.eq(y), 0, -abs(x - y)))),
     "sqrt": sqrt,
     "rsqrt": lambda x: 1 / sqrt(x),
     "sin": sin,
@@ -185,9 +235,9 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "tan": lambda x: sin(x) / cos(x),
     "atan": _atan,
     "erf": erf,
-    "erfc": lambda x: 1 - erf(x),
-    "sinh": lambda x: 0.5 * (exp(x) - exp(-x)),
-    "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
+    "erfc": _erfc,
+    "sinh": _sinh,
+    "cosh": _cosh,
     "maximum": _maximum,
     "minimum": _minimum,
     "clamp": _clamp,
@@ -230,8 +280,8 @@ FORMULAS: dict[str, Callable[..., Operand]] = {
     "hardshrink_backward": lambda grad, x, size: where(abs(x) <= size, 0, grad),
     "softplus": _softplus,
     "softplus_backward": lambda grad, x, beta, threshold: where(x * beta > threshold, grad, grad * _sigmoid(x * beta)),
-    "elu": lambda x, alpha, scale, input_scale: where(x > 0, x, (exp(x * input_scale) - 1) * alpha) * scale,
-    "celu": lambda x, alpha: where(x > 0, x, (exp(x / alpha) - 1) * alpha),
+    "elu": lambda x, alpha, scale, input_scale: where(x > 0, x, _expm1(x * input_scale) * alpha) * scale,
+    "celu": lambda x, alpha: where(x > 0, x, _expm1(x / alpha) * alpha),
     "elu_backward": _elu_backward,
     "silu": lambda x: x / (1 + exp(-x)),
     "silu_backward": lambda grad, x: grad * _sigmoid(x) * (1 + x * (1 - _sigmoid(x))),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from snn.errors import InputError
 from snn.ops.codegen.formulas import FORMULAS, trunc, where
+from snn.ops.codegen.integers import EXACT, TRUNCATED, size_of_number, size_of_result
 from snn.ops.codegen.program import COMPARISONS, Graph, Node, Number, Operand
 from snn.private import DispatchMode, schema, without_data
 
@@ -32,6 +33,8 @@ class Contents:
     """Whether it is the sum of ``node`` over elements, as the gradient of a value that was broadcast is."""
     refusal: str = ""
     """Why no operation may take it."""
+    size: float = math.inf
+    """Of integers, as ``integers.py`` defines it."""
 
 
 class StandIn(Tensor):
@@ -68,6 +71,7 @@ def is_vector(shape: tuple[int, ...]) -> bool:
     return len(shape) - shape.count(1) <= 1
 
 
+_INEXACT = "computes with integers that may exceed 2**24; clamp them, or use floats"
 _ALIASES = {"alias", "detach"}
 _VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice", "select"}
 _ZEROS = ("zeros", "_efficientzerotensor", "empty", "empty_strided")
@@ -150,7 +154,8 @@ class Recorder(DispatchMode):
         # PyTorch's own gradients fill a tensor like a vector, and then write another vector into it.
         along_channels = name.endswith("_like") and getattr(args[0], "varies", None) == "channels"
         varies: Varies = "channels" if along_channels else "nowhere"
-        return self._result(trunc(node) if _is_integer(dtype) else node, varies, tuple(shape), dtype)
+        node = trunc(node) if _is_integer(dtype) else node
+        return self._result(node, varies, tuple(shape), dtype, size_of_number(fill))
 
     def _tensor(self, tensor: Tensor) -> StandIn:
         if isinstance(tensor, StandIn):
@@ -159,7 +164,8 @@ class Recorder(DispatchMode):
             return tensor
         if tensor.numel() != 1 or tensor.requires_grad or not tensor.is_cpu or tensor.is_complex():
             raise Obstacle("reads a tensor that is no attribute of the neuron")
-        return self._result(Number(tensor.item()), "nowhere", tensor.shape, tensor.dtype)
+        number = Number(tensor.item())
+        return self._result(number, "nowhere", tensor.shape, tensor.dtype, size_of_number(number))
 
     def _elementwise(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
         if name.startswith("bitwise_") and args[0].dtype == torch.bool:
@@ -171,13 +177,19 @@ class Recorder(DispatchMode):
         tensors = [value for value in args if isinstance(value, StandIn)]
         shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))  # PyTorch's would import SymPy.
         dtype = _result_type(func, tuple(map(_kind, args)), tuple((key, _kind(v)) for key, v in kwargs.items()))
-        left_out = (kwargs.get(each.name, each.default_value) for each in schema(func).arguments[len(args) :])
-        node = FORMULAS[name](*map(_operand, (*args, *left_out)))
-        result = self._result(node, self._broadcast(tensors, shape), shape, dtype)
+        self._check_precision(dtype)
+        operands = [*args, *(kwargs.get(each.name, each.default_value) for each in schema(func).arguments[len(args) :])]
+        node, size = FORMULAS[name](*map(_operand, operands)), _size_of_result(name, operands, dtype)
+        result = self._result(node, self._broadcast(tensors, shape), shape, dtype, size)
         if any(tensor.contents.summed for tensor in tensors):
             self._check_linear(name, args, shape)
             result.contents.summed = True
         return result
+
+    def _check_precision(self, dtype: torch.dtype) -> None:
+        """A scalar of float64 may meet a tensor of float32, as in PyTorch, but what comes of it must be float32."""
+        if dtype == torch.float64 != self.dtype and not self.in_backward:
+            raise Obstacle(f"computes in {dtype}")
 
     def _broadcast(self, tensors: list[StandIn], shape: Shape) -> Varies:
         """Check that ``tensors`` meet in ``shape`` element by element, and tell along what their result varies."""
@@ -220,9 +232,13 @@ class Recorder(DispatchMode):
         return stand_in(tensor.contents, varies, shape, tensor.dtype)
 
     def _cast(self, tensor: StandIn, dtype: torch.dtype) -> StandIn:
-        node = tensor.contents.node
-        node = trunc(node) if _is_integer(dtype) and tensor.is_floating_point() else node
-        result = self._result(node, tensor.varies, tensor.shape, dtype)
+        node, size = tensor.contents.node, _size(tensor)
+        self._check_precision(dtype)
+        if _is_integer(dtype) and tensor.is_floating_point():
+            node, size = trunc(node), TRUNCATED
+        elif _is_integer(dtype) and dtype.itemsize < tensor.dtype.itemsize and size >= EXACT:
+            raise Obstacle(_INEXACT)
+        result = self._result(node, tensor.varies, tensor.shape, dtype, size)
         result.contents.summed = tensor.contents.summed
         return result
 
@@ -231,7 +247,11 @@ class Recorder(DispatchMode):
         target = args[0]
         if name in ("copy", "fill", "zero"):
             value = args[1] if args[1:] else 0.0
-            return value if isinstance(value, StandIn) else self._result(_operand(value), "nowhere", (), target.dtype)
+            if isinstance(value, StandIn):
+                return value
+            node = self.graph.lift(_operand(value))
+            node = trunc(node) if _is_integer(target.dtype) else node
+            return self._result(node, "nowhere", (), target.dtype, size_of_number(value))
         return self._masked(*args) if name == "index_put" else self._elementwise(name, func, args, kwargs)
 
     def _masked(self, target: StandIn, indices: list[Tensor], value: StandIn, accumulate: bool = False) -> StandIn:
@@ -241,7 +261,8 @@ class Recorder(DispatchMode):
             raise Obstacle("assigns through an index that is no mask of the whole tensor")
         mask = self._tensor(mask)
         node = where(mask.contents.node, value.contents.node, target.contents.node)
-        return self._result(node, self._broadcast([target, mask], target.shape), target.shape, target.dtype)
+        varies, size = self._broadcast([target, mask], target.shape), max(_size(target), _size(value))
+        return self._result(node, varies, target.shape, target.dtype, size)
 
     def _write(self, target: StandIn, source: StandIn) -> StandIn:
         if not target.contents.writable:
@@ -252,9 +273,10 @@ class Recorder(DispatchMode):
             raise Obstacle("spreads a vector over a tensor in place")
         written = self._cast(source, target.dtype).contents
         target.contents.node, target.contents.summed, target.varies = written.node, written.summed, varies
+        target.contents.size = written.size
         return target
 
-    def _result(self, value: Operand, varies: Varies, shape: Shape, dtype: torch.dtype) -> StandIn:
+    def _result(self, value: Operand, varies: Varies, shape: Shape, dtype: torch.dtype, size: float) -> StandIn:
         node = self.graph.lift(value)
         if dtype == torch.bool and self.graph.entries[node.index][0] not in COMPARISONS:
             node = node.ne(0)
@@ -262,13 +284,30 @@ class Recorder(DispatchMode):
             node = self.graph.apply("single", node)
         elif dtype not in (self.dtype, torch.bool, torch.int32, torch.int64) and (shape or dtype != torch.float64):
             raise Obstacle(f"computes in {dtype}")
-        return stand_in(Contents(node), varies, shape, dtype)
+        return stand_in(Contents(node, size=size), varies, shape, dtype)
 
 
 def _operand(value: Any) -> Node | Any:
     if isinstance(value, StandIn):
         return value.contents.node
     return Number(value) if type(value) in (int, float) else value
+
+
+def _size(value: StandIn | int) -> float:
+    if isinstance(value, StandIn):
+        return 1 if value.dtype == torch.bool else value.contents.size
+    return size_of_number(value)
+
+
+def _size_of_result(name: str, operands: list[Any], dtype: torch.dtype) -> float:
+    """Where floats take part, PyTorch converts the integers first, and so rounds them as the kernel does."""
+    tensors = [value for value in operands if isinstance(value, StandIn)]
+    if dtype.is_floating_point or any(map(Tensor.is_floating_point, tensors)) or float in map(type, operands):
+        return math.inf
+    size = size_of_result(name, [_size(value) for value in operands if isinstance(value, StandIn | int)])
+    if size is None:
+        raise Obstacle(_INEXACT)
+    return size
 
 
 def _is_integer(dtype: torch.dtype) -> bool:

@@ -242,8 +242,8 @@ def _series(code: Emitter, x: Vector, coefficients: list[float]) -> Vector:
 def _exp(code: Emitter, x: Vector, binary: bool) -> Vector:
     """As ``2 ** power * exp(rest)``, for a whole ``power`` and a small ``rest``. ``binary`` makes it ``exp2``."""
     b, number = code.builder, functools.partial(code.constant, lanes=x.type.count)
-    least, limit, most = map(number, (-126.0, 127.5, 127.0) if binary else (-87.0, 88.0, 88.0))
-    low, in_range = b.fcmp_ordered("<", x, least), b.fcmp_ordered("<", x, limit)
+    least, most = map(number, (-126.5, 128.0) if binary else (-87.5, 89.0))  # Just outside the range of float32.
+    low, in_range = b.fcmp_ordered("<", x, least), b.fcmp_ordered("<", x, most)
     bounded = b.select(low, least, b.select(in_range, x, most))
     doublings = bounded if binary else b.fmul(bounded, number(1 / math.log(2)))
     power = code.intrinsic("floor", b.fadd(doublings, number(0.5)))
@@ -251,9 +251,11 @@ def _exp(code: Emitter, x: Vector, binary: bool) -> Vector:
         rest = b.fmul(b.fsub(bounded, power), number(math.log(2)))
     else:  # ln 2 in two parts, the first of which has a product that is exact in float32.
         rest = b.fadd(b.fsub(bounded, b.fmul(power, number(0.693359375))), b.fmul(power, number(2.12194440e-4)))
-    exponent = b.add(b.fptosi(power, ir.VectorType(I32, x.type.count)), number(127, kind=I32))
-    scale = b.bitcast(b.shl(exponent, number(23, kind=I32)), x.type)
+    top = b.fcmp_ordered(">", power, number(127.0))  # No number is 2 ** 128, though the result may be one.
+    exponent = b.fptosi(b.select(top, number(127.0), power), ir.VectorType(I32, x.type.count))
+    scale = b.bitcast(b.shl(b.add(exponent, number(127, kind=I32)), number(23, kind=I32)), x.type)
     result = b.fmul(_series(code, rest, [1 / math.factorial(n) for n in range(8)]), scale)
+    result = b.select(top, b.fadd(result, result), result)
     return b.select(low, number(0.0), b.select(in_range, result, b.fmul(x, number(math.inf))))
 
 
