@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from snn.errors import InputError
 from snn.graph.nodes import ChannelAffine, Graph, Node, as_affine, bias_of, fold, is_affine, leading_to
 from snn.graph.tracing import trace
-from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapped_layers
+from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapping
 from snn.interop.nir_synapses import lowered, refusal, squared, ungrouped
 from snn.layers.encoders import DirectEncoder
 from snn.layers.integrator import LeakyIntegrator
@@ -80,9 +80,9 @@ def _lowered(node: Node) -> Graph:
                 f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. Train with "
                 "neuron.reset=hard, as experiment=deployable does."
             )
-        # The threshold goes into the weights, since simulators take only one for a whole layer.
-        leak = _leak(layer)
-        gain = (1 - leak if kind is PLIF else 1) / layer.effective_threshold().double()
+        # The threshold's size goes into the weights, since simulators take only one for a whole layer.
+        leak, size = _leak(layer), layer.effective_threshold().double().abs()
+        gain = (1 - leak if kind is PLIF else 1) / (size + (size == 0))
         # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in.
         scale = ChannelAffine.of((gain if leak == 1 else gain / (1 - leak)).expand(shape[0]))
         return [Node(name, scale, shape), Node(name, layer, shape)]
@@ -138,9 +138,10 @@ def _written(node: Node) -> Any:
         )
     if isinstance(layer, LIF):
         ones, leak = np.ones(node.shape, np.float32), _leak(layer)
+        signs = ones * _array(layer.effective_threshold().sign()).reshape(-1, *[1] * (ones.ndim - 1))
         if leak == 1:
-            return nir.IF(r=ones / DT, v_threshold=ones, v_reset=0 * ones)
-        return nir.LIF(tau=ones * (DT / (1 - leak)), r=ones, v_leak=0 * ones, v_threshold=ones, v_reset=0 * ones)
+            return nir.IF(r=ones / DT, v_threshold=signs, v_reset=0 * ones)
+        return nir.LIF(tau=ones * (DT / (1 - leak)), r=ones, v_leak=0 * ones, v_threshold=signs, v_reset=0 * ones)
     if isinstance(layer, nn.AvgPool2d):
         return nir.AvgPool2d(*map(np.array, (layer.kernel_size, layer.stride, layer.padding)))
     if isinstance(layer, nn.Flatten):
@@ -176,18 +177,19 @@ def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
 def read(contents: bytes, model: Network, sequence: bool) -> Run:
     graph = nir.read(io.BytesIO(contents))
     following = dict(graph.edges)
-    layers = {name.replace(".", "_"): name for name in tapped_layers(model)}
+    with torch.no_grad(), tapping(model) as layers:  # The chain has its neurons in the order of their calls.
+        model(torch.zeros(1, 1, *model.input_shape))
 
     def run(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         x = x if sequence else x.expand(model.timesteps, *x.shape)
-        name, spikes = "input", {}
+        name, spikes = "input", []
         while (name := following[name]) != "output":
             node = graph.nodes[name]
             if isinstance(node, nir.LIF | nir.IF):
-                x = spikes[layers[name]] = _fire(node, x)
+                spikes.append(x := _fire(node, x))
             else:
                 x = torch.stack([_apply(node, step) for step in x])
-        return from_steps(model, x), spikes
+        return from_steps(model, x), dict(zip(layers, spikes, strict=True))
 
     return run
 

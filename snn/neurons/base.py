@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snn.errors import InputError, check_count, check_positive
+from snn.errors import InputError, check_count, check_range
 from snn.layers.checks import check_norm, check_sequence, check_tensor
 from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.passes import watchers_of
 from snn.layers.state import Carry, Streaming, call, initial_value, join, parameter_or_buffer
-from snn.ops.reference import Affine, bounded
+from snn.ops.reference import UNBOUNDED, Affine, Bounds, bounded
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle, check_surrogate, spike, working_dtype
 
@@ -168,7 +168,7 @@ Reset = Literal["soft", "hard", "none"]
 
 
 class ThresholdNeuron(Neuron):
-    """A threshold with its floor, and a surrogate. The threshold has an axis for ``steps`` and for ``channels``."""
+    """A threshold with its bounds, and a surrogate. The threshold has an axis for ``steps`` and for ``channels``."""
 
     threshold: Tensor
     inclusive = False
@@ -185,33 +185,48 @@ class ThresholdNeuron(Neuron):
         relative: bool,
     ) -> None:
         super().__init__(norm)
-        check_positive("min_threshold", min_threshold)
-        initial = initial_value("threshold", threshold, min_threshold, math.inf)
+        check_range("min_threshold", min_threshold)
+        if min_threshold == 0:
+            raise InputError(
+                "min_threshold=0 would let a relative surrogate shrink to nothing: give another number, such as 1e-6.",
+                key="min_threshold",
+            )
+        initial = initial_value("threshold", threshold, *UNBOUNDED)
         if initial.dim():
             raise InputError(
                 f"threshold has the shape {list(initial.shape)}: give one number. For a threshold in each channel, "
                 "give channels= too, and copy your values into layer.threshold."
             )
+        start = float(threshold)
+        self.min_threshold, self._side = min_threshold, (start > 0) - (start < 0)
+        check_range("threshold", start, *self._threshold_bounds())
         check_surrogate(surrogate)
         sizes = {name: size for name, size in (("threshold_steps", steps), ("channels", channels)) if size is not None}
         for name, size in sizes.items():
             check_count(name, size)
         parameter_or_buffer(self, "threshold", initial.expand([*sizes.values()]).clone(), learn_threshold)
-        self.surrogate, self.min_threshold, self.relative = surrogate, min_threshold, relative
+        self.surrogate, self.relative = surrogate, relative and start != 0
         if isinstance(norm, Norm):
-            norm.adopt_threshold(float(threshold))
+            norm.adopt_threshold(abs(start) or 1.0)
 
     def effective_threshold(self) -> Tensor:
-        return bounded(self.threshold.to(working_dtype(self.threshold)), self.min_threshold, math.inf)
+        return bounded(self.threshold.to(working_dtype(self.threshold)), *self._threshold_bounds())
 
-    def fire(self, charge: Tensor, threshold: Tensor) -> Tensor:
+    def _threshold_bounds(self) -> Bounds:
+        """A threshold is the scale of its surrogate, so it keeps away from 0, on the side where it began."""
+        if self._side > 0 or self.min_threshold < 0:
+            return self.min_threshold, math.inf
+        return (-math.inf, -self.min_threshold) if self._side < 0 else UNBOUNDED
+
+    def fire(self, charge: Tensor, threshold: Tensor | float) -> Tensor:
         """Return the spikes: 1 where the membrane potential exceeds the threshold, or reaches it if ``inclusive``.
 
-        The backward pass uses this layer's surrogate gradient, at ``h / θ - 1`` if ``relative`` and else at ``h - θ``.
+        The backward pass uses this layer's surrogate gradient, at ``(h - θ) / |θ|`` if ``relative`` and θ is not 0, and
+        else at ``h - θ``.
 
         Args:
             charge: The membrane potential ``h`` before the reset. The spikes have its shape.
-            threshold: The threshold θ, which broadcasts against it.
+            threshold: The threshold θ, of either sign, which broadcasts against it.
 
         Example:
             ```python
@@ -220,7 +235,9 @@ class ThresholdNeuron(Neuron):
         """
         # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
         distance = charge - threshold
-        return spike(distance / threshold if self.relative else distance, self.surrogate, inclusive=self.inclusive)
+        if self.relative:
+            distance = distance / (abs(threshold) + (threshold == 0))
+        return spike(distance, self.surrogate, inclusive=self.inclusive)
 
 
 @register("neuron", "psn")

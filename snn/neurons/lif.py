@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from snn.activations import QCFS_LEVELS, QCFS_THRESHOLD, clip_floor_shift
-from snn.errors import check_count, check_range
+from snn.errors import check_count, check_positive, check_range
 from snn.layers.state import initial_value, parameter_or_buffer
 from snn.neurons.base import Logged, Reset
 from snn.neurons.declared import IntegerOptions, LayerOptions, NeuronOptions, ResetOptions
@@ -33,7 +33,7 @@ class LIF(StepNeuron):
     ```
 
     Args:
-        threshold: The initial firing threshold θ.
+        threshold: The initial firing threshold θ, of either sign.
         leak: The membrane potential's decay per step, exp(-dt/τ) for the time constant τ, from 0 to 1; β in snnTorch.
             A vector ``[C]`` gives each channel its own.
         reset: ``soft`` is reset by subtraction, ``hard`` is reset to zero, and ``none`` is no reset.
@@ -44,9 +44,10 @@ class LIF(StepNeuron):
         surrogate: The surrogate gradient, which replaces the spike's derivative. See ``snn.surrogate``.
         backend: ``cpu`` and ``triton`` are the fused kernels, ``reference`` is a loop in plain PyTorch, and ``auto``
             chooses by the input's device.
-        min_threshold: The forward pass clamps the threshold to at least this value.
+        min_threshold: The forward pass keeps the threshold this far from 0, on the side where it began. A negative
+            value is a plain lower bound.
         detach_reset: Whether the spike in the reset is detached, so that no gradient passes through it.
-        relative: Whether the surrogate is evaluated at ``h / θ - 1`` (Kim and Panda, 2021) or at ``h - θ``.
+        relative: Whether the surrogate is evaluated at ``(h - θ) / |θ|`` (Kim and Panda, 2021) or at ``h - θ``.
         inclusive: Whether the neuron fires at ``h >= θ`` instead of ``h > θ``.
         threshold_steps: The number of time steps T, to give each its own threshold.
 
@@ -251,6 +252,8 @@ class ILIF(StepNeuron):
         **options: Unpack[IntegerOptions],
     ) -> None:
         super().__init__(threshold, leak, learn_threshold=learn_threshold, **options)
+        check_positive("min_threshold", self.min_threshold)  # The threshold is the size of one spike.
+        check_positive("threshold", float(threshold))
         check_count("max_spikes", max_spikes)
         self.spike_range = (0, int(max_spikes))
 
@@ -278,6 +281,7 @@ class FusedQCFS(StepNeuron):
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(threshold, 0.0, learn_threshold=learn_threshold, **options)
+        check_positive("threshold", float(threshold))
         check_count("levels", levels)
         self.levels = levels
         self.register_buffer("leak", self.leak, persistent=False)  # It has no membrane.

@@ -151,6 +151,7 @@ class Izhikevich(StepNeuron):
         for name, value in (("a", a), ("b", b), ("c", c), ("d", d)):
             check_range(name, value)
         self.input_gain, self.dt, self.a, self.b, self.c, self.d = input_gain, dt, a, b, c, d
+        self.relative = options.get("relative", True)  # Also at a peak of 0 mV, since it counts from the start.
         if isinstance(self.norm, Norm):
             self.norm.adopt_threshold(1.0)  # input_gain sets the scale, and tdBN would multiply it by the 30 mV.
 

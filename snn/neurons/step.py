@@ -1,6 +1,5 @@
 """Neurons that are written as one step in plain PyTorch. The time loop and the fused kernels follow from it."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
@@ -29,7 +28,7 @@ _LEAK = Declaration("", 0.0, 1.0)
 
 class Feedback(NamedTuple):
     function: Callable[[Tensor], Tensor]
-    """On the last axis."""
+    """From one step's spikes ``[B, C, ...]`` to currents of that shape."""
     matrix: Tensor | None
     """That of the function, for a kernel."""
     fired: Tensor
@@ -282,7 +281,7 @@ class StepNeuron(CompiledNeuron, ABC):
                 continue
             declared = self._declared.get(name, _LEAK)
             tables[name] = self._rows(name, getattr(self, name), axes, x, 0)
-            bounds[name] = (self.min_threshold, math.inf) if name == "threshold" else (declared.low, declared.high)
+            bounds[name] = self._threshold_bounds() if name == "threshold" else (declared.low, declared.high)
         return normalized_scan(plan, self._replayable(), x, tables, bounds, norm)
 
     def _advance(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:

@@ -107,10 +107,14 @@ def test_a_loss_and_a_run_have_each_call(x, rule, steps, tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "step"),
-    [("a.pt2", False), *(pytest.param("a.onnx", step, marks=pytest.mark.slow) for step in (False, True))],
+    [
+        ("a.nir", False),
+        ("a.pt2", False),
+        *(pytest.param("a.onnx", step, marks=pytest.mark.slow) for step in (False, True)),
+    ],
 )
 def test_an_export_checks_each_call(file, step, tmp_path):
-    pytest.importorskip("onnxruntime")
-    models = [chain()] if step else [chain(), snn.models.Network({"body": Shared()}, (4,), 1)]
-    for model in models:  # It raises unless the file gives the model's spikes in each layer.
+    pytest.importorskip({"a.nir": "nir", "a.pt2": "torch", "a.onnx": "onnxruntime"}[file])
+    models = [chain()] if step or file == "a.nir" else [chain(), snn.models.Network({"body": Shared()}, (4,), 1)]
+    for model in models:
         assert snn.export(model, tmp_path / file, step=step, input="static").size > 0

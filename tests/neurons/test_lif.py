@@ -75,7 +75,7 @@ def test_an_empty_batch(backend):
 @pytest.mark.parametrize(
     "options",
     [
-        {"threshold": -1},
+        {"threshold": -0.001},
         {"threshold": 0.001},
         {"threshold": math.nan},
         {"leak": 1.5},

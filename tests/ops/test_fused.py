@@ -244,3 +244,35 @@ def test_scratch_memory_grows_with_the_root_of_the_steps(kernels, monkeypatch):
     for steps in (125, 2000):
         layer(torch.zeros(steps, 4, 64, device=kernels.device, requires_grad=True)).sum().backward()
     assert 0 < totals[1] <= 4 * totals[0]
+
+
+class Millivolts(snn.StepNeuron):
+    def initial_state(self, x):
+        return (torch.full_like(x, -65.0),)
+
+    def step(self, x, state, threshold):
+        charge = -65.0 + 0.5 * (state[0] + 65.0) + x
+        spikes = self.fire(charge, self.written or threshold)
+        return spikes, charge, (torch.where(spikes > 0, -65.0, charge),)
+
+
+@pytest.mark.parametrize("written", [None, -52.0])
+def test_a_threshold_in_millivolts_worked_by_hand(kernels, written):
+    for backend in ("reference", kernels.backend):
+        layer = Millivolts(1.0 if written else -52.0, backend=backend).to(kernels.device)
+        layer.written = written
+        x = torch.tensor([0.0, 26.0, 0.0], device=kernels.device).view(3, 1, 1).requires_grad_()
+        spikes = layer(x)  # The potential is -65, -39 and -65.
+        assert spikes.flatten().tolist() == [0, 1, 0]
+        spikes[1].backward()
+        slope = 0.3 * (1 - 13 / 52) / 52
+        assert x.grad.flatten().tolist() == pytest.approx([slope / 2, slope, 0])
+        assert written or layer.threshold.grad.item() == pytest.approx(slope * -39 / 52)
+
+
+def test_thresholds_of_either_sign_under_a_norm(kernels):
+    class Offset(snn.LIF):
+        def step(self, x, state, threshold, leak, t):
+            return super().step(x, state, threshold + 0.5 * t, leak)  # It is 0 at the second step.
+
+    kernels.assert_exact(Offset(-0.5, norm=snn.TdBN(3)), torch.randn(3, 4, 3))
