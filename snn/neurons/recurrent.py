@@ -1,6 +1,7 @@
 """Recurrent connections within a layer of neurons."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.introspection import Observer, has_hooks
 from snn.layers.norms import Norm
+from snn.layers.over_time import OverTime
 from snn.layers.passes import asking, watchers_of, watching
-from snn.layers.state import Carry, join, split
+from snn.layers.state import Carry, has_state, join, split
 from snn.neurons.base import Activation, Logged, Neuron
 from snn.neurons.lif import LIF
 from snn.neurons.step import Feedback, StepNeuron
 from snn.ops.backend import choose_backend, needs_plain_operations
+from snn.ops.reference import over_channels
 from snn.ops.rows import Plan
 from snn.registry import register
 from snn.surrogate import working_dtype
@@ -35,13 +38,15 @@ class Recurrent(Neuron):
     input of the neuron at step t = norm(x)[t] + W · s[t-1]
     ```
 
-    ``W`` is ``feedback``, an ``nn.Linear`` without a bias that connects the channels all-to-all, at each pixel of a
-    feature map. This module takes over the neuron's norm, which then applies to the input and not to the feedback.
-    One fused kernel runs the whole sequence.
+    ``W`` is ``feedback``, by default an ``nn.Linear`` without a bias that connects the channels all-to-all, at each
+    pixel of a feature map. One fused kernel then runs the whole sequence. This module takes over the neuron's norm,
+    which then applies to the input and not to the feedback.
 
     Args:
         neuron: A layer of spiking neurons, such as ``snn.LIF()`` or your own ``snn.StepNeuron``.
         channels: The number of channels C.
+        feedback: Any module from one step's spikes ``[B, C, ...]`` to currents of that shape, such as an
+            ``nn.Conv2d``. It is called at each step. A linear layer acts on the channels.
 
     Shape:
         The input currents and the output spikes are ``[T, B, C, ...]``.
@@ -56,17 +61,28 @@ class Recurrent(Neuron):
     surrogate = _of_the_neuron("surrogate")
     backend = _of_the_neuron("backend")
 
-    def __init__(self, neuron: nn.Module, channels: int) -> None:
+    def __init__(self, neuron: nn.Module, channels: int, feedback: nn.Module | None = None) -> None:
         if not isinstance(neuron, Neuron) or isinstance(neuron, Activation) or not neuron.streams:
             raise InputError(
                 f"neuron={type(getattr(neuron, 'function', neuron)).__name__} cannot be recurrent: that takes a neuron "
                 "which spikes, one step after another. Give neuron=lif, or a model such as mlp."
             )
         check_count("channels", channels)
+        if not isinstance(feedback, nn.Module | None):
+            raise InputError(f"feedback={feedback!r} is no module: give one such as nn.Conv2d(C, C, 3, padding=1).")
         super().__init__(neuron.norm)
         neuron.norm = None
-        self.feedback = nn.Linear(channels, channels, bias=False)
+        self.feedback = nn.Linear(channels, channels, bias=False) if feedback is None else feedback
         self.neuron, self.channels = neuron, channels
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for layer in value.modules() if name == "feedback" and isinstance(value, nn.Module) else ():
+            if has_state(layer) or isinstance(layer, OverTime):
+                raise InputError(
+                    f"feedback gets one step [B, C, ...], but its {type(layer).__name__} takes sequences. "
+                    "Give ordinary PyTorch layers."
+                )
+        super().__setattr__(name, value)
 
     def backend_for(self, x: Tensor) -> str:
         """Return the back end that runs this layer on ``x``: ``"cpu"`` or ``"triton"`` if fused, or ``"reference"``."""
@@ -127,11 +143,11 @@ class Recurrent(Neuron):
         assert isinstance(self.neuron, StepNeuron)
         self.neuron._check_input(x)
         passed, affine = self._normalize(x, plan.backend, norm)
-        matrix, weights = None if plan.backend == "reference" else self.feedback.weight, self._weight_type(x)
-        feedback = Feedback(lambda spikes: self.feedback(spikes.to(weights)), matrix, fired.to(working_dtype(x)))
+        matrix: Any = None if plan.backend == "reference" else self.feedback.weight
+        feedback = Feedback(partial(self._fed_back, self._weight_type(x)), matrix, fired.to(working_dtype(x)))
         spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
         if matrix is not None and has_hooks(self.feedback):  # An analysis counts what the kernel has fed back.
-            feedback.function(torch.cat([feedback.fired[None], spikes[:-1]]).movedim(2, -1))
+            feedback.function(torch.cat([feedback.fired[None], spikes[:-1]]).flatten(0, 1))
         return spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
 
     def _loop(self, x: Tensor, fired: Tensor, inner: Carry) -> tuple[Tensor, Tensor]:
@@ -139,10 +155,21 @@ class Recurrent(Neuron):
         options = {"plan": Plan()} if type(self.neuron).forward is StepNeuron.forward else {}
         spikes, weights = [], self._weight_type(x)
         for current in x.unbind():
-            feedback = self.feedback(fired.movedim(1, -1).to(weights)).movedim(-1, 1)
-            fired = self.neuron((current + feedback)[None], carry=inner, **options).squeeze(0)
+            fired = self.neuron((current + self._fed_back(weights, fired))[None], carry=inner, **options).squeeze(0)
             spikes.append(fired)
         return torch.stack(spikes), fired
+
+    def _fed_back(self, dtype: torch.dtype, spikes: Tensor) -> Tensor:
+        if hasattr(self.feedback, "in_features"):  # A quantised linear layer is no nn.Linear.
+            currents = over_channels(self.feedback, spikes.to(dtype))
+        else:
+            currents = self.feedback(spikes.to(dtype).contiguous())
+        if currents.shape != spikes.shape:
+            raise InputError(
+                f"feedback turns spikes {list(spikes.shape)} into {list(currents.shape)}, but must keep their shape. "
+                'Give as many outputs as inputs, and a convolution padding="same".'
+            )
+        return currents
 
     def _weight_type(self, x: Tensor) -> torch.dtype:
         # A quantised layer lists no parameters, and neither does a replica in nn.DataParallel.

@@ -64,13 +64,18 @@ def gradients(
 
 
 def with_feedback(step: Step, feedback: Callable[[Tensor], Tensor]) -> Step:
-    """``step`` with its last output as one more variable, whose ``feedback`` over the channels joins the input."""
+    """``step`` with its last output as one more variable, whose ``feedback`` joins the input."""
 
     def recurrent(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-        output, charge, own = step(x + feedback(state[-1].movedim(1, -1)).movedim(-1, 1), state[:-1], values)
+        output, charge, own = step(x + feedback(state[-1]), state[:-1], values)
         return output, charge, (*own, output.to(x.dtype))
 
     return recurrent
+
+
+def over_channels(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """``linear``, which acts on the last axis, at each pixel of ``[B, C, ...]``."""
+    return linear(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class BatchNormTerms(NamedTuple):

@@ -7,6 +7,7 @@ Backward keeps only these inputs, and recomputes the states.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +83,8 @@ def scan_stacked(
         currents = reference.normalize(currents, *values[len(names) :]) if values[len(names) :] else currents
         initial = initial if len(initial) else initial.new_zeros(variables, *initial.shape[1:])
         given = {name: Table(value, tables[name].axes) for name, value in zip(names, values, strict=False)}
-        whole = reference.with_feedback(step, lambda spikes: spikes @ weight.T) if weight.numel() else step
+        feedback = partial(reference.over_channels, lambda spikes: spikes @ weight.T)
+        whole = reference.with_feedback(step, feedback) if weight.numel() else step
         first = from_rows(initial, (variables, *shape[1:])).unbind() if variables else ()
         outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
         if plan.pool:

@@ -29,6 +29,36 @@ def test_it_equals_the_loop(kernels, shape, cut):
     kernels.assert_exact(recurrent(shape[2], norm=snn.TdBN(shape[2])), torch.randn(shape) + 0.3, cut=cut)
 
 
+@pytest.mark.parametrize("way", ["argument", "attribute", "hooked"])
+def test_any_module_feeds_back_on_the_axes_of_a_step(way):
+    conv, x = nn.Conv2d(3, 3, 3, padding=1), torch.randn(4, 2, 3, 3, 3) + 0.5  # Any axis could pass for the channels.
+    layer = snn.Recurrent(snn.LIF(leak=0.5), 3, **({"feedback": conv} if way == "argument" else {}))
+    if way != "argument":
+        layer.feedback = conv
+    if way == "hooked":
+        layer.neuron.register_forward_hook(lambda *_: None)
+    u, steps = 0, [torch.zeros_like(x[0])]
+    for current in x:
+        h = 0.5 * u + (current + conv(steps[-1]))
+        steps.append(snn.spike(h - 1))
+        u = h - steps[-1].detach()
+    first, state = layer.scan(x[:1])
+    expected = torch.stack(steps[1:])
+    for spikes in (layer(x), torch.cat([first, layer.scan(x[1:], state)[0]])):
+        assert torch.equal(spikes, expected)
+        grads = (torch.autograd.grad(each.sum(), conv.weight, retain_graph=True) for each in (spikes, expected))
+        torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize(
+    ("feedback", "reason"),
+    [(nn.Conv2d(2, 2, 3), "must keep their shape"), (snn.OverTime(), "takes sequences"), (torch.tanh, "is no module")],
+)
+def test_a_feedback_that_does_not_fit_a_step_is_refused(feedback, reason):
+    with pytest.raises(ValueError, match=f"^feedback.*{reason}"):
+        snn.Recurrent(snn.LIF(), 2, feedback=feedback)(torch.ones(1, 1, 2, 3, 3))
+
+
 def test_two_thousand_steps(kernels):
     if kernels.interpreted:
         pytest.skip("too slow in the interpreter")
