@@ -3,12 +3,13 @@
 import traceback
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from snn.errors import InputError
 from snn.layers.introspection import written_in
-from snn.private import TorchNorm
+from snn.private import TorchNorm, viewed
 
 
 def check_tensor(layer: nn.Module, x: object) -> None:
@@ -34,11 +35,38 @@ def check_real(layer: nn.Module, x: Tensor) -> None:
 
 def check_sequence(layer: nn.Module, x: Tensor, channels: int | None = None, *, real: bool = True) -> None:
     (check_real if real else check_tensor)(layer, x)
-    if x.dim() < 2 or len(x) == 0 or (channels and (x.dim() < 3 or x.shape[2] != channels)):
-        expected = f"[T, B, {channels}, ...]" if channels else "[T, B, ...]"
+    wrong = x.dim() < 2 or len(x) == 0 or (channels and (x.dim() < 3 or x.shape[2] != channels))
+    one_step = (wrong and x.dim() == 2) or _is_one_step(layer, x)
+    if wrong or one_step:
         raise InputError(
-            f"{type(layer).__name__} expects {expected} with T of 1 or more, but got the shape {list(x.shape)}."
+            f"{type(layer).__name__} expects [T, B, {channels or 'C'}, ...] with T of 1 or more, but got the shape "
+            f"{list(x.shape)}.{_ONE_STEP if one_step else ''}"
         )
+
+
+_ONE_STEP = (
+    " If that is one step, its samples would be taken for time: give all steps at once, with PyTorch's layers in "
+    "snn.OverTime, or in your own loop pass the state on, as in y, state = layer.scan(x[None], state). "
+    "If axis 0 is time, add the missing axis, as in x[:, None]."
+)
+_OF_BATCHES = tuple(f"{name}Backward" for name in ("Addmm", "Mm", "Convolution", "NativeBatchNorm", "CudnnBatchNorm"))
+_POOLS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool")
+
+
+def _is_one_step(layer: nn.Module, x: Tensor) -> bool:
+    """Whether ``x`` is ``[B, C, ...]``. Its origin tells: two axes are a trace ``[T, N]`` only outside a network."""
+    if torch.compiler.is_compiling():
+        return False
+    node = x.grad_fn
+    while node is not None and node.name().startswith(_POOLS):
+        node = node.next_functions[0][0]
+    if node is not None and node.name().startswith(_OF_BATCHES):  # On a sequence, a reshape follows each of these.
+        return True
+    if x.dim() != 2:
+        return False
+    cut_out = (whole := viewed(x)).dim() > 2 and x.is_contiguous() and x.numel() < whole.numel()
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return cut_out or any(isinstance(caller, nn.Module) and caller is not layer for caller in callers)
 
 
 def check_state(state: Tensor, x: Tensor, *steps: int) -> None:

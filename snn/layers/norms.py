@@ -57,6 +57,8 @@ class Norm(Streaming):
 
     max_steps: int | None = None
     """The number of steps that it has values for, or ``None`` when it serves any number."""
+    _unmasked = 0
+    """How often it has found no mask in training. In a padded pass, that happens only on another thread."""
 
     def __init__(self, channels: int, timesteps: int | None = None) -> None:
         super().__init__()
@@ -71,7 +73,10 @@ class Norm(Streaming):
     @property
     def valid_steps(self) -> Tensor | None:
         """While a model trains with ``lengths``: ``[T, B]``, false at the padding, which statistics must leave out."""
-        return this_pass().valid_steps if self.training else None
+        valid = this_pass().valid_steps if self.training else None
+        if valid is None and self.training and not torch.compiler.is_compiling():
+            vars(self)["_unmasked"] = self._unmasked + 1
+        return valid
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         passed, affine = self.coefficients(x, "reference", carry)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
@@ -141,8 +142,20 @@ def run_padded(
     if carry is not None:
         raise InputError("lengths does not go with a stream, whose state would run on through the padding.")
     _check_paddable(model)
+    before = _unmasked(model)
     with asking(valid_steps=(valid := valid_steps(lengths, x.shape[0]))) as lasting:
-        return masked(lasting(run(masked(x, valid))), valid)
+        steps = masked(lasting(run(masked(x, valid))), valid)
+    if strays := [name for name, count in _unmasked(model).items() if count != before.get(name, count)]:
+        raise InputError(
+            f"{strays[0]} ran on another thread, where it cannot see lengths, and so counted the padding. "
+            "Call the layers on the thread that calls the model."
+        )
+    return steps
+
+
+def _unmasked(model: nn.Module) -> dict[str, int]:
+    layers = () if torch.compiler.is_compiling() else model.named_modules()
+    return {name: layer._unmasked for name, layer in layers if isinstance(layer, Norm)}
 
 
 def _check_paddable(model: nn.Module) -> None:

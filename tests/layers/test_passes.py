@@ -135,6 +135,20 @@ def test_the_padding_reaches_across_a_graph_break(x):
     assert this_pass() == Pass()
 
 
+@pytest.mark.parametrize("norm", [snn.BatchNorm, Centred])
+def test_a_norm_that_a_forward_runs_on_another_thread_is_refused(x, norm):
+    class Threaded(Block):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as other:
+                return other.submit(super().forward, x).result()
+
+    net = snn.Sequential(Threaded(norm)).double()
+    net(x)
+    with pytest.raises(ValueError, match=r"^0\.neuron\.norm ran on another thread"):
+        net(x, lengths=LENGTHS)
+    assert not net.eval()(x, lengths=LENGTHS)[2:, 1].any()
+
+
 def test_norms_on_the_threads_of_data_parallel_are_refused(x):
     wrapper = nn.DataParallel(nn.Identity())
     wrapper.module, wrapper.device_ids = Block(), [0, 1]

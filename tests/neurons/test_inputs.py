@@ -115,6 +115,45 @@ def test_a_norm_that_takes_axis_1_for_channels_is_refused(norm):
         snn.ALIF().norm = norm
 
 
+class OwnLoop(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return torch.stack([self.layer(2 * step) for step in x])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [snn.LIF, snn.LeakyIntegrator, snn.DeltaEncoder, REAL["psn"], REAL["recurrent"], REAL["norm"], REAL["container"]],
+)
+def test_one_step_of_a_loop_over_time_is_refused(build):
+    layer, x = build(), torch.ones(5, 2, 3)
+    for misuse in (
+        torch.no_grad()(lambda: OwnLoop(layer)(x)),
+        lambda: layer(x[0]),
+        lambda: layer(nn.Linear(3, 3)(x[0])),
+    ):
+        with pytest.raises(InputError, match=r"got the shape \[2, 3\].*layer\.scan\(x\[None\], state\)"):
+            misuse()
+
+
+@pytest.mark.parametrize("after", [nn.Identity(), nn.MaxPool2d(2), nn.BatchNorm2d(2)], ids=lambda m: type(m).__name__)
+def test_one_step_of_images_is_refused(after):
+    layers, images = nn.Sequential(nn.Conv2d(1, 2, 1), after), torch.rand(3, 1, 4, 4)
+    lif = snn.LIF(backend="reference")
+    with pytest.raises(InputError, match="scan"):
+        lif(layers(images))
+    assert torch.equal(lif.scan(layers(images)[None])[0], lif(snn.OverTime(*layers)(images[None])))
+
+
+def test_a_trace_of_two_axes_is_a_sequence():
+    gain, trace = torch.ones(2, requires_grad=True), torch.tensor([[0.6, 0.0]] * 4)
+    for currents in (trace, gain * trace, torch.stack([trace, trace], 1)[:, 0]):
+        assert snn.IF(backend="reference")(currents).T.tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
+
+
 def test_such_a_norm_is_taken_behind_a_layer_that_joins_the_axes():
     x, norm = torch.randn(2, 5, 3, 4), nn.InstanceNorm1d(3)
     by_hand = snn.LIF(norm=nn.Sequential(nn.Flatten(0, 1), norm, nn.Unflatten(0, (2, 5))))

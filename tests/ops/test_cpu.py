@@ -43,7 +43,7 @@ def test_without_openmp_threads_of_python_give_the_same(monkeypatch):
 
 
 def test_threads_of_python_run_kernels_side_by_side():
-    inputs = torch.randn(3, 4, 50_000)
+    inputs = torch.randn(3, 4, 1, 50_000)
     with threads(2), ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda x: snn.LIF(backend="cpu")(x), inputs))
     torch.testing.assert_close(found, list(map(snn.LIF(backend="reference"), inputs)), rtol=0, atol=0)
