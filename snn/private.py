@@ -50,6 +50,18 @@ def constant_result(function: _Function) -> _Function:
     return function
 
 
+def compile_again_unless(holds: Callable[[], bool], what: str) -> None:
+    """Inside a function of ``constant_result``: the graph that is being made serves only while ``holds()``."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def holding(builder: Any, guard: object) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["___holds()"], [what], closure_vars={"___holds": holds})
+
+    if torch._guards.TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(holding))
+
+
 def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

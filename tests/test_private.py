@@ -182,6 +182,20 @@ def test_hooks():
         assert private.is_intercepted(layer)
 
 
+def test_a_graph_that_serves_while_something_holds():
+    graphs, holds = [], [True]
+
+    @private.constant_result
+    def watch():
+        now = holds[0]
+        private.compile_again_unless(lambda: holds[0] == now, "it holds")
+
+    run = torch.compile(lambda x: watch() or x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    for holds[0], count in ((True, 1), (True, 1), (False, 2)):
+        run(torch.ones(1))
+        assert len(graphs) == count
+
+
 def test_a_convolution_with_other_weights():
     layer, x = nn.Conv1d(1, 1, 1, padding=1), torch.ones(1, 1, 1)
     assert private.convolution_of(layer)(x, 2 * x, None).flatten().tolist() == [0, 2, 0]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
@@ -22,7 +23,7 @@ from snn.ops.codegen.recorder import Obstacle
 from snn.ops.codegen.tracing import Inputs, TraceCache, Traced, trace
 from snn.ops.reference import Step, Table, Variables
 from snn.ops.rows import Plan
-from snn.private import MODULE_TABLES, constant_result, members, pass_for_parameter
+from snn.private import MODULE_TABLES, compile_again_unless, constant_result, members, pass_for_parameter
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -106,7 +107,18 @@ class CompiledNeuron(ThresholdNeuron):
             _settled([type(self.surrogate), [_at_path(self, path) for path in paths]])
             if not complete:  # Another layer of this class may differ in the rest, and must not reuse the graph.
                 _settled(self._trace_cache.serial)
+            self._watch(shape, working_dtype(x), torch.is_grad_enabled())
         return Traced(*self._trace(shape, working_dtype(x), torch.is_grad_enabled()))
+
+    @constant_result
+    def _watch(self, *call: Any) -> None:
+        """Have ``torch.compile`` see the changes that no setting shows: to a global, a closure or another object."""
+        if not self._reads_only_settings():
+            same = functools.partial(_traces_alike, weakref.ref(self), call, self._trace(*call))
+            compile_again_unless(same, f"what {type(self).__name__}.step reads is unchanged")
+
+    def _reads_only_settings(self) -> bool:
+        return self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
 
     @constant_result
     def _is_built_in(self) -> bool:
@@ -120,8 +132,7 @@ class CompiledNeuron(ThresholdNeuron):
 
     @constant_result
     def _settings(self) -> tuple[tuple[str, ...], bool]:
-        ours = self._is_built_in() and type(self.surrogate).__module__ == Surrogate.__module__
-        return _settings(self, inherited=not ours)
+        return _settings(self, inherited=not self._reads_only_settings())
 
     @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
@@ -146,6 +157,10 @@ class CompiledNeuron(ThresholdNeuron):
         if changed := [path for path in before | after if before.get(path, before) is not after.get(path)]:
             raise Obstacle(f"changes self{changed[0]}")
         return spikes, state
+
+
+def _traces_alike(layer: Callable[[], CompiledNeuron | None], call: tuple[Any, ...], traced: tuple[Any, ...]) -> bool:
+    return (alive := layer()) is not None and alive._trace(*call) == traced
 
 
 def _at_path(module: nn.Module, path: str) -> Any:

@@ -125,6 +125,20 @@ class Holds(snn.StepNeuron):
         return held(x) if callable(held) else held * x, x, state
 
 
+GAIN = 1.0
+
+
+def test_a_compiled_layer_follows_a_global_and_a_closure(monkeypatch):
+    gains, graphs = [1.0], []
+    run = compiled(Holds(lambda x: GAIN * gains[0] * x), graphs)
+    x = torch.ones(1, 1, 1)
+    assert [run(x), run(x), len(graphs)] == [1, 1, 1]
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert run(x) == 2
+    gains[0] = 3.0
+    assert run(x) == 6
+
+
 @pytest.mark.parametrize("hold", [np.float64, lambda gain: lambda x: gain * x], ids=["numpy", "function"])
 def test_a_compiled_layer_never_runs_the_step_of_another(hold):
     x, (first, second) = torch.ones(1, 1), (Holds(hold(gain)) for gain in (1.0, 2.0))
