@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from snn.config.objects import read_given
 from snn.errors import InputError
 from snn.isolation import state_kept
+from snn.limits import check_nesting
 from snn.models import Network
 from snn.runs.folder import read_epochs, read_results
 from snn.runs.saved import open_run
@@ -75,6 +76,8 @@ def fit(
     """
     if on_epoch is not None and not callable(on_epoch):
         raise InputError(f"on_epoch is a {type(on_epoch).__name__}: give a function of an epoch's metrics.")
+    if isinstance(config, Mapping):  # The data may stand in it too, and be of any size.
+        check_nesting("config", {key: v for key, v in config.items() if key != "data" or isinstance(v, Mapping)})
 
     def stops(metrics: dict[str, float]) -> bool:
         try:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from snn.config.defaults import current_defaults
 from snn.errors import InputError, suggest
+from snn.limits import NESTING, check_text, refuse_nesting
 from snn.runs.saved import SavedRun, open_run
 
 if TYPE_CHECKING:
@@ -49,6 +50,9 @@ def read_override(argument: str, *, sweeping: bool) -> "Override":
     key, equals, value = argument.partition("=")
     if not equals and not argument.startswith("~"):
         raise InputError(f"{argument} is not an override: write KEY=VALUE, with no space around the equals sign.")
+    if key.count(".") >= NESTING:
+        refuse_nesting(f"The key {key[:40]}...")
+    check_text(key, value)
     path = key.lstrip("+") in _PATH_KEYS
     if path and value not in ("", "null") and not re.search(r"""^['"]|[=()]""", value):
         pieces = value.split(",") if sweeping or "," not in value else []

@@ -1,6 +1,5 @@
 """The config files that Hydra reads: what is wrong with how one was saved, whether to trust it, and what it sets."""
 
-import io
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -13,10 +12,12 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from snn.cli.typed_yaml import TypedLoader
 from snn.config.defaults import CHOICES, CONFIGS, read_yaml
 from snn.config.options import TARGET, is_absent
 from snn.config.schema import flatten
 from snn.errors import InputError
+from snn.limits import check_nesting, check_yaml
 from snn.registry import GROUPS
 from snn.runs import migrate
 from snn.runs.folder import CONFIG, HEADER
@@ -30,10 +31,31 @@ def read_file(path: Path) -> tuple[str, Any]:
         raise InputError(f"{path} is not in UTF-8. Save it as UTF-8.") from None
     if path.is_relative_to(CONFIGS):
         return text, OmegaConf.create(read_yaml(text))
-    if fault := _fault(path, text):
+    if space := re.search(r"^[\w .+-]*:? *[\u00a0\u200b\u3000]", text, re.MULTILINE):
+        line = text.count("\n", 0, space.end()) + 1
+        raise InputError(f"{path} has an invisible or non-breaking space in line {line}. Retype it.")
+    node = _parsed(path, text)
+    if fault := _fault(path, text, node):
         raise InputError(f"{path} {fault}")
-    node: Any = OmegaConf.load(io.StringIO(text))
-    return text, OmegaConf.create(migrate.config(OmegaConf.to_container(node))) if _is_a_runs(path, text) else node  # type: ignore[arg-type]
+    check_nesting(path, node, resolved=True)
+    return text, OmegaConf.create(migrate.config(node) if _is_a_runs(path, text) else node)
+
+
+def _parsed(path: Path, text: str) -> Any:
+    try:
+        check_yaml(path, text)
+        node = read_yaml(text) if _is_a_runs(path, text) else yaml.load(text, TypedLoader)
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        if "\t" in "".join(text.split("\n")[line : line + 1]):
+            raise InputError(f"{path} has a tab in line {line + 1}, which YAML forbids. Use spaces.") from None
+        raise InputError(f"{path} is not valid YAML in line {line + 1}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = "is not in UTF-8. Save it as UTF-8." if "\0" in text else f"is not valid YAML: {error}"
+        raise InputError(f"{path} {cause}") from None
+    return {} if node is None else node
 
 
 def check_folder(folder: Path, *, added: bool) -> None:
@@ -88,7 +110,7 @@ def set_by_files(files: Collection[tuple[Path, str]]) -> tuple[set[str], dict[st
     chosen = {"experiment"}
     for path, package in files:
         if not path.is_relative_to(CONFIGS):
-            node = read_yaml(path.read_text("utf-8-sig")) or {}
+            node = _parsed(path, path.read_text("utf-8-sig"))
             entries = [group for entry in node.pop("defaults", ()) if isinstance(entry, Mapping) for group in entry]
             chosen |= {path.parent.name, *(re.split("[ /]", group)[-1] for group in entries)}
             keys |= {key for key, _ in flatten(node, f"{package}." if package else "")}
@@ -117,7 +139,7 @@ def _is_a_runs(path: Path, text: str) -> bool:
     if HEADER in text:
         return True
     # Saved again without its comment, it is still known by having every group spelt out, and nothing left to resolve.
-    node = yaml.safe_load(text) if path.name == CONFIG else None
+    node = read_yaml(text) if path.name == CONFIG else None
     whole = isinstance(node, dict) and node.keys() >= {*GROUPS, "trainer", "sweep_dir"} - migrate.LATER_GROUPS.keys()
     return whole and "${" not in str(node["sweep_dir"])  # type: ignore[index]
 
@@ -127,25 +149,14 @@ def _config_files(folder: Path) -> Iterator[Path]:
         yield from (path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in (".yaml", ".yml"))
 
 
-def _fault(path: Path, text: str) -> str | None:
-    if space := re.search(r"^[\w .+-]*:? *[\u00a0\u200b\u3000]", text, re.MULTILINE):
-        return f"has an invisible or non-breaking space in line {text.count(chr(10), 0, space.end()) + 1}. Retype it."
-    try:
-        node = yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        if "\t" in "".join(text.split("\n")[line : line + 1]):
-            return f"has a tab in line {line + 1}, which YAML forbids. Use spaces."
-        return f"is not valid YAML in line {line + 1}: {error.problem}."
-    except yaml.YAMLError as error:
-        return f"is not valid YAML: {error}"
-    if node is not None and not isinstance(node, dict):
+def _fault(path: Path, text: str, node: Any) -> str | None:
+    if not isinstance(node, dict):
         return "must hold lines of the form 'key: value', with a space after the colon."
     if path.parent.name == "experiment" and "@package" not in text:
         return "lacks the first line '# @package _global_', by which an experiment sets keys of the whole config."
     if "# @package _global_" in text and not re.match(r"(\s*#\s*@.*\n)*\s*#\s*@package", text):
         return "has a comment or '---' above its @package line, where Hydra stops looking. Move that line to the top."
-    for key, value in (node or {}).items():
+    for key, value in node.items():
         if "@package _global_" in text and isinstance(value, str) and (CONFIGS / str(key)).is_dir():
             return f"sets '{key}: {value}' as a value. Choose an option under defaults: '- override /{key}: {value}'."
     return None

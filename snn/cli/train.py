@@ -3,6 +3,7 @@
 import argparse
 import gc
 import logging
+import math
 import re
 import sys
 import traceback
@@ -17,7 +18,7 @@ import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -27,10 +28,12 @@ from snn.cli import config_files
 from snn.cli.arguments import read_override, refuse_flag
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
 from snn.config.objects import Given
+from snn.config.options import TARGET
 from snn.config.resolve import INHERITED, given_sources
-from snn.config.schema import CellNames, Config, Request, Source, flatten, neutral_keys
+from snn.config.schema import CellNames, Config, Request, Source, flatten
 from snn.errors import InputError, NotFiniteError, check_choice, suggest
 from snn.hardware import placement
+from snn.limits import CELLS, check_nesting, check_text, check_total
 from snn.private import own_hydra
 from snn.runs.folder import CONFIG, recorded_metrics
 from snn.runs.ownership import claim, claim_sweep, write_error
@@ -140,6 +143,7 @@ def _launch(hydra: Any, name: str, overrides: list[str], *, sweeping: bool, has_
     overrides = [*overrides, "hydra.mode=MULTIRUN"] if sweeping else overrides
     if sweeping or has_files:  # A file of the user's may ask for a sweep.
         first = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
+        check_nesting("The config", OmegaConf.to_container(first), resolved=True)
         sweeping = first.hydra.mode == RunMode.MULTIRUN
         if has_files and not trust:
             for path, _ in config_files.files_in_use(hydra.config_loader, first.hydra, RunMode.MULTIRUN):
@@ -155,19 +159,27 @@ def _launch(hydra: Any, name: str, overrides: list[str], *, sweeping: bool, has_
         overrides = [*overrides, f"sweep_dir={QuotedString(first.sweep_dir, Quote.double).with_quotes()}"]
         first = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
     HydraConfig.instance().set_config(first)
-    check_choice("cell_names", names := first.get("cell_names", "long"), get_args(CellNames))
+    check_choice("cell_names", first.get("cell_names", "short"), get_args(CellNames))
+    listed = [f"{key}={values}" for key, values in (first.hydra.sweeper.get("params") or {}).items()]
+    for argument in listed:
+        check_text(argument.partition("=")[0], argument)
+    grid = {each.key_or_group: each for each in _parsed([*listed, *first.hydra.overrides.task])}
+    if str(first.hydra.sweeper[TARGET]).endswith(".BasicSweeper"):  # Any other draws from the ranges.
+        check_total("The sweep has", math.prod(map(_choices, grid.values())), "cells", CELLS)
     claim_sweep(Path(str(first.hydra.sweep.dir)), OmegaConf.to_yaml(first))
-    given = _parsed(first.hydra.overrides.task)
-    listed = _parsed(f"{key}={values}" for key, values in (first.hydra.sweeper.get("params") or {}).items())
-    swept = [override.key_or_group for override in (*given, *listed) if override.is_sweep_override()]
-    fixed = {override.key_or_group for override in given} - {*swept}
-    if names == "long" and fixed - neutral_keys({"data": {}}) and "cell_names" not in fixed:
-        print("Each cell's folder is named by all overrides. Add cell_names=short to name it by what varies.")
+    swept = [key for key, override in grid.items() if override.is_sweep_override()]
     # Hydra's own way to show what a sweep launches would replace the root logger's handlers.
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
     with handling(handler, "hydra"), handling(handler, "hydra_plugins"):
         hydra.multirun(name, partial(job, swept=swept), overrides)
+
+
+def _choices(override: Override) -> float:
+    """Hydra would list them all."""
+    if isinstance(values := override.value(), RangeSweep):
+        return max(1, (values.stop - values.start) / values.step) if values.step else math.inf
+    return len(values.list) if isinstance(values, ChoiceSweep) else 1
 
 
 def _error_of(job: Any, node: DictConfig) -> Exception | None:
@@ -210,6 +222,7 @@ def run_job(node: DictConfig, *, has_files: bool, trust: bool, swept: Sequence[s
 
 def _request(node: DictConfig, has_files: bool, trust: bool, swept: Sequence[str]) -> Request:
     job: Any = HydraConfig.get()
+    check_nesting("The config", OmegaConf.to_container(node), resolved=True)
     values = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
     overrides = by_key(_parsed(job.overrides.task))
     if job.mode != RunMode.MULTIRUN and "sweep_dir" not in overrides:

@@ -21,6 +21,7 @@ from snn.hardware import choose_device
 from snn.layers.norms import Norm
 from snn.layers.state import Stateful
 from snn.learning.base import LearningRule
+from snn.limits import PARAMETERS, check_total
 from snn.models import Network
 from snn.neurons.base import PSN, Activation, backend_in_use, neuron_layers
 from snn.neurons.lif import ConvertedIF
@@ -164,6 +165,8 @@ def validate_config(config: Config) -> None:
     if not config.model.is_own and config.request.module is None:  # A user's need not take this shape.
         with torch.device("meta"):
             model = build_model(config, (3, 32, 32), 10)
+        count = sum(parameter.numel() for parameter in model.parameters())
+        check_total(f"At these sizes, model={config.model.name} has", count, "parameters", PARAMETERS)
         train_only(model, config.trainer.train_only)
         if config.init_from is None:  # Otherwise it may name keys that only the old run has.
             select("init_skip", config.init_skip, model.state_dict())

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -187,6 +188,10 @@ def check_options(
             raise InputError(f"{prefix}{key} has no value: {cure}.{f' {LOSS_ARGUMENTS}' * (group == 'loss')}")
     types = {name: bool for name, p in named.items() if isinstance(p.default, bool)}
     types |= {name: p.annotation for name, p in named.items() if p.annotation is not p.empty}
+    for key, value in options.items():  # With no annotation, a number in quotes would reach the part as text.
+        numeric = key in named and key not in types and isinstance(named[key].default, (int, float))
+        if numeric and isinstance(value, str) and re.fullmatch(r"[-+]?[.,]?\d[-+.,:\deE]*", value):
+            types[key] = int if value.lstrip("+-").isdecimal() else float
     return {key: convert(prefix + str(key), value, types.get(key, Any)) for key, value in options.items()}
 
 
@@ -203,6 +208,8 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].partition(",")[0].replace("Input should be", "give")
+        if re.search(r"'-?\d+,\d+'", repr(value)):
+            reason += ", with a point for decimals and no comma"
         raise InputError(f"{key}={value!r} is refused: {reason}.") from None
 
 

@@ -25,6 +25,7 @@ from snn.data import FOUND_BY_PATH
 from snn.data.dataset import Dataset
 from snn.data.settings import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
+from snn.limits import check_size
 from snn.ops.backend import Backend
 from snn.registry import GROUPS, SUPPLIED, plain
 from snn.tasks.base import Task
@@ -58,7 +59,7 @@ NEURON_ARGUMENTS = {
 _CONFIGURABLE = {"neuron": ("features", "threshold_steps")}
 """The supplied arguments that a config may give to a part of the user's, in place of the trainer."""
 _NEUTRAL_KEYS = {
-    *("run_dir", "sweep_dir", "cell_names", "device", "devices", "recompute"),
+    *("run_dir", "sweep_dir", "cell_names", "ignore_code_changes", "device", "devices", "recompute"),
     *("trainer.log_every", "trainer.checkpoint_minutes", "trainer.measure_memory"),
 }
 
@@ -175,7 +176,8 @@ class Config:
     deterministic: bool = False
     run_dir: str | None = None
     sweep_dir: str | None = None
-    cell_names: CellNames = "long"
+    cell_names: CellNames = "short"
+    ignore_code_changes: bool = False
     init_from: str | None = None
     init_skip: tuple[str, ...] = ()
     finetune: str | None = None
@@ -261,6 +263,10 @@ def parse_config(request: Request) -> Config:
         nodes[group] |= dataclasses.asdict(each)
     for group, part in parts.items():
         nodes[group] |= part.options
+    own = {f"{group}.{key}" for group, part in parts.items() if part.is_own for key in part.options}
+    for key, value in flatten(top | nodes):
+        if key not in own:  # There the same name may mean anything.
+            check_size(key, value)
     parts["dataset"] = parts.pop("data")
     return Config(values=plain(top | nodes), request=request, **parts, **settings, **top)
 

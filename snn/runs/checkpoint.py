@@ -18,6 +18,7 @@ from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
 from snn.layers.introspection import prune_like
 from snn.layers.norms import StatisticsNorm
+from snn.limits import LAYER_NESTING, check_nesting
 from snn.models.spec import Spec, Targets
 from snn.outputs import RUN, write_output
 from snn.runs import migrate
@@ -91,6 +92,8 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         raise InputError(
             f"{path} has format {version}, from a newer release; this one reads up to {migrate.FORMAT}. Upgrade snn."
         )
+    check_nesting(f"The config in {path}", stored.get("config"))
+    check_nesting(f"The network in {path}", stored.get("layers"), LAYER_NESTING)
     try:
         contents = migrate.checkpoint(stored)
         spec = Spec(

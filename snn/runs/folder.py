@@ -21,6 +21,7 @@ from snn.config.options import OBJECT, TARGET
 from snn.config.schema import ARCHITECTURE, Config, Request, differences, listed, parse_config
 from snn.errors import InputError
 from snn.files import write_text
+from snn.limits import check_yaml, refuse_nesting
 from snn.outputs import RUN, Record, write_output
 from snn.registry import PARTS
 from snn.runs import migrate
@@ -129,7 +130,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     try:
         text = path.read_text(encoding="utf-8-sig")
+        check_yaml(path, text)
         values = read_yaml(text) if HEADER in text else None
+    except InputError:
+        raise
     except (OSError, ValueError, yaml.YAMLError):
         values = None
     if not isinstance(values, dict):
@@ -157,7 +161,10 @@ def read_defaults(folder: Path) -> Defaults | None:
         released = not Record(folder, RUN).has(DEFAULTS) and migrate.unrecorded_outputs(folder, RUN)
         return migrate.old_defaults() if released else None
     try:
+        check_yaml(path, text)
         return TypeAdapter(Defaults).validate_python(read_yaml(text))
+    except InputError:
+        raise
     except (ValueError, yaml.YAMLError):
         raise InputError(f"{path} is damaged. Restore it, or copy that of another run of the same release.") from None
 
@@ -168,6 +175,8 @@ def read_results(folder: Path) -> dict[str, Any]:
         results = migrate.results(json.loads(path.read_text(encoding="utf-8-sig")))
         scores = score_keys(recorded_metrics(results))
         whole = bool(scores) and {"test_samples", *scores} <= results.keys()
+    except RecursionError:
+        refuse_nesting(path)
     except (OSError, ValueError, TypeError, AttributeError):
         whole = False
     if not whole:

@@ -26,6 +26,7 @@ LATER_KEYS: dict[str, dict[str, Any]] = {
         "data.group": None,
         "data.folds": None,
         "data.fold": None,
+        "ignore_code_changes": False,
     },
 }
 """Under ``all`` or an option, the keys that format 1 lacks, with the values that its runs had in effect."""

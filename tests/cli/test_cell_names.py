@@ -135,11 +135,6 @@ def test_a_passing_refusal_does_not_hide_an_old_cell(cells):
     assert cells(f"-m {SHORT} model=mlp seed=0 timesteps=4") == ["seed-0"]
 
 
-def test_long_names_suggest_the_key_once(cells, capsys):
-    cells("-m model=mlp seed=0,1")
-    assert capsys.readouterr().out.count(SHORT) == 1
-
-
 def test_a_released_sweep_goes_on_with_short_names_and_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIRST / "half_done", tmp_path / "copy"))
     finished, unfinished, _ = Path("cells.txt").read_text().split()

@@ -162,7 +162,7 @@ def test_a_users_file_works_as_people_save_it(train, text):
     ("contents", "name", "expected"),
     [
         (EXPERIMENT.encode("utf-16"), "mine.yaml", "mine.yaml is not in UTF-8"),
-        ("seed: 1\n".encode("utf-16-le"), "mine.yaml", "mine.yaml is not valid YAML"),
+        ("seed: 1\n".encode("utf-16-le"), "mine.yaml", "mine.yaml is not in UTF-8"),
         (EXPERIMENT.encode("cp1252"), "mine.yaml", "not in UTF-8"),
         (EXPERIMENT.replace("  lr", "\tlr").encode(), "mine.yaml", "a tab in line 4"),
         (EXPERIMENT.replace("  lr", "\xa0\xa0lr").encode(), "mine.yaml", "non-breaking space in line 4"),
