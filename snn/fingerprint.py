@@ -1,13 +1,11 @@
-"""What a user's code is made of: the names in its bytecode, all that those refer to, and its source files.
+"""What a user's code is made of: the names in its bytecode, and all that those refer to.
 
 The checksums are stored with a run and compared with those of later ones, so they must keep their values.
 """
 
-import ast
 import dis
 import functools
 import hashlib
-import importlib.util
 import inspect
 import site
 import sys
@@ -20,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-_FRAMEWORKS = ("snn", "torch", "torchvision")  # A run records their versions.
+FRAMEWORKS = ("snn", "torch", "torchvision")  # A run records their versions.
 CONSTANTS = (type(None), bool, int, float, complex, str, bytes)
 _PLACE = ("__module__", "__firstlineno__", "__doc__")
 
@@ -139,60 +137,12 @@ def _definition(defined: Any) -> tuple[Any, ...]:
 
 def _is_the_users(value: Any) -> bool:
     name = value.__module__ or ""
-    if name.partition(".")[0] in (*_FRAMEWORKS, *sys.stdlib_module_names - {"builtins", "__main__"}):
+    if name.partition(".")[0] in (*FRAMEWORKS, *sys.stdlib_module_names - {"builtins", "__main__"}):
         return False
     file = None if name == "__main__" else getattr(sys.modules.get(name), "__file__", None)
-    return file is None or not _is_library(Path(file))
+    return file is None or not is_library(Path(file))
 
 
-@functools.cache  # The code that runs is the code that was imported, whatever has happened to its file since.
-def checksums(module: str, part: object) -> dict[str, str]:
-    """Of the files of ``module`` and of the user's modules that it imports, by module.
-
-    ``part`` is what was imported from it: another object after a reload, and so read anew.
-    """
-    file = getattr(sys.modules.get(module), "__file__", None)
-    package = module.partition(".")[0]
-    if file is None or package in _FRAMEWORKS:
-        return {}
-    home = Path(file).parents[module.count(".") + (Path(file).stem == "__init__")]
-    folders = [folder for folder in map(Path, sys.path) if not _is_library(folder)]
-    found, waiting = {}, [module]
-    while waiting:
-        name = waiting.pop()
-        top = name.partition(".")[0]
-        if name in found or top in _FRAMEWORKS:
-            continue
-        # A script is ``__main__`` whatever its file is called.
-        path = Path(file) if name == module else _find(name, [home] if top == package else folders)
-        if path is not None and path.is_file():
-            source = path.read_bytes().replace(b"\r\n", b"\n")
-            found[name] = hashlib.sha256(source).hexdigest()[:16]
-            waiting += _imports(source, name if path.stem == "__init__" else name.rpartition(".")[0])
-    return dict(sorted(found.items()))
-
-
-def _is_library(folder: Path) -> bool:
+def is_library(folder: Path) -> bool:
     libraries = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     return any(folder.resolve().is_relative_to(Path(library).resolve()) for library in libraries)
-
-
-def _find(module: str, folders: list[Path]) -> Path | None:
-    """By its file alone, since ``find_spec`` would import its parents."""
-    stem = Path(*module.split("."))
-    candidates = (folder / name for folder in folders for name in (stem / "__init__.py", f"{stem}.py"))
-    return next((path for path in candidates if path.is_file()), None)
-
-
-def _imports(source: bytes, package: str) -> Iterator[str]:
-    """Every name that may be a module, also inside functions."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # A module that is never imported need not be Python.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))

@@ -37,10 +37,10 @@ from snn.limits import CELLS, check_nesting, check_text, check_total
 from snn.private import own_hydra
 from snn.runs.folder import CONFIG, recorded_metrics
 from snn.runs.ownership import claim, claim_sweep, write_error
-from snn.runs.sweep import Cell, own_device
+from snn.runs.sweep import own_device
 from snn.train.fit import train
 from snn.train.progress import handling
-from snn.train.start import configure
+from snn.train.start import cell_of, configure
 
 _LAUNCHERS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 # A run writes its own folder, so Hydra makes none. As arguments, these hold for a user's primary config too.
@@ -215,7 +215,7 @@ def run_job(node: DictConfig, *, has_files: bool, trust: bool, swept: Sequence[s
         _free_memory(config)
         folder = Path(str(config.run_dir))
     else:
-        folder = cell.folder(None) if (cell := Cell.of(request)) else Path(str(request.values["run_dir"]))
+        folder = cell.for_refusal() if (cell := cell_of(request)) else Path(str(request.values["run_dir"]))
     _note_failure(folder.expanduser(), failure)
     raise failure  # Hydra goes on with the other cells, and at the end raises the first error.
 

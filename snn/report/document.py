@@ -201,7 +201,10 @@ def _unfair(sweep: Sweep, columns: Columns, unseen: Sequence[str]) -> Iterator[s
     for key in (key for key in unseen if key in sweep.keys):
         values = {group: sweep.shown(group.settings).get(key, "not set") for group in groups}
         yield f"The rows differ in {key}, which their names do not say: {_by_value(values)}. Add it to --columns."
-    for key, what in ((CODE, "versions of your code"), (DATA, "data under the same name")):
+    for key, what in (
+        (CODE, "versions of your code, a teacher or initial weights"),
+        (DATA, "data under the same name"),
+    ):
         if key in sweep.keys:
             yield f"Runs made from different {what} are not averaged as seeds: {key} tells them apart."
     for group in groups:

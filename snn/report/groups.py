@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import yaml
 from scipy.special import stdtrit
@@ -16,7 +16,7 @@ from snn.config.options import TARGET
 from snn.config.schema import Settings, spell
 from snn.errors import InputError, suggest
 from snn.registry import PARTS
-from snn.report.runs import CONDITIONS, FINISHED, FOLDS, Run
+from snn.report.runs import CONDITIONS, FINISHED, FOLDS, SUPERSEDED, Run
 from snn.runs.provenance import digest
 from snn.tasks.classification import Classification
 
@@ -106,6 +106,10 @@ class Group:
         folds, seeds = range(int(self.settings[FOLDS]) if self.folds else 0), self.seeds
         return collect((fold, seed) for fold in folds for seed in seeds if (fold, seed) not in there)
 
+    @property
+    def outdated(self) -> bool:
+        return any(run.outdated for run in self.runs)
+
     def values(self, key: str) -> list[float]:
         units = by_unit([run for run in self.runs if key in run.scores])
         return [fmean(run.scores[key] for run in unit) for unit in units]
@@ -136,6 +140,7 @@ class Group:
         others = {
             "stopped early": any(run.stopped_early for run in self.runs),
             "missing folds": self.missing,
+            "old code or data": self.outdated,
         }
         return ", ".join([*mixed, *(flag for flag, raised in others.items() if raised)])
 
@@ -145,9 +150,10 @@ class Sweep:
 
     def __init__(self, runs: Sequence[Run], rows: Sequence[Sequence[str]], baseline: Sequence[str]) -> None:
         _add_defaults(runs)
-        _add_versions(runs)
+        current = [run for run in runs if run.status != SUPERSEDED]
+        _add_versions(current)
         # The runs left out count here, or a sweep in which only one value has finished would not say which.
-        self.keys = _varying_keys([run.settings for run in runs if run.settings])
+        self.keys = _varying_keys([run.settings for run in current if run.settings])
         self._short = short_spellings([run.settings for run in runs])
         self.groups = sorted(_group(runs), key=lambda g: [_natural(g.settings.get(key, "")) for key in self.keys])
         self.left_out = [run for run in runs if run.status != FINISHED]
@@ -170,8 +176,8 @@ class Sweep:
         scores = {group: group.values(f"val_{self.metrics[0].name}") for group in self.groups}
         self.merits = {group: self.metrics[0].merit(fmean(values)) for group, values in scores.items() if values}
         comparable = len({(run.metrics, *map(run.settings.get, _WHICH_DATA)) for run in self.runs}) == 1
-        # A group may lack just the hard folds.
-        rivals = {group: merit for group, merit in self.merits.items() if not group.missing} or self.merits
+        # A group may lack just the hard folds, or owe its score to a fault that has been mended.
+        rivals = {g: merit for g, merit in self.merits.items() if not (g.missing or g.outdated)} or self.merits
         top = max(rivals.values(), default=0)
         self.best = [g for g, merit in rivals.items() if comparable and math.isclose(merit, top, rel_tol=1e-12)]
 
@@ -291,11 +297,18 @@ def _add_defaults(runs: Sequence[Run]) -> None:
 
 def _add_versions(runs: Sequence[Run]) -> None:
     """Add a setting for the version of each module or dataset that occurs in several."""
-    for key, records in ((CODE, [r.provenance.code for r in runs]), (DATA, [r.provenance.data for r in runs])):
+    # An old run has only its files' checksums. A newer one with the same files says what its parts use of them.
+    logic = {_files(run): run.provenance.versions() for run in runs if run.provenance.logic}
+    code: list[dict[Any, str]] = [logic.get(_files(run)) or run.provenance.versions() for run in runs]
+    for key, records in ((CODE, code), (DATA, [run.provenance.data for run in runs])):
         versions = collect(pair for record in records for pair in record.items())
         for run, record in zip(runs, records, strict=True):
             if checksums := [record[name] for name in sorted(record) if len(versions[name]) > 1]:
                 run.settings[key] = digest(checksums)
+
+
+def _files(run: Run) -> object:
+    return frozenset(run.provenance.code.items()), frozenset(run.provenance.defaults)
 
 
 def _varying_keys(runs: Sequence[Settings]) -> list[str]:

@@ -18,9 +18,10 @@ from snn.registry import PARTS
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_epochs, read_error, read_results, recorded_metrics
 from snn.runs.provenance import Provenance
+from snn.runs.sweep import Neighbour
 from snn.tasks.base import Metric, score_keys
 
-FINISHED = "finished"
+FINISHED, SUPERSEDED = "finished", "superseded"
 COSTS = ("firing_rate", "energy_pj", "energy_without_spikes_pj", "accumulates", "multiply_accumulates")
 """What every run measures, whatever its task."""
 RESOURCES = ("train_seconds", "step_bytes")
@@ -67,6 +68,8 @@ class Run(BaseModel):
     seed: int | None = None
     fold: int | None = None
     """Of a cross-validation. Like the seed, it is none of the ``settings``."""
+    outdated: bool = False
+    """Whether its code or data has since been replaced, in another cell of its sweep."""
     scores: dict[str, _Number] = {}
     """Only those that it recorded."""
     curves: dict[str, Any] = {}
@@ -133,7 +136,31 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
             raise InputError(f"{folder} holds no runs: there is no {CONFIG} under it. Give a sweep's sweep_dir.")
         for path in found:
             unique.setdefault(path.resolve(), path)
-    return [_read(path) for path in unique.values()]
+    runs, named = [_read(path) for path in unique.values()], {folder.resolve() for folder in folders}
+    _supersede([run for run in runs if run.settings and run.folder.resolve() not in named])
+    return runs
+
+
+def _supersede(runs: Sequence[Run]) -> None:
+    """A sweep that is repeated with other code or data trains new cells, and only those count."""
+    cells = {run.folder: Neighbour.of(run.folder) for run in runs}
+    turns = {folder: cell.turn for folder, cell in cells.items()}
+    runs = sorted(runs, key=lambda run: -turns[run.folder])
+    first: dict[object, Run] = {}
+    for run in runs:
+        newer = first.setdefault((run.folder.parent, run.draw, frozenset(run.settings.items())), run)
+        if overrides := cells[run.folder].overrides:  # The defaults that follow the data may have changed with it.
+            namesake = first.setdefault((run.folder.parent, frozenset(overrides.items())), run)
+            newer = namesake if newer is run and namesake.provenance.data != run.provenance.data else newer
+        if turns[newer.folder] > turns[run.folder]:
+            changes = " and ".join(run.provenance.changes(newer.provenance)) or "other code or data"
+            run.status = SUPERSEDED
+            run.reason = f"It was made from {changes} than {newer.folder}. To compare them, list the cells' folders."
+    latest: dict[Path, Provenance] = {}  # by sweep, of all cells that were asked for after this one
+    for run in (run for run in runs if run.status != SUPERSEDED):
+        record, later = run.provenance.latest(), latest.get(run.folder.parent, Provenance())
+        run.outdated = bool(record.changes(later))
+        latest[run.folder.parent] = record | later if turns[run.folder] else later
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

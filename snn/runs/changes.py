@@ -23,7 +23,7 @@ def holds(folder: Path, config: Config) -> bool:
         changes = changes_from(folder, saved.spec.config if saved else read_config(folder), config)
         if changes and not extends(changes, config):
             return False
-        return _is_blank(saved) or not _changes(folder, config, saved)
+        return _is_blank(folder, saved) or not _changes(folder, config, saved)
     except InputError:  # The trainer says what is damaged.
         return True
 
@@ -32,7 +32,7 @@ def continued(folder: Path, config: Config, saved: Checkpoint | None) -> Checkpo
     """``saved``, unless the run must start anew. One that has learnt from something else than today's is refused."""
     if not (changes := _changes(folder, config, saved)):
         return saved
-    if _is_blank(saved):  # It failed early, and the cause has been mended.
+    if _is_blank(folder, saved):  # It failed early, and the cause has been mended.
         return None
     finished = (folder / RESULTS).exists() and saved is None
     other = "" if finished else f", with init_from={folder} to keep the weights"
@@ -44,8 +44,9 @@ def continued(folder: Path, config: Config, saved: Checkpoint | None) -> Checkpo
     )
 
 
-def _is_blank(saved: Checkpoint | None) -> bool:
-    return saved is not None and saved.training is not None and not saved.training["progress"]["step"]
+def _is_blank(folder: Path, saved: Checkpoint | None) -> bool:
+    """A run is saved before its first step."""
+    return not (folder / RESULTS).exists() and bool(saved and saved.training and not saved.training["progress"]["step"])
 
 
 def _changes(folder: Path, config: Config, saved: Checkpoint | None, *, code: bool = True) -> list[str]:

@@ -103,14 +103,23 @@ def _check_same(folder: Path, saved: Mapping[str, Any], config: Config) -> bool:
     groups = {key.removesuffix(".name"): change for key, change in changes.items() if key.partition(".")[2] == "name"}
     changes = groups | {key: change for key, change in changes.items() if key.partition(".")[0] not in groups}
     cure = "Give the same values to continue it, or another run_dir."
-    if changes.keys() == {"trainer.epochs"} and config.trainer.epochs > changes["trainer.epochs"][0]:
-        if config.open_ended:
-            return False
+    if extends(changes, config):
+        return False
+    if _is_longer(changes):
         cure = (
             f"Its schedule depends on the number of epochs, so it cannot be extended. "
             f"To train its weights further, give another run_dir and init_from={folder}."
         )
     raise InputError(f"run_dir={folder} holds a run that differs in {listed(changes)}. {cure}")
+
+
+def extends(changes: Mapping[str, tuple[Any, Any]], config: Config) -> bool:
+    """Whether a run can go on with these ``changes``, for more epochs."""
+    return _is_longer(changes) and config.open_ended
+
+
+def _is_longer(changes: Mapping[str, tuple[Any, Any]]) -> bool:
+    return changes.keys() == {"trainer.epochs"} and changes["trainer.epochs"][1] > changes["trainer.epochs"][0]
 
 
 def _target(values: Mapping[str, Any], group: str) -> Any:

@@ -1,4 +1,4 @@
-"""What a run was made from, beyond its config: the user's code and the data."""
+"""What a run was made from, beyond its config: the user's code, the data, and the weights of other runs."""
 
 import dataclasses
 import hashlib
@@ -8,20 +8,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter, ValidationError
 
 from snn.config.modules import GivenModel, SavedLayers
 from snn.config.objects import Ready
 from snn.config.options import OBJECT, Part
 from snn.config.schema import Config
-from snn.data.dataset import Split
+from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
-from snn.fingerprint import checksums, classes_checksum, code_checksum, object_checksum
+from snn.fingerprint import classes_checksum, code_checksum, object_checksum
 from snn.hardware import git_commit
-from snn.registry import PARTS
+from snn.registry import NETWORK, PARTS
+from snn.runs.checkpoint import Checkpoint
 from snn.runs.migrate import LATER_KEYS
+from snn.runs.sources import checksums
 
-KEY = "provenance"
+KEY, IGNORE = "provenance", "ignore_code_changes"
 _CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit", "split_at_random", "group", "folds", "fold")
 """The keys that choose the splits' samples."""
 
@@ -31,31 +34,60 @@ class Provenance:
     """Two runs were made from different things where they give one name different checksums."""
 
     code: dict[str, str] = field(default_factory=dict)
-    """By module of the user's, and for a teacher. Where a run was resumed with another version, a plus joins them."""
+    """By module of the user's, by object, and by run whose weights it took. A plus joins those of a resumed run."""
+    logic: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By ``_target_`` and module, the same for only the code that it uses, with no comments. Format 1 has none."""
     data: dict[str, str] = field(default_factory=dict)
-    """The splits' checksum, under a digest of the keys that chose them."""
+    """The splits' checksum, under a digest of the keys that chose them. The folds of one dataset share theirs."""
+    files: str = ""
+    """Of the sizes and times of the data's files. While it holds, they need not be read to know ``data``."""
     commits: dict[str, str] = field(default_factory=dict)
     """Of the repository that holds each ``_target_``'s module."""
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By ``_target_``, the keys that were not given."""
 
+    def __or__(self, other: "Provenance") -> "Provenance":
+        joined = {key: mine | vars(other)[key] for key, mine in vars(self).items() if key != "files"}
+        return Provenance(**joined, files=other.files or self.files)
+
+    def versions(self) -> dict[tuple[str, str], str]:
+        """What decides a result, by ``code``'s name and the ``_target_`` that uses it, if any."""
+        found = {(name, target): v for target, modules in self.logic.items() for name, v in modules.items()}
+        for name in self.code.keys() - {name for name, _ in found}:
+            found |= {(name, target): self.code[name] for target in ([""] if "=" in name else self.defaults or [""])}
+        return found
+
+    def changed_code(self, other: "Provenance") -> list[str]:
+        theirs = other.versions()
+        names = (key[0] for key, version in self.versions().items() if theirs.get(key, version) != version)
+        return sorted({name for name in names if self.code.get(name) != other.code.get(name)})
+
     def changes(self, other: "Provenance") -> list[str]:
         """What differs, in words."""
-        modules = [name for name, checksum in self.code.items() if other.code.get(name, checksum) != checksum]
+        names = self.changed_code(other)
         other_data = any(other.data.get(name, checksum) != checksum for name, checksum in self.data.items())
-        return [*([f"another version of {', '.join(modules)}"] if modules else []), *(["other data"] * other_data)]
+        return [*([f"another version of {', '.join(names)}"] if names else []), *(["other data"] * other_data)]
 
     def after(self, earlier: "Provenance") -> "Provenance":
         """The record of a run that began as ``earlier`` and goes on as this."""
-        code = dict(earlier.code)
-        for name, checksum in self.code.items():
-            code[name] = "+".join(dict.fromkeys([*code.get(name, checksum).split("+"), checksum]))
-        return dataclasses.replace(self, code=code)
+        changed, before = self.changed_code(earlier.latest()), earlier.versions()
+
+        def joined(name: str, old: str | None, new: str) -> str:
+            history = old.split("+") if old else []
+            return "+".join([*(history if name in changed else history[:-1]), new])
+
+        code = {name: joined(name, earlier.code.get(name), checksum) for name, checksum in self.code.items()}
+        logic = {
+            target: {name: joined(name, before.get((name, target)), checksum) for name, checksum in modules.items()}
+            for target, modules in self.logic.items()
+        }
+        return dataclasses.replace(self, code=earlier.code | code, logic=logic)
 
     def latest(self) -> "Provenance":
-        return dataclasses.replace(
-            self, code={name: checksum.rpartition("+")[2] for name, checksum in self.code.items()}
-        )
+        def last(checksums: dict[str, str]) -> dict[str, str]:
+            return {name: checksum.rpartition("+")[2] for name, checksum in checksums.items()}
+
+        return dataclasses.replace(self, code=last(self.code), logic={key: last(v) for key, v in self.logic.items()})
 
 
 def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
@@ -70,8 +102,9 @@ def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
                 record.code[f"{part.group}={part.name}"] = _checksum(part.function)
             continue
         part_key: Any = part.function if hasattr(part.function, "__name__") else type(part.function)  # hashable
-        own = checksums(module, part_key)
+        own, logic = checksums(part.name, (part_key, code_checksum(part_key)))  # A notebook may reload it in place.
         record.code.update(own)
+        record.logic.update({part.name: logic} if own else {})
         if own and (commit := git_commit(Path(str(sys.modules[module].__file__)).parent)):
             record.commits[module] = commit
     return record
@@ -89,7 +122,31 @@ def is_fileless(part: Part) -> bool:
     return module == OBJECT or (module == "__main__" and (part.given or not hasattr(sys.modules[module], "__file__")))
 
 
-def with_data(record: Provenance, config: Config, fingerprints: Sequence[int | None]) -> Provenance:
+def of_weights(name: str, source: Checkpoint) -> Provenance:
+    """Of all that decides the outputs of ``source``, as it is stored, so that no migration changes it."""
+    contents, weights = source.stored, hashlib.sha256()
+    for tensor in contents["state_dict"].values():
+        if isinstance(tensor, torch.Tensor):
+            weights.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    network = [contents["config"].get(key) for key in (*NETWORK, "timesteps")]
+    data = [contents["classes"], contents["preprocess"]["mean"], contents["preprocess"]["std"], contents.get("targets")]
+    return Provenance({name: digest([weights.hexdigest(), network, data])})
+
+
+def of_files(config: Config) -> str:
+    """Empty where they cannot tell: a user's reader may read any file, and links to folders are not followed."""
+    if not config.has_own_data or config.dataset.is_own:
+        return ""
+    root, found = Path(config.data.root).expanduser(), []
+    for path in (root, *sorted(root.rglob("*"))):
+        if not path.exists() or (path is not root and path.is_symlink() and path.is_dir()):
+            return ""
+        status = path.stat()  # A copy can keep its old time of modification, but not that of change.
+        found.append((path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return digest(found)
+
+
+def of_data(config: Config, dataset: Dataset, fingerprints: Sequence[int | None]) -> Provenance:
     keys = {key: getattr(config.data, key) for key in (*_CHOOSING, *(["root"] * config.has_own_data))}
     keys |= config.dataset.options | ({"image_shape": config.image_shape} if config.image_shape else {})
     # A newer key counts only where it has another value than format 1 had, so that the recorded names stay.
@@ -97,7 +154,7 @@ def with_data(record: Provenance, config: Config, fingerprints: Sequence[int | N
     keys = {key: value for key, value in keys.items() if before.get(f"data.{key}", ...) != value}
     steps = config.timesteps if config.dataset.takes("timesteps") else None
     name = digest([config.dataset.name, sorted(keys.items()), steps])
-    return dataclasses.replace(record, data={name: digest(list(fingerprints))})
+    return Provenance(data={name: digest(list(fingerprints))}, files=of_files(config))
 
 
 def fingerprints(splits: Sequence[Split | None]) -> list[int | None]:

@@ -1,6 +1,5 @@
 """Opening a saved run: for ``snn.load``, for the commands, and as a teacher."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -32,12 +31,21 @@ from snn.registry import GROUPS, NETWORK
 from snn.runs import provenance
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, prepare_for, read_checkpoint
 from snn.runs.learnt import learnt_by
-from snn.runs.provenance import Provenance
 from snn.runs.transfer import is_in_weights, transfer
 
 _log = logging.getLogger(__name__)
 
-_CHANGEABLE = ("timesteps", "device", "precision", "backend", "data", "neuron", "surrogate", "encoder")
+_CHANGEABLE = (
+    "timesteps",
+    "device",
+    "precision",
+    "backend",
+    "data",
+    "neuron",
+    "surrogate",
+    "encoder",
+    provenance.IGNORE,
+)
 
 
 @dataclass(frozen=True)
@@ -78,10 +86,14 @@ class SavedRun:
         return None if other else self.checkpoint.spec.setup.get("data", [None])[-1]
 
     def placed(self) -> "SavedRun":
-        """Ready for a command: on its device, with a warning of whatever may change its scores."""
+        """Ready for a command: on its device, and with the code that it was trained with."""
         spec = self.checkpoint.spec
-        if edits := provenance.of_code(self.config).changes(provenance.recorded(spec.setup).latest()):
-            _log.warning("%s was trained with %s, so it may score otherwise. Restore that version.", self.path, *edits)
+        ignored = self.config.ignore_code_changes and provenance.IGNORE in self.config.request.overrides
+        if not ignored and (edits := provenance.of_code(self.config).changes(provenance.recorded(spec.setup).latest())):
+            raise InputError(
+                f"{self.path} was trained with {edits[0]}, so its weights may not suit today's. Restore that version, "
+                f"or to use them with today's code add {provenance.IGNORE}=true."
+            )
         if "preprocess" in self.unknown:
             _log.warning(
                 "%s does not say how its inputs were normalised. A dataset of images gets its usual mean and deviation "
@@ -257,7 +269,7 @@ def _other_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[st
 
 
 def read_teacher(config: Config, folder: Path, saved: Checkpoint | None = None) -> Checkpoint:
-    """The teacher's checkpoint. A student that is ``saved`` in ``folder`` goes on only with the one that it has had."""
+    """The teacher's checkpoint. A student that is ``saved`` in ``folder`` needs it to go on."""
     cure = f"Put that back, or give another run_dir, with init_from={folder} to keep the student's weights."
     try:
         path = find_checkpoint(str(config.teacher))
@@ -265,10 +277,7 @@ def read_teacher(config: Config, folder: Path, saved: Checkpoint | None = None) 
         if saved is None:
             raise InputError(f"teacher={error}") from None
         raise InputError(f"teacher={config.teacher} is gone, and run_dir={folder} needs it to go on. {cure}") from None
-    teacher = read_checkpoint(path)
-    if saved and Provenance(teacher_checksum(config, teacher)).changes(provenance.recorded(saved.spec.setup)):
-        raise InputError(f"teacher={config.teacher} is no longer the model that run_dir={folder} began with. {cure}")
-    return teacher
+    return read_checkpoint(path)
 
 
 def open_teacher(checkpoint: Checkpoint, student: Config) -> SavedRun:
@@ -289,14 +298,3 @@ def open_teacher(checkpoint: Checkpoint, student: Config) -> SavedRun:
             )
     backend = "reference" if student.backend == "reference" else "auto"
     return open_run(checkpoint, {"backend": backend}, trust=student.request.trust, objects=shared)
-
-
-def teacher_checksum(config: Config, teacher: Checkpoint) -> dict[str, str]:
-    """That of all that decides the teacher's outputs, as it is stored, so that no migration changes it."""
-    contents, weights = teacher.stored, hashlib.sha256()
-    for tensor in contents["state_dict"].values():
-        if isinstance(tensor, torch.Tensor):
-            weights.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-    network = [contents["config"].get(key) for key in (*NETWORK, "timesteps")]
-    data = [contents["classes"], contents["preprocess"]["mean"], contents["preprocess"]["std"], contents.get("targets")]
-    return {f"teacher={config.teacher}": provenance.digest([weights.hexdigest(), network, data])}

@@ -1,6 +1,7 @@
 """The cells of a sweep: a folder for each, and a GPU for each that is running.
 
-A long name says which overrides a cell has. A short one does not, so its folder records them.
+A long name says which overrides a cell has. A short one does not, so its folder records them. A cell has
+another folder for each version of the user's code or data.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,12 +22,13 @@ from typing import Any
 from filelock import Timeout
 
 from snn.config.defaults import current_defaults
-from snn.config.options import TARGET
-from snn.config.schema import Config, Request, Settings, neutral_keys, read_settings, spell
+from snn.config.options import OBJECT, TARGET
+from snn.config.schema import ARCHITECTURE, Config, Settings, neutral_keys, read_settings, spell
 from snn.errors import InputError
 from snn.files import write_json
 from snn.hardware import choose_device, placement
 from snn.registry import PARTS
+from snn.runs.changes import holds
 from snn.runs.folder import CONFIG, changes_from, read_config
 from snn.runs.ownership import locked
 from snn.runs.provenance import digest
@@ -34,16 +36,33 @@ from snn.runs.provenance import digest
 _RECORD = "cell.json"
 _LONGEST = 160  # characters; most file systems allow 255 bytes
 _LONGEST_VALUE = 32
+_GUESSED = 48  # characters of a name for keys that are not known to vary
+_SELDOM_VARIED = ("data.", "trainer.", "precision", "backend", "compile", "deterministic", f"model.{ARCHITECTURE}")
 _CURE = "Give another sweep_dir"
 
 
 @dataclass(frozen=True)
-class _Neighbour:
+class Neighbour:
     """A folder that the sweep has already."""
 
     folder: Path
     overrides: Settings | None
     """None where only its name records them."""
+    turn: int
+    """Of two versions of a cell, that with the higher one has replaced the other."""
+
+    @classmethod
+    def of(cls, folder: Path) -> "Neighbour":
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            record = json.loads((folder.expanduser() / _RECORD).read_text(encoding="utf-8-sig"))
+            overrides = record["overrides"] and {key: str(value) for key, value in record["overrides"].items()}
+            return cls(folder, overrides, int(record.get("turn", 0)))
+        return cls(folder, None, 0)
+
+    @property
+    def has_begun(self) -> bool:
+        """Else it may hold only the reason for a refusal."""
+        return (self.folder.expanduser() / CONFIG).exists()
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -63,11 +82,8 @@ class Cell:
     values: Mapping[str, Any]
     given: Mapping[str, object]
     swept: Collection[str]
-
-    @classmethod
-    def of(cls, request: Request) -> "Cell | None":
-        is_cell = request.values.get("sweep_dir") and not request.values.get("run_dir")
-        return cls(request.values, request.overrides, request.swept) if is_cell else None
+    short: bool
+    """Whether a new folder gets a short name."""
 
     @cached_property
     def overrides(self) -> Settings:
@@ -77,52 +93,77 @@ class Cell:
     def long_folder(self) -> Path:
         return Path(str(self.values["sweep_dir"]), cell_name(self.given, neutral_keys(self.values)))
 
-    def neighbours(self) -> list[_Neighbour]:
-        root = self.long_folder.parent
-        names = sorted(path.name for path in root.expanduser().glob("[!.]*"))
-        return [_Neighbour(root / name, _recorded(root / name)) for name in names]
+    def place(self, resolve: Callable[[Path], Config]) -> tuple[Config, Path]:
+        """Its config, and the folder that has today's run of it, or a new one.
 
-    def known(self, neighbours: Collection[_Neighbour]) -> Path | None:
-        """The folder that these very overrides were given."""
+        A config depends on its folder, where a run that has begun keeps its defaults.
+        """
+        neighbours, outdated = self._neighbours(), []
+        for own in (neighbour for neighbour in self._own(neighbours) if neighbour.has_begun):
+            if holds(own.folder.expanduser(), config := resolve(own.folder)):
+                return config, self._again(own, neighbours)
+            outdated.append(own)
+        config = resolve(self.long_folder.with_name(".new"))  # A refused cell should leave no folder.
+        for same in self._same_runs(config, [neighbour for neighbour in neighbours if neighbour not in outdated]):
+            if holds(same.folder.expanduser(), config):
+                return config, self._again(same, neighbours)
+            outdated.append(same)
+        return config, self._unused(config.values, neighbours, outdated)
+
+    def for_refusal(self) -> Path:
+        """Where to leave the reason why its config was refused."""
+        neighbours = self._neighbours()
+        begun = [neighbour.folder for neighbour in self._own(neighbours) if neighbour.has_begun]
+        return begun[0] if begun else self._unused(current_defaults().complete(self.values), neighbours, [])
+
+    def _neighbours(self) -> list[Neighbour]:
+        root = self.long_folder.parent
+        return [Neighbour.of(root / name) for name in sorted(path.name for path in root.expanduser().glob("[!.]*"))]
+
+    def _own(self, neighbours: Collection[Neighbour]) -> list[Neighbour]:
+        """The folders that these very overrides were given, from the last one on."""
         long = self.long_folder
         own = [n for n in neighbours if n.overrides == self.overrides or (n.overrides is None and n.folder == long)]
-        # Two tasks of one job may each have taken a folder, and only the first one's holds the run.
-        return max((n.folder for n in own), key=lambda folder: (folder.expanduser() / CONFIG).exists(), default=None)
+        return sorted(own, key=lambda neighbour: -neighbour.turn)
 
-    def folder(self, config: Config | None) -> Path:
-        """The one that it has, or a new one. Without a ``config``, it is for the reason why that was refused."""
-        neighbours, short = self.neighbours(), self.values.get("cell_names") == "short"
-        known = self.known(neighbours)
-        if known and (known.expanduser() / CONFIG).exists():  # Else it may hold only the reason for a refusal.
-            return known
-        if not short:  # Among themselves, long names go by the overrides alone.
-            neighbours = [neighbour for neighbour in neighbours if neighbour.overrides is not None]
-        if config is not None and (same := self._same_run(config, neighbours)):
-            return same
-        if known:
-            return known
-        if short:
-            return self._take(
-                self._short_name(
-                    _settings(config.values if config else current_defaults().complete(self.values)), neighbours
-                )
-            )
+    def _again(self, own: Neighbour, neighbours: Collection[Neighbour]) -> Path:
+        """The user may have gone back to an earlier version, which is then the report's again."""
+        if own.turn < (last := max(neighbour.turn for neighbour in neighbours)) and not placement().rank:
+            with suppress(OSError):  # A finished sweep may be read-only.
+                write_json(own.folder.expanduser() / _RECORD, {"overrides": own.overrides, "turn": last + 1})
+        return own.folder
+
+    def _unused(self, values: Mapping[str, Any], neighbours: list[Neighbour], outdated: list[Neighbour]) -> Path:
+        """A folder in which no run has begun."""
+        if waiting := [neighbour for neighbour in self._own(neighbours) if not neighbour.has_begun]:
+            return self._again(waiting[0], neighbours)
+        if outdated:
+            name = f"{re.sub(r'[+]v[0-9]+$', '', outdated[0].folder.name)}+v{len(outdated) + 1}"
+            return self._take(name, 1 + max(neighbour.turn for neighbour in neighbours), outdated)
+        if self.short:
+            return self._take(self._short_name(_settings(values), neighbours))
         taken = any(neighbour.folder == self.long_folder for neighbour in neighbours)
         return self._take(self.long_folder.name) if taken else self.long_folder
 
-    def _same_run(self, config: Config, neighbours: Collection[_Neighbour]) -> Path | None:
+    def _same_runs(self, config: Config, neighbours: Collection[Neighbour]) -> Iterator[Neighbour]:
         """Other overrides can give the same config, as when a key that was left at its default is now swept."""
         ours, keys = _settings(config.values), _by_setting(self.overrides)
-        for neighbour in neighbours:
+        for neighbour in sorted(neighbours, key=lambda neighbour: -neighbour.turn):
+            if not self.short and neighbour.overrides is None:  # Those go by their overrides alone.
+                continue
             if neighbour.config and all(neighbour.settings.get(key) == ours.get(key) for key in keys):  # This is quick.
                 with suppress(InputError):
                     if not changes_from(neighbour.folder, neighbour.config, config):
-                        return neighbour.folder
-        return None
+                        yield neighbour
 
-    def _short_name(self, settings: Settings, neighbours: Collection[_Neighbour]) -> str:
+    def _short_name(self, settings: Settings, neighbours: Collection[Neighbour]) -> str:
         """By the swept keys, and by those in which it differs from a cell of an earlier command."""
-        ours, keys = _by_setting(self.overrides), set(_by_setting(dict.fromkeys(self.swept)))
+        ours = _by_setting(self.overrides)
+        typed = {key: value for key, value in _by_setting(self.given).items() if key in ours and "${" not in ours[key]}
+        values, keys = settings | typed, set(_by_setting(dict.fromkeys(self.swept)))
+        if not keys:  # A cell by itself is named as those before it are. The first cannot know what will vary.
+            names = [neighbour.folder.name for neighbour in neighbours if neighbour.overrides is not None]
+            keys = {word.partition("-")[0] for name in names for word in name.split("+")} or _likely(typed)
         for neighbour in neighbours:
             theirs = _by_setting(neighbour.overrides or {})
             for key in ours.keys() | theirs.keys():
@@ -133,12 +174,10 @@ class Cell:
                 else:
                     differs = key in settings and neighbour.settings.get(key, settings[key]) != settings[key]
                 keys |= {key} if differs else set()
-        typed = {key: value for key, value in _by_setting(self.given).items() if key in ours and "${" not in ours[key]}
-        values = settings | typed
         named = {key: values[key] for key in keys if key in values} or {"seed": values.get("seed", 0)}
         return short_name(named)
 
-    def _take(self, name: str) -> Path:
+    def _take(self, name: str, turn: int = 0, outdated: Collection[Neighbour] = ()) -> Path:
         """The folder appears with its record in one step, so cells that start together need no lock to share names."""
         root, place = self.long_folder.parent, placement()
         if place.rank and place.address is None:  # Under torchrun the first process tells the others its folder.
@@ -146,8 +185,9 @@ class Cell:
         draft = root.expanduser() / f".{uuid.uuid4().hex}.partial"
         try:
             draft.mkdir(parents=True)
-            write_json(draft / _RECORD, {"overrides": self.overrides})
-            return next(root / each for each in self._names(name) if self._moves(draft, root.expanduser() / each))
+            write_json(draft / _RECORD, {"overrides": self.overrides, "turn": turn})
+            names = (each for each in self._names(name) if all(each != old.folder.name for old in outdated))
+            return next(root / each for each in names if self._moves(draft, root.expanduser() / each))
         except OSError as error:
             raise InputError(f"Cannot write to sweep_dir={root}: {error.strerror}. Give another folder.") from None
         finally:
@@ -165,15 +205,18 @@ class Cell:
         except OSError:
             if not (folder.exists() or folder.is_symlink()):
                 raise
-            return _recorded(folder) == self.overrides
+            return Neighbour.of(folder).overrides == self.overrides
         return True
 
 
-def _recorded(folder: Path) -> Settings | None:
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        overrides = json.loads((folder.expanduser() / _RECORD).read_text(encoding="utf-8-sig"))["overrides"]
-        return {key: str(value) for key, value in overrides.items()}
-    return None
+def _likely(given: Mapping[str, object]) -> set[str]:
+    """As many of the keys as make a short name, from those that a loop is likeliest to vary."""
+    keys = {key for key in ("seed", "data.fold") if key in given}
+    for key in sorted(given, key=lambda key: (key != "neuron", key != "model")):
+        unnamed = key.startswith(_SELDOM_VARIED) or given[key] == f"{OBJECT}.data"
+        if not unnamed and len(short_name({each: given[each] for each in (*keys, key)})) <= _GUESSED:
+            keys.add(key)
+    return keys
 
 
 def _settings(values: Mapping[str, Any]) -> Settings:

@@ -27,11 +27,11 @@ from snn.outputs import RUN, write_output
 from snn.registry import NETWORK
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
+from snn.runs.changes import continued
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, prepare_for, read_checkpoint
 from snn.runs.learnt import learnt_by
 from snn.runs.migrate import FORMAT
-from snn.runs.provenance import Provenance
-from snn.runs.saved import SavedRun, open_teacher, read_teacher, teacher_checksum
+from snn.runs.saved import SavedRun, open_teacher, read_teacher
 from snn.runs.transfer import describe_changes, transfer, with_fixed_values, with_normalisation, with_units
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
@@ -44,7 +44,7 @@ from snn.train.graphs import CapturedStep
 from snn.train.loop import Loop, OnEpoch
 from snn.train.monitor import count_parameters, parameter_values, thresholds
 from snn.train.progress import Progress, log_conclusion, log_outputs, log_recipe, log_to_console, log_to_file
-from snn.train.start import FOLDERS, check_finished, check_sweep, configure, defaults_of
+from snn.train.start import FOLDERS, configure, defaults_of
 from snn.train.step import TrainingStep
 from snn.train.teacher import Teacher
 
@@ -72,13 +72,13 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             folder = folders.choose_folder(config)
             stack.enter_context(ownership.claim(folder))
             results, saved = folders.inspect(folder, config)
+            saved = continued(folder, config, saved)
             if results is None:
                 ownership.check_folder(folder, _events(saved))
             return folder, results, saved
 
         folder, results, saved = processes.ask_leader(open_folder)
         if results is not None:
-            processes.ask_leader(lambda: check_finished(config, folder, results or {}))
             _log.info("This run is already finished, so there is nothing to do.")
         else:
             if processes.leads:
@@ -141,18 +141,18 @@ def _train(
 
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
     setup["data"] = provenance.fingerprints(splits)
-    record = provenance.with_data(provenance.of_code(config), config, setup["data"])
+    record = provenance.of_code(config) | provenance.of_data(config, dataset, setup["data"])
+    if source:
+        record |= provenance.of_weights(f"init_from={config.init_from}", source)
     if teacher:
-        record.code.update(
-            provenance.of_code(teacher.config, NETWORK).code | teacher_checksum(config, teacher.checkpoint)
-        )
-    check_sweep(config, folder, record)
+        record |= provenance.of_code(teacher.config, NETWORK)
+        record |= provenance.of_weights(f"teacher={config.teacher}", teacher.checkpoint)
     model.recompute = config.recompute
     shape_statistics(model, config)
     if device.type == "cpu":
         check_memory(model, config, setup["precision"], train.samples, processes.count)
     if saved is not None:
-        progress = _resume(config, model, folder, saved, setup, record)
+        progress = _resume(config, model, folder, saved, setup)
         record = record.after(provenance.recorded(saved.spec.setup))
     setup[provenance.KEY] = dataclasses.asdict(record)
     if config.init_from is not None:
@@ -275,9 +275,7 @@ def _choose(config: Config, model: Network, device: torch.device, saved: Checkpo
     return {"device": device.type, "precision": precision, "backend": backend_in_use(model, device)}
 
 
-def _resume(
-    config: Config, model: Network, folder: Path, saved: Checkpoint, setup: dict[str, Any], record: Provenance
-) -> Progress:
+def _resume(config: Config, model: Network, folder: Path, saved: Checkpoint, setup: dict[str, Any]) -> Progress:
     if saved.spec.setup["data"] != setup["data"]:
         where = "that is given" if provenance.is_fileless(config.dataset) else f"under data.root={config.data.root}"
         raise InputError(
@@ -293,8 +291,6 @@ def _resume(
     listed = ", ".join(f"{key} ({old}, now {new})" for key, (old, new) in changed.items())
     if listed:
         progress.warn(f"Resumed at step {progress.step} with another {listed}: not bit for bit the same.")
-    if changes := record.changes(provenance.recorded(saved.spec.setup).latest()):
-        progress.warn(f"Resumed at step {progress.step} with {' and '.join(changes)}: its result is that of neither.")
     return progress
 
 

@@ -1,14 +1,9 @@
-"""Before a run trains: its config and folder, and whether what is there was made from today's code and data."""
+"""Before a run trains: its config, and its folder in a sweep."""
 
 import dataclasses
-import itertools
-import logging
-from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from snn.config.build import load_splits, validate_config
+from snn.config.build import validate_config
 from snn.config.defaults import Defaults, current_defaults
 from snn.config.follow import follow
 from snn.config.options import TARGET, as_node, is_absent
@@ -16,30 +11,40 @@ from snn.config.schema import Config, Request
 from snn.errors import InputError
 from snn.hardware import placement
 from snn.models.spec import Spec
-from snn.runs import provenance
 from snn.runs.checkpoint import LAST, find_checkpoint, read_checkpoint
-from snn.runs.folder import RESULTS, read_defaults, read_results
-from snn.runs.provenance import Provenance
-from snn.runs.saved import read_teacher, teacher_checksum
+from snn.runs.folder import read_defaults
 from snn.runs.sweep import Cell
 from snn.train.progress import log_to_console
-
-_log = logging.getLogger(__name__)
 
 FOLDERS = ("run_dir", "sweep_dir")
 
 
 def configure(request: Request, defaults: Defaults | None = None) -> Config:
     """The checked config of a run, with a cell's folder as its ``run_dir``."""
-    cell = Cell.of(request)
-    if cell:  # A refused cell should leave no folder, so for now it has the one that is there, or a name.
-        folder = cell.known(cell.neighbours()) or cell.long_folder
-        request = dataclasses.replace(request, values=request.values | {"run_dir": str(folder)})
     with log_to_console(placement().rank == 0):
-        config = follow(request, defaults or defaults_of(request), _pretrained(request))
-        validate_config(config)
-    run_dir = str(cell.folder(config)) if cell else config.run_dir
-    return dataclasses.replace(config, run_dir=run_dir, values=config.values | {"run_dir": run_dir})
+        if (cell := cell_of(request)) is None:
+            return _resolved(request, defaults)
+        config, folder = cell.place(lambda folder: _resolved(_in(folder, request), defaults))
+    values = config.values | {"run_dir": str(folder)}
+    return dataclasses.replace(config, run_dir=str(folder), values=values, request=_in(folder, config.request))
+
+
+def cell_of(request: Request) -> Cell | None:
+    """A sweep names its new cells as it did its first, unless the user says otherwise."""
+    if request.values.get("run_dir") or not request.values.get("sweep_dir"):
+        return None
+    values = request.values if "cell_names" in request.sources else defaults_of(request).complete({})
+    return Cell(request.values, request.overrides, request.swept, values.get("cell_names") == "short")
+
+
+def _resolved(request: Request, defaults: Defaults | None) -> Config:
+    config = follow(request, defaults or defaults_of(request), _pretrained(request))
+    validate_config(config)
+    return config
+
+
+def _in(folder: Path, request: Request) -> Request:
+    return dataclasses.replace(request, values=request.values | {"run_dir": str(folder)})
 
 
 def defaults_of(request: Request) -> Defaults:
@@ -68,48 +73,3 @@ def _pretrained(request: Request) -> Spec | None:
             return None  # Only the first process need see those weights.
         path = own
     return read_checkpoint(path).spec
-
-
-def check_finished(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
-    then, now = provenance.recorded(results), provenance.of_code(config)
-    objects = [part for part in config.own_parts if part.given and provenance.is_fileless(part)]
-    if any(part.group == "data" for part in objects):
-        now = provenance.with_data(now, config, _fingerprints(config, folder))
-    elif then.data and config.has_own_data and _changed_since(Path(config.data.root).expanduser(), folder / RESULTS):
-        with suppress(InputError):  # A finished run needs no data.
-            now = provenance.with_data(now, config, _fingerprints(config, folder))
-    if config.teacher is not None:
-        with suppress(InputError):  # Nor does it need its teacher.
-            now.code.update(teacher_checksum(config, read_teacher(config, folder)))
-    if changes := now.changes(then.latest() if objects else then):
-        key = "sweep_dir" if config.sweep_dir else "run_dir"
-        text = f"{folder} was made from {' and '.join(changes)}, and is not trained again."
-        if objects:  # The program would go on with a model and scores that are not of its objects.
-            raise InputError(f"{text} For today's result, give another {key}. snn.load opens the old one.")
-        _log.warning("%s For today's result, give another %s.", text, key)
-
-
-def _fingerprints(config: Config, folder: Path) -> list[int | None]:
-    """Of the splits that the finished run in ``folder`` would have today."""
-    own = read_checkpoint(folder).spec.learnt if any(folder.glob("*.pt")) else None
-    return provenance.fingerprints(load_splits(config, own=own)[1:])
-
-
-def check_sweep(config: Config, folder: Path, now: Provenance) -> None:
-    differing = {}
-    for cell in sorted(Path(config.sweep_dir).expanduser().glob("*")) if config.sweep_dir else ():
-        with suppress(InputError):  # It is unfinished, or no run.
-            if cell != folder and (changes := now.changes(provenance.recorded(read_results(cell)))):
-                differing[cell.name] = changes
-    if differing:
-        _log.warning(
-            "Finished cells of this sweep were made from %s: %d of them, such as %s. snn report keeps them apart from "
-            "this one. To average over all seeds, give another sweep_dir.",
-            *(" and ".join(dict.fromkeys(itertools.chain(*differing.values()))), len(differing), next(iter(differing))),
-        )
-
-
-def _changed_since(root: Path, file: Path) -> bool:
-    """Far cheaper than reading the data. A copy can keep its old time of modification, but not that of change."""
-    then, paths = file.stat().st_mtime, (path for path in itertools.chain([root], root.rglob("*")) if path.exists())
-    return any(max((status := path.stat()).st_mtime, status.st_ctime) >= then for path in paths)

@@ -1,4 +1,4 @@
-"""Runs made from other code or data are never taken for seeds of one experiment."""
+"""A run that was made from other code or data is never taken for today's, nor for a seed of today's experiment."""
 
 import csv
 import importlib
@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ import yaml
 
 import snn
 from snn.cli import main
+from snn.report.runs import find_runs
+from snn.runs.sources import checksums
 
 NEURON = """import snn
 
@@ -47,14 +50,19 @@ def write(train, monkeypatch):
 
 
 @pytest.fixture
-def sweep(train, capsys):
+def sweep(train):
+    """Returns how many cells were trained."""
+
+    def finished():
+        return {path: path.stat().st_mtime_ns for path in Path().glob("sweep/*/results.json")}
+
     def run(*overrides):
-        capsys.readouterr()
+        before = finished()
         # One cell at a time, as a job array does, since -m would compose each config twice more.
         swept = [[f"{key}={value}" for value in values.split(",")] for key, values in (o.split("=") for o in overrides)]
         for cell in itertools.product(*swept):
             train("sweep_dir=sweep", *cell, run_dir=None)
-        return capsys.readouterr().err
+        return sum(time != before.get(path) for path, time in finished().items())
 
     return run
 
@@ -63,11 +71,17 @@ def sweep(train, capsys):
 def groups(monkeypatch):
     monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})
 
-    def seeds():
-        main(["report", "sweep"])
-        return sorted(row["seeds"] for row in csv.DictReader(Path("sweep/report.csv").read_text().splitlines()))
+    def seeds(*folders):
+        main(["report", *(folders or ["sweep"]), "--output", "sweep"])
+        rows = csv.DictReader(Path("sweep/report.csv").read_text().splitlines())
+        return sorted(f"{row['seeds']} {row['flags']}".strip() for row in rows if row["status"] == "finished")
 
     return seeds
+
+
+def reported():
+    """The folders whose scores the report holds."""
+    return {run.folder for run in find_runs([Path("sweep")]) if run.status == "finished"}
 
 
 def write_data(shift):
@@ -76,32 +90,78 @@ def write_data(shift):
     return "data=arrays", "data.root=x.npz", "trainer.epochs=1"
 
 
+def test_a_mended_neuron_gets_new_cells_and_the_report_shows_those(write, sweep, groups):
+    assert sweep(*OWN, "seed=0,1") == 2
+    old = reported()
+    write(NEURON + "        self.reset = 'hard'\n")
+    assert [sweep(*OWN, "seed=0", "ignore_code_changes=true"), sweep(*OWN, "seed=0"), sweep(*OWN, "seed=0")] == [
+        0,
+        1,
+        0,
+    ]
+    ((new,), (replaced,)) = reported() - old, old - reported()
+    assert new.name == f"{replaced.name}+v2"
+    assert groups() == ["0", "1 old code or data"]
+    assert "It was made from another version of mine than" in Path("sweep/report.md").read_text()
+    assert groups(*map(str, [*old, new])) == ["0", "0 1"]
+    write()  # The user goes back.
+    assert (sweep(*OWN, "seed=0,1"), reported(), groups()) == (0, old, ["0 1"])
+
+
+def test_changed_data_gets_a_new_cell_and_is_no_finished_runs(train, sweep, groups, refusal):
+    assert [sweep(*write_data(shift), "seed=0") for shift in (0, 0)] == [1, 0]
+    (old,) = reported()
+    assert "was made from other data" in refusal(train, *write_data(1), "seed=0", run_dir=old)
+    assert (sweep(*write_data(1), "seed=0"), groups()) == (1, ["0"])
+    (new,) = reported() - {old}
+    Path("x.npz").unlink()  # A finished run needs no data.
+    assert (sweep("data=arrays", "data.root=x.npz", "trainer.epochs=1", "seed=0"), reported()) == (0, {new})
+
+
+@pytest.mark.parametrize("key", ["teacher", "init_from"])
+def test_so_do_other_weights_under_the_same_name(train, sweep, refusal, key):
+    def save():
+        model = snn.models.mlp(5, (), 2, width=0.05)
+        snn.save(model, "a.pt", classes=["0", "1"], preprocess=(0, 1))
+
+    options = (*write_data(0), f"{key}=a.pt", "norm=bntt")
+    save()
+    assert sweep(*options) == 1
+    (old,) = reported()
+    save()
+    assert f"another version of {key}=a.pt" in refusal(train, *options, "ignore_code_changes=true", run_dir=old)
+    assert [sweep(*options), sweep(*options), old in reported()] == [1, 0, False]
+
+
 @pytest.mark.parametrize(
-    ("change", "module"),
-    [({"neuron": NEURON + "        self.reset = 'hard'\n"}, "mine"), ({"scale": 2}, "mine_helpers.values")],
+    ("edit", "counts"),
+    [
+        (lambda text: f'"""Mine."""\n# A remark\n{text.replace("2.0", "2.00")}\n\n', False),
+        (lambda text: f"import math\n{text}\nclass Other(Mine):\n    gain = math.pi\n", False),
+        (lambda text: f"{text}\nif __name__ == '__main__':\n    print(Mine())\n", False),
+        (lambda text: text.replace("2.0", "2"), True),
+        (lambda text: text.replace("return 1", "return 2"), True),
+        (lambda text: text.replace("import snn", "import math as snn"), True),
+        (lambda text: f"{text}\nMine.variables = 2\n", True),
+    ],
 )
-def test_changed_code_is_named_and_parts_the_groups(write, sweep, groups, change, module):
-    assert "made from" not in sweep(*OWN, "seed=0,1")
-    write(**change)
-    assert sweep(*OWN, "seed=0,2").count(f"made from another version of {module}") == 2
-    assert groups() == ["0 1", "2"]
-    assert "versions of your code" in Path("sweep/report.md").read_text()
-
-
-def test_changed_data_is_named_and_parts_the_groups(sweep, groups):
-    sweep(*write_data(0), "seed=0")
-    assert "made from" not in sweep(*write_data(0), "seed=0,1")
-    assert sweep(*write_data(1), "seed=0,2").count("made from other data") == 2
-    assert groups() == ["0 1", "2"]
+def test_only_the_code_that_a_part_uses_counts(tmp_path, monkeypatch, edit, counts):
+    first = f"{NEURON}        self.gain = twice()\n\ndef once():\n    return 1\n\ndef twice():\n    return 2 * once()\n"
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(__file__=tmp_path / "mine.py"))
+    logic = []
+    for text in (first, edit(first)):
+        (tmp_path / "mine.py").write_text(text)
+        logic.append(checksums("mine.Mine", object())[1])
+    assert (logic[0] != logic[1]) == counts
 
 
 def test_what_runs_the_same_code_on_the_same_data_is_no_change(write, sweep, groups):
     sweep(*OWN, "seed=0", "data.train_limit=100,80")
-    write(NEURON.replace("\n", "\r\n"))
+    write(NEURON.replace("\n", "  # A remark\r\n"))
     Path("unrelated.py").write_text("")
-    assert "made from" not in sweep(*OWN, "seed=1", "data.train_limit=100")
+    assert sweep(*OWN, "seed=0,1", "data.train_limit=100") == 1
     Path("mine.py").write_text("This process runs what it has imported.")
-    assert "made from" not in sweep(*OWN, "seed=1", "data.train_limit=80")
+    assert sweep(*OWN, "seed=0,1", "data.train_limit=80") == 1
     assert groups() == ["0 1", "0 1"]
 
 
@@ -112,12 +172,12 @@ def test_a_run_without_a_record_groups_as_before(write, sweep, groups):
     del results["provenance"]
     (old / "results.json").write_text(json.dumps(results))
     (old / "config.yaml").write_text((old / "config.yaml").read_text().replace("  gain: 2.0\n", "", 1))
-    assert "made from" not in sweep(*OWN, "seed=0,1")
+    assert sweep(*OWN, "seed=0,1") == 1
     sweep(*OWN, "seed=0", "+neuron.gain=3")
     assert groups() == ["0", "0 1"]
 
 
-def test_resuming_with_other_code_warns_and_records_both_with_the_commit(write, train):
+def test_a_run_goes_on_with_other_code_only_if_the_user_says_so_and_records_both(write, train, tiny, refusal):
     git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "commit.gpgsign=false"]
     for command in ("init -q", "add mine.py", "commit -qm first"):
         subprocess.run([*git, *command.split()], check=True)
@@ -125,20 +185,22 @@ def test_resuming_with_other_code_warns_and_records_both_with_the_commit(write, 
     first = train(*options, "trainer.epochs=1")["provenance"]
     assert first["commits"] == {"mine": subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()}
     write(scale=2)
-    results = train(*options, "trainer.epochs=2")
-    assert [text for text in results["warnings"] if "another version of mine_helpers.values" in text]
+    for command in (["train", *tiny(*options, "trainer.epochs=1", "run_dir=run")], ["eval", "run", "--trust"]):
+        assert "another version of mine_helpers.values" in refusal(main, command)
+    main(["eval", "run", "--trust", "ignore_code_changes=true"])
+    assert "add ignore_code_changes=true" in refusal(train, *options, "trainer.epochs=2")
+    results = train(*options, "trainer.epochs=2", "ignore_code_changes=true")
+    assert train(*options, "trainer.epochs=2") == results
     code = results["provenance"]["code"]
     assert code["mine"] == first["code"]["mine"]
     assert code["mine_helpers.values"].startswith(first["code"]["mine_helpers.values"] + "+")
 
 
-def test_scoring_a_run_with_other_code_warns(write, train, caplog):
-    train(*OWN)
-    main(["eval", "run", "--trust"])
-    assert "another version" not in caplog.text
+def test_a_run_that_had_learnt_nothing_starts_anew_with_mended_code(write, train, before_step, refusal):
+    before_step(1, lambda training: training.model.fc1[0].weight.data.fill_(float("nan")))
+    refusal(train, *OWN, status=1)
     write(scale=2)
-    main(["eval", "run", "--trust"])
-    assert "trained with another version of mine_helpers.values" in caplog.text
+    assert "+" not in train(*OWN)["provenance"]["code"]["mine_helpers.values"]
 
 
 def test_scoring_a_run_on_changed_data_warns(train, caplog):
