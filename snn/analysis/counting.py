@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from snn.analysis.products import CONTRACTIONS, factors_of, fan_out, total_with
 from snn.analysis.running import is_static
-from snn.analysis.signals import tensors_in
+from snn.analysis.signals import magnitudes, tensors_in
 from snn.analysis.spikes import SpikeFinder, following, is_users
 from snn.conversion.binary import BinaryForm, most_spikes
 from snn.graph.calls import OPERATORS, Place, Role, name_of, role_of
@@ -116,8 +116,9 @@ class Operations(SpikeFinder):
         for name, (spikes, neurons) in self.found.items():
             self.updates += neurons * spikes.shape[:2].numel()
             self._neuron_steps[name] = len(spikes)
-        # A module that makes its own steps shows their number in its neurons.
-        steps = self.steps if self.steps > 1 else min((n for n in self._neuron_steps.values() if n > 1), default=1)
+        # A module that makes its own steps shows their number in its neurons, or in the calls that take their spikes.
+        shown = self._neuron_steps.values() or [work.calls for work in self._work.values() if not work.real]
+        steps = self.steps if self.steps > 1 else min((number for number in shown if number > 1), default=1)
         batch_first = self.samples_first and inputs.dim() in (3, 5) and steps in (inputs.shape[1], inputs.shape[-1])
         static = self.static and not batch_first and (steps > 1 or self.samples_first or is_static(self.model, inputs))
         # Without spikes nothing is driven by events, and an Activation has no state that would need a second step.
@@ -199,11 +200,14 @@ class Operations(SpikeFinder):
         counts = None if count is None or work.real or name in self._real else self.signals.counts(x)
         work.calls, work.rows, work.dense = work.calls + 1, work.rows + x.shape[:-axes].numel(), work.dense + dense
         work.in_neuron = self._in_neuron > 0 and name not in self._hidden
-        work.early = work.early and not (x in self.signals.of and self.signals.of[x].late)
+        signal = self.signals.of.get(x)
+        if counts is not None and (signal is None or signal.source >= 0) and not self._activations:
+            self._spiked = self.spiked or bool(counts.any())  # However they were made.
+        work.early = work.early and signal is not None and not signal.late
         if work.early:
             work.sums.append(x.detach().abs().reshape(*x.shape[:2], -1).sum(-1, dtype=torch.float64).flatten())
         if count is not None and counts is not None:
-            work.accumulates = work.accumulates + count(counts.abs() if counts.is_signed() else counts.float())
+            work.accumulates = work.accumulates + count(magnitudes(counts))
             return
         work.real = True
         if self.spiked:
@@ -211,9 +215,7 @@ class Operations(SpikeFinder):
 
     def _synapse(self, name: str, x: Tensor, targets: Tensor) -> None:
         def count(counts: Tensor) -> Tensor:
-            rows = counts.reshape(-1, *targets.shape)
-            exact = rows.dtype in (torch.float32, torch.float64)
-            return (sum_rows(rows if exact else rows.float()).round().long() * targets.to(x.device)).sum()
+            return (sum_rows(counts.reshape(-1, *targets.shape)).round().long() * targets.to(x.device)).sum()
 
         self._add(name, x, int(targets.sum()) * (x.numel() // targets.numel()), count, targets.dim())
 

@@ -69,6 +69,12 @@ def is_whole(x: Tensor) -> bool:
     return all(bool((part - part.round()).abs().amax() <= 1e-6) for part in (x[(0,) * min(x.dim() - 1, 1)], x))
 
 
+def magnitudes(counts: Tensor) -> Tensor:
+    """In float32. Looking for a negative one is cheaper than a copy."""
+    counts = counts.float()
+    return counts.abs() if counts.numel() and counts.amin() < 0 else counts
+
+
 def is_kernel(func: object) -> bool:
     """Whether it is an operator that another library has registered, which shows none of its calls."""
     return written_in(func, "torch._ops.") and not written_in(func, "torch._ops.aten", "torch._ops.snn")
@@ -160,7 +166,7 @@ class Signals:
             self._offset(operands, outputs[0], real, role)
         elif (name == "mean" or "avg_pool" in name) and (counts := self.counts(operands[0])) is not None:
             self.use(operands if outputs[0].dim() > 1 else ())
-            counts = _pooled(func, counts.abs().float(), args[1:], kwargs)
+            counts = _pooled(func, magnitudes(counts), args[1:], kwargs)
             self.of[outputs[0]] = replace(signals[0], spikes=True, fresh=False, counts=counts, offset=None)
         elif all_spikes:
             found = self._of_spikes(func, args, kwargs, operands, outputs, signals)

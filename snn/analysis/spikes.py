@@ -16,7 +16,7 @@ from snn.layers.introspection import Observer, written_in
 from snn.layers.synapses import Synapse, Transposed, synapses
 from snn.models import Network
 from snn.models.attention import Product
-from snn.neurons.base import Activation, Neuron, neuron_layers
+from snn.neurons.base import PSN, Activation, Neuron, neuron_layers
 from snn.neurons.recording import declared_range, kind_of
 from snn.ops.backend import needs_plain_operations
 from snn.private import eagerly, function_modes
@@ -72,6 +72,11 @@ class SpikeFinder(Follower):
         for network in (module for module in model.modules() if isinstance(module, Network)):
             self._encoders |= {network.encoder, getattr(network, "coding", network.encoder)}
         self._encoders = {module for module in self._encoders if type(module) is not DirectEncoder} - self.neurons
+        # There is nothing to see inside these. While attention sees a mode, it takes a path that rounds otherwise.
+        self._closed = self._encoders | {layer for layer in self.names if not is_users(layer)}
+        for layer in self.neurons:
+            if all(written_in(type(part), "snn.", "torch.nn.") and type(part) is not PSN for part in layer.modules()):
+                self._closed.add(layer)
 
     @property
     def spiked(self) -> bool:
@@ -166,8 +171,7 @@ class SpikeFinder(Follower):
         with self.unseen():
             if not (isinstance(module, nn.AvgPool2d) or self._in_neuron or module in self._alone):
                 self.signals.use(tensors_in(place.inputs))
-        # While attention sees a mode, it takes a path that rounds otherwise.
-        if (module in self.names and not is_users(module)) or module in self._encoders:
+        if module in self._closed:
             pause.enter_context(self.at_depth(None))
         if self._is_known(module):
             self._in_neuron += 1

@@ -158,6 +158,12 @@ def test_a_module(make):
     check(Network({"body": make()}, (6,), T), ["body.lif1", "body.lif2"])
 
 
+def test_spikes_from_a_function_that_shows_no_calls_are_synops_too():
+    batches = [(torch.randn(7, 6), torch.zeros(7))]
+    hidden, plain = Loop(lambda v: torch.from_numpy(v.numpy() > 0).float()), Loop()
+    assert measure_cost(hidden, batches).energy_pj == pytest.approx(measure_cost(plain, batches).energy_pj)
+
+
 def test_one_module_for_both_layers():
     neuron = Own()
     check(Network({"body": Sequences(lambda: neuron)}, (6,), T), ["body.lif1", "body.lif1#2"])
