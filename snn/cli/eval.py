@@ -29,6 +29,7 @@ from snn.tasks.base import spell_scores
 from snn.train.checks import explaining_out_of_memory
 from snn.train.distributed import Processes
 from snn.train.evaluation import final_scores, seeded
+from snn.train.progress import log_to_console
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
 Test {metrics} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""
@@ -54,7 +55,8 @@ def main(arguments: Sequence[str]) -> None:
     outputs += [file for name in chosen for file in result_files(folder / name)]
     named = " or ".join(flag for flag, used in (("--json", json), ("--output", chosen)) if used)
     check_outputs(outputs, f"Name another with {named}", force=flags.force, inputs=run.checkpoints)
-    batches, task = run.test_batches(), build_task(run.config, run.model)
+    with printing_beside(json), log_to_console():  # It says which samples the run has seen.
+        batches, task = run.test_batches(), build_task(run.config, run.model)
     with (
         printing_beside(json),
         algorithms(run.device, run.config.deterministic),

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from snn.cli.arguments import add_run_arguments
 from snn.config.modules import check_gives_no_maps
+from snn.data.arrays import as_floats
 from snn.data.images import read_image
 from snn.data.sources.audio import LogMel
-from snn.data.sources.csv import INPUT_KEYS, Table, windows
+from snn.data.table import INPUT_KEYS, Table, filled, windows
 from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
@@ -148,7 +149,10 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
     if data.name == "csv":
         keys: dict[str, Any] = data.options | {"features": getattr(run.model.preprocess, "features", ()), **spelling}
         try:
-            return _from_table(run, name, Table(path, **{key: keys[key] for key in INPUT_KEYS}))
+            table = Table(path, **{key: keys[key] for key in INPUT_KEYS})
+            if (group := run.config.data.group) in [column.name for column in table.columns]:
+                table.group = group
+            return _from_table(run, name, table)
         except InputError as error:
             message = str(error).replace("data.decimal=", "--decimal=").replace("data.encoding=", "--encoding=")
             raise InputError(message) from None
@@ -160,20 +164,20 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
 
 def _from_table(run: SavedRun, name: str, table: Table) -> list[Sample]:
     x, lines = table.inputs(), table.lines
-    sequences = table.sequences(np.arange(len(x)))
-    if table.sequence:
-        parts = {f"{table.sequence} {key}": rows for key, rows in sequences.items()}
-    else:
-        cut = windows(sequences[""], run.config.timesteps)
-        parts = {f"lines {lines[rows[0]]} to {lines[rows[-1]]}": rows for rows in cut}
-    return [
-        Sample(f"{name}, {part}", torch.from_numpy(x[rows]), True, lines[rows].tolist()) for part, rows in parts.items()
-    ]
+    usual: Any = getattr(run.model.preprocess, "mean", None)
+    samples = []
+    for label, rows in table.sequences(np.arange(len(x))).items():
+        x[rows] = filled(x[rows], usual)
+        for own in [rows] if table.sequence else windows(rows, run.config.timesteps):
+            part = label if table.sequence else f"lines {lines[own[0]]} to {lines[own[-1]]}"
+            samples.append(Sample(f"{name}, {part}", torch.from_numpy(as_floats(x[own])), True, lines[own].tolist()))
+    return samples
 
 
 def _from_array(run: SavedRun, path: Path, name: str) -> list[Sample]:
-    stored, shape = _load(path), run.model.input_shape
-    x = _channels_first(stored, shape, run.config.dataset.options.get("layout") in ("NHWC", "NTHWC"))
+    stored, shape, layout = _load(path), run.model.input_shape, run.config.dataset.options.get("layout")
+    x = stored.swapaxes(-1, -2) if layout == "NCT" and stored.ndim > 1 else stored
+    x = _channels_first(x, shape, layout in ("NHWC", "NTHWC"))
     leading, sequence = x.ndim - len(shape), run.takes_sequences()
     if sequence is None and leading == 1:
         raise InputError(
@@ -186,7 +190,7 @@ def _from_array(run: SavedRun, path: Path, name: str) -> list[Sample]:
         raise InputError(f"{name} has the shape {list(stored.shape)}: give [{one}], or [N, {one}] for several.")
     if takes_images(run) and not (x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255):
         raise InputError(f"{name} is {x.dtype}, but {run.path} takes pixels: give whole numbers from 0 to 255.")
-    values = torch.from_numpy(np.array(x, np.uint8 if takes_images(run) else np.float32, order="C"))
+    values = torch.from_numpy(np.array(x, np.uint8, order="C") if takes_images(run) else as_floats(x))
     if leading == sequence:
         return [Sample(name, values, sequence)]
     return [Sample(f"{name}[{index}]", each, sequence) for index, each in enumerate(values)]

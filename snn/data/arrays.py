@@ -3,7 +3,7 @@
 What NumPy would drop, or fail on, is refused for what it is.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal, get_args
@@ -13,19 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from snn.data.dataset import Dataset, Split
+from snn.data.dataset import FAR, Dataset, Split
+from snn.data.ragged import as_objects, in_rows, is_wasteful, padded, unpadded
 from snn.data.splits import SPLITS, assembled
 from snn.errors import InputError, check_choice
 
 Parts = Mapping[str, Any]
 """Something for each of those ``SPLITS`` that the data has."""
-Layout = Literal["auto", "NF", "NHW", "NCHW", "NHWC", "NTF", "NTCHW", "NTHWC"]
+Layout = Literal["auto", "NF", "NHW", "NCHW", "NHWC", "NTF", "NCT", "NTCHW", "NTHWC"]
 LAYOUT_NAMES = {
     "NF": "feature vectors",
     "NHW": "grey images",
     "NCHW": "images with channels first",
     "NHWC": "images with channels last",
     "NTF": "sequences of feature vectors",
+    "NCT": "sequences with their steps last",
     "NTCHW": "sequences of frames with channels first",
     "NTHWC": "sequences of frames with channels last",
 }
@@ -80,15 +82,58 @@ def from_arrays(
     )
     if lone := sorted(x.keys() ^ y.keys()) or ["train"] * ("train" not in x):
         raise InputError(f"x_{lone[0]} and y_{lone[0]} go together: give both.")
+    (x, features), (y, targets) = _by_name("x", x), _by_name("y", y)
+    if both := [name for name in targets if name in features]:
+        raise InputError(
+            f"{both[0]} is a column of both x and y, so each sample would hold its own answer: drop it from x."
+        )
+    if layout == "NCT":
+        x, layout = {name: steps_first(f"x_{name}", inputs) for name, inputs in x.items()}, "NTF"
     lengths = {length for inputs in x.values() for length in item_lengths(inputs) or ()}
     # As arrays, the sequences of each split may have one length, and not the same.
     lengths |= {inputs.shape[1] for inputs in x.values() if "T" in layout and getattr(inputs, "ndim", 0) == len(layout)}
     if len(lengths) > 1 and (layout == "auto" or "T" in layout):
-        return from_sequences(x, y, timesteps, layout, classes, groups=groups, test_fraction=test_fraction)
-    x = {name: _numbers(f"x_{name}", inputs) for name, inputs in x.items()}
-    axes = _choose_axes(x["train"], layout, timesteps)
-    note = f"x_train {list(x['train'].shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." if layout == "auto" else ""
-    return _dataset(x, y, {}, axes, classes, timesteps, groups=groups, test_fraction=test_fraction).noted(note)
+        dataset = from_sequences(x, y, timesteps, layout, classes, groups=groups, test_fraction=test_fraction)
+    else:
+        x = {name: _numbers(f"x_{name}", inputs) for name, inputs in x.items()}
+        axes = _choose_axes(x["train"], layout, timesteps)
+        note = f"x_train {list(x['train'].shape)} is read as {LAYOUT_NAMES[axes]} ({axes})." * (layout == "auto")
+        dataset = _dataset(x, y, {}, axes, classes, timesteps, groups=groups, test_fraction=test_fraction).noted(note)
+    return replace(dataset, preprocess=replace(dataset.preprocess, features=features))
+
+
+def _by_name(key: str, parts: Parts) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Tables, or lists of them, with the columns in the first one's order; and their names, if they have any."""
+    first = parts["train"][0] if item_lengths(parts["train"]) else parts["train"]
+    columns = list(
+        getattr(first, "columns", [first.name] if isinstance(getattr(first, "name", 0), str) and key == "y" else ())
+    )
+
+    def ordered(table: Any, split: str) -> Any:
+        own = list(getattr(table, "columns", columns))
+        if not hasattr(first, "columns") or own == columns or (key == "y" and len(own) == len(columns) == 1):
+            return table
+        if odd := [name for name in (*columns, *own) if (columns.count(name), own.count(name)) != (1, 1)]:
+            raise InputError(
+                f"The column {odd[0]!r} must be once in both {key}_train and {key}_{split}: give them alike."
+            )
+        return table[columns]
+
+    parts = {
+        split: [ordered(each, split) for each in part]
+        if isinstance(part, list | tuple) and hasattr(first, "columns")
+        else ordered(part, split)
+        for split, part in parts.items()
+    }
+    return parts, tuple(columns) if all(isinstance(name, str) for name in columns) else ()
+
+
+def steps_first(name: str, inputs: Any) -> Any:
+    """``[N, C, T]``, or a list of ``[C, T_i]``, with the two axes of each sample swapped."""
+    samples = [as_array(name, each) for each in inputs] if item_lengths(inputs) else as_array(name, inputs)
+    if not len(samples) or np.ndim(samples[0]) != 2:
+        raise InputError(f"{name} does not fit the layout NCT: give each sample as [channels, steps].")
+    return [each.T for each in samples] if isinstance(samples, list) else samples.swapaxes(1, 2)
 
 
 def from_sequences(
@@ -112,20 +157,44 @@ def from_sequences(
         y = {name: unpadded(as_labels("y", labels), lengths[name]) for name, labels in y.items()}
     steps, shortest = max(longest), min(map(min, lengths.values()))
     sizes = {name: item_lengths(labels) for name, labels in y.items()}
-    x = {name: _numbers(f"x_{name}", padded(f"x_{name}", inputs, steps, 0)) for name, inputs in x.items()}
+    x = {name: _numbers(f"x_{name}", np.concatenate(_alike(f"x_{name}", each))[None]) for name, each in x.items()}
     if sizes == lengths or any(len(set(each or ())) > 1 for each in sizes.values()):
-        y = {name: pad_labels(f"y_{name}", labels, lengths[name], steps) for name, labels in y.items()}
+        y = {name: _steps_of(f"y_{name}", labels, lengths[name]) for name, labels in y.items()}
+        y = {name: as_objects(own) if is_wasteful(lengths) else padded(own, steps) for name, own in y.items()}
     axes = "NTF" if layout == "auto" and x["train"].ndim == 3 else _choose_axes(x["train"], layout, timesteps)
     if "T" not in axes:
         raise InputError("The samples differ in their first axis, so they are no images of one size: resize them.")
-    own = {name: torch.tensor(each, device="cpu") for name, each in lengths.items()}
-    dataset = _dataset(x, y, own, axes, classes, timesteps, **splitting)
+    dataset = _dataset(x, y, lengths, axes, classes, timesteps, **splitting)
     note = f"The sequences have {shortest:,} to {steps:,} steps of {list(dataset.input_shape)}."
     return dataset.noted(note if shortest < steps else "")
 
 
-def unpadded(rows: np.ndarray, lengths: Iterable[int]) -> list[np.ndarray]:
-    return [row[:length] for row, length in zip(rows, lengths, strict=False)]
+def _alike(name: str, sequences: Any) -> list[np.ndarray]:
+    """Each as ``[T_i, ...]``. A sequence of plain numbers has one feature."""
+    arrays = [as_array(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
+    arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
+    for index, array in enumerate(arrays):
+        if len(array) == 0:
+            raise InputError(f"{name}[{index}] has no steps: drop it.")
+        if array.shape[1:] != arrays[0].shape[1:]:
+            shapes = f"{list(arrays[0].shape)} and {list(array.shape)}"
+            raise InputError(f"{name} has samples of several shapes, such as {shapes}: give each as [steps, features].")
+    return arrays
+
+
+def _steps_of(name: str, labels: Any, lengths: Sequence[int]) -> list[np.ndarray]:
+    """``[T_i, K]`` for each sequence, with NaN or an empty string for none."""
+    arrays = [as_labels(f"{name}[{index}]", item, whole=False) for index, item in enumerate(labels)]
+    if len(arrays) != len(lengths):
+        raise InputError(f"There are {len(lengths):,} sequences, but {name} has {len(arrays):,}: give one for each.")
+    for index, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
+        if len(array) != length:
+            raise InputError(f"{name}[{index}] has {len(array)} values, but its sequence has {length}: give as many.")
+    named = {array.dtype.kind in "US" for array in arrays if not is_missing(array).all()}
+    if len(named) > 1:
+        raise InputError(f"{name} holds names in some sequences and numbers in others: give one kind.")
+    kind, fill = (str, "") if True in named else (float, np.nan)
+    return _alike(name, [np.full(each.shape, fill) if is_missing(each).all() else each.astype(kind) for each in arrays])
 
 
 def refuse_outlier(lengths: Sequence[int] | np.ndarray, names: Sequence[object], cure: str) -> None:
@@ -149,15 +218,22 @@ def check_steps(dataset: Dataset, timesteps: int | None) -> Dataset:
 def _dataset(
     x: Parts, y: Parts, lengths: Parts, axes: str, names: Sequence[str] | None, timesteps: int | None, **splitting: Any
 ) -> Dataset:
+    """Where there are ``lengths``, each of ``x`` is ``[1, all their steps, ...]``."""
     columns, first = [str(name) for name in getattr(y["train"], "columns", ())] or None, x["train"]
-    y = {name: as_labels(f"y_{name}", labels) for name, labels in y.items()}
+    y = {
+        name: labels
+        if lengths and item_lengths(labels) and is_wasteful(lengths) and isinstance(labels, np.ndarray)
+        else as_labels(f"y_{name}", labels)
+        for name, labels in y.items()
+    }
     for name, inputs in x.items():
-        if y[name].shape[:1] != inputs.shape[:1]:
-            count = len(y[name]) if y[name].ndim else 0
-            raise InputError(f"x_{name} has {len(inputs):,} samples but y_{name} has {count:,}: put samples first.")
-        if first.shape[1:] != inputs.shape[1:] or (first.dtype.kind == "f") != (inputs.dtype.kind == "f"):
+        samples, count = len(lengths.get(name, inputs)), len(y[name]) if y[name].ndim else 0
+        if count != samples:
+            raise InputError(f"x_{name} has {samples:,} samples but y_{name} has {count:,}: put samples first.")
+        shapes = [each.shape[2 if lengths else 1 :] for each in (first, inputs)]
+        if shapes[0] != shapes[1] or (first.dtype.kind == "f") != (inputs.dtype.kind == "f"):
             raise InputError(
-                f"x_train is {first.dtype} {list(first.shape)} but x_{name} is {inputs.dtype} {list(inputs.shape)}: "
+                f"x_train has {first.dtype} {list(shapes[0])} but x_{name} has {inputs.dtype} {list(shapes[1])}: "
                 "give their samples one shape and one type."
             )
     try:
@@ -170,12 +246,22 @@ def _dataset(
 
     sequence = "T" in axes
     as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x.values())
-    parts = {
-        name: Split(_tensor(inputs, axes, as_bytes), numbers[name], sequence, lengths.get(name), y=y[name])
-        for name, inputs in x.items()
-    }
+    kind = (
+        np.uint8
+        if as_bytes or all(inputs.dtype == bool for inputs in x.values())
+        else np.float64
+        if _lies_far(_channels_first(first, axes), axes)
+        else np.float32
+    )
+    parts = {}
+    for name, given in x.items():
+        inputs = torch.from_numpy(np.require(_channels_first(given, axes), kind, ["C", "W"]))
+        own = torch.tensor(lengths[name], device="cpu") if lengths else None
+        parts[name] = Split(
+            in_rows(inputs[0], name, lengths) if lengths else inputs, numbers[name], sequence, own, y=y[name]
+        )
     dataset = replace(assembled(parts, classes, **splitting), names=names, columns=columns)
-    if not (sequence and all(((sample == 0) | (sample == 1)).all() for sample in first)):  # Spikes stay as they are.
+    if not (sequence and _counts_events(first)):
         dataset = dataset.measured(pixels=as_bytes and "H" in axes and not sequence)
     return check_steps(dataset, timesteps)
 
@@ -205,16 +291,44 @@ def _choose_axes(x: np.ndarray, layout: str, timesteps: int | None) -> str:
 
 
 def _is_likely(x: np.ndarray, axes: str, timesteps: int | None) -> bool:
-    if "C" in axes:
+    if "C" in axes and "H" in axes:
         return x.shape[axes.index("C")] <= 4
     # Three axes could be either. Only squares of bright bytes, as in Keras's mnist.npz, are plainly pictures.
     picture = axes == "NHW" and x.dtype == np.uint8 and x.shape[1] == x.shape[2] != timesteps and x.max() > 127
     return bool(picture) or axes == "NF"
 
 
-def _tensor(x: np.ndarray, axes: str, as_bytes: bool) -> torch.Tensor:
-    x = x[:, None] if axes == "NHW" else np.moveaxis(x, -1, -3) if axes.endswith("C") else x
-    return torch.from_numpy(np.require(x, np.uint8 if as_bytes or x.dtype == bool else np.float32, ["C", "W"]))
+def _channels_first(x: np.ndarray, axes: str) -> np.ndarray:
+    return x[:, None] if axes == "NHW" else np.moveaxis(x, -1, -3) if axes.endswith("C") else x
+
+
+def _probes(x: np.ndarray) -> np.ndarray:
+    """About a million values, from all over the samples, or the steps of ``[1, steps, ...]``."""
+    stride = 1 + x.size // 2**20
+    return x[::stride] if len(x) > 1 else x[:, ::stride]
+
+
+def _lies_far(x: np.ndarray, axes: str) -> bool:
+    """Whether float32 would blur a channel, which varies little beside its mean."""
+    if np.can_cast(x.dtype, np.float32):
+        return False
+    values = np.moveaxis(_probes(x), 1 + ("T" in axes), -1).astype(np.float64)
+    values = values.reshape(-1, values.shape[-1])
+    return bool(((np.ptp(values, axis=0) > 0) & (np.abs(values.mean(0)) > FAR / 2 * values.std(0))).any())
+
+
+def _counts_events(x: np.ndarray) -> bool:
+    """Spikes, or counts of them: whole numbers, of which many are 0 and no other is commoner than 1."""
+    if x.min() < 0 or (x.dtype.kind == "f" and any((sample % 1).any() for sample in x)):
+        return False
+    values, counts = np.unique(_probes(x), return_counts=True)
+    sparse = values[0] == 0 and 4 * counts[0] >= counts.sum()
+    return bool(x.max() <= 1 or (sparse and values[1:].size and values[1 + counts[1:].argmax()] == 1))
+
+
+def as_floats(x: np.ndarray) -> np.ndarray:
+    """A copy for ``Preprocess``, which rounds to float32 only once it has centred what needs that."""
+    return np.array(x, np.float32 if np.can_cast(x.dtype, np.float32) else np.float64, order="C")
 
 
 def as_array(name: str, values: Any) -> np.ndarray:
@@ -251,37 +365,6 @@ def item_lengths(values: Any) -> list[int] | None:
         return None
     nested = all(isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0 for item in values)
     return [len(item) for item in values] if nested else None
-
-
-def padded(name: str, sequences: Any, steps: int, fill: Any) -> np.ndarray:
-    """``[N, steps, ...]``. A sequence of plain numbers has one feature."""
-    arrays = [as_array(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
-    arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
-    result = np.full((len(arrays), steps, *arrays[0].shape[1:]), fill, np.result_type(*{a.dtype for a in arrays}))
-    for index, array in enumerate(arrays):
-        if len(array) == 0:
-            raise InputError(f"{name}[{index}] has no steps: drop it.")
-        if array.shape[1:] != arrays[0].shape[1:]:
-            shapes = f"{list(arrays[0].shape)} and {list(array.shape)}"
-            raise InputError(f"{name} has samples of several shapes, such as {shapes}: give each as [steps, features].")
-        result[index, : len(array)] = array
-    return result
-
-
-def pad_labels(name: str, labels: Any, lengths: Sequence[int], steps: int) -> np.ndarray:
-    """``[N, steps, K]``, with NaN or an empty string."""
-    arrays = [as_labels(f"{name}[{index}]", item, whole=False) for index, item in enumerate(labels)]
-    if len(arrays) != len(lengths):
-        raise InputError(f"There are {len(lengths):,} sequences, but {name} has {len(arrays):,}: give one for each.")
-    for index, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
-        if len(array) != length:
-            raise InputError(f"{name}[{index}] has {len(array)} values, but its sequence has {length}: give as many.")
-    named = {array.dtype.kind in "US" for array in arrays if not is_missing(array).all()}
-    if len(named) > 1:
-        raise InputError(f"{name} holds names in some sequences and numbers in others: give one kind.")
-    kind, fill = (str, "") if True in named else (float, np.nan)
-    arrays = [np.full(array.shape, fill) if is_missing(array).all() else array.astype(kind) for array in arrays]
-    return padded(name, arrays, steps, fill)
 
 
 def as_labels(name: str, values: Any, *, whole: bool = True) -> np.ndarray:

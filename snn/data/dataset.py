@@ -15,6 +15,7 @@ from torch import Tensor
 from snn.errors import InputError
 
 MEMORY_BYTES = 2 << 30
+FAR = 1e4  # standard deviations from 0, at which float32 resolves a thousandth of one
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Stream:
     identity: int = 0
     threaded: bool = False
     ahead: bool = False
+    in_memory: bool = False
+    """Whether ``read`` only pads what is in memory already, so that keeping its results would waste that."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +66,8 @@ class Stream:
     @cached_property
     def cached(self) -> "Tensor | Stream":
         """The samples, read once, if they fit in memory; else this stream."""
-        return self.load() if math.prod(self.shape) * self.dtype.itemsize <= MEMORY_BYTES else self
+        small = math.prod(self.shape) * self.dtype.itemsize <= MEMORY_BYTES
+        return self.load() if small and not self.in_memory else self
 
 
 def materialize(inputs: Tensor | Stream) -> Tensor:
@@ -126,7 +130,10 @@ class Split:
     each_step: bool = False
     """Whether ``labels`` is ``[N, T, ...]``."""
     y: np.ndarray | None = field(default=None, repr=False, compare=False)
-    """The labels as the user gave them, until a task has read them. NaN or an empty string stands for none."""
+    """The labels as the user gave them, until a task has read them. NaN or an empty string stands for none.
+
+    Where padding would dwarf the labels of each step, it has an array ``[T_i, K]`` for each sequence, as an object.
+    """
     origin: Origin | None = field(default=None, repr=False, compare=False)
 
     def __len__(self) -> int:
@@ -166,21 +173,31 @@ class Split:
         steps = torch.arange(self.inputs.shape[1], device="cpu")
         return (steps >= 0).expand(len(self), -1) if self.lengths is None else steps < self.lengths[:, None]
 
+    def own_steps(self) -> list[np.ndarray]:
+        """A ``y`` that has a row for each step, as ``[T_i, K]`` for each sequence."""
+        lengths = self.valid_steps().sum(1) if self.lengths is None else self.lengths
+        rows: Any = self.y
+        return [row[:length].reshape(length, -1) for row, length in zip(rows, lengths.tolist(), strict=True)]
+
     def fingerprint(self) -> int:
         """A checksum by which a resumed run knows its data, wherever the files now lie."""
         inputs, labels = cached(self.inputs), zlib.crc32(self.labels.contiguous().numpy().data)
         if self.lengths is not None:
             labels = zlib.crc32(self.lengths.contiguous().numpy().data, labels)
-        if isinstance(inputs, Stream):
+        if isinstance(inputs, Stream) and not inputs.in_memory:
             probes = inputs[evenly_spaced(len(self), 64)].load()  # Reading all would take an epoch.
             which = zlib.crc32(inputs.ids.contiguous().numpy().data, inputs.identity)
             return zlib.crc32(probes.numpy().data, which) ^ labels
-        return zlib.crc32(inputs.contiguous().numpy().data, labels)
+        for block in map(inputs.read, inputs.ids.tolist()) if isinstance(inputs, Stream) else [inputs]:
+            labels = zlib.crc32(
+                (block.float() if block.dtype == torch.float64 else block).contiguous().numpy().data, labels
+            )
+        return labels
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """``(x - mean) / std`` for each channel, in float32. ``axes`` follow the channels: 2 in images, 0 in vectors.
+    """``(x - mean) / std`` for each channel, as float32. ``axes`` follow the channels: 2 in images, 0 in vectors.
 
     ``pixels`` are uint8, and are divided by 255 first. Anything else, such as counts of events, is given as floats.
 
@@ -228,6 +245,9 @@ class Preprocess:
     def on(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """The same function with its constants already on ``device``, so that a call copies nothing there."""
         mean, std = self.constants(device)
+        # A channel that lies far from 0, as Unix time does, must be centred before it is rounded to float32.
+        far = any(abs(centre) > FAR * spread for centre, spread in zip(self.mean, self.std, strict=True))
+        exact = torch.tensor(self.mean, dtype=torch.float64, device=device).view(mean.shape) if far else None
 
         def normalise(inputs: Tensor) -> Tensor:
             # Either mistake would pass in silence: the type by a wrong scale, one channel by broadcasting.
@@ -238,6 +258,8 @@ class Preprocess:
                     f"Cannot preprocess {inputs.dtype} input of shape {list(inputs.shape)}: "
                     f"give {kind}, of shape [..., {len(self.mean)}{', H, W' if self.axes else ''}]."
                 )
+            if exact is not None and inputs.dtype == torch.float64:
+                return (inputs - exact).float().div_(std)
             return (inputs.float() / (255 if self.pixels else 1)).sub_(mean).div_(std)
 
         return normalise

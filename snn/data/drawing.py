@@ -53,7 +53,7 @@ class Pool:
         flat = (
             y is not None
             and y.size == len(y) > 8
-            and y.dtype.kind not in "US"
+            and y.dtype.kind not in "USO"
             and not (len(classes) or series or reach)
         )
         by_target = flat and not {-1, 1} <= {*np.sign(np.diff(np.ravel(y).astype(float))).tolist()}  # type: ignore[arg-type]
@@ -137,6 +137,9 @@ def classes_in(splits: Sequence[Split], *, as_given: bool = False) -> np.ndarray
     for split in splits:
         numbered = split.y is None or (not as_given and bool((split.labels >= 0).all()))
         y = split.labels.numpy() if split.y is None or numbered else split.y
+        owners = np.arange(len(y))
+        if y.dtype == object:
+            y, owners = np.concatenate(list(y))[:, None], owners.repeat([len(own) for own in y])
         named = y.dtype.kind in "US"
         if not named and y.ndim > 2 + (split.lengths is not None and y.shape[-1] == 1):
             return np.empty((0, 2), np.int64)
@@ -144,11 +147,11 @@ def classes_in(splits: Sequence[Split], *, as_given: bool = False) -> np.ndarray
         # A run of one label is one pair, which spares sorting every step.
         fresh = np.concatenate([np.ones((len(y), 1), bool), y[:, 1:] != y[:, :-1]], 1)
         rows, steps = np.nonzero(fresh & (np.char.str_len(y) > 0 if named else y == y))
-        samples.append(Origin.of(split).places[rows])
+        samples.append(Origin.of(split).places[owners[rows]])
         values.append(y[rows, steps])
     distinct, labels = np.unique(np.concatenate(values), return_inverse=True)
     pairs = np.stack(np.divmod(np.unique(np.concatenate(samples) * len(distinct) + labels), max(1, len(distinct))), 1)
-    if splits[0].y is None or splits[0].y.dtype.kind in "US":
+    if splits[0].y is None or splits[0].y.dtype.kind in "US" or distinct.dtype.kind in "US":
         return pairs
     recur = 2 * (np.bincount(pairs[:, 1]) > 1).sum() >= len(distinct)
     return pairs if recur and not (distinct % 1).any() else pairs[:0]

@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from snn.data.dataset import Split, Stream, evenly_spaced
+from snn.data.dataset import Split, Stream, evenly_spaced, materialize
 
 _PIECE = 1 << 14  # bytes
 _TELLING = 16  # So many numbers in a row seldom recur by chance.
@@ -52,11 +52,10 @@ def of_file(path: str | os.PathLike[str]) -> int:
 def of_inputs(split: Split) -> np.ndarray:
     """``[N, 1]``, without the padding. Bytes have the same marks as floats, also after torchvision's ``ToTensor``."""
     inputs, lengths = split.inputs, [None] * len(split) if split.lengths is None else split.lengths.tolist()
-    if isinstance(inputs, Stream):
-        return np.array([[mark(inputs.read(row).numpy())] for row in inputs.ids.tolist()], np.int64)
-    x, scale = inputs.numpy(), None
-    if x.dtype.kind == "f":
-        probes = x[evenly_spaced(len(x), 64).numpy()]
+    x = (inputs.read(row).numpy() for row in inputs.ids.tolist()) if isinstance(inputs, Stream) else inputs.numpy()
+    scale = None
+    if inputs.dtype.is_floating_point:
+        probes = materialize(inputs[evenly_spaced(len(split), 16)]).numpy()
         scale = next((scale for scale in (1, 255) if _holds_bytes(probes * scale)), None)
     samples = (sample[:length] for sample, length in zip(x, lengths, strict=True))
     return np.array([[mark(each if scale is None else _as_bytes(each, scale))] for each in samples], np.int64)

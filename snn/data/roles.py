@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from snn.data import marks
-from snn.data.dataset import Dataset, Origin, Stream
+from snn.data.dataset import Dataset, Origin
 from snn.data.drawing import Mask, Pool, draw_unordered, permutation
 from snn.data.marks import Learnt
 from snn.data.settings import DataSettings
@@ -128,8 +128,9 @@ class Plan:
         if self._dataset.series and not (pool.origin.grouped or (self.in_test & seen).any()):
             return self.in_test  # Its reader has cut it at a row.
         if self._unordered:
-            streamed = isinstance(self._dataset.train.inputs, Stream)
-            return draw_unordered(self._dataset.splits, ~self._set_aside, self._fraction, each_class=streamed)
+            return draw_unordered(
+                self._dataset.splits, ~self._set_aside, self._fraction, each_class=self._dataset.train.y is None
+            )
         if seen.any():
             self.notes.append(
                 f"{self._names} has seen {seen.sum():,} of these {len(pool):,} samples, so the test split is drawn "
@@ -158,7 +159,7 @@ class Plan:
         wanted = self._val_count(total)
         chosen, inherited = np.isin(np.arange(len(pool)), queue[:total]), (self._before == Role.VAL) & ~self._trained
         if not wanted or not (trains or inherited.any()):
-            return chosen, pool.none()
+            return chosen & ~(self._validated & (not trains)), pool.none()
         if self._unordered:
             val = np.isin(np.arange(len(pool)), queue[:wanted])
             return chosen & ~val, val

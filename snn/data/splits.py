@@ -39,7 +39,7 @@ def assembled(
     for name in filter(parts.__contains__, SPLITS):
         split, places = parts[name], first + np.arange(len(parts[name]))
         own = [] if known_by is None else [known_by[places]]
-        if known_by is None or not isinstance(split.inputs, Stream):
+        if known_by is None or not isinstance(split.inputs, Stream) or split.inputs.in_memory:
             own.append(marks.of_inputs(split))
         origin = Origin(places, np.hstack(own), np.full(len(split), ""), np.full(len(split), name == "val"))
         placed[name], first = replace(split, origin=origin), first + len(split)
@@ -109,7 +109,9 @@ def make_splits(
     if (tested != plan.in_test).any() or (others == plan.in_test).any():
         dataset = replace(dataset, train=_gathered(dataset, others), test=_gathered(dataset, tested))
         dataset = dataset if dataset.least_std is None else dataset.measured(dataset.least_std)
-    if dataset.series and not settings.split_at_random and settings.train_limit is None:
+    if settings.split_at_random:  # Its windows are then samples like any others.
+        dataset = replace(dataset, series=False)
+    elif dataset.series and settings.train_limit is None:
         dataset = replace(dataset, train=_with_more_windows(dataset.train, roles))
     dataset = prepare(dataset.noted(plan.described(roles)))
     train, val = (
@@ -135,8 +137,10 @@ def _with_more_windows(split: Split, roles: np.ndarray) -> Split:
     origin, steps, valid = Origin.of(split), split.inputs.shape[1], split.valid_steps().numpy()
     trained, y = roles[origin.places] == Role.TRAIN, split.y
     stride = -(-int(valid[trained].sum()) // _WINDOWS)
+    if y is None or y.dtype == object or isinstance(split.inputs, Stream) or stride >= steps:
+        return split
     # With one target for each window, the windows are the user's samples.
-    if y is None or stride >= steps or ((y == y[:, :1]).all(2) | ~valid).all():
+    if all(len({*own[own == own].tolist()} - {""}) == 1 for own in split.own_steps()):
         return split
     window, step = np.nonzero(valid & trained[:, None])
     breaks = (np.diff(origin.places[window]) > 1) | (origin.groups[window][1:] != origin.groups[window][:-1])
@@ -147,7 +151,7 @@ def _with_more_windows(split: Split, roles: np.ndarray) -> Split:
     firsts = split.select(torch.from_numpy(window[rows[:, 0]]))
     cut = replace(
         firsts,
-        inputs=split.inputs[window[rows], step[rows]],  # type: ignore[index]
+        inputs=split.inputs[window[rows], step[rows]],
         lengths=torch.full((len(rows),), steps, device="cpu"),
         y=y[window[rows], step[rows]],
     )

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.data.arrays import encode_labels, is_missing
-from snn.data.dataset import Dataset, Split
+from snn.data.dataset import Dataset, Split, materialize
+from snn.data.ragged import padded
 from snn.errors import InputError
 from snn.layers.padding import masked, mean_over_steps, with_lengths
 from snn.models.spec import Targets
@@ -82,7 +83,7 @@ class Task(ABC):
                 "Give task=per_step for a class at each step, or task=regression for real numbers."
             )
         train, test, classes = encode_labels(values[0], values[1], dataset.names)
-        return relabelled(dataset, [train, test], classes)
+        return relabelled(ending_at_targets(dataset), [train, test], classes)
 
     def describe(self, train: Split) -> Targets:
         """What the outputs of a model stand for that is trained on ``train``."""
@@ -181,13 +182,18 @@ def given(dataset: Dataset) -> list[np.ndarray]:
 
 def is_by_step(dataset: Dataset) -> bool:
     """Whether ``y`` has a row for each step."""
+    if dataset.train.y is not None and dataset.train.y.dtype.kind == "O":
+        return True
     shapes = [(() if split.y is None else split.y.shape, split.inputs.shape) for split in dataset.splits]
     return dataset.train.sequence and all(len(y) in (2, 3) and y[1] == x[1] for y, x in shapes)
 
 
 def by_step(dataset: Dataset, warmup_steps: int = 0) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Both splits' ``y`` as ``[N, T, K]``, and as ``[N, T]`` their steps that have one."""
-    values = [y.reshape(*y.shape[:2], -1) for y in given(dataset)]
+    pairs = zip(dataset.splits, given(dataset), strict=True)
+    values = [
+        padded(list(y), s.inputs.shape[1]) if y.dtype == object else y.reshape(*y.shape[:2], -1) for s, y in pairs
+    ]
     known = [s.valid_steps().numpy() & ~is_missing(y).any(2) for s, y in zip(dataset.splits, values, strict=True)]
     return values, [steps & (np.arange(steps.shape[1]) >= warmup_steps) for steps in known]
 
@@ -195,12 +201,25 @@ def by_step(dataset: Dataset, warmup_steps: int = 0) -> tuple[list[np.ndarray], 
 def one_for_each_sequence(dataset: Dataset) -> list[np.ndarray] | None:
     """``[N, K]`` for each split, if each sequence has one value: repeated at its steps, or given at just some."""
     found = []
-    for y, known in zip(*by_step(dataset), strict=True):
-        first = y[np.arange(len(y)), known.argmax(1)]
-        if not known.any(1).all() or (known & (y != first[:, None]).any(2)).any():
+    for split in dataset.splits:
+        known = [y[~is_missing(y).any(1)] for y in split.own_steps()]
+        if not all(len(y) and (y == y[0]).all() for y in known):
             return None
-        found.append(first)
+        found.append(np.stack([y[0] for y in known]))
     return found
+
+
+def ending_at_targets(dataset: Dataset) -> Dataset:
+    """The windows of a series, each cut after the last row that has its one target, so that no later row is seen."""
+    if not dataset.series:
+        return dataset
+
+    def cut(split: Split) -> Split:
+        ends = [np.flatnonzero(~is_missing(y).any(1))[-1] + 1 for y in split.own_steps()]
+        split = replace(split, lengths=torch.tensor(ends, device="cpu"))
+        return replace(split, inputs=materialize(split.inputs) * split.valid_steps()[..., None])
+
+    return replace(dataset, train=cut(dataset.train), test=cut(dataset.test))
 
 
 def check_known(known: Sequence[np.ndarray], cure: str) -> None:

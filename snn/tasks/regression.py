@@ -14,7 +14,17 @@ from snn.losses import ClassLoss
 from snn.models import Network
 from snn.models.spec import Targets
 from snn.registry import register
-from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step, one_for_each_sequence, relabelled
+from snn.tasks.base import (
+    Metric,
+    Task,
+    by_step,
+    check_known,
+    ending_at_targets,
+    given,
+    is_by_step,
+    one_for_each_sequence,
+    relabelled,
+)
 
 _LARGEST_OFFSET = 1e5  # standard deviations: float32 then resolves a hundredth of one
 
@@ -41,6 +51,7 @@ class Regression(Task):
 
     def read(self, dataset: Dataset) -> Dataset:
         values, stepwise, note = given(dataset), is_by_step(dataset), ""
+        each_row = self._per_step or (self._per_step is None and dataset.series)
         if self._per_step and not stepwise:
             raise InputError(
                 f"task.per_step=true needs sequences with a target for each step, but y is {list(values[0].shape)}. "
@@ -49,8 +60,9 @@ class Regression(Task):
             )
         if stepwise and values[0].ndim == 2 and self._per_step is False:
             stepwise = False
-        elif stepwise and not self._per_step and (single := one_for_each_sequence(dataset)) is not None:
+        elif stepwise and not each_row and (single := one_for_each_sequence(dataset)) is not None:
             values, stepwise, note = single, False, "Each sequence has one value of y, which is its target."
+            dataset = ending_at_targets(dataset)
         elif stepwise and self._per_step is False:
             raise InputError("task.per_step=false needs one target for each sequence, but y changes along some.")
         elif stepwise and values[0].ndim == 2 and self._per_step is None:

@@ -179,7 +179,7 @@ def test_a_validation_split_of_the_users_is_taken_in_every_form(tmp_path):
         as_dataset(named, None),
         as_dataset([TensorDataset(*map(torch.tensor, pair)) for pair in arrays.values()], None),
         DATASETS["arrays"](tmp_path / "a.npz", 4),
-        DATASETS["csv"](tmp_path / "a.csv", 4, sequence="s", target="y", split="part"),
+        DATASETS["csv"](tmp_path / "a.csv", 4, sequence="s", features="x", target="y", split="part"),
     ]
     assert [cut(dataset) for dataset in datasets] == [[list(rows) for rows in PARTS.values()]] * 5
     _, *splits = make_splits(DATASETS["folder"](tmp_path / "images"), DataSettings())

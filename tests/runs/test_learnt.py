@@ -76,7 +76,14 @@ def events(x, y, root):
     for split, rows in (("Train", slice(-40)), ("Test", slice(-40, None))):
         for sample, path in files(x[rows], y[rows], f"{root}/{split}", ".bin"):
             path.write_bytes(b"".join(bytes([n % 8, n // 8, 0, 0, n]) for n in np.flatnonzero(sample > 0)))
-    return {"data": "nmnist", "data.root": root, "timesteps": 1, "data.crop_padding": 0}
+    return {
+        "data": "nmnist",
+        "data.root": root,
+        "timesteps": 1,
+        "data.crop_padding": 0,
+        "optimizer.lr": 0.01,
+        "trainer.epochs": 12,
+    }
 
 
 def loaders(x, y, root):
@@ -131,7 +138,7 @@ def roles(folder):
     return read_checkpoint(folder).spec.learnt.roles.tolist()
 
 
-def test_on_the_same_data_a_run_takes_the_splits_of_its_source_and_hands_them_on(caplog, capsys):
+def test_on_the_same_data_a_run_takes_the_splits_of_its_source_and_hands_them_on(capsys):
     keys = MEMORISE | arrays(*noise(100), "a") | {"trainer.epochs": 1}
     snn.fit(keys | {"run_dir": "first"})
     other = {"data.split_seed": 1, "data.val_fraction": 0.4}
@@ -145,7 +152,7 @@ def test_on_the_same_data_a_run_takes_the_splits_of_its_source_and_hands_them_on
     main(["eval", "second", "data.test_fraction=0.5"])
     text = capsys.readouterr()
     assert "on 20 samples" in text.out
-    assert "has seen 80 of these 100 samples" in text.out + text.err + caplog.text
+    assert "has seen 80 of these 100 samples" in text.out
 
 
 def test_where_no_unseen_sample_is_left_the_run_is_refused():

@@ -43,7 +43,7 @@ class LabelAsNumber(Task):
 
 
 def test_the_run_folder_and_eval_give_its_metrics(train, folder, capsys):
-    results = train(OWN, "trainer.epochs=4")
+    results = train(OWN, "trainer.epochs=4", "data.test_limit=null")
     rows = folder("run").epochs()
     best = min(rows, key=lambda row: row["val_rmse"])
     assert (results["best_epoch"], results["val_rmse"]) == (best["epoch"], best["val_rmse"])
@@ -52,7 +52,7 @@ def test_the_run_folder_and_eval_give_its_metrics(train, folder, capsys):
     assert {"train/rmse", "val/bias", "final/test_rmse"} <= folder("run").curves().keys()
 
     model, test = snn.load("run", trust=True), snn.data.DATASETS["fashion_sample"](Path()).test
-    errors = model(model.preprocess(test.inputs[:50]), per_step=True)[-1, :, 0].detach() - test.labels[:50] / 10
+    errors = model(model.preprocess(test.inputs), per_step=True)[-1, :, 0].detach() - test.labels / 10
     expected = {"test_rmse": float(errors.square().mean().sqrt()), "test_bias": float(errors.mean())}
     main(["eval", "run", "--trust", "--json", "scores.json"])
     for scores in (results, json.loads(Path("scores.json").read_text())):

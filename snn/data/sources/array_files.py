@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from snn.data.arrays import Layout, from_arrays, from_sequences, unpadded
+from snn.data.arrays import Layout, from_arrays, from_sequences, steps_first
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, check_not_web_page, damaged, download
+from snn.data.ragged import unpadded
 from snn.data.readers import found_by_path
 from snn.data.splits import SPLITS
 from snn.errors import InputError, check_positive
@@ -53,9 +54,9 @@ def load_arrays(
             if not padded:
                 given = {f"{key}_{name}": _read(arrays, key + end) for name, end in endings.items() for key in "xy"}
                 return from_arrays(**given, layout=layout, timesteps=timesteps, **splitting)
-            cut = {name: _cut(arrays, ending) for name, ending in endings.items()}
+            cut = {name: _cut(arrays, ending, layout) for name, ending in endings.items()}
             x, y = ({name: pair[side] for name, pair in cut.items()} for side in (0, 1))
-            return from_sequences(x, y, timesteps, layout, **splitting)
+            return from_sequences(x, y, timesteps, "NTF" if layout == "NCT" else layout, **splitting)
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
@@ -80,9 +81,10 @@ def _check_contents(arrays: NpzFile, keys: list[str], max_gib: float) -> None:
         raise InputError(f"it unpacks to {gib:.3g} GiB, over data.max_gib={max_gib:g}: raise that if there is memory.")
 
 
-def _cut(arrays: NpzFile, ending: str) -> tuple[list[np.ndarray], Any]:
+def _cut(arrays: NpzFile, ending: str, layout: Layout) -> tuple[list[np.ndarray], Any]:
     """The sequences without their padding, and so too a ``y`` that has a row for each step."""
     x, y, lengths = (_read(arrays, name + ending) for name in ("x", "y", "lengths"))
+    x = steps_first(f"x{ending}", x) if layout == "NCT" else x
     whole = lengths.dtype.kind in "iu" and x.ndim > 1 and lengths.shape == x.shape[:1] == y.shape[:1]
     if not whole or ((lengths < 1) | (lengths > x.shape[1])).any():
         raise InputError(

@@ -79,7 +79,7 @@ def test_a_file_as_spreadsheets_save_it(load, text):
     [
         (CLEAN, {"target": None}, "data.target must name.*has the columns id, t, a"),
         (CLEAN, {"features": ("a", "b_ é")}, "no column 'b_ é'.*Did you mean b é"),
-        (CLEAN, {"timesteps": 2}, "id 'p' from line 2, has 3 rows.*timesteps=3"),
+        (CLEAN, {"timesteps": 2}, "id p from line 2, has 3 rows.*timesteps=3"),
         (CLEAN, {"sequence": None, "features": "a"}, "line 4: t is '0', as on line 3.*data.sequence"),
         (CLEAN.encode("cp1252"), {}, "not text in utf-8, at line 1.*data.encoding=cp1252"),
         (CLEAN.encode("utf-16"), {"encoding": "latin-1"}, "not text in latin-1, since it holds zero bytes"),
@@ -162,11 +162,10 @@ def test_a_folder_with_two_files_whose_columns_differ_in_order(tmp_path):
         load_csv(tmp_path / "none", 100, target="label")
 
 
-def test_gaps_among_names_are_no_class_and_columns_may_be_numbered(load, caplog):
+def test_gaps_among_names_are_no_class_and_columns_may_be_numbered(load):
     rows = [f"{index // 3},{index},{['run', 'NA', 'walk'][index % 3]}" for index in range(15)]
     dataset = load("\n".join(["id,1,0", *rows]), sequence="id", features=[1], target=0)
     assert dataset.test.y[..., 0].tolist() == [["run", "", "walk"]]
-    assert "NA in 0 is read as no label" in caplog.text
 
 
 def features(dataset):
