@@ -83,7 +83,10 @@ def from_arrays(
     if lone := sorted(x.keys() ^ y.keys()) or ["train"] * ("train" not in x):
         raise InputError(f"x_{lone[0]} and y_{lone[0]} go together: give both.")
     (x, features), (y, targets) = _by_name("x", x), _by_name("y", y)
-    if both := [name for name in targets if name in features]:
+    # What is computed from a column keeps its name, so the values decide.
+    shared = [name for name in targets if name in getattr(x["train"], "columns", ())]
+    given = {name: y["train"][name] if hasattr(y["train"], "columns") else y["train"] for name in shared}
+    if both := [name for name in shared if np.array_equal(x["train"][name], given[name])]:
         raise InputError(
             f"{both[0]} is a column of both x and y, so each sample would hold its own answer: drop it from x."
         )

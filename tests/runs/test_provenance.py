@@ -203,14 +203,14 @@ def test_a_run_that_had_learnt_nothing_starts_anew_with_mended_code(write, train
     assert "+" not in train(*OWN)["provenance"]["code"]["mine_helpers.values"]
 
 
-def test_scoring_a_run_on_changed_data_warns(train, caplog):
+def test_scoring_a_run_on_changed_data_says_so(train, capsys):
     train(*write_data(0))
     for changes in ([], ["data.test_limit=10"], ["timesteps=2"], ["data.batch_size=7"]):
         main(["eval", "run", *changes])
-    assert "has changed" not in caplog.text
+    assert "has changed" not in capsys.readouterr().out
     write_data(1)
     main(["eval", "run"])
-    assert "data.root=x.npz has changed, so this is not the run's own test split" in caplog.text
+    assert "data.root=x.npz has changed, so this is not the run's own test split" in capsys.readouterr().out
 
 
 def test_a_neuron_in_the_script_that_trains_it_is_recorded(write, train, monkeypatch):

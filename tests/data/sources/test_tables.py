@@ -49,6 +49,7 @@ def test_a_target_among_the_features_is_refused_unless_it_is_forecast(load):
     table = pd.DataFrame(columns)
     with pytest.raises(InputError, match="y is a column of both"):
         from_arrays(table, table.y)
+    assert from_arrays(table, table.y > 5).classes == ("0", "1")
 
 
 def test_a_forecast_stays_within_its_sequence(load):
