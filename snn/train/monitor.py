@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.counting import count_spikes
+from snn.errors import InputError
 from snn.layers.padding import masked, valid_steps
 from snn.layers.passes import is_recomputing
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
@@ -45,6 +46,11 @@ class Readings:
 
     def firing_rate(self) -> Tensor:
         """Spikes over neurons, steps and samples, for a loss."""
+        if not self.sums:
+            raise InputError(
+                "loss.rate_penalty needs a layer of snn's neurons, such as snn.LIF or your own snn.StepNeuron, and the "
+                "model called none. Use one, or leave out loss.rate_penalty."
+            )
         spikes, places = zip(*self.sums, strict=True)
         total = sum(places)  # A piece of a batch may be all padding.
         return torch.stack(spikes).sum() / (total.clamp_min(1) if isinstance(total, Tensor) else total)

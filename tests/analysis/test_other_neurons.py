@@ -243,3 +243,8 @@ def test_a_run_and_all_that_shows_it(train, spiking, capsys, monkeypatch):
         assert (rate, results["energy_pj"]) == (None, results["energy_without_spikes_pj"])
         assert not [tag for tag in (*row, *events["scalars"]) if "firing_rate" in tag]
     assert ("firing rate" in capsys.readouterr().out) == spiking
+
+
+def test_a_rate_penalty_is_refused_where_it_has_no_spikes_to_act_on(train, refusal, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    assert "loss.rate_penalty needs" in refusal(train, f"+model._target_={__name__}.Net", "loss.rate_penalty=1")
