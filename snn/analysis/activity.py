@@ -14,9 +14,9 @@ from snn.analysis.counting import sum_rows
 from snn.analysis.latency import bntt_scales
 from snn.analysis.result import Result, table
 from snn.analysis.running import LabelledBatches, add_by_step, is_static, laid_out
-from snn.analysis.spikes import SpikeFinder, following, may_hide_neurons
+from snn.analysis.spikes import SpikeFinder, following, is_users, may_hide_neurons
 from snn.errors import InputError
-from snn.layers.introspection import evaluating, written_in
+from snn.layers.introspection import evaluating
 from snn.neurons.base import Neuron, neuron_layers, neuron_parameters
 from snn.neurons.calls import Calls, module_name
 from snn.neurons.recording import Trace, kind_of, record, spikes_in
@@ -258,7 +258,7 @@ def snapshot(
     """
     layers, samples = neuron_layers(model), max(1, int(_SAMPLES * share))
     # A user's own forward may count on the number of steps.
-    built_in = all(written_in(type(module).forward, "snn.", "torch.nn.") for module in model.modules())
+    built_in = not any(map(is_users, model.modules()))
     if not is_static(model, inputs) and built_in and all(layer.streams for layer in layers.values()):
         inputs = inputs[:_STEPS]
     finder = SpikeFinder(model, keep=True)

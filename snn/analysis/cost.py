@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import nn
@@ -144,7 +144,7 @@ def measure_cost(
         )
     prices = {"accumulate_pj": accumulate_pj, "multiply_accumulate_pj": multiply_accumulate_pj}
     layers = {name: _per_sample(totals, **prices) for name, totals in operations.by_layer().items()}
-    totals = cost_per_sample(operations.totals(), **prices)
+    totals: dict[str, Any] = cost_per_sample(operations.totals(), **prices)
     return Cost(
         operations.samples,
         **totals,

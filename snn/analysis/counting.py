@@ -52,6 +52,8 @@ class _Work:
 
     early: bool
     """Whether it has had nothing that comes from spikes, and so may get the same at every step."""
+    rounding: float
+    """By how much equal steps may differ, since a product's rounding depends on the row."""
     calls: int = 0
     rows: int = 0
     dense: int = 0
@@ -71,7 +73,10 @@ class _Work:
         if not self.early or steps == 1 or len(sums := torch.cat(self.sums)) % (steps * samples):
             return self.early and steps == 1
         orders = (sums.view(steps, -1), sums.view(samples, steps, -1).transpose(0, 1))
-        return any(torch.allclose(each, each[:1], rtol=1e-5, atol=0) for each in orders)
+        return any(
+            torch.allclose(each, each[:1], rtol=self.rounding, atol=self.rounding * float(sums.mean()))
+            for each in orders
+        )
 
 
 class Operations(SpikeFinder):
@@ -165,11 +170,11 @@ class Operations(SpikeFinder):
                 elif key.startswith("weight"):
                     self._add(f"{name}.{key}", output, x.shape[:-1].numel() * int(weight.count_nonzero()))
         else:
-            key = (layer, x.shape[1 - layer.weight.dim() :], x.device)
-            if key not in self._fan_outs:
+            shape = x.shape[1 - layer.weight.dim() :]
+            if (case := (layer, shape, x.device)) not in self._fan_outs:
                 transposed = isinstance(layer, Transposed)
-                self._fan_outs[key] = fan_out(partial(_convolve, layer), key[1], layer.weight, transposed).to(x.device)
-            self._synapse(name, x, self._fan_outs[key])
+                self._fan_outs[case] = fan_out(partial(_convolve, layer), shape, layer.weight, transposed).to(x.device)
+            self._synapse(name, x, self._fan_outs[case])
 
     def see_products(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], output: Any) -> None:
         kind, role, tensors = name_of(func), role_of(func), tensors_in((args, kwargs))
@@ -185,9 +190,8 @@ class Operations(SpikeFinder):
             self._contraction(name, partial(total_with, func, args, kwargs), factors)
         elif kind == "scaled_dot_product_attention" and tensors[0].shape[:-2] == tensors[1].shape[:-2]:
             query, key = tensors[:2]
-            self._product(
-                name, MatrixProduct(), [query, key.mT], query[..., :1].expand(*query.shape[:-1], key.shape[-2])
-            )
+            scores = query[..., :1].expand(*query.shape[:-1], key.shape[-2])  # Only their number counts.
+            self._product(name, MatrixProduct(), [query, key.mT], scores)
             self._add(f"{name}.values", output, output.numel() * key.shape[-2])
         else:
             self.omissions.add((self.places[-1].name, kind))
@@ -196,7 +200,8 @@ class Operations(SpikeFinder):
         self, name: str, x: Tensor, dense: int, count: Callable[[Tensor], Any] | None = None, axes: int = 1
     ) -> None:
         """A call that makes ``dense`` products of ``x``, or ``count`` accumulates. One input of it has so many axes."""
-        work = self._work.setdefault(name, _Work(early=self.static and not self._in_neuron))
+        rounding = 1e-3 if x.dtype in (torch.float16, torch.bfloat16) else 1e-5
+        work = self._work.setdefault(name, _Work(self.static and not self._in_neuron, rounding))
         counts = None if count is None or work.real or name in self._real else self.signals.counts(x)
         work.calls, work.rows, work.dense = work.calls + 1, work.rows + x.shape[:-axes].numel(), work.dense + dense
         work.in_neuron = self._in_neuron > 0 and name not in self._hidden

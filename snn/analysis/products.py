@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn.graph.calls import name_of
+from snn.graph.calls import OPERATORS, Role, name_of
 from snn.private import tree_flatten, tree_unflatten
 
 WITH_BIAS = ("addmm", "addbmm", "baddbmm", "addmv", "addr")
-CONTRACTIONS = ("matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot", "mv", "dot", "inner", "outer", "vecdot")
-CONTRACTIONS += ("sparse_mm", *WITH_BIAS)  # type: ignore[assignment]
+CONTRACTIONS = (*OPERATORS[Role.CONTRACTION], *WITH_BIAS, "tensordot", "mv", "dot", "inner", "outer", "sparse_mm")
 
 
 def fan_out(func: Callable[..., Tensor], shape: torch.Size, weight: Tensor, transposed: bool = False) -> Tensor:

@@ -60,8 +60,8 @@ class SpikeFinder(Follower):
         self.model, self.samples_first, self.found = model, False, dict[str, Fired]()
         self.batch, self.steps, self.static, self._spiked = 0, 1, False, False
         self.neurons = set[nn.Module](neuron_layers(model).values())
-        aliases = {layer: name for name, layer in synapses(model).items()}
-        self.names = {m: aliases.get(m, name) for name, m in model.named_modules() if isinstance(m, Weighted)}  # type: ignore[call-overload]
+        self.names: dict[nn.Module, str] = {m: name for name, m in model.named_modules() if isinstance(m, Weighted)}
+        self.names.update((layer, name) for name, layer in synapses(model).items())
         self.signals, self._keep = Signals(self._shrink), keep
         self._sources: dict[str, int] = {}  # The synapses, in the order of their first calls.
         self._pauses: list[ExitStack] = []
@@ -178,14 +178,14 @@ class SpikeFinder(Follower):
             self._spiked = self._spiked or kind_of(module) != "activations"  # type: ignore[arg-type]
 
     def leave(self, output: Any) -> None:
-        path, module, inputs = self.places.pop()
+        path, module, given = self.places.pop()
         self._pauses.pop().close()
         self._in_neuron -= self._is_known(module)
         if (module in self.names and not is_users(module)) or isinstance(module, nn.AvgPool2d):
             return
         signals = self.signals
         with self.unseen():
-            inputs, outputs = tensors_in(inputs), tensors_in(output)
+            inputs, outputs = tensors_in(given), tensors_in(output)
             source = signals.real_after(inputs).source
             if outputs and (self._is_known(module) or module in self._encoders):
                 spiking = not isinstance(module, Neuron) or kind_of(module) != "activations"
