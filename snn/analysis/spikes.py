@@ -68,10 +68,9 @@ class SpikeFinder(Follower):
         self._alone = set[nn.Module]()  # The user's modules that have no weights.
         self._givers: set[str] = set()  # The modules that return spikes which they made themselves.
         self._in_neuron = 0
-        self._encoders = {m for m in model.modules() if isinstance(m, (PoissonEncoder, LatencyEncoder, DeltaEncoder))}
-        for network in (module for module in model.modules() if isinstance(module, Network)):
-            self._encoders |= {network.encoder, getattr(network, "coding", network.encoder)}
-        self._encoders = {module for module in self._encoders if type(module) is not DirectEncoder} - self.neurons
+        encoders = {m for m in model.modules() if isinstance(m, (PoissonEncoder, LatencyEncoder, DeltaEncoder))}
+        given = {getattr(m, "coding", m.encoder) for m in model.modules() if isinstance(m, Network)}
+        self._encoders = {module for module in encoders | given if type(module) is not DirectEncoder} - self.neurons
         # There is nothing to see inside these. While attention sees a mode, it takes a path that rounds otherwise.
         self._closed = self._encoders | {layer for layer in self.names if not is_users(layer)}
         for layer in self.neurons:

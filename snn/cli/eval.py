@@ -32,7 +32,7 @@ from snn.train.evaluation import final_scores, seeded
 from snn.train.progress import log_to_console
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
-Test {metrics} on {test_samples:,} samples, firing rate {firing_rate:.2%}."""
+Test {metrics} on {test_samples:,} samples{rate}."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -70,12 +70,16 @@ def main(arguments: Sequence[str]) -> None:
             "backend": backend_in_use(run.model, run.device),
             **final_scores(run.model, task, batches, run.precision, Processes()),
         }
-        print(_SUMMARY.format(**scores, metrics=spell_scores(task.metrics, scores, "test_")))
+        rate = "" if scores["firing_rate"] is None else f", firing rate {scores['firing_rate']:.2%}"
+        print(_SUMMARY.format(**scores, rate=rate, metrics=spell_scores(task.metrics, scores, "test_")))
         if isinstance(form := run.model, BinaryForm):
             scores |= {"binary_steps": form.binary_steps, "latency_steps": form.latency}
             print(f"{described(form)}\nFiring rates are for each step of the integer model.")
         if json:
             write_output(json, json_bytes(scores), "scores", force=flags.force)
+        if not rate and flags.all and not flags.activity:
+            print("No layer gives spikes, so there is no activity to measure.", file=sys.stderr)
+            del chosen["activity"]
         if chosen:
             run_analyses(run, batches, chosen, folder, force=flags.force)
 

@@ -96,7 +96,7 @@ def evaluate(
     spikes, places, _ = (sum(processes.gather(counter), Counter[str]()) for counter in readings.spike_counts())
     rates = {name: spikes[name] / size for name, size in places.items()}
     means = totals.means(task) | {"loss": totals.loss / task.count(totals.tallies, totals.samples)}
-    return Score(means, totals.samples, spikes.total() / max(1, places.total()), rates)
+    return Score(means, totals.samples, spikes.total() / places.total() if rates else None, rates)
 
 
 def final_scores(

@@ -223,7 +223,7 @@ class Net(nn.Module):
         return torch.stack([self.fc2(fire(self.fc1(step.flatten(1)))) for step in x])
 
 
-@pytest.mark.parametrize("spiking", [True])
+@pytest.mark.parametrize("spiking", [True, False])
 def test_a_run_and_all_that_shows_it(train, spiking, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     keys = (f"+model._target_={__name__}.Net", f"+model.spiking={spiking}", "trainer.epochs=1", "timesteps=2")
