@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from snn.config.matching import set_spec, spec_of
 from snn.config.objects import read_given
 from snn.errors import InputError
 from snn.isolation import state_kept
@@ -58,7 +59,7 @@ def fit(
         config: The command line's keys, dotted or nested. The value of a config group, such as ``neuron``, is an
             option's name, or a class, a function or a ``functools.partial`` that builds the part.
         model: Your own module from ``[T, B, ...]`` to ``[T, B, K]`` or ``[B, K]``, for K outputs. It is trained in
-            place, starting from its present weights.
+            place, starting from its present weights. One that is trained already keeps its input and its classes.
         data: A dataset from ``snn.data.from_arrays``, a PyTorch dataset, or a ``(train, test)`` pair of PyTorch
             datasets or of ``(x, y)`` arrays.
         on_epoch: A callback that gets each epoch's metrics once the epoch is saved. If it returns ``True``, training
@@ -116,8 +117,12 @@ def _lent(module: nn.Module) -> Iterator[None]:
         for name in _SET_BY_THE_TRAINER
         if hasattr(layer, name)
     ]
+    spec = spec_of(module)
     try:
         yield
+    except InputError:  # A run that was refused has taught it nothing.
+        set_spec(module, spec)
+        raise
     finally:
         module.to(device).zero_grad()
         for parameter, requires_grad in trained.items():

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from snn.config.matching import matched, read_for
 from snn.config.modules import GivenModel, OneStep, SavedLayers
 from snn.config.options import Part, parameters
 from snn.config.schema import Config
 from snn.conversion.procedure import converted_form
-from snn.data.dataset import Dataset, Preprocess, Split
+from snn.data.dataset import Dataset, Split
 from snn.data.images import with_image_shape
 from snn.data.readers import read_from
 from snn.data.splits import make_splits
@@ -23,6 +24,7 @@ from snn.layers.state import Stateful
 from snn.learning.base import LearningRule
 from snn.limits import PARAMETERS, check_total
 from snn.models import Network
+from snn.models.spec import Spec
 from snn.neurons.base import PSN, Activation, backend_in_use, neuron_layers
 from snn.neurons.lif import ConvertedIF
 from snn.registry import NETWORK
@@ -203,16 +205,16 @@ def read_dataset(config: Config, timesteps: int | None, *, any_length: bool = Fa
 
 
 def load_splits(
-    config: Config, trained: Preprocess | None = None, **records: Any
+    config: Config, trained: Spec | None = None, *, adapts: bool = False, **records: Any
 ) -> tuple[Dataset, Split, Split | None, Split]:
     """The dataset, with its training, validation and test splits. A ``trained`` model gets them as it has seen them.
 
-    ``records`` tell ``make_splits`` what earlier runs have learnt from.
+    One that ``adapts`` may get other classes. ``records`` tell ``make_splits`` what earlier runs have learnt from.
     """
     data = config.data
     dataset = config.request.dataset or read_dataset(config, config.timesteps)
-    if trained is not None and dataset.reread is not None:
-        dataset = dataset.reread(trained)
+    if trained is not None:
+        dataset = read_for(dataset, trained, adapts=adapts)
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
         raise InputError(
             f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "
@@ -223,7 +225,7 @@ def load_splits(
         if config.image_shape is not None:
             dataset = with_image_shape(dataset, config.image_shape)
         try:
-            return config.bare_task.read(dataset)
+            return matched(config.bare_task.read(dataset), trained, adapts=adapts)
         except InputError as error:
             where = f"data.root={data.root}" if config.has_own_data else f"data={config.dataset.name}"
             raise InputError(f"In {where}: {error}") from None

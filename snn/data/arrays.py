@@ -417,8 +417,6 @@ def number_classes(y: Parts, names: Sequence[str] | None = None) -> tuple[dict[s
             raise InputError(
                 f"The {_SPELT[split]} split has the class {unknown[0]!r}, which {lacking}: add it, or remove it."
             )
-    if len(known) < 2:
-        raise InputError(f"The training split has only the class {known[0]!r}: give samples of two classes or more.")
     own = {split: torch.tensor([numbers[each] for each in y[split].tolist()], device="cpu").long() for split in y}
     return own, tuple(map(class_name, known if names is None else names))
 

@@ -74,7 +74,7 @@ def _has_other_data(folder: Path, config: Config, saved: Checkpoint | None, then
         return False
     spec = (saved or read_checkpoint(folder)).spec if any(folder.glob("*.pt")) else None
     try:
-        dataset, *splits = load_splits(config, spec.preprocess, own=spec.learnt) if spec else load_splits(config)
+        dataset, *splits = load_splits(config, spec, own=spec and spec.learnt)
     except (InputError, OSError):  # Unless it is gone, it no longer fits the run.
         root = Path(config.data.root).expanduser()
         return provenance.is_fileless(config.dataset) or root.is_file() or any(root.glob("*"))

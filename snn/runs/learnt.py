@@ -33,11 +33,14 @@ def learnt_by(name: str, spec: Spec, config: Config, *, trains: bool = True) -> 
         values = config.values | {key: spec.config[key] for key in _DECIDING} | {"data": {**old, "root": root}}
         with suppress(InputError):
             then = parse_config(changed(values, {}, config.objects, trust=config.request.trust))
-            dataset, *splits = load_splits(then, spec.preprocess)
+            dataset, *splits = load_splits(then, spec)
             if fingerprints(splits[compared]) == spec.setup["data"][compared]:  # type: ignore[arg-type]
                 return {name: dataset.learnt}
     in_place = same_reader and not is_fileless(config.dataset) and (old["root"] == new["root"] or not at_hand)
-    if in_place and ((trains and config.data.val_fraction != 0) or load_splits(config)[0].test_fraction is not None):
+    if in_place and (
+        (trains and config.data.val_fraction != 0)
+        or load_splits(config, None if trains else spec)[0].test_fraction is not None
+    ):
         raise InputError(
             f"{name} is from before runs recorded their samples, and the data under data.root={new['root']} has "
             "changed since, so a held-out score could be on samples that it learnt from. Restore the data there and "

@@ -15,6 +15,7 @@ from torch import nn
 from snn import hardware
 from snn.config.build import build_model, evaluation_size, load_splits
 from snn.config.defaults import current_defaults
+from snn.config.matching import READING, normalisation, set_spec
 from snn.config.modules import GivenModel, SavedLayers, has_architecture
 from snn.config.objects import parts_of
 from snn.config.options import TARGET, Absent, Objects, as_node, is_absent
@@ -97,8 +98,8 @@ class SavedRun:
         if "preprocess" in self.unknown:
             _log.warning(
                 "%s does not say how its inputs were normalised. A dataset of images gets its usual mean and deviation "
-                "here, an image file is only divided by 255, and other numbers stay as they are: if the model was "
-                "trained otherwise, the results are wrong. Save it with snn.save(model, path, preprocess=(mean, std)).",
+                "here, an image file is only divided by 255, and other numbers stay as they are. To say it, load the "
+                "model and save it with snn.save(model, path, preprocess=(mean, std)).",
                 self.path,
             )
         if "backend" not in self.config.request.overrides and spec.config["backend"] == "reference":
@@ -123,32 +124,28 @@ class SavedRun:
 
     def splits(self) -> tuple[Split, Split]:
         """The training and the test split, once they are known to fit the model."""
-        preprocess: Any = self.model.preprocess
+        spec = self.model.spec
         sources = learnt_by(str(self.path), self.checkpoint.spec, self.config, trains=False)
-        dataset, train, _, test = load_splits(self.config, preprocess, sources=sources, trains=False)
-        name, classes = self.config.dataset.name, self.model.classes or ()
-        outputs = "targets" if self.model.targets.mean else "classes"
-        if not self.model._takes(dataset.input_shape) or len(dataset.classes) != len(classes):
+        dataset, train, _, test = load_splits(self.config, spec, sources=sources, trains=False)
+        name = self.config.dataset.name
+        if not self.model._takes(dataset.input_shape):
             raise InputError(
-                f"data={name} has inputs {list(dataset.input_shape)} and {len(dataset.classes)} {outputs}, but "
-                f"{self.path} takes {list(self.model.input_shape)} and gives {len(classes)}. Choose data that fits."
+                f"data={name} has inputs {list(dataset.input_shape)}, but {self.path} takes "
+                f"{list(self.model.input_shape)}. Choose data that fits."
             )
-        old, new = (list(each.features) for each in (preprocess, dataset.preprocess))
-        if old and new and old != new and set(old) & set(new):
-            raise InputError(f"{self.path} takes the features {old}, and data.features is {new}. Leave that key out.")
         if test.each_step != self.model.targets.each_step:
             wanted = "step" if self.model.targets.each_step else "sample"
             raise InputError(f"{self.path} predicts for each {wanted}, and data={name} has no such targets.")
         self.model.input_shape = dataset.input_shape  # Only a model for any image size can have had another.
-        if "classes" in self.unknown:
-            self.model.classes = classes = dataset.classes
-        if "preprocess" in self.unknown and dataset.preprocess.pixels:
-            self.model.preprocess = dataset.preprocess
-        elif "preprocess" in self.unknown:
-            self.model.preprocess = Preprocess.unchanged(dataset.input_shape)
-        if renamed := [f"{new} for {old}" for old, new in zip(classes, dataset.classes, strict=True) if old != new]:
-            _log.warning(
-                "data=%s has other %s than the run, such as %s. Labels go by number.", name, outputs, renamed[0]
+        self.model.classes, self.model.preprocess = dataset.classes, dataset.preprocess
+        if "preprocess" in self.unknown:
+            if not dataset.preprocess.pixels:
+                self.model.preprocess = Preprocess.unchanged(dataset.input_shape)
+        elif normalisation(dataset, spec) is None:
+            kinds = ["8-bit images", "numbers that are no pixels"][:: 1 if dataset.preprocess.pixels else -1]
+            raise InputError(
+                f"data={name} has {kinds[0]}, but {self.path} was trained on {kinds[1]}. Give data of that kind, or "
+                "say how the model takes it, with snn.save(model, path, preprocess=(mean, std))."
             )
         if self.tested_on is not None and test.fingerprint() != self.tested_on:
             _log.info(
@@ -192,6 +189,9 @@ def open_run(
     request = changed(values, changes, objects, trust=trust)
     if (data := request.values["data"]).get("name") == "csv" and data.get("features") is None:
         data["features"] = list(spec.preprocess.features) or None  # Columns go by their names.
+    for key in READING:  # Other recordings are read as the run's were.
+        if key in data and key in values["data"] and f"data.{key}" not in changes:
+            data[key] = values["data"][key]
     with torch.random.fork_rng(devices=[]), _naming(checkpoint.path, changes):  # The initial weights' draws are undone.
         config = resolve(request)
         if module is None:
@@ -242,6 +242,7 @@ def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Net
     load_weights(target, weights, path)
     network = {key: node for key, node in parts.config.items() if key in NETWORK}
     model.spec = spec.replace(config=spec.config | network, objects=parts.objects)
+    set_spec(module, model.spec)
     return model
 
 

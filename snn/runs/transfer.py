@@ -1,6 +1,7 @@
 """Old weights in a model that may differ from the one that saved them, and the values that they bring along."""
 
 import dataclasses
+import json
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -10,12 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from snn.config.build import select
+from snn.config.matching import is_order, numbers, places, some
 from snn.config.options import TARGET
 from snn.config.resolve import IN_WEIGHTS
-from snn.config.schema import Config, differences, flatten
-from snn.data.dataset import Dataset
+from snn.config.schema import ARCHITECTURE, Config, Source, differences, flatten
+from snn.data import FOUND_BY_PATH
 from snn.errors import InputError
 from snn.layers.norms import Norm
+from snn.layers.synapses import Synapse
 from snn.models.network import Network, find_readout
 from snn.models.spec import Spec, Targets
 from snn.neurons.base import Neuron, declared_values, neuron_layers, values_by_step
@@ -24,18 +27,27 @@ from snn.runs.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 
+_FREE = (
+    *("timesteps", "neuron.name", "neuron.per_", "surrogate."),
+    *("neuron.detach_reset", "neuron.relative", "norm.momentum", "model.dropout", "model.anneal_epochs"),
+)
+"""The keys that old weights are made to fit, and those that say only how they learn."""
+
 
 def transfer(model: Network, config: Config, source: Checkpoint, skip: Collection[str], *, trains: bool) -> None:
-    """Load a checkpoint's weights, except those that ``skip`` names and a readout for another number of classes.
+    """Load a checkpoint's weights, except those that ``skip`` names and a readout's for the classes that it lacks.
 
     A model that ``trains`` on may have other neurons, and more steps than a network of one.
     """
     saved, state, before, path = source.state_dict, model.state_dict(), source.spec.config, source.path
     skipped = select("init_skip", skip, state.keys() | saved.keys())
-    if other := _other_classes(model, source.spec, by_name=trains and config.finetune is not None):
+    rows = _rows(source.spec, model.classes or (), config)
+    if rows != list(range(len(source.spec.classes or ()))):
         readout = find_readout(model)
+        state |= _readout(model, readout, {key: saved[key] for key in saved.keys() - skipped}, rows, source.spec)
         skipped |= {key for key in state if key.startswith(f"{readout}.")}
-        _log.info("%s has %s classes, so the readout %s starts anew.", path, other, readout)
+        if new := [name for name, row in zip(model.classes or (), rows, strict=True) if row is None]:
+            _log.info("%s does not know %s. For those, the readout %s starts anew.", path, some(new), readout)
     if trains:
         skipped |= _of_other_neurons(
             model, state.keys() - saved.keys() - skipped, f"{path} lacks them, so these start anew"
@@ -58,12 +70,37 @@ def transfer(model: Network, config: Config, source: Checkpoint, skip: Collectio
     model.load_state_dict(state)
 
 
-def _other_classes(model: Network, source: Spec, *, by_name: bool) -> str:
-    """Their number if that differs, or else the word "other" if the names do and count."""
-    old, new = source.classes or (), model.classes or ()
-    if len(old) != len(new):
-        return str(len(old))
-    return "other" if by_name and old != new and "classes" not in source.unknown else ""
+def _rows(source: Spec, names: Sequence[str], config: Config) -> list[int | None]:
+    """For each of a model's outputs, the one of ``source`` that stands for the same, if any."""
+    old, data = source.classes or (), source.config.get("data", {})
+    built_in = data.get(TARGET) is None and data.get("name") not in FOUND_BY_PATH and "classes" not in source.unknown
+    # A built-in dataset's numbers are true names, such as digits.
+    named = [built_in or not numbers(old), not config.has_own_data or not numbers(names)]
+    if is_order(found := places(old, names), len(old)) and not all(named):
+        return found
+    index = {name: row for row, name in enumerate(old)}
+    return found if tuple(names) == old else [index.get(name) for name in names]
+
+
+def _readout(
+    model: Network, readout: str, saved: Mapping[str, Tensor], rows: list[int | None], source: Spec
+) -> dict[str, Tensor]:
+    """Its tensors, with what ``saved`` has for the outputs that stay. An output may have several rows, which vote."""
+    pairs = [(new, old) for new, old in enumerate(rows) if old is not None]
+    layers = dict(model.get_submodule(readout).named_modules(prefix=readout))
+    last = max((place for place, layer in enumerate(layers.values()) if isinstance(layer, Synapse)), default=0)
+    by_output, count, kept = list(layers)[last:], len(source.classes or ()), {}
+    for key, tensor in model.state_dict().items() if pairs else ():
+        owner, old = key.rpartition(".")[0], saved.get(key)
+        if owner not in layers or not isinstance(old, Tensor):
+            continue
+        if owner not in by_output or not tensor.dim():
+            kept[key] = old if old.shape == tensor.shape else tensor
+        elif not len(tensor) % len(rows) and old.shape == (len(tensor) // len(rows) * count, *tensor.shape[1:]):
+            kept[key] = tensor.clone()
+            for new, row in pairs:
+                kept[key].unflatten(0, (len(rows), -1))[new] = old.unflatten(0, (count, -1))[row]
+    return kept
 
 
 def _of_other_neurons(model: Network, keys: Collection[str], text: str) -> set[str]:
@@ -152,37 +189,44 @@ def without_effect(saved: Mapping[str, Any], values: Mapping[str, Any]) -> set[s
     )
 
 
-def describe_changes(model: Network, config: Config, source: Checkpoint) -> str | None:
-    """A warning, if the old weights are to run in another way than they were trained in."""
+def check_changes(model: Network, config: Config, source: Checkpoint) -> None:
+    """Say how the old weights are to run otherwise than they were trained. No default may change what they compute."""
     before, path = source.spec.config, source.path
+    if config.request.module is not None or ARCHITECTURE in {**config.values["model"], **before["model"]}:
+        return  # No keys describe such a network.
     shared = dict(flatten(before)).keys() & dict(flatten(config.values)).keys() - {"model.init_gain", "neuron.source"}
     loaded = {key.rpartition(".")[2] for key in model.state_dict().keys() & source.state_dict.keys()}
     declared = {name: name for name in (key.rpartition(".")[2] for key in declared_values(model))}
     carried = {
         f"neuron.{key}" for key, name in (IN_WEIGHTS | declared).items() if name in loaded - set(config.init_skip)
     }
-    changes = []
-    for key, (old, new) in differences(before, config.values).items():
-        if key.partition(".")[0] in (*NETWORK, "timesteps") and (key in shared or key.endswith(TARGET)):
-            here = f"which the weights bring in place of {new}" if key in carried else f"{new} here"
-            changes.append(f"{key.removesuffix('.name')} ({old} there, {here})")
-    if not changes:
-        return None
-    return f"{path} was trained with another {', '.join(changes)}. To run its weights as it did, give its values."
-
-
-def with_normalisation(dataset: Dataset, source: Spec) -> Dataset:
-    """``dataset`` with a checkpoint's mean and deviation, where they are of inputs of its kind."""
-    old, new = source.preprocess, dataset.preprocess
-    renamed = old.features and new.features and tuple(old.features) != new.features
-    if "preprocess" in source.unknown or renamed or (len(old.mean), old.pixels) != (len(new.mean), new.pixels):
-        _log.warning("The run to fine-tune has no normalisation for such inputs, so the data's own is used.")
-        return dataset
-    return dataclasses.replace(dataset, preprocess=dataclasses.replace(new, mean=old.mean, std=old.std))
+    changes, unasked, keys = [], {}, differences(before, config.values)
+    for key, (old, new) in keys.items():
+        group, name = key.partition(".")[0], key.removesuffix(".name")
+        if group not in (*NETWORK, "timesteps") or not (key in shared or key.endswith(TARGET)):
+            continue
+        here = f"which the weights bring in place of {new}" if key in carried else f"{new} here"
+        changes.append(f"{name} ({old} there, {here})")
+        # Another option brings its own keys.
+        own = name == group or not {f"{group}.name", f"{group}.{TARGET}"} & keys.keys()
+        harmless = key in carried or key.startswith(_FREE) or key.endswith(TARGET) or is_in_weights(key)
+        if own and not harmless and config.request.source(key) is Source.DEFAULT:
+            unasked[name] = json.dumps(old).strip('"').replace(" ", "")
+    if unasked:
+        raise InputError(
+            f"{path} was trained with {' '.join(f'{key}={old}' for key, old in unasked.items())}, and its weights "
+            "would compute something else under this run's defaults. Give that, or another value if you mean it. "
+            "finetune=RUN brings all of a network's settings."
+        )
+    if changes:
+        _log.info("%s was trained with another %s.", path, ", ".join(changes))
 
 
 def with_units(targets: Targets, names: Sequence[str], source: Spec) -> Targets:
-    """A regression's ``targets`` standardised as in a checkpoint, if that has the same ones: its readout stays."""
-    old = source.targets
-    same = old.mean and targets.mean and tuple(names) == source.classes
-    return dataclasses.replace(targets, mean=old.mean, std=old.std) if same else targets
+    """A regression's ``targets``, with those that ``source`` has standardised as there: their readout stays."""
+    old, mean, std = source.targets, list(targets.mean), list(targets.std)
+    found = places(source.classes or (), names) if old.mean and targets.mean else []
+    for new, row in enumerate(found):
+        if row is not None and (is_order(found, len(old.mean)) or names[new] in (source.classes or ())):
+            mean[new], std[new] = old.mean[row], old.std[row]
+    return dataclasses.replace(targets, mean=tuple(mean), std=tuple(std))

@@ -14,6 +14,7 @@ import torch
 from snn import hardware
 from snn.config.build import build_model, evaluation_size, load_splits, train_only
 from snn.config.defaults import Defaults
+from snn.config.matching import spec_of
 from snn.config.modules import check_gives_steps, describe_layers
 from snn.config.schema import ARCHITECTURE, Config, Request, Source, differences, flatten
 from snn.data.batches import Batches
@@ -21,7 +22,7 @@ from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
 from snn.files import json_bytes
 from snn.models import Network
-from snn.models.spec import Targets
+from snn.models.spec import Spec, Targets
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.outputs import RUN, write_output
 from snn.registry import NETWORK
@@ -32,7 +33,7 @@ from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, prepare_fo
 from snn.runs.learnt import learnt_by
 from snn.runs.migrate import FORMAT
 from snn.runs.saved import SavedRun, open_teacher, read_teacher
-from snn.runs.transfer import describe_changes, transfer, with_fixed_values, with_normalisation, with_units
+from snn.runs.transfer import check_changes, transfer, with_fixed_values, with_units
 from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
 from snn.train.board import Board
@@ -43,6 +44,7 @@ from snn.train.evaluation import final_scores
 from snn.train.graphs import CapturedStep
 from snn.train.loop import Loop, OnEpoch
 from snn.train.monitor import count_parameters, parameter_values, thresholds
+from snn.train.pretrained import find_scales, starting_spec
 from snn.train.progress import Progress, log_conclusion, log_outputs, log_recipe, log_to_console, log_to_file
 from snn.train.start import FOLDERS, configure, defaults_of
 from snn.train.step import TrainingStep
@@ -123,10 +125,17 @@ def _train(
     if config.init_from is not None and saved is None:
         source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from)))
     teacher = _load_teacher(config, processes, folder, saved)
-    dataset, splits, targets = _load_data(config, source, teacher, saved)
+    old = saved.spec if saved else starting_spec(config, source)
+    dataset, splits, targets = _load_data(config, old, source, teacher, saved)
+    model = _new_model(config, dataset, targets, source)
+    train_only(model.to(device), config.trainer.train_only)
+    if saved is None and (source is not None or config.request.module is not None):
+        model.preprocess, model.targets = processes.ask_leader(
+            lambda: find_scales(model, config, dataset, splits[0], old)
+        )
     batched = partial(
         Batches,
-        preprocess=dataset.preprocess,
+        preprocess=model.spec.preprocess,
         batch_size=config.data.batch_size,
         evaluation_size=evaluation_size(config),
         device=device,
@@ -136,8 +145,6 @@ def _train(
     )
     train, val, test = batched(splits[0]), None if splits[1] is None else batched(splits[1]), batched(splits[2])
     progress = Progress()
-    model = _new_model(config, dataset, targets, source, progress)
-    train_only(model.to(device), config.trainer.train_only)
 
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
     setup["data"] = provenance.fingerprints(splits)
@@ -196,22 +203,23 @@ def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Che
 
 
 def _load_data(
-    config: Config, source: Checkpoint | None, teacher: SavedRun | None, saved: Checkpoint | None
+    config: Config, old: Spec | None, source: Checkpoint | None, teacher: SavedRun | None, saved: Checkpoint | None
 ) -> tuple[Dataset, tuple[Split, Split | None, Split], Targets]:
     """The dataset; its training, validation and test splits; and what the model's outputs are to stand for."""
     if saved:
-        dataset, train, val, test = load_splits(config, saved.spec.preprocess, own=saved.spec.learnt)
+        dataset, train, val, test = load_splits(config, old, own=saved.spec.learnt)
     else:
         earlier = {
             f"{'finetune' if config.finetune else 'init_from'}={config.init_from}": source and source.spec,
             f"teacher={config.teacher}": teacher and teacher.checkpoint.spec,
-            "The given model": config.request.module.spec if isinstance(config.request.module, Network) else None,
+            "The given model": None if config.request.module is None else spec_of(config.request.module),
         }
         records = [learnt_by(name, spec, config) for name, spec in earlier.items() if spec]
-        dataset, train, val, test = load_splits(config, sources=dict(ChainMap(*records[::-1])))
+        dataset, train, val, test = load_splits(
+            config, old, adapts=source is not None, sources=dict(ChainMap(*records[::-1]))
+        )
     targets = config.bare_task.describe(train)
-    if config.finetune is not None and (old := source or saved):
-        dataset, targets = with_normalisation(dataset, old.spec), with_units(targets, dataset.classes, old.spec)
+    targets = targets if old is None else with_units(targets, dataset.classes, old)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
     if dataset.note:
         _log.info(dataset.note)
@@ -219,14 +227,10 @@ def _load_data(
     return dataset, (train, val, test), targets
 
 
-def _new_model(
-    config: Config, dataset: Dataset, targets: Targets, source: Checkpoint | None, progress: Progress
-) -> Network:
+def _new_model(config: Config, dataset: Dataset, targets: Targets, source: Checkpoint | None) -> Network:
     """With the seed's weights, or with those of ``init_from``."""
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
-    if model.preprocess not in (None, dataset.preprocess):
-        _log.warning("model was trained with another normalisation, and now gets this data's. finetune=RUN keeps it.")
     layers = None
     if ARCHITECTURE in config.values["model"]:
         with suppress(InputError):  # It has code of its own, so whoever loads it gives the module again.
@@ -244,8 +248,7 @@ def _new_model(
     if source is not None:
         prepare_for(model, source.state_dict)
         transfer(model, config, source, config.init_skip, trains=True)
-        if changes := describe_changes(model, config, source):
-            progress.warn(changes)
+        check_changes(model, config, source)
         _log.info("The weights come from %s%s.", source.path, "".join(f", not its {key}" for key in config.init_skip))
     return model
 

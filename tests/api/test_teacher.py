@@ -195,12 +195,11 @@ def test_the_student_stands_alone(fit, folder):
 
 
 def test_a_teacher_that_does_not_fit_is_refused(fit, arrays):
-    (x, y), test = arrays
+    (x, y), _ = arrays
     fit("teacher")
     steps = x[:, None].expand(-1, 4, -1)
     cases = {
-        "has 3 classes, which are not the data's 2: only the teacher has '2'": {"data": ((x, y % 2), (x, y % 2))},
-        "only the teacher has '0'": {"data": snn.data.from_arrays(x, y, *test, classes=["a", "b", "c"])},
+        "does not know the data's classes 3": {"data": ((x + 1, y + 1), (x + 2, y + 1))},
         "trained for task=classification, but this run has task=regression": {"task": "regression"},
         r"shape \[6\], but the data has static numbers of the shape \[5\]": {"data": ((x[:, :5], y), (x[:, :5], y))},
         "but the data has sequences": {"data": snn.data.from_arrays(steps, y, steps, y, layout="NTF")},
@@ -213,7 +212,7 @@ def test_a_teacher_that_does_not_fit_is_refused(fit, arrays):
     for message, keys in cases.items():
         with pytest.raises(InputError, match=message):
             fit(**{"teacher": "teacher"} | keys)
-    fit("short", data=snn.data.from_arrays(steps[:, :2], y, steps[:, :2], y, layout="NTF"), timesteps=2)
+    fit("short", data=snn.data.from_arrays(steps[:, :2], y, steps[:, :2], y, layout="NTF"), timesteps=2, norm="bntt")
     with pytest.raises(InputError, match=r"teacher=short cannot run on the student's batches.* values for 2 steps"):
         fit(data=snn.data.from_arrays(steps, y, steps, y, layout="NTF"), teacher="short")
     fit("built", model=type("Own", (nn.Sequential,), {})(student(6, 3)))
@@ -231,15 +230,15 @@ def test_sequences_that_were_read_otherwise(fit):
     fit("teacher", **keys)
     with pytest.raises(InputError, match="events in 4 frames, and would get this run's 2"):
         fit(**keys, teacher="teacher", timesteps=2)
-    fit(**keys, teacher="teacher", data__bin_by="count")
-    assert "another data.bin_by (time there, count here)" in Path("run/train.log").read_text()
+    with pytest.raises(InputError, match=r"another data\.bin_by \(time there, count here\)"):
+        fit(**keys, teacher="teacher", data__bin_by="count")
 
 
 def test_a_teacher_of_another_loop_gets_the_students_inputs_and_classes(fit):
     snn.save(snn.models.mlp(6, (), num_classes=3, timesteps=2, hidden=[8]), "teacher.pt", preprocess=(0, 1))
     torch.save(torch.load("teacher.pt") | {"unknown": ["classes", "preprocess"]}, "teacher.pt")  # as 0.2.0 could
     fit(teacher="teacher.pt", trainer__epochs=1)
-    assert "saved without its classes and preprocess" in Path("run/train.log").read_text()
+    assert "does not say how its inputs were normalised" in Path("run/train.log").read_text()
 
 
 class Imported(snn.LIF):

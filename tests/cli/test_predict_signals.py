@@ -68,7 +68,7 @@ def test_a_label_for_each_step_of_a_table(train, predict, refusal):
     main(["eval", "run", "data.root=swapped.csv", "--json", "scores.json"])
     scores, results = (json.loads(Path(name).read_text()) for name in ("scores.json", "run/results.json"))
     assert scores["test_loss"] == results["test_loss"]
-    assert "takes the features ['a', 'b']" in refusal(main, ["eval", "run", "data.features=[b,a]"])
+    assert "lacks the model's columns b" in refusal(main, ["eval", "run", "data.features=[a]"])
     file.unlink()
     assert predict("new.csv")[0] == [p, q]  # The checkpoint names the features.
 

@@ -1,7 +1,6 @@
 """``finetune=RUN``."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,8 @@ from PIL import Image
 
 import snn
 from snn.cli import main
-from snn.data.dataset import Preprocess
 from snn.data.images import read_image, with_image_shape
 from snn.errors import InputError
-from snn.models.spec import Spec
-from snn.runs.transfer import with_normalisation
 
 PHOTOS = ("data=folder", "data.root=photos")
 STILL = ("optimizer.lr=1e-12", "trainer.epochs=1", "precision=fp32", "device=cpu")
@@ -86,16 +82,6 @@ def test_a_dataset_is_resized_as_files_are():
     assert torch.equal(resized.test.inputs[3:4].load()[0], read_image(Path("one.png"), (3, 6, 5)))
     with pytest.raises(InputError, match="takes 8-bit images"):
         with_image_shape(snn.data.from_arrays(*[torch.rand(4, 2), torch.arange(4)] * 2), (3, 6, 5))
-
-
-def test_the_normalisation_of_other_columns_is_not_taken():
-    dataset = snn.data.from_arrays(*[torch.rand(4, 2), torch.arange(4)] * 2)
-    dataset = replace(dataset, preprocess=replace(dataset.preprocess, features=("a", "b")))
-    same, other = (
-        Spec((2,), preprocess=Preprocess((5.0, 6.0), (1.0, 1.0), False, 0, features=tuple(n))) for n in ("ab", "ba")
-    )
-    assert with_normalisation(dataset, same).preprocess.mean == (5, 6)
-    assert with_normalisation(dataset, other) is dataset
 
 
 def test_a_strangers_run_imports_and_resolves_nothing(configs, refusal, monkeypatch):

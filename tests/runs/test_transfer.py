@@ -12,21 +12,21 @@ from snn.cli import main
 FROZEN = ("init_from=old", "optimizer.lr=0", "trainer.epochs=1", "scheduler=constant")
 
 
-def test_every_key_that_differs_is_named_and_the_config_has_the_values_in_effect(train, capsys):
+def test_no_default_changes_what_the_weights_compute_and_the_config_has_the_values_in_effect(train, refusal):
     train("neuron.reset=hard", "neuron.leak=0.5", "encoder=poisson", "trainer.epochs=1", run_dir="old")
-    (warning,) = [text for text in train(*FROZEN)["warnings"] if "old" in text]
-    for change in (
-        "neuron.reset (hard there, soft here)",
-        "encoder (poisson there, direct here)",
-        "neuron.leak (0.5 there",
-    ):
-        assert change in warning
-    assert "scheduler" not in warning
-    assert warning in capsys.readouterr().err
+    message = refusal(train, *FROZEN)
+    assert "neuron.reset=hard" in message
+    assert "encoder=poisson" in message
+    assert "leak" not in message
+    given = (*FROZEN, "neuron.reset=soft", "encoder=poisson")
+    train(*given)
+    log = Path("run/train.log").read_text()
+    assert "neuron.reset (hard there, soft here)" in log
+    assert "neuron.leak (0.5 there, which the weights bring" in log
     assert yaml.safe_load(Path("run/config.yaml").read_text())["neuron"]["leak"] == snn.load("run").neuron1.leak == 0.5
 
     Path("old").rename("gone")
-    assert train(*FROZEN, "trainer.epochs=2")["epochs"] == 2
+    assert train(*given, "trainer.epochs=2")["epochs"] == 2
     main(["train", "--config-dir", "run", "--config-name", "config", "trainer.epochs=3"])
     assert snn.load("run").neuron1.leak == 0.5
 
@@ -36,7 +36,6 @@ def test_a_given_value_wins_and_then_counts_for_resuming(train, refusal):
     train(*FROZEN, "neuron.leak=0.25")
     assert snn.load("run").neuron1.leak == 0.25
     assert "neuron.leak (0.25 there, 0.75 here)" in refusal(train, *FROZEN, "neuron.leak=0.75")
-    assert not [text for text in train(*FROZEN, "neuron.leak=0.5", run_dir="same")["warnings"] if "old" in text]
 
 
 @pytest.mark.parametrize(
