@@ -291,6 +291,8 @@ class Dataset:
     """Whether each sample is a window that begins where the one before it ends."""
     least_std: float | None = None
     """Set if ``preprocess`` was measured on ``train``, with deviations of at least this."""
+    uncut_steps: int | None = None
+    """Set if ``timesteps`` has cut events off: how many steps would keep all."""
     learnt: Any = field(default=None, repr=False, compare=False)
     """Once it has been split for a run, that run's ``Learnt``."""
 

@@ -280,6 +280,7 @@ def from_recordings(
     if cut := (whole > binning.steps).sum():
         note += f" {cut:,} of {len(whole):,} are cut to timesteps={binning.steps}, and lose their later events."
         note += f" timesteps={whole.max()} would keep all."
+        dataset = replace(dataset, uncut_steps=int(whole.max()))
     return dataset.noted(note)
 
 

@@ -136,6 +136,13 @@ class SavedRun:
         if test.each_step != self.model.targets.each_step:
             wanted = "step" if self.model.targets.each_step else "sample"
             raise InputError(f"{self.path} predicts for each {wanted}, and data={name} has no such targets.")
+        asked = self.config.request.overrides.keys()
+        other = asked & {"data", "data.root", "data.dataset", "data.bin_ms"} and "timesteps" not in asked
+        if dataset.uncut_steps and other and test.fingerprint() != self.checkpoint.spec.setup.get("data", [None])[-1]:
+            raise InputError(
+                f"These recordings last up to {dataset.uncut_steps} frames, and the run has {self.config.timesteps}. "
+                f"Give timesteps={dataset.uncut_steps} to keep all events, or timesteps={self.config.timesteps} to cut."
+            )
         self.model.input_shape = dataset.input_shape  # Only a model for any image size can have had another.
         self.model.classes, self.model.preprocess = dataset.classes, dataset.preprocess
         if "preprocess" in self.unknown:

@@ -9,6 +9,7 @@ from snn.data.dataset import materialize
 from snn.data.readers import as_dataset
 from snn.data.sources.nmnist import load_nmnist
 from snn.errors import InputError
+from snn.runs.saved import open_run
 from tests.data.sources.test_nmnist import encoded, events, write
 
 TINY = {"model": "mlp", "trainer.epochs": 1, "backend": "reference", "run_dir": "run"}
@@ -110,3 +111,13 @@ def test_a_stray_timestamp_is_refused_before_anything_is_binned(tmp_path, cache)
         load_nmnist(tmp_path, None, bin_ms=10)
     assert not list(cache.glob("*.bin"))
     assert load_nmnist(tmp_path, 30, bin_ms=10).test.lengths.tolist() == [30, 30]
+
+
+def test_a_runs_steps_cut_no_other_recordings_unasked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "data")
+    keys = {"data": "nmnist", "data.bin_ms": 100, "data.downsample": 4, "data.val_fraction": 0}
+    assert snn.fit(TINY | keys).model.timesteps == 3
+    with pytest.raises(InputError, match="timesteps=6 to keep all events, or timesteps=3 to cut"):
+        open_run("run", {"data.bin_ms": 50}).splits()
+    assert open_run("run", {"data.bin_ms": 50, "timesteps": 3}).splits()[1].lengths.tolist() == [3, 3]
