@@ -68,6 +68,15 @@ class Column:
             value = f"{cell!r:.60}" if (cell := self.cells[wrong.index[0]]) else "empty"
             raise InputError(f"{self.path}, line {wrong.index[0]}: {self.name} is {value}, {cause}.")
 
+    def refuse_twins(self) -> None:
+        """Two spellings of one name would pass for two classes or subjects. Single letters may differ by case."""
+        spellings: dict[str, str] = {}
+        for cell in self.cells[self.values.isna()].unique():
+            plain = unicodedata.normalize("NFKC", cell).rstrip(". ")
+            if (first := spellings.setdefault(plain.casefold() if plain[1:] else plain, cell)) != cell and plain:
+                cure = "write both alike, or give data.strict=false if they differ"
+                self.refuse(self.cells[self.cells == cell], f"and elsewhere {first!r:.60}: {cure}")
+
     def numbers(self, mark: str, cure: str, *, gaps: bool = False) -> np.ndarray:
         """float64, with True as 1. With ``gaps``, a missing value is NaN. ``cure`` is for a cell of text."""
         words = self.cells[self.values.isna()].str.lower()

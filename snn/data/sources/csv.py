@@ -123,6 +123,8 @@ def find_files(root: Path) -> dict[str, Path]:
 def _sequences(table: Table, timesteps: int | None, horizon: int | None, strict: bool) -> dict[str, list[Rows]]:
     """Those of each split that the file marks, or all as the training split."""
     x, y = table.inputs(), table.targets(strict)
+    for column in table.named(table.sequence, table.group, table.target if y.dtype.kind == "U" else None) * strict:
+        column.refuse_twins()
     if len(empty := np.flatnonzero(np.isnan(x).all(0))):
         raise InputError(
             f"In {table.path}, {as_names(table.features)[empty[0]]} has no value: leave it out of data.features."

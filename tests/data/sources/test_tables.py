@@ -77,6 +77,15 @@ def test_a_label_that_may_be_a_class_or_none_is_asked_about(load):
     assert rows(load(columns={"x": WAVE[:9], "y": ["walk", "NA", "run"] * 3}))[1] == ["walk", "", "run"] * 3
 
 
+@pytest.mark.parametrize("slip", ["Ann", "ann.", "\uff41nn"])
+@pytest.mark.parametrize("key", ["sequence", "group", "target"])
+def test_two_spellings_of_a_name_are_refused(load, key, slip):
+    columns = {"x": WAVE[:8], "y": list("aAaAaAaA"), "name": ["ann", slip, "bob", "bob", "cy", "cy", "di", "di"]}
+    with pytest.raises(InputError, match=f"line 3: name is '{slip}', and elsewhere 'ann'"):
+        load(columns=columns, features="x", **{key: "name"})
+    assert rows(load(columns=columns, features="x"))[1] == columns["y"]
+
+
 @pytest.mark.parametrize("clock", [range(40), range(40, 0, -1), np.arange(40) // 2])
 def test_a_column_that_only_counts_is_no_feature_unless_it_is_named(load, clock):
     columns = {"clock": clock, "x": WAVE, "y": WAVE[::-1]}
