@@ -10,7 +10,6 @@ from typing import Any
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
-from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
@@ -22,7 +21,7 @@ class SnnSearchPath(SearchPathPlugin):
 
 
 class SnnConfigs(ConfigSource):
-    """Unlike Hydra's source of files, it finds ``@package`` behind a byte-order mark, and names a file's faults."""
+    """Unlike Hydra's source of files, it finds ``@package`` wherever it stands, and names a file's faults."""
 
     @staticmethod
     def scheme() -> str:
@@ -43,11 +42,8 @@ class SnnConfigs(ConfigSource):
             return ConfigResult(self.provider, self.full_path(), node, {"package": "_global_"})
         from snn.cli.config_files import read_file
 
-        text, node = read_file(path := self._file(config_path))
-        try:
-            return ConfigResult(self.provider, self.full_path(), node, self._get_header_dict(text))
-        except ValueError as error:  # Such as a remark after @package.
-            raise HydraException(f"Cannot read {path}: {error}") from None
+        package, node = read_file(self._file(config_path))
+        return ConfigResult(self.provider, self.full_path(), node, {"package": package})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
         names: builtins.list[str] = []

@@ -15,30 +15,37 @@ from omegaconf import DictConfig, OmegaConf
 from snn.cli.typed_yaml import TypedLoader
 from snn.config.defaults import CHOICES, CONFIGS, read_yaml
 from snn.config.options import TARGET, is_absent
-from snn.config.schema import flatten
+from snn.config.schema import SETTINGS, flatten
 from snn.errors import InputError
 from snn.limits import check_nesting, check_yaml
 from snn.registry import GROUPS
 from snn.runs import migrate
 from snn.runs.folder import CONFIG, HEADER
 
+_GLOBAL = "_global_"
 
-def read_file(path: Path) -> tuple[str, Any]:
-    """Its text and its node, for the ``snn://`` source. A run's config comes with the keys that are newer than it."""
+
+def read_file(path: Path) -> tuple[str | None, Any]:
+    """Its package and its node, for the ``snn://`` source. A run's config comes with the keys that are newer."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not in UTF-8. Save it as UTF-8.") from None
+    # Hydra would look only above all else. An experiment has no keys of its own, and so needs no such line.
+    stated = re.search(r"^[ \t]*#\s*@package[ \t]+(\S+)", text, re.MULTILINE)
+    package = stated[1] if stated else _GLOBAL if path.parent.name == "experiment" else None
     if path.is_relative_to(CONFIGS):
-        return text, OmegaConf.create(read_yaml(text))
+        return package, OmegaConf.create(read_yaml(text))
     if space := re.search(r"^[\w .+-]*:? *[\u00a0\u200b\u3000]", text, re.MULTILINE):
         line = text.count("\n", 0, space.end()) + 1
         raise InputError(f"{path} has an invisible or non-breaking space in line {line}. Retype it.")
     node = _parsed(path, text)
-    if fault := _fault(path, text, node):
+    if fault := _fault(path, package, node):
         raise InputError(f"{path} {fault}")
     check_nesting(path, node, resolved=True)
-    return text, OmegaConf.create(migrate.config(node) if _is_a_runs(path, text) else node)
+    if package == _GLOBAL:  # All the keys of a group may have been commented out.
+        node = {key: value for key, value in node.items() if value is not None or key not in (*GROUPS, *SETTINGS)}
+    return package, OmegaConf.create(migrate.config(node) if _is_a_runs(path, text) else node)
 
 
 def _parsed(path: Path, text: str) -> Any:
@@ -51,7 +58,8 @@ def _parsed(path: Path, text: str) -> Any:
         line = error.problem_mark.line if error.problem_mark else 0
         if "\t" in "".join(text.split("\n")[line : line + 1]):
             raise InputError(f"{path} has a tab in line {line + 1}, which YAML forbids. Use spaces.") from None
-        raise InputError(f"{path} is not valid YAML in line {line + 1}: {error.problem}.") from None
+        problem = f"{error.context}, {error.problem}" if str(error.problem).startswith("but") else error.problem
+        raise InputError(f"{path} is not valid YAML in line {line + 1}: {problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         cause = "is not in UTF-8. Save it as UTF-8." if "\0" in text else f"is not valid YAML: {error}"
         raise InputError(f"{path} {cause}") from None
@@ -122,7 +130,7 @@ def check_trust(path: Path) -> None:
     """A run's config may be a stranger's, and Hydra would import and run what it names."""
     if path.is_relative_to(CONFIGS):
         return
-    text, config = read_file(path)
+    config, text = read_file(path)[1], path.read_text("utf-8-sig")
     node: Any = OmegaConf.to_container(config) or {}
     # No run writes settings of Hydra's own, further files or a resolver.
     steers = "@package" in text or "hydra" in node or "defaults" in node or "${" in repr(node)
@@ -149,14 +157,26 @@ def _config_files(folder: Path) -> Iterator[Path]:
         yield from (path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in (".yaml", ".yml"))
 
 
-def _fault(path: Path, text: str, node: Any) -> str | None:
-    if not isinstance(node, dict):
+def _fault(path: Path, package: str | None, node: Any) -> str | None:
+    group = path.parent.name
+    if not isinstance(node, dict) or any(re.match(r"\w+:\S", str(node.get(key))) for key in (*GROUPS, *SETTINGS)):
         return "must hold lines of the form 'key: value', with a space after the colon."
-    if path.parent.name == "experiment" and "@package" not in text:
-        return "lacks the first line '# @package _global_', by which an experiment sets keys of the whole config."
-    if "# @package _global_" in text and not re.match(r"(\s*#\s*@.*\n)*\s*#\s*@package", text):
-        return "has a comment or '---' above its @package line, where Hydra stops looking. Move that line to the top."
+    if package != _GLOBAL and str(package).strip("_*").lower() == "global":
+        return f"has '@package {package}'. Write '# @package {_GLOBAL}'."
+    if group in GROUPS and package == _GLOBAL and node.keys() & {"name", TARGET}:
+        return f"holds the keys of {group} alone, so remove its @package line."
+    if group in GROUPS and package is None and isinstance(node.get(group), dict):
+        return f"has its keys under '{group}:', so it needs the first line '# @package {_GLOBAL}'."
+    if not isinstance(entries := node.get("defaults", []), list):
+        return "must have a list under defaults, with lines such as '- override /model: mlp'."
+    entries = [entry for entry in entries if isinstance(entry, dict)]
+    chosen = [str(key) for entry in entries for key in entry]
+    if len(chosen) > len(entries) or len(set(chosen)) < len(chosen):
+        return "must have each group once under defaults, on a line that begins with '- '."
+    for key in chosen if group == "experiment" else ():
+        if key in GROUPS and not path.with_name(key).is_dir():
+            return f"has '- {key}:' under defaults. Write '- override /{key}:'."
     for key, value in node.items():
-        if "@package _global_" in text and isinstance(value, str) and (CONFIGS / str(key)).is_dir():
+        if package == _GLOBAL and isinstance(value, str) and (CONFIGS / str(key)).is_dir():
             return f"sets '{key}: {value}' as a value. Choose an option under defaults: '- override /{key}: {value}'."
     return None

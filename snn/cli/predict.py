@@ -21,6 +21,7 @@ from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
 from snn.outputs import check_outputs, printing_beside, write_output
+from snn.runs.provenance import IGNORE
 from snn.runs.saved import SavedRun, open_run
 from snn.train.evaluation import seed_noise
 
@@ -45,7 +46,10 @@ class Sample:
 def main(arguments: Sequence[str]) -> None:
     flags = _parser().parse_intermixed_args(arguments)
     check_count("--top", flags.top)
-    run = open_run(flags.run, {"device": flags.device}, trust=flags.trust).placed()
+    ignore = f"{IGNORE}=true"  # as the other commands take it
+    changes = {"device": flags.device, IGNORE: ignore in flags.files}
+    flags.files = [name for name in flags.files if name != ignore]
+    run = open_run(flags.run, changes, trust=flags.trust).placed()
     check_gives_no_maps(run.model)
     json = flags.json and flags.json.expanduser()
     if json:

@@ -33,6 +33,11 @@ class TypedLoader(yaml.SafeLoader):
         None: [(_TAG + kind, re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
     }
 
+    def construct_scalar(self, node: Any) -> Any:
+        if getattr(node, "style", "") == '"' and len(node.value) > 2 and re.search(r"[\x00-\x1f]", node.value):
+            raise _error(node, "a backslash in double quotes is an escape, so put a path in single quotes")
+        return super().construct_scalar(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         lines: dict[str, int] = {}
         for key, value in (pair for pair in node.value if isinstance(pair[0], yaml.ScalarNode)):

@@ -105,9 +105,11 @@ def test_other_code_or_data_is_noticed_and_kept_apart(fit, arrays, monkeypatch):
         fit(neuron=define(), data=arrays[::-1], **PLAIN)
 
     Path("run/results.json").unlink()
-    with pytest.raises(InputError, match="The data that is given is not the data"):
+    with pytest.raises(InputError, match="began with other data"):
         fit(neuron=define(), data=arrays[::-1], **PLAIN)
-    assert "another version of neuron" in str(fit(neuron=define(scale=3), **PLAIN).results["warnings"])
+    with pytest.raises(InputError, match="add ignore_code_changes=true"):
+        fit(neuron=define(scale=3), **PLAIN)
+    fit(neuron=define(scale=3), ignore_code_changes=True, **PLAIN)
     fit("other", neuron=define(), seed=1, **PLAIN)
     assert len({row["code_version"] for row in report(monkeypatch)}) == 2
 

@@ -171,7 +171,7 @@ def test_resuming_is_exact_and_needs_the_same_teacher(fit, folder):
         fit(**keys)
     fit("whole", **keys)  # A finished run needs none.
     shutil.move("other", "teacher")
-    with pytest.raises(InputError, match="no longer the model that run_dir=run began with"):
+    with pytest.raises(InputError, match="run_dir=run began with another version of teacher=teacher"):
         fit(**keys)
     with pytest.raises(InputError, match="whole was made from another version of teacher=teacher"):
         fit("whole", **keys)

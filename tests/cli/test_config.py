@@ -167,17 +167,12 @@ def test_a_users_file_works_as_people_save_it(train, text):
         (EXPERIMENT.replace("  lr", "\tlr").encode(), "mine.yaml", "a tab in line 4"),
         (EXPERIMENT.replace("  lr", "\xa0\xa0lr").encode(), "mine.yaml", "non-breaking space in line 4"),
         (EXPERIMENT.replace("lr:", "LR:").encode(), "mine.yaml", "Did you mean optimizer.lr?"),
-        (EXPERIMENT.partition("\n")[2].encode(), "mine.yaml", "@package _global_"),
-        (f"# my notes\n{EXPERIMENT}".encode(), "mine.yaml", "Move that line to the top"),
-        (f"---\n{EXPERIMENT}".encode(), "mine.yaml", "Move that line to the top"),
-        (f"---\n{EXPERIMENT}".encode("utf-8-sig"), "mine.yaml", "Move that line to the top"),
         (EXPERIMENT.replace("lr:", "LR:").encode("utf-8-sig"), "mine.yaml", "Did you mean optimizer.lr?"),
-        (EXPERIMENT.replace("_\n", "_ # mine\n").encode(), "mine.yaml", "mine.yaml: Too many components"),
         (b"# @package _global_\nmodel: mlp\n", "mine.yaml", "override /model"),
         (EXPERIMENT.encode(), "mine.yml", "Rename it to mine.yaml"),
         (EXPERIMENT.encode(), "bntt_cifar10.yaml", "the name of a built-in config"),
     ],
-    ids=range(15),
+    ids=range(10),
 )
 def test_or_the_message_names_the_cause(train, refusal, contents, name, expected):
     assert expected in refusal(with_experiment, train, contents, name)
