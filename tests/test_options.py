@@ -29,7 +29,7 @@ OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*
 ON_IMAGES = [
     "model=vgg9_bntt neuron=lif norm=bntt surrogate=triangle optimizer=muon scheduler=onecycle loss=cross_entropy",
     "model=sew_resnet18 neuron=if norm=tab surrogate=arctan loss=tet scheduler=cosine",
-    "model=spikformer rule=bptt task=classification encoder=direct optimizer=adamw optimizer.lr=0.01",
+    "model=spikformer neuron=lif rule=bptt task=classification encoder=direct optimizer=adamw optimizer.lr=0.01",
     "model=delay_mlp neuron=adlif norm=tebn surrogate=multi_gaussian loss=max_cross_entropy",
     "model=mlp rule=sltt neuron=alif norm=tdbn surrogate=gaussian optimizer=sgd scheduler=step",
     "rule=ottt norm=none loss=mse encoder=poisson scheduler=constant",
@@ -88,10 +88,10 @@ def write_data(data, root, monkeypatch):
         return [f"data.root={test_csv.write(root)}", "data.sequence=id", "data.target=label"]
     if name == "qtdb":
         test_qtdb.write(root, 40)
-        return [f"data.root={root}", "task=per_step", "timesteps=40"]
+        return [f"data.root={root}"]
     if name in ("audio", "spoken_digits"):
         (test_audio if name == "audio" else test_spoken_digits).write(root)
-        return [f"data.root={root}", "timesteps=30"]
+        return [f"data.root={root}"]
     if name == "torchvision":
         test_fashion.write(root / data["dataset"] / "raw")
     else:

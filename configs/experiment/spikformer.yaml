@@ -1,5 +1,5 @@
 # @package _global_
-# Spikformer with its paper's neuron, norm and surrogate, which model=qkformer and model=spike_driven_transformer share.
+# Spikformer with its paper's neuron, norm and surrogate, which then go with any other model too.
 defaults:
   - override /model: spikformer
   - override /norm: bn

@@ -19,6 +19,7 @@ from snn.hardware import autocast
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.recording import kind_of
+from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.train.monitor import Readings, watch
 from snn.train.progress import Progress
@@ -28,8 +29,13 @@ _ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower opti
 _NO_GRADIENT = "No gradient has reached "
 
 
-def spike_range_advice(model: nn.Module) -> str:
-    """A sentence to follow the report of a NaN, if a neuron of the user's is held to a range of spikes."""
+def not_finite_advice(model: nn.Module, fault: str) -> str:
+    """A sentence to follow the report of a NaN, if the model has a usual cause of one."""
+    if "gradient" in fault and any(isinstance(layer, Recurrent) for layer in model.modules()):
+        return (
+            " A recurrent layer's gradient can overflow over many steps, before it is clipped: give its neuron "
+            "detach_reset=false, or train with rule=truncated rule.window=100."
+        )
     for layer in model.modules():
         if isinstance(layer, StepNeuron) and layer.spike_range is not None and not layer._is_built_in():
             return (

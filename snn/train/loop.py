@@ -31,7 +31,7 @@ from snn.surrogate import Surrogate
 from snn.tasks.base import spell_scores
 from snn.train.board import Board
 from snn.train.calibration import batches_to_join, calibrate
-from snn.train.checks import NeuronCheck, peak_tensors, spike_range_advice
+from snn.train.checks import NeuronCheck, not_finite_advice, peak_tensors
 from snn.train.distributed import Processes
 from snn.train.evaluation import Score, evaluate, seed_noise, seeded
 from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means
@@ -48,6 +48,7 @@ class Stopped(SystemExit):
     """A signal stopped the run, after it was saved. Not an ``Exception``, so that it ends a whole sweep."""
 
 
+_WAKING_STEPS = 100
 _STOPPING = ("SIGINT", "SIGTERM")
 _WARNING = ("SIGUSR1", "SIGUSR2")  # Schedulers send these some time before they end a job.
 
@@ -180,7 +181,7 @@ class Loop:
             raise NotFiniteError(
                 f"By step {self.progress.step}, a value that is not finite first appeared in {fault}. "
                 f"{self.folder / LAST} is the last good checkpoint. Check the data, or try a lower optimizer.lr, "
-                "trainer.clip_grad_norm=1 or precision=fp32." + spike_range_advice(self.step.model)
+                "trainer.clip_grad_norm=1 or precision=fp32." + not_finite_advice(self.step.model, fault)
             )
 
     def _log_step(self, bar: tqdm) -> dict[str, float]:
@@ -190,7 +191,8 @@ class Loop:
         means, speed = recent.means(task), recent.samples / recent.seconds
         spikes, places, fired = self.step.readings.spike_counts()
         rates = {name: spikes[name] / size for name, size in places.items()}
-        if not progress.epochs:
+        # A layer may begin silent and wake up, as a transformer's attention does.
+        if not progress.epochs and progress.step >= min(self._steps, _WAKING_STEPS):
             self._neurons.warn_of_firing(fired, places)
         if self.board:
             values = means | {"images_per_second": speed, "learning_rate": update.learning_rate}

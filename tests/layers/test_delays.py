@@ -128,7 +128,7 @@ def small(**options):
 
 
 def test_without_delays_the_model_is_the_mlp():
-    ours = small(max_delay=0)
+    ours = small(max_delay=0, neuron=snn.LIF)
     torch.manual_seed(0)
     torch.testing.assert_close(ours.state_dict(), snn.models.mlp(7, (), 3, 30, hidden=(6,), norm=None).state_dict())
     assert [key for key in small(delay_readout=False).state_dict() if "delay" in key] == ["fc1.delay"]

@@ -25,7 +25,7 @@ def test_it_follows_its_equations():
 
     def fire(x):
         first = (x[0] > 1).double()
-        return torch.stack([first, (0.95 * (x[0] - first) + x[1] > 1).double()])
+        return torch.stack([first, (0.25 * x[0] * (1 - first) + x[1] > 1).double()])
 
     x = fire(conv(images.expand(2, *images.shape)))
     for stride in (1, 1, 1, 2, 1, 1, 2, 1):
@@ -37,7 +37,7 @@ def test_it_follows_its_equations():
 
 def test_its_hidden_neurons_start_where_they_can_learn():
     torch.manual_seed(0)
-    model = snn.models.resnet19(width=1 / 16)
+    model = snn.models.resnet19(width=1 / 16, neuron=snn.LIF)
     model.use_reference()
     with snn.record(model) as trace:
         model(torch.randn(8, 3, 16, 16))
