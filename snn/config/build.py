@@ -11,8 +11,9 @@ from torch import nn
 from snn.config.matching import matched, read_for
 from snn.config.modules import GivenModel, OneStep, SavedLayers
 from snn.config.options import Part, parameters
-from snn.config.schema import Config
+from snn.config.schema import Config, Source
 from snn.conversion.procedure import converted_form
+from snn.data import FOUND_BY_PATH
 from snn.data.dataset import Dataset, Split
 from snn.data.images import with_image_shape
 from snn.data.readers import read_from
@@ -197,6 +198,14 @@ def train_only(model: nn.Module, patterns: Collection[str]) -> None:
             parameters[key].requires_grad_(False)
 
 
+def has_own_length(config: Config) -> bool:
+    """Whether T is a fact of the samples. Otherwise the reader bins or cuts them to a number that it must be given."""
+    reader, options = config.dataset, config.dataset.options
+    if reader.is_own:
+        return "timesteps" not in (taken := parameters(reader.function)) or taken["timesteps"].default is None
+    return None not in (options.get("bin_ms", ...), options.get("sequence", ...)) and not options.get("truncate")
+
+
 def read_dataset(config: Config, timesteps: int | None, *, any_length: bool = False) -> Dataset:
     """As its reader gives it. Sequences must fit ``timesteps``, unless they may have ``any_length``."""
     given = {"timesteps": timesteps} | ({} if config.data.group is None else {"group": config.data.group})
@@ -212,7 +221,10 @@ def load_splits(
     One that ``adapts`` may get other classes. ``records`` tell ``make_splits`` what earlier runs have learnt from.
     """
     data = config.data
-    dataset = config.request.dataset or read_dataset(config, config.timesteps)
+    # Where the data gave T, today's may be longer. These readers never cut, so a saved run can be scored on it too.
+    saved = config.request.source("timesteps") is Source.RUN and config.dataset.name in FOUND_BY_PATH
+    whole = (saved or "timesteps" in config.request.followed) and has_own_length(config)
+    dataset = config.request.dataset or read_dataset(config, None if whole else config.timesteps)
     if trained is not None:
         dataset = read_for(dataset, trained, adapts=adapts)
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):

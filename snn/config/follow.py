@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snn.config.build import build_neuron, load_splits, read_dataset, validate_config
+from snn.config.build import build_neuron, has_own_length, load_splits, read_dataset, validate_config
 from snn.config.defaults import Defaults
 from snn.config.options import TARGET, as_node, parameters
 from snn.config.resolve import resolve
@@ -65,7 +65,7 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
         validate_config(config)
 
     followed: dict[str, Any] = {}
-    whole, steps = "timesteps" in left and _has_own_length(config), config.timesteps
+    whole, steps = "timesteps" in left and has_own_length(config), config.timesteps
     if "timesteps" in left and not inherits:  # One step is what an activation needs only of a static input.
         steps = defaults.compose(request.choices | {"neuron": "lif"})["timesteps"]
     dataset = read_dataset(config, None if whole else steps, any_length="timesteps" in left)
@@ -90,14 +90,6 @@ def _varies(data: Mapping[str, Any]) -> bool:
     reader = PARTS["data"].get(str(data.get("name")))
     own = data.get(TARGET) is not None or data.get("name") in FOUND_BY_PATH
     return own or (reader is not None and "timesteps" in parameters(reader))
-
-
-def _has_own_length(config: Config) -> bool:
-    """Whether T is a fact of the samples. Otherwise the reader bins or cuts them to a number that it must be given."""
-    reader, options = config.dataset, config.dataset.options
-    if reader.is_own:
-        return "timesteps" not in (taken := parameters(reader.function)) or taken["timesteps"].default is None
-    return None not in (options.get("bin_ms", ...), options.get("sequence", ...)) and not options.get("truncate")
 
 
 def _epochs(config: Config, dataset: Dataset) -> int:

@@ -151,13 +151,15 @@ def test_a_recurrent_layers_gradient_stays_small_over_a_long_sequence(keys):
 
     def largest_gradient(keys):
         torch.manual_seed(0)
-        model = build_model(configured(keys | {"model.hidden": [8], "backend": "reference"}), (4,), 2)
+        small = {"model.hidden": [8], "norm": "none", "backend": "reference"}
+        model = build_model(configured(keys | small), (4,), 2)
         torch.nn.init.constant_(model.neuron1.feedback.weight, 0.11)
-        model(torch.randn(200, 4, 4)).sum().backward()
+        torch.nn.init.constant_(model.fc1[0].weight, 0.05)
+        model(torch.rand(200, 2, 4)).sum().backward()
         return model.fc1[0].weight.grad.abs().max()
 
     assert largest_gradient(keys) < 100
-    assert not largest_gradient(keys | {"neuron.detach_reset": True}) < 1e4
+    assert largest_gradient(keys | {"neuron.detach_reset": True}) > 1e10
 
 
 def test_a_run_records_what_it_chose_reads_once_and_needs_no_data_when_finished(capsys, monkeypatch, before_step):
