@@ -236,7 +236,7 @@ class ThresholdNeuron(Neuron):
         # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
         distance = charge - threshold
         if self.relative:
-            distance = distance / (abs(threshold) + (threshold == 0))
+            distance = distance / (abs(threshold) + (threshold == 0))  # type: ignore[operator]
         return spike(distance, self.surrogate, inclusive=self.inclusive)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from snn.config.build import select
@@ -55,6 +56,8 @@ def transfer(model: Network, config: Config, source: Checkpoint, skip: Collectio
         skipped |= _of_other_neurons(model, saved.keys() - state.keys() - skipped, "These neurons have no use for")
     else:
         skipped |= _given_anew(model, before, config)
+    if any(key.endswith(".threshold") for key in (state.keys() & saved.keys()) - skipped):
+        _check_signs(before["neuron"].get("threshold"), config.values["neuron"].get("threshold"), path)
     for key in sorted((state.keys() | saved.keys()) - skipped, key=[*state, *saved].index):
         fitted = None
         if key in state and key in saved:
@@ -111,6 +114,17 @@ def _of_other_neurons(model: Network, keys: Collection[str], text: str) -> set[s
     if names:
         _log.info("%s: %s.", text, ", ".join(sorted(set(names.values()))))
     return set(names)
+
+
+def _check_signs(old: Any, new: Any, path: Path) -> None:
+    """A layer holds its threshold to the side of 0 on which it was built, and so would clamp the loaded one."""
+    if old is not None and new is not None:
+        signs = [torch.tensor(thresholds).flatten().sign().unique_consecutive().tolist() for thresholds in (old, new)]
+        if signs[0] != signs[1]:
+            raise InputError(
+                f"{path} has neuron.threshold={old}, but this model is built for {new}, and a threshold keeps its "
+                "sign. Give finetune= to keep that run's thresholds, or neuron.threshold to set new ones."
+            )
 
 
 def _given_anew(model: Network, before: Mapping[str, Any], config: Config) -> set[str]:

@@ -105,16 +105,14 @@ def test_a_loss_and_a_run_have_each_call(x, rule, steps, tmp_path):
     assert list(run.results["firing_rates"]) == ["a", "a#2"]
 
 
+SLOW = (("a.pt2", False), ("a.onnx", False), ("a.onnx", True))
+
+
 @pytest.mark.parametrize(
-    ("file", "step"),
-    [
-        ("a.nir", False),
-        ("a.pt2", False),
-        *(pytest.param("a.onnx", step, marks=pytest.mark.slow) for step in (False, True)),
-    ],
+    ("file", "step"), [("a.nir", False), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)]
 )
 def test_an_export_checks_each_call(file, step, tmp_path):
     pytest.importorskip({"a.nir": "nir", "a.pt2": "torch", "a.onnx": "onnxruntime"}[file])
     models = [chain()] if step or file == "a.nir" else [chain(), snn.models.Network({"body": Shared()}, (4,), 1)]
-    for model in models:
+    for model in models:  # An export raises unless each layer of its file gives the model's spikes.
         assert snn.export(model, tmp_path / file, step=step, input="static").size > 0

@@ -61,8 +61,12 @@ def test_a_neuron_that_counts_in_thresholds_refuses_it(threshold):
 def test_a_run_takes_it_from_its_config_and_keeps_it(tmp_path):
     x, y = torch.randn(16, 4), torch.arange(16) % 2
     config = {"model": "mlp", "model.hidden": [4, 4], "neuron.threshold": [-0.5, 0], "backend": "reference"}
-    snn.fit(config | {"trainer.epochs": 1, "run_dir": tmp_path}, data=snn.data.from_arrays(x, y, x + 1, y))
-    with snn.record(model := snn.load(tmp_path), membrane=True) as trace:
+    data, run = snn.data.from_arrays(x, y, x + 1, y), tmp_path / "run"
+    snn.fit(config | {"trainer.epochs": 1, "run_dir": run}, data=data)
+    del config["neuron.threshold"]
+    with pytest.raises(InputError, match="a threshold keeps its sign"):
+        snn.fit(config | {"init_from": run, "run_dir": tmp_path / "next"}, data=data)
+    with snn.record(model := snn.load(run), membrane=True) as trace:
         model(x)
     for name, start in (("neuron1", -0.5), ("neuron2", 0)):
         threshold = model.get_submodule(name).threshold
