@@ -19,6 +19,7 @@ from snn.train.step import TrainingStep
 
 _SHARE = 10  # One batch in so many. A forward pass costs about a third of a training step.
 _FEWEST, _MOST = 128, 1024  # samples
+_STEPS = 8192  # of sequences: they are enough for statistics over all steps, in however few samples
 _VALUES = 1 << 26  # in the largest layer: 268 MB in float32
 _TAIL = 1 / 16  # of the samples
 
@@ -28,7 +29,10 @@ def batches_to_join(step: TrainingStep, train: Batches) -> int:
     if (count := step.config.trainer.calibration_batches) is not None:
         return count
     size = min(train.batch_size, train.samples) // train.world_size
-    wanted = min(max(train.steps // _SHARE, math.ceil(_FEWEST / size)), math.ceil(_MOST / size))
+    share = train.steps // (2 * _SHARE if step.model.padded else _SHARE)  # All are padded to the longest.
+    pooled = step.model.sequence and all(norm.running_mean.dim() == 1 for norm in tracking_norms(step.model))
+    fewest = min(_FEWEST, _STEPS / step.config.timesteps) if pooled else _FEWEST
+    wanted = min(max(share, math.ceil(fewest / size)), math.ceil(_MOST / size))
     outputs = fetch([places for _, _, places, _ in step.readings.counts])
     inputs = size * step.config.timesteps * math.prod(step.model.input_shape)
     (largest,) = step.processes.largest(int(max([*outputs, inputs])))

@@ -1,0 +1,56 @@
+"""What measuring the norms' statistics anew adds to an epoch, from some of a real run's steps."""
+
+import argparse
+import itertools
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.worker import now
+from snn import cli
+from snn.config.build import steps_in_memory
+from snn.train.calibration import batches_to_join, calibrate
+from snn.train.loop import Loop
+
+
+class MeasuredError(Exception):
+    """The run need not go on."""
+
+
+def measure(loop: Loop, steps: int, clock: Callable[[torch.device], float]) -> str:
+    """In the place of the run's epochs. Each part runs once before it is timed, which compiles its kernels."""
+    step, train, device = loop.step, loop.train, loop.train.device
+    batches, starts = itertools.islice(loop._batches(0, 0), steps + 1), []
+    with step.watching():
+        for number, batch in enumerate(batches, 1):
+            step.run([batch], 1, number, 0.01)
+            starts.append(clock(device))
+        epoch, count = (starts[-1] - starts[0]) / (len(starts) - 1) * train.steps, batches_to_join(step, train)
+        for _ in range(2):
+            start = clock(device)
+            calibrate(step.model, train, count, step.precision, steps_in_memory(loop.config))
+            added = clock(device) - start
+    return f"{count} of {train.steps} batches: {added:.3g} s, beside an epoch of {epoch:.3g} s: {added / epoch:.1%}"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.recalibration", description=__doc__)
+    parser.add_argument("keys", nargs="*", help="as for snn train")
+    parser.add_argument("--steps", type=int, default=20, help="how many to time")
+    parser.add_argument("--cpu-time", action="store_true", help="the process's own, for a machine that is busy")
+    flags = parser.parse_args(arguments)
+
+    def fit(loop: Loop) -> None:
+        print(measure(loop, flags.steps, (lambda _: time.process_time()) if flags.cpu_time else now))
+        raise MeasuredError
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(Loop, "fit", fit), suppress(MeasuredError):
+        cli.main(["train", *flags.keys, f'run_dir="{folder}"'])
+
+
+if __name__ == "__main__":
+    main()
