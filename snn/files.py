@@ -1,5 +1,6 @@
 """Files: written so that nobody ever sees half of one, and read so that no code in them runs."""
 
+import errno
 import glob
 import json
 import os
@@ -15,6 +16,18 @@ from typing import Any, BinaryIO
 from snn.errors import InputError
 
 _PARTIAL = ".partial"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system names the file when it cannot open one, but not when the disk fills up afterwards."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _FULL and (error.filename is None or str(error.filename).endswith(_PARTIAL)):
+            error.filename = str(path)
+        raise
 
 
 @contextmanager
@@ -22,7 +35,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces ``path`` once it is whole and on disk. On an error ``path`` stays as it was."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
     try:
-        with partial.open("wb") as file:
+        with writing(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from snn.errors import InputError
-from snn.files import atomic_write
+from snn.files import atomic_write, writing
 
 RECORD = ".snn-written"
 RUN = "run"
@@ -46,7 +46,7 @@ class Record:
         lines = [line for name, checksum in checksums.items() if (line := self._line(name, checksum)) not in known]
         if lines and not self.path.is_symlink():
             # In a shared folder it may be another user's. The output then counts as the user's own.
-            with suppress(PermissionError), self.path.open("ab", buffering=0) as file:
+            with suppress(PermissionError), writing(self.path), self.path.open("ab", buffering=0) as file:
                 file.write("".join(lines).encode())
                 os.fsync(file.fileno())
 
@@ -133,10 +133,12 @@ def write_output(path: Path, contents: bytes | memoryview, kind: str, *, force: 
     """
     if (descriptor := _descriptor(path)) is not None:
         sys.stdout.flush()
-        with open(descriptor, "wb", closefd=False) as stream:  # Opened anew, a file behind ``>>`` would be emptied.
+        # Opened anew, a file behind ``>>`` would be emptied.
+        with writing(path), open(descriptor, "wb", closefd=False) as stream:
             stream.write(contents)
     elif path.exists() and not path.is_file():
-        path.write_bytes(contents)
+        with writing(path):
+            path.write_bytes(contents)
     else:
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,7 @@ from filelock import FileLock
 
 from snn.data.dataset import Split
 from snn.errors import InputError
+from snn.files import writing
 
 MIRROR = "SNN_DATA_MIRROR"  # No key: it belongs to the machine, and a stranger's checkpoint must not choose a host.
 CONNECT_SECONDS = 8.0
@@ -100,7 +101,7 @@ def _fetch(url: str, remote: RemoteFile, path: Path) -> None:
     if part.is_symlink():
         raise OSError(f"{part} is a link, which no download made")
     try:
-        with part.open("ab") as file:
+        with writing(part), part.open("ab") as file:
             _complete(url, file, path.name)
             file.flush()
             os.fsync(file.fileno())

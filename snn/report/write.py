@@ -59,5 +59,5 @@ def write_report(
         for (path, kind), text in zip(texts, contents, strict=True):
             write_output(path, text.encode(), kind, force=force)
     except OSError as error:
-        raise InputError(f"Cannot write the report to {output}: {error.strerror}. Give another --output.") from None
+        raise InputError(f"Cannot write {error.filename or output}: {error.strerror}. Give another --output.") from None
     return document

@@ -1,10 +1,11 @@
 """A run's curves and pictures, as TensorBoard's events."""
 
+import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from snn.analysis.spikes import may_hide_neurons
 from snn.config.schema import flatten
+from snn.files import writing
 from snn.neurons.base import neuron_layers
 from snn.plot.layers import raster
 from snn.plot.style import new_figure, paper_style
@@ -25,6 +27,19 @@ from snn.train.monitor import thresholds
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _writes(method: _Method) -> _Method:
+    """The writer's thread meets a full disk, and whichever call comes next raises that."""
+
+    @functools.wraps(method)
+    def named(board: "Board", *args: Any) -> Any:
+        with writing(board._path):
+            return method(board, *args)
+
+    return cast(_Method, named)
 
 
 class Board:
@@ -42,13 +57,17 @@ class Board:
             if is_lost_attempt(path, step):
                 path.unlink()
         # A TensorBoard that is open has read the lost steps already, and purge_step takes them back.
-        self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, filename_suffix=f".{step}")
+        self._path = folder / "events.out.tfevents.*"
+        with writing(self._path):
+            self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, filename_suffix=f".{step}")
         for path in event_files(folder) - before:
             if path.match(f"*.{os.getpid()}.*.{step}"):
                 record_events(path)
                 self._files.add(path)
+                self._path = path
         self._metric, self._rasters = metrics[0].name, RasterImages()
-        self.writer.add_custom_scalars(_layout(model, metrics))
+        with writing(self._path):
+            self.writer.add_custom_scalars(_layout(model, metrics))
 
     def scores(self, split: str, values: Mapping[str, float], step: int) -> None:
         """``split`` is ``train`` or ``val``.
@@ -59,16 +78,19 @@ class Board:
         self.scalars({f"{split}/{name}": value for name, value in values.items()}, step)
         self.scalars({f"{_title(name)}/{split}": values[name] for name in ("loss", self._metric)}, step)
 
+    @_writes
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, step)
 
+    @_writes
     def pictures(self, rasters: Mapping[str, Tensor], histograms: Mapping[str, Tensor], step: int) -> None:
         for tag, spikes in rasters.items():
             self.writer.add_image(tag, self._rasters.draw(spikes), step, dataformats="HWC")
         for tag, values in histograms.items():
             self.writer.add_histogram(tag, values, step, bins="sqrt")
 
+    @_writes
     def conclude(self, config: Mapping[str, Any], scores: Mapping[str, float], step: int) -> None:
         """The config and the final scores, for the HParams tab. ``add_hparams`` would make them a second run."""
         # The first summary is a schema, and TensorBoard would take one run's for all. With none, it joins their keys.
@@ -82,10 +104,12 @@ class Board:
         # HParams shows the five tags that sort first: the four with a capital, and this one.
         self.scalars({f"best/{key}": value for key, value in scores.items() if key == f"test_{self._metric}"}, step)
 
+    @_writes
     def sizes(self) -> dict[str, int]:
         self.writer.flush()
         return {path.name: path.stat().st_size for path in sorted(self._files) if path.exists()}
 
+    @_writes
     def close(self) -> None:
         self.writer.close()
 

@@ -17,6 +17,7 @@ from typing import Any
 from tqdm import tqdm
 
 from snn.config.schema import ARCHITECTURE, Config
+from snn.files import writing
 from snn.layers.introspection import written_in
 from snn.plot.style import printable
 from snn.runs.folder import LOG, STOPPED, recorded_metrics
@@ -106,7 +107,17 @@ class _File(logging.FileHandler):
     def emit(self, record: logging.LogRecord) -> None:
         if self.stream and not self.stream.tell():
             record_log(Path(self.baseFilename).parent, self.format(record))
-        super().emit(record)
+        with writing(Path(self.baseFilename)):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(error := sys.exc_info()[1], OSError):  # A full disk would print a traceback for each line.
+            raise error
+        super().handleError(record)
+
+    def close(self) -> None:
+        with writing(Path(self.baseFilename)):
+            super().close()
 
 
 def progress_bar(title: str, done: int, steps: int, enabled: bool) -> tqdm:

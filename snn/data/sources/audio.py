@@ -28,6 +28,7 @@ from snn.data.sound import read_wave
 from snn.data.sources.folder import Samples, entries, find_splits, groups_of
 from snn.data.splits import SPLITS, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
+from snn.files import writing
 from snn.registry import register
 
 FLOOR = 1e-6  # Added before the logarithm. It lies over the rounding noise of 16 bits, so deeper files sound alike.
@@ -233,6 +234,7 @@ def _fetch(folder: Path) -> Path:
             with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
                 (partial := Path(scratch, folder.name)).mkdir()
                 for name, content in recordings.items():
-                    (partial / name).write_bytes(content)
+                    with writing(folder / name):
+                        (partial / name).write_bytes(content)
                 partial.rename(folder)
     return folder
