@@ -295,6 +295,8 @@ class Dataset:
     """Set if ``timesteps`` has cut events off: how many steps would keep all."""
     learnt: Any = field(default=None, repr=False, compare=False)
     """Once it has been split for a run, that run's ``Learnt``."""
+    whole: tuple[int, ...] = ()
+    """Once it has been split for a fold, its fingerprints from before, which all folds share."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:

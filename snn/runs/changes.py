@@ -8,7 +8,7 @@ from snn.config.schema import Config
 from snn.errors import InputError
 from snn.registry import NETWORK
 from snn.runs import provenance
-from snn.runs.checkpoint import LAST, Checkpoint, read_checkpoint
+from snn.runs.checkpoint import BEST, LAST, Checkpoint, read_checkpoint
 from snn.runs.folder import RESULTS, changes_from, extends, read_config, read_results
 from snn.runs.provenance import Provenance
 from snn.runs.saved import open_teacher, read_teacher
@@ -63,20 +63,24 @@ def _changes(folder: Path, config: Config, saved: Checkpoint | None, *, code: bo
         with suppress(InputError):
             teacher = read_teacher(config, folder)
             now |= provenance.of_weights(f"teacher={config.teacher}", teacher)
-            if code and then.code.keys() - now.code.keys():  # The rest can only be the teacher's.
+            if code and then.versions().keys() - now.versions().keys():  # The rest may be the teacher's.
                 now |= provenance.of_code(open_teacher(teacher, config).config, NETWORK)
     changes = now.changes(then.latest())
     return [*changes, *["other data"] * _has_other_data(folder, config, saved, then)]
 
 
 def _has_other_data(folder: Path, config: Config, saved: Checkpoint | None, then: Provenance) -> bool:
-    if not (then.data and config.has_own_data) or (then.files and then.files == provenance.of_files(config)):
+    if not config.has_own_data or (then.files and then.files == provenance.of_files(config)):
         return False
-    spec = (saved or read_checkpoint(folder)).spec if any(folder.glob("*.pt")) else None
+    spec = (saved or read_checkpoint(folder)).spec if any((folder / name).exists() for name in (BEST, LAST)) else None
+    if not (then.data or (spec and "data" in spec.setup)):
+        return False
     try:
         dataset, *splits = load_splits(config, spec, own=spec and spec.learnt)
     except (InputError, OSError):  # Unless it is gone, it no longer fits the run.
         root = Path(config.data.root).expanduser()
         return provenance.is_fileless(config.dataset) or root.is_file() or any(root.glob("*"))
-    now = provenance.of_data(config, dataset, provenance.fingerprints(splits))  # type: ignore[arg-type]
-    return {*now.data.values()} != {*then.data.values()}
+    fingerprints = provenance.fingerprints(splits)  # type: ignore[arg-type]
+    if not then.data:  # 0.1.0 had them only in its checkpoints.
+        return bool(spec and spec.setup["data"] != fingerprints)
+    return {*provenance.of_data(config, dataset, fingerprints).data.values()} != {*then.data.values()}

@@ -25,7 +25,7 @@ from snn.runs.migrate import LATER_KEYS
 from snn.runs.sources import checksums
 
 KEY, IGNORE = "provenance", "ignore_code_changes"
-_CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit", "split_at_random", "group", "folds", "fold")
+_CHOOSING = ("val_fraction", "split_seed", "train_limit", "test_limit", "split_at_random", "group", "folds")
 """The keys that choose the splits' samples."""
 
 
@@ -154,7 +154,7 @@ def of_data(config: Config, dataset: Dataset, fingerprints: Sequence[int | None]
     keys = {key: value for key, value in keys.items() if before.get(f"data.{key}", ...) != value}
     steps = config.timesteps if config.dataset.takes("timesteps") else None
     name = digest([config.dataset.name, sorted(keys.items()), steps])
-    return Provenance(data={name: digest(list(fingerprints))}, files=of_files(config))
+    return Provenance(data={name: digest(list(dataset.whole or fingerprints))}, files=of_files(config))
 
 
 def fingerprints(splits: Sequence[Split | None]) -> list[int | None]:
