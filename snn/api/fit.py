@@ -94,8 +94,10 @@ def fit(
             given = read_given({} if config is None else config, model, data)
             checked = configure(given.request(trust=trust))
             with nullcontext() if given.module is None else _lent(given.module), own_device(checked) as placed:
-                folder, _ = train(placed, stops)
-            best = open_run(folder, objects=checked.objects, module=given.module).model
+                folder, _, changed = train(placed, stops)
+            best = open_run(
+                folder, objects=checked.objects, module=changed if given.module is None else given.module
+            ).model
             return Run(best, read_results(folder), read_epochs(folder), folder.absolute())
     except Stopped as stop:
         if stop.code == 128 + signal.SIGTERM:  # It was held back only to save, and now ends the process as it would.

@@ -57,8 +57,11 @@ class CallbackError(Exception):
     """``on_epoch`` has raised its cause, which is the caller's and no failure of the run."""
 
 
-def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[str, Any]]:
-    """Train to the end, and score the best epoch on the test set. Returns the folder, and its ``results.json``."""
+def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[str, Any], Network | None]:
+    """Train to the end, and score the best epoch on the test set.
+
+    Returns the folder and its ``results.json``; and the model, if ``on_epoch`` has made it other than the config's.
+    """
     with ExitStack() as stack:
         device = hardware.choose_device(config.device)
         if config.cuda_graphs and device.type != "cuda":
@@ -79,16 +82,16 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
                 ownership.check_folder(folder, _events(saved))
             return folder, results, saved
 
-        folder, results, saved = processes.ask_leader(open_folder)
+        (folder, results, saved), changed = processes.ask_leader(open_folder), None
         if results is not None:
             _log.info("This run is already finished, so there is nothing to do.")
         else:
             if processes.leads:
                 stack.enter_context(_recording(folder, config, defaults.following(config.request.followed)))
             with explaining_out_of_memory(config):
-                results = _train(config, device, processes, folder, saved, on_epoch)
+                results, changed = _train(config, device, processes, folder, saved, on_epoch)
         log_conclusion(config, folder, results)
-        return folder, results
+        return folder, results, changed
 
 
 @contextmanager
@@ -120,7 +123,7 @@ def _train(
     folder: Path,
     saved: Checkpoint | None,
     on_epoch: OnEpoch | None,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Network | None]:
     source = None
     if config.init_from is not None and saved is None:
         source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from)))
@@ -188,7 +191,7 @@ def _train(
         results = _score_best_epoch(loop, test)
     if processes.leads:  # Last of all, since this file says that the run is finished.
         write_output(folder / folders.RESULTS, json_bytes(results), RUN)
-    return results
+    return results, model if loop.changed else None
 
 
 def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Checkpoint | None) -> SavedRun | None:

@@ -96,6 +96,8 @@ class Loop:
     """Only the first process has one."""
     progress: Progress
     on_epoch: OnEpoch | None = None
+    changed: bool = False
+    """Whether that has given the model other tensors."""
 
     def __post_init__(self) -> None:
         self._steps = math.ceil(self.train.steps / self.config.trainer.accumulate)
@@ -116,7 +118,7 @@ class Loop:
                     self.step.rebuild()
                     hooks.enter_context(self.step.watching())
                     self._neurons = NeuronCheck(self.step.model, progress)
-                    progress.best_epoch = 0  # The earlier epochs were another model's.
+                    self.changed, progress.best_epoch = True, 0  # The earlier epochs were another model's.
             if progress.epochs and not progress.best_epoch:  # No epoch came after that change.
                 score = self._validate()
                 progress.epochs[-1] |= _prefixed("val_", score.means) if score else {}

@@ -91,3 +91,9 @@ def test_the_argument_that_is_missing_is_named(fit, config, reason):
 
 def test_a_key_supplies_it(fit):
     assert fit({"loss": by_keyword, "loss.weight": 0, "trainer.epochs": 1}).history[0]["train_loss"] == 0
+
+
+def test_a_key_of_distillation_needs_a_word_on_the_teacher(fit):
+    with pytest.raises(InputError, match=r"distill\.weight has no effect without a teacher"):
+        fit({"distill.weight": 0.5})
+    assert fit({"distill.weight": 0.5, "teacher": None}).results["epochs"] == 2

@@ -129,3 +129,11 @@ def test_nir_has_no_weights_for_them(train):
     train("rule=sltt", "norm=tdbn", "neuron.reset=hard", "trainer.epochs=1", "timesteps=2", "backend=reference")
     with pytest.raises(snn.errors.InputError, match="changes at each step"):
         snn.export("run", "model.nir")
+
+
+def test_a_run_that_began_with_pooled_statistics_goes_on_with_them(fit, monkeypatch):
+    x, keys = torch.randn(6, 3), {"rule": "sltt", "trainer.calibration_batches": 0}
+    with monkeypatch.context() as released:
+        released.setattr("snn.train.fit.shape_statistics", lambda *_: None)
+        fit(network(snn.TdBN(8)), x, keys)
+    assert fit(network(snn.TdBN(8)), x, keys | {"trainer.epochs": 2}).model.body[1].norm.running_mean.shape == (8,)

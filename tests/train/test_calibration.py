@@ -108,3 +108,10 @@ def test_the_joined_batch_is_bounded_by_its_largest_layer(values, joined, tmp_pa
     net[0].register_forward_hook(lambda layer, args, y: sizes.append(y.shape[1]))
     fit(net, torch.randn(200, 4), tmp_path, **{"data.batch_size": 40, "trainer.epochs": 1})
     assert max(sizes) == joined
+
+
+def test_long_sequences_need_fewer_samples(tmp_path):
+    net, sizes = snn.Sequential(nn.Linear(4, 2), snn.BatchNorm(2)), []
+    net[0].register_forward_hook(lambda layer, args, y: sizes.append(y.shape[1]))
+    fit(net, torch.randn(40, 512, 4), tmp_path, **{"timesteps": 512, "data.layout": "NTF", "trainer.epochs": 1})
+    assert max(sizes) == 8192 // 512

@@ -51,7 +51,7 @@ def test_pruning_after_the_best_epoch_gives_a_pruned_run(tmp_path, epoch, keys):
     assert run.model.body is net
 
 
-@pytest.mark.parametrize("built_by_the_trainer", [False])
+@pytest.mark.parametrize("built_by_the_trainer", [False, True])
 def test_a_parametrisations_new_parameters_learn(tmp_path, built_by_the_trainer):
     nets, seen = [], []
 
