@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from snn.config.build import select
-from snn.config.matching import is_order, numbers, places, some
+from snn.config.matching import READING, is_order, numbers, places, some
 from snn.config.options import TARGET
 from snn.config.resolve import IN_WEIGHTS
 from snn.config.schema import ARCHITECTURE, Config, Source, differences, flatten
@@ -206,8 +206,9 @@ def without_effect(saved: Mapping[str, Any], values: Mapping[str, Any]) -> set[s
 def check_changes(model: Network, config: Config, source: Checkpoint) -> None:
     """Say how the old weights are to run otherwise than they were trained. No default may change what they compute."""
     before, path = source.spec.config, source.path
-    if config.request.module is not None or ARCHITECTURE in {**config.values["model"], **before["model"]}:
-        return  # No keys describe such a network.
+    # No keys describe a network that came as a module.
+    built = config.request.module is not None or ARCHITECTURE in {**config.values["model"], **before["model"]}
+    watched = (*(f"data.{key}" for key in READING), *(() if built else (*NETWORK, "timesteps")))
     shared = dict(flatten(before)).keys() & dict(flatten(config.values)).keys() - {"model.init_gain", "neuron.source"}
     loaded = {key.rpartition(".")[2] for key in model.state_dict().keys() & source.state_dict.keys()}
     declared = {name: name for name in (key.rpartition(".")[2] for key in declared_values(model))}
@@ -217,20 +218,19 @@ def check_changes(model: Network, config: Config, source: Checkpoint) -> None:
     changes, unasked, keys = [], {}, differences(before, config.values)
     for key, (old, new) in keys.items():
         group, name = key.partition(".")[0], key.removesuffix(".name")
-        if group not in (*NETWORK, "timesteps") or not (key in shared or key.endswith(TARGET)):
+        if {key, group}.isdisjoint(watched) or not (key in shared or key == f"{group}.{TARGET}"):
             continue
         here = f"which the weights bring in place of {new}" if key in carried else f"{new} here"
         changes.append(f"{name} ({old} there, {here})")
         # Another option brings its own keys.
-        own = name == group or not {f"{group}.name", f"{group}.{TARGET}"} & keys.keys()
+        own = group in (name, "data") or not {f"{group}.name", f"{group}.{TARGET}"} & keys.keys()
         harmless = key in carried or key.startswith(_FREE) or key.endswith(TARGET) or is_in_weights(key)
         if own and not harmless and config.request.source(key) is Source.DEFAULT:
             unasked[name] = json.dumps(old).strip('"').replace(" ", "")
     if unasked:
         raise InputError(
             f"{path} was trained with {' '.join(f'{key}={old}' for key, old in unasked.items())}, and its weights "
-            "would compute something else under this run's defaults. Give that, or another value if you mean it. "
-            "finetune=RUN brings all of a network's settings."
+            "would compute something else under this run's defaults. Give that, or another value if you mean it."
         )
     if changes:
         _log.info("%s was trained with another %s.", path, ", ".join(changes))

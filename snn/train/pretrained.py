@@ -36,6 +36,8 @@ def starting_spec(config: Config, source: Checkpoint | None) -> Spec | None:
         return source.spec.replace(preprocess=None) if anew else source.spec
     if (module := config.request.module) is None or (spec := spec_of(module)) is None:
         return None
+    if not isinstance(spec.preprocess, Preprocess):  # The user may have set any function.
+        spec = spec.replace(preprocess=None)
     if not spec.classes:
         return spec
     try:

@@ -16,6 +16,7 @@ from snn.cli import main
 from snn.config.matching import places
 from snn.errors import InputError
 from snn.models import Network
+from snn.runs.saved import open_run
 
 STILL = {"trainer.epochs": 1, "optimizer.lr": 0, "precision": "fp32", "device": "cpu", "backend": "reference"}
 ANIMALS = ("dog", "ant", "cat")  # not in the order in which a reader sorts them
@@ -189,8 +190,35 @@ def test_a_tables_columns_and_targets_go_by_name(refusal):
     torch.testing.assert_close(new(new.preprocess(x)), old(old.preprocess(x))[..., 1:])
 
 
+def recordings(hop_ms: float = 10.0):
+    x, y = torch.rand(24, 3, generator=torch.Generator().manual_seed(0)), torch.arange(24) % 2
+    return (x[:16] * hop_ms, y[:16]), (x[16:] * hop_ms, y[16:])
+
+
+def test_no_default_changes_how_recordings_are_read():
+    keys = STILL | {"model": "mlp", "model.hidden": [4], "data": recordings}
+    folder = snn.fit(keys | {"data.hop_ms": 5.0}).folder
+    with pytest.raises(InputError, match=r"trained with data\.hop_ms=5\.0"):
+        snn.fit(keys | {"finetune": folder})
+    snn.fit(keys | {"finetune": folder, "data.hop_ms": 10.0})
+
+    snn.save(oracle(), "sound.pt", config={"data": "spoken_digits", "data.hop_ms": 5.0})
+    assert open_run("sound.pt", {"data": "audio"}).config.dataset.options["hop_ms"] == 5
+    assert open_run("sound.pt", {"data": "audio", "data.hop_ms": 8}).config.dataset.options["hop_ms"] == 8
+
+
+def test_convert_calibrates_and_scores_by_name():
+    layers = {"hidden": nn.Linear(3, 3), "neuron": snn.Activation(nn.ReLU()), "out": nn.Linear(3, 3)}
+    ann, spiking = Network(layers, (3,), 1), oracle()
+    ann.load_state_dict(spiking.state_dict(), strict=False)
+    snn.save(ann, "ann.pt", preprocess=spiking.preprocess, classes=ANIMALS, config={"data": "arrays"})
+    main(["convert", "ann.pt", written(*data("dog", "cat")), "backend=reference", "--timesteps=2", "--output=out"])
+    assert json.loads(Path("out/results.json").read_text())["test_accuracy"] == 1
+    assert snn.load("out").classes == ANIMALS
+
+
 def by_hand():
-    """What a user's own loop might have learnt on raw values: whether the first is over 8, and the sum of both."""
+    """What a user's own loop might have learnt on raw values: whether the first is over 8."""
     x, net = 10 * torch.rand(120, 2), nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
     weights = [torch.eye(2), torch.zeros(2), torch.tensor([[0.0, 0], [3, 0]]), torch.tensor([0.0, -24])]
     net.load_state_dict(dict(zip(net.state_dict(), weights, strict=True)))

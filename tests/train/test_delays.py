@@ -36,10 +36,12 @@ def test_sigma_falls_and_a_resumed_run_is_the_same(train, before_step, folder, t
     assert folder("run").weights()["fc1.sigma"] < 1  # The average follows too.
 
 
-def test_other_classes_start_the_learnt_leak_anew(train, before_step, tmp_path):
+def test_a_new_class_starts_its_learnt_leak_anew(train, before_step, tmp_path):
     train(*KEYS.split(), data(tmp_path / "x.npz", 2), "trainer.epochs=1", run_dir="old")
     start = {}
     before_step(1, lambda step: start.update({key: v.clone() for key, v in step.model.state_dict().items()}))
     train(*KEYS.split(), data(tmp_path / "y.npz", 3), "trainer.epochs=1", "init_from=old")
     assert torch.equal(start["fc1.delay"], snn.load("old").fc1.delay)
-    assert torch.exp(-1 / start["fc3.integrator.log_tau"].exp()).tolist() == pytest.approx([0.5] * 3)
+    log_tau = start["fc3.integrator.log_tau"]
+    assert torch.equal(log_tau[:2], snn.load("old").fc3.integrator.log_tau)
+    assert torch.exp(-1 / log_tau[2].exp()).item() == pytest.approx(0.5)
