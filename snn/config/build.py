@@ -225,8 +225,7 @@ def load_splits(
     saved = config.request.source("timesteps") is Source.RUN and config.dataset.name in FOUND_BY_PATH
     whole = (saved or "timesteps" in config.request.followed) and has_own_length(config)
     dataset = config.request.dataset or read_dataset(config, None if whole else config.timesteps)
-    if trained is not None:
-        dataset = read_for(dataset, trained, adapts=adapts)
+    dataset = read_for(dataset, trained, adapts=adapts)
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
         raise InputError(
             f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snn.data.dataset import Dataset, Preprocess, Split, Stream, evenly_spaced, materialize
+from snn.data.dataset import Dataset, Origin, Preprocess, Split, Stream, evenly_spaced, materialize
 from snn.data.marks import of_inputs
 from snn.errors import InputError
 from snn.models import Network
@@ -66,12 +66,13 @@ def is_order(found: Sequence[int | None], count: int) -> bool:
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
-    return printable(", ".join([*names[:most], *(["..."] if names[most:] else [])]))
+    return printable(", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most))
 
 
-def read_for(dataset: Dataset, model: Spec, *, adapts: bool = False) -> Dataset:
+def read_for(dataset: Dataset, model: Spec | None, *, adapts: bool = False) -> Dataset:
     """With its files read, and its columns ordered, as for that ``model``. One that ``adapts`` may get all new ones."""
-    if (old := model.preprocess) is None:
+    dataset = _known_in_any_order(dataset)
+    if model is None or (old := model.preprocess) is None:
         return dataset
     if dataset.reread is not None:
         with suppress(InputError) if adapts else nullcontext():
@@ -88,7 +89,7 @@ def matched(dataset: Dataset, model: Spec | None, *, adapts: bool = False) -> Da
         dataset = _with_outputs(dataset, model.classes, adapts) if model.classes else dataset
         dataset = replace(dataset, preprocess=normalisation(dataset, model) or dataset.preprocess)
     if len(dataset.classes) == 1 and not dataset.train.labels.is_floating_point():
-        raise InputError(f"It has only the class {dataset.classes[0]!r}: give samples of two classes or more.")
+        raise InputError(f"The data has only the class {dataset.classes[0]!r}: give samples of two classes or more.")
     return dataset
 
 
@@ -102,12 +103,12 @@ def _with_outputs(dataset: Dataset, known: Sequence[str], adapts: bool) -> Datas
     used = range(len(given)) if columns else torch.cat([s.labels.flatten() for s in dataset.splits]).unique().tolist()
     if unknown := [given[label] for label in used if label >= 0 and found[label] is None]:
         raise InputError(
-            f"It has {word} that the model does not know: {some(unknown)}. The model's {len(known)} are {some(known)}. "
-            "Give them the model's names, or learn them with finetune=RUN."
+            f"The data has {word} that the model does not know: {some(unknown)}. The model's {len(known)} are "
+            f"{some(known)}. Give them the model's names, or learn them with finetune=RUN."
         )
     if columns and not complete:
         lacking = [name for place, name in enumerate(known) if place not in found]
-        raise InputError(f"It lacks the model's targets {some(lacking)}. Add them, or drop them with finetune=RUN.")
+        raise InputError(f"The data lacks the model's targets {some(lacking)}. Add them, or drop them by finetune=RUN.")
     pairs = [(place, name) for place, name in zip(found, given, strict=True) if place is not None]
     if not adapts and (counted := [f"{name} as {known[place]}" for place, name in pairs if name != known[place]]):
         _log.info("Bare numbers are no names, so the %s go by their order: %s.", word, some(counted, 3))
@@ -132,17 +133,28 @@ def _with_columns(dataset: Dataset, known: tuple[str, ...], found: list[int | No
             f"data.features: {some(known, 20)}."
         )
     order = torch.tensor(found, device="cpu").argsort()
+    preprocess = replace(dataset.preprocess, features=known)
+    return _each_split(dataset, lambda split: _reordered(split, order), preprocess=preprocess)
 
-    def reordered(split: Split) -> Split:
-        if isinstance(x := split.inputs, Stream):
-            return replace(split, inputs=replace(x, read=lambda row: x.read(row)[..., order]))
-        split = replace(split, inputs=x[..., order])
-        if (origin := split.origin) is None:
-            return split
-        # The model's record knows a sample by its values in the model's order.
-        return replace(split, origin=replace(origin, marks=np.hstack([origin.marks[:, :-1], of_inputs(split)])))
 
-    return _each_split(dataset, reordered, preprocess=replace(dataset.preprocess, features=known))
+def _reordered(split: Split, order: Tensor) -> Split:
+    if isinstance(x := split.inputs, Stream):
+        return replace(split, inputs=replace(x, read=lambda row: x.read(row)[..., order]))
+    return replace(split, inputs=x[..., order])
+
+
+def _known_in_any_order(dataset: Dataset) -> Dataset:
+    """With a mark of each sample's columns in the order of their names, so that a run's record holds when they move."""
+    features, origin = dataset.preprocess.features, dataset.train.origin
+    if list(features) == sorted(features) or origin is None or origin.marks.shape[1] > 1:  # A file's have one.
+        return dataset
+    order = torch.from_numpy(np.argsort(features))
+
+    def marked(split: Split) -> Split:
+        own = Origin.of(split)
+        return replace(split, origin=replace(own, marks=np.hstack([of_inputs(_reordered(split, order)), own.marks])))
+
+    return _each_split(dataset, marked)
 
 
 def _each_split(dataset: Dataset, change: Callable[[Split], Split], **facts: object) -> Dataset:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,8 +140,7 @@ def table(columns, names=ANIMALS):
     """With the oracle's features ``a``, ``b`` and ``c`` in that order."""
     torch.manual_seed(0)
     order = ["abc".find(name) for name in columns]
-    dataset = snn.data.from_arrays(*(each for x, y in data(*names) for each in (x[:, order], y)))
-    return replace(dataset, preprocess=replace(dataset.preprocess, features=tuple(columns)))
+    return [(pd.DataFrame(x[:, order], columns=list(columns)), y) for x, y in data(*names)]
 
 
 @pytest.mark.parametrize("way", ["finetune", "model"])
@@ -170,6 +170,13 @@ def test_a_teacher_gets_its_own_columns_and_may_know_more_classes():
     taught = teacher(teacher.preprocess(x))[:, [2, 0]].softmax(1)
     expected = F.kl_div(logits.log_softmax(1), taught, reduction="batchmean").item()
     assert run.history[0]["train_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_samples_are_known_again_when_their_columns_move():
+    config = STILL | {"model": "mlp", "model.hidden": [4]}
+    folder = snn.fit(config, data=table("bac")).folder
+    with pytest.raises(InputError, match="has learnt from the samples that would be the test split"):
+        snn.fit(config | {"teacher": folder}, data=table("cab")[::-1])
 
 
 def test_a_tables_columns_and_targets_go_by_name(refusal):
