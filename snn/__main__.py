@@ -1,3 +1,3 @@
-from snn.cli import main
+from snn.cli import run
 
-main()
+run()

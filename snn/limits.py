@@ -13,8 +13,8 @@ SIZES = {
     key: limit
     for limit, keys in {
         1_000: "model.width model.depth model.stages model.mlp_ratio model.heads data.randaugment",
-        10_000: "data.mels data.crop_padding",
-        100_000: "data.image_size image_shape model.max_delay neuron.max_spikes neuron.levels data.window_ms",
+        10_000: "data.mels data.crop_padding data.image_size image_shape",
+        100_000: "model.max_delay neuron.max_spikes neuron.levels data.window_ms",
         1_000_000: "timesteps model.hidden model.channels model.stem_channels data.time_shift",
         10_000_000: "trainer.epochs data.batch_size data.sample_rate",
     }.items()

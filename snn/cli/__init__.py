@@ -6,7 +6,7 @@ import os
 import pkgutil
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from snn import __version__
@@ -25,7 +25,15 @@ _COMMANDS = {
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # the parameters of mallopt
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def __getattr__(name: str) -> Callable[..., None]:
+    """``main`` is ``run`` for other programs. Importing it loads PyTorch, before they fork or limit their memory."""
+    if name != "main":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    pkgutil.resolve_name("snn.isolation")
+    return run
+
+
+def run(argv: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends in a short message and exit status 2, and a failed run in 1."""
     if argv is None:  # Otherwise the process is the caller's.
         keep_freed_memory()
@@ -38,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"snn {__version__}")
         elif command in _COMMANDS:
             with _importing() if argv is None else nullcontext():
-                run = pkgutil.resolve_name(f"snn.cli.{_COMMANDS[command][0]}")
+                function = pkgutil.resolve_name(f"snn.cli.{_COMMANDS[command][0]}")
             with pkgutil.resolve_name("snn.isolation:state_kept")():
-                run(arguments)
+                function(arguments)
         else:
             raise InputError(f"{command} is not a command. {suggest(command, _COMMANDS)}")
     except (InputError, NotFiniteError, OSError) as error:

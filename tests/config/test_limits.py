@@ -39,7 +39,7 @@ INTERPOLATIONS = {
         ("model=delay_mlp model.max_delay=1000000000", "100,000."),
         ("data.batch_size=1000000000", "10,000,000."),
         ("trainer.epochs=1e12", "10,000,000."),
-        ("data=folder data.image_size=1000000", "100,000."),
+        ("data=folder data.image_size=1000000", "10,000."),
         ("data=audio data.mels=1000000", "10,000."),
         ("-m seed=range(1000000000)", "cells, over the limit of 100,000."),
         ("-m seed=range(1000) optimizer.lr=range(0,1,0.001)", "cells, over the limit of 100,000."),

@@ -57,7 +57,7 @@ def sweep(train):
         return {path: path.stat().st_mtime_ns for path in Path().glob("sweep/*/results.json")}
 
     def run(*overrides):
-        before = finished()
+        before, overrides = finished(), (*overrides, "backend=reference")
         # One cell at a time, as a job array does, since -m would compose each config twice more.
         swept = [[f"{key}={value}" for value in values.split(",")] for key, values in (o.split("=") for o in overrides)]
         for cell in itertools.product(*swept):
@@ -111,11 +111,22 @@ def test_a_mended_neuron_gets_new_cells_and_the_report_shows_those(write, sweep,
 def test_changed_data_gets_a_new_cell_and_is_no_finished_runs(train, sweep, groups, refusal):
     assert [sweep(*write_data(shift), "seed=0") for shift in (0, 0)] == [1, 0]
     (old,) = reported()
-    assert "was made from other data" in refusal(train, *write_data(1), "seed=0", run_dir=old)
+    assert "was made from other data" in refusal(train, *write_data(1), "seed=0", "backend=reference", run_dir=old)
     assert (sweep(*write_data(1), "seed=0"), groups()) == (1, ["0"])
     (new,) = reported() - {old}
     Path("x.npz").unlink()  # A finished run needs no data.
     assert (sweep("data=arrays", "data.root=x.npz", "trainer.epochs=1", "seed=0"), reported()) == (0, {new})
+
+
+def test_folds_are_one_row_only_if_their_data_is_one(sweep, groups):
+    def folds(shift, *numbers):
+        x, y = np.random.default_rng(0).normal(size=(41, 5)) + shift, np.arange(41) % 2
+        np.savez("x.npz", x=x, y=y)
+        sweep("data=arrays", "data.root=x.npz", "trainer.epochs=1", "data.folds=2", f"data.fold={','.join(numbers)}")
+        return groups()
+
+    assert folds(0, "0", "1") == ["0"]
+    assert folds(1, "1") == ["0 missing folds", "0 missing folds, old code or data"]
 
 
 @pytest.mark.parametrize("key", ["teacher", "init_from"])
@@ -124,7 +135,7 @@ def test_so_do_other_weights_under_the_same_name(train, sweep, refusal, key):
         model = snn.models.mlp(5, (), 2, width=0.05)
         snn.save(model, "a.pt", classes=["0", "1"], preprocess=(0, 1))
 
-    options = (*write_data(0), f"{key}=a.pt", "norm=bntt")
+    options = (*write_data(0), f"{key}=a.pt", "norm=bntt", "backend=reference")
     save()
     assert sweep(*options) == 1
     (old,) = reported()
