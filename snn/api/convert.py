@@ -23,6 +23,7 @@ from snn.data.augment import Augment
 from snn.errors import InputError, check_count
 from snn.files import json_bytes
 from snn.layers.introspection import PARALLEL, unwrapped
+from snn.limits import check_size
 from snn.models import Network
 from snn.neurons.base import backend_in_use, neuron_layers
 from snn.neurons.lif import SURROGATE
@@ -139,6 +140,7 @@ def _remove_analyses(folder: Path) -> None:
 def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> ConversionCurve:
     """Convert on the run's training split, score on its test split, and write a run folder. Nothing is trained."""
     check_count("--timesteps", timesteps)
+    check_size("timesteps", timesteps)
     _check_folder(folder)
     check_static(run.model)
     ann_graph(run.model, torch.zeros(2, *run.model.input_shape, device=run.device))  # Refused before data loads.

@@ -20,6 +20,7 @@ from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout
+from snn.limits import check_size
 from snn.models import Network
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.lif import ConvertedIF, FusedQCFS
@@ -41,6 +42,7 @@ def convert_network(
 ) -> Network:
     """The work of ``snn.convert``."""
     check_count("timesteps", timesteps)
+    check_size("timesteps", timesteps)
     check_count("samples", samples)
     like = next(ann.parameters(), torch.empty(0))
     if like.dtype not in (torch.float32, torch.float64):

@@ -198,6 +198,8 @@ def test_a_run_goes_on_with_other_code_only_if_the_user_says_so_and_records_both
     write(scale=2)
     for command in (["train", *tiny(*options, "trainer.epochs=1", "run_dir=run")], ["eval", "run", "--trust"]):
         assert "another version of mine_helpers.values" in refusal(main, command)
+    np.save("image.npy", np.zeros((1, 1, 28, 28), np.uint8))
+    main(["predict", "run", "image.npy", "ignore_code_changes=true", "--trust"])
     main(["eval", "run", "--trust", "ignore_code_changes=true"])
     assert "add ignore_code_changes=true" in refusal(train, *options, "trainer.epochs=2")
     results = train(*options, "trainer.epochs=2", "ignore_code_changes=true")
