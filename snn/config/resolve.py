@@ -175,7 +175,7 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
         kept = {key: v for key, v in here.items() if any(f"{other}.".startswith(f"{group}.{key}.") for other in own)}
         kept |= {TARGET: here[TARGET]} if here.get(TARGET) is not None else {}  # The same name, but the user's code.
         kept |= {key: here[key] for key in here.keys() & {"split_at_random"}}  # The record keeps the run's splits.
-        there = {key: value for key, value in there.items() if (there.get("name"), key) != ("csv", "strict")}
+        there = {key: value for key, value in there.items() if key != "strict" or there.get(TARGET)}
         values[group] = dict(there) | kept
         sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
         if group == "data" and "trainer.epochs" not in {*own, *request.followed}:

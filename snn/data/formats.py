@@ -22,6 +22,11 @@ class Formats:
     unread: str = ""
     start: bytes | None = None
 
+    @property
+    def lenient(self) -> "Formats":
+        """Only the usual ones, with all others skipped."""
+        return Formats(self.kind, self.usual)
+
     def reads(self, file: Path) -> bool:
         return _has(file, f"{self.usual} {self.rare}")
 

@@ -220,7 +220,9 @@ def _scan(source: Any, split: str) -> _Scan:
             name, depth, mark = str(image), depth_of(Path(image)), marks.of_file(image)
         elif isinstance(image, Image.Image):
             name, depth = f"{split} image {index}", measure(image)
-            mark = marks.mark(np.atleast_3d(image).transpose(2, 0, 1))  # as that of the same pixels in an array
+            mark = marks.mark(
+                np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+            )  # as that of the same pixels in an array
         else:
             raise InputError(f"An input is a {type(image).__name__}, not a path or a PIL image: use from_arrays.")
         if depth:

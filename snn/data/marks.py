@@ -88,7 +88,7 @@ def without_common(marks: np.ndarray, most: float) -> np.ndarray:
 
 def among(marks: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Which samples have one of the ``known`` marks."""
-    return np.isin(marks, known[known != 0]).any(1)
+    return np.any(np.isin(marks, known[known != 0]), axis=1)
 
 
 def overlap(split: Split) -> int:

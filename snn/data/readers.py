@@ -102,7 +102,7 @@ def _grouped(parts: Mapping[str, Any], group: Any) -> tuple[dict[str, Any], np.n
             return np.asarray(group)
         if isinstance(source, _Arrays) and group in getattr(source.x, "columns", ()):
             return np.asarray(source.x[group])
-        if np.shape(getattr(source, group, None)) != (len(source),):
+        if np.shape(getattr(source, group, 0)) != (len(source),):
             raise InputError(f"data.group={group} is no column or attribute of the data: give each sample's group.")
         return np.asarray(getattr(source, group))
 

@@ -216,8 +216,7 @@ class Plan:
     def _shared_group(self, part: Mask) -> str:
         """One that lies both in ``part`` and outside it."""
         groups = self.pool.origin.groups
-        shared = np.intersect1d(groups[part], groups[~part]) if self.pool.origin.grouped else []
-        return next((str(name) for name in shared if name), "")
+        return min({*groups[part].tolist()} & {*groups[~part].tolist()} - {""}, default="")
 
     @property
     def _names(self) -> str:

@@ -71,7 +71,7 @@ def with_groups(dataset: Dataset, groups: Any) -> Dataset:
     if (gaps := np.isin(names.astype(str), ("", "nan", "None", "<NA>"))).any():
         raise InputError(f"Sample {gaps.argmax()} has no group: give it one, or drop it.")
     names = np.concatenate([names.astype(str), np.full(total - len(names), "")])
-    train, test = (replace(s, origin=replace(o := Origin.of(s), groups=names[o.places])) for s in dataset.splits)  # type: ignore[misc]
+    train, test = (replace(s, origin=replace(o := Origin.of(s), groups=names[o.places])) for s in dataset.splits)
     return replace(dataset, train=train, test=test)
 
 

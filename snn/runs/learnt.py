@@ -34,7 +34,7 @@ def learnt_by(name: str, spec: Spec, config: Config, *, trains: bool = True) -> 
         with suppress(InputError):
             then = parse_config(changed(values, {}, config.objects, trust=config.request.trust))
             dataset, *splits = load_splits(then, spec)
-            if fingerprints(splits[compared]) == spec.setup["data"][compared]:  # type: ignore[arg-type]
+            if fingerprints(splits[compared]) == spec.setup["data"][compared]:
                 return {name: dataset.learnt}
     in_place = same_reader and not is_fileless(config.dataset) and (old["root"] == new["root"] or not at_hand)
     if in_place and (

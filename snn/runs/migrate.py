@@ -19,7 +19,8 @@ FORMAT = 2
 LATER_GROUPS = {"task": {"name": "classification"}, "rule": {"name": "bptt"}}
 """Those that a config of 0.1.0 lacks."""
 LATER_KEYS: dict[str, dict[str, Any]] = {
-    "data=audio": {"data.split_lists": False},
+    "data=audio": {"data.strict": False},
+    "data=folder": {"data.strict": False},
     "data=csv": {"data.horizon": None, "data.missing": None, "data.strict": False},
     "data=arrays": {"data.test_fraction": 0.2},
     "all": {

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 from snn.data.sources.audio import LogMel, load_audio
 from snn.data.sources.folder import load_folder
 from snn.errors import InputError
+from snn.runs import migrate
 from tests.data.sources.test_folder import save, values, write
 
 
@@ -79,3 +81,12 @@ def test_sounds_are_whole_unless_one_is_far_longer_than_the_others(tmp_path):
 def test_a_long_sounds_frames_are_those_of_its_parts():
     log_mel, wave = LogMel(8000, 4, 8, 1), np.random.default_rng(0).uniform(-1, 1, 8 * 5000)
     np.testing.assert_allclose(log_mel.frames(wave)[4000:], log_mel.frames(wave[8 * 4000 :]), rtol=1e-6)
+
+
+def test_the_folder_of_a_released_run_is_read_as_it_was(tmp_path):
+    for number in range(4):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        Image.new("L", (2, 2), number).save(folder / f"{number}.png")
+    (tmp_path / "a" / "photo.heic").touch()
+    options = migrate.config({"data": {"name": "folder"}})["data"]
+    assert sum(map(len, load_folder(tmp_path, strict=options["strict"]).splits)) == 4

@@ -52,7 +52,9 @@ def load_arrays(
             groups = np.concatenate([_read(arrays, key).ravel() for key in grouping]) if grouping else None
             splitting: dict[str, Any] = {"groups": groups, "test_fraction": test_fraction}
             if not padded:
-                given = {f"{key}_{name}": _read(arrays, key + end) for name, end in endings.items() for key in "xy"}
+                given: dict[str, Any] = {
+                    f"{key}_{name}": _read(arrays, key + end) for name, end in endings.items() for key in "xy"
+                }
                 return from_arrays(**given, layout=layout, timesteps=timesteps, **splitting)
             cut = {name: _cut(arrays, ending, layout) for name, ending in endings.items()}
             x, y = ({name: pair[side] for name, pair in cut.items()} for side in (0, 1))

@@ -123,13 +123,13 @@ def load_audio(
     normalize_peak: bool = False,
     truncate: bool = False,
     test_fraction: float = 0.2,
-    split_lists: bool = True,
+    strict: bool = True,
     group: str | None = None,
 ) -> Dataset:
     log_mel = LogMel(sample_rate, mels, window_ms, hop_ms, normalize_peak, truncate)
     check_test_fraction(test_fraction)
-    parts, note = find_splits(root, SOUNDS)
-    if split_lists:
+    parts, note = find_splits(root, SOUNDS if strict else SOUNDS.lenient)
+    if strict:
         parts, listed = _as_speech_commands(root, parts)
         note = f"{listed} {note}"
     groups = groups_of(parts, root, group)
@@ -146,9 +146,7 @@ def _as_speech_commands(root: Path, parts: dict[str, Samples]) -> tuple[dict[str
         # The lists stay whole where a user keeps only some of the words.
         parts[name] = [by_path.pop(path) for line in lines if (path := line.strip().removeprefix("./")) in by_path]
         if not parts[name]:
-            raise InputError(
-                f"{file} names none of the files here: write each line as CLASS/FILE, or give data.split_lists=false."
-            )
+            raise InputError(f"{file} names none of the files here: write each line as CLASS/FILE, or move it away.")
     parts["train"] = list(by_path.values())
     note = f"The splits are those of {' and '.join(file.name for file in lists.values())}." if lists else ""
     return {name: parts[name] for name in SPLITS if name in parts}, note

@@ -32,13 +32,20 @@ def load_folder(
     image_size: ImageSize = None,
     channels: int | None = None,
     test_fraction: float = 0.2,
+    strict: bool = True,
     group: str | None = None,
 ) -> Dataset:
-    parts, note = find_splits(root, IMAGES)
+    parts, note = find_splits(root, IMAGES if strict else IMAGES.lenient)
     groups = groups_of(parts, root, group)
     try:
         dataset = from_samples(
-            **parts, groups=groups, image_size=image_size, channels=channels, test_fraction=test_fraction
+            parts["train"],
+            parts.get("test"),
+            val=parts.get("val"),
+            groups=groups,
+            image_size=image_size,
+            channels=channels,
+            test_fraction=test_fraction,
         )
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None
