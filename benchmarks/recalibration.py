@@ -12,7 +12,6 @@ import torch
 
 from benchmarks.worker import now
 from snn import cli
-from snn.config.build import steps_in_memory
 from snn.train.calibration import batches_to_join, calibrate
 from snn.train.loop import Loop
 
@@ -32,7 +31,7 @@ def measure(loop: Loop, steps: int, clock: Callable[[torch.device], float]) -> s
         epoch, count = (starts[-1] - starts[0]) / (len(starts) - 1) * train.steps, batches_to_join(step, train)
         for _ in range(2):
             start = clock(device)
-            calibrate(step.model, train, count, step.precision, steps_in_memory(loop.config))
+            calibrate(step.model, train, count, step.precision, loop.config)
             added = clock(device) - start
     return f"{count} of {train.steps} batches: {added:.3g} s, beside an epoch of {epoch:.3g} s: {added / epoch:.1%}"
 

@@ -111,6 +111,7 @@ class TrainerSettings:
     clip_grad_norm: float | None = None
     ema_decay: float | None = None
     calibration_batches: int | None = None
+    calibration_augment: bool = True
     train_only: tuple[str, ...] = ()
     sync_norm: bool = False
     log_every: int = 20

@@ -24,6 +24,7 @@ LATER_KEYS: dict[str, dict[str, Any]] = {
     "data=csv": {"data.horizon": None, "data.missing": None, "data.strict": False},
     "data=arrays": {"data.test_fraction": 0.2},
     "all": {
+        "trainer.calibration_augment": False,
         "data.split_at_random": True,
         "data.group": None,
         "data.folds": None,

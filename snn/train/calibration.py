@@ -48,21 +48,23 @@ def shape_statistics(model: Network, config: Config) -> None:
             norm.keep_rows(config.timesteps if pieces else None)
 
 
-def calibrate(model: Network, train: Batches, count: int, precision: str, window: int | None = None) -> None:
-    """Set the running statistics from the same ``count`` unaugmented batches each time, joined into one.
+def calibrate(model: Network, train: Batches, count: int, precision: str, config: Config) -> None:
+    """Set the running statistics from the same ``count`` batches each time, joined into one.
 
     A flat background fires or not as a whole, and can do either from one batch to the next. The next norm's mean over
     batches then fits neither case. Statistics from a single pass are just those that eval mode meets on its samples.
-    Under a rule that trains on a ``window`` of steps, this pass holds no more.
+    Under a rule that trains on a window of steps, this pass holds no more.
     """
     if not (norms := _training_norms(model)) or not count:
         return
-    inputs, _, lengths = zip(*map(unpack, itertools.islice(train.train(0, 0, Augment()), count)), strict=True)
+    # The weights have learnt under the statistics of augmented samples, and score worse under those of plain ones.
+    augment = config.data.augment(len(model.classes or ())) if config.trainer.calibration_augment else Augment()
+    inputs, _, lengths = zip(*map(unpack, itertools.islice(train.train(0, 0, augment), count)), strict=True)
     joined, padding = join_batches(model, inputs, None, None if lengths[0] is None else lengths)
     by_step = [norm for norm in norms if norm.running_mean.dim() == 2]
     seed_noise(train.device, 0, "calibration")
     with measuring(model, norms), autocast(train.device, precision):
-        if window is None or not by_step:
+        if (window := steps_in_memory(config)) is None or not by_step:
             model(joined, **padding)
             return
         sequence, state = model._encoded(joined), None

@@ -18,7 +18,6 @@ from tqdm import tqdm
 
 from snn.analysis.activity import snapshot
 from snn.analysis.spikes import may_hide_neurons
-from snn.config.build import steps_in_memory
 from snn.config.schema import Config
 from snn.data import Batches
 from snn.data.batches import Batch, unpack
@@ -238,7 +237,7 @@ class Loop:
     def _validate(self) -> Score | None:
         """Fit the statistics to the weights, also where there is no validation split."""
         model, precision = self.step.update.scored, self.step.precision
-        calibrate(model, self.train, self._joined, precision, steps_in_memory(self.config))
+        calibrate(model, self.train, self._joined, precision, self.config)
         self.processes.share_buffers(model)
         self._check_weights()
         return evaluate(model, self.step.task, self.val, precision, self.processes) if self.val else None

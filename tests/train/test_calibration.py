@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import snn
+from snn.config.objects import read_given
+from snn.config.resolve import resolve
 from snn.data import Batches
 from snn.data.dataset import Preprocess, Split
 from snn.train import calibration
@@ -18,7 +20,8 @@ def test_each_norm_gets_the_mean_that_it_meets_in_eval_mode(norm, sequence):
     model = snn.models.mlp(1, 4, timesteps=2, hidden=[8, 8], norm=norm, dropout=0.5)
     inputs = torch.randn(2000, *[2] * sequence, 1, 4, 4) + 3
     split = Split(inputs, torch.zeros(2000, dtype=torch.long), sequence)
-    calibrate(model, Batches(split, Preprocess.unchanged((1, 4, 4)), batch_size=500, device="cpu"), 4, "fp32")
+    batches = Batches(split, Preprocess.unchanged((1, 4, 4)), batch_size=500, device="cpu")
+    calibrate(model, batches, 4, "fp32", resolve(read_given({}).request(trust=False)))
     assert not any(module.training for module in model.modules())
     assert model.neuron2.norm.momentum == 0.1
     met = []
@@ -115,3 +118,12 @@ def test_long_sequences_need_fewer_samples(tmp_path):
     net[0].register_forward_hook(lambda layer, args, y: sizes.append(y.shape[1]))
     fit(net, torch.randn(40, 512, 4), tmp_path, **{"timesteps": 512, "data.layout": "NTF", "trainer.epochs": 1})
     assert max(sizes) == 8192 // 512
+
+
+@pytest.mark.parametrize(("keys", "mean"), [({}, 0), ({"trainer.calibration_augment": False}, 1)])
+def test_the_samples_are_augmented_as_in_training(keys, mean, tmp_path):
+    """Half of the images are mirrored, which swaps their two columns."""
+    net, x = snn.Sequential(snn.OverTime(nn.Flatten(), nn.BatchNorm1d(4), nn.Linear(4, 2))), torch.zeros(128, 1, 2, 2)
+    x[..., 0] = 1
+    fit(net, x, tmp_path, **{"data.flip": True, "data.batch_size": 64, "trainer.epochs": 1}, **keys)
+    assert net[0][1].running_mean[0].item() == pytest.approx(mean, abs=0.3)
