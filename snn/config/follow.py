@@ -132,4 +132,8 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     recurrent = name == "rsnn" or left.name("neuron") == "rlif"
     if recurrent and "neuron" not in left.experiment and (own is None or "neuron.reset" in own):
         followed["neuron.detach_reset"] = False
+    # Its readout would begin with ten times the scale of the standardised targets.
+    readout = all(f"model.readout_{key}" in left for key in ("leak", "unit_gain"))
+    if name == "rsnn" and left.name("task") == "regression" and readout:
+        followed["model.readout_unit_gain"] = True
     return followed
