@@ -178,7 +178,7 @@ def _launch(hydra: Any, name: str, overrides: list[str], *, sweeping: bool, has_
 def _choices(override: Override) -> float:
     """Hydra would list them all."""
     if isinstance(values := override.value(), RangeSweep):
-        return max(1, (values.stop - values.start) / values.step) if values.step else math.inf
+        return max(1, ((values.stop or 0) - (values.start or 0)) / values.step) if values.step else math.inf
     return len(values.list) if isinstance(values, ChoiceSweep) else 1
 
 

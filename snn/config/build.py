@@ -241,7 +241,7 @@ def load_splits(
             where = f"data.root={data.root}" if config.has_own_data else f"data={config.dataset.name}"
             raise InputError(f"In {where}: {error}") from None
 
-    whole = tuple(split.fingerprint() for split in dataset.splits) if data.folds else ()
+    undivided = tuple(split.fingerprint() for split in dataset.splits) if data.folds else ()
     dataset, train, val, test = make_splits(dataset, data, prepare, published=not config.has_own_data, **records)
     if (data.mixup or data.cutmix) and (train.labels.dim() > 1 or train.lengths is not None):
         raise InputError(
@@ -249,7 +249,7 @@ def load_splits(
         )
     if train.each_step:
         _check_targets({"training": train, "validation": val, "test": test})
-    return dataclasses.replace(dataset, whole=whole), train, val, test
+    return dataclasses.replace(dataset, whole=undivided), train, val, test
 
 
 def _check_targets(splits: dict[str, Split | None]) -> None:

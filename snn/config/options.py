@@ -186,7 +186,7 @@ def check_options(
         if key not in (*options, *siblings) and named[key].default is inspect.Parameter.empty:
             cure = f"add it to the config file, or give +{prefix}{key}=VALUE"
             raise InputError(f"{prefix}{key} has no value: {cure}.{f' {LOSS_ARGUMENTS}' * (group == 'loss')}")
-    types = {name: bool for name, p in named.items() if isinstance(p.default, bool)}
+    types: dict[str, Any] = {name: bool for name, p in named.items() if isinstance(p.default, bool)}
     types |= {name: p.annotation for name, p in named.items() if p.annotation is not p.empty}
     for key, value in options.items():  # With no annotation, a number in quotes would reach the part as text.
         numeric = key in named and key not in types and isinstance(named[key].default, (int, float))

@@ -198,7 +198,8 @@ def _group(group: Group, sweep: Sweep, columns: Columns) -> Row:
     row: Row = {"group": group.number, "status": FINISHED}
     row |= {"name": group.name} if sweep.named else {}
     row |= {key: group.settings.get(key) for key in sweep.keys if key not in columns.keys}
-    row |= {"n": group.n, "seeds": " ".join(group.seeds)} | ({"folds": " ".join(group.folds)} if group.folds else {})
+    row |= {"n": group.n, "seeds": " ".join(group.seeds)}
+    row |= {"folds": " ".join(group.folds)} if group.folds else {}
     for key in keys:
         if key in measured:
             value = Estimate(group.values(key))

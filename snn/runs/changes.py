@@ -80,7 +80,7 @@ def _has_other_data(folder: Path, config: Config, saved: Checkpoint | None, then
     except (InputError, OSError):  # Unless it is gone, it no longer fits the run.
         root = Path(config.data.root).expanduser()
         return provenance.is_fileless(config.dataset) or root.is_file() or any(root.glob("*"))
-    fingerprints = provenance.fingerprints(splits)  # type: ignore[arg-type]
+    fingerprints = provenance.fingerprints(splits)
     if not then.data:  # 0.1.0 had them only in its checkpoints.
         return bool(spec and spec.setup["data"] != fingerprints)
     return {*provenance.of_data(config, dataset, fingerprints).data.values()} != {*then.data.values()}

@@ -126,9 +126,10 @@ class Cell:
         own = [n for n in neighbours if n.overrides == self.overrides or (n.overrides is None and n.folder == long)]
         return sorted(own, key=lambda neighbour: -neighbour.turn)
 
-    def _again(self, own: Neighbour, neighbours: Collection[Neighbour]) -> Path:
+    def _again(self, own: Neighbour, neighbours: Collection[Neighbour], *, replaces: bool = False) -> Path:
         """The user may have gone back to an earlier version, which is then the report's again."""
-        if own.turn < (last := max(neighbour.turn for neighbour in neighbours)) and not placement().rank:
+        last = max(neighbour.turn for neighbour in neighbours)
+        if (replaces or own.turn < last) and not placement().rank:
             with suppress(OSError):  # A finished sweep may be read-only.
                 write_json(own.folder.expanduser() / _RECORD, {"overrides": own.overrides, "turn": last + 1})
         return own.folder
@@ -136,7 +137,7 @@ class Cell:
     def _unused(self, values: Mapping[str, Any], neighbours: list[Neighbour], outdated: list[Neighbour]) -> Path:
         """A folder in which no run has begun."""
         if waiting := [neighbour for neighbour in self._own(neighbours) if not neighbour.has_begun]:
-            return self._again(waiting[0], neighbours)
+            return self._again(waiting[0], neighbours, replaces=bool(outdated))
         if outdated:
             name = f"{re.sub(r'[+]v[0-9]+$', '', outdated[0].folder.name)}+v{len(outdated) + 1}"
             return self._take(name, 1 + max(neighbour.turn for neighbour in neighbours), outdated)

@@ -196,7 +196,7 @@ def test_a_sweep_replaces_only_its_own_record(train, refusal, configs):
 
 
 def test_a_failed_cell_replaces_only_its_own_error(train, refusal):
-    refusal(sweep, train, "neuron.leak=1.5")
+    refusal(sweep, train, "neuron.leak=1.5", "cell_names=long")  # as the releases named it
     (error,) = Path("sweep").glob("*/error.txt")
     refusal(sweep, train, "neuron.leak=1.5")
     for earlier in ("It failed\n# Written by snn.\n", "device=cuda, but there is no CUDA device.\n"):  # 0.2.0 and 0.1.0
