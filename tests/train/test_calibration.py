@@ -125,5 +125,5 @@ def test_the_samples_are_augmented_as_in_training(keys, mean, tmp_path):
     """Half of the images are mirrored, which swaps their two columns."""
     net, x = snn.Sequential(snn.OverTime(nn.Flatten(), nn.BatchNorm1d(4), nn.Linear(4, 2))), torch.zeros(128, 1, 2, 2)
     x[..., 0] = 1
-    fit(net, x, tmp_path, **{"data.flip": True, "data.batch_size": 64, "trainer.epochs": 1}, **keys)
+    fit(net, x, tmp_path, **{"data.flip": True, "data.layout": "NCHW", "data.batch_size": 64}, **keys)
     assert net[0][1].running_mean[0].item() == pytest.approx(mean, abs=0.3)
