@@ -11,6 +11,7 @@ import snn
 from snn.cli import main
 from snn.config.defaults import current_defaults
 from snn.config.objects import read_given
+from snn.config.resolve import given_sources
 from snn.config.schema import Request, Source
 from snn.runs.folder import write_config
 from snn.runs.sweep import Cell
@@ -49,7 +50,7 @@ def cell(tmp_path, monkeypatch):
     defaults = current_defaults().compose({}) | {"sweep_dir": str(tmp_path)}
 
     def begin(*swept, **overrides):
-        config = configure(Request(defaults | overrides, overrides=overrides, swept=swept))
+        config = configure(Request(defaults | overrides, given_sources(overrides), overrides=overrides, swept=swept))
         Path(config.run_dir).mkdir(exist_ok=True)
         write_config(Path(config.run_dir), config.values)
         return Path(config.run_dir).name
