@@ -197,7 +197,7 @@ def test_it_trains_on_its_own_files(option, composed, train_everything, tmp_path
     config = composed(option)
     overrides = [*SHORT.split(), *write_data(config["data"], root, monkeypatch), option]
     if option.startswith("experiment="):  # With its own model, which the fixture's would replace.
-        overrides = ["timesteps=2", *overrides, f"model={config['model']['name']}"]
+        overrides += [f"model={config['model']['name']}", *["timesteps=2"] * (option not in OF_SIGNALS)]
         overrides += SHALLOW.get(config["model"]["name"], "").split()
     assert train_everything(*overrides, "model.init_gain=3", "neuron.threshold=0.3")["test_samples"] > 0
 

@@ -165,7 +165,8 @@ def plif_net(
         votes: Whether a class's score is the ``sum`` or the ``mean`` of its neurons' spikes. Cross-entropy learns badly
             from the mean, which is at most 1.
         dropout: The probability of ``snn.Dropout`` before each fully connected layer.
-        init_gain: As in ``vgg9_bntt``, but the default for the fully connected layers, which have no norm, is 0.5.
+        init_gain: As in ``vgg9_bntt``, but the default for the fully connected layers, which have no norm, is 2 with
+            PLIF neurons and otherwise 0.5.
 
     Shape:
         The model maps images ``[B, C, H, W]``, or frames ``[T, B, C, H, W]``, to scores ``[B, num_classes]``.
@@ -185,8 +186,10 @@ def plif_net(
     parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
     layers, before = _feature_layers(parts, [[channels] * count for count in stages], nn.MaxPool2d)
     parts.strengthen(layers)
-    # Max pools and dropout make the linear layers' input large, and they have no norm to undo that.
-    parts.init_gain = 0.5 if init_gain is None else init_gain
+    # Max pools and dropout make the linear layers' input large, and they have no norm to undo that. A PLIF halves
+    # its input and fires less, and would leave them silent.
+    usual = 2.0 if any(isinstance(layer, PLIF) for layer in layers.values()) else 0.5
+    parts.init_gain = usual if init_gain is None else init_gain
     for number, size in enumerate((hidden, VOTERS * num_classes), 1):
         layers |= dropped(f"dropout{number}", dropout)
         layers[f"fc{number}"] = parts.linear(before, size)
