@@ -203,12 +203,12 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
             steps = torch.arange(steps.start, steps.stop, device=self.running_mean.device)
         return steps.clamp_max(len(self.running_mean) - 1)
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         """The saved statistics say whether they are by step."""
         for name in ("running_mean", "running_var") if self.pools else ():
-            own, shape = getattr(self, name), getattr(state_dict.get(prefix + name), "shape", ())
-            if len(shape) in (1, 2) and shape[-1] == self.channels and shape != own.shape:
-                setattr(self, name, own.new_empty(shape))
+            own, saved = getattr(self, name), state_dict.get(prefix + name)
+            if isinstance(saved, Tensor) and saved.shape[-1:] == own.shape[-1:] and saved.shape != own.shape:
+                setattr(self, name, own.new_empty(saved.shape))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _terms(self, x: Tensor) -> BatchNormTerms | None:

@@ -128,7 +128,9 @@ def _sum_spikes(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan, last: bo
     spikes, variables = _scan(plan, step, x, stream.variables, count, tables, affine, final)
     if (valid := this_pass().valid_steps) is not None:
         valid = valid.view(-1, *(1,) * (x.dim() - 2))
-        if stream.lengths is not None:  # Every sample has a first step.
+        if stream.steps:  # Every sample has a first step.
+            assert variables is not None
+            assert stream.variables is not None
             variables = variables.where(valid, stream.variables[:final])
         stream.lengths = valid.long() if stream.lengths is None else stream.lengths + valid
     stream.variables, stream.steps = variables, stream.steps + len(x)

@@ -217,7 +217,8 @@ class TrainingStep:
 
     def part_of_loss(self, steps: Tensor, targets: Tensor, start: int, total: int) -> Tensor:
         window, lengths = slice(start, start + len(steps)), lengths_within(self.lengths, start, len(steps))
-        share = len(steps) / total if lengths is None else lengths.sum() / self.lengths.sum()  # type: ignore[union-attr]
+        whole: Any = self.lengths
+        share = len(steps) / total if lengths is None else lengths.sum() / whole.sum()
         if (weight := self.task.weight(targets)) is not None:
             own: Any = self.task.weight(targets[window])
             loss = self._fit(steps, targets[window], window) * own / weight.clamp_min(1)
@@ -226,7 +227,7 @@ class TrainingStep:
         else:
             # Each sample counts alike, so here by its own share of steps. A loss takes the plain mean of the samples
             # that have a step, so that their weights can only go into the gradient.
-            shares = lengths.to(steps.dtype) / self.lengths
+            shares = lengths.to(steps.dtype) / whole
             weights = shares * (lengths > 0).sum() / shares.sum().clamp_min(1e-30)
             weighted = steps.detach() + weights.view(-1, *(1,) * (steps.dim() - 2)) * (steps - steps.detach())
             loss = shares.mean() * self._fit(weighted, targets, window)

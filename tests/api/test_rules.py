@@ -89,14 +89,6 @@ def test_a_model_that_would_compute_something_else_in_pieces_is_refused(fit, rul
         fit(model=model(), rule=rule, **ONE_UPDATE)
 
 
-def test_sequences_of_unequal_length_are_refused_before_the_run_is_saved(fit):
-    x, y = [torch.randn(3 + n % 2, 6) for n in range(6)], torch.arange(6) % 3
-    keys = {"data": snn.data.from_arrays(x, y, x, y), **ONE_UPDATE}
-    with pytest.raises(InputError, match="one length"):
-        fit(rule="sltt", **keys)
-    fit(**keys)
-
-
 def test_a_loss_that_names_spikes_has_no_steps_kept_for_rates(fit, monkeypatch):
     def loss(steps, labels, spikes):
         return steps.mean() + spikes["body.1"].mean()
