@@ -38,6 +38,7 @@ foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps its tensors and its children."""
+member_tables = attrgetter(*MODULE_TABLES)
 MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 """Those and all others that PyTorch keeps in a module for itself."""
 CONVOLVE = "_conv_forward"
@@ -155,9 +156,13 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
 
 
+has_global_hooks: Callable[[], Any] = nn.modules.module._has_any_global_hook
+"""Whether a hook is on all modules."""
+
+
 def is_intercepted(module: nn.Module) -> bool:
     """Whether its calls pass through ``module.compile()``, or through a hook that is on all modules."""
-    return module._compiled_call_impl is not None or bool(nn.modules.module._has_any_global_hook())
+    return module._compiled_call_impl is not None or bool(has_global_hooks())
 
 
 def uncompiled(model: Any) -> Any:

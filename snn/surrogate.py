@@ -5,6 +5,7 @@ true derivative is 0 almost everywhere. Each class here defines a replacement ``
 neuron evaluates it at ``x = h / θ - 1``, or at ``x = h - θ`` with ``relative=False``.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import InputError, check_positive
-from snn.private import in_forward_mode
+from snn.private import in_forward_mode, in_func_transform
 from snn.registry import register
 
 __all__ = [
@@ -306,6 +307,23 @@ class StraightThrough(Surrogate):
         return torch.ones_like(x)
 
 
+def apply_function(function: Any, *args: Any) -> Any:
+    """``function.apply``, for one with a ``setup_context``. PyTorch would read its signature anew at each call."""
+    return (function if torch.compiler.is_compiling() or in_func_transform() else _with_context(function)).apply(*args)
+
+
+@functools.cache
+def _with_context(function: Any) -> Any:
+    """The same ``Function`` in the older form, which ``torch.func`` does not take."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        function.setup_context(ctx, args, output := function.forward(*args))
+        return output
+
+    methods = {"forward": forward, "backward": function.backward}
+    return type(function.__name__, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()})
+
+
 class _Spike(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -362,7 +380,9 @@ def spike(x: Tensor, surrogate: Surrogate = Triangle(), *, inclusive: bool = Fal
         ```
     """
     check_surrogate(surrogate)
-    return (_SpikeWithTangent if in_forward_mode() else _Spike).apply(x, surrogate, inclusive)
+    if in_forward_mode():
+        return _SpikeWithTangent.apply(x, surrogate, inclusive)
+    return apply_function(_Spike, x, surrogate, inclusive)
 
 
 def check_surrogate(surrogate: object) -> None:

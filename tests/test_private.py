@@ -164,6 +164,7 @@ def test_what_a_module_holds():
     layer.first = layer.second = nn.ReLU()
     assert {"weight", "running_mean", "first", "second"} <= private.members(layer).keys()
     assert private.members(layer).keys() == {key for name in private.MODULE_TABLES for key in vars(layer)[name]}
+    assert [*private.member_tables(layer)[2]] == ["first", "second"]
     layer.first.compile(backend="eager")
     assert vars(layer.first).keys() - private.MODULE_MACHINERY == {"training", "inplace"}
     assert private.is_intercepted(layer.first)
@@ -178,7 +179,9 @@ def test_hooks():
     assert all(private.hook_tables(layer))
     assert list(private.forward_hooks(layer)) == [print]
     assert not private.is_intercepted(layer)
+    assert not private.has_global_hooks()
     with nn.modules.module.register_module_forward_hook(print):
+        assert private.has_global_hooks()
         assert private.is_intercepted(layer)
 
 

@@ -172,7 +172,7 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         parameter_or_buffer(self, "weight", torch.ones(shape), learn_scale)
         self.register_buffer("running_mean", torch.zeros(shape))
         self.register_buffer("running_var", torch.ones(shape))
-        self._averaged = Counter[int]()  # the batches behind each row, counted while momentum is None
+        self._averaged: Counter[int] = Counter()  # the batches behind each row, counted while momentum is None
 
     def reset_running_stats(self) -> None:
         """Forget all batches. With ``momentum`` set to ``None``, the statistics are then the mean of those to come."""

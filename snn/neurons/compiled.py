@@ -21,9 +21,17 @@ from snn.ops.backend import Backend, choose_backend, may_fuse
 from snn.ops.codegen.reads import MACHINERY, Reads
 from snn.ops.codegen.recorder import Obstacle
 from snn.ops.codegen.tracing import Inputs, TraceCache, Traced, trace
+from snn.ops.codegen.watch import Watch
 from snn.ops.reference import Step, Table, Variables
 from snn.ops.rows import Plan
-from snn.private import MODULE_TABLES, compile_again_unless, constant_result, members, pass_for_parameter
+from snn.private import (
+    MODULE_TABLES,
+    compile_again_unless,
+    constant_result,
+    has_global_hooks,
+    members,
+    pass_for_parameter,
+)
 from snn.surrogate import Surrogate, check_surrogate, working_dtype
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -136,14 +144,30 @@ class CompiledNeuron(ThresholdNeuron):
 
     @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
-        axes, name = self._axes(), f"{type(self).__name__}.step"
+        watch = self._watch_that_holds()
+        key = (shape, dtype, differentiable, torch.get_default_dtype(), bool(has_global_hooks()))
+        if watch is not None and key in watch.results:
+            return watch.results[key]
+        axes, name, found = self._axes(), f"{type(self).__name__}.step", []
         methods: dict[str, Any] = {"step": self.step, "fire": self.fire, "discharge": self.discharge}
         methods["derivative"] = self.surrogate.derivative
-        call = (shape, dtype, differentiable, torch.get_default_dtype(), *axes.items(), self.variables)
-        call += self.spike_range, _first_hooked(self)
+
+        def read() -> Reads:
+            found.append(Reads(self, methods))
+            return found[-1]
+
+        call = (*key, *axes.items(), self.variables, self.spike_range, _first_hooked(self))
         step = functools.partial(self._traced_step, axes)
         anew = functools.partial(trace, step, name, shape, dtype, self.variables, differentiable)
-        return tuple(self._trace_cache.traced(call, name, functools.partial(Reads, self, methods), anew))
+        traced = tuple(self._trace_cache.traced(call, name, read, anew))
+        if watch is None and found:
+            watch = self._trace_cache.watch = Watch.of([part for _, part in _parts(self)], found[0])
+        return traced if watch is None else watch.keep(key, traced)
+
+    def _watch_that_holds(self) -> Watch | None:
+        """That of the latest trace, if nothing has changed since."""
+        watch = self._trace_cache.watch
+        return watch if watch is not None and watch.holds(self) else None
 
     def _traced_step(self, axes: dict[str, str], inputs: Inputs, state: Variables) -> tuple[Tensor, Variables]:
         if (path := _first_hooked(self)) is not None:

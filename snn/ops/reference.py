@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snn.surrogate import in_forward_mode
+from snn.private import in_func_transform
+from snn.surrogate import apply_function, in_forward_mode
 
 Affine = tuple[Tensor, Tensor]
 Tensors = Sequence[Tensor]
@@ -127,7 +128,8 @@ class _Bounded(torch.autograd.Function):
 
 def bounded(value: Tensor, low: float, high: float) -> Tensor:
     """``value`` clamped. At or past a bound only a gradient that leads back passes, so that it can leave again."""
-    return value.clamp(low, high) if in_forward_mode() else _Bounded.apply(value, low, high)
+    learns = (value.requires_grad and torch.is_grad_enabled()) or in_func_transform()
+    return apply_function(_Bounded, value, low, high) if learns and not in_forward_mode() else value.clamp(low, high)
 
 
 class _AvgPool2x2(torch.autograd.Function):
@@ -150,4 +152,4 @@ class _AvgPool2x2(torch.autograd.Function):
 
 def avg_pool_2x2(x: Tensor) -> Tensor:
     """Of ``[N, C, H, W]``. PyTorch's own holds on to its whole input, only to read its shape in backward."""
-    return nn.functional.avg_pool2d(x, 2) if in_forward_mode() else _AvgPool2x2.apply(x)
+    return nn.functional.avg_pool2d(x, 2) if in_forward_mode() else apply_function(_AvgPool2x2, x)

@@ -4,6 +4,7 @@ What the compiler traces outside Dynamo, as it does a gradient, must not call ``
 length.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -48,6 +49,7 @@ def operator(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., 
     return define
 
 
+@functools.cache
 def kernels(backend: str) -> ModuleType:
     """Imported on first use: LLVM and Triton are slow to load, and a machine may have only one."""
     return importlib.import_module(f"snn.ops.{backend}.launch")

@@ -59,6 +59,11 @@ class Reads:
         for name, method in methods.items():
             self._add(name, getattr(method, "__func__", method))
 
+    @property
+    def objects(self) -> list[Any]:
+        """All that it has looked into, but for the neuron and its parts."""
+        return [value for _, value in self._seen.values()]
+
     def snapshot(self) -> list[tuple[Any, Any]]:
         """What ``restore`` takes."""
         return [(holder, _copy(holder)) for holder in self._mutable]
@@ -136,7 +141,7 @@ class Reads:
 
     def _module(self, name: str, module: types.ModuleType) -> None:
         self.facts.append(module)
-        if _is_pure(module.__name__):
+        if is_pure(module.__name__):
             for impure in {"random", *(vars(module).keys() & _IMPURE)}:
                 self._offer(impure, _Impure(f"{module.__name__}.{impure}"))
         elif module.__name__.partition(".")[0] in _STANDARD | _PURE:
@@ -151,7 +156,7 @@ class Reads:
         if not self._is_new(function):
             return
         self.facts.append(code)
-        if _is_pure(module, function.__name__):
+        if is_pure(module, function.__name__):
             self._name(code_names(code), users=False)
             parts: Iterable[tuple[str, Any]] = cells(function) if function.__closure__ else ()
         else:
@@ -254,11 +259,11 @@ def _unknown(name: str, value: Any) -> Obstacle:
 
 def _is_pure_routine(value: Any) -> bool:
     named = inspect.isroutine(value) and hasattr(value, "__name__")
-    return named and _is_pure(getattr(value, "__module__", ""), value.__name__)
+    return named and is_pure(getattr(value, "__module__", ""), value.__name__)
 
 
 @functools.lru_cache(1024)
-def _is_pure(module: str | None, name: str = "") -> bool:
+def is_pure(module: str | None, name: str = "") -> bool:
     top, *inner = (module or "").split(".")
     return top in _PURE and _IMPURE.isdisjoint((*inner, name))
 
@@ -269,7 +274,7 @@ def _users_bases(kind: type) -> tuple[type, ...]:
 
     def ours(base: type) -> bool:
         held = getattr(sys.modules.get(base.__module__), base.__name__, None) is base
-        return _is_pure(base.__module__) and (held or not base.__flags__ & _HEAP_TYPE)
+        return is_pure(base.__module__) and (held or not base.__flags__ & _HEAP_TYPE)
 
     return tuple(base for base in kind.__mro__ if base is not types.SimpleNamespace and not ours(base))
 

@@ -19,6 +19,7 @@ from snn.ops import reference
 from snn.ops.codegen.program import COMPARISONS, Program, evaluate, parse, pruned
 from snn.ops.codegen.reads import Reads, restore
 from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
+from snn.ops.codegen.watch import Watch
 from snn.ops.reference import Variables
 from snn.private import never_compiled, without_dispatch_modes
 
@@ -178,6 +179,8 @@ class TraceCache:
     def __init__(self) -> None:
         self.serial = next(_SERIALS)
         """No other cache has it."""
+        self.watch: Watch | None = None
+        """Of the settings of the latest trace."""
         self._kept: dict[Hashable, Traced] = {}
 
     def traced(self, call: Hashable, name: str, read: Callable[[], Reads], trace: Callable[[], Traced]) -> Traced:
