@@ -39,6 +39,8 @@ def read_file(path: Path) -> tuple[str | None, Any]:
     if space := re.search(r"^[\w .+-]*:? *[\u00a0\u200b\u3000]", text, re.MULTILINE):
         line = text.count("\n", 0, space.end()) + 1
         raise InputError(f"{path} has an invisible or non-breaking space in line {line}. Retype it.")
+    if path.parent.name == "experiment" and not text.strip():
+        raise InputError(f"{path} is empty. Save it, or leave the experiment out.")
     node = _parsed(path, text)
     if fault := _fault(path, package, node):
         raise InputError(f"{path} {fault}")

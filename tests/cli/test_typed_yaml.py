@@ -64,6 +64,7 @@ def test_an_experiment_sets_the_whole_config_however_it_begins(tmp_path, top):
     [
         ("experiment", "trainer:\n  epochs: 1.000", "line 2: epochs is a count"),
         ("experiment", "seed: 1\ntimesteps: 2\nseed: 3", "line 3: seed is given in line 1 too"),
+        ("experiment", "\n", "is empty"),
         ("experiment", "optimizer.lr: 0.1", "line 1: write optimizer.lr as nested keys"),
         ("experiment", "optimizer:\n  lr:0.1", "a space after the colon"),
         ("experiment", "optimizer: {lr: 0,1}", "0,1 may be one number or two"),
