@@ -145,7 +145,8 @@ def test_feedback_and_delta_spikes_cost_accumulates(build):
         ("mlp", {"norm": None}, {"fc1": 2, "fc2": 2}),
         ("rsnn", {"norm": None}, {"fc1": 2}),
         ("mlp", {"norm": None, "neuron": lambda norm: snn.Activation(nn.ReLU(), norm)}, {}),
-        ("plif_net", {"norm": None, "stages": [1]}, {"conv1": 2, "fc1": 0.5, "fc2": 0.5}),
+        ("plif_net", {"norm": None, "stages": [1]}, {"conv1": 2, "fc1": 2, "fc2": 2}),
+        ("plif_net", {"neuron": snn.LIF, "norm": None, "stages": [1]}, {"conv1": 2, "fc1": 0.5, "fc2": 0.5}),
         ("ms_resnet18", {}, {}),
     ],
 )
