@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_range
 from snn.layers.checks import check_sequence, check_state, check_tensor
+from snn.layers.image_layers import run_alone
 from snn.layers.introspection import has_hooks
 from snn.layers.state import Carry, Streaming, has_state
 from snn.layers.synapses import Synapse
+from snn.ops.backend import needs_plain_operations
 from snn.surrogate import working_dtype
 
 
@@ -36,7 +38,7 @@ class OverTime(nn.Sequential):
     recompute = False
     """Inside ``snn.Sequential``: whether backward computes a synapse again, where a neuron would keep its output."""
     backend = "auto"
-    """Inside ``snn.Sequential``: ``reference`` keeps its convolutions to PyTorch's own."""
+    """``reference`` keeps its convolutions, norms and pools to PyTorch's own."""
 
     def __init__(self, *layers: Any) -> None:
         super().__init__(*layers)
@@ -57,7 +59,15 @@ class OverTime(nn.Sequential):
                 "Put each run of synapses, neurons and pools in an snn.Sequential, and call that.",
                 stacklevel=1,
             )
-        return super().forward(as_batch(input)).unflatten(0, input.shape[:2])
+        if self.backend == "reference" or needs_plain_operations(input) or input.dim() != 5:
+            return super().forward(as_batch(input)).unflatten(0, input.shape[:2])
+        static = input.stride(0) == 0 and not input.requires_grad and not torch.compiler.is_compiling()
+        y = (
+            run_alone(self, input[0].contiguous(), len(input))
+            if static and len(input)
+            else run_alone(self, as_batch(input))
+        )
+        return y.unflatten(0, input.shape[:2])
 
 
 def as_batch(x: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.prune import BasePruningMethod
 
 from snn.layers.checks import check_tensor
+from snn.layers.folding import Folded, is_large, is_norm, may_replace
+from snn.layers.image_layers import crashes_channels_last, gives_much, suits_max_pool, suits_winograd
 from snn.layers.introspection import Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
@@ -19,7 +21,8 @@ from snn.layers.state import Carry, Streaming
 from snn.layers.synapses import Synapse
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
-from snn.ops.convolution import convolve, winograd_wins
+from snn.ops.convolution import convolve
+from snn.ops.images import in_planes, max_pool_2x2
 from snn.ops.reference import avg_pool_2x2
 from snn.ops.rows import Plan
 from snn.private import convolution_of, forward_hooks
@@ -40,6 +43,8 @@ class Flow:
     """Whether a fusion has left ``x`` with other strides than the contiguous ones that a user's layer is owed."""
     pooled: bool = False
     """Whether the neuron's kernel has already done the work of the pool that comes next."""
+    folded: Folded | None = None
+    """A bias and a norm of PyTorch's that ``x`` still lacks. Only a layer that is known to take them comes next."""
 
     def put(self, x: Tensor) -> None:
         """Take a layer's output. If that is a view of its input, it can be kept in the same way."""
@@ -63,6 +68,14 @@ class Flow:
         x = self.expand()
         self.x, self.compact, self.rearranged = x.contiguous() if self.rearranged else x, None, False
         return self.x
+
+    def settle(self) -> None:
+        """Apply what was left for a kernel that does not come."""
+        if (folded := self.folded) is not None:
+            x, self.folded = self.expand(), None
+            planes = not (self.any_layout or self.rearranged) and (x.dim() < 3 or in_planes(x[0]))
+            with saving(self.compact):
+                self.put(folded.apply(as_batch(x), planes and x.dim() == 5).unflatten(0, x.shape[:2]))
 
     def fork(self) -> "Flow":
         return Flow(self.x, self.any_layout, self.steps, self.compact, self.rearranged)
@@ -88,40 +101,72 @@ def is_neuron(layer: nn.Module | None) -> bool:
 def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
     """The kernel takes a static input as one step, and pools if ``following`` would. Its spikes can be packed."""
     neuron._check_input(flow.x)
+    if flow.folded is not None and not _takes_folded(neuron, flow):
+        flow.settle()
     plan = neuron._plan(flow.x if flow.x.is_floating_point() else flow.x.to(neuron.threshold.dtype))
     bounds = (0, 1) if plan.traced.binary else neuron.spike_range
     fused = plan.backend != "reference" and neuron._fuses_norm()
-    if fused:
+    if not fused:
+        flow.settle()
+    else:
         even = flow.x.dim() == 5 and flow.x.shape[3] % 2 == 0 and flow.x.shape[4] % 2 == 0
         counts = bounds is not None and bounds[0] >= 0 and bounds[1] <= _MOST_POOLED  # A sum would cancel signed ones.
         pool = even and counts and _begins_with_pool(following)
         plan = Plan(plan.backend, plan.traced, pool, static=flow.steps > 0 and not torch.compiler.is_compiling())
     x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):
-        flow.x = neuron(x, carry=carry, plan=plan)
+        flow.x, flow.folded = neuron(x, carry=carry, plan=plan, folded=flow.folded), None
     packed = bounds if this_pass().run_neuron is None else None  # A learning rule may give rates.
     flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), plan.pool
+
+
+def _takes_folded(neuron: StepNeuron, flow: Flow) -> bool:
+    free = neuron.norm is None and this_pass().run_neuron is None
+    return (
+        free and is_large(flow.x.numel() * (flow.steps or 1)) and flow.folded is not None and flow.folded.suits(flow.x)
+    )
 
 
 def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
     """``block``'s layers, on one step for as long as the input is static."""
     check_tensor(block, flow.x)
     layers, flow.pooled = list(block)[1 if flow.pooled else 0 :], False
+    norm = layers.pop() if layers and _folds(layers[-1], block, flow.x) else None
     if not all(type(layer) in _PLAIN and _keeps_samples(layer) and not has_hooks(layer) for layer in layers):
         flow.expand()
     steps, flow.steps, leading = flow.steps, 0, flow.x.shape[:2]
     flow.put(as_batch(flow.x))
-    for number, layer in enumerate(layers, 1):
-        _run_layer(layer, block, flow, feeds_neuron=number == len(layers) and is_neuron(following))
+    last = following if norm is None else norm
+    if isinstance(last, OverTime) and len(last) > 0 and behaves_as(last, OverTime) and _folds(last[0], last, flow.x):
+        last = last[0]
+    for layer, after in zip(layers, [*layers[1:], last], strict=False):
+        _run_layer(layer, block, flow, after, steps or 1)
     flow.x, flow.steps = flow.x.unflatten(0, leading), steps
     flow.rearranged = flow.rearranged or (steps > 0 and not flow.any_layout)
+    if norm is not None:
+        flow.folded = (flow.folded or Folded())._replace(norm=norm)
+        if not is_neuron(following):
+            flow.settle()
 
 
-def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool) -> None:
+def _folds(layer: nn.Module | None, block: OverTime, x: Tensor) -> bool:
+    return block.backend != "reference" and is_norm(layer, x)
+
+
+def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module | None, repeats: int) -> None:
+    """``after`` gets its output, which stands for so many ``repeats``."""
+    if folds := _folds(layer, block, flow.x):
+        flow.folded = (flow.folded or Folded())._replace(norm=layer)
+    if flow.folded is not None:
+        flow.x = flow.x[None]
+        flow.settle()
+        flow.x = flow.x.squeeze(0)
+    if folds:
+        return
     convolves = isinstance(layer, nn.Conv2d) and flow.x.dim() == 4
     if type_before_parametrizations(layer) not in _PLAIN or has_hooks(layer, (Observer, BasePruningMethod)):
         x = flow.release()
-        flow.x = layer(x.contiguous() if convolves and _crashes_channels_last(layer, x) else x)
+        flow.x = layer(x.contiguous() if convolves and crashes_channels_last(layer, x) else x)
         return
     # Ours has no forward-mode gradient and no TorchScript form, which only a user's network without spikes can use.
     if _is_pool(layer) and flow.x.dim() == 4 and (flow.any_layout or flow.compact):
@@ -130,37 +175,48 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, feeds_neuron: bool
         if isinstance(spikes, Spikes) and spikes.window == 1 and spikes.intact:
             flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, 4)
         return
+    if block.backend != "reference" and suits_max_pool(layer, flow.x):
+        flow.put(max_pool_2x2(flow.x))
+        return
+    feeds_neuron = is_neuron(after)
+    feeds_norm = convolves and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
-    rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron)
+    winograd = type(layer) is nn.Conv2d and block.backend != "reference" and suits_winograd(layer, flow.x)
+    rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron or feeds_norm or winograd)
     if rearranges:
         given = flow.x.stride(1) == 1 and not flow.x.is_contiguous()  # The user has chosen channels-last.
         flow.rearranged = flow.rearranged or not (flow.any_layout or given)
-        flow.put(flow.x.contiguous() if _crashes_channels_last(layer, flow.x) else _channels_last(flow.x))
+        flow.put(flow.x.contiguous() if crashes_channels_last(layer, flow.x) else _channels_last(flow.x))
     if (type(layer) is nn.Conv2d or type(layer) is nn.Linear) and not has_hooks(layer, (Observer,)):
-        winograd = rearranges and block.backend != "reference" and _suits_winograd(layer, flow.x)
+        # PyTorch's convolution adds a bias for nothing, but its gradient takes a pass.
+        defers = (feeds_norm or (winograd and feeds_neuron)) and layer.bias is not None and may_replace(layer, flow.x)
         # cuDNN may round otherwise on backward's thread, so on a GPU nothing is repeated unasked.
         few_channels = convolves and flow.x.is_cpu and flow.x.shape[1] <= _IMAGE_CHANNELS
-        _run_synapse(layer, flow, winograd, recompute=feeds_neuron and (block.recompute or few_channels))
+        recompute = (feeds_neuron or feeds_norm) and (block.recompute or few_channels)
+        _run_synapse(layer, flow, winograd, recompute, defers)
     else:
         with saving(flow.compact):
             flow.put(layer(flow.x))
 
 
-def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool) -> None:
+def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool, defers: bool) -> None:
+    """If it ``defers`` its bias, the next layer adds it."""
     x, recompute = flow.x, recompute and may_save_less(flow.x)
+    function, bias = _function_of(layer, winograd), None if defers else layer.bias
+    flow.folded = Folded(layer.bias) if defers else None
     if recompute and not (flow.compact and flow.compact.holds(x)) and not _keeps_input(layer, x):
         x = x.clone()  # It may be the user's buffer, which PyTorch would let them fill anew before backward.
     with saving(flow.compact):
-        y = convolve(x, layer.weight) if winograd else layer(x)
+        y = function(x, layer.weight, bias) if winograd or defers else layer(x)
     for observer in forward_hooks(layer) if winograd else ():
         if isinstance(observer, Rewiring):
-            y = observer(layer, (x,), y, lambda other: convolve(other, layer.weight))
+            y = observer(layer, (x,), y, lambda other: function(other, layer.weight, bias))
         else:
             observer(layer, (x,), y)
     if recompute and worth_it(y):
         # Copies, since a user may put other weights back through .data, as BinaryConnect does.
-        weights = [None if tensor is None else tensor.detach().clone() for tensor in (layer.weight, layer.bias)]
-        function, restore = _function_of(layer, winograd), keep(x, flow.compact)
+        weights = [None if tensor is None else tensor.detach().clone() for tensor in (layer.weight, bias)]
+        restore = keep(x, flow.compact)
         flow.x, flow.compact = y, Recomputed(y, lambda: function(restore(), *weights))
     else:
         flow.put(y)
@@ -174,7 +230,7 @@ def _keeps_input(layer: Synapse, x: Tensor) -> bool:
 def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
     """``layer`` as a function of its input, its weight and its bias."""
     if winograd:
-        return lambda x, weight, bias: convolve(x, weight)
+        return convolve
     return convolution_of(layer) if isinstance(layer, nn.Conv2d) else nn.functional.linear
 
 
@@ -183,19 +239,6 @@ def _channels_last(x: Tensor) -> Tensor:
     pixels = x.movedim(1, -1)
     # Going through one axis sets every stride, also that of a single channel, which .contiguous() leaves alone.
     return pixels.flatten().view(pixels.shape).movedim(-1, 1)
-
-
-def _crashes_channels_last(conv: nn.Module, x: Tensor) -> bool:
-    """In PyTorch 2.14, oneDNN's backward of such a convolution corrupts the heap."""
-    narrow = x.is_cpu and x.dtype == torch.float32 and 1 < x.shape[1] < 8
-    return narrow and conv.kernel_size == (1, 1) and conv.stride != (1, 1)
-
-
-def _suits_winograd(conv: nn.Module, x: Tensor) -> bool:
-    assert isinstance(conv, nn.Conv2d)
-    geometry = (conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
-    usual = geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros") and conv.padding in ((1, 1), "same")
-    return usual and conv.bias is None and winograd_wins(x, conv.weight)
 
 
 def _keeps_samples(layer: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_choice
 from snn.layers.checks import check_sequence, check_state
+from snn.layers.folding import Folded
 from snn.layers.norms import Norm
 from snn.layers.passes import this_pass, watchers_of
 from snn.layers.state import Carry, count_steps, initial_value, join, parameter_or_buffer, split, step_rows
@@ -199,16 +200,21 @@ class StepNeuron(CompiledNeuron, ABC):
             return charge - threshold * fired
         return charge * (1 - fired) if self.reset == "hard" else charge
 
-    def forward(self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None, folded: Folded | None = None
+    ) -> Tensor:
         if plan is None or plan.backend == "reference":  # A container checks before it plans a kernel.
             self._check_input(x)
         x = x if x.is_floating_point() else x.to(self.threshold.dtype)
         plan = self._plan(x) if plan is None else plan
-        norm = self._norm_to_join(x) if plan.backend == "triton" and carry is None else None
+        norm = self._norm_to_join(x, folded) if plan.backend == "triton" and carry is None else None
         if (instead := this_pass().run_neuron) is not None:
             spikes = instead(self, x, carry, plan)
+        elif norm is not None:
+            spikes = self._run_with_norm(x, plan, norm)
         else:
-            spikes = self._run(x, carry, plan)[0] if norm is None else self._run_with_norm(x, plan, norm)
+            currents, affine = (x, None) if folded is None else folded.coefficients(x, plan.backend)
+            spikes = self._run(currents, carry, plan, affine)[0]
         # The kernels work channels-last. A caller who gave contiguous steps may count on .view().
         return spikes.to(x.dtype).contiguous() if x[0].is_contiguous() else spikes.to(x.dtype)
 
@@ -261,13 +267,15 @@ class StepNeuron(CompiledNeuron, ABC):
         join(carry, parts)
         return spikes, last
 
-    def _norm_to_join(self, x: Tensor) -> BatchNormTerms | None:
+    def _norm_to_join(self, x: Tensor, folded: Folded | None) -> BatchNormTerms | None:
         """The norm, where it and the neuron can be one node of autograd."""
         kind, norm = type(self), self.norm
         if torch.compiler.is_compiling() or needs_plain_operations(x) or watchers_of(self):
             return None
         usual = kind.initial_state is StepNeuron.initial_state
         usual = usual and kind.effective_threshold is StepNeuron.effective_threshold
+        if usual and folded is not None:
+            return folded.terms(x)
         return norm._terms(x) if usual and isinstance(norm, Norm) and self._fuses_norm() else None
 
     def _run_with_norm(self, x: Tensor, plan: Plan, norm: BatchNormTerms) -> Tensor:

@@ -40,11 +40,12 @@ def winograd_wins(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def convolve(x: Tensor, weight: Tensor) -> Tensor:
-    """``conv2d(x, weight, padding=1)``, channels-last, where ``winograd_wins``. Sums are in float32."""
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``conv2d(x, weight, bias, padding=1)``, channels-last, where ``winograd_wins``. Sums are in float32."""
     dtype = _computed_in(x)
     with torch.autocast("cpu", enabled=False):
-        return _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype)).movedim(-1, 1)
+        y = _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype))
+    return (y if bias is None else y.add_(bias.to(dtype))).movedim(-1, 1)
 
 
 def _computed_in(x: Tensor) -> torch.dtype:

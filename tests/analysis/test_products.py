@@ -8,6 +8,7 @@ from torch import nn
 import snn
 from snn.analysis import measure_cost
 from snn.analysis.counting import count_operations
+from snn.layers import image_layers
 from snn.models import Network, fusions
 
 SPIKES = torch.tensor([[1.0, 0, 1], [0, 0, 1]])
@@ -165,8 +166,8 @@ def test_counting_changes_no_bit_and_leaves_the_fast_paths_on(monkeypatch):
     def spy(name, function):
         return lambda *args: taken.append(name) or function(*args)
 
-    monkeypatch.setattr(fusions, "convolve", spy("winograd", lambda x, weight: F.conv2d(x, weight, padding=1)))
-    monkeypatch.setattr(fusions, "winograd_wins", lambda x, weight: not snn.ops.backend.needs_plain_operations(x))
+    monkeypatch.setattr(fusions, "convolve", spy("winograd", lambda *args: F.conv2d(*args, padding=1)))
+    monkeypatch.setattr(image_layers, "winograd_wins", lambda x, weight: not snn.ops.backend.needs_plain_operations(x))
     monkeypatch.setattr(torch, "_native_multi_head_attention", spy("attention", torch._native_multi_head_attention))
     model, x = Mine().eval(), torch.randn(2, 1, 32, 4, 4)
     with torch.no_grad():

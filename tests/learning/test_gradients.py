@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.conversion.spiking import RateMaxPool
+from snn.layers import image_layers
 from snn.learning.base import BPTT
 from snn.learning.rate import RateBased
 from snn.learning.truncated import OTTT, SLTT, Truncated
-from snn.models import fusions
 from tests.learning.plain import EPS, LEAK, SLOPE, Plain
 
 T, LABELS = 6, torch.arange(5) % 3
@@ -218,7 +218,7 @@ def test_they_match_spikingjelly(rule):
 @pytest.mark.parametrize("rule", [OTTT, RateBased])
 def test_the_fusions_of_a_large_layer_change_no_gradient(rule, monkeypatch):
     """Winograd's method, spikes kept as bits, and synapses that are computed again."""
-    monkeypatch.setattr(fusions, "winograd_wins", lambda x, weight: x.shape[1] == 32)
+    monkeypatch.setattr(image_layers, "winograd_wins", lambda x, weight: x.shape[1] == 32)
     model = network(snn.BNTT, width=32, side=32, bias=False, steps=3).float()
     reference, x, labels = copy.deepcopy(model), torch.randn(8, 2, 32, 32), torch.arange(8) % 3
     reference.use_reference()

@@ -114,12 +114,13 @@ def test_it_is_chosen_only_where_it_applies_and_wins(chosen, monkeypatch):
     assert chosen()
     assert chosen((128, 32, 7, 7))
     assert chosen(padding="same")
+    assert chosen(bias=True, hook=Observer(lambda *_: None))
     assert not chosen(hook=lambda *_: None)
     outputs = []
     assert chosen(hook=Observer(lambda module, args, y: outputs.append(y)))
     assert len(outputs) == 2  # the container's call, and the plain one
     assert not any(chosen(shape) for shape in [(127, 32, 8, 8), (128, 3, 8, 8), (256, 32, 5, 5), (1024, 32, 2, 2)])
-    others = [{"stride": 2}, {"bias": True}, {"groups": 2}, {"padding_mode": "reflect"}, {"out_channels": 48}]
+    others = [{"stride": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"out_channels": 48}]
     assert not any(chosen(**options) for options in [*others, {"backend": "reference"}, {"dtype": torch.float64}])
     with torch.autocast("cpu", torch.bfloat16):
         assert not chosen()

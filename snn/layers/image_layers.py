@@ -1,0 +1,68 @@
+"""PyTorch's convolutions, batch norms and max pools by faster means, where each layer has to answer for itself."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snn.layers.folding import Folded, is_large, is_norm, may_replace
+from snn.ops.convolution import convolve, winograd_wins
+from snn.ops.images import has_kernels, in_planes, max_pool_2x2, rescale
+from snn.private import convolution_of
+
+
+def run_alone(layers: Iterable[nn.Module], x: Tensor, repeats: int = 1) -> Tensor:
+    """The layers on ``repeats`` copies of a batch. Each result has the layout that PyTorch would give it."""
+    waiting = list(layers)
+    while waiting:
+        layer: Any = waiting.pop(0)
+        if type(layer) is nn.Conv2d and may_replace(layer, x) and has_kernels(x) and gives_much(layer, x, repeats):
+            norm = waiting.pop(0) if waiting and is_norm(waiting[0], x) else None
+            winograd, planes = suits_winograd(layer, x), in_planes(x) and in_planes(layer.weight)
+            if norm is None and not winograd:
+                x = layer(x)
+                continue
+            x = x if crashes_channels_last(layer, x) else rescale(x, None, None, planes=False)
+            x = convolve(x, layer.weight) if winograd else convolution_of(layer)(x, layer.weight, None)
+            x = Folded(layer.bias, norm).apply(x, planes, repeats)
+            continue
+        x, repeats = _repeated(x, repeats), 1
+        if is_norm(layer, x) and has_kernels(x):
+            x = Folded(None, layer).apply(x, in_planes(x))
+        else:
+            x = max_pool_2x2(x) if suits_max_pool(layer, x) else layer(x)
+    return _repeated(x, repeats)
+
+
+def _repeated(x: Tensor, repeats: int) -> Tensor:
+    return x if repeats == 1 else x.expand(repeats, *x.shape).contiguous().flatten(0, 1)
+
+
+def gives_much(conv: Any, x: Tensor, repeats: int) -> bool:
+    """Whether its output is large."""
+    return is_large(repeats * len(x) * conv.out_channels * x.shape[2] * x.shape[3] // conv.stride[0] // conv.stride[1])
+
+
+def crashes_channels_last(conv: nn.Module, x: Tensor) -> bool:
+    """In PyTorch 2.14, oneDNN's backward of such a convolution corrupts the heap."""
+    narrow = x.is_cpu and x.dtype == torch.float32 and 1 < x.shape[1] < 8
+    return narrow and conv.kernel_size == (1, 1) and conv.stride != (1, 1)
+
+
+def suits_winograd(conv: Any, x: Tensor) -> bool:
+    geometry = (conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
+    usual = geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros") and conv.padding in ((1, 1), "same")
+    return usual and winograd_wins(x, conv.weight)
+
+
+def suits_max_pool(layer: nn.Module, x: Tensor) -> bool:
+    if type(layer) is not nn.MaxPool2d or not (may_replace(layer, x) and has_kernels(x) and is_large(x.numel())):
+        return False
+    halves = layer.kernel_size in (2, (2, 2)) and layer.stride in (2, (2, 2)) and layer.padding in (0, (0, 0))
+    return (
+        halves
+        and layer.dilation in (1, (1, 1))
+        and not (layer.ceil_mode or layer.return_indices)
+        and min(x.shape[2:]) > 1
+    )
