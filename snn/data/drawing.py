@@ -26,38 +26,34 @@ class Pool:
     """The origin's, but for values so common that they are no copies of one another."""
     units: np.ndarray
     """Samples with one number stay together: a group, or else copies."""
+    line: np.ndarray
+    """The places in the order of their source, or of the signal that they are windows of."""
     reach: int
-    """With how many samples on each side one overlaps."""
+    """With how many samples on each side of it in that line one overlaps."""
     by_target: bool
     """Whether they are sorted by a target that is no class, so that a block would hold only its extremes."""
     fewest: int
     """For a test split: one of each class where the labels can only be classes, and else one."""
 
     @classmethod
-    def of(cls, splits: Sequence[Split], *, series: bool = False) -> "Pool":
-        origin = Origin.joined(splits)
-        origin, count = origin[origin.places.argsort()], len(origin.places)
-        reach = 0 if series else marks.overlap(max(splits, key=len))
-        classes = classes_in(splits)
+    def of(cls, splits: Sequence[Split], *, series: bool = False, independent: bool = False) -> "Pool":
+        """The windows of a ``series`` do not overlap, and nor do ``independent`` samples."""
+        origin, largest = Origin.joined(splits), max(splits, key=len)
+        line, reach = np.arange(len(origin.places)), 0
+        if not (series or independent):
+            found = marks.lined_up(splits)
+            line, reach = (origin.places[found[0]], found[1]) if found else (line, marks.overlap(largest))
+        origin, classes = origin[origin.places.argsort()], classes_in(splits)
         # Where the class changes within a window's span, any one block has them all, and many blocks would overlap.
-        if series or (reach and reach * np.count_nonzero(np.diff(classes[:, 1])) > count):
+        along = classes[line.argsort()[classes[:, 0]].argsort(kind="stable"), 1]
+        if series or reach * np.count_nonzero(np.diff(along)) > len(line):
             classes = classes[:0]
-        # A fifth of a class is a kind of input, such as silence or a row of a truth table. So is all of every class.
-        kinds = classes[:, 1].max(initial=0) + 1
-        most = max(10, count / 5 / kinds) if series or len(np.unique(origin.marks[:, -1])) > kinds else 1
-        telling = marks.without_common(origin.marks, most)
-        key = origin.groups if origin.grouped else telling[:, -1] * (not series)
-        _, first, which = np.unique(key, return_index=True, return_inverse=True)
-        units = np.where(key == ("" if origin.grouped else 0), np.arange(count), first[which])
-        y = max(splits, key=len).y
-        flat = (
-            y is not None
-            and y.size == len(y) > 8
-            and y.dtype.kind not in "USO"
-            and not (len(classes) or series or reach)
-        )
-        by_target = flat and not {-1, 1} <= {*np.sign(np.diff(np.ravel(y).astype(float))).tolist()}  # type: ignore[arg-type]
-        return cls(origin, classes, telling, units, reach, by_target, int(kinds) if y is None else 1)
+        kinds = int(classes[:, 1].max(initial=0)) + 1
+        # A series is known by its rows. Whole windows of it may well be alike.
+        telling = origin.marks[:, :-1] if series else _telling(origin.marks, kinds)
+        by_target = not (len(classes) or series or reach) and _is_sorted(largest.y)
+        units = _units(origin.groups if origin.grouped else telling[:, -1] * (not series))
+        return cls(origin, classes, telling, units, line, reach, by_target, kinds if largest.y is None else 1)
 
     def __len__(self) -> int:
         return len(self.units)
@@ -67,14 +63,15 @@ class Pool:
 
     def near(self, chosen: Mask) -> Mask:
         """``chosen``, and all that would give one of them away: its group, its copies and what overlaps it."""
-        before = np.concatenate([[0], chosen.cumsum()])
+        before = np.concatenate([[0], chosen[self.line].cumsum()])
         first, last = ((np.arange(len(self)) + shift).clip(0, len(self)) for shift in (-self.reach, self.reach + 1))
         same = np.isin(self.units, self.units[chosen]) | marks.among(self.marks, self.marks[chosen].ravel())
-        return same | (before[last] > before[first])
+        same[self.line] |= before[last] > before[first]
+        return same
 
     def backwards(self) -> np.ndarray:
         """The order of blocks that end with the last sample."""
-        return self.shuffled(0, "test") if self.by_target else np.arange(len(self))[::-1]
+        return self.shuffled(0, "test") if self.by_target else self.line[::-1]
 
     def shuffled(self, seed: int, purpose: str) -> np.ndarray:
         return permutation(len(self), seed, purpose)
@@ -122,6 +119,26 @@ class Pool:
         ranks = (ranks - (start * sizes[strata]).astype(np.int64)) % sizes[strata]
         turns = (ranks + 0.5) / sizes[strata] - (eager & (ranks == 0))
         return queue[turns.argsort(kind="stable")]
+
+
+def _telling(own: np.ndarray, kinds: int) -> np.ndarray:
+    """A fifth of a class is a kind of input, such as silence or a row of a truth table. So is all of every class."""
+    most = max(10, len(own) / 5 / kinds) if len(np.unique(own[:, -1])) > kinds else 1
+    return marks.without_common(own, most)
+
+
+def _units(keys: np.ndarray) -> np.ndarray:
+    """For each key the place of the first that is like it. An empty one, or 0, is like no other."""
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(keys == keys.dtype.type(), np.arange(len(keys)), first[which])
+
+
+def _is_sorted(y: np.ndarray | None) -> bool:
+    """Whether it has one number for each sample, and they only rise or only fall."""
+    if y is None or y.dtype.kind in "USO" or not y.size == len(y) > 8:
+        return False
+    steps = np.diff(y.ravel().astype(float))
+    return not ((steps < 0).any() and (steps > 0).any())
 
 
 def permutation(count: int, seed: int, purpose: str) -> np.ndarray:

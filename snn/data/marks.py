@@ -1,20 +1,23 @@
 """Telling samples apart: checksums by which one is known again, copies, and windows that overlap."""
 
 import hashlib
+import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from snn.data.dataset import Split, Stream, evenly_spaced, materialize
 
 _PIECE = 1 << 14  # bytes
-_TELLING = 16  # So many numbers in a row seldom recur by chance.
+_TELLING = 24  # So many changes in a row seldom recur by chance, even if each is from 0 to 1 or back.
+_PAUSE = 1024  # rows
+_HEAD = 256  # numbers, by which a window is looked up
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +75,12 @@ def _as_bytes(sample: np.ndarray, scale: int) -> np.ndarray:
 def of_rows(rows: np.ndarray) -> np.ndarray:
     """For each row of a series ``[rows, F]``, a mark of it and the next few, which holds however the series is cut.
 
-    A stretch that recurs, as in a pause, tells nothing, and gets 0.
+    A pause, or a stretch that keeps recurring, tells nothing, and gets 0.
     """
-    count = -(-_TELLING // rows.shape[1])
-    stretches = sliding_window_view(np.pad(rows, ((0, count - 1), (0, 0))), count, axis=0)
-    marks = np.array([mark(stretch) for stretch in stretches], np.int64)
-    return without_common(marks, 2)
+    changes = np.concatenate([[0], (rows[1:] != rows[:-1]).sum(1).cumsum()])
+    ends = (changes.searchsorted(changes + _TELLING) + 1).tolist()
+    marks = [mark(rows[first:end]) if end - first < _PAUSE else 0 for first, end in enumerate(ends)]
+    return without_common(np.array(marks, np.int64), 2)
 
 
 def without_common(marks: np.ndarray, most: float) -> np.ndarray:
@@ -93,17 +96,64 @@ def among(marks: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def overlap(split: Split) -> int:
     """If the samples are windows that slide along a signal, with how many on each side one shares values. Else 0."""
-    inputs = split.inputs
-    if isinstance(inputs, Stream) or len(split) < 2 or split.lengths is not None:
+    if isinstance(split.inputs, Stream) or len(split) < 2:
         return 0
     firsts = evenly_spaced(len(split) - 1, 16).tolist()
-    # Time is the first axis of a sequence, and may be the last of anything else.
-    views = [inputs] if inputs.dim() == 2 else [inputs, inputs.movedim(-1, 1)]
-    for view in views:
+    for view in _timed(split.inputs):
         shifts = Counter(_shift(view[first], view[first + 1]) for first in firsts)
         if (found := max(shifts, key=lambda shift: shifts[shift] * (shift > 0))) and 2 * shifts[found] > len(firsts):
             return (view.shape[1] - 1) // found
     return 0
+
+
+def lined_up(splits: Sequence[Split]) -> tuple[np.ndarray, int] | None:
+    """The order along their signal, and the ``overlap``, of windows that may have been shuffled or thinned out."""
+    inputs = [split.inputs for split in splits if isinstance(split.inputs, Tensor)]
+    if len(inputs) < len(splits) or len({x.shape[1:] for x in inputs}) > 1:
+        return None
+    for views in list(zip(*map(_timed, inputs), strict=True))[: min(2, inputs[0].dim() - 1)]:
+        windows = [window for view in views for window in view.numpy()]
+        if not (followers := _followers(windows)):
+            continue
+        steps, position, starts = len(windows[0]), 0, dict[int, int]()
+        followed = {follower for follower, _ in followers}
+        for index in sorted(range(len(windows)), key=followed.__contains__):
+            while index >= 0 and index not in starts:
+                starts[index] = position
+                index, shift = followers[index]
+                position += steps if index in starts else shift
+        along = np.array(list(starts.values()))
+        return np.array(list(starts)), int((along.searchsorted(along + steps) - np.arange(len(along))).max()) - 1
+    return None
+
+
+def _timed(x: Tensor) -> list[Tensor]:
+    """As ``[N, T, ...]``. Time may be a sample's first axis or its last, and a flat one may join its channels."""
+    if x.dim() > 2:
+        return [x, x.movedim(-1, 1)]
+    counts = [count for count in range(2, min(_HEAD, x.shape[1] // 4) + 1) if x.shape[1] % count == 0]
+    return [x, *(x.unflatten(1, (count, -1)).movedim(-1, 1) for count in counts)]
+
+
+def _followers(windows: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+    """For each, the first that goes on from it, or -1, and by how many steps. Empty unless most have one."""
+    steps = len(windows[0])
+    head = min(steps // 2, -(-_HEAD * steps // windows[0].size))
+    by_head = {hash(window[:head].tobytes()): index for index, window in enumerate(windows)}
+    # Among few samples, or where many begin alike, one may go on from another by chance.
+    if len(by_head) < max(32, 0.9 * len(windows)):
+        return []
+
+    def follower(window: np.ndarray, stride: int) -> tuple[int, int]:
+        for shift in range(stride, steps - head + 1, stride):
+            index = by_head.get(hash(window[shift : shift + head].tobytes()), -1)
+            if index >= 0 and np.array_equal(window[shift:], windows[index][:-shift]) and window[shift:].std() > 0:
+                return index, shift
+        return -1, steps
+
+    probes = [follower(windows[index], 1) for index in evenly_spaced(len(windows), 16).tolist()]
+    shifts = [shift for index, shift in probes if index >= 0]
+    return [follower(window, math.gcd(*shifts)) for window in windows] if 2 * len(shifts) > len(probes) else []
 
 
 def _shift(first: Tensor, second: Tensor) -> int:

@@ -40,7 +40,7 @@ class Plan:
         self, dataset: Dataset, settings: DataSettings, sources: Mapping[str, Learnt], published: bool
     ) -> None:
         self._dataset, self._settings, self._sources, self._published = dataset, settings, sources, published
-        self.pool = pool = Pool.of(dataset.splits, series=dataset.series)
+        self.pool = pool = Pool.of(dataset.splits, series=dataset.series, independent=published)
         self.in_test = np.isin(pool.origin.places, Origin.of(dataset.test).places)
         self.notes: list[str] = []
         self._fraction = dataset.test_fraction

@@ -116,6 +116,42 @@ def test_no_training_window_overlaps_a_held_out_one(shape, labels):
     assert len(train) > 500
 
 
+SHUFFLED = np.random.default_rng(0).permutation(400)
+WAYS = {
+    "shuffled": lambda x, y: as_dataset((x[SHUFFLED], y[SHUFFLED]), None, "NCT"),
+    "part of a random split": lambda x, y: as_dataset(Subset(TensorDataset(x, y), SHUFFLED[:320]), None, "NTF"),
+    "channels joined": lambda x, y: from_arrays(x.flatten(1), y),
+    "one cut short": lambda x, y: from_arrays([*x.mT[:-1], x.mT[-1, :9]], y),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_windows_are_known_in_any_order_and_form(way):
+    signal = torch.arange(1300.0)[:, None] + torch.tensor([0, 0.5])
+    train, val, test = (
+        {step for first in split for step in range(first, first + 30)}
+        for split in cut(WAYS[way](signal.unfold(0, 30, 3)[:400], torch.arange(400) // 100 % 2))
+    )
+    assert len(train | val | test) == len(train) + len(val) + len(test)
+    assert len(train) > 500
+
+
+@pytest.mark.parametrize(("bits", "samples"), [(8, 256), (12, 40), (20, 300)])
+def test_rows_of_bits_are_not_taken_for_windows(bits, samples):
+    rows = np.random.default_rng(0).choice(2**bits, samples, replace=False)
+    dataset = from_arrays(rows[:, None] >> np.arange(bits) & 1, rows % 2)
+    assert sum(map(len, cut(dataset))) == samples
+
+
+@pytest.mark.parametrize(
+    "values", [np.random.default_rng(0).integers(2, size=4000), np.arange(4000) % 40], ids=["bits", "periodic"]
+)
+def test_a_series_loses_no_window_to_stretches_that_recur(tmp_path, values):
+    pd.DataFrame({"x": values, "y": np.arange(4000) + 0.5}).to_csv(tmp_path / "a.csv", index=False)
+    dataset = make_splits(DATASETS["csv"](tmp_path / "a.csv", 25, target="y"), DataSettings())[0]
+    assert dataset.learnt.roles.bincount().tolist() == [0, 102, 26, 32]
+
+
 def test_no_group_lies_in_two_splits_and_folds_test_each_sample_once():
     rng = np.random.default_rng(0)
     groups, labels = rng.integers(9, size=300), rng.integers(3, size=300)
