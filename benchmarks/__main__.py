@@ -1,91 +1,127 @@
-"""Time and memory of snn beside its peers. Each case is saved when it ends, in place of its last results."""
+"""Time and memory of snn beside its peers, on networks whose sizes a seed draws. The worst ratio comes first.
+
+Each case is saved when it ends, in place of its last results.
+"""
 
 import argparse
+import importlib.metadata
 import importlib.util
+import itertools
+import json
+import os
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import chart, options, results, tables
-from benchmarks.cases import CASES, FLEXSN, JAX, JAX_CHECKPOINT, MEMOPT, PYTORCH, Case, Contender
-from benchmarks.race import race
-from benchmarks.results import Race
-from snn.errors import InputError
+import torch
 
-NAMES = [case.name for case in CASES]
-PEERS = [peer.name for peer in (*PYTORCH, FLEXSN, MEMOPT, JAX, JAX_CHECKPOINT)]
+from benchmarks import chart, tables
+from benchmarks.cases import OTHER_PEERS, OURS, PACKAGES, PEERS, TITLES, VARIANTS, Case
+from benchmarks.race import Race, Row, race
+from benchmarks.worker import Contender, WorkerDied
+from snn import hardware
+from snn.errors import InputError, check_count
+from snn.files import write_text
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = options.parser("benchmarks", __doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="CASE", help=", ".join(NAMES))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, metavar="PEER", help="; ".join(PEERS))
-    parser.add_argument("--tiny", action="store_true", help="sizes that only show whether everything runs")
-    parser.add_argument("--render", action="store_true", help="measure nothing: write the tables from the JSON again")
-    parser.add_argument("--output", type=Path, default=Path("checkpoints/benchmark"))
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    for flag, choices, default, text in (
+        ("--kinds", [*TITLES], [*TITLES], "default: all. With none, it only writes the tables again"),
+        ("--peers", [*PEERS, *OTHER_PEERS], PEERS, "default: the first four"),
+        ("--variants", VARIANTS, (), "of our VGG9, to time beside it"),
+    ):
+        add(flag, nargs="*", choices=choices, default=default, metavar="NAME", help=f"{', '.join(choices)}; {text}")
+    add("--seeds", nargs="+", type=int, default=[0])
+    add("--checkouts", nargs="+", type=Path, default=[], metavar="FOLDER", help="other versions of snn to time too")
+    add("--precision", nargs="+", choices=["fp32", "bf16"], default=["fp32"])
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--threads", type=int, help="for each contender; default: PyTorch's")
+    add("--rounds", type=int, default=8, help="the turns of each contender")
+    add("--batch", type=int, help="in place of the one that is drawn")
+    add("--tuned-malloc", choices=["nobody", "peers", "all"], default="nobody", help="who gets that of the commands")
+    add("--limit", type=float, default=120, help="the seconds in which a peer must have compiled")
+    add("--cpu-time", action="store_true", help="each process's own, for one thread on a machine that is busy")
+    add("--tiny", action="store_true", help="sizes that only show whether everything runs")
+    add("--output", type=Path, default=Path("checkpoints/benchmark"))
     return parser.parse_args(arguments)
 
 
-def chosen_cases(flags: argparse.Namespace) -> list[Case]:
-    device, precisions = options.set_up(flags)
-    cases = [
-        replace(case, device=device, precision=precision, rounds=flags.rounds or case.rounds)
-        for case in CASES
-        for precision in (precisions if case.is_vgg else ["fp32"])
-        if case.name in flags.only
-    ]
-    if not flags.tiny:
-        return cases
-    return [
-        replace(
-            case, timesteps=min(case.timesteps, 10), batch=4, width=case.width / 8, rounds=flags.rounds or 2, heats=1
-        )
-        for case in cases
-    ]
+def check(flags: argparse.Namespace) -> None:
+    tuning = [name for name in os.environ if name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_"))]
+    if tuning or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        raise InputError(f"Unset {', '.join(tuning) or 'GLIBC_TUNABLES'}, and give --tuned-malloc.")
+    if flags.rounds < 2:
+        raise InputError("An interval takes two rounds or more: give a higher --rounds.")
+    for name in ("threads", "batch"):
+        if getattr(flags, name) is not None:
+            check_count(f"--{name}", getattr(flags, name))
+    for package in filter(None, map(PACKAGES.get, flags.peers)):
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"{package} is not installed: pip install --group benchmark, or name fewer --peers.")
+    for folder in flags.checkouts:
+        if not (folder / "snn" / "__init__.py").is_file():
+            raise InputError(f"{folder} is no checkout of snn: give the folder that holds snn/.")
 
 
-def chosen_contenders(case: Case, peers: Sequence[str]) -> list[Contender]:
-    contenders = [one for one in case.contenders if one.group == "ours" or one.name in peers]
-    for one in contenders:
-        if importlib.util.find_spec(one.package) is None:
-            raise InputError(f"{one.package} is not installed: pip install --group benchmark, or name fewer --peers.")
-    return contenders
+def setting(flags: argparse.Namespace, device: torch.device) -> str:
+    facts, packages = hardware.environment(device, 1), filter(None, map(PACKAGES.get, flags.peers))
+    versions = {"torch": torch.__version__} | {name: importlib.metadata.version(name) for name in packages}
+    machine = f"{facts['hardware']['cpu']}, threads: {torch.get_num_threads()}"
+    parts = [machine if device.type == "cpu" else facts["hardware"]["device"], f"commit {facts['git_commit']}"]
+    parts += [", ".join(map(" ".join, versions.items())), f"tuned malloc for {flags.tuned_malloc}"]
+    return "; ".join(parts + ["CPU time"] * flags.cpu_time) + "."
+
+
+def contenders(case: Case, flags: argparse.Namespace) -> list[Contender]:
+    ours, peers = flags.tuned_malloc == "all", flags.tuned_malloc != "nobody"
+    everyone = [Contender(name, None, ours) for name in (OURS, *flags.variants)]
+    everyone += [Contender(f"snn in {folder}", folder.resolve(), ours) for folder in flags.checkouts]
+    everyone += [Contender(name, None, peers) for name in flags.peers]
+    return [one._replace(cpu_time=flags.cpu_time) for one in everyone if case.takes(one.name)]
 
 
 def saved(path: Path) -> list[Race]:
     try:
-        return results.load(path)
+        return [
+            Race(**one | {"case": Case(**one["case"]), "rows": [Row(**row) for row in one["rows"]]})
+            for one in (json.loads(path.read_text()) if path.exists() else [])
+        ]
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{path} holds no results of this benchmark: remove it, or give another --output.") from None
 
 
-def render(races: Sequence[Race], folder: Path) -> None:
-    (folder / "benchmark.md").write_text(tables.markdown(races), encoding="utf-8")
-    if training := [one for one in races if one.case.kind == "train"]:
-        chart.draw(training, folder / "benchmark")
-
-
-def measure(flags: argparse.Namespace, path: Path) -> list[Race]:
-    plan = {case: chosen_contenders(case, flags.peers) for case in chosen_cases(flags)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    races = saved(path) if path.exists() else []
-    for case, contenders in plan.items():
-        races = [one for one in races if (one.case.name, one.case.precision) != (case.name, case.precision)]
-        races.append(race(case, contenders))
-        print(f"{case.title}: took {races[-1].duration:.0f} s", flush=True)
-        races.sort(key=lambda one: (NAMES.index(one.case.name), one.case.precision != "fp32"))
-        results.save(races, path)
+def measure(flags: argparse.Namespace) -> list[Race]:
+    check(flags)
+    torch.set_num_threads(flags.threads or torch.get_num_threads())
+    device, races = hardware.choose_device(flags.device), saved(path := flags.output / "benchmark.json")
+    for advice in filter(None, (hardware.precision_advice(precision, device) for precision in flags.precision)):
+        print(f"warning: {advice}", file=sys.stderr)
+    flags.output.mkdir(parents=True, exist_ok=True)
+    for seed, kind, precision in itertools.product(flags.seeds, flags.kinds, flags.precision):
+        case = Case(kind, seed, precision, str(device), flags.batch, flags.tiny)
+        result = race(case, contenders(case, flags), flags.rounds, flags.limit, setting(flags, device))
+        print(tables.details(result), end="\n\n", flush=True)
+        races = [*(one for one in races if one.case != case), result]
+        write_text(path, json.dumps([asdict(one) for one in races], indent=1) + "\n")
+        write_text(flags.output / "benchmark.md", tables.markdown(races))
     return races
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = parse(arguments)
-    path = flags.output / "benchmark.json"
-    with options.short_errors():
-        races = saved(path) if flags.render else measure(flags, path)
-        render(races, flags.output)
-    print(f"\n{tables.markdown(races)}\nWritten to {flags.output}")
-    if failures := [f"{row.error} in {one.case.name}" for one in races for row in one.rows if row.error]:
+    try:
+        races = measure(flags)
+        write_text(flags.output / "benchmark.md", tables.markdown(races))
+        if outcomes := tables.outcomes(races):
+            chart.draw(outcomes, flags.output / "benchmark")
+            print(tables.summary(races), end="\n\n")
+    except (InputError, WorkerDied, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+    print(f"Written to {flags.output}")
+    if failures := [f"{row.name} {row.error} in {tables.label(one)}" for one in races for row in one.rows if row.error]:
         raise SystemExit(f"error: {'; '.join(failures)}. The tables are without them.")
 
 

@@ -1,21 +1,18 @@
 """The adaptive neuron and its recurrent net in JAX: a ``lax.scan``, jitted together with its gradient.
 
-With ``checkpoint``, backward computes each step again in place of reading its stored values, which can be faster.
-Unrolling the scan made it slower on the CPU.
+Unrolling the scan made it slower on the CPU. It is spared the optimiser's update.
 """
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from torch import Tensor
+from torch import Tensor, nn
 
-from benchmarks.adaptive import DECAY, LEAK
-from benchmarks.spike import SCALE
+from benchmarks.networks import CLASSES, DECAY, LEAK
 
 State = tuple[Array, Array, Array]
 
@@ -28,10 +25,10 @@ def spike(x: Array) -> Array:
 @spike.defjvp
 def _surrogate(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (change,) = primals, tangents
-    return spike(x), change * (SCALE * jnp.maximum(1 - jnp.abs(x), 0))
+    return spike(x), change * (0.3 * jnp.maximum(1 - jnp.abs(x), 0))
 
 
-def layer(currents: Array, gain: Array, feedback: Array | None, checkpoint: bool) -> Array:
+def layer(currents: Array, gain: Array, feedback: Array | None) -> Array:
     def step(state: State, x: Array) -> tuple[State, Array]:
         s, u, a = state
         h = LEAK * u + (x if feedback is None else x + s @ feedback.T) - gain * a
@@ -39,28 +36,27 @@ def layer(currents: Array, gain: Array, feedback: Array | None, checkpoint: bool
         return (s, h - jax.lax.stop_gradient(s), DECAY * a + s), s
 
     zeros = jnp.zeros_like(currents[0])
-    body = jax.checkpoint(step, prevent_cse=False) if checkpoint else step
+    # Without feedback, computing a step again is faster than reading its stored values.
+    body = jax.checkpoint(step, prevent_cse=False) if feedback is None else step
     return jax.lax.scan(body, (zeros, zeros, zeros), currents)[1]
 
 
-def forward(learnt: dict[str, Array], x: Array | None, checkpoint: bool) -> Array:
+def loss(learnt: dict[str, Array], x: Array | None) -> Array:
     if x is None:
-        return layer(learnt["currents"], learnt["gain"], None, checkpoint)
-    for index in range(sum(key.startswith("synapse") for key in learnt)):
-        x = layer(x @ learnt[f"synapse{index}"].T, learnt[f"gain{index}"], learnt[f"feedback{index}"], checkpoint)
-    return x @ learnt["readout"].T
+        x = layer(learnt["x"], learnt["gain"], None)
+    else:
+        for n in (0, 2):
+            x = layer(x @ learnt[f"{n}.weight"].T, learnt[f"{n + 1}.neuron.gain"], learnt[f"{n + 1}.feedback.weight"])
+        x = x @ learnt["4.weight"].T + learnt["4.bias"]
+    samples = jnp.arange(x.shape[1])
+    return -jax.nn.log_softmax(x.mean(0))[samples, samples % CLASSES].mean()
 
 
-@partial(jax.jit, static_argnames="checkpoint")
-def forward_and_backward(
-    learnt: dict[str, Array], upstream: Array, x: Array | None, checkpoint: bool
-) -> tuple[Array, dict[str, Array]]:
-    output, backward = jax.vjp(lambda values: forward(values, x, checkpoint), learnt)
-    return output, backward(upstream)[0]
-
-
-def in_jax(learnt: dict[str, Tensor], upstream: Tensor, spikes: Tensor | None, checkpoint: bool) -> Callable[[], Any]:
+def in_jax(model: nn.Module, x: Tensor) -> Callable[[], Any]:
+    """A function that returns the gradients by name."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The other contenders need the card too.
-    device = jax.devices(upstream.device.type)[upstream.device.index or 0]
-    arguments = jax.tree.map(lambda tensor: jax.device_put(tensor.cpu().numpy(), device), (learnt, upstream, spikes))
-    return lambda: jax.block_until_ready(forward_and_backward(*arguments, checkpoint=checkpoint))
+    device, learnt = jax.devices(x.device.type)[x.device.index or 0], dict(model.named_parameters())
+    tensors = (learnt | {"x": x}, None) if x.requires_grad else (learnt, x)
+    arguments = jax.tree.map(lambda tensor: jax.device_put(tensor.detach().cpu().numpy(), device), tensors)
+    gradients = jax.jit(jax.grad(loss))
+    return lambda: jax.block_until_ready(gradients(*arguments))

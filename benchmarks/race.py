@@ -1,22 +1,76 @@
 """Contenders take short turns, so that a machine's moods fall on all of them alike.
 
-Heats come first, one contender at a time. They measure its memory, and choose a peer's malloc. Their times go into no
-ratio, since whatever is chosen for being fast was also lucky.
+Two heats come first, after which only the fastest peers stay. Their times go into no ratio, since whatever is chosen
+for being fast was also lucky.
 """
 
-import importlib.metadata
+import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from statistics import geometric_mean
+from typing import NamedTuple
 
-import torch
+from benchmarks.cases import OTHER_PEERS, PEERS, Case
+from benchmarks.worker import Contender, Remote, WorkerDied
+from snn.report.groups import Estimate
 
-from benchmarks.cases import Case, Contender
-from benchmarks.processes import Remote, WorkerDied
-from benchmarks.results import Race, Row
-from snn import hardware
+WITHIN = 1.3  # A peer whose best heat takes over so many times the fastest peer's leaves.
+
+
+class Ratio(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        digits = 2 if self.value < 10 else 1
+        return f"{self.value:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
+
+
+def paired_ratio(above: Sequence[float], below: Sequence[float]) -> Ratio:
+    """The geometric mean of the rounds' ratios, with Student's 95% interval on their logarithms.
+
+    A slow spell of the machine lengthens both times of a round by one factor, which the ratio cancels.
+    """
+    logs = Estimate([math.log(a / b) for a, b in zip(above, below, strict=True)])
+    if logs.mean is None or len(above) < 2:
+        raise ValueError("An interval takes two rounds or more.")
+    return Ratio(math.exp(logs.mean), *map(math.exp, logs.interval or (logs.mean, logs.mean)))
+
+
+@dataclass
+class Row:
+    """One contender in one case. Times are the seconds of a step."""
+
+    name: str
+    heats: list[float] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)
+    """One for each round, or none if it left after the heats."""
+    tensors: int | None = None
+    start: float = 0.0
+    """The seconds until it had compiled, and measured its memory."""
+    error: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return geometric_mean(self.turns) if self.turns else min(self.heats)
+
+    @property
+    def is_peer(self) -> bool:
+        return self.name in (*PEERS, *OTHER_PEERS)
+
+
+@dataclass
+class Race:
+    case: Case
+    sizes: str
+    rows: list[Row]
+    """Ours is the first."""
+    setting: str
+    """The machine, the commit and the versions."""
 
 
 def take_turns(players: Sequence[Callable[[], float]], rounds: int) -> list[list[float]]:
@@ -29,60 +83,24 @@ def take_turns(players: Sequence[Callable[[], float]], rounds: int) -> list[list
     return times
 
 
-def _heats(contender: Contender, case: Case, row: Row, stack: ExitStack) -> Remote:
-    """Fill in ``row``, and return the worker with the better malloc."""
-    workers: dict[bool, Remote] = {}
-    with ExitStack() as losers:
-        for tuned in contender.mallocs:
-            workers[tuned] = Remote(contender.name, case, tuned)
-            losers.callback(workers[tuned].close)
-            seconds = workers[tuned]("first_step")
-            row.first_step = row.first_step or seconds
-        if case.is_vgg:
-            # The same with either malloc. A tuned heap may still grow in its second step, so that one takes it.
-            row.tensors = workers[max(workers)]("peak_tensors")
-        if case.is_vgg and case.device == "cpu" and False in workers:
-            row.resident_before = workers[False]("start_resident")
-        times = take_turns([partial(worker, "turn") for worker in workers.values()], case.heats)
-        if row.resident_before is not None:
-            row.resident = workers[False]("peak_resident") - row.resident_before
-        losers.pop_all()
-    row.heats = {"tuned" if tuned else "default": own for tuned, own in zip(workers, times, strict=True)}
-    row.tuned = min(row.heats, key=lambda malloc: min(row.heats[malloc])) == "tuned"
-    winner = workers.pop(row.tuned)
-    stack.callback(winner.close)
-    for worker in workers.values():
-        worker.close()
-    return winner
-
-
-def _environment(case: Case, contenders: Sequence[Contender]) -> dict[str, Any]:
-    environment = hardware.environment(torch.device(case.device), 1)
-    for contender in contenders:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            environment["versions"].setdefault(contender.package, importlib.metadata.version(contender.package))
-    return environment
-
-
-def race(case: Case, contenders: Sequence[Contender]) -> Race:
-    """A peer that fails in its heats is reported in its row, and the others go on."""
-    start, rows = time.perf_counter(), [Row(contender.name, contender.group) for contender in contenders]
-    finalists: list[tuple[Row, Remote]] = []
+def race(case: Case, contenders: Sequence[Contender], rounds: int, limit: float | None, setting: str) -> Race:
+    """One that fails to start, or a peer that takes over ``limit`` seconds to, is reported in its row."""
+    result, players = Race(case, "", [Row(one.name) for one in contenders], setting), []
     with ExitStack() as stack:
-        for contender, row in zip(contenders, rows, strict=True):
-            print(f"{case.title}: {row.name}", flush=True)
+        for contender, row in zip(contenders, result.rows, strict=True):
+            worker, start = stack.enter_context(closing(Remote(contender, case))), time.perf_counter()
             try:
-                finalists.append((row, _heats(contender, case, row, stack)))
+                sizes, row.tensors = worker("start", limit if row.is_peer else None)
+                result.sizes, row.start = result.sizes or sizes, time.perf_counter() - start
+                players.append((row, partial(worker, "turn")))
             except WorkerDied as error:
-                if row.group == "ours":
-                    raise
                 row.error = str(error)
-            rivals = [entry for entry in finalists if entry[0].group == row.group != "ours"]
-            if len(rivals) > case.finalists:  # At once, so that its memory is free for the next.
-                finalists.remove(slowest := max(rivals, key=lambda entry: entry[0].seconds))
-                slowest[1].close()
-        print(f"{case.title}: {case.rounds} rounds", flush=True)
-        times = take_turns([partial(worker, "turn") for _, worker in finalists], case.rounds)
-    for (row, _), own in zip(finalists, times, strict=True):
-        row.turns = own
-    return Race(case, rows, _environment(case, contenders), time.perf_counter() - start)
+                worker.close()
+        rivals = [(row, turn) for row, turn in players if row.is_peer and row.name != "memopt"]  # It saves memory.
+        for (row, _), times in zip(rivals, take_turns([turn for _, turn in rivals], 2), strict=True):
+            row.heats = times
+        fastest = min((row.seconds for row, _ in rivals), default=0)
+        players = [(row, turn) for row, turn in players if not row.heats or row.seconds <= WITHIN * fastest]
+        for (row, _), times in zip(players, take_turns([turn for _, turn in players], rounds), strict=True):
+            row.turns = times
+    return result

@@ -3,9 +3,9 @@
 import argparse
 import itertools
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(arguments)
 
     def fit(loop: Loop) -> None:
-        print(measure(loop, flags.steps, (lambda _: time.process_time()) if flags.cpu_time else now))
+        print(measure(loop, flags.steps, partial(now, cpu_time=flags.cpu_time)))
         raise MeasuredError
 
     with tempfile.TemporaryDirectory() as folder, patch.object(Loop, "fit", fit), suppress(MeasuredError):

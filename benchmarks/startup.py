@@ -12,9 +12,8 @@ from statistics import geometric_mean
 
 from PIL import Image
 
-from benchmarks import options, tables
-from benchmarks.race import take_turns
-from benchmarks.ratios import paired_ratio
+from benchmarks import tables
+from benchmarks.race import paired_ratio, take_turns
 
 CHECKPOINT = Path(__file__).parents[1] / "checkpoints" / "cifar10.pt"
 
@@ -27,8 +26,9 @@ def seconds(*arguments: str) -> float:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--rounds", type=options.at_least(2), default=8, help="the turns of each command")
-    rounds = parser.parse_args(arguments).rounds
+    parser.add_argument("--rounds", type=int, default=8, help="the turns of each command")
+    if (rounds := parser.parse_args(arguments).rounds) < 2:
+        parser.error("an interval takes two rounds or more")
     with tempfile.TemporaryDirectory() as folder:
         Image.effect_noise((32, 32), 60).convert("RGB").save(image := str(Path(folder, "a.png")))
         commands = {

@@ -1,120 +1,69 @@
-"""The results as Markdown: a summary of ratios, and the figures behind it."""
+"""The results as Markdown, with the worst ratio first."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from benchmarks.cases import ALIF, ALIF_COMMAND_LINE, COMMAND_LINE, RECOMPUTE, SNN, Group
-from benchmarks.ratios import paired_ratio
-from benchmarks.results import Race, Row
-
-Line = list[str]
+from benchmarks.cases import TITLES
+from benchmarks.race import Race, Ratio, Row, paired_ratio
 
 
-def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] + ["--:"] * (len(header) - 1), *lines))
+class Outcome(NamedTuple):
+    speed_up: Ratio
+    race: Race
+    fastest: Row
 
 
-def machine(environment: dict[str, Any]) -> str:
-    facts = environment["hardware"]
-    return f"{facts['cpu']}, threads: {facts['threads']}" if facts["device"] == "cpu" else facts["device"]
+def table(header: Sequence[str], lines: Iterable[Sequence[str]], words: int = 1) -> str:
+    """The first columns hold ``words``, and the others numbers."""
+    rule = ["---"] * words + ["--:"] * (len(header) - words)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def times(above: Row | None, below: Row | None) -> str:
-    return str(paired_ratio(above.turns, below.turns)) if above and below else ""
+def megabytes(size: int | None) -> str:
+    return "" if size is None else number(size / 1e6)
 
 
-def _speed(race: Race, label: str, group: Group, names: tuple[str, str]) -> Iterator[Line]:
-    if peers := [row for row in race.group(group) if row.turns]:
-        best = min(peers, key=lambda row: row.seconds)
-        name = f"{best.name}, tuned malloc" if best.tuned else best.name
-        yield [f"{race.case.title}: {label}", *(times(best, race.row(ours)) for ours in names), name]
+def label(race: Race) -> str:
+    return f"{race.case.kind}, seed {race.case.seed}, {race.case.precision}"
 
 
-def _memory(race: Race, label: str, ours: Row | None, others: Sequence[Row], against: str = "") -> Iterator[Line]:
-    for key in ("tensors", "resident"):
-        if ours and getattr(ours, key) and (measured := [row for row in others if getattr(row, key)]):
-            best = min(measured, key=lambda row: getattr(row, key))
-            share = getattr(ours, key) / getattr(best, key)
-            yield [f"{race.case.title}: {label}, {key}", f"{share:.2f}", "", against or best.name]
-
-
-def _against_lif(race: Race) -> Iterator[Line]:
-    pairs = ((ALIF, SNN), (ALIF_COMMAND_LINE, COMMAND_LINE))
-    yield [f"{race.case.title}: time", *(times(race.row(a.name), race.row(b.name)) for a, b in pairs), "snn, LIF"]
-    lif = [row for row in race.rows if row.name == SNN.name]
-    yield from _memory(race, "memory", race.row(ALIF.name), lif, "snn, LIF")
-
-
-def summary(races: Sequence[Race]) -> list[Line]:
-    """Speed in each case, then memory in training."""
-    lines: list[Line] = []
+def outcomes(races: Sequence[Race]) -> list[Outcome]:
+    found = []
     for race in races:
-        if race.case.kind == "alif":
-            lines += _against_lif(race)
-        lines += _speed(race, "speed", "PyTorch", (SNN.name, COMMAND_LINE.name))
-        lines += _speed(race, "speed", "JAX", (SNN.name, COMMAND_LINE.name))
-    for race in (race for race in races if race.case.kind == "train"):
-        lines += _memory(race, "memory", race.row(SNN.name), race.group("PyTorch"))
-    return lines
+        if race.rows[0].turns and (peers := [row for row in race.rows if row.is_peer and row.turns]):
+            fastest = min(peers, key=lambda row: row.seconds)
+            found.append(Outcome(paired_ratio(fastest.turns, race.rows[0].turns), race, fastest))
+    return sorted(found, key=lambda outcome: outcome.speed_up)
 
 
-def saving(races: Sequence[Race]) -> Iterator[Line]:
-    for race in races:
-        if (ours := race.row(RECOMPUTE.name)) and (peers := race.group("saving")):
-            sizes = ((ours.tensors, peers[0].tensors), (ours.resident, peers[0].resident))
-            yield [race.case.title, times(peers[0], ours), *(f"{a / b:.2f}" if a and b else "" for a, b in sizes)]
-
-
-def _time(row: Row) -> str:
-    text = number(1e3 * row.seconds) + "†" * (row.tuned and row.group != "ours")
-    return text if row.turns else f"({text})"
-
-
-def _sizes(row: Row) -> str:
-    return " / ".join(number(size / 1e6) for size in (row.tensors, row.resident) if size is not None)
-
-
-def _by_contender(races: Sequence[Race], cell: Callable[[Row], str]) -> str:
-    names = list(dict.fromkeys(row.name for race in races for row in race.rows))
-    cells = {(race.case, row.name): "failed" if row.error else cell(row) for race in races for row in race.rows}
-    lines = [[name, *(cells.get((race.case, name), "") for race in races)] for name in names]
-    return table(["", *(f"{race.case.name} {race.case.precision}" for race in races)], lines)
-
-
-def _settings(races: Sequence[Race]) -> str:
-    """Cases can be measured again one by one, so each machine and commit is named with its cases."""
-    groups: dict[str, list[Race]] = {}
-    for race in races:
-        groups.setdefault(f"{machine(race.environment)}; commit {race.environment['git_commit']}", []).append(race)
+def summary(races: Sequence[Race]) -> str:
     lines = []
-    for setting, own in groups.items():
-        versions = {f"{name} {version}": 0 for race in own for name, version in race.environment["versions"].items()}
-        cases = ", ".join(f"{race.case.name} {race.case.precision}" for race in own)
-        lines.append(f"{f'For {cases}: ' if len(groups) > 1 else ''}{setting}; {', '.join(versions)}.")
-    return "\n\n".join(lines)
+    for speed_up, race, fastest in outcomes(races):
+        ours, case = race.rows[0], race.case
+        least = min((row.tensors for row in race.rows if row.is_peer and row.tensors), default=None)
+        sizes = race.sizes + ("" if case.precision == "fp32" else f", {case.precision}")
+        name = fastest.name + "".join(f" (without {row.name})" for row in race.rows if row.is_peer and row.error)
+        times = [str(speed_up), number(1e3 * ours.seconds)]
+        lines.append([TITLES[case.kind], sizes, name, *times, megabytes(ours.tensors), megabytes(least)])
+    header = ["Network", "Sizes", "Fastest peer", "Speed-up (95% interval)", "`snn`, ms", "`snn`, MB"]
+    return table([*header, "Leanest peer, MB"], lines, words=3)
+
+
+def details(race: Race) -> str:
+    lines, ours = [], race.rows[0]
+    for row in race.rows:
+        ratio = str(paired_ratio(row.turns, ours.turns)) if row.turns and ours.turns and row is not ours else ""
+        time = row.error or number(1e3 * row.seconds)
+        lines.append([row.name, time, ratio, megabytes(row.tensors), f"{row.start:.1f}"])
+    return table([f"{label(race)}: {race.sizes}", "ms", "Time over that of `snn`", "MB", "Start, s"], lines)
 
 
 def markdown(races: Sequence[Race]) -> str:
-    rounds = " to ".join(map(str, sorted({pick(race.case.rounds for race in races) for pick in (min, max)})))
-    parts = [
-        _settings(races),
-        "### Against the best peer in the same run",
-        f"Speed is the peer's time over ours, with its 95% interval from {rounds} paired turns. "
-        "Time and memory are ours over the other's.",
-        table(["", SNN.name, COMMAND_LINE.name, "Against"], summary(races)),
-    ]
-    if lines := list(saving(races)):
-        header = ["", "Speed", "Memory, tensors", "Memory, resident"]
-        parts += ["### `recompute` against SpikingJelly's `memopt`", table(header, lines)]
-    parts += [
-        "### Milliseconds a step",
-        _by_contender(races, _time),
-        "† A peer that was faster with the tuned malloc. A time in brackets is from the heats, after which it left.",
-    ]
-    if measured := [race for race in races if race.case.is_vgg]:
-        parts += ["### Peak MB that a step adds: tensors / resident", _by_contender(measured, _sizes)]
-    return "\n\n".join(parts) + "\n"
+    """Cases can be measured again one by one, so each setting is named with its cases."""
+    settings = {race.setting: [label(one) for one in races if one.setting == race.setting] for race in races}
+    notes = [f"{'; '.join(cases)}: {setting}" if len(settings) > 1 else setting for setting, cases in settings.items()]
+    return "\n\n".join([summary(races), *notes, *map(details, races)]) + "\n"

@@ -1,33 +1,32 @@
 """What ``snn train`` adds to bare training steps of VGG9-BNTT on CIFAR-10: batches, augmentation, checks and logs."""
 
+import argparse
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
-from dataclasses import replace
 from statistics import geometric_mean
 from typing import Any
 from unittest import mock
 
 import torch
 
-from benchmarks import options, tables
-from benchmarks.cases import SNN, Case
-from benchmarks.processes import Remote
-from benchmarks.ratios import paired_ratio
-from benchmarks.worker import PAUSE, now
-from snn import cli
+from benchmarks import tables
+from benchmarks.cases import OURS, Case
+from benchmarks.race import paired_ratio
+from benchmarks.worker import PAUSE, Contender, Remote, WorkerDied, now
+from snn import cli, hardware
 from snn.cli import keep_freed_memory
 from snn.errors import InputError
 from snn.train.step import TrainingStep
 
-CASE = Case("trainer", "train", 4, 64, 1, rounds=40)
+ROUNDS = 40
 
 
 def _arguments(case: Case, root: str, folder: str, steps: int, epochs: int) -> list[str]:
-    model = [f"model.width={case.width}", f"timesteps={case.timesteps}", "optimizer=sgd", "optimizer.lr=1e-3"]
+    model = ["timesteps=4", "optimizer=sgd", "optimizer.lr=1e-3"]
     data = ["data=cifar10", f'data.root="{root}"', f"data.batch_size={case.batch}", "data.val_fraction=0"]
     sizes = [f"data.train_limit={case.batch * steps}", f"data.test_limit={case.batch}", f"trainer.epochs={epochs}"]
     return [
@@ -72,9 +71,9 @@ def take_turns(case: Case, root: str) -> tuple[list[float], list[float], float]:
         original(self, batches, count, number, factor)
 
     # In two epochs, less the turn that warms up, the one with the first epoch's end, and the last, which has no end.
-    turns = (case.rounds + 4) // 2
-    with closing(Remote(SNN.name, case, tuned=True)) as worker, tempfile.TemporaryDirectory() as folder:
-        worker("first_step")
+    turns = (ROUNDS + 4) // 2
+    with closing(Remote(Contender(OURS, tuned=True), case)) as worker, tempfile.TemporaryDirectory() as folder:
+        worker("start")
         with mock.patch.object(TrainingStep, "run", run), redirect_stdout(sys.stderr):
             cli.main(_arguments(case, root, folder, turns * length, 2))
     trainer = [(end - start) / length for start, end in zip(starts, ends[1:], strict=False)]
@@ -92,14 +91,17 @@ def line(case: Case, root: str) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = options.parser("benchmarks.trainer", __doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.trainer", description=__doc__)
     parser.add_argument("--data", default="data", help="as data.root")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--precision", nargs="+", choices=["fp32", "bf16"], default=["fp32"])
     flags = parser.parse_args(arguments)
-    with options.short_errors():
-        device, precisions = options.set_up(flags)
-        keep_freed_memory()  # as the command line does, and the bare steps too
-        case = replace(CASE, device=device, rounds=flags.rounds or CASE.rounds)
-        lines = [line(replace(case, precision=precision), flags.data) for precision in precisions]
+    keep_freed_memory()  # as the command line does, and the bare steps too
+    try:
+        device = str(hardware.choose_device(flags.device))
+        lines = [line(Case("vgg4", 0, precision, device, batch=64), flags.data) for precision in flags.precision]
+    except (InputError, WorkerDied) as error:
+        raise SystemExit(f"error: {error}") from None
     header = ["", "Bare step, ms", "In `snn train`, ms", "Added (95% interval)"]
     print(tables.table([*header, "An epoch's end, s", "Command to first step, s"], lines))
 

@@ -23,7 +23,7 @@ LIMIT = 530  # seconds for a stage
 TAIL = 60  # lines of a stage's output in the report; its log has all
 
 # The stand-in runs Triton in its interpreter, where the doctor's training and all tests would take an hour.
-_SMALL_RACE = "--tiny --precision bf16"
+_SMALL_RACE = "--tiny --precision bf16 --rounds 2"
 _FEW_TESTS = "test_packing_is_exact or test_muons_batches or cannot_repeat"
 _SMALL_RUN = "model.width=0.0625 timesteps=2 data.batch_size=8 data.train_limit=30 data.test_limit=8 trainer.epochs=1"
 _CIFAR = ("cifar-10-batches-bin", "cifar-10-batches-py", "cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
@@ -57,9 +57,10 @@ def stages(folder: Path, data: Path, rehearsal: bool) -> list[Stage]:
         workers = str(min(os.cpu_count() or 1, 4))  # Most of the time goes to compiling kernels.
         return ["pytest", *plugin, "-q", "--tb=short", "--disable-warnings", "-m", "gpu", "-n", workers, *words]
 
-    def benchmark(case: str) -> list[str]:
-        peers = ["--peers", "SpikingJelly", *(_SMALL_RACE.split() if rehearsal else ["SpikingJelly, memopt"])]
-        return module("benchmarks", "--device", "cuda", "--only", case, *peers, "--output", str(folder / case))
+    def benchmark(kind: str, batch: int) -> list[str]:
+        rest = _SMALL_RACE if rehearsal else f"memopt --variants recompute --precision fp32 bf16 --batch {batch}"
+        flags = f"--device cuda --kinds {kind} --peers SpikingJelly {rest}"
+        return module("benchmarks", *flags.split(), "--output", str(folder / kind))
 
     graphs = "tests/train/test_cuda_graphs.py"
     cifar = train("cifar10", "experiment=cifar10", f'data.root="{data}"', short=["trainer.epochs=3"])
@@ -70,8 +71,8 @@ def stages(folder: Path, data: Path, rehearsal: bool) -> list[Stage]:
         Stage("other-tests", tests("tests", "--ignore=tests/ops", f"--ignore={graphs}")),
         Stage("graph-tests", tests(graphs)),
         Stage("main-job-graphs", train("main-job-graphs", "model=vgg9_bntt", "cuda_graphs=true")),
-        Stage("benchmark-t4", benchmark("train4")),
-        Stage("benchmark-t25", benchmark("train25")),
+        Stage("benchmark-t4", benchmark("vgg4", 64)),
+        Stage("benchmark-t25", benchmark("vgg25", 32)),
         Stage(
             "cifar10",
             cifar,

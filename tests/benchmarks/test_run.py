@@ -2,16 +2,13 @@
 
 import os
 import sys
-from dataclasses import replace
 
 import pytest
 
-from benchmarks import results
-from benchmarks.__main__ import main
-from benchmarks.cases import MEMOPT, PYTORCH, SNN, Case, Contender
+from benchmarks.__main__ import main, saved
+from benchmarks.cases import Case
 from benchmarks.race import race
-
-CASE = Case("adaptive", "adaptive", 10, 2, 8, rounds=2, heats=1)
+from benchmarks.worker import Contender
 
 
 @pytest.fixture(autouse=True)
@@ -20,48 +17,44 @@ def _default_malloc(monkeypatch):
         monkeypatch.delenv(name)
 
 
-def test_a_run_saves_its_turns_and_renders_them_again(tmp_path):
-    output = ["--output", str(tmp_path)]
-    main(["--tiny", "--only", "infer", "--peers", "plain PyTorch", "--precision", "fp32", "--device", "cpu", *output])
-    (saved,) = results.load(tmp_path / "benchmark.json")
-    assert {row.name: list(row.heats) for row in saved.rows} == {
-        "snn": ["default"],
-        "snn, command line": ["tuned"],
-        "plain PyTorch": ["default", "tuned"],
-    }
-    assert all(len(row.turns) == 2 for row in saved.rows)
-    assert saved.rows[2].tensors > 4 * 4 * 8 * 32 * 32 * 4  # the first layer's spikes
-    assert saved.rows[1].resident is None
+def test_a_run_saves_its_turns_and_writes_its_tables_again(tmp_path):
+    output = ["--device", "cpu", "--output", str(tmp_path), "--peers", "loop"]
+    main(["--tiny", "--kinds", "small", "--seeds", "3", "--rounds", "2", *output])
+    (result,) = saved(tmp_path / "benchmark.json")
+    assert result.case == Case("small", 3, tiny=True)
+    assert [(row.name, len(row.heats), len(row.turns)) for row in result.rows] == [("snn", 0, 2), ("loop", 2, 2)]
+    assert result.rows[1].tensors > 4 * 3 * 8 * 4  # the first layer's spikes
     text = (tmp_path / "benchmark.md").read_text(encoding="utf-8")
-    assert "VGG9-BNTT inference" in text
+    assert "| A small network | 8-8-8, T=4, batch 3 | loop |" in text
+    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "benchmark.md").unlink()
-    main(["--render", *output])
+    main(["--kinds", *output])
     assert (tmp_path / "benchmark.md").read_text(encoding="utf-8") == text
 
 
-def test_only_finalists_go_on_and_a_failed_peer_is_reported():
-    plain = replace(PYTORCH[0], mallocs=(False,))
-    broken = Contender("JAX", "JAX", "jax", mallocs=(False,))
-    rows = race(replace(CASE, finalists=1), [plain, plain]).rows
-    assert sorted(len(row.turns) for row in rows) == [0, 2]
-    (row,) = race(replace(CASE, batch=-1), [broken]).rows
-    assert row.error == "JAX failed"
+def test_a_peer_that_fails_or_compiles_too_long_is_reported():
+    assert race(Case("small", batch=-1), [Contender("loop")], 2, None, "").rows[0].error == "failed"
+    assert race(Case("small"), [Contender("compiled")], 2, 0, "").rows[0].error == "took over 0 s to start"
 
 
-def test_a_card_gets_no_tuned_malloc():
-    contenders = replace(CASE, kind="train", device="cuda:1").contenders
-    assert {one.mallocs for one in contenders} == {(False,)}
-    assert {SNN.name, MEMOPT.name} <= {one.name for one in contenders}
+@pytest.mark.slow
+def test_a_checkout_gets_its_own_snn(tmp_path, capfd):
+    (tmp_path / "snn").mkdir()
+    (tmp_path / "snn" / "__init__.py").write_text("raise SystemExit('the other snn')")
+    assert race(Case("small"), [Contender("other", tmp_path)], 2, None, "").rows[0].error == "failed"
+    assert "the other snn" in capfd.readouterr().err
 
 
 def test_refusals(tmp_path, monkeypatch):
-    arguments = ["--only", "adaptive", "--output", str(tmp_path)]
+    arguments = ["--kinds", "adaptive", "--output", str(tmp_path), "--peers"]
     (tmp_path / "benchmark.json").write_text('{"cases": []}')
     with pytest.raises(SystemExit, match="holds no results"):
-        main([*arguments, "--peers"])
+        main(arguments)
+    with pytest.raises(SystemExit, match="is no checkout of snn"):
+        main([*arguments, "--checkouts", str(tmp_path)])
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(SystemExit, match="jax is not installed"):
-        main([*arguments, "--peers", "JAX"])
+        main([*arguments, "JAX"])
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1")
     with pytest.raises(SystemExit, match="Unset MALLOC_TRIM_THRESHOLD_"):
         main(arguments)
