@@ -61,6 +61,9 @@ class Pool:
     def none(self) -> Mask:
         return np.zeros(len(self), bool)
 
+    def mask(self, places: np.ndarray) -> Mask:
+        return np.isin(np.arange(len(self)), places)
+
     def near(self, chosen: Mask) -> Mask:
         """``chosen``, and all that would give one of them away: its group, its copies and what overlaps it."""
         before = np.concatenate([[0], chosen[self.line].cumsum()])

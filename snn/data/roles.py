@@ -33,41 +33,56 @@ def drawn_test(pool: Pool, among: Mask, fraction: float) -> Mask:
     return tested
 
 
+class Seen:
+    """Which of a pool's samples earlier runs have learnt from. ``checksum`` is the pool's, as in ``Learnt.data``."""
+
+    def __init__(self, pool: Pool, checksum: int, sources: Mapping[str, Learnt]) -> None:
+        self.by = " or ".join(sources)
+        self.trained, self.validated = pool.none(), pool.none()
+        same = [source.roles.numpy() for source in sources.values() if source.data == checksum]
+        self.roles = same[0] if same else np.zeros(len(pool), np.uint8)
+        """Those that the first of them on the very same data gave, if any."""
+        for source in sources.values():
+            trained, validated = (marks.among(pool.marks, each.numpy()) for each in (source.trained, source.validated))
+            if source.data == checksum:  # Roles are exact, also for common values and for copies that the user parted.
+                roles = source.roles.numpy()
+                self.trained |= (trained & (roles == Role.UNUSED)) | (roles == Role.TRAIN)
+                self.validated |= roles == Role.VAL
+            else:
+                self.trained |= pool.near(trained)
+                self.validated |= pool.near(validated)
+
+    @property
+    def at_all(self) -> Mask:
+        return self.trained | self.validated
+
+
 class Plan:
-    """The role of each sample."""
+    """The role of each sample, in a run that ``trains`` or in one that is only scored."""
 
     def __init__(
-        self, dataset: Dataset, settings: DataSettings, sources: Mapping[str, Learnt], published: bool
+        self, dataset: Dataset, settings: DataSettings, sources: Mapping[str, Learnt], published: bool, trains: bool
     ) -> None:
-        self._dataset, self._settings, self._sources, self._published = dataset, settings, sources, published
+        self._dataset, self._settings, self._sources = dataset, settings, sources
+        self._published, self._trains = published, trains
         self.pool = pool = Pool.of(dataset.splits, series=dataset.series, independent=published)
-        self.in_test = np.isin(pool.origin.places, Origin.of(dataset.test).places)
+        self.in_test = pool.mask(Origin.of(dataset.test).places)
         self.notes: list[str] = []
+        # That of a test split which is ours to draw.
         self._fraction = dataset.test_fraction
         if published and self._fraction is None and (settings.folds or self._shared_group(self.in_test)):
             self._fraction = float(self.in_test.mean())
+        # The data's own test and validation splits, where they stand.
         self._given = self.in_test & (self._fraction is None)
         self._set_aside = pool.origin.validates & (not published or self._fraction == dataset.test_fraction)
         deciding = repr((self._fraction, settings.folds, settings.fold)).encode()
         self.checksum = marks.mark(pool.origin.marks[:, 0], pool.units, self._given, self._set_aside, deciding)
-        # On the very same data the roles are exact, also for common values and for copies that the user has parted.
-        same = [each.roles.numpy() for each in sources.values() if each.data == self.checksum]
-        self._before = same[0] if same else np.zeros(len(pool), np.uint8)
-        self._trained, self._validated = pool.none(), pool.none()
-        for source in sources.values():
-            trained, validated = (marks.among(pool.marks, each.numpy()) for each in (source.trained, source.validated))
-            if source.data == self.checksum:
-                roles = source.roles.numpy()
-                trained, validated = (trained & (roles < Role.VAL)) | (roles == Role.TRAIN), roles == Role.VAL
-            else:
-                trained, validated = pool.near(trained), pool.near(validated)
-            self._trained |= trained
-            self._validated |= validated
-        self._unordered = settings.split_at_random and not (
-            settings.folds or pool.origin.grouped or self._trained.any()
-        )
+        self.seen = seen = Seen(pool, self.checksum, sources)
+        if trains and not settings.split_at_random:  # A source that split at random has parted copies and neighbours.
+            seen.trained |= pool.near(seen.roles == Role.TRAIN) & ~self._given & ~self._set_aside
+        self._unordered = settings.split_at_random and not (settings.folds or pool.origin.grouped or seen.trained.any())
 
-    def roles(self, trains: bool) -> np.ndarray:
+    def roles(self) -> np.ndarray:
         """A run that is only scored needs no validation split, and gets none that was not its own."""
         pool, settings = self.pool, self._settings
         for part in (self._given, self._set_aside):
@@ -78,17 +93,16 @@ class Plan:
                 )
         test, val = self._fold() if settings.folds else (self._test(), self._set_aside)
         # The user's own splits stand as they are. Ours get a gap around them.
-        rest = ~(test if self._given.any() or self._unordered else pool.near(test)) & ~self._given
-        test = self._unseen(test, self._trained | self._validated, "test")
+        rest = ~(test if self._given.any() or self._unordered else pool.near(test))
+        test = self._unseen(test, self.seen.at_all, "test")
         if not val.any() or self._unordered:
-            rest, val = self._limited_and_validated(rest & ~val, trains)
+            rest, val = self._limited_and_validated(rest & ~val)
         else:
             rest &= ~(pool.near(val) if settings.folds else val)
-            rest &= np.isin(np.arange(len(pool)), self._subset(rest)[: settings.train_limit])
-            val = (
-                self._unseen(val, self._trained, "validation") if trains and settings.val_fraction != 0 else pool.none()
-            )
-        if (trains and rest.sum() < 2) or not rest.any():
+            rest = pool.mask(self._subset(rest)[: settings.train_limit])
+            validates = self._trains and settings.val_fraction != 0
+            val = self._unseen(val, self.seen.trained, "validation") if validates else pool.none()
+        if rest.sum() < (2 if self._trains else 1):
             limited = f" with data.train_limit={settings.train_limit}" if settings.train_limit else ""
             raise InputError(
                 f"The validation and test splits{limited} leave {rest.sum()} of {len(pool):,} samples to train on, and "
@@ -117,14 +131,14 @@ class Plan:
         else:
             note = f"The data has no test split{' by groups' * pool.origin.grouped}, so one is held out: {what}."
         gaps = " The samples are overlapping windows, so those beside a held-out one are not trained on."
-        return note + gaps * bool(pool.reach and not self._unordered)
+        return note + gaps * bool(pool.reach and self._trains and not self._unordered)
 
     def _test(self) -> Mask:
-        pool, seen = self.pool, self._trained | self._validated
+        pool, seen = self.pool, self.seen.at_all
         if self._fraction is None:
             return self._given
-        if (self._before == Role.TEST).any():
-            return self._before == Role.TEST
+        if (self.seen.roles == Role.TEST).any():
+            return self.seen.roles == Role.TEST
         if self._dataset.series and not (pool.origin.grouped or (self.in_test & seen).any()):
             return self.in_test  # Its reader has cut it at a row.
         if self._unordered:
@@ -133,7 +147,7 @@ class Plan:
             )
         if seen.any():
             self.notes.append(
-                f"{self._names} has seen {seen.sum():,} of these {len(pool):,} samples, so the test split is drawn "
+                f"{self.seen.by} has seen {seen.sum():,} of these {len(pool):,} samples, so the test split is drawn "
                 "from the others."
             )
         tested = drawn_test(pool, ~self._set_aside & ~seen, self._fraction)
@@ -151,37 +165,40 @@ class Plan:
             raise InputError(f"data.folds={folds} is more than the data's {filled} {units}: give at most as many.")
         return (self._given, parts[fold]) if self._given.any() else (parts[fold], self._set_aside)
 
-    def _limited_and_validated(self, rest: Mask, trains: bool) -> tuple[Mask, Mask]:
+    def _limited_and_validated(self, rest: Mask) -> tuple[Mask, Mask]:
         """The training and the validation split. ``train_limit`` caps both together."""
-        pool, settings = self.pool, self._settings
-        queue = self._subset(rest)
-        total = len(queue[: settings.train_limit])
-        wanted = self._val_count(total)
-        chosen, inherited = np.isin(np.arange(len(pool)), queue[:total]), (self._before == Role.VAL) & ~self._trained
-        if not wanted or not (trains or inherited.any()):
-            return chosen & ~(self._validated & (not trains)), pool.none()
+        pool, limit, queue = self.pool, self._settings.train_limit, self._subset(rest)
+        chosen = pool.mask(queue[:limit])
+        wanted = self._val_count(total := int(chosen.sum()))
+        inherited = (self.seen.roles == Role.VAL) & ~self.seen.trained
+        if not self._trains and not (wanted and inherited.any()):
+            return chosen & ~self.seen.validated, pool.none()
+        if not wanted:
+            return chosen, pool.none()
         if self._unordered:
-            val = np.isin(np.arange(len(pool)), queue[:wanted])
+            val = pool.mask(queue[:wanted])
             return chosen & ~val, val
-        if inherited.any() and (settings.train_limit is None or inherited.sum() <= wanted):
+        if inherited.any() and (limit is None or inherited.sum() <= wanted):
             val = inherited
-            self.notes += [f"The validation split is that of {self._names}."] * trains
+            self.notes += [f"The validation split is that of {self.seen.by}."] * self._trains
         else:
-            # Blocks keep neighbours together. That of a series ends where the test split begins.
-            order = pool.shuffled(settings.split_seed, "val") if self._published else pool.backwards()
-            start = 0.0 if self._dataset.series else derive_seed(settings.split_seed, "val") / 2**63
-            seen = self._trained & rest
-            val = pool.draw(rest & ~seen if seen.any() else chosen, wanted, order, rest=rest, start=start)
-            if seen.any():
-                self.notes += [f"The validation split has only samples that {self._names} did not learn from."] * trains
-                self._check_enough(val, wanted * trains, "validation")
-            elif not val.any() and settings.val_fraction and total > 2:
-                few = "group" if pool.origin.grouped else "sample"
-                raise InputError(
-                    f"No class has a {few} to spare for validation: add some, or give data.val_fraction=0."
-                )
-        others = queue[~pool.near(val)[queue]][: max(0, total - val.sum())]
-        return np.isin(np.arange(len(pool)), others), val
+            val = self._drawn_val(rest, chosen, wanted)
+        return pool.mask(queue[~pool.near(val)[queue]][: max(0, total - val.sum())]), val
+
+    def _drawn_val(self, rest: Mask, chosen: Mask, wanted: int) -> Mask:
+        """From the ``chosen``, or from all of the ``rest`` where earlier runs leave less to choose from."""
+        pool, settings, seen = self.pool, self._settings, self.seen.trained & rest
+        # Blocks keep neighbours together. That of a series ends where the test split begins.
+        order = pool.shuffled(settings.split_seed, "val") if self._published else pool.backwards()
+        start = 0.0 if self._dataset.series else derive_seed(settings.split_seed, "val") / 2**63
+        val = pool.draw(rest & ~seen if seen.any() else chosen, wanted, order, rest=rest, start=start)
+        if seen.any() and self._trains:
+            self.notes.append(f"The validation split has only samples that {self.seen.by} did not learn from.")
+            self._check_enough(val, wanted, "validation")
+        elif not (seen.any() or val.any()) and settings.val_fraction and chosen.sum() > 2:
+            few = "group" if pool.origin.grouped else "sample"
+            raise InputError(f"No class has a {few} to spare for validation: add some, or give data.val_fraction=0.")
+        return val
 
     def _subset(self, among: Mask) -> np.ndarray:
         """The order in which ``train_limit`` takes samples."""
@@ -201,7 +218,7 @@ class Plan:
         if count := (held & seen).sum():
             self._check_enough(held & ~seen, held.sum(), name)
             self.notes.append(
-                f"{self._names} has seen {count:,} of the {held.sum():,} {name} samples: they are left out."
+                f"{self.seen.by} has seen {count:,} of the {held.sum():,} {name} samples: they are left out."
             )
         return held & ~seen
 
@@ -209,7 +226,7 @@ class Plan:
         if held.sum() < min(wanted // 2 or wanted, _FEWEST_UNSEEN):
             cure = "data.val_fraction=0" if name == "validation" else "the data and the splits of that run"
             raise InputError(
-                f"{self._names} has learnt from the samples that would be the {name} split, which leaves {held.sum()} "
+                f"{self.seen.by} has learnt from the samples that would be the {name} split, which leaves {held.sum()} "
                 f"that it has not seen. A score on the others would be too high. Give new samples, or {cure}."
             )
 
@@ -217,7 +234,3 @@ class Plan:
         """One that lies both in ``part`` and outside it."""
         groups = self.pool.origin.groups
         return min({*groups[part].tolist()} & {*groups[~part].tolist()} - {""}, default="")
-
-    @property
-    def _names(self) -> str:
-        return " or ".join(self._sources)

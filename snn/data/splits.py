@@ -91,6 +91,7 @@ def make_splits(
     own: Learnt | None = None,
     published: bool = False,
     trains: bool = True,
+    scores_all: bool = False,
 ) -> tuple[Dataset, Split, Split | None, Split]:
     """The dataset with its record, and the splits of a run.
 
@@ -98,11 +99,19 @@ def make_splits(
 
     Nothing is held out that one of the ``sources`` has learnt from, and a run that has its ``own`` record keeps its
     splits. The samples of a ``published`` dataset are independent, and its test split gives way to groups and folds.
+    With ``scores_all``, a test split that we would draw has every unseen sample.
     """
     dataset = _with_origins(dataset)
-    plan = Plan(dataset, settings, sources or {}, published)
-    roles = own.roles.numpy() if own and own.data == plan.checksum else plan.roles(trains)
-    for note in plan.notes:
+    plan = Plan(dataset, settings, sources or {}, published, trains)
+    roles = own.roles.numpy() if own and own.data == plan.checksum else plan.roles()
+    scores_all &= dataset.test_fraction is not None and not settings.folds
+    notes = plan.notes
+    if scores_all:
+        notes = [f"All {(~plan.seen.at_all).sum():,} unseen of the data's {len(roles):,} samples are scored."]
+    elif not (trains or plan.seen.roles.any()) and dataset.test_fraction is not None:
+        hint = "" if settings.folds else " To score every unseen sample, give data.test_fraction=1."
+        notes = [*notes, f"{plan.described(roles)} Only those are scored.{hint}"]
+    for note in notes:
         _log.info(note)
     pool, tested = plan.pool, roles == Role.TEST
     others = ~tested & ((roles != Role.UNUSED) | ~(plan.in_test | pool.origin.validates))
@@ -111,13 +120,16 @@ def make_splits(
         dataset = dataset if dataset.least_std is None else dataset.measured(dataset.least_std)
     if settings.split_at_random:  # Its windows are then samples like any others.
         dataset = replace(dataset, series=False)
-    elif dataset.series and settings.train_limit is None:
+    elif dataset.series and settings.train_limit is None and not scores_all:
         dataset = replace(dataset, train=_with_more_windows(dataset.train, roles))
     dataset = prepare(dataset.noted(plan.described(roles)))
     train, val = (
         dataset.train.where(roles[Origin.of(dataset.train).places] == role) for role in (Role.TRAIN, Role.VAL)
     )
     test = dataset.test
+    if scores_all:
+        tested = ~plan.seen.at_all & (tested | others)
+        test = _gathered(dataset, tested)
     if settings.test_limit is not None:
         queue = (
             np.flatnonzero(tested) if settings.split_at_random else pool.spread(tested, pool.shuffled(0, "test_limit"))

@@ -10,6 +10,7 @@ from snn.data import FOUND_BY_PATH
 from snn.data.marks import Learnt
 from snn.errors import InputError
 from snn.models.spec import Spec
+from snn.runs.checkpoint import read_checkpoint
 from snn.runs.provenance import fingerprints, is_fileless
 
 _DECIDING = ("data", "task", "loss", "timesteps", "image_shape", "encoder")
@@ -18,8 +19,24 @@ _DECIDING = ("data", "task", "loss", "timesteps", "image_shape", "encoder")
 def learnt_by(name: str, spec: Spec, config: Config, *, trains: bool = True) -> dict[str, Learnt]:
     """The model's record under ``name``, for a run with ``config``. A model that no run has trained has none.
 
-    One of format 1 has only the checksums of its splits. Its record is rebuilt from any data that still gives those.
+    A run of format 1 knew nothing of its own source and teacher, so theirs come too, as far as they can be found.
     """
+    records = _record(name, spec, config, trains)
+    waiting, met = [spec] * trains, set[str]()
+    while waiting:
+        values = waiting.pop().config
+        if not as_node("data", values.get("data", {})).get("split_at_random"):
+            continue
+        for path in sorted({values.get("init_from"), values.get("teacher")} - {None} - met):
+            met.add(path)
+            with suppress(InputError):
+                waiting.append(earlier := read_checkpoint(path).spec)
+                records |= _record(f"its source {path}", earlier, config, trains)
+    return records
+
+
+def _record(name: str, spec: Spec, config: Config, trains: bool) -> dict[str, Learnt]:
+    """One of format 1 has only the checksums of its splits. Its record is rebuilt from any data that gives those."""
     if spec.learnt is not None:
         return {name: spec.learnt}
     if "data" not in spec.setup:

@@ -174,18 +174,60 @@ def test_a_saved_model_keeps_the_record_and_an_export_has_none():
     assert not any(form in Path("model.onnx").read_bytes() for m in marks for form in (m.tobytes(), str(m).encode()))
 
 
+def as_format_1(folder, path, **config):
+    contents = torch.load(f"{folder}/best.pt", weights_only=True)
+    del contents["learnt"], contents["config"]["data"]["split_at_random"]
+    torch.save(contents | {"format": 1, "config": contents["config"] | config}, path)
+
+
 def test_the_record_of_a_format_1_run_is_rebuilt_from_its_config(refusal):
     x, y = noise(101)
     old = MEMORISE | table(x[1:], y[1:], "old") | {"trainer.epochs": 1, "data.split_at_random": True}
     snn.fit(old | {"run_dir": "run"})
-    contents = torch.load("run/best.pt", weights_only=True)
-    del contents["learnt"], contents["config"]["data"]["split_at_random"]
-    torch.save(contents | {"format": 1}, "old.pt")
+    as_format_1("run", "old.pt")
     tuned = snn.fit({"finetune": "old.pt", "data.root": table(x, y, "new")["data.root"], "trainer.epochs": 1})
     assert tuned.model.spec.config["data"]["split_at_random"] is False
     assert not [pair for pair in zip(roles("run"), roles(tuned.folder)[1:], strict=True) if pair[0] == 1 < pair[1]]
     table(x, y, "old")
     assert "could be on samples that it learnt from" in refusal(main, ["eval", "old.pt"])
+
+
+def test_a_format_1_run_hands_on_what_its_source_learnt():
+    old = MEMORISE | arrays(*noise(200), "a") | {"trainer.epochs": 1, "data.split_at_random": True}
+    for seed, name in enumerate(("first", "second")):
+        snn.fit(old | {"run_dir": name, "data.split_seed": seed, "data.val_fraction": 0.4})
+        as_format_1(name, f"{name}.pt", init_from="first.pt")  # The first names itself, as a renamed run may.
+    tuned = roles(snn.fit({"finetune": "second.pt", "trainer.epochs": 1}).folder)
+    before = zip(roles("first"), roles("second"), strict=True)
+    assert [role == 2 for role in tuned] == [pair == (2, 2) for pair in before]
+
+
+def test_copies_that_a_source_has_parted_at_random_are_not_held_out_again():
+    x, y = noise(150)
+    twice = np.arange(200) % 150
+    old = MEMORISE | arrays(x[twice], y[twice], "a") | {"trainer.epochs": 1, "data.split_at_random": True}
+    snn.fit(old | {"run_dir": "first"})
+    as_format_1("first", "first.pt")
+    tuned = np.array(roles(snn.fit({"finetune": "first.pt", "trainer.epochs": 1}).folder))
+    first = np.array(roles("first"))
+    assert np.isin(twice[first > 1], twice[first == 1]).any()
+    assert not np.isin(twice[tuned > 1], twice[first == 1]).any()
+
+
+@pytest.mark.parametrize(("source", "size"), [(arrays, 1), (series, 2)])
+def test_eval_says_which_part_of_new_data_it_scores_and_can_score_all(capsys, source, size):
+    x, y = noise(200)
+    snn.fit(MEMORISE | source(x[:100], y[:100], "old") | {"trainer.epochs": 1, "run_dir": "run"})
+    new = f"data.root={source(x[100:], y[100:], 'new')['data.root']}"
+    for keys, texts in (
+        ([new], [f"{20 // size} of its {100 // size}", "data.test_fraction=1"]),
+        ([new, "data.test_fraction=1"], [f"on {100 // size} samples"]),
+        (["data.test_fraction=1"], [f"on {20 // size} samples"]),
+    ):
+        capsys.readouterr()
+        main(["eval", "run", *keys])
+        out = capsys.readouterr().out
+        assert all(text in out for text in texts), out
 
 
 def reader(root, fold: int = 2):
