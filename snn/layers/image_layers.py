@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.layers.folding import Folded, is_large, is_norm, may_replace
+from snn.layers.pools import pool_of
 from snn.ops.convolution import convolve, winograd_wins
 from snn.ops.images import has_kernels, in_planes, max_pool_2x2, rescale
 from snn.private import convolution_of
@@ -59,10 +60,4 @@ def suits_winograd(conv: Any, x: Tensor) -> bool:
 def suits_max_pool(layer: nn.Module, x: Tensor) -> bool:
     if type(layer) is not nn.MaxPool2d or not (may_replace(layer, x) and has_kernels(x) and is_large(x.numel())):
         return False
-    halves = layer.kernel_size in (2, (2, 2)) and layer.stride in (2, (2, 2)) and layer.padding in (0, (0, 0))
-    return (
-        halves
-        and layer.dilation in (1, (1, 1))
-        and not (layer.ceil_mode or layer.return_indices)
-        and min(x.shape[2:]) > 1
-    )
+    return bool(pool_of(layer, x.shape[2:])) and min(x.shape[2:]) > 1

@@ -17,6 +17,7 @@ from snn.layers.image_layers import crashes_channels_last, gives_much, suits_max
 from snn.layers.introspection import Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
+from snn.layers.pools import pool_of
 from snn.layers.state import Carry, Streaming
 from snn.layers.synapses import Synapse
 from snn.neurons.step import StepNeuron
@@ -109,15 +110,13 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
     if not fused:
         flow.settle()
     else:
-        even = flow.x.dim() == 5 and flow.x.shape[3] % 2 == 0 and flow.x.shape[4] % 2 == 0
-        counts = bounds is not None and bounds[0] >= 0 and bounds[1] <= _MOST_POOLED  # A sum would cancel signed ones.
-        pool = even and counts and _begins_with_pool(following)
+        pool = _pool_to_join(neuron, flow.x, bounds, following)
         plan = Plan(plan.backend, plan.traced, pool, static=flow.steps > 0 and not torch.compiler.is_compiling())
     x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):
         flow.x, flow.folded = neuron(x, carry=carry, plan=plan, folded=flow.folded), None
     packed = bounds if this_pass().run_neuron is None else None  # A learning rule may give rates.
-    flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), plan.pool
+    flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), bool(plan.pool)
 
 
 def _takes_folded(neuron: StepNeuron, flow: Flow) -> bool:
@@ -169,14 +168,17 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         flow.x = layer(x.contiguous() if convolves and crashes_channels_last(layer, x) else x)
         return
     # Ours has no forward-mode gradient and no TorchScript form, which only a user's network without spikes can use.
-    if _is_pool(layer) and flow.x.dim() == 4 and (flow.any_layout or flow.compact):
+    if pool_of(layer, flow.x.shape[2:]) == "avg_pool2d" and (flow.any_layout or flow.compact):
         spikes, flow.x = flow.compact, avg_pool_2x2(flow.x)
         flow.compact = None
         if isinstance(spikes, Spikes) and spikes.window == 1 and spikes.intact:
             flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, 4)
         return
     if block.backend != "reference" and suits_max_pool(layer, flow.x):
+        spikes = flow.compact
         flow.put(max_pool_2x2(flow.x))
+        if isinstance(spikes, Spikes) and spikes.intact:
+            flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, spikes.window)
         return
     feeds_neuron = is_neuron(after)
     feeds_norm = convolves and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
@@ -245,13 +247,15 @@ def _keeps_samples(layer: nn.Module) -> bool:
     return not isinstance(layer, nn.Flatten) or layer.start_dim > 0
 
 
-def _is_pool(layer: nn.Module) -> bool:
-    """Whether it is the 2 x 2 average pool."""
-    if type(layer) is not nn.AvgPool2d or has_hooks(layer):
-        return False
-    halves = layer.kernel_size in (2, (2, 2)) and layer.stride in (2, (2, 2)) and layer.padding in (0, (0, 0))
-    return halves and not layer.ceil_mode and layer.divisor_override is None
-
-
-def _begins_with_pool(block: nn.Module | None) -> bool:
-    return isinstance(block, OverTime) and behaves_as(block, OverTime) and len(block) > 0 and _is_pool(block[0])
+def _pool_to_join(neuron: StepNeuron, x: Tensor, bounds: tuple[int, int] | None, block: nn.Module | None) -> str:
+    """The pool with which ``block`` begins, if the neuron's kernel can do its work."""
+    if not (isinstance(block, OverTime) and behaves_as(block, OverTime) and len(block) > 0):
+        return ""
+    pool = pool_of(block[0], x.shape[3:]) if all(size > 1 for size in x.shape[3:]) else ""
+    if pool.startswith("avg"):
+        suits = bounds is not None and bounds[0] >= 0 and bounds[1] <= _MOST_POOLED  # A sum would cancel signed ones.
+        keeps_count = not any(size % 2 for size in x.shape[3:])
+    else:  # The kernel compares the spikes before they are rounded to 16 bits, which could make ties.
+        suits, keeps_count = x.element_size() >= 4 or (bounds is not None and max(-bounds[0], bounds[1]) <= 256), False
+    counted = has_hooks(neuron) or this_pass().run_neuron is not None  # Logs and rules need every spike.
+    return pool if suits and (keeps_count or not counted) else ""

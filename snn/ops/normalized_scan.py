@@ -13,7 +13,7 @@ from torch import Tensor
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine
 from snn.ops.reference import BatchNormTerms, Bounds, Step, Table, batch_norm, bounded
-from snn.ops.rows import Plan, from_rows, needs_plain_gradient, stored, to_rows
+from snn.ops.rows import Plan, Windows, from_rows, needs_plain_gradient, stored, to_rows
 from snn.ops.scan import replayed
 from snn.ops.triton import launch
 from snn.surrogate import working_dtype
@@ -27,7 +27,7 @@ class _Call(NamedTuple):
     bounds: Sequence[Bounds]
     norm: BatchNormTerms
     program: str
-    width: int
+    pool: list[int]
 
 
 def normalized_scan(
@@ -36,8 +36,8 @@ def normalized_scan(
     """As ``snn.ops.scan.scan`` of the normalised ``x``. The ``tables`` are yet to be held within their ``bounds``."""
     names, shape = plan.traced.values, x.shape
     program = with_affine(plan.traced.program, "TC" if norm.affine[0].dim() == 2 else "C")
-    width, out_shape = plan.pooled(shape)
-    call = _Call(plan, step, shape, tables, [bounds[name] for name in names], norm, program, width)
+    pool, out_shape = plan.pooled(shape)
+    call = _Call(plan, step, shape, tables, [bounds[name] for name in names], norm, program, pool)
     values = [tables[name].tensor.contiguous() for name in names]
     outputs = _NormalizedScan.apply(call, to_rows(x, shape[2], "triton"), *values, *norm.affine)
     return from_rows(outputs, out_shape)
@@ -49,9 +49,10 @@ class _NormalizedScan(torch.autograd.Function):
         (steps, samples, channels), count = rows.shape, len(call.bounds)
         x, bounds = stored(rows), [bound for pair in call.bounds for bound in pair]
         statistics, copies = launch.normalize(x, steps, call.norm, learnt[:count], bounds)
-        nothing, outputs = statistics.mean.new_empty(0, 0), x.new_empty(steps, samples // call.plan.window, channels)
+        nothing = statistics.mean.new_empty(0, 0)
+        outputs = x.new_empty(steps, Windows(*call.pool).outputs(samples), channels)
         inputs = (nothing, nothing, *copies, statistics.scale, statistics.shift)
-        launch.scan(call.program, list(call.plan.traced.numbers), call.width, (x, *inputs), outputs, nothing)
+        launch.scan(call.program, list(call.plan.traced.numbers), call.pool, (x, *inputs), outputs, nothing)
         ctx.save_for_backward(rows, *learnt[count:])
         ctx.call, ctx.statistics, ctx.inputs, ctx.values = call, statistics, inputs, learnt[:count]
         return outputs
@@ -69,7 +70,7 @@ class _NormalizedScan(torch.autograd.Function):
         wanted = (*[n in learning for n in range(len(copies))], True, True)
         grad_x = x.new_empty(1 if call.plan.static else steps, *x.shape[1:])
         numbers, grads = list(call.plan.traced.numbers), (grad.contiguous(), nothing, grad_x, nothing)
-        partials, _ = launch.scan_backward_in_parts(call.program, numbers, call.width, (x, *ctx.inputs), grads, wanted)
+        partials, _ = launch.scan_backward_in_parts(call.program, numbers, call.pool, (x, *ctx.inputs), grads, wanted)
         sums, samples = [partials[n] for n in sorted(partials)], rows.numel() // statistics.mean.numel()
         tables = [Table(copies[n], program.axes[n]) for n in learning]
         bounds = [bound for n in learning for bound in call.bounds[n]]
@@ -89,6 +90,5 @@ def _plain(call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
     for name, value, bounds in zip(names, learnt, call.bounds, strict=False):
         tables[name] = Table(bounded(value.to(working), *bounds), tables[name].axes)
     zeros = tuple(torch.zeros_like(currents[0]) for _ in parse(call.program).next_state)
-    outputs = reference.scan(call.step, currents, zeros, tables)[0]
-    outputs = [torch.nn.functional.avg_pool2d(output, 2) for output in outputs] if call.plan.pool else outputs
+    outputs = [call.plan.apply_pool(output) for output in reference.scan(call.step, currents, zeros, tables)[0]]
     return to_rows(torch.stack(outputs), rows.shape[2], "triton").to(rows.dtype)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from snn.ops import reference
 from snn.ops.codegen.tracing import Traced
@@ -22,19 +23,49 @@ from snn.surrogate import working_dtype
 class Plan(NamedTuple):
     backend: str = "reference"
     traced: Traced = Traced()
-    pool: bool = False
-    """Give the mean of each 2 x 2 window of spikes. The height and the width are even."""
+    pool: str = ""
+    """The pool of the spikes, with a size and a stride of 2: a name such as ``max_pool2d`` or ``avg_pool1d``."""
     static: bool = False
     """The input is one step, expanded. Give every step the mean of their gradients, as their sum is all that counts."""
 
     @property
     def window(self) -> int:
-        """The number of spikes behind each value of the output."""
-        return 4 if self.pool else 1
+        """The number of spikes of which each value of the output is the mean."""
+        return {"avg_pool2d": 4, "avg_pool1d": 2}.get(self.pool, 1)
 
-    def pooled(self, shape: Sequence[int]) -> tuple[int, Sequence[int]]:
-        """For an input of this shape, the kernels' ``width`` and the shape of the output."""
-        return (shape[4], (*shape[:3], shape[3] // 2, shape[4] // 2)) if self.pool else (0, shape)
+    def pooled(self, shape: Sequence[int]) -> tuple[list[int], Sequence[int]]:
+        """For an input of this shape, the kernels' ``pool`` and the shape of the output."""
+        if not self.pool:
+            return [], shape
+        pool = [int(self.pool.startswith("max")), shape[3] if len(shape) == 5 else 1, shape[-1]]
+        return pool, (*shape[:3], *[size // 2 for size in shape[3:]])
+
+    def apply_pool(self, spikes: Tensor) -> Tensor:
+        """To one step, in plain PyTorch."""
+        return getattr(functional, self.pool)(spikes, 2) if self.pool else spikes
+
+
+class Windows(NamedTuple):
+    """A ``pool`` of the kernels: whether it takes the largest, and the height (1 for a line) and width of an image.
+
+    The windows cover the images. Those that hang over an odd edge have neurons, but give no output.
+    """
+
+    largest: int = 0
+    height: int = 1
+    width: int = 1
+
+    @property
+    def group(self) -> int:
+        """The rows in each."""
+        return (2 if self.height > 1 else 1) * (2 if self.width > 1 else 1)
+
+    def count(self, rows: int) -> int:
+        return rows // (self.height * self.width) * ((self.height + 1) // 2) * ((self.width + 1) // 2)
+
+    def outputs(self, rows: int) -> int:
+        down, across = self.height // 2 if self.height > 1 else 1, self.width // 2 if self.width > 1 else 1
+        return rows // (self.height * self.width) * down * across
 
 
 def operator(name: str, mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:

@@ -2,7 +2,7 @@
 
 The operators take the input as rows ``[T, N, C]``, and the rest in the working type: the state ``[S, N, C]``, or
 ``[0, N, C]`` to start from zeros; the matrix of a recurrent program ``[C, C]``, or else an empty one; and the values
-as the program's axes say. A ``width`` other than 0 is that of the images in the rows, and asks for their 2 x 2 pool.
+as the program's axes say. A ``pool`` is empty, or holds the fields of ``Windows``.
 Backward keeps only these inputs, and recomputes the states.
 """
 
@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snn.hardware import allocate
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine, with_feedback
 from snn.ops.reference import Affine, Step, Table, Tensors, Variables
-from snn.ops.rows import Plan, from_rows, kernels, needs_plain_gradient, operator, stored, to_rows
+from snn.ops.rows import Plan, Windows, from_rows, kernels, needs_plain_gradient, operator, stored, to_rows
 from snn.private import constant_result
 from snn.surrogate import working_dtype
 
@@ -29,7 +28,7 @@ class _Settings(NamedTuple):
     program: str
     numbers: list[float]
     backend: str
-    width: int
+    pool: list[int]
     final: int
     """The number of variables to return, from the first on."""
 
@@ -76,7 +75,7 @@ def scan_stacked(
     backend, names, working, shape = plan.backend, plan.traced.values, working_dtype(x), x.shape
     alike = affine is None and matrix is None and not plan.pool and not any("C" in tables[n].axes for n in names)
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
-    width, out_shape = plan.pooled(shape)
+    pool, out_shape = plan.pooled(shape)
 
     def replay(rows: Tensor, initial: Tensor, weight: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
         currents = from_rows(rows, shape).to(working)
@@ -87,15 +86,14 @@ def scan_stacked(
         whole = reference.with_feedback(step, feedback) if weight.numel() else step
         first = from_rows(initial, (variables, *shape[1:])).unbind() if variables else ()
         outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
-        if plan.pool:
-            outputs = [functional.avg_pool2d(output, 2) for output in outputs]
+        outputs = [plan.apply_pool(output) for output in outputs]
         last_rows = to_rows(torch.stack(last[:final]), channels, backend) if final else initial[:0]
         return to_rows(torch.stack(outputs), channels, backend).to(rows.dtype), last_rows
 
     rows = to_rows(x, channels, backend)
     initial = x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend)
     program = _composed(plan.traced.program, affine is not None, matrix is not None)
-    settings = _Settings(program, list(plan.traced.numbers), backend, width, final)
+    settings = _Settings(program, list(plan.traced.numbers), backend, pool, final)
     weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
     values = [*(tables[name].tensor.to(working) for name in names), *(affine or ())]
     outputs, last = _Scan.apply(settings, plan.static, replay, rows, initial, weight, *values)
@@ -148,36 +146,37 @@ def _dense(x: Tensor, *others: Tensor) -> list[Tensor]:
     return [stored(x), *(tensor.contiguous() for tensor in others)]
 
 
-def _output_shape(x: Tensor, width: int) -> tuple[int, int, int]:
-    return x.shape[0], x.shape[1] // 4 if width else x.shape[1], x.shape[2]
+def _output_shape(x: Tensor, pool: list[int]) -> tuple[int, int, int]:
+    return x.shape[0], Windows(*pool).outputs(x.shape[1]), x.shape[2]
 
 
 @operator("scan")
 def _scan(
     x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
-    program: str, numbers: list[float], backend: str, width: int, final: int,
+    program: str, numbers: list[float], backend: str, pool: list[int], final: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    outputs, last = allocate(x, _output_shape(x, width)), allocate(initial, (final, *x.shape[1:]))
-    kernels(backend).scan(program, numbers, width, _dense(x, initial, matrix, *values), outputs, last)
+    outputs, last = allocate(x, _output_shape(x, pool)), allocate(initial, (final, *x.shape[1:]))
+    kernels(backend).scan(program, numbers, pool, _dense(x, initial, matrix, *values), outputs, last)
     return outputs, last
 
 
 @torch.library.register_fake(_scan)
 def _(x: Tensor, initial: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    width, final = args[-2:]
-    return x.new_empty(_output_shape(x, width)), initial.new_empty(final, *x.shape[1:])
+    pool, final = args[-2:]
+    return x.new_empty(_output_shape(x, pool)), initial.new_empty(final, *x.shape[1:])
 
 
 @operator("scan_backward")
 def _scan_backward(
     grad_outputs: Tensor, grad_final: Tensor, x: Tensor, initial: Tensor, matrix: Tensor, values: list[Tensor],
-    program: str, numbers: list[float], backend: str, width: int, static: bool, wanted: list[bool], to_initial: bool,
+    program: str, numbers: list[float], backend: str, pool: list[int],
+    static: bool, wanted: list[bool], to_initial: bool,
 ) -> list[Tensor]:  # fmt: skip
     grad_x = allocate(x, (x[:1] if static else x).shape)
     grad_initial = allocate(initial, (initial if to_initial else initial[:0]).shape)
     grads = (grad_outputs.contiguous(), grad_final.contiguous(), grad_x, grad_initial)
     inputs = _dense(x, initial, matrix, *values)
-    grad_matrix, sums = kernels(backend).scan_backward(program, numbers, width, inputs, grads, tuple(wanted))
+    grad_matrix, sums = kernels(backend).scan_backward(program, numbers, pool, inputs, grads, tuple(wanted))
     totals = (sums[n].view(value.shape) if wanted[n] else value.new_empty(0) for n, value in enumerate(values))
     return [grad_x, grad_initial, grad_matrix.contiguous(), *totals]
 

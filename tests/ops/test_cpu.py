@@ -75,7 +75,7 @@ def test_the_operators_pass_opcheck(dtype, state):
     x = torch.randn(2, 5, 3, dtype=dtype)
     traced = snn.LIF(channels=3)._plan(x).traced
     inputs = (x, torch.rand(int(state), 5, 3), torch.empty(0, 0), [torch.ones(3), torch.tensor(0.9)])
-    settings = (traced.program, list(traced.numbers), "cpu", 0)
+    settings = (traced.program, list(traced.numbers), "cpu", [])
     torch.library.opcheck(torch.ops.snn.moments.default, (x.clone().requires_grad_(), "cpu"))
     torch.library.opcheck(torch.ops.snn.scan.default, (*inputs, *settings, int(state)))
     arguments = (x.clone(), inputs[1].clone(), *inputs, *settings, False, [True, False], state)

@@ -9,7 +9,7 @@ from snn.layers.state import Carry
 from snn.ops import rows
 from snn.ops.reference import avg_pool_2x2
 
-FUSIONS = [{"pool": True}, {"static": True}, {"pool": True, "static": True}]
+FUSIONS = [{"pool": "avg_pool2d"}, {"static": True}, {"pool": "avg_pool2d", "static": True}]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)

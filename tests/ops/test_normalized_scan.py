@@ -73,7 +73,7 @@ def test_it_equals_the_reference(kernels, seed, monkeypatch):
     layer.threshold.data.fill_(draw.choice([-1.0, 0.7]))
     x = torch.randn(1 if static else steps, 3, channels, 2, 4).double().to(kernels.device).requires_grad_(seed < 10)
     (ours, plain), whole = both(kernels, layer), x.expand(steps, -1, -1, -1, -1)
-    spikes = ours(whole, plan=ours._plan(whole)._replace(static=static, pool=pool))
+    spikes = ours(whole, plan=ours._plan(whole)._replace(static=static, pool="avg_pool2d" * pool))
     expected = snn.OverTime(nn.AvgPool2d(2) if pool else nn.Identity())(plain(whole))
     assert is_one_node(spikes) == (kernels.backend == "triton")
     assert expected.unique().numel() > 1

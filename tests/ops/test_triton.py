@@ -30,7 +30,7 @@ triton = pytest.importorskip("triton")
 def test_the_kernel_tests_pass_in_the_interpreter(cases):
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", cases, "-k", "interpreter"]
-    names = ("fused", "fusions", "normalized_scan", "formulas", "random_steps", "recurrence", "tracing")
+    names = ("fused", "fusions", "pools", "normalized_scan", "formulas", "random_steps", "recurrence", "tracing")
     command += [here / f"test_{name}.py" for name in names]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -58,7 +58,11 @@ def build(monkeypatch):
         monkeypatch.setattr("snn.ops.backend._decide_once", lambda *_: ("triton", ""))
         layer, x = layer.to(torch.promote_types(dtype, torch.float32)), torch.ones(shape, dtype=dtype)
         fusions, initial = len(shape) == 5, torch.ones(shape[1:], requires_grad=True)
-        options = {"plan": layer._plan(x)._replace(pool=True, static=True)} if fusions else {}
+        options = (
+            {"plan": layer._plan(x)._replace(pool=("avg_pool2d", "max_pool2d")[shape[3] % 2], static=True)}
+            if fusions
+            else {}
+        )
         carry = Carry(((initial,) * layer.variables, None)) if stream else None
         layer(x.requires_grad_(), carry=carry, **options).sum().backward()
         launcher, code = rows.kernels("triton"), (4, 0, 4) if fusions else (1, 0, 1)
@@ -91,6 +95,7 @@ CARDS = {
     "sm100": (100, (4, 64, 3), torch.bfloat16, lif(3, "none", threshold_steps=4, surrogate=Sigmoid()), False),
     "sm75 with fusions": (75, (4, 2, 64, 8, 8), torch.float16, lif(64), False),
     "sm100 with fusions": (100, (4, 2, 37, 2, 2), torch.bfloat16, lif(37, kind=snn.ALIF), False),
+    "sm90 with a max pool": (90, (4, 2, 64, 7, 7), torch.bfloat16, lif(64), False),
     "sm80 recurrent": (80, (100, 8, 32), torch.float32, snn.Recurrent(lif(32, kind=snn.ALIF), 32), False),
     "sm90 widest": (90, (100, 8, 1024), torch.bfloat16, snn.Recurrent(lif(1024, kind=snn.ALIF), 1024), False),
     # Triton turns every integer argument of 1 into a constant, which has no methods.

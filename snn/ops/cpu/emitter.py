@@ -199,6 +199,24 @@ class Array:
         return builder.trunc(rounded, ir.VectorType(I16, lanes))
 
 
+def largest(code: Emitter, window: Sequence[Vector]) -> tuple[Vector, Vector]:
+    """The largest value and its place, as PyTorch's pools choose: the first of equals, or else the last NaN."""
+    builder, best = code.builder, window[0]
+    place = code.constant(0, best.type.count, I32)
+    for number, value in enumerate(window[1:], 1):
+        wins = builder.or_(builder.fcmp_ordered(">", value, best), builder.fcmp_unordered("uno", value, value))
+        best = builder.select(wins, value, best)
+        place = builder.select(wins, code.constant(number, best.type.count, I32), place)
+    return best, place
+
+
+def to_largest(code: Emitter, grad: Vector, place: Vector, count: int) -> list[Vector]:
+    """The gradients of the ``count`` values of a window."""
+    builder, lanes = code.builder, grad.type.count
+    chosen = (builder.icmp_signed("==", place, code.constant(number, lanes, I32)) for number in range(count))
+    return [builder.select(wins, grad, code.constant(0.0, lanes)) for wins in chosen]
+
+
 def vector_lanes(dtype: torch.dtype) -> int:
     return (64 if "+avx512f" in processor()[2] else 32) // dtype.itemsize
 

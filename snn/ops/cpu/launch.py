@@ -17,7 +17,9 @@ from snn.ops.codegen.program import Program, parse, segments
 from snn.ops.cpu import scan_kernels
 from snn.ops.cpu.emitter import I32, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, count_parts
+from snn.ops.cpu.tile import Pool
 from snn.ops.reference import Tensors
+from snn.ops.rows import Windows
 from snn.surrogate import working_dtype
 
 _TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
@@ -28,21 +30,21 @@ _PADDING = 16  # between planes, which would otherwise compete for the same line
 _RUN = 4096  # bytes of packed spikes, by which the workers share them out
 
 
-def scan(text: str, numbers: list[float], width: int, inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
-    kernel, planes = scan_kernels.forward(text, final.dtype, outputs.dtype, width > 0)
-    parts, arguments = _arguments(parse(text), numbers, width, inputs, len(outputs), planes)
+def scan(text: str, numbers: list[float], pool: list[int], inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
+    kernel, planes = scan_kernels.forward(text, final.dtype, outputs.dtype, _kind(pool))
+    parts, arguments = _arguments(parse(text), numbers, pool, inputs, len(outputs), planes)
     kernel(parts, arguments | {"outputs": outputs} | _state("final", final))
 
 
 def scan_backward(
-    text: str, numbers: list[float], width: int, inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
+    text: str, numbers: list[float], pool: list[int], inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
 ) -> tuple[Tensor, dict[int, Tensor]]:
     program, matrix, (grad_outputs, grad_final, grad_x, grad_initial) = parse(text), inputs[2], grads
     steps, channels = len(grad_outputs), grad_x.shape[2]
-    kernel, planes = scan_kernels.backward(text, matrix.dtype, grad_x.dtype, width > 0, len(grad_x) < steps, wanted)
+    kernel, planes = scan_kernels.backward(text, matrix.dtype, grad_x.dtype, _kind(pool), len(grad_x) < steps, wanted)
     segment, slots = segments(steps)
     planes += slots * (len(program.next_state) + program.recurrent)
-    parts, arguments = _arguments(program, numbers, width, inputs, steps, planes)
+    parts, arguments = _arguments(program, numbers, pool, inputs, steps, planes)
     totals, lanes = {}, vector_lanes(matrix.dtype)
     for number, axes in enumerate(program.axes):
         if wanted[number]:
@@ -57,19 +59,21 @@ def scan_backward(
 
 
 def _arguments(
-    program: Program, numbers: list[float], width: int, inputs: Tensors, steps: int, planes: int
+    program: Program, numbers: list[float], pool: list[int], inputs: Tensors, steps: int, planes: int
 ) -> tuple[int, Arguments]:
     """The number of threads, and the arguments that both kernels take."""
     x, initial, matrix, *values = inputs
     rows, channels = x.shape[1:]
     parts = count_parts(steps * rows * channels, _PART)
-    if not (width or program.recurrent or any("C" in axes for axes in program.axes)):
+    if not (pool or program.recurrent or any("C" in axes for axes in program.axes)):
         rows, channels = 1, rows * channels  # One long row fills the vectors.
-    group = 4 if width else 1
+    windows = Windows(*pool)
+    group, groups = windows.group, windows.count(rows)
     tile_width = channels if program.recurrent else min(channels, _WIDTH if rows > 4 else _TILE)
-    tile_height = min(max(_TILE // (group * tile_width), 4 if program.recurrent else 1), -(-rows // (group * parts)))
+    tile_height = min(max(_TILE // (group * tile_width), 4 if program.recurrent else 1), -(-groups // parts))
     plane = -(-group * tile_height * tile_width // _PADDING) * _PADDING + _PADDING
-    arguments: Arguments = {"steps": steps, "rows": rows, "channels": channels, "image_width": width}
+    arguments: Arguments = {"steps": steps, "rows": rows, "channels": channels, "groups": groups}
+    arguments |= {"image_height": windows.height, "image_width": windows.width, "output_rows": windows.outputs(rows)}
     arguments |= {"tile_height": tile_height, "tile_width": tile_width, "plane": plane, "planes": planes}
     arguments |= {"x": x, "x_step": rows * channels if len(x) > 1 else 0, "numbers": matrix.new_tensor(numbers)}
     arguments |= {f"value{number}": value for number, value in enumerate(values)}
@@ -77,6 +81,10 @@ def _arguments(
     if program.recurrent:
         arguments |= {"outgoing": matrix.T.contiguous(), "active": matrix.new_empty(parts, channels, dtype=torch.int32)}
     return parts, arguments | _state("initial", initial)
+
+
+def _kind(pool: list[int]) -> Pool:
+    return Pool(Windows(*pool).group, bool(Windows(*pool).largest))
 
 
 def _state(name: str, state: Tensor) -> Arguments:

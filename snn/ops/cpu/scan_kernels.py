@@ -5,37 +5,38 @@ gradients decay into subnormal numbers over long sequences, so those are flushed
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from snn.ops.codegen.program import Program, parse
-from snn.ops.cpu.emitter import Array, Emitter, Index, Vector
+from snn.ops.cpu.emitter import Array, Emitter, Index, Vector, largest, to_largest
 from snn.ops.cpu.native import Kernel
-from snn.ops.cpu.tile import Feedback, Leaves, Place, Tile
+from snn.ops.cpu.tile import Feedback, Leaves, Place, Pool, Tile
 
 
 @functools.cache
-def forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
+def forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> tuple[Kernel, int]:
     """The kernel, and the planes of scratch that each thread needs."""
     return _forward(parse(text).forward_only(), dtype, storage, pool)  # Training and evaluation share it.
 
 
 @functools.cache
-def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> tuple[Kernel, int]:
+def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> tuple[Kernel, int]:
     scan = _Scan(program, dtype, storage, pool)
     code, tile = scan.code, scan.tile
     outputs, slot = code.array("outputs", storage), tile.reserve(scan.slot_planes)
     with tile.each():
         scan.read_state("initial", slot)
         with code.loop(0, scan.steps) as step:
-            scan.advance(step, slot, slot, outputs + step * tile.step_size // tile.group)
+            scan.advance(step, slot, slot, outputs + step * tile.output_size)
         scan.write_state("final", slot)
     return code.compile(flush=True), tile.planes
 
 
 @functools.cache
 def backward(
-    text: str, dtype: torch.dtype, storage: torch.dtype, pool: bool, static: bool, wanted: tuple[bool, ...]
+    text: str, dtype: torch.dtype, storage: torch.dtype, pool: Pool, static: bool, wanted: tuple[bool, ...]
 ) -> tuple[Kernel, int]:
     """The kernel, and the planes of scratch that each thread needs before its slots, which ``segments`` describes."""
     program = parse(text)
@@ -72,10 +73,10 @@ def backward(
 class _Scan:
     _carried: Array  # in backward alone
 
-    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool) -> None:
+    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> None:
         code = self.code = Emitter(dtype)
         self.program, self.tile, self.variables = program, Tile(code, program, pool), len(program.next_state)
-        self.slot_planes = self.variables + program.recurrent
+        self.slot_planes, self._largest = self.variables + program.recurrent, pool.largest
         self.steps, self._x, self._x_step = code.integer("steps"), code.array("x", storage), code.integer("x_step")
         self._feedback = Feedback(self.tile) if program.recurrent else None
 
@@ -86,6 +87,8 @@ class _Scan:
         with code.loop(0, given) as variable:
             for place in tile.places():
                 value = (source + variable * tile.step_size + place.stored).load(place.lanes)
+                if name == "grad_final" and place.inside is not None:  # A repeated place must add to no sum.
+                    value = code.builder.select(place.inside, value, code.constant(0.0, place.lanes))
                 (slot + variable * tile.plane + place.own).store(value)
         with code.loop(given, self.variables) as variable:
             self._clear(slot + variable * tile.plane, tile.area)
@@ -99,7 +102,7 @@ class _Scan:
                 (target + variable * tile.step_size + place.stored).store(value)
 
     def advance(self, step: Index, before: Array, after: Array, outputs: Array | None) -> None:
-        code, tile, program = self.code, self.tile, self.program
+        tile, program = self.tile, self.program
         if self._feedback is not None:
             self._feedback.multiply(self._plane(before, self.variables - 1), self._plane(before, self.variables))
         compute, x = tile.at_step(step), self._x + step * self._x_step
@@ -112,7 +115,16 @@ class _Scan:
                     (self._plane(after, variable) + place.own).store(value)
                 fired.append(output)
             if outputs is not None:
-                (outputs + window[0].pooled).store(self._share(functools.reduce(code.builder.fadd, fired)))
+                self._put(outputs, window[0], fired[::-1])
+
+    def _put(self, outputs: Array, place: Place, fired: list[Vector]) -> None:
+        code, target = self.code, outputs + place.pooled
+        if len(fired) == 1:
+            target.store(fired[0])
+            return
+        total = functools.reduce(code.builder.fadd, fired)
+        with code.builder.if_then(place.pooled > -1):
+            target.store(largest(code, fired)[0] if self._largest else self._share(total))
 
     def _leaves(self, x: Array, slot: Array, place: Place, grad_output: Vector | None = None) -> Leaves:
         def load(planes: Array, number: int) -> Vector:
@@ -144,7 +156,7 @@ class _Scan:
 class _Backward(_Scan):
     """A value's gradient is summed within the tile first, and then into this thread's own totals."""
 
-    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: bool, static: bool) -> None:
+    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool, static: bool) -> None:
         super().__init__(program, dtype, storage, pool)
         code, tile = self.code, self.tile
         self._grad_outputs, self._grad_x = code.array("grad_outputs", storage), code.array("grad_x", storage)
@@ -164,13 +176,13 @@ class _Backward(_Scan):
         """One step back, from the state before it."""
         code, tile, program = self.code, self.tile, self.program
         compute, x = tile.at_step(step), self._x + step * self._x_step
-        upstream = self._grad_outputs + step * tile.step_size // tile.group
+        upstream = self._grad_outputs + step * tile.output_size
         grad_x = self._grad_x + step * tile.step_size
         wanted = [program.grad_x, *program.grad_state, *(program.grad_values[number] for number in self._sums)]
         for window in tile.windows():
-            (upstream + (window[0].pooled - tile.step_size // tile.group)).prefetch()
-            incoming, shares = self._share((upstream + window[0].pooled).load(window[0].lanes)), []
-            for place in window:
+            (upstream + (window[0].pooled - tile.output_size)).prefetch()
+            shares = []
+            for place, incoming in zip(window, self._incoming(upstream, window, compute, x, slot), strict=True):
                 leaves = self._leaves(x, slot, place, grad_output=incoming)
                 grad, *grads = compute(wanted, place, leaves)  # type: ignore[arg-type]
                 if self._over_steps is None:
@@ -189,6 +201,20 @@ class _Backward(_Scan):
             sums = code.array("grad_outgoing") + code.part * tile.channels * tile.channels
             self._feedback.add_gradient(self._plane(slot, last), currents, sums)
             self._feedback.carry_back(currents, code.array("incoming"), self._plane(self._carried, last))
+
+    def _incoming(
+        self, upstream: Array, window: list[Place], compute: Callable[..., list[Vector]], x: Array, slot: Array
+    ) -> list[Vector]:
+        """The gradient of each place's output."""
+        code, pooled, lanes = self.code, window[0].pooled, window[0].lanes
+        if len(window) == 1:
+            return [(upstream + pooled).load(lanes)]
+        grad = (upstream + pooled.where(pooled > -1, 0)).load(lanes)
+        grad = code.builder.select(pooled > -1, grad, code.constant(0.0, lanes))
+        if not self._largest:
+            return [self._share(grad)] * len(window)
+        fired = [compute([self.program.output], place, self._leaves(x, slot, place))[0] for place in window[::-1]]
+        return to_largest(code, grad, largest(code, fired)[1], len(window))[::-1]
 
     def add_up(self, step: Index | None) -> None:
         """Move into the totals the sums of this ``step``, or without one the sums that all steps share."""

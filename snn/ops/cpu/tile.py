@@ -1,6 +1,6 @@
 """A tile of neurons, which a thread takes through all steps while its states stay in the cache.
 
-It is ``height`` groups by ``width`` channels. A group is one row of the input, or the four of a pool's window. Scratch
+It is ``height`` groups by ``width`` channels. A group is one row of the input, or those of a pool's window. Scratch
 memory comes in planes, each with room for one value of every neuron in a tile.
 """
 
@@ -27,18 +27,26 @@ class Place(NamedTuple):
     stored: Index
     """in one step of the input"""
     pooled: Index
-    """in one step of the output"""
+    """in one step of the output, or negative if the window gives none"""
+    inside: ir.Value | None = None
+    """Where this is false, it lies over an odd edge, and repeats an earlier place of its window."""
+
+
+class Pool(NamedTuple):
+    group: int
+    """1 without a pool"""
+    largest: bool
 
 
 Leaves = Mapping[str, Callable[[Any], Vector]]
 
 
 class Tile:
-    def __init__(self, code: Emitter, program: Program, pool: bool) -> None:
-        self.code, self.program, self.group = code, program, 4 if pool else 1
+    def __init__(self, code: Emitter, program: Program, pool: Pool) -> None:
+        self.code, self.program, self.group = code, program, pool.group
         self.rows, self.channels, self.plane = map(code.integer, ("rows", "channels", "plane"))
         self.step_size = self.rows * self.channels
-        self._image_width = code.integer("image_width")
+        self.output_size = code.integer("output_rows") * self.channels
         self._values = [code.array(f"value{number}") for number in range(len(program.axes))]
         self._numbers = code.array("numbers")
         self._scratch = code.array("scratch") + code.part * code.integer("planes") * self.plane
@@ -54,40 +62,66 @@ class Tile:
     @contextmanager
     def each(self) -> Iterator[None]:
         """Loop over this thread's tiles."""
-        code, groups = self.code, self.rows // self.group
+        code, groups = self.code, self.code.integer("groups")
         height, width = code.integer("tile_height"), code.integer("tile_width")
         across = self.channels.in_blocks_of(width)
+        self._corners = code.builder.alloca(I64, (height * 4).value)
         count = groups.in_blocks_of(height) * across
         with code.loop(count * code.part // code.parts, count * (code.part + 1) // code.parts) as number:
             self._first, self.start = number // across * height, number % across * width
             self.height, self.width = height.at_most(groups - self._first), width.at_most(self.channels - self.start)
             self.area = self.height * self.width * self.group
             self._prepare()
+            if self.group > 1:
+                self._find_windows()
             yield
 
     def windows(self) -> Iterator[list[Place]]:
-        """Loop over the tile, a vector of groups at a time."""
-        with self.code.loop(0, self.height) as local:
-            group = self._first + local
-            rows = [group]
+        """Loop over the tile, a vector of groups at a time.
+
+        A window comes from its last place to its first, so that what a repeated place stores is overwritten.
+        """
+        code = self.code
+        with code.loop(0, self.height) as local:
+            rows: list[tuple[Index, ir.Value | None]] = [(output := self._first + local, None)]
             if self.group > 1:
-                half = self._image_width // 2
-                corner = (group + group // half * half) * 2
-                rows = [corner, corner + 1, corner + self._image_width, corner + self._image_width + 1]
-            for channel, lanes in self.code.spans(self.width):
-                stored = [row * self.channels + self.start + channel for row in rows]
-                own = [(local * self.group + member) * self.width + channel for member in range(self.group)]
-                pooled = group * self.channels + self.start + channel
-                yield [Place(lanes, channel, *pair, pooled) for pair in zip(own, stored, strict=True)]
+                corner, right, down, output = (Index(code, code.builder.load(at)) for at in self._window(local))
+                rows = [(corner, None), (corner + right, right > 0), (corner + down, down > 0)]
+                rows.append((corner + right + down, right * down > 0))
+            for channel, lanes in code.spans(self.width):
+                column, window = self.start + channel, []
+                for member, (row, inside) in enumerate(rows[: self.group]):
+                    own, pooled = (local * self.group + member) * self.width + channel, output * self.channels + column
+                    window.append(Place(lanes, channel, own, row * self.channels + column, pooled, inside))
+                yield window[::-1]
 
     def places(self) -> Iterator[Place]:
         for window in self.windows():
             yield from window
 
+    def _window(self, local: Index) -> list[ir.Value]:
+        """The addresses of its first row, of the rows from there to the right and down, and of its output's row."""
+        return [self.code.builder.gep(self._corners, [(local * 4 + field).value]) for field in range(4)]
+
+    def _find_windows(self) -> None:
+        """Once for a tile, since dividing takes as long as a step."""
+        code = self.code
+        height, width, tall = code.integer("image_height"), code.integer("image_width"), self.group // 2
+        across, down = width.in_blocks_of(2), height.in_blocks_of(2)
+        with code.loop(0, self.height) as local:
+            group = self._first + local
+            image, y, x = group // across // down, group // across % down, group % across
+            right, below = (width - x * 2 - 1).at_most(1), (height - y * 2 - 1).at_most(1)
+            output = (image * (height // tall) + y) * (width // 2) + x
+            whole = (right * below if tall > 1 else right) > 0
+            fields = (image * height + y * 2) * width + x * 2, right, below * width, output.where(whole, -1)
+            for field, address in zip(fields, self._window(local), strict=True):
+                code.builder.store(field.value, address)
+
     def at_step(self, step: Index) -> Callable[[Sequence[int], Place, Leaves], list[Vector]]:
         """A function that computes entries of the program. What a layer shares is computed here, outside its loop."""
         shared, tables = self._shared(step)
-        one_lane = functools.partial(self._leaf, shared, tables, Place(1, *[step] * 4), {})
+        one_lane = functools.partial(self._leaf, shared, tables, Place(1, step, step, step, step), {})
         common = evaluate(self.program.entries, self._by_layer, one_lane, functools.partial(apply, self.code))
 
         def compute(wanted: Sequence[int], place: Place, leaves: Leaves) -> list[Vector]:
@@ -103,7 +137,7 @@ class Tile:
         """Compute once for a tile what depends on the channel alone, such as a decay from a time constant."""
         shared, tables = self._shared(self.code.index(0))
         for channel, lanes in self.code.spans(self.width) if self._by_channel else ():
-            leaf = functools.partial(self._leaf, shared, tables, Place(lanes, *[channel] * 4), {})
+            leaf = functools.partial(self._leaf, shared, tables, Place(lanes, channel, channel, channel, channel), {})
             results = evaluate(self.program.entries, list(self._by_channel), leaf, functools.partial(apply, self.code))
             for plane, result in zip(self._by_channel.values(), results, strict=True):
                 (plane + channel).store(result)

@@ -73,13 +73,33 @@ def _fused(a, b, c):
 
 
 @inlined
-def _windows(index, channel, N, C, W, BN: tl.constexpr):
-    """As ``tile``, but each four rows are the pixels of one window of a pool. Also gives that window's offsets."""
-    row = tl.cast(index, tl.int64) * BN + tl.arange(0, BN)
-    window = row // 4
-    pixel = (window + window // (W // 2) * (W // 2)) * 2 + row // 2 % 2 * W + row % 2
-    mask = (row < N)[:, None] & (channel < C)[None, :]
-    return pixel[:, None] * C + channel[None, :], mask, window[:, None] * C + channel[None, :]
+def _windows(row, channel, M, C, H, W, GROUP: tl.constexpr):
+    """Of ``M`` rows, each ``GROUP`` are a pool's window. Gives offsets and a mask in the input, and in the output."""
+    window, across, down = row // GROUP, (W + 1) // 2, (H + 1) // 2
+    image, y, x = window // across // down, window // across % down, window % across
+    pixel_y, pixel_x, tall = 2 * y + row % GROUP // 2, 2 * x + row % 2, H // (GROUP // 2)
+    pixel, pooled = (image * H + pixel_y) * W + pixel_x, (image * tall + y) * (W // 2) + x
+    inside, whole, real = (
+        (pixel_y < H) & (pixel_x < W),
+        (y < tall) & (x < W // 2),
+        (row < M)[:, None] & (channel < C)[None, :],
+    )
+    return (
+        pixel[:, None] * C + channel[None, :],
+        inside[:, None] & real,
+        pooled[:, None] * C + channel[None, :],
+        whole[:, None] & real,
+    )
+
+
+@inlined
+def _first_of_largest(fired, GROUP: tl.constexpr):
+    """Whether each is the one of its window that PyTorch's pool takes: the first of equals, or else the last NaN."""
+    windows = tl.reshape(fired, (fired.shape[0] // GROUP, GROUP, fired.shape[1]))
+    place = tl.arange(0, GROUP)[None, :, None]
+    rank = tl.where(windows == tl.max(windows, 1, keep_dims=True), GROUP - place, 0)
+    rank = tl.where(windows == windows, rank, GROUP + 1 + place)
+    return tl.reshape(rank == tl.max(rank, 1, keep_dims=True), fired.shape)
 
 
 @inlined
@@ -123,15 +143,17 @@ def _mixed(state, matrix, exchange, channel, C, BN: tl.constexpr, BC: tl.constex
 
 @triton.jit
 def scan(
-    x, initial, outgoing, tables, heads, tails, outputs, final, scratch, x_step, step, T, N, C, W,
-    S: tl.constexpr, POOL: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
+    x, initial, outgoing, tables, heads, tails, outputs, final, scratch, x_step, step, T, N, C, M, H, W, out_step,
+    GROUP: tl.constexpr, LARGEST: tl.constexpr,
+    S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
     BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = initial.dtype.element_ty
     channel, _real = own_channels(C, BC)
-    if POOL:
-        offsets, mask, _pooled = _windows(tl.program_id(0), channel, N, C, W, BN)
-        out, out_mask = tile(tl.program_id(0), channel, N // 4, C, BN // 4)
+    if GROUP > 1:
+        first = tl.program_id(0).to(tl.int64) * BN
+        offsets, mask, _out, _out_mask = _windows(first + tl.arange(0, BN), channel, M, C, H, W, GROUP)
+        _in, _in_mask, out, out_mask = _windows(first + tl.arange(0, BN // GROUP) * GROUP, channel, M, C, H, W, GROUP)
     else:
         offsets, mask = tile(tl.program_id(0), channel, N, C, BN)
         out, out_mask = offsets, mask
@@ -142,19 +164,22 @@ def scan(
         if RECURRENT:
             state = _mixed(state, outgoing, scratch + tl.program_id(0).to(tl.int64) * (BN * BC), channel, C, BN, BC)
         fired, state = advance(value, state, read(tables, t, channel, C), numbers)
-        if POOL:
-            pooled = tl.sum(tl.reshape(fired, (BN // 4, 4, BC)), 1) * 0.25
-            tl.store(outputs + tl.cast(t, tl.int64) * (step // 4) + out, pooled, out_mask)
-        else:
-            tl.store(outputs + tl.cast(t, tl.int64) * step + out, fired, out_mask)
+        if GROUP > 1:
+            windows = tl.reshape(fired, (BN // GROUP, GROUP, BC))
+            if LARGEST:  # tl.max passes over a NaN.
+                fired = tl.max(windows, 1) + tl.sum(tl.where(windows == windows, 0.0, windows), 1)
+            else:
+                fired = tl.sum(windows, 1) * (1 / GROUP)
+        tl.store(outputs + tl.cast(t, tl.int64) * out_step + out, fired, out_mask)
     _keep(state, final, step, offsets, mask, FINAL)
 
 
 @triton.jit
 def scan_backward(
     x, initial, outgoing, tables, heads, tails, grad_outputs, grad_final, grad_x, grad_initial,
-    incoming, previous, grad_feedback, fixed_sums, timed_sums, scratch, slots, segment, x_step, step, T, N, C, W,
-    S: tl.constexpr, POOL: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
+    incoming, previous, grad_feedback, fixed_sums, timed_sums, scratch, slots, segment, x_step, step, T, N, C,
+    M, H, W, out_step, GROUP: tl.constexpr, LARGEST: tl.constexpr,
+    S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
     STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, FIXED: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
@@ -166,11 +191,13 @@ def scan_backward(
     own = BN * BC + tl.arange(0, BN)[:, None] * BC + tl.arange(0, BC)[None, :]
     count = tile_count(T, segment)
     totals = _state(initial, 0, own, None, FIXED, 0)
-    for index in range(tl.program_id(0), tile_count(N, BN), tl.num_programs(0)):
-        if POOL:
-            offsets, mask, pooled = _windows(index, channel, N, C, W, BN)
+    for index in range(tl.program_id(0), tile_count(M, BN), tl.num_programs(0)):
+        if GROUP > 1:
+            rows = tl.cast(index, tl.int64) * BN + tl.arange(0, BN)
+            offsets, mask, out, out_mask = _windows(rows, channel, M, C, H, W, GROUP)
         else:
             offsets, mask = tile(index, channel, N, C, BN)
+            out, out_mask = offsets, mask
         state = _state(initial, step, offsets, mask, S, INITIAL)
         if RECURRENT:
             tl.store(previous + offsets, state[S - 1], mask)
@@ -198,11 +225,13 @@ def scan_backward(
                 t = stop - 1 - back
                 before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, mask, S, S)
                 value = load_slice(x, t, x_step, offsets, mask, dtype)
-                if POOL:
-                    upstream = load_slice(grad_outputs, t, step // 4, pooled, mask, dtype) * 0.25
-                else:
-                    upstream = load_slice(grad_outputs, t, step, offsets, mask, dtype)
+                upstream = load_slice(grad_outputs, t, out_step, out, out_mask, dtype)
                 values = read(tables, t, channel, C)
+                if LARGEST:
+                    fired, _after = advance(value, before, values, numbers)
+                    upstream = tl.where(_first_of_largest(fired, GROUP), upstream, 0.0)
+                elif GROUP > 1:
+                    upstream *= 1 / GROUP
                 grad, later, fixed, timed = retreat(value, before, values, numbers, upstream, later)
                 if STATIC:
                     sum_x += grad

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from snn.ops.codegen.program import Program, evaluate, parse, segments
 from snn.ops.reference import BatchNormTerms, Table, Tensors
+from snn.ops.rows import Windows
 from snn.ops.triton import kernels, norm_kernels
 from snn.private import on_card
 from snn.surrogate import working_dtype
@@ -27,12 +28,13 @@ _THREADS = 128
 _PROGRAMS = 1024  # for a kernel that sums; fixed, so that the order of a sum does not depend on the card
 
 
-def tiling(x: Tensor, *, sums: bool = False, recurrent: bool = False) -> tuple[Shape, Shape]:
+def tiling(x: Tensor, pool: Sequence[int] = (), *, sums: bool = False, recurrent: bool = False) -> tuple[Shape, Shape]:
     """The grid and the tile for ``[T, N, C]``.
 
     Under recurrence a tile has all channels, and as few rows as fill its threads, since its steps take long.
     """
     _, rows, channels = x.shape
+    rows = Windows(*pool).count(rows) * Windows(*pool).group
     width = 1 << (channels - 1).bit_length()
     width = width if recurrent else min(width, _CHANNELS)
     height = max(1, _THREADS // width) if recurrent else _TILE // width
@@ -61,19 +63,27 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any) -> None:
     on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
 
 
-def scan(text: str, numbers: list[float], width: int, inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
+def scan(text: str, numbers: list[float], pool: list[int], inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
     program, (x, initial, *_) = parse(text), inputs
-    grid, tile = tiling(x, recurrent=program.recurrent)
+    grid, tile = tiling(x, pool, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
-    constants = (len(program.next_state), width > 0, program.recurrent, len(initial), len(final))
-    args = (*_inputs(inputs, numbers), outputs, final, scratch, *sizes(x, outputs.shape[0]), width, *constants)
+    constants = (len(program.next_state), program.recurrent, len(initial), len(final))
+    args = (
+        *_inputs(inputs, numbers),
+        outputs,
+        final,
+        scratch,
+        *sizes(x, outputs.shape[0]),
+        *_windows(x, pool),
+        *constants,
+    )
     launch(specialize(source(text)).scan, grid, tile, *args)
 
 
 def scan_backward(
-    text: str, numbers: list[float], width: int, inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
+    text: str, numbers: list[float], pool: list[int], inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
 ) -> tuple[Tensor, dict[int, Tensor]]:
-    partials, (previous, grad_feedback) = scan_backward_in_parts(text, numbers, width, inputs, grads, wanted)
+    partials, (previous, grad_feedback) = scan_backward_in_parts(text, numbers, pool, inputs, grads, wanted)
     program = parse(text)
     totals = {n: partial.sum(0 if "C" in program.axes[n] else (0, -1)) for n, partial in partials.items()}
     if not program.recurrent:
@@ -83,21 +93,21 @@ def scan_backward(
 
 
 def scan_backward_in_parts(
-    text: str, numbers: list[float], width: int, inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
+    text: str, numbers: list[float], pool: list[int], inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
 ) -> tuple[dict[int, Tensor], Tensors]:
     """Each wanted value's partial sums, ``[parts, C]`` or ``[parts, T, C]``, and the factors of the matrix's gradient.
 
     Those are each step's last spikes, and its feedback's gradient.
     """
     program, (x, initial, matrix, *_), steps = parse(text), inputs, grads[0].shape[0]
-    (grid, tile), variables = tiling(x, sums=True, recurrent=program.recurrent), len(program.next_state)
+    (grid, tile), variables = tiling(x, pool, sums=True, recurrent=program.recurrent), len(program.next_state)
     (fixed, timed), (segment, slots), channels = summed(text, wanted), segments(steps), x.shape[2]
     sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_zeros(grid[0], len(timed), steps, channels)
     scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
     factors = matrix.new_empty(2, steps + 1, *x.shape[1:]).unbind() if program.recurrent else (matrix, matrix)
-    flags = (width > 0, program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
+    flags = (program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
-    args += (*sizes(x, steps), width, variables, *flags, len(fixed))
+    args += (*sizes(x, steps), *_windows(x, pool), variables, *flags, len(fixed))
     launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
@@ -114,6 +124,13 @@ def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype)
     planes = packed.new_empty(8 // bits, size, dtype=dtype)
     launch(kernels.unpack, (-(-size // _TILE),), (_TILE, 1), planes, packed, size, low, window, bits)
     return planes
+
+
+def _windows(x: Tensor, pool: list[int]) -> tuple[Any, ...]:
+    """The kernels' ``M, H, W, out_step, GROUP, LARGEST``."""
+    windows, (_, rows, channels) = Windows(*pool), x.shape
+    sizes = windows.count(rows) * windows.group, windows.height, windows.width, windows.outputs(rows) * channels
+    return *sizes, windows.group, bool(windows.largest)
 
 
 def _inputs(inputs: Tensors, numbers: list[float]) -> tuple[Any, ...]:
