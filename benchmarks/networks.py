@@ -114,7 +114,8 @@ def _convolutions(widths: Sequence[int], side: int, dims: int = 2, kernel: int =
 def conv(draw: Draw) -> Problem:
     first, side = draw.one(32, 48, 64, tiny=4), draw.one(24, 28, 32, tiny=8)
     widths = [3, first, 2 * first, draw.one(2, 4) * first]
-    layers, x = _convolutions(widths, side), draw.images(draw.one(4, 6, 8), draw.batch(12, 16, 24), side)
+    steps, batches = draw.one(4, 6, 8), (48, 64) if draw.case.kind == "eval" else (12, 16, 24)
+    layers, x = _convolutions(widths, side), draw.images(steps, draw.batch(*batches), side)
     model = OwnForward(layers) if draw.case.kind == "own-forward" else snn.Sequential(*layers)
     return Problem(model, x, f"{listed(widths)}, {side} px")
 
@@ -162,8 +163,8 @@ def stream(draw: Draw) -> Problem:
 
 
 def delays(draw: Draw) -> Problem:
-    widths, longest = [draw.one(70, 140, tiny=20), *draw.widths(64, 128, 256, layers=2)], draw.one(10, 16, 24, tiny=4)
-    x = spikes(0.1, draw.one(60, 80, 100, tiny=20), draw.batch(8, 16, 24), widths[0])
+    widths, longest = [draw.one(70, 140, tiny=20), *draw.widths(128, 192, 256, layers=2)], draw.one(10, 16, 24, tiny=4)
+    x = spikes(0.1, draw.one(60, 80, 100, tiny=20), draw.batch(16, 24, 32), widths[0])
     model = _dense(widths, 0.1, partial(snn.DelayedLinear, max_delay=longest))
     return Problem(model, x, f"{listed(widths)}, delays to {longest}")
 
