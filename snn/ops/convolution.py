@@ -14,7 +14,7 @@ from snn.private import constant_result, cpu_has_amx
 
 # The least channels, tiles, and tiles times channels in and out, from which Winograd's transforms and calls cost
 # less than they save. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
-_LEAST = {torch.float32: (32, 192, 1 << 19), torch.bfloat16: (64, 512, 1 << 24)}
+_LEAST = {torch.float32: (16, 64, 1 << 19), torch.bfloat16: (64, 512, 1 << 24)}
 _LEAST_FILL = 0.7  # the share of the 4 x 4 tiles that the image covers
 _FEWEST_TAPS, _FEWEST_ROWS = 8, 512  # Below these, Fourier transforms cost more than they save.
 _BLOCK = 4  # In lengths of the kernel. The transforms' cost for each step grows with it.
@@ -31,8 +31,8 @@ def winograd_wins(x: Tensor, weight: Tensor) -> bool:
     least_channels, least_tiles, least_work = _LEAST[_computed_in(x)]
     return (
         channels == weight.shape[1]
-        and channels % 32 == 0
-        and outputs % 32 == 0
+        and channels % 16 == 0
+        and outputs % 16 == 0
         and min(channels, outputs) >= least_channels
         and images * height * width >= 16 * least_tiles
         and images * rows * columns * channels * outputs >= least_work

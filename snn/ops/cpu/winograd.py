@@ -1,13 +1,14 @@
 """3 x 3 convolutions by Winograd's F(4 x 4, 3 x 3), with a quarter of the multiplications (Lavin and Gray, 2016).
 
 An image is cut into tiles of 4 x 4 outputs. Each is transformed to 36 planes, in which the convolution is a matrix
-product over the channels. A worker takes ``_BLOCK`` tiles at a time through all of that, so the planes stay in its
-cache. Images are contiguous, ``[N, H, W, C]``.
+product over the channels. A worker takes a block of tiles at a time through all of that, so the planes stay in its
+cache. Images are contiguous, ``[N, H, W, C]``, and a plane is ``[C / lanes, block, lanes]``.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,7 +17,10 @@ from snn.hardware import allocate
 from snn.ops.cpu.emitter import Array, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, count_parts
 
-_BLOCK = 48
+_BLOCK = {8: 48, 16: 32}  # tiles, by the lanes of a vector: a multiple of the rows of a product
+_WIDE, _WIDE_BLOCK = 1 << 16, 144  # With so many pairs of channels, fetching the weights costs more than the planes.
+_PART = 16  # tiles that are worth a thread
+_LINE = 16  # elements in a line of the cache
 _GAP = 16  # after each plane, so that the 36 do not compete for one set of the cache
 _GROUP = 128  # outputs, for which it pays to transform the input once more
 
@@ -25,27 +29,26 @@ _A, _B = 0.625, 1.5
 
 
 def convolve(x: Tensor, weight: Tensor) -> Tensor:
-    (outputs, inputs), lanes = weight.shape[:2], vector_lanes(torch.float32)
-    taps = weight.float().reshape(-1, 2 * lanes, inputs, 9).permute(3, 0, 2, 1)
+    (outputs, inputs), (lanes, panel) = weight.shape[:2], _widths(len(weight))
+    taps = weight.float().reshape(-1, panel, inputs, 9).permute(3, 0, 2, 1)
     planes = torch.mm(_filter_transform(), taps.reshape(9, -1), out=allocate(taps, (36, outputs * inputs)))
-    out, parts = allocate(x, (*x.shape[:3], outputs)), count_parts(_count_tiles(x), _BLOCK)
-    _convolve(x.dtype, lanes)(parts, {"weights": planes, "out": out, **_arguments(x, parts, outputs)})
+    out, (parts, _, arguments) = allocate(x, (*x.shape[:3], outputs)), _share_out(x, outputs, _WIDE)
+    _convolve(x.dtype, lanes, panel)(parts, {"weights": planes, "out": out, **arguments})
     return out
 
 
 def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    inputs, outputs, lanes = x.shape[3], grad.shape[3], vector_lanes(torch.float32)
-    parts, transform = count_parts(_count_tiles(x), _BLOCK), _filter_transform()
-    # Each worker has sums of its own, so those of a wide layer share out the outputs, and not only the tiles.
-    groups = math.gcd(parts, outputs // _GROUP) if outputs % _GROUP == 0 else 1
-    width = outputs // groups
-    sums, kernel = allocate(transform, (parts, 36, width * inputs)).zero_(), _gradient(x.dtype, grad.dtype, lanes)
-    kernel(parts, {"grad": grad, "sums": sums, "groups": groups, **_arguments(x, parts, width)})
-    taps = torch.matmul(transform.T, sums).view(-1, groups, 9, width // (2 * lanes), inputs, 2 * lanes)
+    inputs, outputs, transform = x.shape[3], grad.shape[3], _filter_transform()
+    (parts, groups, arguments), (lanes, panel) = _share_out(x, outputs, 0), _widths(outputs)
+    sums = allocate(transform, (parts, 36, outputs // groups * inputs))
+    _gradient(x.dtype, lanes, panel)(parts, {"grad": grad.to(x.dtype), "sums": sums, **arguments})
+    taps = torch.matmul(transform.T, sums).view(-1, groups, 9, outputs // groups // panel, inputs, panel)
     del sums
-    return taps.sum(0).permute(0, 2, 4, 3, 1).reshape(outputs, inputs, 3, 3).to(x.dtype)
+    taps = taps.sum(0) if len(taps) > 1 else taps[0]
+    return taps.permute(0, 2, 4, 3, 1).reshape(outputs, inputs, 3, 3).to(x.dtype)
 
 
+@functools.cache
 def _filter_transform() -> Tensor:
     """``[36, 9]``: a filter's polynomial at each point, over the product of that point's distances to the others."""
     points = torch.tensor([0, _A, -_A, _B, -_B], dtype=torch.float64, device="cpu")
@@ -54,148 +57,192 @@ def _filter_transform() -> Tensor:
     return torch.kron(rows, rows).float()
 
 
-def _count_tiles(x: Tensor) -> int:
-    images, height, width, _ = x.shape
-    return images * -(-height // 4) * -(-width // 4)
+def _widths(outputs: int) -> tuple[int, int]:
+    """Those of a vector, and of the panel of outputs that one product gives."""
+    lanes = vector_lanes(torch.float32)
+    return lanes, lanes if outputs % (2 * lanes) else 2 * lanes
 
 
-def _arguments(x: Tensor, parts: int, outputs: int) -> Arguments:
-    _, height, width, inputs = x.shape
-    planes = {"before": _BLOCK * inputs + _GAP, "after": _BLOCK * outputs + _GAP, "patch": max(inputs, outputs)}
-    scratch = {name: x.new_empty(parts, 36 * size, dtype=torch.float32) for name, size in planes.items()}
-    sizes = {"tiles": _count_tiles(x), "height": height, "width": width, "inputs": inputs, "outputs": outputs}
-    return {"x": x, **scratch, **sizes}
+def _share_out(x: Tensor, outputs: int, wide: int) -> tuple[int, int, Arguments]:
+    """The workers, the groups of outputs that they share out beside the tiles, and what both kernels take."""
+    images, height, width, inputs = x.shape
+    tiles, groups = images * -(-height // 4) * -(-width // 4), 1
+    if outputs % _GROUP == 0 and inputs * outputs >= wide:  # Each then has only its own weights or sums to fetch.
+        groups = math.gcd(torch.get_num_threads(), outputs // _GROUP)
+    parts = groups * min(torch.get_num_threads() // groups, count_parts(tiles, _PART))
+    block = _WIDE_BLOCK if inputs * outputs >= _WIDE else _BLOCK[_widths(outputs)[0]]
+    planes = {"before": block * inputs + _GAP, "after": block * outputs // groups + _GAP}
+    scratch = {name: allocate(_filter_transform(), (parts, 36 * size)) for name, size in planes.items()}
+    beyond = {"zeros": x.new_zeros(max(inputs, outputs)), "waste": x.new_empty(parts, outputs)}
+    sizes = {"tiles": tiles, "height": height, "width": width, "inputs": inputs, "outputs": outputs // groups}
+    return parts, groups, {"x": x, "groups": groups, "block": block, **scratch, **beyond, **sizes}
 
 
 @functools.cache
-def _convolve(storage: torch.dtype, lanes: int) -> Kernel:
-    """``weights`` is ``[36, outputs / panel, inputs, panel]``."""
-    own = _Worker(storage, lanes)
-    code, inputs, outputs = own.code, own.inputs, own.outputs
-    weights, out = code.array("weights"), code.array("out", storage)
-    for first in own.blocks(code.part, code.parts):
-        own.transform(own.before, own.x, inputs, inputs, first, 6)
-        with code.loop(0, 36) as plane, code.loop(0, outputs, own.panel) as k, code.loop(0, _BLOCK, own.rows) as tile:
-            panel = weights + (plane * outputs + k) * inputs
-            ahead = panel + (tile // own.rows * own.pace + own.panel) * inputs
-            source = own.before + plane * _plane(inputs) + tile * inputs
-            target = own.after + plane * _plane(outputs) + tile * outputs + k
-            for row, total in enumerate(own.multiply(source, (inputs, 1), panel, own.panel, inputs, ahead)):
-                (target + outputs * row).store(total)
-        own.transform_back(out, first)
+def _convolve(storage: torch.dtype, lanes: int, panel: int) -> Kernel:
+    """``weights`` is ``[36, all outputs / panel, inputs, panel]``."""
+    own = _Worker(storage, lanes, panel, (256 if lanes == 16 else 96) // panel)  # Those sums fit the registers.
+    code, inputs, outputs, block = own.code, own.inputs, own.outputs, own.block
+    weights, out = code.array("weights") + own.start * inputs, code.array("out", storage) + own.start
+    for first, count in own.blocks():
+        whole = count.in_blocks_of(own.rows) * own.rows
+        own.transform(own.before, own.x, inputs, inputs, first, whole, 6)
+        products = outputs // panel * (whole // own.rows) * 36
+        fetches = [own.fetcher(own.x, inputs, first + block, products), own.fetcher(out, own.pitch, first, products)]
+        with code.loop(0, 36) as plane, code.loop(0, outputs, panel) as k, code.loop(0, whole, own.rows) as tile:
+            for fetch in fetches:
+                fetch()
+            factors = weights + (plane * own.pitch + k) * inputs
+            ahead = factors + (tile // own.rows * own.pace + panel) * inputs
+            with own.product() as add, code.loop(0, inputs, lanes) as c, code.loop(0, lanes) as lane:
+                source = own.before + plane * own.plane(inputs) + c * block + tile * lanes + lane
+                add(source, lanes, factors + (c + lane) * panel, lanes)
+                (ahead + (c + lane) * own.pace).prefetch()
+            target = own.after + plane * own.plane(outputs) + k * block + tile * lanes
+            for row, n, total in own.totals():
+                (target + block * (n * lanes) + row * lanes).store(total)
+        own.transform_back(out, first, count)
     return code.compile()
 
 
 @functools.cache
-def _gradient(storage: torch.dtype, grad_storage: torch.dtype, lanes: int) -> Kernel:
-    """Adds to this part's ``sums``, laid out as ``_convolve``'s weights, for one of ``groups`` of ``outputs``."""
-    own = _Worker(storage, lanes)
-    code, inputs, outputs, groups = own.code, own.inputs, own.outputs, own.code.integer("groups")
-    grad = code.array("grad", grad_storage) + code.part % groups * outputs
-    sums = code.array("sums") + code.part * inputs * outputs * 36
-    for first in own.blocks(code.part // groups, code.parts // groups):
-        own.transform(own.before, own.x, inputs, inputs, first, 6)
-        own.transform(own.after, grad, outputs, groups * outputs, first, 4)
-        with code.loop(0, 36) as plane, code.loop(0, outputs, own.panel) as k, code.loop(0, inputs, own.rows) as c:
-            target = sums + (plane * outputs + k) * inputs + c * own.panel
-            source, panel = own.before + plane * _plane(inputs) + c, own.after + plane * _plane(outputs) + k
-            totals = own.multiply(source, (1, inputs), panel, outputs, _BLOCK, target + 16 * own.panel)
-            for row, total in enumerate(totals):
-                with code.builder.if_then(c + row < inputs):  # The other rows have read at most into the gap.
-                    (target + row * own.panel).add(total)
+def _gradient(storage: torch.dtype, lanes: int, panel: int) -> Kernel:
+    """Fills this part's ``sums``, laid out as ``_convolve``'s weights."""
+    own = _Worker(storage, lanes, panel, (256 if lanes == 16 else 64) // panel)  # The rows lie in one vector.
+    code, builder, inputs, outputs, block = own.code, own.code.builder, own.inputs, own.outputs, own.block
+    grad, sums = code.array("grad", storage) + own.start, code.array("sums") + code.part * inputs * outputs * 36
+    for first, count in own.blocks():
+        own.transform(own.before, own.x, inputs, inputs, first, count, 6)
+        own.transform(own.after, grad, outputs, own.pitch, first, count, 4)
+        products = outputs // panel * (inputs // own.rows) * 36
+        fetches = [own.fetcher(*images, first + block, products) for images in ((own.x, inputs), (grad, own.pitch))]
+        with code.loop(0, 36) as plane, code.loop(0, outputs, panel) as k, code.loop(0, inputs, own.rows) as c:
+            for fetch in fetches:
+                fetch()
+            target = sums + (plane * outputs + k) * inputs + c * panel
+            source = own.before + plane * own.plane(inputs) + (c - c % lanes) * block + c % lanes
+            factors = own.after + plane * own.plane(outputs) + k * block
+            with own.product() as add, code.loop(0, count) as tile:
+                add(source + tile * lanes, 1, factors + tile * lanes, block * lanes)
+                (target + 16 * panel + tile * own.pace).prefetch()
+            with builder.if_else(first > own.first) as (later, at_first):
+                for branch, write in ((later, Array.add), (at_first, Array.store)):
+                    with branch:
+                        for row, n, total in own.totals():
+                            write(target + row * panel + n * lanes, total)
     return code.compile()
-
-
-def _plane(channels: Index) -> Index:
-    return channels * _BLOCK + _GAP
 
 
 class _Worker:
     """Emits what both kernels do. ``before`` holds the planes of the input, and ``after`` those of the output."""
 
-    def __init__(self, storage: torch.dtype, lanes: int) -> None:
+    def __init__(self, storage: torch.dtype, lanes: int, panel: int, rows: int) -> None:
         code = self.code = Emitter(torch.float32)
-        self.lanes, self.rows, self.panel = lanes, 8 if lanes == 16 else 6, 2 * lanes  # Those sums fit the registers.
-        self.pace = -(-self.rows * self.panel // _BLOCK)  # to prefetch a panel in the products that use the one before
-        self.tiles, self.height, self.width = map(code.integer, ("tiles", "height", "width"))
+        self.storage, self.lanes, self.vectors, self.rows = storage, lanes, panel // lanes, rows
+        self.pace = -(-self.rows * panel // _BLOCK[lanes])  # to prefetch a panel while the one before is in use
+        self.tiles, self.block, self.height, self.width = map(code.integer, ("tiles", "block", "height", "width"))
         self.x, self.inputs, self.outputs = code.array("x", storage), code.integer("inputs"), code.integer("outputs")
-        self.before = code.array("before") + code.part * _plane(self.inputs) * 36
-        self.after = code.array("after") + code.part * _plane(self.outputs) * 36
-        self.patch = code.array("patch") + code.part * self.inputs.where(self.inputs > self.outputs, self.outputs) * 36
+        self.before = code.array("before") + code.part * self.plane(self.inputs) * 36
+        self.after = code.array("after") + code.part * self.plane(self.outputs) * 36
+        groups = code.integer("groups")
+        self.start, self.pitch = code.part % groups * self.outputs, groups * self.outputs
+        self.first, self.last = (self.tiles * (code.part // groups + n) // (code.parts // groups) for n in (0, 1))
 
-    def blocks(self, part: Index, parts: Index) -> Iterator[Index]:
-        """Loop over the first tiles of this part's blocks."""
-        count = self.tiles.in_blocks_of(_BLOCK)
-        with self.code.loop(count * part // parts, count * (part + 1) // parts) as block:
-            yield block * _BLOCK
+    def plane(self, channels: Index) -> Index:
+        return channels * self.block + _GAP
 
-    def transform(self, planes: Array, images: Array, channels: Index, pitch: Index, first: Index, side: int) -> None:
-        """Of a block of inputs, with a ``side`` of 6, or of outputs' gradients, with 4. Pixels lie ``pitch`` apart."""
-        code, patch, plane = self.code, self.patch, _plane(channels)
-        mix = self._to_planes if side == 6 else self._from_planes_backward
-        with code.loop(0, _BLOCK) as tile:
-            self._cut(images, channels, pitch, first + tile, side)
-            with code.loop(0, channels * side, self.lanes) as at:
-                self._map(mix, side, patch + at, channels * 6, patch + at, channels * 6)
-            with code.loop(0, 6) as i, code.loop(0, channels, self.lanes) as c:
-                target = planes + i * 6 * plane + tile * channels + c
-                self._map(mix, side, patch + i * 6 * channels + c, channels, target, plane)
+    def blocks(self) -> Iterator[tuple[Index, Index]]:
+        """Loop over this part's blocks: the first tile of each, and the number."""
+        with self.code.loop(self.first, self.last, self.block) as first:
+            yield first, self.block.at_most(self.last - first)
 
-    def transform_back(self, out: Array, first: Index) -> None:
-        code, patch, channels, plane = self.code, self.patch, self.outputs, _plane(self.outputs)
-        with code.loop(0, (self.tiles - first).at_most(_BLOCK)) as tile:
-            image, top, left = self._corner(first + tile)
-            with code.loop(0, 6) as j, code.loop(0, channels, self.lanes) as c:
-                source = self.after + j * plane + tile * channels + c
-                self._map(self._from_planes, 6, source, plane * 6, patch + j * channels + c, channels * 6)
-            with code.loop(0, (self.height - top).at_most(4)) as i, code.loop(0, channels, self.lanes) as c:
-                target = out + ((image * self.height + top + i) * self.width + left) * channels + c
-                for column, pixel in enumerate(self._from_planes(*self._read(patch + i * 6 * channels + c, channels))):
-                    with code.builder.if_then(left + column < self.width):
-                        (target + channels * column).store(pixel)
-
-    def multiply(
-        self, a: Array, strides: Sequence[Index | int], b: Array, step: Index | int, depth: Index | int, ahead: Array
-    ) -> list[Vector]:
-        """``rows`` by ``panel`` of a product. The weights or their sums exceed the cache, so it fetches ``ahead``."""
-        code, builder = self.code, self.code.builder
-        totals = [code.variable(code.constant(0.0, self.panel)) for _ in range(self.rows)]
-        starts = [a + code.index(strides[0]) * row for row in range(self.rows)]
-        with code.loop(0, depth) as n:
-            panel = (b + n * step).load(self.panel)
-            (ahead + n * self.pace).prefetch()
-            for start, total in zip(starts, totals, strict=True):
-                factor = code.spread((start + n * strides[1]).load(1), self.panel)
-                builder.store(code.intrinsic("fma", factor, panel, builder.load(total)), total)
-        return [builder.load(total) for total in totals]
-
-    def _corner(self, tile: Index) -> tuple[Index, Index, Index]:
-        """The image, row and column of a tile's first output."""
-        rows, columns = self.height.in_blocks_of(4), self.width.in_blocks_of(4)
-        return tile // (rows * columns), tile // columns % rows * 4, tile % columns * 4
-
-    def _cut(self, images: Array, channels: Index, pitch: Index, tile: Index, side: int) -> None:
-        """Copy a tile of 4 x 4 pixels to the patch, or with its border of 6 x 6, padded with zeros."""
-        code, (image, top, left) = self.code, self._corner(tile)
-        with code.loop(0, side) as i, code.loop(0, side) as j:
-            row, column = top + i - (side - 4) // 2, left + j - (side - 4) // 2
-            source = images + ((image * self.height + row) * self.width + column) * pitch
-            target = self.patch + (i * 6 + j) * channels
-            tests = (tile < self.tiles, row > -1, row < self.height, column > -1, column < self.width)
-            with code.builder.if_else(functools.reduce(code.builder.and_, tests)) as (inside, outside):
-                with inside, code.loop(0, channels, self.lanes) as c:
-                    (target + c).store((source + c).load(self.lanes))
-                with outside, code.loop(0, channels, self.lanes) as c:
-                    (target + c).store(code.constant(0.0, self.lanes))
-
-    def _read(self, source: Array, step: Index, count: int = 6) -> list[Vector]:
-        return [(source + step * n).load(self.lanes) for n in range(count)]
-
-    def _map(
-        self, mix: Callable[..., Sequence[Vector]], count: int, source: Array, apart: Index, target: Array, step: Index
+    def transform(
+        self, planes: Array, images: Array, channels: Index, pitch: Index, first: Index, count: Index, side: int
     ) -> None:
-        for n, vector in enumerate(mix(*self._read(source, apart, count))):
-            (target + step * n).store(vector)
+        """Of a block of inputs, with a ``side`` of 6, or of outputs' gradients, with 4. Pixels lie ``pitch`` apart."""
+        code, mix = self.code, self._to_planes if side == 6 else self._from_planes_backward
+        with code.loop(0, count) as tile:
+            pixels = self._pixels(images, code.array("zeros", self.storage), pitch, first + tile, side)
+            with code.loop(0, channels, self.lanes) as c:
+                columns = [
+                    mix(*((pixel + c).load(self.lanes) for pixel in column)) for column in zip(*pixels, strict=True)
+                ]
+                target = planes + c * self.block + tile * self.lanes
+                for row in zip(*columns, strict=True):
+                    for vector in mix(*row):
+                        target.store(vector)
+                        target += self.plane(channels)
+
+    def transform_back(self, out: Array, first: Index, count: Index) -> None:
+        code, plane = self.code, self.plane(self.outputs)
+        waste = code.array("waste", self.storage) + code.part * self.pitch
+        with code.loop(0, count) as tile:
+            pixels = self._pixels(out, waste, self.pitch, first + tile, 4)
+            with code.loop(0, self.outputs, self.lanes) as c:
+                source = self.after + c * self.block + tile * self.lanes
+                rows = [
+                    self._from_planes(*((source + plane * (6 * i + j)).load(self.lanes) for j in range(6)))
+                    for i in range(6)
+                ]
+                for targets, column in zip(zip(*pixels, strict=True), zip(*rows, strict=True), strict=True):
+                    for target, pixel in zip(targets, self._from_planes(*column), strict=True):
+                        (target + c).store(pixel)
+
+    def fetcher(self, images: Array, pitch: Index, first: Index, calls: Index) -> Callable[[], None]:
+        """Brings about a block's pixels into the cache in so many ``calls``: the products leave the memory idle."""
+        code, tiles = self.code, self.height.in_blocks_of(4) * self.width.in_blocks_of(4)
+        size = self.height * self.width * pitch
+        share = (self.block * size // tiles).in_blocks_of(calls * _LINE) * _LINE
+        place = code.variable((first * size // tiles).value)
+
+        def fetch() -> None:
+            start = Index(code, code.builder.load(place))
+            with code.loop(start, start + share, _LINE) as at:
+                (images + at).prefetch()
+            code.builder.store((start + share).value, place)
+
+        return fetch
+
+    @contextmanager
+    def product(self) -> Iterator[Callable[[Array, int, Array, Index | int], None]]:
+        """``rows`` by a panel of sums, and the way to add a term: a column and a row, each with its stride."""
+        code, builder, lanes = self.code, self.code.builder, self.lanes
+        self._totals = [
+            [code.variable(code.constant(0.0, lanes)) for _ in range(self.vectors)] for _ in range(self.rows)
+        ]
+
+        def add(column: Array, down: int, row: Array, across: Index | int) -> None:
+            vectors = [(row + across * n).load(lanes) for n in range(self.vectors)]
+            for number, totals in enumerate(self._totals):
+                factor = code.spread((column + down * number).load(1), lanes)
+                for vector, total in zip(vectors, totals, strict=True):
+                    builder.store(code.intrinsic("fma", factor, vector, builder.load(total)), total)
+
+        yield add
+
+    def totals(self) -> Iterator[tuple[int, int, Vector]]:
+        """Of the last product: each vector, with its row and its place in that."""
+        for row, totals in enumerate(self._totals):
+            for n, total in enumerate(totals):
+                yield row, n, self.code.builder.load(total)
+
+    def _pixels(self, images: Array, beyond: Array, pitch: Index, tile: Index, side: int) -> list[list[Array]]:
+        """A tile's 4 x 4 addresses, or with its border 6 x 6. Those outside the image are ``beyond``."""
+        code, builder, border = self.code, self.code.builder, (side - 4) // 2
+        down, across = self.height.in_blocks_of(4), self.width.in_blocks_of(4)
+        top, left = tile // across % down * 4 - border, tile % across * 4 - border
+        corner = images + ((tile // across // down * self.height + top) * self.width + left) * pitch
+        height = self.height.where(tile < self.tiles, 0)
+
+        def pixel(i: int, j: int) -> Array:
+            tests = (
+                builder.icmp_unsigned("<", n.value, size.value)
+                for n, size in ((top + i, height), (left + j, self.width))
+            )
+            own = corner + (self.width * i + j) * pitch
+            return Array(code, builder.select(builder.and_(*tests), own.pointer, beyond.pointer), images.kind)
+
+        return [[pixel(i, j) for j in range(side)] for i in range(side)]
 
     def _fma(self, factor: float, vector: Vector, addend: Vector) -> Vector:
         return self.code.intrinsic("fma", self.code.constant(factor, self.lanes), vector, addend)
