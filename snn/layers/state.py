@@ -132,6 +132,8 @@ def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, Sta
         assert torch.equal(torch.cat([first, rest]), net(x))
         ```
     """
+    if type(module) is nn.Linear:  # Finding that it has no state would take as long as a small one's product.
+        return module(x), ()
     if _streams_by_forward(module):
         return _through_forward(module, x, state)
     if callable(own := getattr(module, "scan", None)):
@@ -170,7 +172,7 @@ def split(carry: Carry | None, count: int) -> list[Carry | None]:
 def join(carry: Carry | None, parts: Sequence[Carry | None]) -> None:
     """Collect the next states of the parts that ``split`` gave."""
     if carry is not None:
-        carry.state = tuple(part.state for part in parts if part is not None)
+        carry.state = tuple([part.state for part in parts if part is not None])
 
 
 def count_steps(carry: Carry | None, steps: int) -> int | Tensor:
@@ -199,9 +201,13 @@ def step_rows(x: Tensor, start: int | Tensor, limit: int | None, owner: str, cur
     return slice(start, start + len(x))
 
 
+def _inner(module: nn.Module) -> nn.Module:
+    return module if isinstance(module, Stateful) else unwrapped(module, nn.parallel.DistributedDataParallel)
+
+
 def _streams_by_forward(module: nn.Module) -> bool:
     """Whether a call with a carry does all that ``scan`` would. Only a call reaches hooks and wrappers."""
-    kind = type(inner := unwrapped(module, nn.parallel.DistributedDataParallel))
+    kind = type(inner := _inner(module))
     if kind.forward is Stateful.forward:
         return True
     methods = (kind.forward, getattr(kind, "scan", None))
@@ -209,7 +215,7 @@ def _streams_by_forward(module: nn.Module) -> bool:
 
 
 def _through_forward(module: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
-    inner = unwrapped(module, nn.parallel.DistributedDataParallel)
+    inner = _inner(module)
     if "forward" in inner.__dict__ or not written_in(type(inner).forward, "snn."):
         parameters = inspect.signature(inner.forward).parameters.values()
         if not any(p.name == "carry" or p.kind is p.VAR_KEYWORD for p in parameters):

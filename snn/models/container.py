@@ -13,7 +13,9 @@ from snn.layers.padding import Lengths, checked_lengths, masked, valid_steps
 from snn.layers.passes import asking
 from snn.layers.state import Carry, Streaming, call, join, split
 from snn.models.fusions import Flow, behaves_as, is_neuron, run_neuron, run_over_time
+from snn.models.small import run_small
 from snn.neurons.base import Neuron
+from snn.neurons.direct import modes_of
 from snn.ops.backend import needs_plain_operations
 from snn.private import TorchBatchNorm
 
@@ -85,8 +87,10 @@ class Sequential(Container, nn.Sequential):
 
 def run_chain(layers: Sequence[nn.Module], flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
     parts = split(carry, len(layers))
+    modes = modes_of(flow.x)
     for index, layer in enumerate(layers):
-        run(layer, flow, parts[index], _first(layers[index + 1]) if index + 1 < len(layers) else following)
+        if not (modes and run_small(layer, flow, parts[index], modes)):
+            run(layer, flow, parts[index], _first(layers[index + 1]) if index + 1 < len(layers) else following)
     join(carry, parts)
 
 

@@ -157,7 +157,7 @@ class Network(Container):
         return self._steps(x, carry), carry.state
 
     def _steps(self, x: Tensor, carry: Carry | None = None) -> Tensor:
-        if not self._is_static(x):
+        if not self._is_static(x, streams=carry is not None):
             repeats = carry is not None and is_expanded(x)  # as a piece of an encoded image does
             flow = Flow(x[:1], self._any_layout, steps=len(x)) if repeats else Flow(x, self._any_layout)
         elif type(self.encoder) is DirectEncoder and not has_hooks(self.encoder):
@@ -194,16 +194,20 @@ class Network(Container):
             return shape[0] == self.input_shape[0] and all(side > 0 for side in shape[1:])
         return tuple(shape) == self.input_shape
 
-    def _is_static(self, x: Tensor) -> bool:
+    def _sample_text(self) -> str:
+        return ", ".join(map(str, (self.input_shape[0], "H", "W") if self.any_image_size else self.input_shape))
+
+    def _is_static(self, x: Tensor, streams: bool = False) -> bool:
         check_tensor(self, x)
         leading = x.dim() - len(self.input_shape)
-        sizes = (self.input_shape[0], "H", "W") if self.any_image_size else self.input_shape
-        sample = ", ".join(str(size) for size in sizes)
         if leading not in (1, 2) or not self._takes(x.shape[leading:]):
+            sample = self._sample_text()
             raise InputError(f"The model expects [B, {sample}] or [T, B, {sample}], but got the shape {list(x.shape)}.")
         if not x.is_floating_point():
             raise InputError(f"The model expects floating-point input, but got {x.dtype}: normalise or convert it.")
-        if leading == 2 and (limit := self.max_steps) is not None and len(x) > limit:
+        # Finding the limit takes a walk through all layers. In a stream only they know the step, and check it.
+        if leading == 2 and not streams and (limit := self.max_steps) is not None and len(x) > limit:
+            sample = self._sample_text()
             raise InputError(
                 f"The model has values for {limit} steps, [{limit}, B, {sample}], but got the shape {list(x.shape)}. "
                 f"Use {limit} steps or fewer, or train with norms and neurons that serve any number, as tdBN does."

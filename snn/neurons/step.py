@@ -16,9 +16,10 @@ from snn.layers.state import Carry, count_steps, initial_value, join, parameter_
 from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
 from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to, list_options, step_arguments
+from snn.neurons.direct import find, modes_of, run_planned
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
-from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Table, Variables
+from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Bounds, Table, Variables
 from snn.ops.rows import Plan
 from snn.ops.scan import scan
 from snn.private import constant_result
@@ -203,6 +204,8 @@ class StepNeuron(CompiledNeuron, ABC):
     def forward(
         self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None, folded: Folded | None = None
     ) -> Tensor:
+        if plan is None and (planned := run_planned(self, x, carry, modes_of(x))) is not None:
+            return planned
         if plan is None or plan.backend == "reference":  # A container checks before it plans a kernel.
             self._check_input(x)
         x = x if x.is_floating_point() else x.to(self.threshold.dtype)
@@ -229,13 +232,17 @@ class StepNeuron(CompiledNeuron, ABC):
         affine: Affine | None = None,
         feedback: Feedback | None = None,
     ) -> tuple[Tensor, Variables]:
-        """The spikes, and in a stream the last state. ``Recurrent`` gives its norm and its feedback."""
+        """The spikes, and under feedback the last state. ``Recurrent`` gives its norm and its feedback."""
         axes, from_zeros = self._axes(), type(self).initial_state is StepNeuron.initial_state
         counts = not from_zeros or any("T" in own for own in axes.values())
         own, norm_carry, *clock = parts = split(carry, 2 + counts)
         start = count_steps(clock[0], len(x)) if clock else 0
         x, own_affine = self._normalize(x, plan.backend, norm_carry)
         affine = affine or own_affine
+        direct = find(self, x, plan, affine or ()) if feedback is None else None
+        if direct is not None and (spikes := direct.run(self, x, own, affine or ())) is not None:
+            join(carry, parts)
+            return spikes, ()
         tables = {name: self._table(name, axes[name], x, start) for name in axes}
         state, watched = None if own is None else own.state, bool(watchers_of(self))
         if state is not None or feedback is not None or not from_zeros or plan.backend == "reference" or watched:
@@ -269,14 +276,23 @@ class StepNeuron(CompiledNeuron, ABC):
 
     def _norm_to_join(self, x: Tensor, folded: Folded | None) -> BatchNormTerms | None:
         """The norm, where it and the neuron can be one node of autograd."""
-        kind, norm = type(self), self.norm
+        norm = self.norm
         if torch.compiler.is_compiling() or needs_plain_operations(x) or watchers_of(self):
             return None
-        usual = kind.initial_state is StepNeuron.initial_state
-        usual = usual and kind.effective_threshold is StepNeuron.effective_threshold
+        usual = self._has_usual_values()
         if usual and folded is not None:
             return folded.terms(x)
         return norm._terms(x) if usual and isinstance(norm, Norm) and self._fuses_norm() else None
+
+    def _has_usual_values(self) -> bool:
+        """Whether the state starts at 0, and the threshold is only held to its bounds."""
+        kind = type(self)
+        usual = kind.initial_state is StepNeuron.initial_state and "effective_threshold" not in vars(self)
+        return usual and kind.effective_threshold is StepNeuron.effective_threshold
+
+    def _bounds(self, name: str) -> Bounds:
+        declared = self._declared.get(name, _LEAK)
+        return self._threshold_bounds() if name == "threshold" else (declared.low, declared.high)
 
     def _run_with_norm(self, x: Tensor, plan: Plan, norm: BatchNormTerms) -> Tensor:
         from snn.ops.normalized_scan import normalized_scan  # Triton is slow to load, and may be missing.
@@ -287,9 +303,7 @@ class StepNeuron(CompiledNeuron, ABC):
             if name == INDEX:
                 tables[name], bounds[name] = self._table(name, axes, x, 0), UNBOUNDED
                 continue
-            declared = self._declared.get(name, _LEAK)
-            tables[name] = self._rows(name, getattr(self, name), axes, x, 0)
-            bounds[name] = self._threshold_bounds() if name == "threshold" else (declared.low, declared.high)
+            tables[name], bounds[name] = self._rows(name, getattr(self, name), axes, x, 0), self._bounds(name)
         return normalized_scan(plan, self._replayable(), x, tables, bounds, norm)
 
     def _advance(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:

@@ -20,7 +20,7 @@ from snn.private import hook_tables, member_tables
 
 _CONTAINERS = (list, set, dict, tuple, frozenset)
 _OF_CLASS = ("step", "fire", "discharge", "initial_state", "effective_threshold", "variables", "spike_range")
-_END = (object(),)  # After each table, so that an entry cannot move to the next unseen.
+_END = (object(),)  # After each list, so that an entry cannot move to the next unseen.
 _MOST = 32  # results
 _kind = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
@@ -40,7 +40,7 @@ class Watch:
         self._entries: list[tuple[dict[str, Any], str]] = []
         for part in parts:
             parameters, buffers, children = member_tables(part)
-            self._tables += parameters, buffers, _END
+            self._tables += parameters, buffers
             self._tensors += parameters.values(), buffers.values()
             self._attributes += () if part is neuron else ((part, "__class__"), (part, "__dict__"))
             for table in (vars(part), children, *(() if part is neuron else hook_tables(part))):
@@ -75,7 +75,7 @@ class Watch:
         return objects, [None if tensor is None else _kind(tensor) for tensor in chain(*self._tensors)]
 
     def _table(self, table: Any) -> None:
-        self._tables += table, table.values(), _END
+        self._tables += table, table.values()
 
     def _add(self, value: Any) -> None:
         if isinstance(value, _CONTAINERS):

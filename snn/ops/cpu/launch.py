@@ -6,7 +6,7 @@ channels. Each worker takes a run of tiles through all steps, and has its own ro
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from llvmlite import ir
@@ -16,7 +16,7 @@ from snn.hardware import allocate
 from snn.ops.codegen.program import Program, parse, segments
 from snn.ops.cpu import scan_kernels
 from snn.ops.cpu.emitter import I32, Emitter, Index, Vector, vector_lanes
-from snn.ops.cpu.native import Arguments, Kernel, count_parts
+from snn.ops.cpu.native import Arguments, Kernel, Prepared, count_parts
 from snn.ops.cpu.tile import Pool
 from snn.ops.reference import Tensors
 from snn.ops.rows import Windows
@@ -29,15 +29,31 @@ _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
 _RUN = 4096  # bytes of packed spikes, by which the workers share them out
 
+Run = Callable[[Kernel, int, Arguments], None]
 
-def scan(text: str, numbers: list[float], pool: list[int], inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
+
+def scan(
+    text: str,
+    numbers: list[float],
+    pool: list[int],
+    inputs: Tensors,
+    outputs: Tensor,
+    final: Tensor,
+    run: Run = Kernel.__call__,
+) -> None:
     kernel, planes = scan_kernels.forward(text, final.dtype, outputs.dtype, _kind(pool))
     parts, arguments = _arguments(parse(text), numbers, pool, inputs, len(outputs), planes)
-    kernel(parts, arguments | {"outputs": outputs} | _state("final", final))
+    run(kernel, parts, arguments | {"outputs": outputs} | _state("final", final))
 
 
 def scan_backward(
-    text: str, numbers: list[float], pool: list[int], inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
+    text: str,
+    numbers: list[float],
+    pool: list[int],
+    inputs: Tensors,
+    grads: Tensors,
+    wanted: tuple[bool, ...],
+    run: Run = Kernel.__call__,
 ) -> tuple[Tensor, dict[int, Tensor]]:
     program, matrix, (grad_outputs, grad_final, grad_x, grad_initial) = parse(text), inputs[2], grads
     steps, channels = len(grad_outputs), grad_x.shape[2]
@@ -53,9 +69,16 @@ def scan_backward(
     arguments |= {"grad_outputs": grad_outputs, "grad_x": grad_x, "segment": segment}
     arguments |= {"incoming": matrix, "grad_outgoing": grad_outgoing}
     arguments |= _state("grad_final", grad_final) | _state("grad_initial", grad_initial)
-    kernel(parts, arguments | {f"totals{number}": total for number, total in totals.items()})
+    run(kernel, parts, arguments | {f"totals{number}": total for number, total in totals.items()})
     sums = {n: total.sum(0 if "C" in program.axes[n] else (0, 2)) for n, total in totals.items()}
     return grad_outgoing.sum(0).T, sums
+
+
+def prepared(function: Callable[..., object], arguments: Sequence[object], names: Sequence[str]) -> Prepared:
+    """What ``scan`` or ``scan_backward`` would launch, for a call that is too small for a second thread."""
+    launches = []
+    function(*arguments, run=lambda kernel, _, given: launches.append(Prepared(kernel, given, names)))
+    return launches[0]
 
 
 def _arguments(

@@ -11,6 +11,8 @@ import logging
 import os
 import stat
 import tempfile
+from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 _LEVELS = (1, 2)  # of the optimiser and of the code generator
 _FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
+_LINE = 64  # bytes in a line of the cache
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 Arguments = dict[str, Tensor | int]
@@ -63,6 +66,27 @@ class Kernel:
                 for _ in range(parts - 1):
                     threads.submit(self._entry, block)
                 self._entry(block)
+
+
+class Prepared:
+    """A launch of one part, to be repeated with other tensors under these ``names``. Any number of threads may."""
+
+    def __init__(self, kernel: Kernel, arguments: Arguments, names: Sequence[str]) -> None:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self._scratch = ctypes.c_char * (tensors["scratch"].nbytes + _LINE)
+        self._kept = kernel, [tensor for name, tensor in tensors.items() if name not in (*names, "scratch")]
+        given = (tensors[name].data_ptr() if name in tensors else arguments[name] for name in kernel._arguments)
+        self._entry, self._block = kernel._entry, array("q", [0, 1, *given, 0])  # The last takes what is never read.
+        slots = {name: 2 + number for number, name in enumerate(kernel._arguments)}
+        self._scratch_slot, *self._slots = (slots.get(name, -1) for name in ("scratch", *names))
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        block, scratch = self._block[:], self._scratch()
+        block[self._scratch_slot] = ctypes.addressof(scratch) + _LINE & -_LINE
+        for slot, tensor in zip(self._slots, tensors, strict=True):
+            block[slot] = 0 if tensor is None else tensor.data_ptr()
+        self._entry(block.buffer_info()[0])
 
 
 def count_parts(work: int, least: int) -> int:

@@ -1,0 +1,237 @@
+"""A small call on the CPU, planned once. While the layer's settings and the input's layout stay, so does its launch.
+
+The kernels and their results are those of ``snn.ops.scan``. The values are read from the layer at every call.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snn.layers.checks import check_sequence
+from snn.layers.passes import this_pass
+from snn.layers.state import Carry, State
+from snn.ops import reference
+from snn.ops.backend import needs_plain_operations
+from snn.ops.codegen.program import parse, with_affine
+from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded
+from snn.ops.rows import Plan, from_rows, kernels, needs_plain_gradient, stored, to_rows
+from snn.ops.scan import replayed
+from snn.private import has_global_hooks, in_saved_tensors_hooks, member_tables, members
+from snn.surrogate import working_dtype
+
+SMALL = 1 << 16
+"""Under so many elements a kernel takes one thread, and less time than planning it."""
+
+Modes = tuple[bool, torch.dtype, bool]
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+
+
+def modes_of(x: Tensor) -> Modes | None:
+    """What a plan depends on beside the layer and its input, or ``None`` if this pass can use none."""
+    if torch.compiler.is_compiling() or needs_plain_operations(x):
+        return None
+    asked, learns = this_pass(), torch.is_grad_enabled()
+    # A checkpoint must save the same tensors twice, though only one of its passes may run under a dispatch mode.
+    if asked.watchers or asked.run_neuron or (learns and in_saved_tensors_hooks()) or x.layout != torch.strided:
+        return None
+    return learns, torch.get_default_dtype(), not has_global_hooks()
+
+
+def run_planned(neuron: Any, x: Tensor, carry: Carry | None, modes: Modes | None) -> Tensor | None:
+    """The spikes of a layer without a norm, if it has seen such a call. Otherwise nothing is done."""
+    if modes is None or (watch := neuron._trace_cache.watch) is None or not x.is_cpu:
+        return None
+    direct = watch.results.get((x.shape, x.stride(), x.dtype, modes, False, 0))
+    if direct is None or not direct.alone or not watch.holds(neuron):
+        return None
+    if x.grad_fn is not None:
+        check_sequence(neuron, x)  # Its origin may show that it is one step.
+    if carry is None:
+        return direct.run(neuron, x, None)
+    state = carry.state
+    if state is not None and not (type(state) is tuple and len(state) == 2 and state[1] == ()):
+        return None
+    if (spikes := direct.run(neuron, x, own := Carry(state and state[0]))) is not None:
+        carry.state = own.state, ()
+    return spikes
+
+
+def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None":
+    """The plan of a call that the layer has checked, if it can have one."""
+    if plan.backend != "cpu" or plan.pool or (modes := modes_of(x)) is None or x.numel() >= SMALL:
+        return None
+    if (watch := neuron._watch_that_holds()) is None:
+        return None
+    if (key := (x.shape, x.stride(), x.dtype, modes, plan.static, len(affine))) in watch.results:
+        return watch.results[key]
+    return watch.keep(key, Direct(neuron, x, plan, bool(affine)) if _suits(neuron, x, plan, bool(affine)) else None)
+
+
+def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
+    axes, own = neuron._axes(), members(neuron)
+    if not neuron._has_usual_values() or not set(plan.traced.values) <= axes.keys() or not neuron.variables:
+        return False
+    if not set(axes.values()) <= {"", "C"} or x.dim() < 3 or x.dtype == torch.float16:
+        return False
+    for name in plan.traced.values:  # The watch covers the layer's own tensors, and PLIF's leak follows from one.
+        value = getattr(neuron, name)
+        plain = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.dtype == working_dtype(x)
+        if not (plain and value.dim() <= 1 and (own.get(name) is value or neuron._is_built_in())):
+            return False
+        if value.numel() != (x.shape[2] if axes[name] else 1):
+            return False
+    return stored(_rows(x, plan, affine)).data_ptr() == x.data_ptr()  # The kernel reads it as it lies.
+
+
+def _rows(x: Tensor, plan: Plan, affine: bool) -> Tensor:
+    alike = not affine and not any(parse(plan.traced.program).axes) and x[0].is_contiguous()
+    return to_rows(x.detach(), 1 if alike else x.shape[2], "cpu")
+
+
+class Direct:
+    """It serves a layer whose state starts at 0, and whose values are the same at every step."""
+
+    def __init__(self, neuron: Any, x: Tensor, plan: Plan, affine: bool) -> None:
+        self.alone, self.plan, self.step = neuron.norm is None, plan, neuron._replayable()
+        self.program = with_affine(plan.traced.program) if affine else plan.traced.program
+        self.names, self.variables, working = plan.traced.values, neuron.variables, working_dtype(x)
+        self.tables = {name: neuron._table(name, axes, x, 0) for name, axes in neuron._axes().items()}
+        self.tables = {name: Table(value.detach(), axes) for name, (value, axes) in self.tables.items()}
+        # Rounded, as they are where PyTorch compares a tensor with them.
+        self.bounds = [tuple(x.new_tensor(neuron._bounds(name), dtype=working).tolist()) for name in self.names]
+        rows = _rows(x, plan, affine)
+        self.rows, self.stored = rows.shape, stored(rows).shape
+        spikes = from_rows(rows.new_empty(rows.shape), x.shape)
+        self.input, self.output = _layout(x), _layout(spikes)
+        self.affine: Layout = (torch.Size([len(x), x.shape[2]]), (x.shape[2], 1), working)
+        state = rows.new_empty(self.variables, *rows.shape[1:], dtype=working)
+        state = from_rows(state, (self.variables, *x.shape[1:]))
+        self.one, self.state = _layout(state[0]), _layout(state.squeeze(0))  # A single variable needs no stack.
+        own = {name: table for table in member_tables(neuron) for name in table}
+        self._places = [(own.get(name), name) for name in self.names]  # getattr would take ten times as long.
+        self._launches: dict[Any, Any] = {}
+
+    def run(self, neuron: Any, x: Tensor, carry: Carry | None, affine: Tensors = ()) -> Tensor | None:
+        """``carry`` holds the variables alone. A state that is not as the layer leaves it gives ``None``."""
+        initial = None if carry is None else carry.state
+        if initial is not None and (initial := self._stacked(initial)) is None:
+            return None
+        values = [table[name] if table else getattr(neuron, name) for table, name in self._places]
+        if torch.is_grad_enabled():
+            spikes, final = _Direct.apply(self, carry is not None, x, initial, *values, *affine)
+        else:
+            for number, (low, high) in enumerate(self.bounds):
+                if (value := values[number]).dim() or not low <= value.item() <= high:
+                    values[number] = value.clamp(low, high)
+            spikes, final = self.forward(x, initial, values, affine, carry is not None)
+        if carry is not None:
+            carry.state = neuron._for_stream((final,) if self.variables == 1 else final.unbind())
+        return spikes
+
+    def forward(self, x: Tensor, initial: Tensor | None, values: Tensors, affine: Tensors, ends: bool) -> Any:
+        """The spikes, and the last state if it ``ends`` a piece of a stream."""
+        values = [*values, *[_laid_out(tensor, self.affine) for tensor in affine]] if affine else values
+        spikes, final = _empty(x, self.output), _empty(x, self.state) if ends else None
+        if (launch := self._launches.get(key := (initial is not None, ends))) is None:
+            outputs = (x.new_empty(self.rows), self._states(x, ends))
+            launch = self._prepare(key, kernels("cpu").scan, x, values, outputs, ("outputs", "final"))
+        launch(x, initial, *values, spikes, final)
+        return spikes, final
+
+    def backward(self, inputs: Sequence[Any], grad: Tensor, grad_final: Any, needs: Sequence[bool]) -> list[Any]:
+        (x, initial, *values), program, static = inputs, parse(self.program), self.plan.static
+        values[len(self.names) :] = [_laid_out(tensor, self.affine) for tensor in values[len(self.names) :]]
+        wanted = tuple(need and has is not None for need, has in zip(needs[2:], program.grad_values, strict=True))
+        learnt, ends = [number for number, want in enumerate(wanted) if want], grad_final is not None
+        if (launch := self._launches.get(key := (initial is not None, ends, needs[1], wanted))) is None:
+            grad_x = x.new_empty(1 if static else self.rows[0], *self.rows[1:])
+            grads = (x.new_empty(self.rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
+            names = ("grad_outputs", "grad_final", "grad_x", "grad_initial", *(f"totals{n}" for n in learnt))
+            launch = self._prepare(key, kernels("cpu").scan_backward, x, values, (grads, wanted), names)
+        shape, strides, dtype = self.output
+        grad_x = x.new_empty_strided((1, *shape[1:]) if static else shape, strides, dtype=dtype)
+        grad_initial = _empty(x, self.state) if needs[1] else None
+        totals = [values[n].new_zeros(launch.shapes[f"totals{n}"]) for n in learnt]
+        upstream = _laid_out(grad, self.output), _laid_out(grad_final, self.state) if ends else None
+        launch(x, initial, *values, *upstream, grad_x, grad_initial, *totals)
+        sums: list[Any] = [None] * len(values)
+        for number, total in zip(learnt, totals, strict=True):
+            value, by_channel = values[number], "C" in program.axes[number]
+            sums[number] = (total if by_channel else total.sum((0, 2))).view(value.shape)
+            if number < len(self.names):
+                sums[number] = _leading_back(sums[number], value, *self.bounds[number])
+        return [grad_x.expand(shape) if static else grad_x, grad_initial, *sums]
+
+    def replay(self, x: Tensor, initial: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
+        """By the reference loop, which can be differentiated twice."""
+        tables, affine = dict(self.tables), values[len(self.names) :]
+        for name, value, bounds in zip(self.names, values, self.bounds, strict=False):
+            tables[name] = Table(bounded(value, *bounds).view(tables[name].tensor.shape), tables[name].axes)
+        currents = reference.normalize(x, *affine) if affine else x.to(working_dtype(x))
+        first = (initial,) if self.variables == 1 else initial.unbind()
+        outputs, _, last = reference.scan(self.step, currents, first, tables)
+        return torch.stack(outputs).to(x.dtype), torch.stack(last).squeeze(0)
+
+    def _stacked(self, state: State) -> Tensor | None:
+        if type(state) is Tensor and self.variables == 1 and _layout(state) == self.state and state.is_cpu:
+            return state
+        variables = state if type(state) is tuple else (state,)
+        alike = (type(v) is Tensor and (v.shape, v.dtype) == self.one[::2] and v.is_cpu for v in variables)
+        if len(variables) != self.variables or not all(alike):
+            return None
+        return _laid_out(variables[0] if self.variables == 1 else torch.stack(variables), self.state)
+
+    def _states(self, x: Tensor, given: bool) -> Tensor:
+        return x.new_empty(self.variables * given, *self.rows[1:], dtype=self.one[2])
+
+    def _prepare(self, key: Any, function: Any, x: Tensor, values: Tensors, rest: Any, names: Sequence[str]) -> Any:
+        """Tensors of the right shapes stand for those that each call gives."""
+        initial, pool = self._states(x, key[0]), self.plan.pooled(x.shape)[0]
+        inputs = (x.new_empty(self.stored), initial, initial.new_empty(0, 0), *values)
+        names = ("x", "initial", *(f"value{number}" for number in range(len(values))), *names)
+        arguments = (self.program, list(self.plan.traced.numbers), pool, inputs, *rest)
+        self._launches[key] = kernels("cpu").prepared(function, arguments, names)
+        return self._launches[key]
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, direct: Direct, ends: bool, x: Tensor, initial: Tensor | None, *others: Tensor) -> Any:
+        values, affine = others[: len(direct.bounds)], others[len(direct.bounds) :]
+        copies = [value.clamp(low, high) for value, (low, high) in zip(values, direct.bounds, strict=True)]
+        ctx.save_for_backward(x, initial, *affine)
+        ctx.direct, ctx.values, ctx.copies = direct, values, copies
+        return direct.forward(x, initial, copies, affine, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_final: Tensor | None) -> tuple[Tensor | None, ...]:
+        (x, initial, *affine), direct, needs = ctx.saved_tensors, ctx.direct, ctx.needs_input_grad[2:]
+        grads = (grad,) if grad_final is None else (grad, grad_final)
+        kept = _layout(x) == direct.input and (initial is None or _layout(initial) == direct.state)  # despite .data
+        if kept and not (torch.compiler.is_compiling() or needs_plain_gradient(*grads) or needs_plain_operations(grad)):
+            return None, None, *direct.backward((x, initial, *ctx.copies, *affine), grad, grad_final, needs)
+        with torch.enable_grad():  # Each value as it was in forward, with the gradient of the one that was given.
+            values = [copy + (value - value.detach()) for copy, value in zip(ctx.copies, ctx.values, strict=True)]
+        inputs = (x, _empty(x, direct.state).zero_() if initial is None else initial, *values, *affine)
+        return None, None, *replayed(lambda *leaves: direct.replay(*leaves)[: len(grads)], inputs, needs, grads)
+
+
+def _leading_back(grad: Tensor, value: Tensor, low: float, high: float) -> Tensor:
+    """The gradient of ``bounded``."""
+    if (low, high) == UNBOUNDED or (not value.dim() and low < value.item() < high):
+        return grad
+    return grad.masked_fill(torch.where(grad > 0, value <= low, value >= high), 0)
+
+
+def _layout(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _empty(like: Tensor, layout: Layout) -> Tensor:
+    return like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
+
+
+def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
+    return tensor if (tensor.shape, tensor.stride(), tensor.dtype) == layout else _empty(tensor, layout).copy_(tensor)
