@@ -165,3 +165,26 @@ def test_the_first_use_check_covers_the_node(kernels, monkeypatch):
     if kernels.backend == "triton":
         monkeypatch.setattr("snn.ops.triton.launch.moments_backward", lambda *_: None)
         assert "differ from the reference" in disagreement("triton", torch.device(kernels.device))
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"momentum": 0.3}, {"affine": False}, {"momentum": None}, {"track_running_stats": False}, None],
+    ids=str,
+)
+def test_pytorchs_norm_and_the_bias_before_it_go_into_the_kernel(kernels, monkeypatch, options, static):
+    monkeypatch.setattr("snn.layers.folding._LEAST", 0)
+    norm = nn.BatchNorm2d(3).eval() if options is None else nn.BatchNorm2d(3, **options)
+    for value in norm.parameters():
+        nn.init.uniform_(value, 0.5, 1.5)
+    ours = snn.Sequential(snn.OverTime(nn.Conv2d(2, 3, 1), norm), snn.LIF(0.5, backend=kernels.backend))
+    plain = copy.deepcopy(ours.double().to(kernels.device))
+    plain.use_reference()
+    x = torch.randn(1 if static else 3, 2, 2, 2, 3).double().to(kernels.device).expand(3, -1, -1, -1, -1)
+    expected = results(plain, x, plain(x))
+    monkeypatch.delattr(nn.functional, "batch_norm")
+    spikes = ours(x)
+    torch.testing.assert_close(results(ours, x, spikes), expected, rtol=1e-9, atol=1e-10)
+    joined = kernels.backend == "triton" and options in ({"momentum": 0.3}, {"affine": False})
+    assert is_one_node(spikes) == joined
