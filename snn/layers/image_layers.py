@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from snn.layers.folding import Folded, is_large, is_norm, may_replace
 from snn.layers.pools import pool_of
+from snn.layers.synapses import run_linear
 from snn.ops.convolution import convolve, winograd_wins
 from snn.ops.images import has_kernels, in_planes, max_pool_2x2, rescale
 from snn.private import convolution_of
@@ -32,7 +33,7 @@ def run_alone(layers: Iterable[nn.Module], x: Tensor, repeats: int = 1) -> Tenso
         if is_norm(layer, x) and has_kernels(x):
             x = Folded(None, layer).apply(x, in_planes(x))
         else:
-            x = max_pool_2x2(x) if suits_max_pool(layer, x) else layer(x)
+            x = max_pool_2x2(x) if suits_max_pool(layer, x) else run_linear(layer, x)
     return _repeated(x, repeats)
 
 

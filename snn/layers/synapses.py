@@ -1,6 +1,7 @@
 """What counts as a synapse, and the synapse with learnable delays."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,11 @@ from torch.nn import functional
 
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_sequence, check_state
+from snn.layers.introspection import has_hooks
 from snn.layers.state import Carry, Streaming, parameter_or_buffer
 from snn.ops.convolution import convolve_causal, convolve_spectra, spectra_win
 from snn.ops.reference import bounded
+from snn.ops.sparse import skipping_wins, sparse_causal, sparse_linear
 
 _FAINTEST = -40  # The logarithm of a tap. Fainter ones would lead to subnormal numbers, which are slow.
 
@@ -48,6 +51,8 @@ class DelayedLinear(Streaming):
     """
 
     skips_weight_decay = ("delay",)
+    backend = "auto"
+    """``reference`` keeps it to PyTorch's own operators."""
     delay: Tensor
     sigma: Tensor
 
@@ -83,8 +88,12 @@ class DelayedLinear(Streaming):
         x = self._after_earlier_steps(x, carry)
         smooth = self.training and self.learn_delays
         kernel = self._gaussian_kernel() if smooth else self.weight * (self._lags() == self.rounded_delays())
-        # In eval mode not even a rounding error comes from a later step.
-        y = (convolve_spectra if self.training and spectra_win(x, kernel) else convolve_causal)(x, kernel)
+        if self.training and spectra_win(x, kernel):  # In eval mode no rounding error is to come from a later step.
+            y = convolve_spectra(x, kernel)
+        elif self.backend != "reference" and not x.requires_grad and skipping_wins(x, kernel):
+            y = sparse_causal(x, kernel)
+        else:
+            y = convolve_causal(x, kernel)
         return (y if self.bias is None else y + self.bias.to(y.dtype)).contiguous()
 
     def rounded_delays(self) -> Tensor:
@@ -152,6 +161,16 @@ Synapse = PlainSynapse | DelayedLinear
 """A layer of weighted connections. The first axis of its ``weight`` holds its outputs."""
 Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 """No ``Synapse``, since that axis holds its inputs."""
+
+
+def skips_zeros(layer: nn.Module, x: Tensor) -> bool:
+    """Whether ``sparse_linear`` is faster than a call of ``layer``, and may stand for it."""
+    return type(layer) is nn.Linear and skipping_wins(x, layer.weight, layer.bias) and not has_hooks(layer)
+
+
+def run_linear(layer: Any, x: Tensor) -> Tensor:
+    """``layer(x)``, for any layer."""
+    return sparse_linear(x, layer.weight, layer.bias) if skips_zeros(layer, x) else layer(x)
 
 
 def synapses(model: nn.Module) -> dict[str, Synapse]:

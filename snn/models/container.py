@@ -12,6 +12,7 @@ from snn.layers.over_time import OverTime
 from snn.layers.padding import Lengths, checked_lengths, masked, valid_steps
 from snn.layers.passes import asking
 from snn.layers.state import Carry, Streaming, call, join, split
+from snn.layers.synapses import run_linear
 from snn.models.fusions import Flow, behaves_as, is_neuron, run_neuron, run_over_time
 from snn.models.small import run_small
 from snn.neurons.base import Neuron
@@ -105,6 +106,9 @@ def run(layer: nn.Module, flow: Flow, carry: Carry | None, following: nn.Module 
         layer._run(flow, carry, following)
     elif isinstance(layer, nn.Sequential) and behaves_as(layer, nn.Sequential):
         run_chain(list(layer), flow, carry, following)
+    elif type(layer) is nn.Linear and getattr(following, "backend", "reference") != "reference":
+        flow.x = run_linear(layer, flow.release())
+        join(carry, [])
     else:
         flow.x = call(layer, flow.release(), carry)
 

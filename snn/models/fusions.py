@@ -19,13 +19,14 @@ from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
 from snn.layers.pools import pool_of
 from snn.layers.state import Carry, Streaming
-from snn.layers.synapses import Synapse
+from snn.layers.synapses import Synapse, skips_zeros
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
 from snn.ops.convolution import convolve
 from snn.ops.images import in_planes, max_pool_2x2
 from snn.ops.reference import avg_pool_2x2
 from snn.ops.rows import Plan
+from snn.ops.sparse import sparse_linear
 from snn.private import convolution_of, forward_hooks
 
 
@@ -195,22 +196,25 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         # cuDNN may round otherwise on backward's thread, so on a GPU nothing is repeated unasked.
         few_channels = convolves and flow.x.is_cpu and flow.x.shape[1] <= _IMAGE_CHANNELS
         recompute = (feeds_neuron or feeds_norm) and (block.recompute or few_channels)
-        _run_synapse(layer, flow, winograd, recompute, defers)
+        sparse = block.backend != "reference" and skips_zeros(layer, flow.x)
+        _run_synapse(layer, flow, convolve if winograd else sparse_linear if sparse else None, recompute, defers)
     else:
         with saving(flow.compact):
             flow.put(layer(flow.x))
 
 
-def _run_synapse(layer: Synapse, flow: Flow, winograd: bool, recompute: bool, defers: bool) -> None:
-    """If it ``defers`` its bias, the next layer adds it."""
+def _run_synapse(
+    layer: Synapse, flow: Flow, faster: Callable[..., Tensor] | None, recompute: bool, defers: bool
+) -> None:
+    """``faster`` stands for the layer's own function. If it ``defers`` its bias, the next layer adds it."""
     x, recompute = flow.x, recompute and may_save_less(flow.x)
-    function, bias = _function_of(layer, winograd), None if defers else layer.bias
+    function, bias = faster or _function_of(layer), None if defers else layer.bias
     flow.folded = Folded(layer.bias) if defers else None
     if recompute and not (flow.compact and flow.compact.holds(x)) and not _keeps_input(layer, x):
         x = x.clone()  # It may be the user's buffer, which PyTorch would let them fill anew before backward.
     with saving(flow.compact):
-        y = function(x, layer.weight, bias) if winograd or defers else layer(x)
-    for observer in forward_hooks(layer) if winograd else ():
+        y = function(x, layer.weight, bias) if faster or defers else layer(x)
+    for observer in forward_hooks(layer) if faster else ():
         if isinstance(observer, Rewiring):
             y = observer(layer, (x,), y, lambda other: function(other, layer.weight, bias))
         else:
@@ -229,10 +233,8 @@ def _keeps_input(layer: Synapse, x: Tensor) -> bool:
     return layer.weight.requires_grad and not torch.is_autocast_enabled(x.device.type)
 
 
-def _function_of(layer: Synapse, winograd: bool) -> Callable[..., Tensor]:
+def _function_of(layer: Synapse) -> Callable[..., Tensor]:
     """``layer`` as a function of its input, its weight and its bias."""
-    if winograd:
-        return convolve
     return convolution_of(layer) if isinstance(layer, nn.Conv2d) else nn.functional.linear
 
 
