@@ -38,6 +38,7 @@ class Pool:
     @classmethod
     def of(cls, splits: Sequence[Split], *, series: bool = False, independent: bool = False) -> "Pool":
         """The windows of a ``series`` do not overlap, and nor do ``independent`` samples."""
+        splits = [split for split in splits if len(split)]
         origin, largest = Origin.joined(splits), max(splits, key=len)
         line, reach = np.arange(len(origin.places)), 0
         if not (series or independent):

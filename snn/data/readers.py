@@ -146,8 +146,10 @@ def splits_of(value: Any) -> dict[str, Any]:
 
 
 def _is_one_dataset(value: Any) -> bool:
-    """Tonic's have the two methods of a PyTorch dataset, and not its class."""
+    """Tonic's have the two methods of a PyTorch dataset, and not its class. So has a list of pairs."""
     indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    if isinstance(value, list) and len(value) > len(SPLITS):
+        return all(isinstance(item, tuple) and len(item) == 2 for item in value)
     plain = isinstance(value, tuple | list | str | bytes) or hasattr(value, "shape")
     return isinstance(value, TorchDataset | DataLoader) or (indexed and not plain)
 

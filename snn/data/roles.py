@@ -39,6 +39,8 @@ class Seen:
     def __init__(self, pool: Pool, checksum: int, sources: Mapping[str, Learnt]) -> None:
         self.by = " or ".join(sources)
         self.trained, self.validated = pool.none(), pool.none()
+        self.tested = [int((source.roles == Role.TEST).sum()) for source in sources.values()]
+        """How many samples were enough to score each of them."""
         same = [source.roles.numpy() for source in sources.values() if source.data == checksum]
         self.roles = same[0] if same else np.zeros(len(pool), np.uint8)
         """Those that the first of them on the very same data gave, if any."""
@@ -91,6 +93,8 @@ class Plan:
                     f"The group {group!r} lies in two of the data's own splits. Move it to one, give the data as one "
                     "split, or leave the groups out."
                 )
+        if self._fraction == 1 and not settings.folds:
+            return self._all_tested()
         test, val = self._fold() if settings.folds else (self._test(), self._set_aside)
         # The user's own splits stand as they are. Ours get a gap around them.
         rest = ~(test if self._given.any() or self._unordered else pool.near(test))
@@ -108,7 +112,11 @@ class Plan:
                 f"The validation and test splits{limited} leave {rest.sum()} of {len(pool):,} samples to train on, and "
                 "training needs at least 2. Lower data.val_fraction, or use more samples or shorter windows."
             )
-        return np.select([test, val, rest], [Role.TEST, Role.VAL, Role.TRAIN]).astype(np.uint8)
+        roles = np.select([test, val, rest], [Role.TEST, Role.VAL, Role.TRAIN]).astype(np.uint8)
+        if not (self._trains or self._fraction is None or self.seen.roles.any()):
+            hint = "" if settings.folds else " To score every unseen sample, give data.test_fraction=1."
+            self.notes.append(f"{self.described(roles)} Only those are scored.{hint}")
+        return roles
 
     def record(self, roles: np.ndarray) -> Learnt:
         def seen(role: Role, name: str) -> torch.Tensor:
@@ -131,7 +139,19 @@ class Plan:
         else:
             note = f"The data has no test split{' by groups' * pool.origin.grouped}, so one is held out: {what}."
         gaps = " The samples are overlapping windows, so those beside a held-out one are not trained on."
-        return note + gaps * bool(pool.reach and self._trains and not self._unordered)
+        note += gaps * bool(pool.reach and self._trains and not self._unordered)
+        # One seam is ordinary, where a signal was cut in two.
+        if not self._published and (count := (self._given & pool.near(roles == Role.TRAIN)).sum()) > pool.reach:
+            note += (
+                f" Your test split stands as you gave it, though {count:,} of its {self._given.sum():,} samples repeat "
+                "or overlap training samples. Give the data as one split to have them kept apart."
+            )
+        return note.strip()
+
+    def _all_tested(self) -> np.ndarray:
+        if self._trains:
+            raise InputError("data.test_fraction=1 leaves nothing to train on, and is for snn eval. Give less.")
+        return (Role.TEST * self._unseen(~self.pool.none(), self.seen.at_all, "test")).astype(np.uint8)
 
     def _test(self) -> Mask:
         pool, seen = self.pool, self.seen.at_all
@@ -223,7 +243,7 @@ class Plan:
         return held & ~seen
 
     def _check_enough(self, held: Mask, wanted: int, name: str) -> None:
-        if held.sum() < min(wanted // 2 or wanted, _FEWEST_UNSEEN):
+        if held.sum() < min(wanted // 2 or wanted, _FEWEST_UNSEEN, *self.seen.tested):
             cure = "data.val_fraction=0" if name == "validation" else "the data and the splits of that run"
             raise InputError(
                 f"{self.seen.by} has learnt from the samples that would be the {name} split, which leaves {held.sum()} "

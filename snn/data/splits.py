@@ -49,6 +49,8 @@ def assembled(
     dataset = dataset if groups is None else with_groups(dataset, groups)
     if "test" in parts:
         return dataset
+    if test_fraction == 1:
+        return replace(dataset, test_fraction=1)
     pool = Pool.of([dataset.train])
     tested = drawn_test(pool, ~pool.origin.validates, test_fraction)
     train, test = (dataset.train.where(chosen) for chosen in (~tested, tested))
@@ -56,7 +58,7 @@ def assembled(
 
 
 def check_test_fraction(test_fraction: float) -> None:
-    check_range("data.test_fraction", test_fraction, 0, 0.9, exclude_low=True)
+    check_range("data.test_fraction", test_fraction, 0, 1, exclude_low=True)
 
 
 def with_groups(dataset: Dataset, groups: Any) -> Dataset:
@@ -91,7 +93,6 @@ def make_splits(
     own: Learnt | None = None,
     published: bool = False,
     trains: bool = True,
-    scores_all: bool = False,
 ) -> tuple[Dataset, Split, Split | None, Split]:
     """The dataset with its record, and the splits of a run.
 
@@ -99,23 +100,18 @@ def make_splits(
 
     Nothing is held out that one of the ``sources`` has learnt from, and a run that has its ``own`` record keeps its
     splits. The samples of a ``published`` dataset are independent, and its test split gives way to groups and folds.
-    With ``scores_all``, a test split that we would draw has every unseen sample.
     """
     dataset = _with_origins(dataset)
     plan = Plan(dataset, settings, sources or {}, published, trains)
     roles = own.roles.numpy() if own and own.data == plan.checksum else plan.roles()
-    scores_all &= dataset.test_fraction is not None and not settings.folds
-    notes = plan.notes
-    if scores_all:
-        notes = [f"All {(~plan.seen.at_all).sum():,} unseen of the data's {len(roles):,} samples are scored."]
-    elif not (trains or plan.seen.roles.any()) and dataset.test_fraction is not None:
-        hint = "" if settings.folds else " To score every unseen sample, give data.test_fraction=1."
-        notes = [*notes, f"{plan.described(roles)} Only those are scored.{hint}"]
-    for note in notes:
+    for note in plan.notes:
         _log.info(note)
     pool, tested = plan.pool, roles == Role.TEST
     others = ~tested & ((roles != Role.UNUSED) | ~(plan.in_test | pool.origin.validates))
-    if (tested != plan.in_test).any() or (others == plan.in_test).any():
+    scores_all = not (roles == Role.TRAIN).any()
+    if scores_all:  # The task reads its classes from the training split, and a conversion is calibrated on it.
+        dataset = replace(dataset, train=_gathered(dataset, ~pool.none()), test=_gathered(dataset, tested))
+    elif (tested != plan.in_test).any() or (others == plan.in_test).any():
         dataset = replace(dataset, train=_gathered(dataset, others), test=_gathered(dataset, tested))
         dataset = dataset if dataset.least_std is None else dataset.measured(dataset.least_std)
     if settings.split_at_random:  # Its windows are then samples like any others.
@@ -127,15 +123,12 @@ def make_splits(
         dataset.train.where(roles[Origin.of(dataset.train).places] == role) for role in (Role.TRAIN, Role.VAL)
     )
     test = dataset.test
-    if scores_all:
-        tested = ~plan.seen.at_all & (tested | others)
-        test = _gathered(dataset, tested)
     if settings.test_limit is not None:
         queue = (
             np.flatnonzero(tested) if settings.split_at_random else pool.spread(tested, pool.shuffled(0, "test_limit"))
         )
         test = test.where(np.isin(Origin.of(test).places, queue[: settings.test_limit]))
-    return replace(dataset, learnt=own or plan.record(roles)), train, val or None, test
+    return replace(dataset, learnt=own or plan.record(roles)), dataset.train if scores_all else train, val or None, test
 
 
 def _gathered(dataset: Dataset, chosen: Mask) -> Split:

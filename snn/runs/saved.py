@@ -124,12 +124,9 @@ class SavedRun:
 
     def splits(self) -> tuple[Split, Split]:
         """The training and the test split, once they are known to fit the model."""
-        spec, config = self.model.spec, self.config
-        if scores_all := config.dataset.options.get("test_fraction") == 1 and not config.dataset.is_own:
-            options = config.dataset.options | {"test_fraction": 0.2}  # A reader leaves some samples for training.
-            config = replace(config, dataset=replace(config.dataset, options=options))
-        sources = learnt_by(str(self.path), self.checkpoint.spec, config, trains=False)
-        dataset, train, _, test = load_splits(config, spec, sources=sources, trains=False, scores_all=scores_all)
+        spec = self.model.spec
+        sources = learnt_by(str(self.path), self.checkpoint.spec, self.config, trains=False)
+        dataset, train, _, test = load_splits(self.config, spec, sources=sources, trains=False)
         name = self.config.dataset.name
         if not self.model._takes(dataset.input_shape):
             raise InputError(

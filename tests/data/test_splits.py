@@ -136,6 +136,21 @@ def test_windows_are_known_in_any_order_and_form(way):
     assert len(train) > 500
 
 
+def test_a_test_split_of_the_users_stands_and_its_overlap_is_counted():
+    x, y = torch.arange(300.0).unfold(0, 10, 1), torch.arange(291) % 2
+    for first, count in ((190, "19 of its 101"), (209, "")):
+        dataset, *_, test = make_splits(
+            from_arrays(x[:200], y[:200], x[first:], y[first:]), DataSettings(val_fraction=0)
+        )
+        assert len(test) == 291 - first
+        assert (f"though {count}" in dataset.note) == bool(count)
+
+
+def test_a_list_of_pairs_is_one_dataset():
+    x, y = numbered(50), np.arange(50) % 2
+    assert cut(as_dataset(list(zip(x, y, strict=True)), None)) == cut(from_arrays(x, y))
+
+
 @pytest.mark.parametrize(("bits", "samples"), [(8, 256), (12, 40), (20, 300)])
 def test_rows_of_bits_are_not_taken_for_windows(bits, samples):
     rows = np.random.default_rng(0).choice(2**bits, samples, replace=False)

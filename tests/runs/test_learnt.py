@@ -214,15 +214,19 @@ def test_copies_that_a_source_has_parted_at_random_are_not_held_out_again():
     assert not np.isin(twice[tuned > 1], twice[first == 1]).any()
 
 
-@pytest.mark.parametrize(("source", "size"), [(arrays, 1), (series, 2)])
-def test_eval_says_which_part_of_new_data_it_scores_and_can_score_all(capsys, source, size):
-    x, y = noise(200)
-    snn.fit(MEMORISE | source(x[:100], y[:100], "old") | {"trainer.epochs": 1, "run_dir": "run"})
+@pytest.mark.parametrize(("source", "size"), [(arrays, 1), (table, 1), (series, 4)])
+def test_eval_says_which_part_of_new_data_it_scores_and_can_score_all(capsys, refusal, source, size):
+    (x, y), steps = noise(200), {"timesteps": size}
+    snn.fit(MEMORISE | source(x[:100], y[:100], "old") | {"trainer.epochs": 1, "run_dir": "run"} | steps)
+    assert "nothing to train on" in refusal(main, ["train", "finetune=run", "data.test_fraction=1"])
+    one = f"data.root={source(x[-size:], y[-size:], 'one')['data.root']}"
     new = f"data.root={source(x[100:], y[100:], 'new')['data.root']}"
     for keys, texts in (
         ([new], [f"{20 // size} of its {100 // size}", "data.test_fraction=1"]),
         ([new, "data.test_fraction=1"], [f"on {100 // size} samples"]),
+        ([one, "data.test_fraction=1"], ["on 1 sample"]),
         (["data.test_fraction=1"], [f"on {20 // size} samples"]),
+        (["data.test_fraction=0.8"], [f"on {20 // size} samples"]),
     ):
         capsys.readouterr()
         main(["eval", "run", *keys])

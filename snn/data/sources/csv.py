@@ -68,10 +68,11 @@ def load_csv(
         parts[name] = _sequences(replace(table, path=path), timesteps, horizon, strict)["train"]
     drawn = "test" not in parts
     note = "" if drawn else f"The test split is {files.get('test') or f'marked by {split}'}."
-    if drawn and sequence and len(parts["train"]) == 1:
+    parted = drawn and test_fraction < 1
+    if parted and sequence and len(parts["train"]) == 1:
         raise InputError("The data has one sequence, and no test split: leave data.sequence out to cut it in windows.")
     if not sequence:
-        if drawn and not group:
+        if parted and not group:
             [series] = parts["train"]
             cut = len(series.x) - max(1, round(test_fraction * len(series.x)))
             if cut < 1:
