@@ -6,6 +6,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -31,11 +32,13 @@ from snn.neurons.recording import record
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.ops.backend import Backend, CannotServe
+from snn.ops.codegen.noise import Keyed, key_tables
 from snn.ops.comparison import TOLERANCES, Results, Verdict, compare, with_gradients
 from snn.ops.convolution import convolve, winograd_wins
 from snn.optim.optimizers import muon
 from snn.private import CONVOLVE
 from snn.registry import PARTS
+from snn.seeds import fork_rng
 from snn.surrogate import Triangle
 
 _TYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -266,7 +269,7 @@ class NeuronUnderTest:
             return Verdict(None, fused)
         if not spikes.any():
             return Verdict(False, f"it never fired on noise of up to {_GAINS[-1]} times the usual size: no proof")
-        passed, text = compare(_layer_results(fused, x), _layer_results(plain, x), _NEURON_TOLERANCE)
+        passed, text = compare(_layer_results(fused, x, fused), _layer_results(plain, x, fused), _NEURON_TOLERANCE)
         firing = f" on the {backend} back end, with {spikes.ne(0).double().mean():.0%} firing"
         return Verdict(passed, text + firing * bool(passed))
 
@@ -296,11 +299,19 @@ def _excite(layer: _Layer, noise: Tensor) -> tuple[Tensor, Tensor]:
     return x, spikes
 
 
-def _layer_results(layer: _Layer, x: Tensor) -> Results:
+def _layer_results(layer: _Layer, x: Tensor, fused: _Layer) -> Results:
+    def spikes(training: bool) -> Tensor:
+        """With the noise that ``fused`` would draw."""
+        draws = fused.train(training)._plan(x).traced.draws if layer is not fused else 0
+        with fork_rng(x.device):
+            halves = [table.tensor for table in key_tables(draws, x).values()]
+            with Keyed(torch.stack(halves, 1).flatten()) if halves else nullcontext():
+                return layer.train(training)(x)
+
     x = x.clone().requires_grad_()
-    results = with_gradients({"the spikes": layer.train()(x)}, {"the input": x, **dict(layer.named_parameters())})
+    results = with_gradients({"the spikes": spikes(True)}, {"the input": x, **dict(layer.named_parameters())})
     with torch.no_grad():
-        return results | {"the spikes in eval mode": layer.eval()(x)}
+        return results | {"the spikes in eval mode": spikes(False)}
 
 
 def _seconds(layer: _Layer, x: Tensor) -> float:

@@ -170,7 +170,7 @@ def _begin(layer: StepNeuron, x: Tensor) -> _Stream:
 
 def _tables(layer: StepNeuron, traced: Traced, x: Tensor, start: int) -> dict[str, Table]:
     declared = {name: layer._table(name, axes, x, start) for name, axes in layer._axes().items()}
-    return declared | layer._attribute_tables(Plan(traced=traced))
+    return declared | layer._other_tables(Plan(traced=traced), x)
 
 
 def _over_steps(table: Table) -> Table:

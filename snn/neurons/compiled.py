@@ -18,6 +18,7 @@ from snn.layers.introspection import has_hooks, written_in
 from snn.neurons.base import ThresholdNeuron
 from snn.neurons.declared import INDEX, Declaration
 from snn.ops.backend import Backend, choose_backend, may_fuse
+from snn.ops.codegen.noise import key_tables, keyed
 from snn.ops.codegen.reads import MACHINERY, Reads
 from snn.ops.codegen.recorder import Obstacle
 from snn.ops.codegen.tracing import Inputs, TraceCache, Traced, trace
@@ -89,10 +90,11 @@ class CompiledNeuron(ThresholdNeuron):
         usable = (x for x in samples if not may_fuse(self.backend, x) or not self._trace_for(x).obstacle)
         return next(usable, samples[0])
 
-    def _attribute_tables(self, plan: Plan) -> dict[str, Table]:
-        """The tensors that the step reads from the module itself."""
+    def _other_tables(self, plan: Plan, x: Tensor) -> dict[str, Table]:
+        """The tensors that the step reads from the module itself, and new keys for its noise."""
         tensors = {path: _at_path(self, path) for path in plan.traced.values if path.startswith(".")}
-        return {p: Table(t.reshape(()), "") if t.numel() == 1 else Table(t.flatten(), "C") for p, t in tensors.items()}
+        own = {p: Table(t.reshape(()), "") if t.numel() == 1 else Table(t.flatten(), "C") for p, t in tensors.items()}
+        return own | key_tables(plan.traced.draws, x)
 
     def _replayable(self) -> Step:
         """The step with the settings of this moment, and with those tensors among its values."""
@@ -102,10 +104,10 @@ class CompiledNeuron(ThresholdNeuron):
         vars(now).update(vars(self))
 
         def step(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-            twin = _with_tensors(now, lambda path, t: values[path].reshape(t.shape).to(t) if path in values else t)
+            twin = with_tensors(now, lambda path, t: values[path].reshape(t.shape).to(t) if path in values else t)
             return twin._advance(x, state, values)
 
-        return step
+        return keyed(step)
 
     def _trace_for(self, x: Tensor) -> Traced:
         # Our own steps read no shape, so a new batch size neither traces them nor compiles a graph anew.
@@ -174,10 +176,10 @@ class CompiledNeuron(ThresholdNeuron):
             raise Obstacle(f"has a hook on self{path}")
         # Some operations have no gradient, as in t // period.
         fixed = {INDEX, *(name for name in self._declared if not getattr(self, name).requires_grad)}
-        values, twin = inputs.tables(axes, fixed), _with_tensors(self, inputs.attribute)
-        before = _contents(twin)
+        values, twin = inputs.tables(axes, fixed), with_tensors(self, inputs.attribute)
+        before = contents_of(twin)
         spikes, _, state = twin._advance(inputs.x, state, values)
-        after = _contents(twin)
+        after = contents_of(twin)
         if changed := [path for path in before | after if before.get(path, before) is not after.get(path)]:
             raise Obstacle(f"changes self{changed[0]}")
         return spikes, state
@@ -192,7 +194,7 @@ def _at_path(module: nn.Module, path: str) -> Any:
     return functools.reduce(getattr, path.split(".")[1:], module)
 
 
-def _with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
+def with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
     """A shallow copy with other tensors, on which a step can run without changing ``module``. The norm stays."""
 
     def copied(name: str, value: Any) -> Any:
@@ -204,7 +206,7 @@ def _with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], p
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, twin)
         if isinstance(value, nn.Module):
-            return value if not path and name == "norm" else _with_tensors(value, replace, f"{path}.{name}")
+            return value if not path and name == "norm" else with_tensors(value, replace, f"{path}.{name}")
         if name in MODULE_TABLES:
             return {key: copied(key, item) for key, item in value.items()}
         return value
@@ -214,7 +216,7 @@ def _with_tensors(module: nn.Module, replace: Callable[[str, Tensor], Tensor], p
     return twin
 
 
-def _contents(module: nn.Module) -> dict[str, Any]:
+def contents_of(module: nn.Module) -> dict[str, Any]:
     """By path, the object in each attribute."""
     own = ((path, vars(part) | members(part)) for path, part in _parts(module))
     return {f"{path}.{name}": value for path, table in own for name, value in table.items() if name not in MACHINERY}

@@ -19,6 +19,7 @@ from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to,
 from snn.neurons.direct import find, modes_of, run_planned
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
+from snn.ops.codegen.noise import keyed
 from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Bounds, Table, Variables
 from snn.ops.rows import Plan
 from snn.ops.scan import scan
@@ -243,7 +244,7 @@ class StepNeuron(CompiledNeuron, ABC):
         if direct is not None and (spikes := direct.run(self, x, own, affine or ())) is not None:
             join(carry, parts)
             return spikes, ()
-        tables = {name: self._table(name, axes[name], x, start) for name in axes}
+        tables = {name: self._table(name, axes[name], x, start) for name in axes} | self._other_tables(plan, x)
         state, watched = None if own is None else own.state, bool(watchers_of(self))
         if state is not None or feedback is not None or not from_zeros or plan.backend == "reference" or watched:
             state = self._first_state(x, state, None if from_zeros else start)
@@ -251,7 +252,8 @@ class StepNeuron(CompiledNeuron, ABC):
 
         if plan.backend == "reference" or watched:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
-            step = self._advance if feedback is None else reference.with_feedback(self._advance, feedback.function)
+            step = keyed(self._advance) if plan.traced.draws else self._advance
+            step = step if feedback is None else reference.with_feedback(step, feedback.function)
             steps, charges, last = reference.scan(step, currents, state or (), tables)
             if watched:
                 self._show_membranes(torch.stack(charges))
@@ -263,7 +265,7 @@ class StepNeuron(CompiledNeuron, ABC):
                 self._replayable(),
                 x,
                 state,
-                tables | self._attribute_tables(plan),
+                tables,
                 variables=self.variables + (feedback is not None),
                 final=carry is not None,
                 affine=affine,
@@ -297,7 +299,7 @@ class StepNeuron(CompiledNeuron, ABC):
     def _run_with_norm(self, x: Tensor, plan: Plan, norm: BatchNormTerms) -> Tensor:
         from snn.ops.normalized_scan import normalized_scan  # Triton is slow to load, and may be missing.
 
-        tables = self._attribute_tables(plan)
+        tables = self._other_tables(plan, x)
         bounds = dict.fromkeys(tables, UNBOUNDED)
         for name, axes in self._axes().items():
             if name == INDEX:

@@ -74,6 +74,7 @@ def scan_stacked(
     """
     backend, names, working, shape = plan.backend, plan.traced.values, working_dtype(x), x.shape
     alike = affine is None and matrix is None and not plan.pool and not any("C" in tables[n].axes for n in names)
+    alike = alike and not plan.traced.draws  # Noise goes by a neuron's place in the rows.
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
     pool, out_shape = plan.pooled(shape)
 

@@ -368,7 +368,8 @@ UNFUSABLE = {
     "reads a tensor that is no attribute": lambda s, x: x * torch.tensor([1.0, 2.0, 3.0], device=x.device),
     "rearranges a tensor": lambda s, x: x + x[:1],
     "computes in torch.float16": lambda s, x: (x / 3).half(),
-    "draws random numbers with randn_like": lambda s, x: x + torch.randn_like(x),
+    "draws random numbers with poisson": lambda s, x: torch.poisson(x.abs()),
+    "draws random numbers with randn in another shape": lambda s, x: x + torch.randn(len(x), 1, device=x.device),
     "changes its input": lambda s, x: s.scale.mul_(1) * x,
     "raises RuntimeError when traced": lambda s, x: x + float(x.detach().cpu().numpy()[0, 0]),
 }

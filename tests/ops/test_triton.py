@@ -30,7 +30,17 @@ triton = pytest.importorskip("triton")
 def test_the_kernel_tests_pass_in_the_interpreter(cases):
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", cases, "-k", "interpreter"]
-    names = ("fused", "fusions", "pools", "normalized_scan", "formulas", "random_steps", "recurrence", "tracing")
+    names = (
+        "fused",
+        "fusions",
+        "pools",
+        "normalized_scan",
+        "formulas",
+        "random_steps",
+        "recurrence",
+        "noise",
+        "tracing",
+    )
     command += [here / f"test_{name}.py" for name in names]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -83,6 +93,11 @@ class Everything(snn.surrogate.Surrogate):
         return (x.abs().sqrt() + x.exp().log() + x.erf()).relu() * (x.sin() + x.cos() + x.exp2().log2() % 0.5)
 
 
+class Noisy(snn.LIF):
+    def step(self, x, state, threshold, leak):
+        return super().step(x + torch.randn_like(x) * torch.bernoulli(x), state, threshold, leak)
+
+
 def lif(channels, reset="soft", kind=snn.LIF, **options):
     return kind(reset=reset, learn_leak=True, norm=snn.TdBN(channels), **options)
 
@@ -96,6 +111,7 @@ CARDS = {
     "sm75 with fusions": (75, (4, 2, 64, 8, 8), torch.float16, lif(64), False),
     "sm100 with fusions": (100, (4, 2, 37, 2, 2), torch.bfloat16, lif(37, kind=snn.ALIF), False),
     "sm90 with a max pool": (90, (4, 2, 64, 7, 7), torch.bfloat16, lif(64), False),
+    "sm90 with noise": (90, (4, 64, 64), torch.float32, lif(64, kind=Noisy), False),
     "sm80 recurrent": (80, (100, 8, 32), torch.float32, snn.Recurrent(lif(32, kind=snn.ALIF), 32), False),
     "sm90 widest": (90, (100, 8, 1024), torch.bfloat16, snn.Recurrent(lif(1024, kind=snn.ALIF), 1024), False),
     # Triton turns every integer argument of 1 into a constant, which has no methods.

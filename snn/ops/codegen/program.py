@@ -3,6 +3,9 @@
 They are ``add``, ``sub``, ``mul``, ``div``, ``neg``, ``abs``, ``floor``, ``sqrt``, ``exp``, ``log``, ``exp2``,
 ``log2``, ``sin``, ``cos``, ``erf``, ``lt``, ``le``, ``eq``, ``ne``, ``where``, ``fma``, which rounds ``a * b + c``
 once, and ``single``, which rounds to float32. There is one type, the kernel's float, and a truth value is 0 or 1.
+
+Only noise has another: ``hash`` mixes the 32 bits of a ``place`` or of a hash with half a key, and ``uniform`` does the
+same and gives the upper bits as a fraction.
 """
 
 import functools
@@ -14,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 Entry = tuple[Any, ...]
 """A primitive with the positions of its operands, or a leaf with its argument."""
 
-LEAVES = frozenset({"x", "state", "value", "number", "constant", "grad_output", "grad_next"})
+LEAVES = frozenset({"x", "state", "value", "number", "constant", "place", "grad_output", "grad_next"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 Result = TypeVar("Result")

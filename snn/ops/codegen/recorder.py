@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from snn.errors import InputError
 from snn.ops.codegen.formulas import FORMULAS, trunc, where
 from snn.ops.codegen.integers import EXACT, TRUNCATED, size_of_number, size_of_result
+from snn.ops.codegen.noise import DRAWS, draw, read_call
 from snn.ops.codegen.program import COMPARISONS, Graph, Node, Number, Operand
 from snn.private import DispatchMode, schema, without_data
 
@@ -84,6 +86,9 @@ _PRODUCTS = {"mul": (0, 1), "div": (0,), "neg": (0,)} | {name: (0,) for name in 
 class Recorder(DispatchMode):
     """``shape`` and ``dtype`` are those of one step's input."""
 
+    new_key: Callable[[], list[Node]]
+    """For one more draw."""
+
     def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
         super().__init__()
         self.graph, self.shape, self.dtype = Graph(), shape, dtype
@@ -114,7 +119,8 @@ class Recorder(DispatchMode):
         if (made := self._made(name, args, kwargs)) is not None:
             return made
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise Obstacle(f"draws random numbers with {name}")
+            drawn = self._drawn(name, func, args, kwargs)
+            return self._write(self._tensor(args[0]), drawn) if in_place else drawn
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if tensors and not any(isinstance(t, StandIn) or t.requires_grad or not t.is_cpu for t in tensors):
             if schema(func).is_mutable:
@@ -156,6 +162,19 @@ class Recorder(DispatchMode):
         varies: Varies = "channels" if along_channels else "nowhere"
         node = trunc(node) if _is_integer(dtype) else node
         return self._result(node, varies, tuple(shape), dtype, size_of_number(fill))
+
+    def _drawn(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> StandIn:
+        if (kind := name.removesuffix("_like")) not in DRAWS or self.in_backward or kwargs.get("generator"):
+            raise Obstacle(f"draws random numbers with {name}" + " in a gradient" * self.in_backward)
+        given, shape, dtype = read_call(func, args, kwargs)
+        if shape != self.shape:
+            raise Obstacle(f"draws random numbers with {name} in another shape than that of its input")
+        tensors = {key: self._tensor(value) for key, value in given.items() if isinstance(value, Tensor)}
+        self._broadcast(list(tensors.values()), self.shape)
+        self._check_precision(dtype)
+        operands = {key: _operand(value) for key, value in (given | tensors).items()}
+        node = draw(kind, operands, self.graph.leaf("place"), self.new_key(), self.graph.apply)
+        return self._result(node, "everywhere", self.shape, dtype, 1)
 
     def _tensor(self, tensor: Tensor) -> StandIn:
         if isinstance(tensor, StandIn):

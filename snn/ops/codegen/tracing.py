@@ -16,7 +16,8 @@ from torch import Tensor
 
 from snn.errors import InputError
 from snn.ops import reference
-from snn.ops.codegen.program import COMPARISONS, Program, evaluate, parse, pruned
+from snn.ops.codegen.noise import KEY, on_tensors, places
+from snn.ops.codegen.program import COMPARISONS, Node, Program, evaluate, parse, pruned
 from snn.ops.codegen.reads import Reads, restore
 from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
 from snn.ops.codegen.watch import Watch
@@ -37,6 +38,8 @@ class Traced(NamedTuple):
     """Whether the output is sure to be 0, 1 or NaN."""
     obstacle: str = ""
     """Why there is no program."""
+    draws: int = 0
+    """The number of tensors of noise in a step."""
 
 
 class Inputs:
@@ -47,6 +50,7 @@ class Inputs:
         self.x = self.whole("x").requires_grad_(differentiable)
         self.state = tuple(self.whole("state", n).requires_grad_(differentiable) for n in range(variables))
         self.values: dict[str, tuple[StandIn, str]] = {}
+        self.draws, recorder.new_key = 0, self._key
 
     def whole(self, kind: str, number: int = 0) -> StandIn:
         recorder = self._recorder
@@ -71,6 +75,11 @@ class Inputs:
         if not (single or (is_vector(tensor.shape) and (tensor.numel(),) == shape[1:2])):
             value.contents.refusal = f"reads {name.lstrip('.')}, which holds neither one value nor one for each channel"
         return value
+
+    def _key(self) -> list[Node]:
+        self.draws += 1
+        names = (f"{KEY}{2 * self.draws - 2}", f"{KEY}{2 * self.draws - 1}")
+        return [self._value(name, "T", (), self._recorder.dtype, learns=False).contents.node for name in names]
 
     def _value(self, name: str, axes: str, shape: tuple[int, ...], dtype: torch.dtype, learns: bool) -> StandIn:
         contents = Contents(self._recorder.graph.leaf("value", len(self.values)), writable=False)
@@ -101,8 +110,8 @@ def trace(
     except Exception as error:  # The user's code may raise anything. The reference loop then runs it as it is.
         return _refused(name, _explain(recorder.obstacle or error))
     text, read, binary = pruned(program)
-    names = list(inputs.values)
-    return Traced(text, tuple(recorder.graph.numbers), tuple(names[number] for number in read), binary)
+    names, numbers = list(inputs.values), tuple(recorder.graph.numbers)
+    return Traced(text, numbers, tuple(names[number] for number in read), binary, draws=inputs.draws)
 
 
 def trace_function(
@@ -211,6 +220,8 @@ def as_step(traced: Traced) -> reference.Step:
         def leaf(kind: str, argument: Any) -> Tensor:
             if kind in ("number", "constant"):
                 return x.new_full((), traced.numbers[argument] if kind == "number" else argument)
+            if kind == "place":
+                return places(x.shape, x.device)
             return x if kind == "x" else state[argument] if kind == "state" else values[traced.values[argument]]
 
         results = evaluate(program.entries, [program.output, *program.next_state], leaf, _apply)
@@ -225,5 +236,5 @@ def _apply(primitive: str, x: Tensor, *others: Tensor) -> Tensor:
         return torch.where(x != 0, others[0], others[1])
     if primitive == "fma":
         return torch.addcmul(others[1], x, others[0])
-    result = x.float() if primitive == "single" else getattr(torch, primitive)(x, *others)
+    result = x.float() if primitive == "single" else on_tensors(primitive, x, *others)
     return result.to(x.dtype) if primitive in (*COMPARISONS, "single") else result

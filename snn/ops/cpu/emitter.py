@@ -14,6 +14,7 @@ from typing import TypeAlias
 import torch
 from llvmlite import ir
 
+from snn.ops.codegen.noise import BITS, ROUNDS
 from snn.ops.cpu.native import Kernel, processor
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -63,6 +64,11 @@ class Emitter:
     def spread(self, value: Vector, lanes: int) -> Vector:
         """One lane's value in all."""
         return self.builder.shuffle_vector(value, value, self.constant(0, lanes, I32))
+
+    def count_from(self, first: "Index", lanes: int) -> Vector:
+        """Consecutive integers of 32 bits."""
+        start = self.builder.bitcast(self.builder.trunc(first.value, I32), ir.VectorType(I32, 1))
+        return self.builder.add(self.spread(start, lanes), ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
 
     def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         kind = ir.FunctionType(result, [operand.type for operand in operands])
@@ -239,6 +245,8 @@ def apply(code: Emitter, primitive: str, *operands: Vector) -> Vector:
         return builder.select(builder.fcmp_unordered("!=", x, zero), *operands[1:])
     if primitive == "single":
         return builder.fpext(builder.fptrunc(x, ir.VectorType(ir.FloatType(), x.type.count)), x.type)
+    if primitive in ("hash", "uniform"):
+        return _hash(code, *operands, fraction=primitive == "uniform")
     if primitive == "erf":
         function = "erf" if code.dtype == torch.float64 else "erff"
         for lane in map(I32, range(x.type.count)):
@@ -249,6 +257,16 @@ def apply(code: Emitter, primitive: str, *operands: Vector) -> Vector:
     if primitive in ("log", "log2") and code.dtype == torch.float32:
         return _log(code, x, 2 if primitive == "log2" else math.e)
     return code.intrinsic("fabs" if primitive == "abs" else primitive, *operands)
+
+
+def _hash(code: Emitter, bits: Vector, key: Vector, fraction: bool) -> Vector:
+    b, word = code.builder, functools.partial(code.constant, lanes=key.type.count, kind=I32)
+    bits = b.xor(bits, b.fptosi(key, bits.type))
+    for shift, factor in ROUNDS:
+        bits = b.mul(b.xor(bits, b.lshr(bits, word(shift))), word(factor))
+    if not fraction:
+        return bits
+    return b.fmul(b.sitofp(b.lshr(bits, word(32 - BITS)), key.type), code.constant(2.0**-BITS, key.type.count))
 
 
 def _series(code: Emitter, x: Vector, coefficients: list[float]) -> Vector:

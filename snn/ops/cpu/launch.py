@@ -25,6 +25,7 @@ from snn.surrogate import working_dtype
 _TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
 _SUM_TILE = 1024  # elements of a norm's tables
 _WIDTH = 256  # channels at most, where there are rows to fill a tile
+_NOISY_STEPS = 512  # up to which backward keeps all states of a smaller tile, since noise is dear to compute twice
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
 _RUN = 4096  # bytes of packed spikes, by which the workers share them out
@@ -57,9 +58,12 @@ def scan_backward(
 ) -> tuple[Tensor, dict[int, Tensor]]:
     program, matrix, (grad_outputs, grad_final, grad_x, grad_initial) = parse(text), inputs[2], grads
     steps, channels = len(grad_outputs), grad_x.shape[2]
-    kernel, planes = scan_kernels.backward(text, matrix.dtype, grad_x.dtype, _kind(pool), len(grad_x) < steps, wanted)
-    segment, slots = segments(steps)
-    planes += slots * (len(program.next_state) + program.recurrent)
+    kernel, planes, each = scan_kernels.backward(
+        text, matrix.dtype, grad_x.dtype, _kind(pool), len(grad_x) < steps, wanted
+    )
+    whole = each > len(program.next_state) + program.recurrent and steps <= _NOISY_STEPS
+    segment, slots = (steps, steps + 1) if whole else segments(steps)
+    planes += slots * each
     parts, arguments = _arguments(program, numbers, pool, inputs, steps, planes)
     totals, lanes = {}, vector_lanes(matrix.dtype)
     for number, axes in enumerate(program.axes):
@@ -92,8 +96,9 @@ def _arguments(
         rows, channels = 1, rows * channels  # One long row fills the vectors.
     windows = Windows(*pool)
     group, groups = windows.group, windows.count(rows)
-    tile_width = channels if program.recurrent else min(channels, _WIDTH if rows > 4 else _TILE)
-    tile_height = min(max(_TILE // (group * tile_width), 4 if program.recurrent else 1), -(-groups // parts))
+    tile = _TILE // 4 if planes > _NOISY_STEPS // 4 and ("place", 0) in program.entries else _TILE
+    tile_width = channels if program.recurrent else min(channels, _WIDTH if rows > 4 else tile)
+    tile_height = min(max(tile // (group * tile_width), 4 if program.recurrent else 1), -(-groups // parts))
     plane = -(-group * tile_height * tile_width // _PADDING) * _PADDING + _PADDING
     arguments: Arguments = {"steps": steps, "rows": rows, "channels": channels, "groups": groups}
     arguments |= {"image_height": windows.height, "image_width": windows.width, "output_rows": windows.outputs(rows)}

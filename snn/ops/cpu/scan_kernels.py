@@ -1,7 +1,7 @@
 """The CPU's two kernels for any program: forward over all steps, and backward.
 
-A slot holds a tile's state in one plane for each variable, and under recurrence one more for the feedback. States and
-gradients decay into subnormal numbers over long sequences, so those are flushed.
+A slot holds a tile's state in one plane for each variable, under recurrence one more for the feedback, and then the
+step's noise. States and gradients decay into subnormal numbers over long sequences, so those are flushed.
 """
 
 import functools
@@ -37,8 +37,8 @@ def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, pool: P
 @functools.cache
 def backward(
     text: str, dtype: torch.dtype, storage: torch.dtype, pool: Pool, static: bool, wanted: tuple[bool, ...]
-) -> tuple[Kernel, int]:
-    """The kernel, and the planes of scratch that each thread needs before its slots, which ``segments`` describes."""
+) -> tuple[Kernel, int, int]:
+    """The kernel, the planes of scratch that each thread needs before its slots (see ``segments``), and a slot's."""
     program = parse(text)
     grads = tuple(grad if want else None for grad, want in zip(program.grad_values, wanted, strict=True))
     scan = _Backward(program._replace(grad_values=grads), dtype, storage, pool, static)
@@ -60,14 +60,15 @@ def backward(
             def before(step: Index) -> Array:
                 return slot(step.in_blocks_of(length).where(step < start, segment + step - start))
 
-            # The feedback of a segment's last step takes one more advance.
-            with code.loop(start.where(done > 0, 0), stop - int(not program.recurrent)) as step:
+            # The feedback and the noise of a segment's last step take one more advance.
+            with code.loop(start.where(done > 0, 0), stop - int(not (program.recurrent or tile.noise))) as step:
                 scan.advance(step, before(step), before(step + 1), None)
             with code.loop(0, stop - start) as back:
                 scan.retreat(stop - 1 - back, before(stop - 1 - back))
             scan.add_up(None)
         scan.end()
-    return code.compile(flush=True, quick=True), tile.planes  # It runs no slower for that, where forward would.
+    # It runs no slower for being compiled quickly, where forward would.
+    return code.compile(flush=True, quick=True), tile.planes, scan.slot_planes
 
 
 class _Scan:
@@ -76,7 +77,7 @@ class _Scan:
     def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> None:
         code = self.code = Emitter(dtype)
         self.program, self.tile, self.variables = program, Tile(code, program, pool), len(program.next_state)
-        self.slot_planes, self._largest = self.variables + program.recurrent, pool.largest
+        self.slot_planes, self._largest = self.variables + program.recurrent + len(self.tile.noise), pool.largest
         self.steps, self._x, self._x_step = code.integer("steps"), code.array("x", storage), code.integer("x_step")
         self._feedback = Feedback(self.tile) if program.recurrent else None
 
@@ -106,6 +107,13 @@ class _Scan:
         if self._feedback is not None:
             self._feedback.multiply(self._plane(before, self.variables - 1), self._plane(before, self.variables))
         compute, x = tile.at_step(step), self._x + step * self._x_step
+        # Noise is a long chain, so it has a loop of its own, in which several vectors wait at once.
+        sizes = sorted({4 // tile.group * self.code.lanes, self.code.lanes, 1}, reverse=True)
+        for window in tile.windows(sizes) if tile.noise else ():
+            for place in window:
+                for number, value in enumerate(compute(tile.noise, place, self._leaves(x, before, place))):
+                    (self._plane(self._noise(before), number) + place.own).store(value)
+        compute = functools.partial(compute, noise=self._noise(before))
         for window in tile.windows():
             fired = []
             for place in window:
@@ -133,9 +141,13 @@ class _Scan:
         return {
             "x": lambda _: (x + place.stored).load(place.lanes),
             "state": lambda variable: load(slot, self._mixed(variable)),
+            "place": lambda _: self.code.count_from(place.stored, place.lanes),
             "grad_output": lambda _: grad_output,
             "grad_next": lambda variable: load(self._carried, variable),
         }
+
+    def _noise(self, slot: Array) -> Array:
+        return self._plane(slot, self.variables + self.program.recurrent)
 
     def _mixed(self, variable: int) -> int:
         """The plane from which a step reads it: for the last under recurrence, that of the feedback."""
@@ -175,7 +187,7 @@ class _Backward(_Scan):
     def retreat(self, step: Index, slot: Array) -> None:
         """One step back, from the state before it."""
         code, tile, program = self.code, self.tile, self.program
-        compute, x = tile.at_step(step), self._x + step * self._x_step
+        compute, x = functools.partial(tile.at_step(step), noise=self._noise(slot)), self._x + step * self._x_step
         upstream = self._grad_outputs + step * tile.output_size
         grad_x = self._grad_x + step * tile.step_size
         wanted = [program.grad_x, *program.grad_state, *(program.grad_values[number] for number in self._sums)]
@@ -184,7 +196,7 @@ class _Backward(_Scan):
             shares = []
             for place, incoming in zip(window, self._incoming(upstream, window, compute, x, slot), strict=True):
                 leaves = self._leaves(x, slot, place, grad_output=incoming)
-                grad, *grads = compute(wanted, place, leaves)  # type: ignore[arg-type]
+                grad, *grads = compute(wanted, place, leaves)
                 if self._over_steps is None:
                     (grad_x + place.stored).store(grad)
                 else:

@@ -51,7 +51,7 @@ class Tile:
         self._numbers = code.array("numbers")
         self._scratch = code.array("scratch") + code.part * code.integer("planes") * self.plane
         self.planes = 0
-        by_channel, self._by_layer = _invariants(program)
+        by_channel, self._by_layer, self.noise = _invariants(program)
         self._by_channel = {index: self.reserve() for index in by_channel}
 
     def reserve(self, count: int = 1) -> Array:
@@ -76,7 +76,7 @@ class Tile:
                 self._find_windows()
             yield
 
-    def windows(self) -> Iterator[list[Place]]:
+    def windows(self, sizes: Sequence[int] = ()) -> Iterator[list[Place]]:
         """Loop over the tile, a vector of groups at a time.
 
         A window comes from its last place to its first, so that what a repeated place stores is overwritten.
@@ -88,7 +88,7 @@ class Tile:
                 corner, right, down, output = (Index(code, code.builder.load(at)) for at in self._window(local))
                 rows = [(corner, None), (corner + right, right > 0), (corner + down, down > 0)]
                 rows.append((corner + right + down, right * down > 0))
-            for channel, lanes in code.spans(self.width):
+            for channel, lanes in code.spans(self.width, sizes):
                 column, window = self.start + channel, []
                 for member, (row, inside) in enumerate(rows[: self.group]):
                     own, pooled = (local * self.group + member) * self.width + channel, output * self.channels + column
@@ -118,16 +118,19 @@ class Tile:
             for field, address in zip(fields, self._window(local), strict=True):
                 code.builder.store(field.value, address)
 
-    def at_step(self, step: Index) -> Callable[[Sequence[int], Place, Leaves], list[Vector]]:
+    def at_step(self, step: Index) -> Callable[..., list[Vector]]:
         """A function that computes entries of the program. What a layer shares is computed here, outside its loop."""
         shared, tables = self._shared(step)
         one_lane = functools.partial(self._leaf, shared, tables, Place(1, step, step, step, step), {})
         common = evaluate(self.program.entries, self._by_layer, one_lane, functools.partial(apply, self.code))
 
-        def compute(wanted: Sequence[int], place: Place, leaves: Leaves) -> list[Vector]:
+        def compute(wanted: Sequence[int], place: Place, leaves: Leaves, noise: Array | None = None) -> list[Vector]:
+            """``noise`` has a plane for each of those entries, which are otherwise computed."""
             kept = {n: functools.partial(self._read, plane, place) for n, plane in self._by_channel.items()}
             for n, value in zip(self._by_layer, common, strict=True):
                 kept[n] = functools.partial(self.code.spread, value, place.lanes)
+            for number, n in enumerate(self.noise) if noise is not None else ():
+                kept[n] = functools.partial((noise + self.plane * number + place.own).load, place.lanes)
             leaf = functools.partial(self._leaf, shared, tables, place, leaves)
             return evaluate(self.program.entries, wanted, leaf, functools.partial(apply, self.code), kept)
 
@@ -164,20 +167,21 @@ class Tile:
         return (table + place.channel).load(place.lanes)
 
 
-def _invariants(program: Program) -> tuple[list[int], list[int]]:
-    """The largest expressions that differ between channels and in no other way, and those that a whole layer shares."""
+def _invariants(program: Program) -> tuple[list[int], list[int], list[int]]:
+    """The largest expressions that differ only by channel, those that a layer shares, and those of noise alone."""
     varies: list[set[str]] = []
     for kind, *operands in program.entries:
         if kind == "value":
             varies.append(set(program.axes[operands[0]]))
         elif kind in LEAVES:
-            varies.append(set() if kind in ("number", "constant") else {"N"})
+            varies.append(set() if kind in ("number", "constant") else {"P" if kind == "place" else "N"})
         else:
             varies.append(set().union(*(varies[operand] for operand in operands)))
-    shared = (n for n, axes in enumerate(varies) if axes in ({"C"}, {"T"}, set()))
+    shared = (n for n, axes in enumerate(varies) if axes in ({"C"}, {"T"}, set()) or axes - {"C", "T"} == {"P"})
     inner = {n for n in shared if program.entries[n][0] not in LEAVES}
     largest = [n for n in needed(program.entries, program.roots(), inner) if n in inner]
-    return [n for n in largest if "C" in varies[n]], [n for n in largest if "C" not in varies[n]]
+    by_channel, by_layer = ([n for n in largest if varies[n] in kinds] for kinds in ([{"C"}], [{"T"}, set()]))
+    return by_channel, by_layer, [n for n in largest if "P" in varies[n]]
 
 
 class Feedback:

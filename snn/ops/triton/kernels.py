@@ -67,6 +67,11 @@ read = advance = retreat = inlined
 
 
 @inlined
+def _stirred(bits, SHIFT: tl.constexpr, FACTOR: tl.constexpr):
+    return (bits ^ (bits >> SHIFT)) * tl.full((1, 1), FACTOR, tl.uint32)
+
+
+@inlined
 def _fused(a, b, c):
     shape: tl.constexpr = (a + b + c).shape
     return tl.fma(tl.broadcast_to(a, shape), tl.broadcast_to(b, shape), tl.broadcast_to(c, shape))
@@ -163,7 +168,7 @@ def scan(
         value = load_slice(x, t, x_step, offsets, mask, dtype)
         if RECURRENT:
             state = _mixed(state, outgoing, scratch + tl.program_id(0).to(tl.int64) * (BN * BC), channel, C, BN, BC)
-        fired, state = advance(value, state, read(tables, t, channel, C), numbers)
+        fired, state = advance(value, offsets, state, read(tables, t, channel, C), numbers)
         if GROUP > 1:
             windows = tl.reshape(fired, (BN // GROUP, GROUP, BC))
             if LARGEST:  # tl.max passes over a NaN.
@@ -215,7 +220,7 @@ def scan_backward(
                 kept = mask & ((t >= start) | (t % segment == 0))
                 _keep(state, exchange + slot * (S * BN * BC), BN * BC, own, kept, S)
                 value = load_slice(x, t, x_step, offsets, mask, dtype)
-                _fired, state = advance(value, state, read(tables, t, channel, C), numbers)
+                _fired, state = advance(value, offsets, state, read(tables, t, channel, C), numbers)
                 if RECURRENT:
                     tl.store(previous + tl.cast(t + 1, tl.int64) * step + offsets, state[S - 1], mask)
                     state = _mixed(state, outgoing, exchange, channel, C, BN, BC)
@@ -228,11 +233,11 @@ def scan_backward(
                 upstream = load_slice(grad_outputs, t, out_step, out, out_mask, dtype)
                 values = read(tables, t, channel, C)
                 if LARGEST:
-                    fired, _after = advance(value, before, values, numbers)
+                    fired, _after = advance(value, offsets, before, values, numbers)
                     upstream = tl.where(_first_of_largest(fired, GROUP), upstream, 0.0)
                 elif GROUP > 1:
                     upstream *= 1 / GROUP
-                grad, later, fixed, timed = retreat(value, before, values, numbers, upstream, later)
+                grad, later, fixed, timed = retreat(value, offsets, before, values, numbers, upstream, later)
                 if STATIC:
                     sum_x += grad
                 else:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snn.ops.codegen.noise import BITS, ROUNDS
 from snn.ops.codegen.program import Program, evaluate, parse, segments
 from snn.ops.reference import BatchNormTerms, Table, Tensors
 from snn.ops.rows import Windows
@@ -211,7 +212,11 @@ def _partial_moments(x: Tensor) -> Tensor:
 
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_HASH = "_stirred(" * len(ROUNDS) + "{}.to(tl.uint32) ^ {}.to(tl.uint32)"
+_HASH += "".join(f", {shift}, {factor})" for shift, factor in ROUNDS)
 _FORMS = {
+    "hash": _HASH,
+    "uniform": f"({_HASH} >> {32 - BITS}).to(x.dtype) * {2.0**-BITS}",
     **{name: f"{{}} {sign} {{}}" for name, sign in {"add": "+", "sub": "-", "mul": "*"}.items()},
     **{name: f"({{}} {sign} {{}}).to(x.dtype)" for name, sign in _COMPARISONS.items()},
     **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "exp", "log", "exp2", "log2", "sin", "cos", "erf")},
@@ -252,11 +257,11 @@ def source(text: str, wanted: tuple[bool, ...] | None = None) -> str:
     ]
     functions = [
         f"def read(tables, t, channel, C):\n    return {_tuple(reads)}\n",
-        _function("advance(x, state, value, number)", program, program.output, program.next_state),
+        _function("advance(x, place, state, value, number)", program, program.output, program.next_state),
     ]
     if wanted is not None:
         shares = ([program.grad_values[number] for number in numbers] for numbers in summed(text, wanted))
-        head = "retreat(x, state, value, number, grad_output, grad_next)"
+        head = "retreat(x, place, state, value, number, grad_output, grad_next)"
         functions.append(_function(head, program, program.grad_x, program.grad_state, *shares))
     return "".join(f"\n\n@inlined\n{function}" for function in functions)
 
@@ -272,7 +277,7 @@ def _function(head: str, program: Program, first: Any, *groups: Sequence[Any]) -
     def leaf(kind: str, argument: Any) -> str:
         if kind == "constant":
             return assign(f'tl.full((1, 1), float("{argument!r}"), x.dtype)')
-        return kind if kind in ("x", "grad_output") else f"{kind}[{argument}]"
+        return kind if kind in ("x", "place", "grad_output") else f"{kind}[{argument}]"
 
     wanted = [first, *(index for group in groups for index in group)]
     names = evaluate(program.entries, wanted, leaf, lambda name, *operands: assign(_FORMS[name].format(*operands)))
