@@ -97,13 +97,16 @@ class Loop(nn.Module):
         x = x if len(x) == self.steps else x.expand(self.steps, *x.shape[1:])
         return x.add(torch.randn_like(x), alpha=self.sigma) if self.sigma else x  # One draw is faster than T.
 
-    def run(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
-        return self.scan(self.currents(x), self.norms, state)
+    def run(self, x: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+        spikes, state = self.scan(self.currents(x), self.norms, state)
+        if not self.streams:
+            return spikes, None
+        return spikes, tuple(part.detach() for part in state) if spikes.requires_grad else state
 
     def forward(self, x: Tensor) -> Tensor:
         spikes, state = self.run(x, self.state)
         if self.streams:
-            self.state = tuple(part.detach() for part in state) if spikes.requires_grad else state
+            self.state = state
         return spikes
 
 
@@ -112,6 +115,7 @@ def compiled(function: Any, dynamic: bool = True) -> Any:
     settings = torch._dynamo.config
     settings.recompile_limit, settings.specialize_float, settings.specialize_int = 64, True, True
     settings.force_parameter_static_shapes = settings.force_nn_module_property_static_shapes = not dynamic
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     torch.fx.experimental._config.use_duck_shape = False
     # Otherwise the sizes and the threads of the run that filled the cache would decide whether a loop is parallel.
     return torch.compile(function, dynamic=dynamic, fullgraph=True, options={"cpp.dynamic_threads": dynamic})
@@ -122,8 +126,10 @@ class Compiled(Loop):
         super().__init__(*arguments)
         self.whole, self.piece = compiled(Loop.run), compiled(Loop.scan)
 
-    def run(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
-        rows = x.flatten(1, -2) if self.feedback is None else x
+    def run(self, x: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+        # A view would have the compiler guard on its base too, and make more graphs.
+        shape = (len(x), -1, x.shape[-1]) if self.feedback is None else x.shape
+        rows = torch.ops.aten._unsafe_view(x.contiguous(), shape)
         if self.steps <= UNROLLED:
             spikes, state = self.whole(self, rows, state)
         else:

@@ -26,6 +26,7 @@ def _compile_without_code_generation(monkeypatch):
     names += " force_nn_module_property_static_shapes"
     with (
         torch._dynamo.config.patch({name: getattr(torch._dynamo.config, name) for name in names.split()}),
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=False),
         torch.fx.experimental._config.patch(use_duck_shape=True),
     ):
         yield
