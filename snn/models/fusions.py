@@ -25,7 +25,7 @@ from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_sa
 from snn.ops.convolution import convolve
 from snn.ops.images import in_planes, max_pool_2x2
 from snn.ops.reference import avg_pool_2x2
-from snn.ops.rows import Plan
+from snn.ops.rows import Plan, is_planar
 from snn.ops.sparse import sparse_linear
 from snn.private import convolution_of, forward_hooks
 
@@ -112,6 +112,9 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
         flow.settle()
     else:
         pool = _pool_to_join(neuron, flow.x, bounds, following)
+        if pool and is_planar(flow.x, plan.backend):  # The kernel pools channels-last, and the norm shares that copy.
+            flow.put(flow.x.movedim(2, -1).contiguous().movedim(-1, 2))
+            flow.rearranged = not flow.any_layout
         plan = Plan(plan.backend, plan.traced, pool, static=flow.steps > 0 and not torch.compiler.is_compiling())
     x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):

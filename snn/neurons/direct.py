@@ -16,7 +16,7 @@ from snn.ops import reference
 from snn.ops.backend import needs_plain_operations
 from snn.ops.codegen.program import parse, with_affine
 from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded
-from snn.ops.rows import Plan, from_rows, kernels, needs_plain_gradient, stored, to_rows
+from snn.ops.rows import Plan, from_rows, is_planar, kernels, needs_plain_gradient, stored, to_rows
 from snn.ops.scan import replayed
 from snn.private import has_global_hooks, in_saved_tensors_hooks, member_tables, members
 from snn.surrogate import working_dtype
@@ -87,7 +87,7 @@ def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
 
 def _rows(x: Tensor, plan: Plan, affine: bool) -> Tensor:
     alike = not affine and not any(parse(plan.traced.program).axes) and x[0].is_contiguous()
-    return to_rows(x.detach(), 1 if alike else x.shape[2], "cpu")
+    return to_rows(x.detach(), 1 if alike else x.shape[2], "cpu", not alike and is_planar(x, "cpu"))
 
 
 class Direct:
@@ -158,8 +158,8 @@ class Direct:
         launch(x, initial, *values, *upstream, grad_x, grad_initial, *totals)
         sums: list[Any] = [None] * len(values)
         for number, total in zip(learnt, totals, strict=True):
-            value, by_channel = values[number], "C" in program.axes[number]
-            sums[number] = (total if by_channel else total.sum((0, 2))).view(value.shape)
+            value, by_channel = values[number], "C" in program.axes[number] and total.dim() == 3
+            sums[number] = (total if by_channel else total.sum((0, -1))).view(value.shape)
             if number < len(self.names):
                 sums[number] = _leading_back(sums[number], value, *self.bounds[number])
         return [grad_x.expand(shape) if static else grad_x, grad_initial, *sums]

@@ -6,6 +6,7 @@ length.
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from snn.ops import reference
 from snn.ops.codegen.tracing import Traced
 from snn.private import is_batched, never_compiled
 from snn.surrogate import working_dtype
+
+_LEAST_PIXELS = 9
 
 
 class Plan(NamedTuple):
@@ -86,15 +89,23 @@ def kernels(backend: str) -> ModuleType:
     return importlib.import_module(f"snn.ops.{backend}.launch")
 
 
-def to_rows(x: Tensor, channels: int, backend: str) -> Tensor:
+def is_planar(x: Tensor, backend: str) -> bool:
+    """Whether the kernels take contiguous images or lines as they lie. Few pixels would not fill the CPU's vectors."""
+    if backend != "cpu" or x.dim() < 4 or x.shape[2] == 1 or x.stride(-1) != 1:
+        return False
+    return math.prod(x.shape[3:]) >= _LEAST_PIXELS and x[0].is_contiguous()
+
+
+def to_rows(x: Tensor, channels: int, backend: str, planar: bool = False) -> Tensor:
+    """``[T, N, C]``, or if ``planar`` ``[T, B, C, P]``."""
     if x.dtype == torch.float16 and backend == "cpu":  # The CPU's kernels have no float16.
         x = x.float()
-    rows = (x if channels == 1 else x.movedim(2, -1)).reshape(x.shape[0], -1, channels)
+    rows = x.flatten(3) if planar else (x if channels == 1 else x.movedim(2, -1)).reshape(x.shape[0], -1, channels)
     return rows if rows.stride(0) == 0 else rows.contiguous()
 
 
 def from_rows(rows: Tensor, shape: Sequence[int]) -> Tensor:
-    if rows.shape[2] == 1:
+    if rows.shape[2] == 1 or rows.dim() == 4:
         return rows.view(shape)
     return rows.view(*shape[:2], *shape[3:], -1).movedim(-1, 2)
 
@@ -119,7 +130,7 @@ def moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     if backend == "reference":
         x = x.to(working_dtype(x))
         return x, *reference.moments(x)
-    rows = to_rows(x, x.shape[2], backend)
+    rows = to_rows(x, x.shape[2], backend, is_planar(x, backend))
     if torch.compiler.is_compiling():  # The compiler fuses that addition by itself.
         mean, var = _moments(rows, backend)
     else:
@@ -127,11 +138,16 @@ def moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     return from_rows(rows, x.shape), mean, var
 
 
+def _count(rows: Tensor) -> int:
+    """The values of one step and channel."""
+    return rows.shape[1] * rows.shape[3] if rows.dim() == 4 else rows.shape[1]
+
+
 @operator("moments")
 def _moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     dtype, (centre, sums, squares) = working_dtype(x), kernels(backend).moments(stored(x))
-    offset = sums / x.shape[1]
-    mean, var = centre + offset, (squares / x.shape[1] - offset * offset).clamp_min(0)
+    offset = sums / _count(x)
+    mean, var = centre + offset, (squares / _count(x) - offset * offset).clamp_min(0)
     return mean.to(dtype).expand(len(x), -1).contiguous(), var.to(dtype).expand(len(x), -1).contiguous()
 
 
@@ -147,7 +163,10 @@ def _save_moments(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Te
 
 def _moments_gradient(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor, None]:
     x, mean = ctx.saved_tensors
-    return ((grad_mean[:, None] + 2 * grad_var[:, None] * (x - mean[:, None])) / x.shape[1]).to(x.dtype), None
+    mean, grad_mean, grad_var = (
+        t[:, None, :, None] if x.dim() == 4 else t[:, None] for t in (mean, grad_mean, grad_var)
+    )
+    return ((grad_mean + 2 * grad_var * (x - mean)) / _count(x)).to(x.dtype), None
 
 
 torch.library.register_autograd(_moments, _moments_gradient, setup_context=_save_moments)
@@ -168,7 +187,7 @@ class _MomentsInPlace(torch.autograd.Function):
         if needs_plain_gradient(grad, grad_mean, grad_var):
             return grad + _moments_gradient(ctx, grad_mean, grad_var)[0], None
         x, mean = ctx.saved_tensors
-        offset, slope = grad_mean / x.shape[1], grad_var * (2 / x.shape[1])
+        offset, slope = grad_mean / _count(x), grad_var * (2 / _count(x))
         if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
             grad, mean, offset, slope = grad[:1], mean[:1], offset.mean(0, True), slope.mean(0, True)
         grad = grad.contiguous()

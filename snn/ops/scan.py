@@ -17,7 +17,7 @@ from snn.hardware import allocate
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine, with_feedback
 from snn.ops.reference import Affine, Step, Table, Tensors, Variables
-from snn.ops.rows import Plan, Windows, from_rows, kernels, needs_plain_gradient, operator, stored, to_rows
+from snn.ops.rows import Plan, Windows, from_rows, is_planar, kernels, needs_plain_gradient, operator, stored, to_rows
 from snn.private import constant_result
 from snn.surrogate import working_dtype
 
@@ -76,6 +76,7 @@ def scan_stacked(
     alike = affine is None and matrix is None and not plan.pool and not any("C" in tables[n].axes for n in names)
     alike = alike and not plan.traced.draws  # Noise goes by a neuron's place in the rows.
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
+    planar = not alike and matrix is None and not plan.pool and is_planar(x, backend)
     pool, out_shape = plan.pooled(shape)
 
     def replay(rows: Tensor, initial: Tensor, weight: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,11 +89,13 @@ def scan_stacked(
         first = from_rows(initial, (variables, *shape[1:])).unbind() if variables else ()
         outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
         outputs = [plan.apply_pool(output) for output in outputs]
-        last_rows = to_rows(torch.stack(last[:final]), channels, backend) if final else initial[:0]
-        return to_rows(torch.stack(outputs), channels, backend).to(rows.dtype), last_rows
+        last_rows = to_rows(torch.stack(last[:final]), channels, backend, planar) if final else initial[:0]
+        return to_rows(torch.stack(outputs), channels, backend, planar).to(rows.dtype), last_rows
 
-    rows = to_rows(x, channels, backend)
-    initial = x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend)
+    rows = to_rows(x, channels, backend, planar)
+    initial = (
+        x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend, planar)
+    )
     program = _composed(plan.traced.program, affine is not None, matrix is not None)
     settings = _Settings(program, list(plan.traced.numbers), backend, pool, final)
     weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
@@ -147,8 +150,8 @@ def _dense(x: Tensor, *others: Tensor) -> list[Tensor]:
     return [stored(x), *(tensor.contiguous() for tensor in others)]
 
 
-def _output_shape(x: Tensor, pool: list[int]) -> tuple[int, int, int]:
-    return x.shape[0], Windows(*pool).outputs(x.shape[1]), x.shape[2]
+def _output_shape(x: Tensor, pool: list[int]) -> tuple[int, ...]:
+    return x.shape[0], Windows(*pool).outputs(x.shape[1]), *x.shape[2:]
 
 
 @operator("scan")

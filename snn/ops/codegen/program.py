@@ -190,10 +190,47 @@ def with_feedback(text: str) -> str:
     return program._replace(next_state=(*program.next_state, program.output), grad_state=grads, recurrent=True).text()
 
 
-def _rewritten(program: Program, graph: Graph, leaf: Callable[[str, Any], Node]) -> Program:
+@functools.lru_cache(1024)
+def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
+    """Kernels are bound by their divisions. One by a value that neurons share becomes a product with its reciprocal,
+    unless its last digit could reach an output, a state or a comparison, such as that at a surrogate's edge.
+
+    A spike needs only its sign. ``zeros`` are the numbers that are 0.
+    """
+    graph, own = Graph(), LEAVES - {"value", "number", "constant"}
+    entries, thresholds = graph.entries, [("number", index) for index in zeros]
+
+    def cheaper(node: Node) -> Node:
+        kind, *operands = entries[node.index]
+        if kind != "div" or any(entries[index][0] in own for index in needed(entries, operands[1:])):
+            return node
+        return Node(graph, operands[0]) * (1.0 / Node(graph, operands[1]))
+
+    def in_spikes(primitive: str, *operands: Node) -> Node:
+        if primitive == "where":
+            at, (kind, *compared) = operands[1].index, entries[operands[2].index]
+            fires = kind in ("lt", "le") and compared[1] == at and entries[compared[0]] in thresholds
+            if fires and entries[operands[0].index] == ("ne", at, at):
+                sign = cheaper(operands[1])
+                operands = sign.ne(sign), sign, graph.apply(kind, Node(graph, compared[0]), sign)
+        return graph.apply(primitive, *operands)
+
+    def in_gradients(primitive: str, *operands: Node) -> Node:
+        node = graph.apply(primitive, *operands)
+        return node if node.index in exact else cheaper(node)
+
+    program = _rewritten(program, graph, graph.leaf, in_spikes)
+    deciding = (index for index in needed(entries, program.roots()) if entries[index][0] in COMPARISONS | {"floor"})
+    exact = set(needed(entries, [program.output, *program.next_state, *deciding]))
+    return _rewritten(program, graph, graph.leaf, in_gradients)
+
+
+def _rewritten(
+    program: Program, graph: Graph, leaf: Callable[[str, Any], Node], apply: Callable[..., Node] | None = None
+) -> Program:
     """``program``'s live entries in ``graph``, with other leaves."""
     roots = program.roots()
-    nodes = evaluate(program.entries, roots, leaf, graph.apply)
+    nodes = evaluate(program.entries, roots, leaf, apply or graph.apply)
     moved = {root: node.index for root, node in zip(roots, nodes, strict=True)}
 
     def move(field: Any) -> Any:

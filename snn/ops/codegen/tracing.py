@@ -17,7 +17,7 @@ from torch import Tensor
 from snn.errors import InputError
 from snn.ops import reference
 from snn.ops.codegen.noise import KEY, on_tensors, places
-from snn.ops.codegen.program import COMPARISONS, Node, Program, evaluate, parse, pruned
+from snn.ops.codegen.program import COMPARISONS, Node, Program, evaluate, parse, pruned, with_reciprocals
 from snn.ops.codegen.reads import Reads, restore
 from snn.ops.codegen.recorder import Contents, Obstacle, Recorder, StandIn, is_vector, stand_in
 from snn.ops.codegen.watch import Watch
@@ -109,7 +109,8 @@ def trace(
         raise
     except Exception as error:  # The user's code may raise anything. The reference loop then runs it as it is.
         return _refused(name, _explain(recorder.obstacle or error))
-    text, read, binary = pruned(program)
+    zeros = tuple(index for index, number in enumerate(recorder.graph.numbers) if number == 0)
+    text, read, binary = pruned(with_reciprocals(program, zeros))
     names, numbers = list(inputs.values), tuple(recorder.graph.numbers)
     return Traced(text, numbers, tuple(names[number] for number in read), binary, draws=inputs.draws)
 

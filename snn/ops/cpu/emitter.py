@@ -65,10 +65,12 @@ class Emitter:
         """One lane's value in all."""
         return self.builder.shuffle_vector(value, value, self.constant(0, lanes, I32))
 
-    def count_from(self, first: "Index", lanes: int) -> Vector:
-        """Consecutive integers of 32 bits."""
-        start = self.builder.bitcast(self.builder.trunc(first.value, I32), ir.VectorType(I32, 1))
-        return self.builder.add(self.spread(start, lanes), ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
+    def count_from(self, first: "Index", lanes: int, step: "Index | int" = 1) -> Vector:
+        """Evenly spaced integers of 32 bits."""
+        builder, counts = self.builder, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+        words = (builder.trunc(self.index(number).value, I32) for number in (first, step))
+        start, apart = (self.spread(builder.bitcast(word, ir.VectorType(I32, 1)), lanes) for word in words)
+        return builder.add(start, builder.mul(apart, counts))
 
     def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         kind = ir.FunctionType(result, [operand.type for operand in operands])
@@ -100,6 +102,15 @@ class Emitter:
             with self.loop(start, stop, size) as index:
                 yield index, size
             start = stop
+
+    def vectors(self, count: "Index", sizes: Sequence[int] = ()) -> Iterator[tuple["Index", int, Vector | None]]:
+        """As ``spans``, but what would go one by one takes a whole vector, with a mask of the lanes that count."""
+        for index, lanes in self.spans(count, sizes[:-1] or (self.lanes,)):
+            yield index, lanes, None
+        whole = count // self.lanes * self.lanes
+        with self.builder.if_then(whole < count):
+            places = self.count_from(whole - count, self.lanes)
+            yield whole, self.lanes, self.builder.icmp_signed("<", places, self.constant(0, self.lanes, I32))
 
     def compile(self, *, flush: bool = False, quick: bool = False) -> Kernel:
         """``flush`` takes subnormal numbers for 0 on x86, which is slow with them."""
@@ -172,17 +183,24 @@ class Array:
     def __add__(self, offset: Index | int) -> "Array":
         return Array(self.code, self.code.builder.gep(self.pointer, [self.code.index(offset).value]), self.kind)
 
-    def load(self, lanes: int) -> Vector:
+    def load(self, lanes: int, mask: Vector | None = None) -> Vector:
         code, builder = self.code, self.code.builder
-        value = builder.load(self._of_vectors(lanes), align=1)
+        if mask is None:
+            value = builder.load(self._of_vectors(lanes), align=1)
+        else:
+            zeros = ir.Constant(ir.VectorType(self.kind, lanes), None)
+            value = code.call(self._masked("load", lanes), zeros.type, self._of_vectors(lanes), I32(1), mask, zeros)
         if self.kind != I16:
             return value
         bits = builder.shl(builder.zext(value, ir.VectorType(I32, lanes)), code.constant(16, lanes, I32))
         return builder.bitcast(bits, ir.VectorType(ir.FloatType(), lanes))
 
-    def store(self, value: Vector) -> None:
-        value = self._to_bfloat16(value) if self.kind == I16 else value
-        self.code.builder.store(value, self._of_vectors(value.type.count), align=1)
+    def store(self, value: Vector, mask: Vector | None = None) -> None:
+        value, lanes = self._to_bfloat16(value) if self.kind == I16 else value, value.type.count
+        if mask is None:
+            self.code.builder.store(value, self._of_vectors(lanes), align=1)
+        else:
+            self.code.call(self._masked("store", lanes), ir.VoidType(), value, self._of_vectors(lanes), I32(1), mask)
 
     def add(self, value: Vector) -> None:
         self.store(self.code.builder.fadd(self.load(value.type.count), value))
@@ -190,6 +208,9 @@ class Array:
     def prefetch(self) -> None:
         address = self.code.builder.bitcast(self.pointer, I32.as_pointer())
         self.code.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+    def _masked(self, access: str, lanes: int) -> str:
+        return f"llvm.masked.{access}.v{lanes}{self.kind.intrinsic_name}.p0"
 
     def _of_vectors(self, lanes: int) -> ir.Value:
         return self.code.builder.bitcast(self.pointer, ir.VectorType(self.kind, lanes).as_pointer())

@@ -1,5 +1,7 @@
 """Launch the CPU's kernels on contiguous tensors of shape ``[T, N, C]``. ``snn.ops.scan`` describes the arguments.
 
+A planar input is ``[T, B, C, P]``, with P pixels.
+
 Those that need no program are written here too: a norm's statistics and their gradient, and spikes as bits. A norm's
 values for each channel are repeated to a tile, so that the inner loops are long and flat whatever the number of
 channels. Each worker takes a run of tiles through all steps, and has its own row of every sum.
@@ -17,7 +19,7 @@ from snn.ops.codegen.program import Program, parse, segments
 from snn.ops.cpu import scan_kernels
 from snn.ops.cpu.emitter import I32, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, Prepared, count_parts
-from snn.ops.cpu.tile import Pool
+from snn.ops.cpu.tile import Layout
 from snn.ops.reference import Tensors
 from snn.ops.rows import Windows
 from snn.surrogate import working_dtype
@@ -28,6 +30,7 @@ _WIDTH = 256  # channels at most, where there are rows to fill a tile
 _NOISY_STEPS = 512  # up to which backward keeps all states of a smaller tile, since noise is dear to compute twice
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
+_PIXELS = 16  # of a planar input's row that a norm's kernels take at once
 _RUN = 4096  # bytes of packed spikes, by which the workers share them out
 
 Run = Callable[[Kernel, int, Arguments], None]
@@ -42,7 +45,7 @@ def scan(
     final: Tensor,
     run: Run = Kernel.__call__,
 ) -> None:
-    kernel, planes = scan_kernels.forward(text, final.dtype, outputs.dtype, _kind(pool))
+    kernel, planes = scan_kernels.forward(text, final.dtype, outputs.dtype, _layout(outputs, pool))
     parts, arguments = _arguments(parse(text), numbers, pool, inputs, len(outputs), planes)
     run(kernel, parts, arguments | {"outputs": outputs} | _state("final", final))
 
@@ -59,22 +62,25 @@ def scan_backward(
     program, matrix, (grad_outputs, grad_final, grad_x, grad_initial) = parse(text), inputs[2], grads
     steps, channels = len(grad_outputs), grad_x.shape[2]
     kernel, planes, each = scan_kernels.backward(
-        text, matrix.dtype, grad_x.dtype, _kind(pool), len(grad_x) < steps, wanted
+        text, matrix.dtype, grad_x.dtype, _layout(grad_x, pool), len(grad_x) < steps, wanted
     )
     whole = each > len(program.next_state) + program.recurrent and steps <= _NOISY_STEPS
     segment, slots = (steps, steps + 1) if whole else segments(steps)
     planes += slots * each
     parts, arguments = _arguments(program, numbers, pool, inputs, steps, planes)
     totals, lanes = {}, vector_lanes(matrix.dtype)
+    by_channel = (channels, lanes) if grad_x.dim() == 4 else (channels,)
     for number, axes in enumerate(program.axes):
         if wanted[number]:
-            totals[number] = matrix.new_zeros(parts, steps if "T" in axes else 1, channels if "C" in axes else lanes)
+            totals[number] = matrix.new_zeros(
+                parts, steps if "T" in axes else 1, *(by_channel if "C" in axes else (lanes,))
+            )
     grad_outgoing = matrix.new_zeros(parts, *matrix.shape)
     arguments |= {"grad_outputs": grad_outputs, "grad_x": grad_x, "segment": segment}
     arguments |= {"incoming": matrix, "grad_outgoing": grad_outgoing}
     arguments |= _state("grad_final", grad_final) | _state("grad_initial", grad_initial)
     run(kernel, parts, arguments | {f"totals{number}": total for number, total in totals.items()})
-    sums = {n: total.sum(0 if "C" in program.axes[n] else (0, 2)) for n, total in totals.items()}
+    sums = {n: total.sum(0 if "C" in program.axes[n] and total.dim() == 3 else (0, -1)) for n, total in totals.items()}
     return grad_outgoing.sum(0).T, sums
 
 
@@ -90,20 +96,21 @@ def _arguments(
 ) -> tuple[int, Arguments]:
     """The number of threads, and the arguments that both kernels take."""
     x, initial, matrix, *values = inputs
-    rows, channels = x.shape[1:]
-    parts = count_parts(steps * rows * channels, _PART)
-    if not (pool or program.recurrent or any("C" in axes for axes in program.axes)):
-        rows, channels = 1, rows * channels  # One long row fills the vectors.
+    rows, columns, channels = x.shape[1:-1].numel(), x.shape[-1], x.shape[2]
+    parts = count_parts(steps * rows * columns, _PART)
+    if x.dim() == 3 and not (pool or program.recurrent or any("C" in axes for axes in program.axes)):
+        rows, columns = 1, rows * columns  # One long row fills the vectors.
     windows = Windows(*pool)
     group, groups = windows.group, windows.count(rows)
     tile = _TILE // 4 if planes > _NOISY_STEPS // 4 and ("place", 0) in program.entries else _TILE
-    tile_width = channels if program.recurrent else min(channels, _WIDTH if rows > 4 else tile)
-    tile_height = min(max(tile // (group * tile_width), 4 if program.recurrent else 1), -(-groups // parts))
-    plane = -(-group * tile_height * tile_width // _PADDING) * _PADDING + _PADDING
-    arguments: Arguments = {"steps": steps, "rows": rows, "channels": channels, "groups": groups}
+    tile_width = columns if program.recurrent else min(columns, _WIDTH if rows > 4 and x.dim() == 3 else tile)
+    pitch = -(-tile_width // _PADDING) * _PADDING  # whole vectors
+    tile_height = min(max(tile // (group * pitch), 4 if program.recurrent else 1), -(-groups // parts))
+    plane = group * tile_height * pitch + _PADDING
+    arguments: Arguments = {"steps": steps, "rows": rows, "columns": columns, "channels": channels, "groups": groups}
     arguments |= {"image_height": windows.height, "image_width": windows.width, "output_rows": windows.outputs(rows)}
     arguments |= {"tile_height": tile_height, "tile_width": tile_width, "plane": plane, "planes": planes}
-    arguments |= {"x": x, "x_step": rows * channels if len(x) > 1 else 0, "numbers": matrix.new_tensor(numbers)}
+    arguments |= {"x": x, "x_step": rows * columns if len(x) > 1 else 0, "numbers": matrix.new_tensor(numbers)}
     arguments |= {f"value{number}": value for number, value in enumerate(values)}
     arguments["scratch"] = matrix.new_empty(parts, planes, plane)
     if program.recurrent:
@@ -111,8 +118,8 @@ def _arguments(
     return parts, arguments | _state("initial", initial)
 
 
-def _kind(pool: list[int]) -> Pool:
-    return Pool(Windows(*pool).group, bool(Windows(*pool).largest))
+def _layout(x: Tensor, pool: list[int]) -> Layout:
+    return Layout(Windows(*pool).group, bool(Windows(*pool).largest), x.dim() == 4)
 
 
 def _state(name: str, state: Tensor) -> Arguments:
@@ -124,22 +131,27 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     Distances from a value near the mean lose no digits when the mean is large.
     """
-    centre = x[:, :: max(1, x.shape[1] // 13)].to(working_dtype(x)).mean(1)
+    samples = x[:, :: max(1, x.shape[1] // 13)]
+    samples = samples[..., :: max(1, x.shape[3] // 3)].transpose(2, 3).flatten(1, 2) if x.dim() == 4 else samples
+    centre = samples.to(working_dtype(x)).mean(1)
     parts, tiled = _parts(x), _tiled(centre.double(), x)
     sums, squares = tiled.new_zeros(2, parts, *tiled.shape)
-    _moments(x.dtype)(parts, {"x": x, "centre": tiled, "sums": sums, "squares": squares} | _sizes(x, tiled))
-    sums, squares = (partial.unflatten(-1, (-1, x.shape[2])).sum((0, -2)) for partial in (sums, squares))
+    _moments(x.dtype, x.dim() == 4)(
+        parts, {"x": x, "centre": tiled, "sums": sums, "squares": squares} | _sizes(x, tiled)
+    )
+    sizes, repeats = ((x.shape[2], -1), -1) if x.dim() == 4 else ((-1, x.shape[2]), -2)
+    sums, squares = (partial.unflatten(-1, sizes).sum((0, repeats)) for partial in (sums, squares))
     return centre, sums, squares
 
 
 @functools.cache
-def _moments(storage: torch.dtype) -> Kernel:
+def _moments(storage: torch.dtype, planar: bool) -> Kernel:
     code = Emitter(torch.float64)
     builder, x, centre = code.builder, code.array("x", storage), code.array("centre")
     steps, size, tile = map(code.integer, ("steps", "size", "tile"))
     sums, squares = (code.array(name) + code.part * steps * tile for name in ("sums", "squares"))
     with code.loop(0, steps) as step:
-        for start, index, lanes in _elements(code, size, tile):
+        for start, index, lanes in (_pixels if planar else _elements)(code, size, tile):
             own = step * tile + index
             value = builder.fsub(_real(code, (x + step * size + start + index).load(lanes)), (centre + own).load(lanes))
             (sums + own).add(value)
@@ -151,17 +163,17 @@ def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slop
     dtype, named = working_dtype(x), {"mean": mean, "offset": offset, "slope": slope}
     tables = {name: _tiled(table.to(dtype), x) for name, table in named.items()}
     arguments: Arguments = {"grad": grad, "x": x, "x_step": x[0].numel() if len(x) > 1 else 0, **tables}
-    _moments_backward(dtype, x.dtype, grad.dtype)(_parts(grad), arguments | _sizes(grad, tables["mean"]))
+    _moments_backward(dtype, x.dtype, grad.dtype, x.dim() == 4)(_parts(grad), arguments | _sizes(grad, tables["mean"]))
 
 
 @functools.cache
-def _moments_backward(dtype: torch.dtype, storage: torch.dtype, grad_storage: torch.dtype) -> Kernel:
+def _moments_backward(dtype: torch.dtype, storage: torch.dtype, grad_storage: torch.dtype, planar: bool) -> Kernel:
     code = Emitter(dtype)
     builder, x, grad = code.builder, code.array("x", storage), code.array("grad", grad_storage)
     steps, size, tile, x_step = map(code.integer, ("steps", "size", "tile", "x_step"))
     tables = [code.array(name) for name in ("mean", "offset", "slope")]
     with code.loop(0, steps) as step:
-        for start, index, lanes in _elements(code, size, tile):
+        for start, index, lanes in (_pixels if planar else _elements)(code, size, tile):
             mean, offset, slope = ((table + step * tile + index).load(lanes) for table in tables)
             centred = builder.fsub((x + step * x_step + start + index).load(lanes), mean)
             (grad + step * size + start + index).add(builder.fadd(offset, builder.fmul(slope, centred)))
@@ -214,10 +226,12 @@ def _unpack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
 
 
 def _sizes(x: Tensor, tiled: Tensor) -> Arguments:
-    return {"steps": len(x), "size": x[0].numel(), "tile": tiled.shape[1]}
+    return {"steps": len(x), "size": x[0].numel(), "tile": tiled.shape[1], "pixels": x.shape[-1]}
 
 
 def _tiled(table: Tensor, x: Tensor) -> Tensor:
+    if x.dim() == 4:
+        return table.repeat_interleave(_PIXELS, -1)
     _, rows, channels = x.shape
     return table.tile(max(1, min(rows // 8, _SUM_TILE // channels))).contiguous()
 
@@ -233,6 +247,15 @@ def _elements(code: Emitter, size: Index, tile: Index) -> Iterator[tuple[Index, 
         start = number * tile
         for index, lanes in code.spans(tile.at_most(size - start)):
             yield start, index, lanes
+
+
+def _pixels(code: Emitter, size: Index, tile: Index) -> Iterator[tuple[Index, Index, int]]:
+    """As ``_elements``, for a planar input: all of a row has one place in the tile."""
+    pixels = code.integer("pixels")
+    with code.loop(size // pixels * code.part // code.parts, size // pixels * (code.part + 1) // code.parts) as row:
+        place = row * _PIXELS % tile
+        for index, lanes in code.spans(pixels, (_PIXELS, 4, 1)):
+            yield row * pixels + index - place, place, lanes
 
 
 def _real(code: Emitter, value: Vector) -> Vector:

@@ -12,18 +12,18 @@ import torch
 from snn.ops.codegen.program import Program, parse
 from snn.ops.cpu.emitter import Array, Emitter, Index, Vector, largest, to_largest
 from snn.ops.cpu.native import Kernel
-from snn.ops.cpu.tile import Feedback, Leaves, Place, Pool, Tile
+from snn.ops.cpu.tile import Feedback, Layout, Leaves, Place, Tile
 
 
 @functools.cache
-def forward(text: str, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> tuple[Kernel, int]:
+def forward(text: str, dtype: torch.dtype, storage: torch.dtype, layout: Layout) -> tuple[Kernel, int]:
     """The kernel, and the planes of scratch that each thread needs."""
-    return _forward(parse(text).forward_only(), dtype, storage, pool)  # Training and evaluation share it.
+    return _forward(parse(text).forward_only(), dtype, storage, layout)  # Training and evaluation share it.
 
 
 @functools.cache
-def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> tuple[Kernel, int]:
-    scan = _Scan(program, dtype, storage, pool)
+def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, layout: Layout) -> tuple[Kernel, int]:
+    scan = _Scan(program, dtype, storage, layout)
     code, tile = scan.code, scan.tile
     outputs, slot = code.array("outputs", storage), tile.reserve(scan.slot_planes)
     with tile.each():
@@ -36,12 +36,12 @@ def _forward(program: Program, dtype: torch.dtype, storage: torch.dtype, pool: P
 
 @functools.cache
 def backward(
-    text: str, dtype: torch.dtype, storage: torch.dtype, pool: Pool, static: bool, wanted: tuple[bool, ...]
+    text: str, dtype: torch.dtype, storage: torch.dtype, layout: Layout, static: bool, wanted: tuple[bool, ...]
 ) -> tuple[Kernel, int, int]:
     """The kernel, the planes of scratch that each thread needs before its slots (see ``segments``), and a slot's."""
     program = parse(text)
     grads = tuple(grad if want else None for grad, want in zip(program.grad_values, wanted, strict=True))
-    scan = _Backward(program._replace(grad_values=grads), dtype, storage, pool, static)
+    scan = _Backward(program._replace(grad_values=grads), dtype, storage, layout, static)
     code, tile = scan.code, scan.tile
     length, slots = code.integer("segment"), tile.reserve(0)
 
@@ -74,10 +74,10 @@ def backward(
 class _Scan:
     _carried: Array  # in backward alone
 
-    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool) -> None:
+    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, layout: Layout) -> None:
         code = self.code = Emitter(dtype)
-        self.program, self.tile, self.variables = program, Tile(code, program, pool), len(program.next_state)
-        self.slot_planes, self._largest = self.variables + program.recurrent + len(self.tile.noise), pool.largest
+        self.program, self.tile, self.variables = program, Tile(code, program, layout), len(program.next_state)
+        self.slot_planes, self._largest = self.variables + program.recurrent + len(self.tile.noise), layout.largest
         self.steps, self._x, self._x_step = code.integer("steps"), code.array("x", storage), code.integer("x_step")
         self._feedback = Feedback(self.tile) if program.recurrent else None
 
@@ -87,7 +87,7 @@ class _Scan:
         source, given = code.array(name), code.integer(f"{name}_variables")
         with code.loop(0, given) as variable:
             for place in tile.places():
-                value = (source + variable * tile.step_size + place.stored).load(place.lanes)
+                value = (source + variable * tile.step_size + place.stored).load(place.lanes, place.mask)
                 if name == "grad_final" and place.inside is not None:  # A repeated place must add to no sum.
                     value = code.builder.select(place.inside, value, code.constant(0.0, place.lanes))
                 (slot + variable * tile.plane + place.own).store(value)
@@ -100,7 +100,7 @@ class _Scan:
         with code.loop(0, code.integer(f"{name}_variables")) as variable:
             for place in tile.places():
                 value = (slot + variable * tile.plane + place.own).load(place.lanes)
-                (target + variable * tile.step_size + place.stored).store(value)
+                (target + variable * tile.step_size + place.stored).store(value, place.mask)
 
     def advance(self, step: Index, before: Array, after: Array, outputs: Array | None) -> None:
         tile, program = self.tile, self.program
@@ -128,20 +128,20 @@ class _Scan:
     def _put(self, outputs: Array, place: Place, fired: list[Vector]) -> None:
         code, target = self.code, outputs + place.pooled
         if len(fired) == 1:
-            target.store(fired[0])
+            target.store(fired[0], place.mask)
             return
         total = functools.reduce(code.builder.fadd, fired)
         with code.builder.if_then(place.pooled > -1):
-            target.store(largest(code, fired)[0] if self._largest else self._share(total))
+            target.store(largest(code, fired)[0] if self._largest else self._share(total), place.mask)
 
     def _leaves(self, x: Array, slot: Array, place: Place, grad_output: Vector | None = None) -> Leaves:
         def load(planes: Array, number: int) -> Vector:
             return (self._plane(planes, number) + place.own).load(place.lanes)
 
         return {
-            "x": lambda _: (x + place.stored).load(place.lanes),
+            "x": lambda _: (x + place.stored).load(place.lanes, place.mask),
             "state": lambda variable: load(slot, self._mixed(variable)),
-            "place": lambda _: self.code.count_from(place.stored, place.lanes),
+            "place": lambda _: self.tile.channels_last(place),
             "grad_output": lambda _: grad_output,
             "grad_next": lambda variable: load(self._carried, variable),
         }
@@ -168,12 +168,15 @@ class _Scan:
 class _Backward(_Scan):
     """A value's gradient is summed within the tile first, and then into this thread's own totals."""
 
-    def __init__(self, program: Program, dtype: torch.dtype, storage: torch.dtype, pool: Pool, static: bool) -> None:
-        super().__init__(program, dtype, storage, pool)
+    def __init__(
+        self, program: Program, dtype: torch.dtype, storage: torch.dtype, layout: Layout, static: bool
+    ) -> None:
+        super().__init__(program, dtype, storage, layout)
         code, tile = self.code, self.tile
         self._grad_outputs, self._grad_x = code.array("grad_outputs", storage), code.array("grad_x", storage)
         self._carried = tile.reserve(self.slot_planes)
         self._over_steps = tile.reserve() if static else None
+        self._per_channel = code.lanes if layout.planar else 1  # sums, which the caller adds up
         self._sums = {n: tile.reserve() for n, grad in enumerate(program.grad_values) if grad is not None}
         self._totals = {number: code.array(f"totals{number}") for number in self._sums}
 
@@ -198,15 +201,16 @@ class _Backward(_Scan):
                 leaves = self._leaves(x, slot, place, grad_output=incoming)
                 grad, *grads = compute(wanted, place, leaves)
                 if self._over_steps is None:
-                    (grad_x + place.stored).store(grad)
+                    (grad_x + place.stored).store(grad, place.mask)
                 else:
                     (self._over_steps + place.own).add(grad)
                 for variable, value in enumerate(grads[: self.variables]):
                     (self._plane(self._carried, self._mixed(variable)) + place.own).store(value)
                 shares.append(grads[self.variables :])
             for (number, plane), *terms in zip(self._sums.items(), *shares, strict=True):
-                offset = window[0].channel if "C" in program.axes[number] else 0
-                (plane + offset).add(functools.reduce(code.builder.fadd, terms))
+                total, mask = functools.reduce(code.builder.fadd, terms), window[0].mask
+                total = total if mask is None else code.builder.select(mask, total, code.constant(0.0, code.lanes))
+                (plane + (window[0].channel * self._per_channel if "C" in program.axes[number] else 0)).add(total)
         self.add_up(step)
         if self._feedback is not None:
             last, currents = self.variables - 1, self._plane(self._carried, self.variables)
@@ -218,10 +222,10 @@ class _Backward(_Scan):
         self, upstream: Array, window: list[Place], compute: Callable[..., list[Vector]], x: Array, slot: Array
     ) -> list[Vector]:
         """The gradient of each place's output."""
-        code, pooled, lanes = self.code, window[0].pooled, window[0].lanes
+        code, pooled, lanes, mask = self.code, window[0].pooled, window[0].lanes, window[0].mask
         if len(window) == 1:
-            return [(upstream + pooled).load(lanes)]
-        grad = (upstream + pooled.where(pooled > -1, 0)).load(lanes)
+            return [(upstream + pooled).load(lanes, mask)]
+        grad = (upstream + pooled.where(pooled > -1, 0)).load(lanes, mask)
         grad = code.builder.select(pooled > -1, grad, code.constant(0.0, lanes))
         if not self._largest:
             return [self._share(grad)] * len(window)
@@ -235,7 +239,8 @@ class _Backward(_Scan):
             axes = self.program.axes[number]
             if ("T" in axes) == (step is not None):
                 row = code.part if step is None else code.part * self.steps + step
-                totals = self._totals[number] + (row * tile.channels + tile.start if "C" in axes else row * code.lanes)
+                first = (row * tile.channels + tile.start) * self._per_channel if "C" in axes else row * code.lanes
+                totals = self._totals[number] + first
                 for index, lanes in code.spans(self._sum_width(number)):
                     (totals + index).add((plane + index).load(lanes))
                     (plane + index).store(code.constant(0.0, lanes))
@@ -248,7 +253,8 @@ class _Backward(_Scan):
             share = builder.bitcast(share, code.constant(0.0, 1).type)
             for place in self.tile.places():
                 total = (self._over_steps + place.own).load(place.lanes)
-                (self._grad_x + place.stored).store(builder.fmul(total, code.spread(share, place.lanes)))
+                (self._grad_x + place.stored).store(builder.fmul(total, code.spread(share, place.lanes)), place.mask)
 
     def _sum_width(self, number: int) -> Index:
-        return self.tile.width if "C" in self.program.axes[number] else self.code.index(self.code.lanes)
+        by_channel = "C" in self.program.axes[number]
+        return self.tile.own_channels * self._per_channel if by_channel else self.code.index(self.code.lanes)

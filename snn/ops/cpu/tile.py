@@ -1,7 +1,8 @@
 """A tile of neurons, which a thread takes through all steps while its states stay in the cache.
 
-It is ``height`` groups by ``width`` channels. A group is one row of the input, or those of a pool's window. Scratch
-memory comes in planes, each with room for one value of every neuron in a tile.
+It is ``height`` groups by ``width`` columns. A group is one row of the input, or those of a pool's window. The columns
+are the channels, unless the input is planar: then a row holds the pixels of one channel. Scratch memory comes in
+planes, each with room for one value of every neuron in a tile.
 """
 
 import functools
@@ -28,25 +29,28 @@ class Place(NamedTuple):
     """in one step of the input"""
     pooled: Index
     """in one step of the output, or negative if the window gives none"""
+    mask: Vector | None = None
+    """The lanes that lie within the row, if not all. A plane has room for the others."""
+    one_channel: bool = False
     inside: ir.Value | None = None
     """Where this is false, it lies over an odd edge, and repeats an earlier place of its window."""
 
 
-class Pool(NamedTuple):
+class Layout(NamedTuple):
     group: int
     """1 without a pool"""
     largest: bool
+    planar: bool
 
 
 Leaves = Mapping[str, Callable[[Any], Vector]]
 
 
 class Tile:
-    def __init__(self, code: Emitter, program: Program, pool: Pool) -> None:
-        self.code, self.program, self.group = code, program, pool.group
-        self.rows, self.channels, self.plane = map(code.integer, ("rows", "channels", "plane"))
-        self.step_size = self.rows * self.channels
-        self.output_size = code.integer("output_rows") * self.channels
+    def __init__(self, code: Emitter, program: Program, layout: Layout) -> None:
+        self.code, self.program, self.group, self.planar = code, program, layout.group, layout.planar
+        self._columns, self.channels, self.plane = map(code.integer, ("columns", "channels", "plane"))
+        self.step_size, self.output_size = (code.integer(name) * self._columns for name in ("rows", "output_rows"))
         self._values = [code.array(f"value{number}") for number in range(len(program.axes))]
         self._numbers = code.array("numbers")
         self._scratch = code.array("scratch") + code.part * code.integer("planes") * self.plane
@@ -64,13 +68,17 @@ class Tile:
         """Loop over this thread's tiles."""
         code, groups = self.code, self.code.integer("groups")
         height, width = code.integer("tile_height"), code.integer("tile_width")
-        across = self.channels.in_blocks_of(width)
+        run = self.channels if self.planar else groups  # No tile holds the end of one sample and the start of the next.
+        across, down = self._columns.in_blocks_of(width), run.in_blocks_of(height)
         self._corners = code.builder.alloca(I64, (height * 4).value)
-        count = groups.in_blocks_of(height) * across
+        count = groups // run * down * across
         with code.loop(count * code.part // code.parts, count * (code.part + 1) // code.parts) as number:
-            self._first, self.start = number // across * height, number % across * width
-            self.height, self.width = height.at_most(groups - self._first), width.at_most(self.channels - self.start)
-            self.area = self.height * self.width * self.group
+            top, self._left = number // across % down * height, number % across * width
+            self._first = number // across // down * run + top
+            self.height, self._width = height.at_most(run - top), width.at_most(self._columns - self._left)
+            self.start, self.own_channels = (top, self.height) if self.planar else (self._left, self._width)
+            self._pitch = self._width if self.program.recurrent else self._width.in_blocks_of(code.lanes) * code.lanes
+            self.area = self.height * self._pitch * self.group
             self._prepare()
             if self.group > 1:
                 self._find_windows()
@@ -88,16 +96,30 @@ class Tile:
                 corner, right, down, output = (Index(code, code.builder.load(at)) for at in self._window(local))
                 rows = [(corner, None), (corner + right, right > 0), (corner + down, down > 0)]
                 rows.append((corner + right + down, right * down > 0))
-            for channel, lanes in code.spans(self.width, sizes):
-                column, window = self.start + channel, []
+            for index, lanes, mask in self._along_row(sizes):
+                column, channel, window = self._left + index, local if self.planar else index, []
                 for member, (row, inside) in enumerate(rows[: self.group]):
-                    own, pooled = (local * self.group + member) * self.width + channel, output * self.channels + column
-                    window.append(Place(lanes, channel, own, row * self.channels + column, pooled, inside))
+                    own = (local * self.group + member) * self._pitch + index
+                    offsets = own, row * self._columns + column, output * self._columns + column
+                    window.append(Place(lanes, channel, *offsets, mask, self.planar, inside))
                 yield window[::-1]
 
     def places(self) -> Iterator[Place]:
         for window in self.windows():
             yield from window
+
+    def _along_row(self, sizes: Sequence[int]) -> Iterator[tuple[Index, int, Vector | None]]:
+        if self.program.recurrent:  # The feedback needs planes without gaps.
+            return ((index, lanes, None) for index, lanes in self.code.spans(self._width, sizes))
+        return self.code.vectors(self._width, sizes)
+
+    def channels_last(self, place: Place) -> Vector:
+        """Where its neurons would lie in that layout, so that their noise is the same in both."""
+        if not self.planar:
+            return self.code.count_from(place.stored, place.lanes)
+        pixel = place.stored - (self._first + place.channel) * self._columns
+        first = (self._first - self.start) * self._columns + pixel * self.channels + self.start + place.channel
+        return self.code.count_from(first, place.lanes, self.channels)
 
     def _window(self, local: Index) -> list[ir.Value]:
         """The addresses of its first row, of the rows from there to the right and down, and of its output's row."""
@@ -139,7 +161,7 @@ class Tile:
     def _prepare(self) -> None:
         """Compute once for a tile what depends on the channel alone, such as a decay from a time constant."""
         shared, tables = self._shared(self.code.index(0))
-        for channel, lanes in self.code.spans(self.width) if self._by_channel else ():
+        for channel, lanes in self.code.spans(self.own_channels) if self._by_channel else ():
             leaf = functools.partial(self._leaf, shared, tables, Place(lanes, channel, channel, channel, channel), {})
             results = evaluate(self.program.entries, list(self._by_channel), leaf, functools.partial(apply, self.code))
             for plane, result in zip(self._by_channel.values(), results, strict=True):
@@ -162,9 +184,10 @@ class Tile:
             return self.code.spread(shared[kind, argument], place.lanes)
         return self._read(tables[argument], place) if kind == "value" else leaves[kind](argument)
 
-    @staticmethod
-    def _read(table: Array, place: Place) -> Vector:
-        return (table + place.channel).load(place.lanes)
+    def _read(self, table: Array, place: Place) -> Vector:
+        if place.one_channel:
+            return self.code.spread((table + place.channel).load(1), place.lanes)
+        return (table + place.channel).load(place.lanes, place.mask)
 
 
 def _invariants(program: Program) -> tuple[list[int], list[int], list[int]]:
