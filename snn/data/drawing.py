@@ -26,10 +26,10 @@ class Pool:
     """The origin's, but for values so common that they are no copies of one another."""
     units: np.ndarray
     """Samples with one number stay together: a group, or else copies."""
-    line: np.ndarray
-    """The places in the order of their source, or of the signal that they are windows of."""
-    reach: int
-    """With how many samples on each side of it in that line one overlaps."""
+    starts: np.ndarray
+    """Where each begins, in its source or along the signal that it is a window of."""
+    span: int
+    """Samples overlap whose starts are closer than this."""
     by_target: bool
     """Whether they are sorted by a target that is no class, so that a block would hold only its extremes."""
     fewest: int
@@ -40,24 +40,28 @@ class Pool:
         """The windows of a ``series`` do not overlap, and nor do ``independent`` samples."""
         splits = [split for split in splits if len(split)]
         origin, largest = Origin.joined(splits), max(splits, key=len)
-        line, reach = np.arange(len(origin.places)), 0
+        by_place, classes = origin.places.argsort(), classes_in(splits)
+        origin, starts, span = origin[by_place], np.arange(len(by_place)), 1
         if not (series or independent):
             found = marks.lined_up(splits)
-            line, reach = (origin.places[found[0]], found[1]) if found else (line, marks.overlap(largest))
-        origin, classes = origin[origin.places.argsort()], classes_in(splits)
+            starts, span = (found[0][by_place], found[1]) if found else (starts, marks.overlap(largest) + 1)
         # Where the class changes within a window's span, any one block has them all, and many blocks would overlap.
-        along = classes[line.argsort()[classes[:, 0]].argsort(kind="stable"), 1]
-        if series or reach * np.count_nonzero(np.diff(along)) > len(line):
+        along = classes[starts[classes[:, 0]].argsort(kind="stable"), 1]
+        if series or _reach(starts, span) * np.count_nonzero(np.diff(along)) > len(starts):
             classes = classes[:0]
         kinds = int(classes[:, 1].max(initial=0)) + 1
         # A series is known by its rows. Whole windows of it may well be alike.
         telling = origin.marks[:, :-1] if series else _telling(origin.marks, kinds)
-        by_target = not (len(classes) or series or reach) and _is_sorted(largest.y)
+        by_target = not (len(classes) or series or span > 1) and _is_sorted(largest.y)
         units = _units(origin.groups if origin.grouped else telling[:, -1] * (not series))
-        return cls(origin, classes, telling, units, line, reach, by_target, kinds if largest.y is None else 1)
+        return cls(origin, classes, telling, units, starts, span, by_target, kinds if largest.y is None else 1)
 
     def __len__(self) -> int:
         return len(self.units)
+
+    @property
+    def reach(self) -> int:
+        return _reach(self.starts, self.span)
 
     def none(self) -> Mask:
         return np.zeros(len(self), bool)
@@ -67,15 +71,19 @@ class Pool:
 
     def near(self, chosen: Mask) -> Mask:
         """``chosen``, and all that would give one of them away: its group, its copies and what overlaps it."""
-        before = np.concatenate([[0], chosen[self.line].cumsum()])
-        first, last = ((np.arange(len(self)) + shift).clip(0, len(self)) for shift in (-self.reach, self.reach + 1))
-        same = np.isin(self.units, self.units[chosen]) | marks.among(self.marks, self.marks[chosen].ravel())
-        same[self.line] |= before[last] > before[first]
-        return same
+        near = self._with_copies(chosen)
+        if self.span > 1:
+            held = np.sort(self.starts[near])
+            overlaps = held.searchsorted(self.starts + self.span) > held.searchsorted(self.starts - self.span + 1)
+            near = self._with_copies(overlaps)
+        return near | np.isin(self.units, self.units[chosen])
+
+    def _with_copies(self, chosen: Mask) -> Mask:
+        return chosen | marks.among(self.marks, self.marks[chosen].ravel())
 
     def backwards(self) -> np.ndarray:
         """The order of blocks that end with the last sample."""
-        return self.shuffled(0, "test") if self.by_target else self.line[::-1]
+        return self.shuffled(0, "test") if self.by_target else self.starts.argsort()[::-1]
 
     def shuffled(self, seed: int, purpose: str) -> np.ndarray:
         return permutation(len(self), seed, purpose)
@@ -123,6 +131,12 @@ class Pool:
         ranks = (ranks - (start * sizes[strata]).astype(np.int64)) % sizes[strata]
         turns = (ranks + 0.5) / sizes[strata] - (eager & (ranks == 0))
         return queue[turns.argsort(kind="stable")]
+
+
+def _reach(starts: np.ndarray, span: int) -> int:
+    """With how many samples on each side one overlaps, at most."""
+    starts = np.sort(starts)
+    return int((starts.searchsorted(starts + span) - np.arange(len(starts))).max()) - 1
 
 
 def _telling(own: np.ndarray, kinds: int) -> np.ndarray:

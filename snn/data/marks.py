@@ -56,20 +56,24 @@ def of_inputs(split: Split) -> np.ndarray:
     """``[N, 1]``, without the padding. Bytes have the same marks as floats, also after torchvision's ``ToTensor``."""
     inputs, lengths = split.inputs, [None] * len(split) if split.lengths is None else split.lengths.tolist()
     x = (inputs.read(row).numpy() for row in inputs.ids.tolist()) if isinstance(inputs, Stream) else inputs.numpy()
-    scale = None
+    scaled = False
     if inputs.dtype.is_floating_point:
         probes = materialize(inputs[evenly_spaced(len(split), 16)]).numpy()
-        scale = next((scale for scale in (1, 255) if _holds_bytes(probes * scale)), None)
+        scaled = _holds_bytes(probes * 255) and not _holds_bytes(probes)
     samples = (sample[:length] for sample, length in zip(x, lengths, strict=True))
-    return np.array([[mark(each if scale is None else _as_bytes(each, scale))] for each in samples], np.int64)
+    with np.errstate(invalid="ignore"):
+        return np.array([[mark(_as_bytes(sample, scaled))] for sample in samples], np.int64)
 
 
 def _holds_bytes(values: np.ndarray) -> bool:
     return bool(values.min() >= 0 and 0.5 < values.max() < 255.5 and (np.abs(values - values.round()) < 1e-4).all())
 
 
-def _as_bytes(sample: np.ndarray, scale: int) -> np.ndarray:
-    return (sample * scale).round().astype(np.uint8) if _holds_bytes(sample * scale) else sample
+def _as_bytes(sample: np.ndarray, scaled: bool) -> np.ndarray:
+    if scaled and _holds_bytes(sample * 255):
+        return (sample * 255).round().astype(np.uint8)
+    whole = sample.astype(np.uint8, copy=False)
+    return whole if whole is sample or (whole == sample).all() else sample
 
 
 def of_rows(rows: np.ndarray) -> np.ndarray:
@@ -107,7 +111,7 @@ def overlap(split: Split) -> int:
 
 
 def lined_up(splits: Sequence[Split]) -> tuple[np.ndarray, int] | None:
-    """The order along their signal, and the ``overlap``, of windows that may have been shuffled or thinned out."""
+    """Where along their signal windows begin that may have been shuffled or thinned out, and how long they are."""
     inputs = [split.inputs for split in splits if isinstance(split.inputs, Tensor)]
     if len(inputs) < len(splits) or len({x.shape[1:] for x in inputs}) > 1:
         return None
@@ -122,8 +126,7 @@ def lined_up(splits: Sequence[Split]) -> tuple[np.ndarray, int] | None:
                 starts[index] = position
                 index, shift = followers[index]
                 position += steps if index in starts else shift
-        along = np.array(list(starts.values()))
-        return np.array(list(starts)), int((along.searchsorted(along + steps) - np.arange(len(along))).max()) - 1
+        return np.array([starts[index] for index in range(len(windows))]), steps
     return None
 
 

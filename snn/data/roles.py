@@ -199,7 +199,11 @@ class Plan:
             val = pool.mask(queue[:wanted])
             return chosen & ~val, val
         if inherited.any() and (limit is None or inherited.sum() <= wanted):
-            val = inherited
+            val = (
+                self._unseen(self.seen.roles == Role.VAL, self.seen.trained, "validation")
+                if self._trains
+                else inherited
+            )
             self.notes += [f"The validation split is that of {self.seen.by}."] * self._trains
         else:
             val = self._drawn_val(rest, chosen, wanted)
