@@ -14,8 +14,8 @@ from snn.private import constant_result, cpu_has_amx
 
 # The least channels, tiles, and tiles times channels in and out, from which Winograd's transforms and calls cost
 # less than they save. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
-_LEAST = {torch.float32: (16, 64, 1 << 19), torch.bfloat16: (64, 512, 1 << 24)}
-_LEAST_FILL = 0.7  # the share of the 4 x 4 tiles that the image covers
+_LEAST = {torch.float32: (16, 24, 3 << 17), torch.bfloat16: (64, 512, 1 << 24)}
+_LEAST_SAVING = 2.8  # the factor on the multiplications. It is 4 where tiles of 4 x 4 cover the image exactly.
 _FEWEST_TAPS, _FEWEST_ROWS = 8, 512  # Below these, Fourier transforms cost more than they save.
 _BLOCK = 4  # In lengths of the kernel. The transforms' cost for each step grows with it.
 
@@ -25,26 +25,35 @@ def winograd_wins(x: Tensor, weight: Tensor) -> bool:
     if x.dim() != 4 or not (x.is_cpu and weight.is_cpu) or needs_plain_operations(x):
         return False
     (images, channels, height, width), outputs = x.shape, len(weight)
-    rows, columns = (height + 3) // 4, (width + 3) // 4
     if not (x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")) or not _suits_processor(_computed_in(x)):
         return False
     least_channels, least_tiles, least_work = _LEAST[_computed_in(x)]
+    products = min(_products(height, width, 3), _products(height, width, 4))
     return (
         channels == weight.shape[1]
-        and channels % 16 == 0
-        and outputs % 16 == 0
+        and channels % (least_channels // 2) == 0
+        and outputs % (least_channels // 2) == 0
         and min(channels, outputs) >= least_channels
         and images * height * width >= 16 * least_tiles
-        and images * rows * columns * channels * outputs >= least_work
-        and height * width >= _LEAST_FILL * 16 * rows * columns
+        and images * products * channels * outputs >= 36 * least_work
+        and 9 * height * width >= _LEAST_SAVING * products
     )
+
+
+def _products(height: int, width: int, side: int) -> int:
+    """For an image and a pair of channels, with tiles of this ``side``."""
+    return ((height + side - 1) // side) * ((width + side - 1) // side) * (side + 2) ** 2
+
+
+def _side(x: Tensor) -> int:
+    return min((4, 3), key=lambda side: _products(x.shape[1], x.shape[2], side))
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``conv2d(x, weight, bias, padding=1)``, channels-last, where ``winograd_wins``. Sums are in float32."""
     dtype = _computed_in(x)
     with torch.autocast("cpu", enabled=False):
-        y = _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype))
+        y = _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype), False)
     return (y if bias is None else y.add_(bias.to(dtype))).movedim(-1, 1)
 
 
@@ -61,44 +70,39 @@ def _suits_processor(dtype: torch.dtype) -> bool:
 
 
 @operator("convolve")
-def _convolve(x: Tensor, weight: Tensor) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, reverse: bool) -> Tensor:
+    """With ``reverse``, it carries a gradient back through the convolution with these weights."""
     from snn.ops.cpu import winograd
 
-    with torch.autocast("cpu", enabled=False):
-        return winograd.convolve(x.contiguous(), weight)
+    return winograd.convolve(x.contiguous(), weight, _side(x), reverse)
 
 
 @operator("convolve_weight_gradient")
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     from snn.ops.cpu import winograd
 
-    with torch.autocast("cpu", enabled=False):
-        return winograd.weight_gradient(x.contiguous(), grad.contiguous())
+    return winograd.weight_gradient(x.contiguous(), grad.contiguous(), _side(x))
 
 
-def _reversed(weight: Tensor) -> Tensor:
-    """The weights with which a convolution carries a gradient back."""
-    return weight.flip(2, 3).transpose(0, 1)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.reverse = any(inputs[2:])
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     x, weight = ctx.saved_tensors
     grad = grad.contiguous()
-    grad_weight = _weight_gradient(x, grad) if ctx.needs_input_grad[1] else None
+    grad_weight = _weight_gradient(*((grad, x) if ctx.reverse else (x, grad))) if ctx.needs_input_grad[1] else None
     del x  # If it was unpacked for this, it is gone before its gradient takes as much again.
-    return _convolve(grad, _reversed(weight)) if ctx.needs_input_grad[0] else None, grad_weight
+    return _convolve(grad, weight, not ctx.reverse) if ctx.needs_input_grad[0] else None, grad_weight, None
 
 
 def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
     x, grad = ctx.saved_tensors
-    return _convolve(grad, _reversed(upstream)), _convolve(x, upstream)
+    return _convolve(grad, upstream, True), _convolve(x, upstream, False)
 
 
-torch.library.register_fake(_convolve, lambda x, weight: x.new_empty(*x.shape[:3], len(weight)))
+torch.library.register_fake(_convolve, lambda x, weight, reverse: x.new_empty(*x.shape[:3], weight.shape[reverse]))
 torch.library.register_fake(_weight_gradient, lambda x, grad: x.new_empty(grad.shape[3], x.shape[3], 3, 3))
 torch.library.register_autograd(_convolve, _convolve_backward, setup_context=_save)
 torch.library.register_autograd(_weight_gradient, _weight_gradient_backward, setup_context=_save)

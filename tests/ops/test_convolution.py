@@ -8,6 +8,7 @@ import snn
 from snn.layers.introspection import Observer
 from snn.ops import convolution
 from snn.ops.cpu import winograd as launch
+from tests.marks import with_slow
 
 
 def results(convolve, x, weight, upstream):
@@ -32,7 +33,7 @@ def threads(request):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)], ids=str)
 def test_all_three_passes_over_random_shapes(threads, dtype, tolerance):
     for images, height, width in [(1, 1, 1), (49, 4, 4), *torch.randint(1, 20, (6, 3)).tolist()]:
-        inputs, outputs = (16 * torch.randint(1, 6, (2,))).tolist()
+        inputs, outputs = (32 * torch.randint(1, 4, (2,))).tolist()
         shapes = [(images, inputs, height, width), (outputs, inputs, 3, 3), (images, outputs, height, width)]
         tensors = [torch.randn(shape).to(dtype) for shape in shapes]
         expected = results(plain, *(tensor.double() for tensor in tensors))
@@ -52,9 +53,11 @@ def test_workers_that_share_out_a_wide_layers_outputs(threads, outputs, monkeypa
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
-def test_the_vectors_of_avx2_and_of_avx512(monkeypatch, lanes):
+@pytest.mark.parametrize("channels", with_slow([(32, 64), (16, 48), (24, 40)], (16, 48), (24, 40)))
+def test_the_vectors_of_avx2_and_of_avx512(monkeypatch, lanes, channels):
+    inputs, outputs = channels
     monkeypatch.setattr(launch, "vector_lanes", lambda _: lanes)
-    tensors = [torch.randn(shape) for shape in ((13, 48, 7, 5), (64, 48, 3, 3), (13, 64, 7, 5))]
+    tensors = [torch.randn(shape) for shape in ((13, inputs, 7, 5), (outputs, inputs, 3, 3), (13, outputs, 7, 5))]
     for ours, exact in zip(results(convolution.convolve, *tensors), results(plain, *tensors), strict=True):
         torch.testing.assert_close(ours, exact, rtol=0, atol=1e-5 * exact.abs().max().item())
 
@@ -80,7 +83,7 @@ def test_a_gradient_of_a_gradient():
 
 def test_the_operators_are_registered_rightly():
     x, weight = torch.randn(2, 5, 6, 32, requires_grad=True), torch.randn(64, 32, 3, 3, requires_grad=True)
-    torch.library.opcheck(torch.ops.snn.convolve, (x, weight))
+    torch.library.opcheck(torch.ops.snn.convolve, (x, weight, False))
     torch.library.opcheck(torch.ops.snn.convolve_weight_gradient, (x, torch.randn(2, 5, 6, 64)))
 
 
@@ -115,14 +118,14 @@ def test_it_is_chosen_only_where_it_applies_and_wins(chosen, monkeypatch):
     assert chosen()
     assert chosen((128, 32, 7, 7))
     assert chosen(padding="same")
-    assert chosen((256, 16, 8, 8), out_channels=48)
+    assert chosen((256, 32, 6, 6))
     assert chosen(bias=True, hook=Observer(lambda *_: None))
     assert not chosen(hook=lambda *_: None)
     outputs = []
     assert chosen(hook=Observer(lambda module, args, y: outputs.append(y)))
     assert len(outputs) == 2  # the container's call, and the plain one
-    assert not any(chosen(shape) for shape in [(127, 32, 8, 8), (128, 3, 8, 8), (256, 32, 5, 5), (1024, 32, 2, 2)])
-    others = [{"stride": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"out_channels": 40}]
+    assert not any(chosen(shape) for shape in [(95, 32, 8, 8), (128, 3, 8, 8), (256, 32, 5, 5), (1024, 32, 2, 2)])
+    others = [{"stride": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"out_channels": 36}]
     assert not any(chosen(**options) for options in [*others, {"backend": "reference"}, {"dtype": torch.float64}])
     with torch.autocast("cpu", torch.bfloat16):
         assert not chosen()

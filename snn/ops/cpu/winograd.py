@@ -2,97 +2,188 @@
 
 An image is cut into tiles of 4 x 4 outputs. Each is transformed to 36 planes, in which the convolution is a matrix
 product over the channels. A worker takes a block of tiles at a time through all of that, so the planes stay in its
-cache. Images are contiguous, ``[N, H, W, C]``, and a plane is ``[C / lanes, block, lanes]``.
+cache. Images are contiguous, ``[N, H, W, C]``, and a plane is ``[C / lanes, block, lanes]``. A ``side`` of 3, with 25
+planes, serves the images that it covers with less waste.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.polynomial.polynomial import polyfromroots
 from torch import Tensor
 
 from snn.hardware import allocate
 from snn.ops.cpu.emitter import Array, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, count_parts
 
-_BLOCK = {8: 48, 16: 32}  # tiles, by the lanes of a vector: a multiple of the rows of a product
+_BLOCK = {8: 48, 16: 32}  # tiles, by the lanes of the processor: a multiple of the rows of a product
+_ROWS = {8: (12, 6, 4), 16: (16, 8, 8)}  # whose sums fit its registers, with one, two or three vectors in each
 _WIDE, _WIDE_BLOCK = 1 << 16, 144  # With so many pairs of channels, fetching the weights costs more than the planes.
-_PART = 16  # tiles that are worth a thread
+_PART = 8  # tiles that are worth a thread
 _LINE = 16  # elements in a line of the cache
-_GAP = 16  # after each plane, so that the 36 do not compete for one set of the cache
+_GAP = 16  # after each plane, so that they do not compete for one set of the cache
 _GROUP = 128  # outputs, for which it pays to transform the input once more
+# By the side of a tile, and beside infinity. Those for 4 lose a third as much to rounding as the usual ±1 and ±2.
+_POINTS = {3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
-# The points are 0, ±A, ±B and infinity. These lose a third as much to rounding as the usual ±1 and ±2.
-_A, _B = 0.625, 1.5
+
+class _Form(NamedTuple):
+    """What a kernel is compiled for."""
+
+    side: int
+    lanes: int
+    panel: int
+    """The outputs that one product gives, for each of its rows."""
+    rows: int
+
+    @classmethod
+    def of(cls, side: int, inputs: int, outputs: int) -> "_Form":
+        most = vector_lanes(torch.float32)
+        lanes = math.gcd(most, inputs, outputs)
+        vectors = next(count for count in (2, 3, 1) if outputs // lanes % count == 0)
+        return cls(side, lanes, vectors * lanes, _ROWS[most][vectors - 1])
+
+    @property
+    def planes(self) -> int:
+        return (self.side + 2) ** 2
 
 
-def convolve(x: Tensor, weight: Tensor) -> Tensor:
-    (outputs, inputs), (lanes, panel) = weight.shape[:2], _widths(len(weight))
-    taps = weight.float().reshape(-1, panel, inputs, 9).permute(3, 0, 2, 1)
-    planes = torch.mm(_filter_transform(), taps.reshape(9, -1), out=allocate(taps, (36, outputs * inputs)))
-    out, (parts, _, arguments) = allocate(x, (*x.shape[:3], outputs)), _share_out(x, outputs, _WIDE)
-    _convolve(x.dtype, lanes, panel)(parts, {"weights": planes, "out": out, **arguments})
+def convolve(x: Tensor, weight: Tensor, side: int, reverse: bool) -> Tensor:
+    """With ``reverse``, the transposed convolution."""
+    inputs, outputs = x.shape[3], weight.shape[reverse]
+    form, out = _Form.of(side, inputs, outputs), allocate(x, (*x.shape[:3], outputs))
+    weight = (weight.transpose(0, 1) if reverse else weight).float()
+    planes = allocate(weight, (form.planes, outputs * inputs + _GAP))
+    _filters(side, form.lanes, False, reverse)(*_filter_arguments(weight, planes, form, 1))
+    parts, _, arguments = _share_out(x, outputs, form, _WIDE)
+    _convolve(x.dtype, form)(parts, {"weights": planes, "out": out, **arguments})
     return out
 
 
-def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    inputs, outputs, transform = x.shape[3], grad.shape[3], _filter_transform()
-    (parts, groups, arguments), (lanes, panel) = _share_out(x, outputs, 0), _widths(outputs)
-    sums = allocate(transform, (parts, 36, outputs // groups * inputs))
-    _gradient(x.dtype, lanes, panel)(parts, {"grad": grad.to(x.dtype), "sums": sums, **arguments})
-    taps = torch.matmul(transform.T, sums).view(-1, groups, 9, outputs // groups // panel, inputs, panel)
-    del sums
-    taps = taps.sum(0) if len(taps) > 1 else taps[0]
-    return taps.permute(0, 2, 4, 3, 1).reshape(outputs, inputs, 3, 3).to(x.dtype)
+def weight_gradient(x: Tensor, grad: Tensor, side: int) -> Tensor:
+    inputs, outputs = x.shape[3], grad.shape[3]
+    form, weight = _Form.of(side, inputs, outputs), x.new_empty(outputs, inputs, 3, 3, dtype=torch.float32)
+    parts, groups, arguments = _share_out(x, outputs, form, 0)
+    sums = allocate(weight, (parts, form.planes, outputs // groups * inputs + _GAP))
+    _gradient(x.dtype, form)(parts, {"grad": grad.to(x.dtype), "sums": sums, **arguments})
+    sums = sums if parts == groups else sums.unflatten(0, (-1, groups)).sum(0)
+    _filters(side, form.lanes, True, False)(*_filter_arguments(weight, sums, form, groups))
+    return weight.to(x.dtype)
+
+
+def _filter_arguments(weight: Tensor, planes: Tensor, form: _Form, groups: int) -> tuple[int, Arguments]:
+    sizes = {"outputs": len(weight), "inputs": weight.shape[1], "panel": form.panel, "width": len(weight) // groups}
+    strides = {f"stride{axis}": stride for axis, stride in enumerate(weight.stride())}
+    return count_parts(weight.numel(), 1 << 14), {"weight": weight, "planes": planes, **sizes, **strides}
 
 
 @functools.cache
-def _filter_transform() -> Tensor:
-    """``[36, 9]``: a filter's polynomial at each point, over the product of that point's distances to the others."""
-    points = torch.tensor([0, _A, -_A, _B, -_B], dtype=torch.float64, device="cpu")
-    distances = (points[:, None] - points).fill_diagonal_(1).prod(1, keepdim=True)
-    rows = torch.cat([torch.vander(points, 3, increasing=True) / distances, points.new_tensor([[0, 0, 1]])])
-    return torch.kron(rows, rows).float()
+def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Toom and Cook's, along one axis: they take a tile's inputs, a filter and its outputs' gradients to the planes."""
+    points = np.array(_POINTS[side])
+    others = [np.delete(points, n) for n in range(len(points))]
+    inputs = np.array([*([*polyfromroots(roots), 0] for roots in others), polyfromroots(points)])
+    distances = [*(np.prod(point - rest) for point, rest in zip(points, others, strict=True)), 1]
+    taps, outputs = (np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in (3, side))
+    return inputs, taps / np.array(distances)[:, None], outputs
 
 
-def _widths(outputs: int) -> tuple[int, int]:
-    """Those of a vector, and of the panel of outputs that one product gives."""
-    lanes = vector_lanes(torch.float32)
-    return lanes, lanes if outputs % (2 * lanes) else 2 * lanes
+Square = Sequence[Sequence[Array]]
 
 
-def _share_out(x: Tensor, outputs: int, wide: int) -> tuple[int, int, Arguments]:
+def _transform(code: Emitter, matrix: np.ndarray, sources: Square, targets: Square, lanes: int) -> None:
+    """``targets = matrix @ sources @ matrix.T``, with a vector at each address."""
+
+    def dot(factors: np.ndarray, vectors: Sequence[Vector]) -> Vector:
+        terms = [(float(factor), vector) for factor, vector in zip(factors, vectors, strict=True) if factor]
+        (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if factor == 1 else code.builder.fmul(code.constant(factor, lanes), total)
+        for factor, vector in others:
+            total = code.intrinsic("fma", code.constant(factor, lanes), vector, total)
+        return total
+
+    loaded = ([source.load(lanes) for source in column] for column in zip(*sources, strict=True))
+    columns = [[dot(factors, column) for factors in matrix] for column in loaded]
+    for row, own in zip(zip(*columns, strict=True), targets, strict=True):
+        for factors, target in zip(matrix, own, strict=True):
+            target.store(dot(factors, row))
+
+
+def _square(start: Array, step: Index | int, side: int) -> Square:
+    return [[start + step * (i * side + j) for j in range(side)] for i in range(side)]
+
+
+@functools.cache
+def _filters(side: int, lanes: int, backward: bool, flip: bool) -> Kernel:
+    """From ``weight`` to ``planes``, or ``backward``. Each ``width`` of outputs has planes of its own."""
+    code, (_, matrix, _) = Emitter(torch.float32), _matrices(side)
+    builder, weight, planes = code.builder, code.array("weight"), code.array("planes")
+    outputs, inputs, panel, width = map(code.integer, ("outputs", "inputs", "panel", "width"))
+    strides, plane, span = [code.integer(f"stride{axis}") for axis in range(4)], width * inputs + _GAP, side + 2
+    first, last = (outputs // panel * (code.part + n) // code.parts * panel for n in (0, 1))
+    patch = Array(code, builder.bitcast(code.variable(code.constant(0.0, 9 * lanes)), weight.pointer.type), weight.kind)
+
+    def copy_patch(k: Index, c: Index) -> None:
+        with code.loop(0, lanes) as lane:
+            for n, (i, j) in enumerate(np.ndindex(3, 3)):
+                tap = weight + (k + lane) * strides[0] + c * strides[1] + strides[2] * i + strides[3] * j
+                own = patch + (8 - n if flip else n) * lanes + lane
+                (tap if backward else own).store((own if backward else tap).load(1))
+
+    with code.loop(first, last, panel) as k, code.loop(0, inputs) as c, code.loop(0, panel, lanes) as lane:
+        start = planes + k // width * plane * span * span + k % width * inputs + c * panel + lane
+        in_planes, in_patch = _square(start, plane, span), _square(patch, lanes, 3)
+        sources, targets = (in_planes, in_patch) if backward else (in_patch, in_planes)
+        if not backward:
+            copy_patch(k + lane, c)
+        _transform(code, matrix.T if backward else matrix, sources, targets, lanes)
+        if backward:
+            copy_patch(k + lane, c)
+    return code.compile()
+
+
+def _share_out(x: Tensor, outputs: int, form: _Form, wide: int) -> tuple[int, int, Arguments]:
     """The workers, the groups of outputs that they share out beside the tiles, and what both kernels take."""
     images, height, width, inputs = x.shape
-    tiles, groups = images * -(-height // 4) * -(-width // 4), 1
-    if outputs % _GROUP == 0 and inputs * outputs >= wide:  # Each then has only its own weights or sums to fetch.
+    tiles, groups = images * -(-height // form.side) * -(-width // form.side), 1
+    if (
+        outputs % _GROUP == 0 and _GROUP % form.panel == 0 and inputs * outputs >= wide
+    ):  # Each then has only its own weights or sums to fetch.
         groups = math.gcd(torch.get_num_threads(), outputs // _GROUP)
     parts = groups * min(torch.get_num_threads() // groups, count_parts(tiles, _PART))
-    block = _WIDE_BLOCK if inputs * outputs >= _WIDE else _BLOCK[_widths(outputs)[0]]
+    block = _WIDE_BLOCK if inputs * outputs >= _WIDE else _BLOCK[vector_lanes(torch.float32)]
     planes = {"before": block * inputs + _GAP, "after": block * outputs // groups + _GAP}
-    scratch = {name: allocate(_filter_transform(), (parts, 36 * size)) for name, size in planes.items()}
+    like = x.new_empty(0, dtype=torch.float32)
+    scratch = {name: allocate(like, (parts, form.planes * size)) for name, size in planes.items()}
     beyond = {"zeros": x.new_zeros(max(inputs, outputs)), "waste": x.new_empty(parts, outputs)}
     sizes = {"tiles": tiles, "height": height, "width": width, "inputs": inputs, "outputs": outputs // groups}
     return parts, groups, {"x": x, "groups": groups, "block": block, **scratch, **beyond, **sizes}
 
 
 @functools.cache
-def _convolve(storage: torch.dtype, lanes: int, panel: int) -> Kernel:
-    """``weights`` is ``[36, all outputs / panel, inputs, panel]``."""
-    own = _Worker(storage, lanes, panel, (256 if lanes == 16 else 96) // panel)  # Those sums fit the registers.
+def _convolve(storage: torch.dtype, form: _Form) -> Kernel:
+    """``weights`` is ``[planes, all outputs / panel, inputs, panel]``, with a gap after each plane."""
+    own, (_, lanes, panel, _) = _Worker(storage, form), form
     code, inputs, outputs, block = own.code, own.inputs, own.outputs, own.block
     weights, out = code.array("weights") + own.start * inputs, code.array("out", storage) + own.start
     for first, count in own.blocks():
         whole = count.in_blocks_of(own.rows) * own.rows
-        own.transform(own.before, own.x, inputs, inputs, first, whole, 6)
-        products = outputs // panel * (whole // own.rows) * 36
+        own.transform(own.before, own.x, inputs, inputs, first, whole, border=1)
+        products = outputs // panel * (whole // own.rows) * form.planes
         fetches = [own.fetcher(own.x, inputs, first + block, products), own.fetcher(out, own.pitch, first, products)]
-        with code.loop(0, 36) as plane, code.loop(0, outputs, panel) as k, code.loop(0, whole, own.rows) as tile:
+        with (
+            code.loop(0, form.planes) as plane,
+            code.loop(0, outputs, panel) as k,
+            code.loop(0, whole, own.rows) as tile,
+        ):
             for fetch in fetches:
                 fetch()
-            factors = weights + (plane * own.pitch + k) * inputs
+            factors = weights + plane * (own.pitch * inputs + _GAP) + k * inputs
             ahead = factors + (tile // own.rows * own.pace + panel) * inputs
             with own.product() as add, code.loop(0, inputs, lanes) as c, code.loop(0, lanes) as lane:
                 source = own.before + plane * own.plane(inputs) + c * block + tile * lanes + lane
@@ -106,20 +197,22 @@ def _convolve(storage: torch.dtype, lanes: int, panel: int) -> Kernel:
 
 
 @functools.cache
-def _gradient(storage: torch.dtype, lanes: int, panel: int) -> Kernel:
+def _gradient(storage: torch.dtype, form: _Form) -> Kernel:
     """Fills this part's ``sums``, laid out as ``_convolve``'s weights."""
-    own = _Worker(storage, lanes, panel, (256 if lanes == 16 else 64) // panel)  # The rows lie in one vector.
+    _, lanes, panel, rows = form
+    own = _Worker(storage, form._replace(rows=min(lanes, 1 << rows.bit_length() - 1)))  # The rows lie in one vector.
     code, builder, inputs, outputs, block = own.code, own.code.builder, own.inputs, own.outputs, own.block
-    grad, sums = code.array("grad", storage) + own.start, code.array("sums") + code.part * inputs * outputs * 36
+    grad, size = code.array("grad", storage) + own.start, inputs * outputs + _GAP
+    sums = code.array("sums") + code.part * size * form.planes
     for first, count in own.blocks():
-        own.transform(own.before, own.x, inputs, inputs, first, count, 6)
-        own.transform(own.after, grad, outputs, own.pitch, first, count, 4)
-        products = outputs // panel * (inputs // own.rows) * 36
+        own.transform(own.before, own.x, inputs, inputs, first, count, border=1)
+        own.transform(own.after, grad, outputs, own.pitch, first, count, border=0)
+        products = outputs // panel * (inputs // own.rows) * form.planes
         fetches = [own.fetcher(*images, first + block, products) for images in ((own.x, inputs), (grad, own.pitch))]
-        with code.loop(0, 36) as plane, code.loop(0, outputs, panel) as k, code.loop(0, inputs, own.rows) as c:
+        with code.loop(0, form.planes) as plane, code.loop(0, outputs, panel) as k, code.loop(0, inputs, own.rows) as c:
             for fetch in fetches:
                 fetch()
-            target = sums + (plane * outputs + k) * inputs + c * panel
+            target = sums + plane * size + k * inputs + c * panel
             source = own.before + plane * own.plane(inputs) + (c - c % lanes) * block + c % lanes
             factors = own.after + plane * own.plane(outputs) + k * block
             with own.product() as add, code.loop(0, count) as tile:
@@ -136,14 +229,15 @@ def _gradient(storage: torch.dtype, lanes: int, panel: int) -> Kernel:
 class _Worker:
     """Emits what both kernels do. ``before`` holds the planes of the input, and ``after`` those of the output."""
 
-    def __init__(self, storage: torch.dtype, lanes: int, panel: int, rows: int) -> None:
+    def __init__(self, storage: torch.dtype, form: _Form) -> None:
         code = self.code = Emitter(torch.float32)
-        self.storage, self.lanes, self.vectors, self.rows = storage, lanes, panel // lanes, rows
-        self.pace = -(-self.rows * panel // _BLOCK[lanes])  # to prefetch a panel while the one before is in use
+        self.storage, self.side, self.lanes, self.rows = storage, form.side, form.lanes, form.rows
+        self.vectors = form.panel // form.lanes
+        self.pace = -(-form.rows * form.panel // 32)  # to prefetch a panel while the one before is in use
         self.tiles, self.block, self.height, self.width = map(code.integer, ("tiles", "block", "height", "width"))
         self.x, self.inputs, self.outputs = code.array("x", storage), code.integer("inputs"), code.integer("outputs")
-        self.before = code.array("before") + code.part * self.plane(self.inputs) * 36
-        self.after = code.array("after") + code.part * self.plane(self.outputs) * 36
+        self.before = code.array("before") + code.part * self.plane(self.inputs) * form.planes
+        self.after = code.array("after") + code.part * self.plane(self.outputs) * form.planes
         groups = code.integer("groups")
         self.start, self.pitch = code.part % groups * self.outputs, groups * self.outputs
         self.first, self.last = (self.tiles * (code.part // groups + n) // (code.parts // groups) for n in (0, 1))
@@ -157,40 +251,28 @@ class _Worker:
             yield first, self.block.at_most(self.last - first)
 
     def transform(
-        self, planes: Array, images: Array, channels: Index, pitch: Index, first: Index, count: Index, side: int
+        self, planes: Array, images: Array, channels: Index, pitch: Index, first: Index, count: Index, border: int
     ) -> None:
-        """Of a block of inputs, with a ``side`` of 6, or of outputs' gradients, with 4. Pixels lie ``pitch`` apart."""
-        code, mix = self.code, self._to_planes if side == 6 else self._from_planes_backward
+        """Of a block of inputs, with a ``border``, or of outputs' gradients. Pixels lie ``pitch`` apart."""
+        code, matrix = self.code, _matrices(self.side)[0 if border else 2]
         with code.loop(0, count) as tile:
-            pixels = self._pixels(images, code.array("zeros", self.storage), pitch, first + tile, side)
+            pixels = self._pixels(images, code.array("zeros", self.storage), pitch, first + tile, border)
             with code.loop(0, channels, self.lanes) as c:
-                columns = [
-                    mix(*((pixel + c).load(self.lanes) for pixel in column)) for column in zip(*pixels, strict=True)
-                ]
-                target = planes + c * self.block + tile * self.lanes
-                for row in zip(*columns, strict=True):
-                    for vector in mix(*row):
-                        target.store(vector)
-                        target += self.plane(channels)
+                own = _square(planes + c * self.block + tile * self.lanes, self.plane(channels), self.side + 2)
+                _transform(code, matrix, [[pixel + c for pixel in row] for row in pixels], own, self.lanes)
 
     def transform_back(self, out: Array, first: Index, count: Index) -> None:
-        code, plane = self.code, self.plane(self.outputs)
+        code, matrix = self.code, _matrices(self.side)[2].T
         waste = code.array("waste", self.storage) + code.part * self.pitch
         with code.loop(0, count) as tile:
-            pixels = self._pixels(out, waste, self.pitch, first + tile, 4)
+            pixels = self._pixels(out, waste, self.pitch, first + tile, 0)
             with code.loop(0, self.outputs, self.lanes) as c:
-                source = self.after + c * self.block + tile * self.lanes
-                rows = [
-                    self._from_planes(*((source + plane * (6 * i + j)).load(self.lanes) for j in range(6)))
-                    for i in range(6)
-                ]
-                for targets, column in zip(zip(*pixels, strict=True), zip(*rows, strict=True), strict=True):
-                    for target, pixel in zip(targets, self._from_planes(*column), strict=True):
-                        (target + c).store(pixel)
+                own = _square(self.after + c * self.block + tile * self.lanes, self.plane(self.outputs), self.side + 2)
+                _transform(code, matrix, own, [[pixel + c for pixel in row] for row in pixels], self.lanes)
 
     def fetcher(self, images: Array, pitch: Index, first: Index, calls: Index) -> Callable[[], None]:
         """Brings about a block's pixels into the cache in so many ``calls``: the products leave the memory idle."""
-        code, tiles = self.code, self.height.in_blocks_of(4) * self.width.in_blocks_of(4)
+        code, tiles = self.code, self.height.in_blocks_of(self.side) * self.width.in_blocks_of(self.side)
         size = self.height * self.width * pitch
         share = (self.block * size // tiles).in_blocks_of(calls * _LINE) * _LINE
         place = code.variable((first * size // tiles).value)
@@ -226,11 +308,11 @@ class _Worker:
             for n, total in enumerate(totals):
                 yield row, n, self.code.builder.load(total)
 
-    def _pixels(self, images: Array, beyond: Array, pitch: Index, tile: Index, side: int) -> list[list[Array]]:
-        """A tile's 4 x 4 addresses, or with its border 6 x 6. Those outside the image are ``beyond``."""
-        code, builder, border = self.code, self.code.builder, (side - 4) // 2
-        down, across = self.height.in_blocks_of(4), self.width.in_blocks_of(4)
-        top, left = tile // across % down * 4 - border, tile % across * 4 - border
+    def _pixels(self, images: Array, beyond: Array, pitch: Index, tile: Index, border: int) -> Square:
+        """The addresses of a tile and its ``border``. Those outside the image are ``beyond``."""
+        code, builder, side = self.code, self.code.builder, self.side
+        down, across = self.height.in_blocks_of(self.side), self.width.in_blocks_of(self.side)
+        top, left = tile // across % down * side - border, tile % across * side - border
         corner = images + ((tile // across // down * self.height + top) * self.width + left) * pitch
         height = self.height.where(tile < self.tiles, 0)
 
@@ -242,31 +324,4 @@ class _Worker:
             own = corner + (self.width * i + j) * pitch
             return Array(code, builder.select(builder.and_(*tests), own.pointer, beyond.pointer), images.kind)
 
-        return [[pixel(i, j) for j in range(side)] for i in range(side)]
-
-    def _fma(self, factor: float, vector: Vector, addend: Vector) -> Vector:
-        return self.code.intrinsic("fma", self.code.constant(factor, self.lanes), vector, addend)
-
-    def _at_points(self, even_a: Vector, odd_a: Vector, even_b: Vector, odd_b: Vector) -> list[Vector]:
-        pairs = ((_A, odd_a, even_a), (_B, odd_b, even_b))
-        return [self._fma(sign * point, odd, even) for point, odd, even in pairs for sign in (1, -1)]
-
-    def _to_planes(self, *d: Vector) -> list[Vector]:
-        fma, a, b = self._fma, -_A * _A, -_B * _B
-        even_a, odd_a, even_b, odd_b = (fma(square, d[n], d[n + 2]) for square in (b, a) for n in (2, 1))
-        first, last = fma(a, fma(b, d[0], d[2]), even_a), fma(a, odd_a, fma(b, d[3], d[5]))
-        return [first, *self._at_points(even_a, odd_a, even_b, odd_b), last]
-
-    def _from_planes(self, *m: Vector) -> list[Vector]:
-        fma, builder, number = self._fma, self.code.builder, functools.partial(self.code.constant, lanes=self.lanes)
-        even_a, odd_a, even_b, odd_b = (mix(m[n], m[n + 1]) for n in (1, 3) for mix in (builder.fadd, builder.fsub))
-        return [
-            builder.fadd(builder.fadd(m[0], even_a), even_b),
-            fma(_A, odd_a, builder.fmul(number(_B), odd_b)),
-            fma(_A * _A, even_a, builder.fmul(number(_B * _B), even_b)),
-            fma(_A**3, odd_a, fma(_B**3, odd_b, m[5])),
-        ]
-
-    def _from_planes_backward(self, *g: Vector) -> list[Vector]:
-        halves = (self._fma(point * point, g[n + 2], g[n]) for point in (_A, _B) for n in (0, 1))
-        return [g[0], *self._at_points(*halves), g[3]]
+        return [[pixel(i, j) for j in range(side + 2 * border)] for i in range(side + 2 * border)]
