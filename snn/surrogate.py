@@ -330,6 +330,8 @@ class _Spike(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, surrogate: Surrogate, inclusive: bool) -> Tensor:
         # A NaN must reach the loss, not pass for silence.
+        if type(x) is Tensor and x.is_floating_point() and not torch.compiler.is_compiling():  # In half the operations.
+            return x.clamp(-1, 0).floor_().add_(1) if inclusive else x.clamp(0, 1).ceil_()
         return torch.where(x.isnan(), x, (x >= 0 if inclusive else x > 0).to(x.dtype))
 
     @staticmethod
@@ -340,8 +342,8 @@ class _Spike(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        slope = ctx.surrogate.derivative(x.to(working_dtype(x)))
-        return (grad * slope).to(x.dtype), None, None
+        grad = grad * ctx.surrogate.derivative(x if x.dtype == working_dtype(x) else x.to(working_dtype(x)))
+        return grad if grad.dtype == x.dtype else grad.to(x.dtype), None, None
 
 
 class _SpikeWithTangent(_Spike):

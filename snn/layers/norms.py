@@ -71,6 +71,10 @@ class Norm(Streaming):
         return self.max_steps
 
     @property
+    def _differs_by_step(self) -> bool:
+        return self.distinct_steps is not None
+
+    @property
     def valid_steps(self) -> Tensor | None:
         """While a model trains with ``lengths``: ``[T, B]``, false at the padding, which statistics must leave out."""
         valid = this_pass().valid_steps if self.training else None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_range
 from snn.layers.checks import check_cut, cut_axis
 from snn.layers.introspection import unwrapped, written_in
+from snn.layers.resets import Flags, scan_with_reset
 from snn.private import is_fake
 from snn.registry import Recorded
 
@@ -112,7 +113,7 @@ def has_state(module: nn.Module) -> bool:
     return isinstance(module, Stateful) or (callable(method) and "state" in inspect.signature(method).parameters)
 
 
-def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, State]:
+def scan(module: nn.Module, x: Tensor, state: State = None, *, reset: Flags | None = None) -> tuple[Tensor, State]:
     """Run a piece of a sequence from a given state, for streaming inference or truncated backpropagation through time.
 
     Args:
@@ -120,6 +121,8 @@ def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, Sta
             or ``torch.compile``.
         x: The next time steps, ``[T, B, ...]``.
         state: What the previous call returned, or ``None`` at the start of a sequence.
+        reset: A bool for each sample, ``[B]``. Where it is true, ``x`` begins a new sequence, as with ``state=None``,
+            while the other samples go on. Layers whose values depend on the step's number refuse it.
 
     Returns:
         The output ``[T, B, ...]``, and the state after the last step, such as the membrane potentials.
@@ -132,6 +135,8 @@ def scan(module: nn.Module, x: Tensor, state: State = None) -> tuple[Tensor, Sta
         assert torch.equal(torch.cat([first, rest]), net(x))
         ```
     """
+    if reset is not None:
+        return scan_with_reset(scan, module, x, state, reset)
     if type(module) is nn.Linear:  # Finding that it has no state would take as long as a small one's product.
         return module(x), ()
     if _streams_by_forward(module):

@@ -1,6 +1,7 @@
 """Dense layers on a small input, where no fusion would save as much time as it takes to look for one."""
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from snn.layers.introspection import has_hooks
 from snn.layers.over_time import OverTime
@@ -8,8 +9,10 @@ from snn.layers.state import Carry
 from snn.models.fusions import Flow, behaves_as
 from snn.neurons.direct import Modes, run_planned
 from snn.neurons.step import StepNeuron
+from snn.private import member_tables
 
 _MOST = 1 << 14  # elements
+_USUAL = {"weight", "bias"}
 
 
 def run_small(layer: nn.Module, flow: Flow, carry: Carry | None, modes: Modes) -> bool:
@@ -26,7 +29,8 @@ def run_small(layer: nn.Module, flow: Flow, carry: Carry | None, modes: Modes) -
     if kind is nn.Linear:
         if has_hooks(layer):
             return False
-        flow.x = layer.forward(x)
+        own = member_tables(layer)[0]  # Reading them as attributes would add a third to the time.
+        flow.x = functional.linear(x, own["weight"], own["bias"]) if own.keys() == _USUAL else layer.forward(x)
         if carry is not None:
             carry.state = ()
         return True

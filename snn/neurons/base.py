@@ -12,6 +12,7 @@ from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.passes import watchers_of
 from snn.layers.state import Carry, Streaming, call, initial_value, join, parameter_or_buffer
+from snn.ops.backend import needs_plain_operations
 from snn.ops.reference import UNBOUNDED, Affine, Bounds, bounded
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle, check_surrogate, spike, working_dtype
@@ -235,9 +236,20 @@ class ThresholdNeuron(Neuron):
         """
         # Subtracting first keeps the sign exact, where charge / threshold could round to 1.
         distance = charge - threshold
-        if self.relative:
-            distance = distance / (abs(threshold) + (threshold == 0))  # type: ignore[operator]
+        if self.relative and (width := _width(threshold)) is not None:
+            distance = distance / width
         return spike(distance, self.surrogate, inclusive=self.inclusive)
+
+
+def _width(threshold: Any) -> Tensor | float | None:
+    """``|θ|``, or 1 for a θ of 0. Where the loop can read θ for nothing, it is spared operations: for 1, all."""
+    if type(threshold) is Tensor and not torch.compiler.is_compiling() and not needs_plain_operations(threshold):
+        value = threshold.item() if threshold.is_cpu and not threshold.dim() else math.nan
+        if value > 0 and threshold.requires_grad:
+            return threshold
+        if value > 0:
+            return None if value == 1 else value
+    return abs(threshold) + (threshold == 0)
 
 
 @register("neuron", "psn")

@@ -252,7 +252,8 @@ class StepNeuron(CompiledNeuron, ABC):
 
         if plan.backend == "reference" or watched:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
-            step = keyed(self._advance) if plan.traced.draws else self._advance
+            step = self._advance_built_in if self._is_built_in() else self._advance
+            step = keyed(self._advance) if plan.traced.draws else step
             step = step if feedback is None else reference.with_feedback(step, feedback.function)
             steps, charges, last = reference.scan(step, currents, state or (), tables)
             if watched:
@@ -314,6 +315,10 @@ class StepNeuron(CompiledNeuron, ABC):
         if self.spike_range is not None and not self._is_built_in():
             spikes = held_to(self.spike_range, spikes.to(x.dtype))
         return spikes, charge, state
+
+    def _advance_built_in(self, x: Tensor, state: Variables, values: dict[str, Tensor]) -> Any:
+        """Ours need no checks at each step."""
+        return self.step(x, state, **values)
 
     @constant_result
     def _arguments(self) -> tuple[str, ...]:
@@ -390,6 +395,10 @@ class StepNeuron(CompiledNeuron, ABC):
                 raise InputError(f"{kind}.spike_range={bounds!r} is refused: give two integers such as (0, 4).")
         if x.device != (device := threshold.device):
             raise InputError(f"{kind} is on {device}, but its input is on {x.device}: move one with .to().")
+
+    @property
+    def _differs_by_step(self) -> bool:
+        return any("T" in axes for axes in self._axes().values())
 
     def _by_step(self) -> tuple[str, ...]:
         return tuple(name for name in ("threshold", *self._declared) if "T" in self._axes_of(name))

@@ -36,7 +36,7 @@ def test_autocast_runs_the_kernels_and_the_same_network(build, images):
         logits = model(images)
     with torch.autocast("cpu"):
         expected = reference(images)
-    assert [event.name for event in profile.events()].count("snn::scan") == 2
+    assert sum(event.name in ("snn::scan", "_Direct") for event in profile.events()) == 2
     assert (trace.spikes["neuron2"].dtype, logits.dtype) == (torch.bfloat16, torch.float32)
     assert torch.equal(logits, expected)
     (logits + expected).sum().backward()
