@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
-from snn.analysis.counting import by_module, count_operations
+from snn.analysis.counting import Operations, by_module, count_operations
 from snn.analysis.result import Result
 from snn.analysis.running import LabelledBatches, laid_out
 from snn.conversion.binary import BinaryForm
@@ -136,6 +136,15 @@ def measure_cost(
     with evaluating(model), count_operations(model) as operations:
         for inputs, _, operations.samples_first in laid_out(model, batches):
             model(inputs)
+    return counted_cost(operations, accumulate_pj, multiply_accumulate_pj)
+
+
+def counted_cost(
+    operations: Operations, accumulate_pj: float = ACCUMULATE_PJ, multiply_accumulate_pj: float = MULTIPLY_ACCUMULATE_PJ
+) -> Cost:
+    """From what ``count_operations`` has seen."""
+    check_positive("accumulate_pj", accumulate_pj)
+    check_positive("multiply_accumulate_pj", multiply_accumulate_pj)
     left_out = by_module(operations.omissions)
     if not operations.totals()["dense"]:
         raise InputError(
@@ -152,7 +161,7 @@ def measure_cost(
         layers=layers,
         left_out=left_out,
         neuron_updates=operations.updates / operations.samples,
-        latency_steps=model.latency if isinstance(model, BinaryForm) else None,
+        latency_steps=operations.model.latency if isinstance(operations.model, BinaryForm) else None,
     )
 
 

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from snn import analysis
 from snn.analysis import cost, latency, robustness
+from snn.analysis.counting import Operations, count_operations
 from snn.analysis.result import Result, result_files
 from snn.analysis.running import unsuitable
 from snn.cli.arguments import add_run_arguments, open_from
@@ -28,7 +29,7 @@ from snn.runs.saved import SavedRun
 from snn.tasks.base import spell_scores
 from snn.train.checks import explaining_out_of_memory
 from snn.train.distributed import Processes
-from snn.train.evaluation import final_scores, seeded
+from snn.train.evaluation import as_results, evaluate, seeded
 from snn.train.progress import log_to_console
 
 _SUMMARY = """{checkpoint} on {data}: T={timesteps}, {precision}, {backend} back end
@@ -62,13 +63,15 @@ def main(arguments: Sequence[str]) -> None:
         algorithms(run.device, run.config.deterministic),
         explaining_out_of_memory(run.config, training=False),
     ):
+        with count_operations(run.model) as operations:  # --cost needs no pass of its own.
+            score = evaluate(run.model, task, batches, run.precision, Processes(), operations)
         scores = {
             "checkpoint": str(run.path),
             "data": run.config.dataset.name,
             "timesteps": run.config.timesteps,
             "precision": run.precision,
             "backend": backend_in_use(run.model, run.device),
-            **final_scores(run.model, task, batches, run.precision, Processes()),
+            **as_results(score, operations, task, Processes()),
         }
         rate = "" if scores["firing_rate"] is None else f", firing rate {scores['firing_rate']:.2%}"
         print(_SUMMARY.format(**scores, rate=rate, metrics=spell_scores(task.metrics, scores, "test_")))
@@ -81,7 +84,7 @@ def main(arguments: Sequence[str]) -> None:
             print("No layer gives spikes, so there is no activity to measure.", file=sys.stderr)
             del chosen["activity"]
         if chosen:
-            run_analyses(run, batches, chosen, folder, force=flags.force)
+            run_analyses(run, batches, chosen, folder, operations, force=flags.force)
 
 
 def _in_binary(run: SavedRun) -> SavedRun:
@@ -188,13 +191,22 @@ def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
 
 
 def run_analyses(
-    run: SavedRun, batches: Batches, chosen: dict[str, dict[str, Any]], folder: Path, *, force: bool
+    run: SavedRun,
+    batches: Batches,
+    chosen: dict[str, dict[str, Any]],
+    folder: Path,
+    counted: Operations,
+    *,
+    force: bool,
 ) -> None:
     count = -(-batches.samples // batches.evaluation_size)
     for name, settings in chosen.items():
-        progress = tqdm(seeded(batches), name, count, leave=False, unit="batch", disable=None)
-        with progress, autocast(run.device, run.precision):
-            result = _ANALYSES[name].measure(run.model, progress, **settings)
+        if name == "cost":
+            result: Result = cost.counted_cost(counted, **settings)
+        else:
+            progress = tqdm(seeded(batches), name, count, leave=False, unit="batch", disable=None)
+            with progress, autocast(run.device, run.precision):
+                result = _ANALYSES[name].measure(run.model, progress, **settings)
         print(f"\n{result}")
         result.save(folder / name, force=force)
     print(f"\nWrote {', '.join(chosen)} as JSON, PNG and PDF to {folder}")

@@ -7,8 +7,8 @@ there is no train, and so nothing that a synapse could be given.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from dataclasses import replace
+from functools import partial
 from typing import Any, SupportsIndex, cast, get_args
 
 import torch
@@ -16,15 +16,20 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.weak import WeakIdKeyDictionary
 
+from snn.conversion import trains
+from snn.conversion.trains import Signal, Steps
 from snn.errors import InputError
 from snn.graph.calls import Follower, Place, Role, follow, name_of, role_of
+from snn.layers.image_layers import suits_winograd
 from snn.layers.introspection import Model, copy_of, unwrapped
+from snn.layers.over_time import OverTime
 from snn.layers.state import Carry
 from snn.layers.synapses import PlainSynapse
 from snn.models.network import Network
 from snn.neurons.base import Activation, Neuron, neuron_layers
 from snn.neurons.recording import declared_range
 from snn.neurons.recurrent import Recurrent
+from snn.ops.images import in_planes
 from snn.private import function_modes, never_compiled, tree_flatten, tree_leaves, tree_unflatten
 from snn.seeds import fork_rng
 
@@ -193,97 +198,6 @@ def _is_plain_synapse(module: nn.Module) -> bool:
     return plain and getattr(module, "padding_mode", "zeros") == "zeros" and "forward" not in vars(module)
 
 
-Steps = tuple[Tensor, ...]
-
-_ARITHMETIC: dict[Role, Callable[..., Tensor]] = {  # Never in place, since a step may belong to other trains too.
-    Role.ADD: torch.add,
-    Role.SUBTRACT: torch.sub,
-    Role.MULTIPLY: torch.mul,
-    Role.DIVIDE: torch.div,
-}
-
-
-@dataclass(frozen=True)
-class Signal:
-    """What is known of a tensor that comes from spikes. With neither ``steps`` nor ``obstacle`` it is a current."""
-
-    ready: int
-    """The binary steps from the input until it is complete."""
-    steps: Steps = ()
-    sorted: bool = False
-    """Whether each value's train is ones and then zeros."""
-    obstacle: str = ""
-    """What turned spikes into values that have no train."""
-
-
-def _unary(counts: Tensor, most: int) -> Steps:
-    """``s`` as ``s`` ones and then ``most - s`` zeros. A NaN stays one."""
-    return tuple((counts - step).clamp(0, 1) for step in range(most))
-
-
-def through_synapse(function: Callable[..., Tensor], steps: Steps, args: Sequence[Any], kwargs: Any) -> Tensor:
-    """The sum of a linear layer's or a convolution's outputs, with its bias at the first step alone."""
-    rest, unbiased = args[1:], {key: value for key, value in kwargs.items() if key != "bias"}
-    later = (rest[0], None, *rest[2:]) if len(rest) > 1 else rest
-    first = function(steps[0], *rest, **kwargs)
-    return total([first, *(function(step, *later, **unbiased) for step in steps[1:])])
-
-
-def total(steps: Sequence[Tensor]) -> Tensor:
-    return reduce(torch.add, steps)
-
-
-def replayed(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Any, signal_of: Callable[[Any], Signal | None]
-) -> tuple[list[Any], bool] | None:
-    """The function's result at each binary step, and whether those are sorted. ``None`` if no steps add up to it."""
-    role = role_of(function)
-    operands = args[0] if role is Role.JOIN and args else args[:2]
-    signals = [signal_of(operand) for operand in operands]
-    trains = [signal.steps if signal else () for signal in signals]
-    if role is Role.JOIN and trains and all(trains):
-        ordered = all(signal and signal.sorted for signal in signals)
-        return [function(list(step), *args[1:], **kwargs) for step in _side_by_side(trains)], ordered
-    if role in _ARITHMETIC and len(args) == 2 and not kwargs:
-        steps = _arithmetic(_ARITHMETIC[role], operands, trains)
-        return (steps, False) if steps else None
-    if not (signals and signals[0] and trains[0]):
-        return None
-    # The largest of some sorted trains has a one wherever any of them has.
-    ordered = signals[0].sorted and role in Role.REARRANGE | Role.MAXIMUM
-    if ordered or role in Role.REARRANGE | Role.LINEAR:
-        return [function(step, *args[1:], **kwargs) for step in trains[0]], ordered
-    return None
-
-
-def _why_no_train(function: Any, signals: Sequence[Signal]) -> str:
-    """Why ``replayed`` gave nothing, in words."""
-    name, role = name_of(function), role_of(function)
-    if role is Role.MAXIMUM:
-        return f"{name} of sums or means of spikes, whose largest is not the sum of each step's largest"
-    if role in _ARITHMETIC and len([signal for signal in signals if signal.steps]) < 2:
-        return f"{name} of spikes and values that are no spikes"
-    return f"{name}, which is not known to be linear"
-
-
-def _arithmetic(function: Callable[..., Tensor], operands: Sequence[Any], trains: Sequence[Steps]) -> list[Tensor]:
-    if all(trains) and function is torch.mul:  # Each spike of one meets each of the other, so the product is binary.
-        return [first * second for second in trains[1] for first in trains[0]]
-    if all(trains) and function is not torch.div:
-        return [function(*step) for step in _side_by_side(trains)]
-    number = operands[1]
-    if isinstance(number, int | float) and (function in (torch.mul, torch.div) or number == 0):  # sum() starts at 0.
-        return [function(step, number) for step in trains[0]]
-    return []
-
-
-def _side_by_side(trains: Sequence[Steps]) -> list[Steps]:
-    """Step by step, with zeros after the end of the shorter trains."""
-    length = max(map(len, trains))
-    padded = (train + tuple(torch.zeros_like(train[0]) for _ in range(length - len(train))) for train in trains)
-    return list(zip(*padded, strict=True))
-
-
 class Tracker(Follower):
     """The model's own code goes on with counts, so that its shapes hold. Whatever has weights gets their trains.
 
@@ -325,11 +239,11 @@ class Tracker(Follower):
         """A synapse's input with the binary steps as a new first axis, if it is spikes."""
         self._paused = True
         if self._neuron is not None:
-            signal = Signal(0, _unary(x, self._neuron[1]) if feedback else ())
+            signal = Signal(0, trains.unary(x, self._neuron[1]) if feedback else ())
         else:
             signal = self._for_synapse(x)
         if signal.steps:
-            x = torch.stack(signal.steps)
+            x = trains.stacked(signal.steps)
             self._shown[x], self._signals[x] = signal, Signal(signal.ready, obstacle="a hook that changes them")
         self._paused = False
         return x
@@ -353,7 +267,7 @@ class Tracker(Follower):
         result = func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         real = all(output.is_floating_point() for output in outputs)
-        if outputs and real and (replay := replayed(func, args, kwargs, self._signal_of)):
+        if outputs and real and (replay := trains.replayed(func, args, kwargs, self._signal_of)):
             steps, ordered = replay
             ready = max(signal.ready for signal in signals) + len(steps) - max(len(each.steps) for each in signals)
             for output, *train in zip(outputs, *map(tree_leaves, steps), strict=True):
@@ -361,7 +275,7 @@ class Tracker(Follower):
             return result
         obstacle = next((signal.obstacle for signal in signals if signal.obstacle), "")
         if outputs and not obstacle and any(signal.steps for signal in signals):
-            obstacle = f"{_why_no_train(func, signals)} (in {self._place})"
+            obstacle = f"{trains.why_no_train(func, signals)} (in {self._place})"
         for output in outputs:
             # Dropout in eval mode gives its input back. If another function has changed it, its train will not add up.
             known = self._signal_of(output)
@@ -373,9 +287,20 @@ class Tracker(Follower):
         x = args[0]
         signal = replace(self._shown[x], steps=x.unbind()) if x in self._shown else self._for_synapse(x)
         self._count_input(signal.steps)
-        result = through_synapse(func, signal.steps, args, kwargs) if signal.steps else func(*args, **kwargs)
+        if x in self._shown and self._suits_winograd(step := signal.steps[0], args[1]):
+            result = trains.through_winograd(signal.steps, *args[1:3])
+            if in_planes(step) and not getattr(self.places[0].module, "_any_layout", False):
+                result = result.contiguous()
+        else:
+            result = trains.through_synapse(func, signal.steps, args, kwargs) if signal.steps else func(*args, **kwargs)
         self._note(result, Signal(signal.ready))
         return result
+
+    def _suits_winograd(self, step: Tensor, weight: Tensor) -> bool:
+        """Where the integer model may use it too."""
+        block, layer = (place.module for place in self.places[-2:])
+        allowed = isinstance(block, OverTime) and block.backend != "reference" and type(layer) is nn.Conv2d
+        return allowed and weight is layer.weight and suits_winograd(layer, step)
 
     def _contraction(self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
         """The first factor that is spikes comes step by step, once the others are complete."""
@@ -388,7 +313,7 @@ class Tracker(Follower):
             result = func(*args, **kwargs)
         else:
             calls = (tree_unflatten([*leaves[:first], step, *leaves[first + 1 :]], structure) for step in steps)
-            result = total([func(*given, **named) for given, named in calls])
+            result = trains.total([func(*given, **named) for given, named in calls])
         self._count_input(steps)
         self._note(result, Signal(ready))
         return result
@@ -401,7 +326,7 @@ class Tracker(Follower):
         """Spikes, or values that never were any."""
         signal = self._signal_of(x) or Signal(0)
         obstacle = signal.obstacle
-        if signal.steps and not torch.compiler.is_compiling() and not _adds_up(signal.steps, x):
+        if signal.steps and not torch.compiler.is_compiling() and not trains.adds_up(signal.steps, x):
             obstacle = "a change in place, or a function that adds a constant"
         if obstacle:
             raise InputError(
@@ -423,16 +348,11 @@ class Tracker(Follower):
             return None
         if most := self._uncoded.pop(value, 0):
             ready = self._signals.pop(value).ready
-            self._note(value, Signal(ready, _unary(value, most), sorted=True))
+            self._note(value, Signal(ready, trains.unary(value, most), sorted=True))
         return self._signals.get(value)
 
     def _signals_in(self, values: Any) -> list[Signal]:
         return [signal for leaf in tree_leaves(values) if (signal := self._signal_of(leaf))]
-
-
-def _adds_up(steps: Steps, x: Tensor) -> bool:
-    slack = 2 * len(steps) * torch.finfo(x.dtype).eps  # Means are rounded.
-    return x.shape == steps[0].shape and torch.allclose(total(steps), x, rtol=slack, atol=slack, equal_nan=True)
 
 
 def _show(feedback: bool, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

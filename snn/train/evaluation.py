@@ -105,6 +105,10 @@ def final_scores(
     """A test split's scores and a sample's cost, from one pass, under the keys of ``results.json``."""
     with count_operations(model) as operations:
         score = evaluate(model, task, batches, precision, processes, operations)
+    return as_results(score, operations, task, processes)
+
+
+def as_results(score: Score, operations: Operations, task: Task, processes: Processes) -> dict[str, Any]:
     totals = sum(processes.gather(operations.totals()), Counter[str]())
     return {
         **{f"test_{name}": score.means[name] for name in (*(metric.name for metric in task.metrics), "loss")},

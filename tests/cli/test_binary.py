@@ -97,7 +97,7 @@ def test_an_export_is_checked_against_the_integer_model(tmp_path, monkeypatch):
     def with_a_bias_at_each_step(function, steps, args, kwargs):
         return sum(function(step, *args[1:], **kwargs) for step in steps)
 
-    monkeypatch.setattr("snn.conversion.binary.through_synapse", with_a_bias_at_each_step)
+    monkeypatch.setattr("snn.conversion.trains.through_synapse", with_a_bias_at_each_step)
     with pytest.raises(MismatchError, match="the logits differ"):
         snn.export(model, tmp_path / "model.pt2", binary=True)
     assert not list(tmp_path.iterdir())

@@ -11,8 +11,10 @@ from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 
 import snn
+from snn.conversion import trains
 from snn.conversion.binary import Tracker, to_binary
 from snn.errors import InputError
+from snn.ops.convolution import convolve, winograd_wins
 
 ILIF = partial(snn.ILIF, threshold=0.5, backend="reference")
 exactly = partial(torch.testing.assert_close, rtol=1e-12, atol=1e-12)
@@ -378,3 +380,19 @@ def test_it_can_be_pickled():
     output, seen = synapse_inputs(binary, X)
     exactly(output, model(X))
     assert is_binary(seen["fc2.0"])
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_large_convolutions_take_binary_steps_by_winograds_algorithm(backend, monkeypatch):
+    torch.manual_seed(0)
+    conv, x, given = nn.Conv2d(32, 64, 3, padding=1), 3 * torch.rand(1, 16, 32, 16, 16), []
+    model = snn.Sequential(snn.ILIF(backend="reference"), snn.OverTime(conv)).eval()
+    model[1].backend = backend
+    if not winograd_wins(x[0], conv.weight):
+        pytest.skip("The processor has no vectors for it.")
+    binary = to_binary(model, x[:, :1])
+    monkeypatch.setattr(trains, "convolve", lambda step, *weights: given.append(step) or convolve(step, *weights))
+    y = binary(x)
+    torch.testing.assert_close(y[0], conv(model[0](x)[0]), rtol=0, atol=1e-4)
+    assert y.is_contiguous()
+    assert [step.unique().tolist() for step in given[:3]] == [[0, 1]] * 3 * (backend == "auto")
