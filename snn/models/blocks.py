@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from snn.layers.over_time import Dropout, OverTime, check_dropout
 from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Sequential
 from snn.models.network import Network
-from snn.neurons.base import Activation, neuron_layers
+from snn.neurons.base import LEAK, Activation, neuron_layers
 from snn.neurons.lif import LIF
 
 NeuronFactory = Callable[..., nn.Module]
@@ -123,6 +123,22 @@ class Parts:
         """The network of ``layers``, a global pool unless they have it, and a linear readout."""
         layers.setdefault("pool", global_pool())
         return self.network(layers | {"fc": self.linear(channels, self.num_classes, bias=True)}, "fc", **facts)
+
+
+def not_for_plain_lif(model: Network) -> Network:
+    """For a model with its paper's LIF. A plain one's ``state_dict`` has the same keys, and tells only by its leak."""
+    model.register_load_state_dict_pre_hook(_refuse_plain_lif)
+    return model
+
+
+def _refuse_plain_lif(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: object) -> None:
+    for name in neuron_layers(model):
+        leak = state_dict.get(f"{prefix}{name}.leak")
+        if isinstance(leak, torch.Tensor) and not leak.is_meta and (leak == LEAK).all():
+            raise InputError(
+                f"These weights are for snn.LIF with its leak of {LEAK}, but the model has its paper's neuron, which "
+                "resets otherwise. Build the model with neuron=snn.LIF."
+            )
 
 
 def sample_shape(in_channels: int, image_size: int | Sequence[int]) -> tuple[int, ...]:

@@ -12,7 +12,16 @@ from snn.layers.batch_norms import BNTT, BatchNorm
 from snn.layers.integrator import LeakyIntegrator, check_leak
 from snn.layers.over_time import OverTime
 from snn.layers.synapses import DelayedLinear
-from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, sample_shape, scaled
+from snn.models.blocks import (
+    Layers,
+    NeuronFactory,
+    NormFactory,
+    Parts,
+    dropped,
+    not_for_plain_lif,
+    sample_shape,
+    scaled,
+)
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.lif import LIF
@@ -198,4 +207,5 @@ def delay_mlp(
         layer.delay.detach().mul_(min(1, (timesteps - 1) // delayed / max_delay))
         return parts.with_gain(layer)
 
-    return _dense(parts, hidden, width, dropout, connect, learn_readout_leak, readout_unit_gain)
+    model = _dense(parts, hidden, width, dropout, connect, learn_readout_leak, readout_unit_gain)
+    return not_for_plain_lif(model) if neuron is _DELAY_LIF else model

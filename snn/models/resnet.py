@@ -10,7 +10,17 @@ from torch import nn
 from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BatchNorm, TdBN
 from snn.layers.over_time import OverTime
-from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, chain, global_pool, image_shape, scaled
+from snn.models.blocks import (
+    Layers,
+    NeuronFactory,
+    NormFactory,
+    Parts,
+    chain,
+    global_pool,
+    image_shape,
+    not_for_plain_lif,
+    scaled,
+)
 from snn.models.container import Residual
 from snn.models.network import Network
 from snn.neurons.lif import IF, LIF
@@ -95,7 +105,8 @@ def ms_resnet18(
     """
     shape = image_shape(in_channels, image_size)
     parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
-    return _resnet18(parts, width, stem, sew=False)
+    model = _resnet18(parts, width, stem, sew=False)
+    return not_for_plain_lif(model) if neuron is _LIF else model
 
 
 def _resnet18(parts: Parts, width: float, stem: Stem, *, sew: bool) -> Network:
@@ -180,7 +191,8 @@ def resnet19(
     layers |= {"pool": global_pool(), "fc1": _centred(parts.linear(channels, hidden, bias=True))}
     layers[f"neuron{len(BLOCKS_19) + 1}"] = parts.neuron(hidden, normalized=False)
     layers["fc2"] = parts.linear(hidden, num_classes, bias=True)
-    return parts.network(layers, "fc2", any_image_size=True)
+    model = parts.network(layers, "fc2", any_image_size=True)
+    return not_for_plain_lif(model) if neuron is _LIF else model
 
 
 @torch.no_grad()

@@ -43,3 +43,16 @@ def test_its_hidden_neurons_start_where_they_can_learn():
         model(torch.randn(8, 3, 16, 16))
     rates = trace.spikes["neuron9"].mean((0, 1))
     assert 0 < rates.min() <= rates.max() < 0.75
+
+
+@pytest.mark.parametrize("name", ["resnet19", "ms_resnet18", "delay_mlp"])
+def test_a_papers_neuron_takes_no_weights_of_a_plain_lif_whose_keys_are_the_same(name):
+    def build(**parts):
+        return getattr(snn.models, name)(1, 8, 2, width=0.02, **parts)
+
+    plain, model = build(neuron=snn.LIF).state_dict(), build()
+    assert plain.keys() == model.state_dict().keys()
+    with pytest.raises(snn.errors.InputError, match=r"neuron=snn\.LIF"):
+        model.load_state_dict(plain)
+    model.load_state_dict(build().state_dict())
+    build(neuron=snn.LIF).load_state_dict(plain)
