@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
+from snn.config.options import OBJECT
 from snn.config.schema import Settings, flatten, read_settings, spell
 from snn.errors import InputError
 from snn.neurons.base import Neuron
@@ -148,19 +149,27 @@ def _supersede(runs: Sequence[Run]) -> None:
     runs = sorted(runs, key=lambda run: -turns[run.folder])
     first: dict[object, Run] = {}
     for run in runs:
-        newer = first.setdefault((run.folder.parent, run.draw, frozenset(run.settings.items())), run)
+        sweep = _sweep_of(run)
+        newer = first.setdefault((sweep, run.draw, frozenset(run.settings.items())), run)
         if overrides := cells[run.folder].overrides:  # The defaults that follow the data may have changed with it.
-            namesake = first.setdefault((run.folder.parent, frozenset(overrides.items())), run)
+            namesake = first.setdefault((sweep, frozenset(overrides.items())), run)
             newer = namesake if newer is run and namesake.provenance.data != run.provenance.data else newer
         if turns[newer.folder] > turns[run.folder]:
             changes = " and ".join(run.provenance.changes(newer.provenance)) or "other code or data"
             run.status = SUPERSEDED
             run.reason = f"It was made from {changes} than {newer.folder}. To compare them, list the cells' folders."
-    latest: dict[Path, Provenance] = {}  # by sweep, of all cells that were asked for after this one
+    latest: dict[object, Provenance] = {}  # by sweep, of all cells that were asked for after this one
     for run in (run for run in runs if run.status != SUPERSEDED):
-        record, later = run.provenance.latest(), latest.get(run.folder.parent, Provenance())
+        record, later = run.provenance.latest(), latest.get(_sweep_of(run), Provenance())
         run.outdated = bool(record.changes(later))
-        latest[run.folder.parent] = record | later if turns[run.folder] else later
+        latest[_sweep_of(run)] = record | later if turns[run.folder] else later
+
+
+def _sweep_of(run: Run) -> object:
+    """Within it, one cell replaces another. Objects have no names, so those of a loop are no versions of each other."""
+    objects = {name: checksum for name, checksum in run.provenance.code.items() if OBJECT in name}
+    objects |= run.provenance.data if OBJECT in run.settings.get("data", "") else {}
+    return run.folder.parent, frozenset(objects.items())
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -90,11 +90,14 @@ class SavedRun:
         """Ready for a command: on its device, and with the code that it was trained with."""
         spec = self.checkpoint.spec
         ignored = self.config.ignore_code_changes and provenance.IGNORE in self.config.request.overrides
-        if not ignored and (edits := provenance.of_code(self.config).changes(provenance.recorded(spec.setup).latest())):
-            raise InputError(
-                f"{self.path} was trained with {edits[0]}, so its weights may not suit today's. Restore that version, "
-                f"or to use them with today's code add {provenance.IGNORE}=true."
-            )
+        then = provenance.recorded(spec.setup).latest()
+        if not ignored and (edits := provenance.of_code(self.config, (*NETWORK, "data", "task")).changes(then)):
+            fault = f"{self.path} was trained with {edits[0]}, so its weights may not suit today's."
+            if then.logic:
+                raise InputError(
+                    f"{fault} Restore that version, or to use them with today's code add {provenance.IGNORE}=true."
+                )
+            _log.warning("%s It knows only the files' text, so a comment counts too.", fault)
         if "preprocess" in self.unknown:
             _log.warning(
                 "%s does not say how its inputs were normalised. A dataset of images gets its usual mean and deviation "

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import snn
@@ -207,6 +208,33 @@ def test_a_run_goes_on_with_other_code_only_if_the_user_says_so_and_records_both
     code = results["provenance"]["code"]
     assert code["mine"] == first["code"]["mine"]
     assert code["mine_helpers.values"].startswith(first["code"]["mine_helpers.values"] + "+")
+
+
+def test_a_run_is_scored_after_a_change_that_cannot_be_shown_to_alter_its_outputs(write, train, refusal, caplog):
+    loss = "def loss(steps, labels):\n    return {} * steps.square().mean()\n"
+    write(NEURON + loss.format(1))
+    train(*OWN, "+loss._target_=mine.loss", "backend=reference", run_dir="run")
+    write(NEURON + loss.format(2))
+    main(["eval", "run", "--trust"])
+    write(NEURON + "        self.reset = 'hard'\n" + loss.format(1))
+    assert "another version of mine" in refusal(main, ["eval", "run", "--trust"])
+    saved = torch.load("run/best.pt")
+    del saved["setup"]["provenance"]["logic"]  # as in format 1
+    torch.save(saved, "run/best.pt")
+    write(NEURON + loss.format(1) + "# A comment.\n")
+    main(["eval", "run", "--trust"])
+    assert "a comment counts too" in caplog.text
+
+
+def test_a_loop_over_objects_loses_no_result(train, groups):
+    def scaled(factor):
+        return lambda steps, labels: factor * steps.square().mean()
+
+    keys = {"model.hidden": [2], "trainer.epochs": 1, "backend": "reference", "sweep_dir": "sweep"}
+    for shift, factor in ((0, 1), (1, 1), (1, 2)):
+        x, y = np.random.default_rng(0).normal(size=(30, 3)) + shift, np.arange(30) % 2
+        snn.fit(keys | {"loss": scaled(factor)}, data=((x[:20], y[:20]), (x[20:], y[20:])))
+    assert groups() == ["0", "0", "0"]
 
 
 def test_a_run_that_had_learnt_nothing_starts_anew_with_mended_code(write, train, before_step, refusal):
