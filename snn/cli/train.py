@@ -167,7 +167,7 @@ def _launch(hydra: Any, name: str, overrides: list[str], *, sweeping: bool, has_
     if str(first.hydra.sweeper[TARGET]).endswith(".BasicSweeper"):  # Any other draws from the ranges.
         check_total("The sweep has", math.prod(map(_choices, grid.values())), "cells", CELLS)
     claim_sweep(Path(str(first.hydra.sweep.dir)), OmegaConf.to_yaml(first))
-    swept = [key for key, override in grid.items() if override.is_sweep_override()]
+    swept = {key: getattr(each.value(), "list", []) for key, each in grid.items() if each.is_sweep_override()}
     # Hydra's own way to show what a sweep launches would replace the root logger's handlers.
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("[%(asctime)s][HYDRA] %(message)s"))
@@ -191,12 +191,14 @@ def _error_of(job: Any, node: DictConfig) -> Exception | None:
     return None
 
 
-def run_job(node: DictConfig, *, has_files: bool, trust: bool, swept: Sequence[str] = ()) -> float | None:
+def run_job(
+    node: DictConfig, *, has_files: bool, trust: bool, swept: dict[str, list[Any]] | None = None
+) -> float | None:
     """Train a single run or a cell, and return its first metric on the validation split, for a sweeper.
 
     Launchers pickle this function and call it elsewhere.
     """
-    request = _request(node, has_files, trust, swept)
+    request = _request(node, has_files, trust, swept or {})
     if HydraConfig.get().mode != RunMode.MULTIRUN:
         return _run(configure(request))
     if request.values.get("run_dir") and not OmegaConf.is_interpolation(node, "run_dir"):
@@ -220,7 +222,7 @@ def run_job(node: DictConfig, *, has_files: bool, trust: bool, swept: Sequence[s
     raise failure  # Hydra goes on with the other cells, and at the end raises the first error.
 
 
-def _request(node: DictConfig, has_files: bool, trust: bool, swept: Sequence[str]) -> Request:
+def _request(node: DictConfig, has_files: bool, trust: bool, swept: dict[str, list[Any]]) -> Request:
     job: Any = HydraConfig.get()
     check_nesting("The config", OmegaConf.to_container(node), resolved=True)
     values = cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
@@ -234,7 +236,8 @@ def _request(node: DictConfig, has_files: bool, trust: bool, swept: Sequence[str
     defaults = current_defaults()
     choices |= {key: name for key, name in overrides.items() if key in CHOICES and name in defaults.options(key)}
     sources = dict.fromkeys(keys, Source.FILE) | given_sources(overrides)
-    return Request(values, sources, choices, overrides, trust=trust, swept=swept)
+    rivals = list(map(str, swept.get("neuron", ())))
+    return Request(values, sources, choices, overrides, trust=trust, swept=list(swept), rivals=rivals)
 
 
 def by_key(overrides: Sequence[Override]) -> dict[str, Any]:

@@ -112,8 +112,13 @@ def _model(config: Config, dataset: Dataset) -> str:
         return "vgg9_bntt" if math.prod(sides) <= LARGEST_SIDE**2 else "vgg11_bntt"
     with torch.device("meta"):
         neuron = build_neuron(config.neuron, Norm(1), config.timesteps, config.surrogate.build(), "reference")
-    recurs = isinstance(neuron, Neuron) and neuron.streams and not isinstance(neuron, Activation)
-    return "rsnn" if dataset.train.sequence and recurs else "mlp"
+    # The neurons of one sweep are compared in one model.
+    kinds = [type(neuron), *(PARTS["neuron"][name] for name in config.request.rivals if name in PARTS["neuron"])]
+    return "rsnn" if dataset.train.sequence and all(map(_recurs, kinds)) else "mlp"
+
+
+def _recurs(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Neuron) and kind.streams and not issubclass(kind, Activation)
 
 
 def _of_model(name: str | None, left: _Left) -> dict[str, Any]:

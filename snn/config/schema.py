@@ -92,6 +92,8 @@ class Request:
     """Whether a saved run may name code to import."""
     swept: Collection[str] = ()
     """The keys that vary in its sweep."""
+    rivals: Collection[str] = ()
+    """The neurons that its sweep compares."""
     followed: dict[str, Any] = field(default_factory=dict)
     """The defaults among the values that follow its data and its model."""
     dataset: Dataset | None = field(default=None, repr=False, compare=False)

@@ -209,6 +209,12 @@ def test_each_cell_follows_its_own_data_and_is_found_again(capsys):
     assert capsys.readouterr().out.count("already finished") == 1
 
 
+def test_a_sweep_compares_its_neurons_in_one_model():
+    arrays(3, 5)
+    main(["train", "-m", *QUICK, "neuron=lif,relu", "trainer.epochs=1", "sweep_dir=sweep"])
+    assert [read_config(path.parent)["model"]["name"] for path in Path("sweep").glob("*/results.json")] == ["mlp"] * 2
+
+
 def test_nothing_follows_in_a_run_or_sweep_of_format_1():
     old = migrate.old_defaults().over(snn.config.defaults.current_defaults())
     assert network(configured({"data": "nmnist"}, old)) == ("vgg9_bntt", "bntt", 4)
