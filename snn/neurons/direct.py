@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from snn.layers.checks import check_sequence
+from snn.layers.norms import Norm
 from snn.layers.passes import this_pass
 from snn.layers.state import Carry, State
 from snn.ops import reference
@@ -69,11 +71,28 @@ def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None"
     return watch.keep(key, Direct(neuron, x, plan, bool(affine)) if _suits(neuron, x, plan, bool(affine)) else None)
 
 
+def normalize_small(neuron: Any, x: Tensor, plan: Plan) -> Tensor | None:
+    """The batch norm of a small ``[T, B, C]`` in training, by one operation of PyTorch's where folding takes dozens."""
+    if plan.backend != "cpu" or not isinstance(norm := neuron.norm, Norm) or modes_of(x) is None:
+        return None
+    if x.dim() != 3 or x.numel() >= SMALL or this_pass().run_norm or not neuron._fuses_norm():
+        return None
+    if (terms := norm._terms(x)) is None or {t.dtype for t in (*terms.affine, *terms.running)} != {working_dtype(x)}:
+        return None
+    (steps, batch, channels), apart = x.shape, terms.affine[0].dim() == 2
+    # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
+    running = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
+    columns = x.transpose(0, 1).reshape(batch, -1) if apart else x.reshape(-1, channels)
+    weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
+    y = functional.batch_norm(columns.to(working_dtype(x)), *running, weight, bias, True, terms.momentum, terms.eps)
+    return y.view(batch, steps, channels).transpose(0, 1).contiguous() if apart else y.view(x.shape)
+
+
 def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
     axes, own = neuron._axes(), members(neuron)
-    if not neuron._has_usual_values() or not set(plan.traced.values) <= axes.keys() or not neuron.variables:
+    if plan.traced.draws or not neuron._has_usual_values() or not set(plan.traced.values) <= axes.keys():
         return False
-    if not set(axes.values()) <= {"", "C"} or x.dim() < 3 or x.dtype == torch.float16:
+    if not neuron.variables or not set(axes.values()) <= {"", "C"} or x.dim() < 3 or x.dtype == torch.float16:
         return False
     for name in plan.traced.values:  # The watch covers the layer's own tensors, and PLIF's leak follows from one.
         value = getattr(neuron, name)
@@ -133,7 +152,8 @@ class Direct:
     def forward(self, x: Tensor, initial: Tensor | None, values: Tensors, affine: Tensors, ends: bool) -> Any:
         """The spikes, and the last state if it ``ends`` a piece of a stream."""
         values = [*values, *[_laid_out(tensor, self.affine) for tensor in affine]] if affine else values
-        spikes, final = _empty(x, self.output), _empty(x, self.state) if ends else None
+        spikes = torch.empty_like(x) if self.input == self.output else _empty(x, self.output)
+        final = None if not ends else _empty(x, self.state) if initial is None else torch.empty_like(initial)
         if (launch := self._launches.get(key := (initial is not None, ends))) is None:
             outputs = (x.new_empty(self.rows), self._states(x, ends))
             launch = self._prepare(key, kernels("cpu").scan, x, values, outputs, ("outputs", "final"))

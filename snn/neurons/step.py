@@ -16,7 +16,7 @@ from snn.layers.state import Carry, count_steps, initial_value, join, parameter_
 from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
 from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to, list_options, step_arguments
-from snn.neurons.direct import find, modes_of, run_planned
+from snn.neurons.direct import find, modes_of, normalize_small, run_planned
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.codegen.noise import keyed
@@ -238,8 +238,11 @@ class StepNeuron(CompiledNeuron, ABC):
         counts = not from_zeros or any("T" in own for own in axes.values())
         own, norm_carry, *clock = parts = split(carry, 2 + counts)
         start = count_steps(clock[0], len(x)) if clock else 0
-        x, own_affine = self._normalize(x, plan.backend, norm_carry)
-        affine = affine or own_affine
+        if carry is None and (normalized := normalize_small(self, x, plan)) is not None:
+            x, plan = normalized, plan._replace(static=False)
+        else:
+            x, own_affine = self._normalize(x, plan.backend, norm_carry)
+            affine = affine or own_affine
         direct = find(self, x, plan, affine or ()) if feedback is None else None
         if direct is not None and (spikes := direct.run(self, x, own, affine or ())) is not None:
             join(carry, parts)

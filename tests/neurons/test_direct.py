@@ -21,7 +21,7 @@ NEURONS = {
     "by channel": lambda: snn.LIF(leak=torch.rand(3), learn_leak=True, channels=3),
     "two variables": snn.CubaLIF,
     "computed leak": snn.PLIF,
-    "norm": lambda: snn.LIF(norm=snn.BatchNorm(3)),
+    "norm": lambda: snn.LIF(norm=snn.TEBN(3, 40)),
 }
 
 
@@ -78,6 +78,22 @@ def test_it_equals_the_unplanned_call_bit_for_bit(seed, monkeypatch):
                 patch.setattr(direct, "SMALL", 0)
                 expected = results(twin, x, cut)
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("norm", [snn.BatchNorm, snn.BNTT, snn.TdBN])
+def test_a_small_batch_norm_is_the_references(norm, static):
+    torch.manual_seed(0)
+    net = snn.Sequential(snn.OverTime(nn.Linear(4, 3)), snn.LIF(0.5, norm=norm(3, 6))).double()
+    net[1].norm.weight.data.uniform_(0.5, 2)
+    plain, x = copy.deepcopy(net), torch.randn(5, 7, 4, dtype=torch.float64)
+    plain.use_reference()
+    x = x[:1].expand(x.shape) if static else x
+    assert "batch_norm" in python_calls(lambda: [net(x), plain(x)])
+    torch.testing.assert_close(results(net, x), results(plain, x), rtol=0, atol=1e-10)
+    earlier = net(x)
+    net.scan(x)  # It updates the statistics in another way.
+    earlier.sum().backward()
 
 
 def set_data(tensor, value):
@@ -150,7 +166,7 @@ def test_threads_share_a_plan():
         assert all(map(torch.equal, threads.map(lif, inputs), expected))
 
 
-@pytest.mark.parametrize(("container", "stream", "training"), [(snn.Sequential, 180, 230), (nn.Sequential, 230, 190)])
+@pytest.mark.parametrize(("container", "stream", "training"), [(snn.Sequential, 135, 210), (nn.Sequential, 185, 190)])
 def test_the_python_calls_of_a_step_stay_few(container, stream, training):
     net, x, state = network(container), torch.randn(4, 16, 4), None
     for _ in range(3):
