@@ -10,7 +10,7 @@ from snn.layers.folding import Folded, is_large, is_norm, may_replace
 from snn.layers.pools import pool_of
 from snn.layers.synapses import run_linear
 from snn.ops.convolution import convolve, winograd_wins
-from snn.ops.images import has_kernels, in_planes, max_pool_2x2, rescale
+from snn.ops.images import has_kernels, in_planes, max_pool, rescale
 from snn.private import convolution_of
 
 
@@ -33,7 +33,7 @@ def run_alone(layers: Iterable[nn.Module], x: Tensor, repeats: int = 1) -> Tenso
         if is_norm(layer, x) and has_kernels(x):
             x = Folded(None, layer).apply(x, in_planes(x))
         else:
-            x = max_pool_2x2(x) if suits_max_pool(layer, x) else run_linear(layer, x)
+            x = max_pool(x) if suits_max_pool(layer, x) else run_linear(layer, x)
     return _repeated(x, repeats)
 
 
@@ -59,6 +59,8 @@ def suits_winograd(conv: Any, x: Tensor) -> bool:
 
 
 def suits_max_pool(layer: nn.Module, x: Tensor) -> bool:
-    if type(layer) is not nn.MaxPool2d or not (may_replace(layer, x) and has_kernels(x) and is_large(x.numel())):
+    if type(layer) not in (nn.MaxPool1d, nn.MaxPool2d) or not may_replace(layer, x) or not pool_of(layer, x.shape[2:]):
         return False
-    return bool(pool_of(layer, x.shape[2:])) and min(x.shape[2:]) > 1
+    # On any other line, PyTorch's layout depends on whether it needs a gradient.
+    images = x[:, :, None] if x.dim() == 3 and x.is_contiguous() else x
+    return has_kernels(images) and is_large(x.numel()) and min(x.shape[2:]) > 1

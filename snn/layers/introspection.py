@@ -18,6 +18,10 @@ class Observer(partial[Any]):
     """A forward hook of ``snn``'s own that changes nothing, so that a neuron or a convolution keeps its fast paths."""
 
 
+class Counting(Observer):
+    """A neuron's hook that needs no gradient, and asks the call's plan for the spikes that a pool has dropped."""
+
+
 class Rewiring(Observer):
     """A synapse's hook that returns the same values with another gradient.
 

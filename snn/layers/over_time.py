@@ -11,7 +11,7 @@ from snn.layers.checks import check_sequence, check_state, check_tensor
 from snn.layers.image_layers import run_alone
 from snn.layers.introspection import has_hooks
 from snn.layers.state import Carry, Streaming, has_state
-from snn.layers.synapses import Synapse, run_linear
+from snn.layers.synapses import Synapse
 from snn.ops.backend import needs_plain_operations
 from snn.surrogate import working_dtype
 
@@ -61,12 +61,9 @@ class OverTime(nn.Sequential):
             )
         if self.backend == "reference" or needs_plain_operations(input):
             return super().forward(as_batch(input)).unflatten(0, input.shape[:2])
-        if input.dim() != 5:
-            y = as_batch(input)
-            for layer in self:
-                y = run_linear(layer, y)
-            return y.unflatten(0, input.shape[:2])
-        static = input.stride(0) == 0 and not input.requires_grad and not torch.compiler.is_compiling()
+        static = (
+            input.dim() == 5 and input.stride(0) == 0 and not (input.requires_grad or torch.compiler.is_compiling())
+        )
         y = (
             run_alone(self, input[0].contiguous(), len(input))
             if static and len(input)

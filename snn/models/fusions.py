@@ -14,7 +14,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from snn.layers.checks import check_tensor
 from snn.layers.folding import Folded, is_large, is_norm, may_replace
 from snn.layers.image_layers import crashes_channels_last, gives_much, suits_max_pool, suits_winograd
-from snn.layers.introspection import Observer, Rewiring, has_hooks
+from snn.layers.introspection import Counting, Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
 from snn.layers.pools import pool_of
@@ -23,7 +23,7 @@ from snn.layers.synapses import Synapse, skips_zeros
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
 from snn.ops.convolution import convolve
-from snn.ops.images import in_planes, max_pool_2x2
+from snn.ops.images import in_planes, max_pool
 from snn.ops.reference import avg_pool_2x2
 from snn.ops.rows import Plan, is_planar
 from snn.ops.sparse import sparse_linear
@@ -84,7 +84,7 @@ class Flow:
 
 
 # Each acts on every sample alone, draws nothing, takes any strides, and leaves its input as it is.
-_PLAIN = (nn.Conv2d, nn.Linear, nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Identity)
+_PLAIN = (nn.Conv2d, nn.Linear, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Identity)
 _IMAGE_CHANNELS = 3  # A convolution of so few is always cheaper to repeat than to keep.
 _MOST_POOLED = 8  # Spikes at one step. The logs add up eight windows of four in bfloat16, which counts to 256.
 
@@ -111,14 +111,18 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
     if not fused:
         flow.settle()
     else:
-        pool = _pool_to_join(neuron, flow.x, bounds, following)
+        pool = _pool_to_join(neuron, flow.x, plan.backend, bounds, following)
         if pool and is_planar(flow.x, plan.backend):  # The kernel pools channels-last, and the norm shares that copy.
             flow.put(flow.x.movedim(2, -1).contiguous().movedim(-1, 2))
             flow.rearranged = not flow.any_layout
         plan = Plan(plan.backend, plan.traced, pool, static=flow.steps > 0 and not torch.compiler.is_compiling())
+        if _drops_spikes(pool, flow.x) and has_hooks(neuron):
+            plan = plan._replace(unpooled=[])
     x = flow.expand() if fused or (neuron._fuses_norm() and neuron._is_built_in()) else flow.release()
     with saving(flow.compact):
         flow.x, flow.folded = neuron(x, carry=carry, plan=plan, folded=flow.folded), None
+    if plan.unpooled:
+        plan.unpooled.clear()  # Backward keeps the plan, and must not keep the input through it.
     packed = bounds if this_pass().run_neuron is None else None  # A learning rule may give rates.
     flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), bool(plan.pool)
 
@@ -180,7 +184,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         return
     if block.backend != "reference" and suits_max_pool(layer, flow.x):
         spikes = flow.compact
-        flow.put(max_pool_2x2(flow.x))
+        flow.put(max_pool(flow.x))
         if isinstance(spikes, Spikes) and spikes.intact:
             flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, spikes.window)
         return
@@ -252,15 +256,26 @@ def _keeps_samples(layer: nn.Module) -> bool:
     return not isinstance(layer, nn.Flatten) or layer.start_dim > 0
 
 
-def _pool_to_join(neuron: StepNeuron, x: Tensor, bounds: tuple[int, int] | None, block: nn.Module | None) -> str:
+def _pool_to_join(
+    neuron: StepNeuron, x: Tensor, backend: str, bounds: tuple[int, int] | None, block: nn.Module | None
+) -> str:
     """The pool with which ``block`` begins, if the neuron's kernel can do its work."""
     if not (isinstance(block, OverTime) and behaves_as(block, OverTime) and len(block) > 0):
         return ""
     pool = pool_of(block[0], x.shape[3:]) if all(size > 1 for size in x.shape[3:]) else ""
     if pool.startswith("avg"):
         suits = bounds is not None and bounds[0] >= 0 and bounds[1] <= _MOST_POOLED  # A sum would cancel signed ones.
-        keeps_count = not any(size % 2 for size in x.shape[3:])
     else:  # The kernel compares the spikes before they are rounded to 16 bits, which could make ties.
-        suits, keeps_count = x.element_size() >= 4 or (bounds is not None and max(-bounds[0], bounds[1]) <= 256), False
-    counted = has_hooks(neuron) or this_pass().run_neuron is not None  # Logs and rules need every spike.
-    return pool if suits and (keeps_count or not counted) else ""
+        suits = x.element_size() >= 4 or (bounds is not None and max(-bounds[0], bounds[1]) <= 256)
+        suits = suits and not is_planar(x, backend)  # The pool by itself costs less than going channels-last.
+    if _drops_spikes(pool, x):
+        recounts = not torch.compiler.is_compiling() and all(
+            isinstance(hook, Counting) for hook in forward_hooks(neuron)
+        )
+        suits = suits and this_pass().run_neuron is None and (recounts or not has_hooks(neuron))
+    return pool if suits else ""
+
+
+def _drops_spikes(pool: str, x: Tensor) -> bool:
+    """Whether its output does not tell how many there were."""
+    return pool.startswith("max") or (pool != "" and any(size % 2 for size in x.shape[3:]))

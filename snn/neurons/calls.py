@@ -54,9 +54,9 @@ class Calls:
         """The layer of this module's latest call."""
         return self._latest.get(module, module)
 
-    def hook(self, name: str, module: nn.Module, see: See, fuses: bool = False) -> ExitStack:
-        """Run ``see`` after each call, until the result is closed. If it ``fuses``, it may get a pooled output."""
-        hooks, after = ExitStack(), (Observer if fuses else partial)(self._leave, name, see)
+    def hook(self, name: str, module: nn.Module, see: See, kind: type[partial[Any]] = partial) -> ExitStack:
+        """Run ``see`` after each call, until the result is closed. As an ``Observer``, it may get a pooled output."""
+        hooks, after = ExitStack(), kind(self._leave, name, see)
         hooks.enter_context(module.register_forward_pre_hook(Observer(self._enter, name), with_kwargs=True))
         hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
         return hooks

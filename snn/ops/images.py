@@ -65,8 +65,10 @@ class _Rescale(torch.autograd.Function):
         return grad_x, sums[1] if needs[1] else None, sums[0] if needs[2] else None, None
 
 
-def max_pool_2x2(x: Tensor) -> Tensor:
-    """Backward keeps a byte for each window, where PyTorch's keeps eight and the whole input."""
+def max_pool(x: Tensor) -> Tensor:
+    """Of size 2, also on lines. Backward keeps a byte for each window, where PyTorch's keeps eight and the input."""
+    if x.dim() == 3:
+        return max_pool(x[:, :, None]).squeeze(2)
     if in_planes(x):
         return _MaxPool.apply(x.contiguous(), True)
     return _MaxPool.apply(x.movedim(1, -1).contiguous(), False).movedim(-1, 1)
@@ -78,7 +80,7 @@ class _MaxPool(torch.autograd.Function):
         from snn.ops.cpu import images
 
         ctx.shape, ctx.planes, ctx.axes = x.shape, planes, (2, 3) if planes else (1, 2)
-        pooled = allocate(x, [size // 2 if axis in ctx.axes else size for axis, size in enumerate(x.shape)])
+        pooled = allocate(x, [max(size // 2, 1) if axis in ctx.axes else size for axis, size in enumerate(x.shape)])
         ctx.save_for_backward(chosen := torch.empty_like(pooled, dtype=torch.uint8))
         images.max_pool(x, pooled, chosen, planes, backward=False)
         return pooled
@@ -87,7 +89,8 @@ class _MaxPool(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         from snn.ops.cpu import images
 
-        (chosen,), (below, beside) = ctx.saved_tensors, (ctx.shape[axis] % 2 for axis in ctx.axes)
+        (chosen,), (height, width) = ctx.saved_tensors, (ctx.shape[axis] for axis in ctx.axes)
+        below, beside = height % 2 if height > 1 else -1, width % 2  # A line has no lower corners.
         if needs_plain_gradient(grad):
             grad, chosen = (tensor if ctx.planes else tensor.movedim(-1, 1) for tensor in (grad, chosen))
             corners = torch.stack([grad.where(chosen == place, 0) for place in range(4)], 2)
@@ -95,5 +98,5 @@ class _MaxPool(torch.autograd.Function):
             spread = functional.pad(spread, (0, beside, 0, below))
             return spread if ctx.planes else spread.movedim(1, -1), None
         spread = allocate(grad, ctx.shape)
-        images.max_pool(spread.zero_() if below or beside else spread, grad.contiguous(), chosen, ctx.planes, True)
+        images.max_pool(spread.zero_() if below > 0 or beside else spread, grad.contiguous(), chosen, ctx.planes, True)
         return spread, None

@@ -50,12 +50,18 @@ class _NormalizedScan(torch.autograd.Function):
         x, bounds = stored(rows), [bound for pair in call.bounds for bound in pair]
         statistics, copies = launch.normalize(x, steps, call.norm, learnt[:count], bounds)
         nothing = statistics.mean.new_empty(0, 0)
-        outputs = x.new_empty(steps, Windows(*call.pool).outputs(samples), channels)
         inputs = (nothing, nothing, *copies, statistics.scale, statistics.shift)
-        launch.scan(call.program, list(call.plan.traced.numbers), call.pool, (x, *inputs), outputs, nothing)
+
+        def scan(pool: list[int]) -> Tensor:
+            outputs = x.new_empty(steps, Windows(*pool).outputs(samples), channels)
+            launch.scan(call.program, list(call.plan.traced.numbers), pool, (x, *inputs), outputs, nothing)
+            return outputs
+
+        if call.plan.unpooled is not None:
+            call.plan.unpooled.append(lambda: from_rows(scan([]), call.shape))
         ctx.save_for_backward(rows, *learnt[count:])
         ctx.call, ctx.statistics, ctx.inputs, ctx.values = call, statistics, inputs, learnt[:count]
-        return outputs
+        return scan(call.pool)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

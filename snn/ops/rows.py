@@ -30,6 +30,8 @@ class Plan(NamedTuple):
     """The pool of the spikes, with a size and a stride of 2: a name such as ``max_pool2d`` or ``avg_pool1d``."""
     static: bool = False
     """The input is one step, expanded. Give every step the mean of their gradients, as their sum is all that counts."""
+    unpooled: list[Callable[[], Tensor]] | None = None
+    """If given, the call adds a function that computes its spikes again without the pool, for a hook to count."""
 
     @property
     def window(self) -> int:

@@ -101,6 +101,9 @@ def scan_stacked(
     weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
     values = [*(tables[name].tensor.to(working) for name in names), *(affine or ())]
     outputs, last = _Scan.apply(settings, plan.static, replay, rows, initial, weight, *values)
+    if plan.unpooled is not None:
+        again = partial(_scan, rows, initial, weight, values, *settings._replace(pool=[], final=0))
+        plan.unpooled.append(lambda: from_rows(again()[0], shape))
     return from_rows(outputs, out_shape), from_rows(last, (final, *shape[1:])) if final else None
 
 

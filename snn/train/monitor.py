@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from snn.analysis.counting import count_spikes
 from snn.errors import InputError
+from snn.layers.introspection import Counting, Observer
 from snn.layers.padding import masked, valid_steps
 from snn.layers.passes import is_recomputing
 from snn.neurons.base import Activation, Neuron, neuron_layers, neuron_parameters
@@ -74,6 +75,10 @@ class Readings:
         if not (self.keeping or self.counting):
             return
         window = kwargs["plan"].window if "plan" in kwargs else 1
+        if "plan" in kwargs and kwargs["plan"].unpooled:
+            with torch.no_grad():
+                output = values = kwargs["plan"].unpooled[0]()
+            window = 1
         kind: Kind = "binary" if window > 1 else kind_of(layer)  # Only spikes that need no magnitude are pooled.
         places: int | Tensor = window * output.numel()
         if self._valid is not None:
@@ -94,7 +99,9 @@ class Readings:
 def watch(model: nn.Module, readings: Readings) -> Iterator[Readings]:
     with ExitStack() as hooks:
         for name, layer in neuron_layers(model).items():
-            hooks.enter_context(readings.calls.hook(name, layer, readings._see, fuses=True))
+            hooks.enter_context(
+                readings.calls.hook(name, layer, readings._see, Observer if readings.keeping else Counting)
+            )
         yield readings
 
 

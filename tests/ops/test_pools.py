@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import snn
+from snn.ops.cpu import launch
 from snn.train.monitor import Readings, watch
 
 
@@ -81,11 +82,43 @@ def test_a_max_pool_in_the_kernel_passes_a_nan_on_and_can_be_differentiated_twic
     torch.testing.assert_close(ours, expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("keeping", [False, True])
 @pytest.mark.parametrize("pool", [nn.MaxPool2d, nn.AvgPool2d])
-def test_the_logs_count_the_spikes_that_a_pool_drops(cpu_kernels, pool):
-    counts, x = [], laid_out(torch.randn(3, 2, 3, 5, 4).double(), True)
-    for net in twins(cpu_kernels, snn.Sequential(snn.LIF(0.5), snn.OverTime(pool(2)))):
-        with watch(net, Readings()) as readings:
+def test_the_logs_count_the_spikes_that_a_pool_drops(kernels, pool, keeping, monkeypatch):
+    layer = snn.LIF(0.5, norm=snn.BNTT(3, 3), learn_leak=True)
+    ours, plain = twins(kernels, snn.Sequential(layer, snn.OverTime(pool(2))))
+    x = laid_out(torch.randn(3, 2, 3, 5, 4).double(), True).to(kernels.device)
+
+    def logs(net):
+        with watch(net, Readings(keeping=keeping)) as readings:
             net(x)
-        counts.append(readings.spike_counts())
-    assert counts[0] == counts[1]
+        return (
+            readings.spike_counts(),
+            keeping and gradients([readings.firing_rate()], net[0].threshold),
+            net[0].norm.running_mean,
+        )
+
+    expected = logs(plain)
+    if not keeping:
+        monkeypatch.setattr(pool, "forward", None)
+    torch.testing.assert_close(logs(ours), expected)
+
+
+@pytest.mark.parametrize("length", [62, 63])
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_max_pool_of_lines_alone(length, twice, monkeypatch):
+    x = torch.randint(-1, 2, (3, 8, 48, length)).float().requires_grad_()
+    expected = nn.MaxPool1d(2)(x.flatten(0, 1)).unflatten(0, (3, 8))
+    monkeypatch.setattr(nn.MaxPool1d, "forward", None)
+    ours = snn.OverTime(nn.MaxPool1d(2))(x)
+    assert ours.is_contiguous()
+    torch.testing.assert_close(*([y, gradients([y], x, create_graph=twice)] for y in (ours, expected)), rtol=0, atol=0)
+
+
+def test_the_next_synapse_keeps_a_bit_for_each_largest_spike(monkeypatch):
+    net = snn.Sequential(snn.LIF(0.5), snn.OverTime(nn.MaxPool2d(2), nn.Conv2d(8, 2, 1)))
+    pack, sizes = launch.pack, []
+    monkeypatch.setattr(launch, "pack", lambda planes, *code: sizes.append(planes.shape) or pack(planes, *code))
+    for channels_last in (False, True):  # by itself, and in the kernel
+        net(laid_out(torch.randn(4, 8, 8, 32, 32), channels_last))
+    assert sizes == [(8, 4 * 8 * 16 * 16)] * 2

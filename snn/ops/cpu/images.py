@@ -7,7 +7,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from snn.hardware import allocate
-from snn.ops.cpu.emitter import I32, Emitter, Vector
+from snn.ops.cpu.emitter import I32, Emitter, Vector, largest, to_largest
 from snn.ops.cpu.native import Kernel, count_parts
 from snn.ops.reference import Affine
 
@@ -76,21 +76,21 @@ def _transposed(code: Emitter, rows: list[Vector]) -> list[Vector]:
 
 
 def max_pool(whole: Tensor, pooled: Tensor, chosen: Tensor, planes: bool, backward: bool) -> None:
-    """From ``whole`` to ``pooled``, with the place in each 2 x 2 window that was ``chosen``, or ``backward`` by it."""
+    """From ``whole`` to ``pooled``, with the place in each window that was ``chosen``, or ``backward`` by it."""
     images, height, width, channels = (whole.flatten(0, 1)[..., None] if planes else whole).shape
     sizes = {"images": images, "height": height, "width": width, "channels": channels}
-    kernel = _max_pool(whole.dtype, planes, backward)
+    kernel = _max_pool(whole.dtype, planes, min(height, 2), backward)
     kernel(count_parts(whole.numel(), _PART), {"whole": whole, "pooled": pooled, "chosen": chosen, **sizes})
 
 
 @functools.cache
-def _max_pool(storage: torch.dtype, planes: bool, backward: bool) -> Kernel:
+def _max_pool(storage: torch.dtype, planes: bool, tall: int, backward: bool) -> Kernel:
     """A vector holds the channels of a window, or in ``planes`` the windows of a row."""
     code = Emitter(torch.promote_types(storage, torch.float32))
     builder, chosen = code.builder, code.array("chosen", torch.uint8)
     images, height, width, channels = map(code.integer, ("images", "height", "width", "channels"))
     whole, pooled = code.array("whole", storage), code.array("pooled", storage)
-    rows, columns, sizes = height // 2, width // 2, [size for size in (16, 8, 4, 2, 1) if size <= code.lanes]
+    rows, columns, sizes = height // tall, width // 2, [size for size in (16, 8, 4, 2, 1) if size <= code.lanes]
     with (
         code.loop(images * code.part // code.parts, images * (code.part + 1) // code.parts) as image,
         code.loop(0, rows) as row,
@@ -98,14 +98,13 @@ def _max_pool(storage: torch.dtype, planes: bool, backward: bool) -> Kernel:
     ):
         for index, lanes in code.spans(columns if planes else channels, sizes):
             own = ((image * rows + row) * columns + column) * channels + index
-            top = whole + ((image * height + row * 2) * width + column * 2) * channels + index * (1 + planes)
-            lines = [top, top + width * channels]
+            top = whole + ((image * height + row * tall) * width + column * 2) * channels + index * (1 + planes)
+            lines = [top, top + width * channels][:tall]
             corners = [corner for line in lines for corner in (line, line + channels)]
-            places = [code.constant(n, lanes, chosen.kind) for n in range(4)]
             if backward:
-                grad, place, zero = (pooled + own).load(lanes), (chosen + own).load(lanes), code.constant(0.0, lanes)
-                grads = [builder.select(builder.icmp_unsigned("==", place, n), grad, zero) for n in places]
-                grads = [_interleaved(code, *grads[n : n + 2]) for n in (0, 2)] if planes else grads
+                place = builder.zext((chosen + own).load(lanes), ir.VectorType(I32, lanes))
+                grads = to_largest(code, (pooled + own).load(lanes), place, 2 * tall)
+                grads = [_interleaved(code, *grads[n : n + 2]) for n in (0, 2)[:tall]] if planes else grads
                 for target, value in zip(lines if planes else corners, grads, strict=True):
                     target.store(value)
                 continue
@@ -114,10 +113,7 @@ def _max_pool(storage: torch.dtype, planes: bool, backward: bool) -> Kernel:
                 values = [_pick(code, pair, pair, range(n, 2 * lanes, 2)) for pair in pairs for n in (0, 1)]
             else:
                 values = [corner.load(lanes) for corner in corners]
-            most, place = values[0], places[0]
-            for value, number in zip(values[1:], places[1:], strict=True):  # As in PyTorch: the first, or the last NaN.
-                wins = builder.or_(builder.fcmp_ordered(">", value, most), builder.fcmp_unordered("uno", value, value))
-                most, place = builder.select(wins, value, most), builder.select(wins, number, place)
+            most, place = largest(code, values)
             (pooled + own).store(most)
-            (chosen + own).store(place)
+            (chosen + own).store(builder.trunc(place, ir.VectorType(chosen.kind, lanes)))
     return code.compile()
