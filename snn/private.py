@@ -95,6 +95,13 @@ def eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if dynamo_is_loaded() else nullcontext()
 
 
+def graph_loop(body: Callable[[Any, Any], Any], state: Any, sequences: Any) -> tuple[Any, Any]:
+    """The last state and the stacked outputs of ``body(state, rows)``. An export keeps it as one operator."""
+    from torch._higher_order_ops.scan import scan
+
+    return scan(body, state, sequences)
+
+
 def function_modes() -> list[Any]:
     """The ``TorchFunctionMode``s in force. The last sees a call first."""
     return torch.overrides._get_current_function_mode_stack()

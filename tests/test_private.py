@@ -30,6 +30,11 @@ def test_each_name_has_a_test():
     assert not {name for name in names if not name.startswith("_")} - tested
 
 
+def test_graph_loop():
+    last, outputs = private.graph_loop(lambda total, row: (total + row, total * 2), torch.ones(()), torch.arange(3.0))
+    assert (last, outputs.tolist()) == (4, [2, 2, 4])
+
+
 def test_no_other_module_reaches_into_pytorch():
     pattern = re.compile(r"\btorch(\.\w+)*\._(?!_)\w+|from torch\S* import (.*, )?_\w+")
     files = (path for path in PACKAGE.rglob("*.py") if path != Path(private.__file__))

@@ -19,10 +19,13 @@ from snn.conversion.binary import WAITS, BinaryForm, described, to_binary
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
+from snn.interop.looping import MOST_UNROLLED, looped
 from snn.layers.encoders import PoissonEncoder
 from snn.layers.introspection import copy_of, unwrapped
+from snn.layers.passes import asking
 from snn.models import Network
 from snn.neurons.base import neuron_layers
+from snn.neurons.recurrent import Recurrent
 from snn.outputs import check_outputs, write_output
 from snn.runs.saved import SavedRun, open_run
 
@@ -122,15 +125,8 @@ def export(
     model = copy_of(model).cpu().float().eval().requires_grad_(False)
     model.use_reference()  # The kernels round in their own way, which would blur the check.
     written = to_binary(model) if binary else model
-    layers = sum(layer.streams for layer in neuron_layers(model).values())
-    if not one_step and (minutes := _SECONDS * layers * model.timesteps / 60) >= 1.5:
-        _log.warning(
-            f"A file of all {model.timesteps:,} steps repeats the neurons' operations for each, and may take "
-            f"{minutes:.0f} minutes or more to build. A file of one step takes seconds, and runs sequences of any "
-            "length: export as onnx with --step (step=True)."
-        )
     try:
-        contents, agreement = build(model, written, kind, one_step, sequence)
+        contents, agreement = _build_quickly(model, written, kind, one_step, sequence)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
     write_output(output, contents, kind, force=force)
@@ -173,6 +169,34 @@ def _is_for_sequences(source: SavedRun | Network) -> bool:
             'input="sequence" to choose.'
         )
     return bool(told)
+
+
+def _build_quickly(
+    model: Network, written: Network, kind: str, one_step: bool, sequence: bool
+) -> tuple[bytes, Agreement]:
+    """Many steps go into loops, if the exporter can follow the layers there. Otherwise each is written out."""
+    if one_step or model.timesteps <= MOST_UNROLLED:
+        return build(model, written, kind, one_step, sequence)
+    layers = [layer for layer in neuron_layers(model).values() if layer.streams]
+    _warn_of_unrolling(sum(isinstance(layer, Recurrent) and not layer._runs_all_steps() for layer in layers), model)
+    try:
+        with asking(run_steps=looped):
+            return build(model, written, kind, one_step, sequence)
+    except MismatchError as error:
+        if error.__cause__ is None:  # It was built, and it is wrong.
+            raise
+        _log.debug("The steps do not go into a loop: %s.", error)
+    _warn_of_unrolling(len(layers), model)
+    return build(model, written, kind, one_step, sequence)
+
+
+def _warn_of_unrolling(layers: int, model: Network) -> None:
+    if (minutes := _SECONDS * layers * model.timesteps / 60) >= 1.5:
+        _log.warning(
+            f"These neurons cannot be exported as a loop. A file of all {model.timesteps:,} steps repeats their "
+            f"operations for each, and may take {minutes:.0f} minutes or more to build. A file of one step takes "
+            "seconds, and runs sequences of any length: export as onnx with --step (step=True)."
+        )
 
 
 def build(model: Network, written: Network, kind: str, one_step: bool, sequence: bool) -> tuple[bytes, Agreement]:

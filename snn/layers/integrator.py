@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_range
 from snn.layers.checks import check_sequence, check_state
+from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Streaming
 from snn.ops import reference
 from snn.ops.backend import choose_backend, needs_plain_operations
@@ -80,8 +81,8 @@ class LeakyIntegrator(Streaming):
         tables, step = {"leak": Table(leak, axes)}, _average if self.unit_gain else _integrate
         backend = "reference" if needs_plain_operations(x) else choose_backend(self.backend, x)
         if backend == "reference":
-            steps, _, state = reference.scan(step, x, state, tables)
-            membranes = torch.stack(steps)
+            steps, _, state = (this_pass().run_steps or reference.scan)(step, x, state, tables)
+            membranes = reference.stacked(steps, x.dtype)
         else:
             plan = Plan(backend, Traced(*_traced(x.dtype, axes, self.unit_gain)))
             membranes, state = scan(plan, step, x, state, tables, variables=1, final=True)

@@ -258,11 +258,11 @@ class StepNeuron(CompiledNeuron, ABC):
             step = self._advance_built_in if self._is_built_in() else self._advance
             step = keyed(self._advance) if plan.traced.draws else step
             step = step if feedback is None else reference.with_feedback(step, feedback.function)
-            steps, charges, last = reference.scan(step, currents, state or (), tables)
+            steps, charges, last = (this_pass().run_steps or reference.scan)(step, currents, state or (), tables)
             if watched:
                 self._show_membranes(torch.stack(charges))
         if plan.backend == "reference":
-            spikes = torch.stack([fired.to(currents.dtype) for fired in steps])
+            spikes = reference.stacked(steps, currents.dtype)
         else:
             spikes, last = scan(
                 plan,

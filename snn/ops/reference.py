@@ -40,8 +40,7 @@ def scan(
     step: Step, x: Tensor, state: Variables, tables: Mapping[str, Table]
 ) -> tuple[list[Tensor], list[Tensor], Variables]:
     """Run ``[T, B, C, ...]`` from ``state``: each step's output and charge, and the last state."""
-    pixels = (1,) * (x.dim() - 3)  # By itself, a vector would broadcast along the width.
-    shaped = {name: t.reshape(*t.shape, *pixels) if "C" in axes else t for name, (t, axes) in tables.items()}
+    shaped = broadcasting(tables, x)
     timed = {name: shaped[name].unbind() for name, table in tables.items() if "T" in table.axes}
     outputs, charges = [], []
     for index, current in enumerate(x.unbind()):
@@ -49,6 +48,15 @@ def scan(
         outputs.append(output)
         charges.append(charge)
     return outputs, charges, state
+
+
+def broadcasting(tables: Mapping[str, Table], x: Tensor) -> dict[str, Tensor]:
+    pixels = (1,) * (x.dim() - 3)  # By itself, a vector would broadcast along the width.
+    return {name: t.reshape(*t.shape, *pixels) if "C" in axes else t for name, (t, axes) in tables.items()}
+
+
+def stacked(outputs: list[Tensor] | Tensor, dtype: torch.dtype) -> Tensor:
+    return outputs if isinstance(outputs, Tensor) else torch.stack([output.to(dtype) for output in outputs])
 
 
 def gradients(
