@@ -61,7 +61,7 @@ class Container(Streaming):
 class Sequential(Container, nn.Sequential):
     """An ``nn.Sequential`` for sequences, which streams and fuses neighbouring layers as the built-in models do.
 
-    A static input passes the first synapse only once, a 2 x 2 average pool runs in the kernel of the neuron before it,
+    A static input passes the first synapse only once, a pool of size 2 runs in the kernel of the neuron before it,
     the backward pass keeps spikes as bits, and 3 x 3 convolutions on the CPU use Winograd's algorithm. None of that
     changes a result by more than rounding. A layer with a hook, or one that ``snn`` does not know, is called as it is.
 
