@@ -18,7 +18,7 @@ from snn.ops import reference
 from snn.ops.backend import needs_plain_operations
 from snn.ops.codegen.program import parse, with_affine
 from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded
-from snn.ops.rows import Plan, from_rows, is_planar, kernels, needs_plain_gradient, stored, to_rows
+from snn.ops.rows import Plan, Windows, from_rows, is_planar, kernels, needs_plain_gradient, stored, to_rows
 from snn.ops.scan import replayed
 from snn.private import has_global_hooks, in_saved_tensors_hooks, member_tables, members
 from snn.surrogate import working_dtype
@@ -45,7 +45,7 @@ def run_planned(neuron: Any, x: Tensor, carry: Carry | None, modes: Modes | None
     """The spikes of a layer without a norm, if it has seen such a call. Otherwise nothing is done."""
     if modes is None or (watch := neuron._trace_cache.watch) is None or not x.is_cpu:
         return None
-    direct = watch.results.get((x.shape, x.stride(), x.dtype, modes, False, 0))
+    direct = watch.results.get((x.shape, x.stride(), x.dtype, modes, "", False, 0))
     if direct is None or not direct.alone or not watch.holds(neuron):
         return None
     if x.grad_fn is not None:
@@ -62,11 +62,11 @@ def run_planned(neuron: Any, x: Tensor, carry: Carry | None, modes: Modes | None
 
 def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None":
     """The plan of a call that the layer has checked, if it can have one."""
-    if plan.backend != "cpu" or plan.pool or (modes := modes_of(x)) is None or x.numel() >= SMALL:
+    if plan.backend != "cpu" or (modes := modes_of(x)) is None or x.numel() >= SMALL:
         return None
     if (watch := neuron._watch_that_holds()) is None:
         return None
-    if (key := (x.shape, x.stride(), x.dtype, modes, plan.static, len(affine))) in watch.results:
+    if (key := (x.shape, x.stride(), x.dtype, modes, plan.pool, plan.static, len(affine))) in watch.results:
         return watch.results[key]
     return watch.keep(key, Direct(neuron, x, plan, bool(affine)) if _suits(neuron, x, plan, bool(affine)) else None)
 
@@ -105,8 +105,8 @@ def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
 
 
 def _rows(x: Tensor, plan: Plan, affine: bool) -> Tensor:
-    alike = not affine and not any(parse(plan.traced.program).axes) and x[0].is_contiguous()
-    return to_rows(x.detach(), 1 if alike else x.shape[2], "cpu", not alike and is_planar(x, "cpu"))
+    alike = not (affine or plan.pool or any(parse(plan.traced.program).axes)) and x[0].is_contiguous()
+    return to_rows(x.detach(), 1 if alike else x.shape[2], "cpu", not (alike or plan.pool) and is_planar(x, "cpu"))
 
 
 class Direct:
@@ -121,9 +121,10 @@ class Direct:
         # Rounded, as they are where PyTorch compares a tensor with them.
         self.bounds = [tuple(x.new_tensor(neuron._bounds(name), dtype=working).tolist()) for name in self.names]
         rows = _rows(x, plan, affine)
-        self.rows, self.stored = rows.shape, stored(rows).shape
-        spikes = from_rows(rows.new_empty(rows.shape), x.shape)
-        self.input, self.output = _layout(x), _layout(spikes)
+        self.rows, self.stored, (self.pool, shape) = rows.shape, stored(rows).shape, plan.pooled(x.shape)
+        self.output_rows = (len(rows), Windows(*self.pool).outputs(rows.shape[1]), *rows.shape[2:])
+        self.input, self.output = _layout(x), _layout(from_rows(rows.new_empty(self.output_rows), shape))
+        self.gradient = _layout(from_rows(rows.new_empty(rows.shape), x.shape)[: 1 if plan.static else None])
         self.affine: Layout = (torch.Size([len(x), x.shape[2]]), (x.shape[2], 1), working)
         state = rows.new_empty(self.variables, *rows.shape[1:], dtype=working)
         state = from_rows(state, (self.variables, *x.shape[1:]))
@@ -155,7 +156,7 @@ class Direct:
         spikes = torch.empty_like(x) if self.input == self.output else _empty(x, self.output)
         final = None if not ends else _empty(x, self.state) if initial is None else torch.empty_like(initial)
         if (launch := self._launches.get(key := (initial is not None, ends))) is None:
-            outputs = (x.new_empty(self.rows), self._states(x, ends))
+            outputs = (x.new_empty(self.output_rows), self._states(x, ends))
             launch = self._prepare(key, kernels("cpu").scan, x, values, outputs, ("outputs", "final"))
         launch(x, initial, *values, spikes, final)
         return spikes, final
@@ -167,12 +168,10 @@ class Direct:
         learnt, ends = [number for number, want in enumerate(wanted) if want], grad_final is not None
         if (launch := self._launches.get(key := (initial is not None, ends, needs[1], wanted))) is None:
             grad_x = x.new_empty(1 if static else self.rows[0], *self.rows[1:])
-            grads = (x.new_empty(self.rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
+            grads = (x.new_empty(self.output_rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
             names = ("grad_outputs", "grad_final", "grad_x", "grad_initial", *(f"totals{n}" for n in learnt))
             launch = self._prepare(key, kernels("cpu").scan_backward, x, values, (grads, wanted), names)
-        shape, strides, dtype = self.output
-        grad_x = x.new_empty_strided((1, *shape[1:]) if static else shape, strides, dtype=dtype)
-        grad_initial = _empty(x, self.state) if needs[1] else None
+        grad_x, grad_initial = _empty(x, self.gradient), _empty(x, self.state) if needs[1] else None
         totals = [values[n].new_zeros(launch.shapes[f"totals{n}"]) for n in learnt]
         upstream = _laid_out(grad, self.output), _laid_out(grad_final, self.state) if ends else None
         launch(x, initial, *values, *upstream, grad_x, grad_initial, *totals)
@@ -182,7 +181,7 @@ class Direct:
             sums[number] = (total if by_channel else total.sum((0, -1))).view(value.shape)
             if number < len(self.names):
                 sums[number] = _leading_back(sums[number], value, *self.bounds[number])
-        return [grad_x.expand(shape) if static else grad_x, grad_initial, *sums]
+        return [grad_x.expand(x.shape) if static else grad_x, grad_initial, *sums]
 
     def replay(self, x: Tensor, initial: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
         """By the reference loop, which can be differentiated twice."""
@@ -192,7 +191,9 @@ class Direct:
         currents = reference.normalize(x, *affine) if affine else x.to(working_dtype(x))
         first = (initial,) if self.variables == 1 else initial.unbind()
         outputs, _, last = reference.scan(self.step, currents, first, tables)
-        return torch.stack(outputs).to(x.dtype), torch.stack(last).squeeze(0)
+        return torch.stack([self.plan.apply_pool(output) for output in outputs]).to(x.dtype), torch.stack(last).squeeze(
+            0
+        )
 
     def _stacked(self, state: State) -> Tensor | None:
         if type(state) is Tensor and self.variables == 1 and _layout(state) == self.state and state.is_cpu:
@@ -208,10 +209,10 @@ class Direct:
 
     def _prepare(self, key: Any, function: Any, x: Tensor, values: Tensors, rest: Any, names: Sequence[str]) -> Any:
         """Tensors of the right shapes stand for those that each call gives."""
-        initial, pool = self._states(x, key[0]), self.plan.pooled(x.shape)[0]
+        initial = self._states(x, key[0])
         inputs = (x.new_empty(self.stored), initial, initial.new_empty(0, 0), *values)
         names = ("x", "initial", *(f"value{number}" for number in range(len(values))), *names)
-        arguments = (self.program, list(self.plan.traced.numbers), pool, inputs, *rest)
+        arguments = (self.program, list(self.plan.traced.numbers), self.pool, inputs, *rest)
         self._launches[key] = kernels("cpu").prepared(function, arguments, names)
         return self._launches[key]
 

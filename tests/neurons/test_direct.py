@@ -62,13 +62,14 @@ def test_it_equals_the_unplanned_call_bit_for_bit(seed, monkeypatch):
     if seed >= 5:
         dtype = draw.choice([torch.float32, torch.float64, torch.bfloat16])
         layer = layer.double() if dtype == torch.float64 else layer
-    model = snn.Sequential(layer)
     for _ in range(6):
-        shape = (draw.choice([2, 5, 40]), draw.choice([1, 2, 7]), 3, *draw.choice([(), (), (1,), (2, 3)]))
+        shape = (draw.choice([2, 5, 40]), draw.choice([1, 2, 7]), 3, *draw.choice([(), (), (1,), (2, 3), (9, 8)]))
         x = (torch.randn(shape) + 0.5).to(dtype)
         x = x.movedim(2, -1).contiguous().movedim(-1, 2) if draw.random() < 0.5 else x
         x = x[:1].expand(shape) if seed >= 5 and draw.random() < 0.3 else x
         layer.threshold.data.view(-1)[0] = draw.choice([1.0, 0.01, -1.0])  # inside, at and past its bound
+        pools = [snn.OverTime(draw.choice([nn.AvgPool2d, nn.MaxPool2d])(2))] if seed >= 4 and x.dim() == 5 else []
+        model = snn.Sequential(layer, *pools)
         cut, whole = draw.choice([None, 1]), draw.choice([model, layer])
         with torch.set_grad_enabled(draw.random() < 0.7):
             results(whole, x, cut)
