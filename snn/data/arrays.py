@@ -108,9 +108,8 @@ def from_arrays(
 def _by_name(key: str, parts: Parts) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Tables, or lists of them, with the columns in the first one's order; and their names, if they have any."""
     first = parts["train"][0] if item_lengths(parts["train"]) else parts["train"]
-    columns = list(
-        getattr(first, "columns", [first.name] if isinstance(getattr(first, "name", 0), str) and key == "y" else ())
-    )
+    is_series = key == "y" and isinstance(getattr(first, "name", None), str)
+    columns = list(getattr(first, "columns", [first.name] if is_series else ()))
 
     def ordered(table: Any, split: str) -> Any:
         own = list(getattr(table, "columns", columns))
@@ -223,11 +222,10 @@ def _dataset(
 ) -> Dataset:
     """Where there are ``lengths``, each of ``x`` is ``[1, all their steps, ...]``."""
     columns, first = [str(name) for name in getattr(y["train"], "columns", ())] or None, x["train"]
+    ragged = bool(lengths) and is_wasteful(lengths)  # Labels for each step are then read already, as objects.
     y = {
-        name: labels
-        if lengths and item_lengths(labels) and is_wasteful(lengths) and isinstance(labels, np.ndarray)
-        else as_labels(f"y_{name}", labels)
-        for name, labels in y.items()
+        name: own if ragged and isinstance(own, np.ndarray) and item_lengths(own) else as_labels(f"y_{name}", own)
+        for name, own in y.items()
     }
     for name, inputs in x.items():
         samples, count = len(lengths.get(name, inputs)), len(y[name]) if y[name].ndim else 0
@@ -249,13 +247,10 @@ def _dataset(
 
     sequence = "T" in axes
     as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x.values())
-    kind = (
-        np.uint8
-        if as_bytes or all(inputs.dtype == bool for inputs in x.values())
-        else np.float64
-        if _lies_far(_channels_first(first, axes), axes)
-        else np.float32
-    )
+    if as_bytes or all(inputs.dtype == bool for inputs in x.values()):
+        kind: type = np.uint8
+    else:
+        kind = np.float64 if _lies_far(_channels_first(first, axes), axes) else np.float32
     parts = {}
     for name, given in x.items():
         inputs = torch.from_numpy(np.require(_channels_first(given, axes), kind, ["C", "W"]))

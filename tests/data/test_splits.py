@@ -146,6 +146,12 @@ def test_a_test_split_of_the_users_stands_and_its_overlap_is_counted():
         assert (f"though {count}" in dataset.note) == bool(count)
 
 
+def test_a_sample_has_one_mark_whatever_lies_beside_it():
+    x = np.arange(400, dtype=np.float32).reshape(100, 4)
+    few, every = (from_arrays(x[:count], np.arange(count) % 2).train.origin.marks for count in (50, 100))
+    assert few[0] == every[0]
+
+
 def test_a_list_of_pairs_is_one_dataset():
     x, y = numbered(50), np.arange(50) % 2
     assert cut(as_dataset(list(zip(x, y, strict=True)), None)) == cut(from_arrays(x, y))
