@@ -27,7 +27,7 @@ def learnt_by(name: str, spec: Spec, config: Config, *, trains: bool = True) -> 
         values = waiting.pop().config
         if not as_node("data", values.get("data", {})).get("split_at_random"):
             continue
-        for path in sorted({values.get("init_from"), values.get("teacher")} - {None} - met):
+        for path in sorted({str(values[key]) for key in ("init_from", "teacher") if values.get(key)} - met):
             met.add(path)
             with suppress(InputError):
                 waiting.append(earlier := read_checkpoint(path).spec)
