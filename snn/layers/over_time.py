@@ -64,12 +64,8 @@ class OverTime(nn.Sequential):
         static = (
             input.dim() == 5 and input.stride(0) == 0 and not (input.requires_grad or torch.compiler.is_compiling())
         )
-        y = (
-            run_alone(self, input[0].contiguous(), len(input))
-            if static and len(input)
-            else run_alone(self, as_batch(input))
-        )
-        return y.unflatten(0, input.shape[:2])
+        x, repeats = (input[0].contiguous(), len(input)) if static and len(input) else (as_batch(input), 1)
+        return run_alone(self, x, repeats).unflatten(0, input.shape[:2])
 
 
 def as_batch(x: Tensor) -> Tensor:

@@ -61,9 +61,9 @@ class Container(Streaming):
 class Sequential(Container, nn.Sequential):
     """An ``nn.Sequential`` for sequences, which streams and fuses neighbouring layers as the built-in models do.
 
-    A static input passes the first synapse only once, a pool of size 2 runs in the kernel of the neuron before it,
-    the backward pass keeps spikes as bits, and 3 x 3 convolutions on the CPU use Winograd's algorithm. None of that
-    changes a result by more than rounding. A layer with a hook, or one that ``snn`` does not know, is called as it is.
+    A static input passes the first synapse only once, a neuron's kernel also runs PyTorch's batch norm before it and a
+    pool of size 2 after it, and the backward pass keeps spikes as bits. None of that changes a result by more than
+    rounding. A layer with a hook, or one that ``snn`` does not know, is called as it is.
 
     It takes its layers as ``nn.Sequential`` does. Call it with ``lengths``, ``[B]``, for padded sequences.
 

@@ -81,7 +81,7 @@ class Emitter:
         return self.call(f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *operands)
 
     @contextmanager
-    def loop(self, start: "Index | int", stop: "Index | int", step: int = 1) -> Iterator["Index"]:
+    def loop(self, start: "Index | int", stop: "Index | int", step: "Index | int" = 1) -> Iterator["Index"]:
         builder, counter = self.builder, self.variable(self.index(start).value)
         test, body, end = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)

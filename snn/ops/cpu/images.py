@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snn.hardware import allocate
 from snn.ops.cpu.emitter import I32, Emitter, Vector, largest, to_largest
-from snn.ops.cpu.native import Kernel, count_parts
+from snn.ops.cpu.native import Arguments, Kernel, count_parts
 from snn.ops.reference import Affine
 
 _PART = 1 << 15  # elements that are worth a thread
@@ -24,7 +24,7 @@ def rescale(x: Tensor, affine: Affine, planes: tuple[bool, bool], others: list[T
     out = allocate(x, (pixels.movedim(-1, 1) if planes[1] else pixels).shape)
     sums = affine[0].new_empty(images, 0 if others is None else 1 + len(others), channels)
     arguments = {"x": x, "scale": affine[0].contiguous(), "shift": affine[1].contiguous(), "out": out, "sums": sums}
-    sizes = {"images": images, "pixels": height * width, "channels": channels, "other": (others or [x])[0]}
+    sizes: Arguments = {"images": images, "pixels": height * width, "channels": channels, "other": (others or [x])[0]}
     _rescale(sums.dtype, x.dtype, *planes, sums.shape[1])(count_parts(x.numel(), _PART), arguments | sizes)
     return out, sums.sum(0)
 
