@@ -43,7 +43,8 @@ class Recurrent(Neuron):
     which then applies to the input and not to the feedback.
 
     Args:
-        neuron: A layer of spiking neurons, such as ``snn.LIF()`` or your own ``snn.StepNeuron``.
+        neuron: A layer of spiking neurons, such as ``snn.LIF()`` or your own ``snn.StepNeuron``. Give it
+            ``detach_reset=False``: the reset's gradient keeps the feedback's from exploding over long sequences.
         channels: The number of channels C.
         feedback: Any module from one step's spikes ``[B, C, ...]`` to currents of that shape, such as an
             ``nn.Conv2d``. It is called at each step. A linear layer acts on the channels.
@@ -53,7 +54,7 @@ class Recurrent(Neuron):
 
     Example:
         ```python
-        layer = snn.Recurrent(snn.LIF(leak=0.9), channels=16)
+        layer = snn.Recurrent(snn.LIF(leak=0.9, detach_reset=False), channels=16)
         spikes = layer(torch.randn(20, 8, 16))  # [20, 8, 16]
         ```
     """

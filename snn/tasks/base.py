@@ -68,6 +68,11 @@ class Task(ABC):
         for kind, message in self.unsuited.items():
             if isinstance(loss, kind):
                 raise InputError(message)
+        if type(loss) is nn.CrossEntropyLoss or getattr(loss, "func", loss) is nn.functional.cross_entropy:
+            raise InputError(
+                "PyTorch's cross-entropy takes [B, K], but a loss gets the outputs of all steps, [T, B, K]. Give "
+                "loss=cross_entropy, or a function such as lambda steps, labels: criterion(steps.mean(0), labels)."
+            )
         self._loss = loss
         self.named = named_by(loss)
         """Which of ``lengths``, ``inputs`` and ``spikes`` the loss asks for."""

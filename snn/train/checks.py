@@ -21,12 +21,14 @@ from snn.neurons.base import neuron_layers
 from snn.neurons.recording import kind_of
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
+from snn.registry import NETWORK
 from snn.train.monitor import Readings, watch
 from snn.train.progress import Progress
 
 _NEVER = " never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
 _ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
 _NO_GRADIENT = "No gradient has reached "
+_PROBED_STEPS = 32
 
 
 def not_finite_advice(model: nn.Module, fault: str) -> str:
@@ -125,9 +127,13 @@ def explaining_out_of_memory(config: Config, *, training: bool = True) -> Iterat
 
 def check_memory(model: Network, config: Config, precision: str, samples: int, processes: int) -> None:
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
+    # All steps of one sample may not fit either. A user's model, or a neuron that does not stream, may take no fewer.
+    shortens = not any(part.group in NETWORK for part in config.own_parts)
+    shortens = shortens and all(layer.streams for layer in neuron_layers(model).values())
+    steps = min(config.timesteps, _PROBED_STEPS) if shortens else config.timesteps
     with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval(), Readings()) as readings:
-        model(torch.zeros(config.timesteps, 1, *model.input_shape))
-    sizes = [int(places) for _, _, places, _ in readings.counts] or [0]
+        model(torch.zeros(steps, 1, *model.input_shape))
+    sizes = [int(places) * config.timesteps // steps for _, _, places, _ in readings.counts] or [0]
     # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
     largest, size = max(sizes[1:], default=0), config.data.batch_size
     step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)

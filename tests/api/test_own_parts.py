@@ -89,6 +89,12 @@ def test_the_argument_that_is_missing_is_named(fit, config, reason):
         fit(config)
 
 
+@pytest.mark.parametrize("loss", [torch.nn.CrossEntropyLoss(), torch.nn.functional.cross_entropy])
+def test_pytorchs_cross_entropy_is_told_of_the_time_axis(fit, loss):
+    with pytest.raises(InputError, match=r"steps\.mean\(0\)"):
+        fit({"loss": loss})
+
+
 def test_a_key_supplies_it(fit):
     assert fit({"loss": by_keyword, "loss.weight": 0, "trainer.epochs": 1}).history[0]["train_loss"] == 0
 

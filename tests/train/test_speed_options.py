@@ -79,6 +79,20 @@ def test_a_step_that_cannot_fit_a_container_is_refused_before_it_is_killed(train
     assert "Try fewer trainer.calibration_batches" in refusal(train, *VGG, "trainer.calibration_batches=3", run_dir="c")
 
 
+def test_that_refusal_does_not_itself_run_all_steps(train, refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
+    limit.write_text("1000\n")
+    lengths, watch = [], checks.watch
+
+    def noting(model, readings):
+        model.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+        return watch(model, readings)
+
+    monkeypatch.setattr(checks, "watch", noting)
+    assert "a step needs at least 0.9 GB" in refusal(train, *VGG, "timesteps=1000")  # 250 times the above
+    assert max(lengths) < 100
+
+
 @pytest.fixture
 def graphs(monkeypatch):
     """The graphs that the trainer compiles. They run without Inductor, which would need a C++ compiler."""
