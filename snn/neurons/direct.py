@@ -62,7 +62,7 @@ def run_planned(neuron: Any, x: Tensor, carry: Carry | None, modes: Modes | None
 
 def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None":
     """The plan of a call that the layer has checked, if it can have one."""
-    if plan.backend != "cpu" or (modes := modes_of(x)) is None or x.numel() >= SMALL:
+    if plan.backend != "cpu" or plan.unpooled is not None or (modes := modes_of(x)) is None or x.numel() >= SMALL:
         return None
     if (watch := neuron._watch_that_holds()) is None:
         return None
