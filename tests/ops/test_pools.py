@@ -122,3 +122,13 @@ def test_the_next_synapse_keeps_a_bit_for_each_largest_spike(monkeypatch):
     for channels_last in (False, True):  # by itself, and in the kernel
         net(laid_out(torch.randn(4, 8, 8, 32, 32), channels_last))
     assert sizes == [(8, 4 * 8 * 16 * 16)] * 2
+
+
+def test_the_logs_of_a_small_call_count_the_spikes_before_the_pool():
+    net = snn.Sequential(snn.LIF(0.5), snn.OverTime(nn.MaxPool2d(2)))
+    x = laid_out(torch.randn(3, 2, 4, 5, 4), True)
+    spikes = snn.LIF(0.5, backend="reference")(x).sum()
+    for _ in range(2):  # The second call finds the first one's plan.
+        with watch(net, Readings()) as readings:
+            net(x)
+        assert [counts["0"] for counts in readings.spike_counts()] == [spikes, x.numel(), spikes]
