@@ -5,7 +5,7 @@ Noise and attacks have their sizes in pixel levels: 255 is the way from black to
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -221,7 +221,12 @@ def loss_gradient(model: Network, inputs: Tensor, labels: Tensor) -> Tensor:
     """Of the cross-entropy, with respect to the input. No parameter's ``grad`` changes."""
     inputs = inputs.detach().requires_grad_()
     direct = isinstance(model.encoder, DirectEncoder)  # A hook would cost it its fast path.
-    with torch.enable_grad(), nullcontext() if direct else model.encoder.register_forward_hook(_straight_through):
+    with torch.enable_grad(), ExitStack() as undo:
+        if not direct:
+            undo.enter_context(model.encoder.register_forward_hook(_straight_through))
+        for parameter in model.parameters():  # A kernel would compute their gradients, though nobody asks.
+            if parameter.requires_grad:
+                undo.callback(parameter.requires_grad_(False).requires_grad_)
         logits = model(inputs)
         return torch.autograd.grad(F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum"), inputs)[0]
 

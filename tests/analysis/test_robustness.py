@@ -127,3 +127,13 @@ def test_the_weights_in_effect_are_quantized_and_then_restored(wrap, expected):
 def test_sizes_out_of_range(sizes):
     with pytest.raises(InputError, match=f"{next(iter(sizes))}="):
         only(brighter_pixel(), [], **sizes)
+
+
+def test_an_attack_freezes_the_weights_only_while_it_runs():
+    model, seen = snn.models.mlp(4, (), 2, hidden=[8]).eval(), []
+    model.fc1.requires_grad_(False)
+    before = [parameter.requires_grad for parameter in model.parameters()]
+    model.register_forward_hook(lambda *_: seen.extend(parameter.requires_grad for parameter in model.parameters()))
+    loss_gradient(model, torch.randn(3, 4), torch.tensor([0, 1, 0]))
+    assert seen == [False] * len(before)
+    assert [parameter.requires_grad for parameter in model.parameters()] == before
