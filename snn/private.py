@@ -107,6 +107,12 @@ def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
 
 
+def is_foreign_operator(function: object) -> bool:
+    """Whether it is an operator that another library has registered, which shows none of its calls."""
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("torch._ops.") and not module.startswith(("torch._ops.aten", "torch._ops.snn"))
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """The tensor of which this one is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base

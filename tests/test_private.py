@@ -1,6 +1,7 @@
 """Each private name of another library still means what the package takes it to mean."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -28,6 +29,12 @@ def test_each_name_has_a_test():
         names |= {getattr(node, "name", "_"), *(getattr(target, "id", "_") for target in targets)}
     tested = set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
     assert not {name for name in names if not name.startswith("_")} - tested
+
+
+def test_is_foreign_operator():
+    importlib.import_module("torchvision")
+    functions = torch.ops.torchvision.nms, torch.ops.torchvision.nms.default, torch.ops.aten.add.Tensor, torch.add
+    assert [private.is_foreign_operator(function) for function in functions] == [True, True, False, False]
 
 
 def test_graph_loop():

@@ -29,7 +29,11 @@ def test_the_file_is_small_and_comes_from_the_recipe(configs):
     saved = dict(flatten(torch.load(WEIGHTS, weights_only=True)["config"]))
     main(["train", "experiment=cifar10", f"run_dir={saved['run_dir']}"])
     recipe = dict(flatten(configs[0].values))
-    assert {key: recipe[key] for key in saved} == saved
+    # These now follow the data: the same 5%, and statistics that are recalibrated.
+    assert {key: recipe[key] for key in saved} == saved | {
+        "data.val_fraction": None,
+        "trainer.calibration_batches": None,
+    }
 
 
 def test_the_logits_stay_the_same(pixels):

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.graph.calls import Role, name_of, role_of
-from snn.layers.introspection import written_in
+from snn.private import is_foreign_operator
 
 _THRESHOLDS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal", "eq", "heaviside", "sign"}
 _THRESHOLDS |= {"sgn", "round", "floor", "ceil", "trunc", "floor_divide", "floordiv", "bernoulli", "poisson"}
@@ -73,11 +73,6 @@ def magnitudes(counts: Tensor) -> Tensor:
     """In float32. Looking for a negative one is cheaper than a copy."""
     counts = counts.float()
     return counts.abs() if counts.numel() and counts.amin() < 0 else counts
-
-
-def is_kernel(func: object) -> bool:
-    """Whether it is an operator that another library has registered, which shows none of its calls."""
-    return written_in(func, "torch._ops.") and not written_in(func, "torch._ops.aten", "torch._ops.snn")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -157,7 +152,7 @@ class Signals:
             self.of.update(dict.fromkeys(outputs, real))
         elif name in _THRESHOLDS and path is not None and not shaped:
             self.begin(outputs[0], Site(path, real.source))
-        elif is_kernel(func) and path is not None and not shaped and is_whole(outputs[0]):
+        elif is_foreign_operator(func) and path is not None and not shaped and is_whole(outputs[0]):
             self.of.update(dict.fromkeys(outputs, real))
             self.begin(outputs[0], Site(path, real.source))
         elif "dropout" in name and outputs[0] is operands[0]:  # In eval mode.

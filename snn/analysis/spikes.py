@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.running import is_static
-from snn.analysis.signals import AT_REST, Signal, Signals, Site, is_kernel, is_whole, tensors_in
+from snn.analysis.signals import AT_REST, Signal, Signals, Site, is_whole, tensors_in
 from snn.graph.calls import Follower, Place, Role, follow, name_of, role_of
 from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from snn.layers.introspection import Observer, written_in
@@ -19,7 +19,7 @@ from snn.models.attention import Product
 from snn.neurons.base import PSN, Activation, Neuron, neuron_layers
 from snn.neurons.recording import declared_range, kind_of
 from snn.ops.backend import needs_plain_operations
-from snn.private import eagerly, function_modes
+from snn.private import eagerly, function_modes, is_foreign_operator
 
 Weighted = Synapse | Transposed | nn.MultiheadAttention | nn.Bilinear | nn.RNNBase | nn.RNNCellBase | Product
 """Modules that stand for their products."""
@@ -147,7 +147,7 @@ class SpikeFinder(Follower):
                     return result
             if role in Role.MULTIPLY | Role.AND and not self._in_neuron and self._of_two_layers(args):
                 self.see_products(f"{place.name}.{name_of(func)}", func, args, kwargs, result)
-            if is_kernel(func) and self._has_weights(args) and not is_whole(tensors[0]):
+            if is_foreign_operator(func) and self._has_weights(args) and not is_whole(tensors[0]):
                 self.see_products(place.name, func, args, kwargs, result)
             alone = place.module in self._alone
             path = place.path if alone or is_users(place.module) else None

@@ -81,14 +81,14 @@ def test_random_chains_of_layers_come_back_as_they_were(seed):
 
 def test_every_command_takes_a_saved_one(capsys, refusal):
     model, test = network().eval(), snn.data.DATASETS["fashion_sample"](Path()).test
-    data = {"data": "fashion_sample", "data.test_limit": 40}
+    data = {"data": "fashion_sample"}
     snn.save(model, "mine.pt", preprocess=(0.5, 0.1), config=data)
     with torch.no_grad():
-        steps = model((test.inputs[:40] / 255 - 0.5) / 0.1, per_step=True)
+        steps = model((test.inputs / 255 - 0.5) / 0.1, per_step=True)
 
     for count in (3, 2):
         main(["eval", "mine.pt", f"timesteps={count}", "--json", "scores.json"])
-        loss = nn.functional.cross_entropy(steps[:count].mean(0), test.labels[:40]).item()
+        loss = nn.functional.cross_entropy(steps[:count].mean(0), test.labels).item()
         assert json.loads(Path("scores.json").read_text())["test_loss"] == pytest.approx(loss, rel=1e-4)
     assert "neuron.leak would have no effect" in refusal(main, ["eval", "mine.pt", "neuron.leak=0.5"])
     Image.fromarray(test.inputs[0, 0].numpy()).save("one.png")
@@ -96,7 +96,7 @@ def test_every_command_takes_a_saved_one(capsys, refusal):
     assert f"one.png: {steps.mean(0)[0].argmax()} " in capsys.readouterr().out
     main(["export", "mine.pt", "--format", "pt2", "--output", "mine.pt2"])
     exported = torch.export.load("mine.pt2").module()((test.inputs[:40] / 255 - 0.5) / 0.1)
-    torch.testing.assert_close(exported, steps.mean(0))
+    torch.testing.assert_close(exported, steps.mean(0)[:40])
 
 
 def test_it_is_fine_tuned_on_other_classes_and_teaches():

@@ -143,8 +143,8 @@ def test_the_commands_take_it_once_its_preprocessing_is_given(caplog, refusal, c
 
     def loss(mean, std):
         with torch.no_grad():
-            logits = model((test.inputs[:50] / 255 - mean) / std)
-        return pytest.approx(nn.functional.cross_entropy(logits, test.labels[:50]).item(), rel=1e-4)
+            logits = model((test.inputs / 255 - mean) / std)
+        return pytest.approx(nn.functional.cross_entropy(logits, test.labels).item(), rel=1e-4)
 
     def evaluate(*keys):
         caplog.clear()
@@ -156,15 +156,15 @@ def test_the_commands_take_it_once_its_preprocessing_is_given(caplog, refusal, c
     assert not Path("mine.pt").exists()
     snn.save(model, "mine.pt", preprocess=(0, 1))
     assert "Name some, as in data=cifar10" in refusal(evaluate)
-    assert evaluate("data=fashion_sample", "data.test_limit=50") == loss(0, 1)
+    assert evaluate("data=fashion_sample") == loss(0, 1)
 
     torch.save(torch.load("mine.pt") | {"unknown": ["classes", "preprocess"]}, "mine.pt")  # as 0.2.0 could write it
-    assert evaluate("data=fashion_sample", "data.test_limit=50") == loss(0.286, 0.353)
+    assert evaluate("data=fashion_sample") == loss(0.286, 0.353)
     assert "does not say how its inputs were normalised" in caplog.text
     with pytest.raises(InputError, match="Give preprocess"):
         snn.save(snn.load("mine.pt"), "again.pt")
 
-    config = {"data": "fashion_sample", "data.test_limit": 50}
+    config = {"data": "fashion_sample"}
     snn.save(model, "mine.pt", preprocess=(0.5, 0.1), config=config, force=True)
     assert evaluate() == loss(0.5, 0.1)
     assert "normalised" not in caplog.text

@@ -15,7 +15,7 @@ from snn.cli import main
 
 @pytest.fixture
 def no_data(monkeypatch):
-    monkeypatch.setattr(snn.train.fit, "load_splits", lambda config: pytest.fail("data was loaded"))
+    monkeypatch.setattr(snn.train.fit, "load_splits", lambda *_, **__: pytest.fail("data was loaded"))
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def no_data(monkeypatch):
         ("timesteps=0", "timesteps=0 is out of range: give a whole number, 1 or more"),
         ("timesteps=2.5", "timesteps=2.5 is refused"),
         ("neuron.leak=1.5", "neuron.leak=1.5 is out of range: give a number in [0, 1]"),
-        ("neuron.threshold=-1", "neuron.threshold=-1.0 is out of range: give a number in [0.01, inf)"),
-        ("neuron.threshold=[1,-1]", "neuron.threshold=-1.0 is out of range"),
+        ("neuron.threshold=inf", "neuron.threshold=inf is out of range"),
+        ("neuron.threshold=[1,0.001]", "neuron.threshold=0.001 is out of range"),
         ("neuron.threshold=[1,2,3]", "has 3 values, but model=mlp has 2 neuron layers"),
         ("neuron.reset=Soft", "Did you mean soft?"),
         ("neuron.learn_threshold=maybe", "neuron.learn_threshold='maybe' is refused"),
@@ -212,11 +212,6 @@ def test_the_command_leaves_the_process_as_it_was(argument, monkeypatch):
     with pytest.raises(SystemExit):
         main(["train", argument])
     assert state() == before
-
-
-def test_a_test_limit_that_drops_classes_warns(train, capsys):
-    train("data.test_limit=1", "trainer.epochs=1")
-    assert "hold 1 of 10 classes" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
