@@ -13,7 +13,7 @@ from snn.layers.padding import Lengths, checked_lengths, masked, valid_steps
 from snn.layers.passes import asking
 from snn.layers.state import Carry, Streaming, call, join, split
 from snn.layers.synapses import run_linear
-from snn.models.fusions import Flow, behaves_as, is_neuron, run_neuron, run_over_time
+from snn.models.fusions import Flow, behaves_as, is_neuron, is_recurrent, run_neuron, run_over_time, run_recurrent
 from snn.models.small import run_small
 from snn.neurons.base import Neuron
 from snn.neurons.direct import modes_of
@@ -99,6 +99,8 @@ def run(layer: nn.Module, flow: Flow, carry: Carry | None, following: nn.Module 
     """Take ``flow`` through any layer. Nested containers, PyTorch's too, are opened, so that fusions reach across."""
     if is_neuron(layer):
         run_neuron(layer, flow, carry, following)  # type: ignore[arg-type]
+    elif is_recurrent(layer) and isinstance(flow.x, Tensor) and flow.x.dim() == 5:
+        run_recurrent(layer, flow, carry)  # type: ignore[arg-type]
     elif isinstance(layer, OverTime) and behaves_as(layer, OverTime):
         run_over_time(layer, flow, following)
         join(carry, [])

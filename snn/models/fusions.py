@@ -18,8 +18,9 @@ from snn.layers.introspection import Counting, Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
 from snn.layers.pools import pool_of
-from snn.layers.state import Carry, Streaming
+from snn.layers.state import Carry, Streaming, call
 from snn.layers.synapses import Synapse, skips_zeros
+from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
 from snn.ops.convolution import convolve
@@ -127,6 +128,17 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
     flow.compact, flow.pooled = as_spikes(flow.x, plan.backend, packed, plan.window), bool(plan.pool)
 
 
+def run_recurrent(layer: Recurrent, flow: Flow, carry: Carry | None) -> None:
+    """On images. A fused layer takes them in any layout, and its spikes can be packed."""
+    plan = layer._plan(flow.x) if flow.x.is_floating_point() and layer._fuses_norm() else Plan()
+    flow.x = call(layer, flow.release() if plan.backend == "reference" else flow.expand(), carry)
+    flow.compact = as_spikes(flow.x, plan.backend, (0, 1) if plan.traced.binary else None, 1)
+
+
+def is_recurrent(layer: nn.Module | None) -> bool:
+    return behaves_as(layer, Recurrent, (Observer,))
+
+
 def _takes_folded(neuron: StepNeuron, flow: Flow) -> bool:
     free = neuron.norm is None and this_pass().run_neuron is None
     return (
@@ -192,7 +204,8 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
     feeds_norm = convolves and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
     winograd = type(layer) is nn.Conv2d and block.backend != "reference" and suits_winograd(layer, flow.x)
-    rearranges = convolves and (flow.any_layout or flow.rearranged or feeds_neuron or feeds_norm or winograd)
+    gains = feeds_neuron or feeds_norm or winograd or is_recurrent(after)
+    rearranges = convolves and (flow.any_layout or flow.rearranged or gains)
     if rearranges:
         given = flow.x.stride(1) == 1 and not flow.x.is_contiguous()  # The user has chosen channels-last.
         flow.rearranged = flow.rearranged or not (flow.any_layout or given)

@@ -6,25 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.prune import BasePruningMethod
 
 from snn.errors import InputError, check_count
 from snn.layers.checks import check_sequence, check_state
+from snn.layers.folding import may_replace
+from snn.layers.image_layers import suits_winograd
 from snn.layers.introspection import Observer, has_hooks
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.layers.passes import asking, watchers_of, watching
 from snn.layers.state import Carry, has_state, join, split
 from snn.neurons.base import Activation, Logged, Neuron
+from snn.neurons.feedback import Feedback, linear_form
 from snn.neurons.lif import LIF
-from snn.neurons.step import Feedback, StepNeuron
+from snn.neurons.step import StepNeuron
 from snn.ops.backend import choose_backend, needs_plain_operations
+from snn.ops.convolution import convolve
 from snn.ops.reference import over_channels
 from snn.ops.rows import Plan
 from snn.registry import register
 from snn.surrogate import working_dtype
-
-_WIDEST_IN_TRITON = 1024  # channels: one program holds all of a sample's neurons in registers
 
 
 def _of_the_neuron(name: str) -> property:
@@ -47,7 +49,8 @@ class Recurrent(Neuron):
             ``detach_reset=False``: the reset's gradient keeps the feedback's from exploding over long sequences.
         channels: The number of channels C.
         feedback: Any module from one step's spikes ``[B, C, ...]`` to currents of that shape, such as an
-            ``nn.Conv2d``. It is called at each step. A linear layer acts on the channels.
+            ``nn.Conv2d``. A linear layer acts on the channels. The kernel takes in a matrix, a gain for each channel
+            or a small convolution. Any other module is called between the kernel's steps.
 
     Shape:
         The input currents and the output spikes are ``[T, B, C, ...]``.
@@ -119,22 +122,16 @@ class Recurrent(Neuron):
         return spikes.to(x.dtype)
 
     def _plan(self, x: Tensor) -> Plan:
-        """One kernel for all steps, unless something must be called at each."""
-        neuron, feedback = self.neuron, self.feedback
+        """The neuron's kernel, unless the neuron must be called at each step."""
+        neuron = self.neuron
         if not isinstance(neuron, StepNeuron) or watchers_of(self) or needs_plain_operations(x):
             return Plan()
         if (plan := neuron._plan(x)).backend == "reference":
             return plan
-        linear = type_before_parametrizations(feedback) is nn.Linear and feedback.bias is None
-        if not self._runs_all_steps() or has_hooks(neuron, (Observer,)):
-            obstacle = "its neuron has a hook, a norm or a forward of its own"
-        elif not linear or has_hooks(feedback, (Observer,)):
-            obstacle = "its feedback has a hook, or is no nn.Linear without a bias"
-        elif plan.backend == "triton" and self.channels > _WIDEST_IN_TRITON:
-            obstacle = f"Triton's kernel serves up to {_WIDEST_IN_TRITON} channels"
-        else:
+        if self._runs_all_steps() and not has_hooks(neuron, (Observer,)):
             return Plan() if has_hooks(neuron) else plan  # An analysis counts those calls.
-        return Plan(choose_backend("auto", x, f"Recurrent cannot be fused, since {obstacle}"))
+        obstacle = "Recurrent cannot be fused, since its neuron has a hook, a norm or a forward of its own"
+        return Plan(choose_backend("auto", x, obstacle))
 
     def _runs_all_steps(self) -> bool:
         """Whether the neuron does nothing but its step, so that it need not be called at each."""
@@ -144,10 +141,13 @@ class Recurrent(Neuron):
         assert isinstance(self.neuron, StepNeuron)
         self.neuron._check_input(x)
         passed, affine = self._normalize(x, plan.backend, norm)
-        matrix: Any = None if plan.backend == "reference" else self.feedback.weight
-        feedback = Feedback(partial(self._fed_back, self._weight_type(x)), matrix, fired.to(working_dtype(x)))
+        fused, dtype = plan.backend != "reference", self._weight_type(x)
+        linear = linear_form(self.feedback, fired.to(dtype), plan, x.shape[0]) if fused else None
+        feedback = Feedback(partial(self._fed_back, dtype, fused=fused), linear, fired.to(working_dtype(x)))
         spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
-        if matrix is not None and has_hooks(self.feedback):  # An analysis counts what the kernel has fed back.
+        if linear is not None and has_hooks(
+            self.feedback, (BasePruningMethod,)
+        ):  # An analysis counts what is fed back.
             feedback.function(torch.cat([feedback.fired[None], spikes[:-1]]).flatten(0, 1))
         return spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
 
@@ -160,11 +160,22 @@ class Recurrent(Neuron):
             spikes.append(fired)
         return torch.stack(spikes), fired
 
-    def _fed_back(self, dtype: torch.dtype, spikes: Tensor) -> Tensor:
-        if hasattr(self.feedback, "in_features"):  # A quantised linear layer is no nn.Linear.
-            currents = over_channels(self.feedback, spikes.to(dtype))
+    def _fed_back(self, dtype: torch.dtype, spikes: Tensor, fused: bool = False) -> Tensor:
+        layer: Any = self.feedback
+        spikes = spikes.to(dtype)
+        if hasattr(layer, "in_features"):  # A quantised linear layer is no nn.Linear.
+            currents = over_channels(layer, spikes)
+        elif (
+            fused
+            and type(layer) is nn.Conv2d
+            and spikes.dim() == 4
+            and layer.stride == (1, 1)
+            and may_replace(layer, spikes)
+        ):
+            spikes = spikes.contiguous(memory_format=torch.channels_last)
+            currents = convolve(spikes, layer.weight, layer.bias) if suits_winograd(layer, spikes) else layer(spikes)
         else:
-            currents = self.feedback(spikes.to(dtype).contiguous())
+            currents = layer(spikes.contiguous())
         if currents.shape != spikes.shape:
             raise InputError(
                 f"feedback turns spikes {list(spikes.shape)} into {list(currents.shape)}, but must keep their shape. "

@@ -1,8 +1,7 @@
 """Neurons that are written as one step in plain PyTorch. The time loop and the fused kernels follow from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
 from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to, list_options, step_arguments
 from snn.neurons.direct import find, modes_of, normalize_small, run_planned
+from snn.neurons.feedback import Feedback
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.codegen.noise import keyed
@@ -27,15 +27,6 @@ from snn.private import constant_result
 from snn.surrogate import Surrogate, Triangle, working_dtype
 
 _LEAK = Declaration("", 0.0, 1.0)
-
-
-class Feedback(NamedTuple):
-    function: Callable[[Tensor], Tensor]
-    """From one step's spikes ``[B, C, ...]`` to currents of that shape."""
-    matrix: Tensor | None
-    """That of the function, for a kernel."""
-    fired: Tensor
-    """The spikes before the first step."""
 
 
 class StepNeuron(CompiledNeuron, ABC):
@@ -263,18 +254,11 @@ class StepNeuron(CompiledNeuron, ABC):
                 self._show_membranes(torch.stack(charges))
         if plan.backend == "reference":
             spikes = reference.stacked(steps, currents.dtype)
+        elif feedback is not None:
+            spikes, last = feedback.scan(plan, self._replayable(), x, state or (), tables, affine)
         else:
-            spikes, last = scan(
-                plan,
-                self._replayable(),
-                x,
-                state,
-                tables,
-                variables=self.variables + (feedback is not None),
-                final=carry is not None,
-                affine=affine,
-                matrix=None if feedback is None else feedback.matrix,
-            )
+            step, final = self._replayable(), carry is not None
+            spikes, last = scan(plan, step, x, state, tables, variables=self.variables, final=final, affine=affine)
         if own is not None:
             own.state = self._for_stream(last[: self.variables])
         join(carry, parts)

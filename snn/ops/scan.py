@@ -1,8 +1,9 @@
 """A program over all steps in one kernel, with its gradient.
 
 The operators take the input as rows ``[T, N, C]``, and the rest in the working type: the state ``[S, N, C]``, or
-``[0, N, C]`` to start from zeros; the matrix of a recurrent program ``[C, C]``, or else an empty one; and the values
-as the program's axes say. A ``pool`` is empty, or holds the fields of ``Windows``.
+``[0, N, C]`` to start from zeros; the matrix of a recurrent program ``[C, C]``, on the CPU also a convolution's
+weight, or else an empty one; and the values as the program's axes say.
+A ``pool`` is empty, or holds the fields of ``Windows``.
 Backward keeps only these inputs, and recomputes the states.
 """
 
@@ -78,6 +79,7 @@ def scan_stacked(
     channels = 1 if x.dim() == 2 or (alike and x[0].is_contiguous()) else shape[2]  # Spare it going channels-last.
     planar = not alike and matrix is None and not plan.pool and is_planar(x, backend)
     pool, out_shape = plan.pooled(shape)
+    filters = () if matrix is None or matrix.dim() == 2 else tuple(matrix.shape[1:])
 
     def replay(rows: Tensor, initial: Tensor, weight: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
         currents = from_rows(rows, shape).to(working)
@@ -85,6 +87,7 @@ def scan_stacked(
         initial = initial if len(initial) else initial.new_zeros(variables, *initial.shape[1:])
         given = {name: Table(value, tables[name].axes) for name, value in zip(names, values, strict=False)}
         feedback = partial(reference.over_channels, lambda spikes: spikes @ weight.T)
+        feedback = partial(torch.conv2d, weight=weight, padding="same") if filters else feedback
         whole = reference.with_feedback(step, feedback) if weight.numel() else step
         first = from_rows(initial, (variables, *shape[1:])).unbind() if variables else ()
         outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
@@ -96,8 +99,10 @@ def scan_stacked(
     initial = (
         x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend, planar)
     )
-    program = _composed(plan.traced.program, affine is not None, matrix is not None)
-    settings = _Settings(program, list(plan.traced.numbers), backend, pool, final)
+    program = _composed(plan.traced.program, affine is not None, matrix is not None, filters)
+    settings = _Settings(
+        program, [*plan.traced.numbers, *(map(float, shape[3:]) if filters else ())], backend, pool, final
+    )
     weight = initial.new_empty(0, 0) if matrix is None else matrix.to(working)
     values = [*(tables[name].tensor.to(working) for name in names), *(affine or ())]
     outputs, last = _Scan.apply(settings, plan.static, replay, rows, initial, weight, *values)
@@ -108,9 +113,9 @@ def scan_stacked(
 
 
 @constant_result
-def _composed(program: str, affine: bool, recurrent: bool) -> str:
+def _composed(program: str, affine: bool, recurrent: bool, filters: tuple[int, ...]) -> str:
     """The norm covers the input and not the feedback."""
-    program = with_feedback(program) if recurrent else program
+    program = with_feedback(program, filters) if recurrent else program
     return with_affine(program) if affine else program
 
 

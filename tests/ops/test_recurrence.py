@@ -88,17 +88,10 @@ def test_one_kernel_runs_whatever_the_length():
     assert counts[1] == counts[2]
 
 
-@pytest.mark.usefixtures("undecided")
-def test_a_hook_on_the_feedback_is_called_at_each_step(caplog):
+def test_a_hook_on_the_feedback_is_called_at_each_step():
     layer, calls, x = recurrent(4), [], torch.randn(5, 2, 4)
     expected = layer(x)
     layer.feedback.register_forward_hook(lambda *_: calls.append(None))
     assert torch.equal(layer(x), expected)
     assert len(calls) == 5
-    assert "its feedback has a hook" in caplog.text
-
-
-def test_a_parametrised_feedback_stays_in_the_kernel(cpu_kernels):
-    layer = recurrent(4)
-    nn.utils.parametrizations.weight_norm(layer.feedback)
-    cpu_kernels.assert_exact(layer, torch.randn(5, 2, 4))
+    assert layer.backend_for(x) == "cpu"

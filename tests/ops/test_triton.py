@@ -15,6 +15,7 @@ from torch.torch_version import TorchVersion
 
 import snn
 from snn.layers.state import Carry
+from snn.neurons.feedback import linear_form
 from snn.ops import rows
 from snn.surrogate import ArcTan, Gaussian, Sigmoid
 from tests.marks import with_slow
@@ -39,6 +40,7 @@ def test_the_kernel_tests_pass_in_the_interpreter(cases):
         "random_steps",
         "recurrence",
         "noise",
+        "feedback",
         "tracing",
     )
     command += [here / f"test_{name}.py" for name in names]
@@ -190,10 +192,6 @@ def test_more_than_two_to_the_31_elements():
     assert torch.equal(x.grad[:, -1:], small.grad)
 
 
-@pytest.mark.usefixtures("undecided")
-def test_a_wider_recurrent_layer_runs_the_loop(caplog, monkeypatch):
-    for check in ("_unavailable", "disagreement"):
-        monkeypatch.setattr(f"snn.ops.backend.{check}", lambda *_: "")
-    layers = [snn.Recurrent(snn.LIF(backend="triton"), width) for width in (1024, 1025)]
-    assert [layer.backend_for(torch.empty(2, 2, layer.channels)) for layer in layers] == ["triton", "reference"]
-    assert "up to 1024 channels" in caplog.text
+def test_a_wider_recurrent_layer_calls_its_feedback():
+    forms = [linear_form(torch.nn.Linear(n, n), torch.zeros(2, n), rows.Plan("triton"), 2) for n in (1024, 1025)]
+    assert [form is None for form in forms] == [False, True]

@@ -130,6 +130,8 @@ class Program(NamedTuple):
     """Each element's share. The kernel sums them."""
     recurrent: bool = False
     """Whether the last state variable is the output, and is multiplied by a matrix before the next step reads it."""
+    filters: tuple[int, ...] = ()
+    """If that product is a convolution: its channels, height and width. The image's size is the last two numbers."""
 
     def text(self) -> str:
         return json.dumps(self)
@@ -176,7 +178,7 @@ def with_affine(text: str, axes: str = "TC") -> str:
 
 
 @functools.lru_cache(1024)
-def with_feedback(text: str) -> str:
+def with_feedback(text: str, filters: tuple[int, ...] = ()) -> str:
     """The step on ``x`` plus a product of its own last output."""
     program, graph = parse(text), Graph()
     last = len(program.next_state)
@@ -187,7 +189,8 @@ def with_feedback(text: str) -> str:
 
     program = _rewritten(program, graph, leaf)
     grads = () if program.grad_x is None else (*program.grad_state, program.grad_x)
-    return program._replace(next_state=(*program.next_state, program.output), grad_state=grads, recurrent=True).text()
+    state = (*program.next_state, program.output)
+    return program._replace(next_state=state, grad_state=grads, recurrent=True, filters=filters).text()
 
 
 @functools.lru_cache(1024)
@@ -223,6 +226,23 @@ def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
     deciding = (index for index in needed(entries, program.roots()) if entries[index][0] in COMPARISONS | {"floor"})
     exact = set(needed(entries, [program.output, *program.next_state, *deciding]))
     return _rewritten(program, graph, graph.leaf, in_gradients)
+
+
+@functools.lru_cache(1024)
+def with_gain(text: str) -> str:
+    """The step on ``x`` plus its own last output times a gain, which is the last value and has the axis ``C``."""
+    program, graph = parse(with_feedback(text)), Graph()
+    last = len(program.next_state) - 1
+    fired, gain = graph.leaf("state", last), graph.leaf("value", len(program.axes))
+    program = _rewritten(program, graph, lambda *leaf: fired * gain if leaf == ("state", last) else graph.leaf(*leaf))
+    if program.grad_x is not None:
+        grad = Node(graph, program.grad_x)
+        grad_state, grads = (
+            (*program.grad_state[:-1], (grad * gain).index),
+            (*program.grad_values, (grad * fired).index),
+        )
+        program = program._replace(grad_state=grad_state, grad_values=grads)
+    return program._replace(entries=tuple(graph.entries), axes=(*program.axes, "C"), recurrent=False).text()
 
 
 def _rewritten(

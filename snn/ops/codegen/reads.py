@@ -53,7 +53,8 @@ class Reads:
         self._named: set[str] = set()
         self._waiting: dict[str, list[Any]] = defaultdict(list)
         self._mutable: list[Any] = []
-        self._norm = [] if neuron.norm is None else [neuron.norm]  # It has run before, so a step hardly ever reads it.
+        norm = getattr(neuron, "norm", None)
+        self._norm = [] if norm is None else [norm]  # It has run before, so a step hardly ever reads it.
         self._object(neuron, traced=True, apart="norm")
         self._name(methods)
         for name, method in methods.items():

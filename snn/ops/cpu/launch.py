@@ -16,7 +16,7 @@ from torch import Tensor
 
 from snn.hardware import allocate
 from snn.ops.codegen.program import Program, parse, segments
-from snn.ops.cpu import scan_kernels
+from snn.ops.cpu import local_feedback, scan_kernels
 from snn.ops.cpu.emitter import I32, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, Prepared, count_parts
 from snn.ops.cpu.tile import Layout
@@ -77,11 +77,11 @@ def scan_backward(
             )
     grad_outgoing = matrix.new_zeros(parts, *matrix.shape)
     arguments |= {"grad_outputs": grad_outputs, "grad_x": grad_x, "segment": segment}
-    arguments |= {"incoming": matrix, "grad_outgoing": grad_outgoing}
+    arguments |= {"grad_outgoing": grad_outgoing}
     arguments |= _state("grad_final", grad_final) | _state("grad_initial", grad_initial)
     run(kernel, parts, arguments | {f"totals{number}": total for number, total in totals.items()})
     sums = {n: total.sum(0 if "C" in program.axes[n] and total.dim() == 3 else (0, -1)) for n, total in totals.items()}
-    return grad_outgoing.sum(0).T, sums
+    return (local_feedback.weight_gradient if program.filters else Tensor.t)(grad_outgoing.sum(0)), sums
 
 
 def prepared(function: Callable[..., object], arguments: Sequence[object], names: Sequence[str]) -> Prepared:
@@ -106,6 +106,8 @@ def _arguments(
     tile_width = columns if program.recurrent else min(columns, _WIDTH if rows > 4 and x.dim() == 3 else tile)
     pitch = -(-tile_width // _PADDING) * _PADDING  # whole vectors
     tile_height = min(max(tile // (group * pitch), 4 if program.recurrent else 1), -(-groups // parts))
+    if program.filters:
+        tile_height = int(numbers[-2] * numbers[-1])
     plane = group * tile_height * pitch + _PADDING
     arguments: Arguments = {"steps": steps, "rows": rows, "columns": columns, "channels": channels, "groups": groups}
     arguments |= {"image_height": windows.height, "image_width": windows.width, "output_rows": windows.outputs(rows)}
@@ -114,7 +116,11 @@ def _arguments(
     arguments |= {f"value{number}": value for number, value in enumerate(values)}
     arguments["scratch"] = matrix.new_empty(parts, planes, plane)
     if program.recurrent:
-        arguments |= {"outgoing": matrix.T.contiguous(), "active": matrix.new_empty(parts, channels, dtype=torch.int32)}
+        arguments["active"] = matrix.new_empty(parts, channels, dtype=torch.int32)
+    if program.filters:
+        arguments |= local_feedback.arguments(matrix, int(numbers[-2]), int(numbers[-1]), parts)
+    elif program.recurrent:
+        arguments |= {"outgoing": matrix.T.contiguous(), "incoming": matrix}
     return parts, arguments | _state("initial", initial)
 
 

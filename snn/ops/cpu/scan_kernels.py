@@ -11,6 +11,7 @@ import torch
 
 from snn.ops.codegen.program import Program, parse
 from snn.ops.cpu.emitter import Array, Emitter, Index, Vector, largest, to_largest
+from snn.ops.cpu.local_feedback import LocalFeedback
 from snn.ops.cpu.native import Kernel
 from snn.ops.cpu.tile import Feedback, Layout, Leaves, Place, Tile
 
@@ -79,7 +80,7 @@ class _Scan:
         self.program, self.tile, self.variables = program, Tile(code, program, layout), len(program.next_state)
         self.slot_planes, self._largest = self.variables + program.recurrent + len(self.tile.noise), layout.largest
         self.steps, self._x, self._x_step = code.integer("steps"), code.array("x", storage), code.integer("x_step")
-        self._feedback = Feedback(self.tile) if program.recurrent else None
+        self._feedback = (LocalFeedback if program.filters else Feedback)(self.tile) if program.recurrent else None
 
     def read_state(self, name: str, slot: Array) -> None:
         """From the argument ``name``, or zeros where that is empty."""
@@ -214,7 +215,7 @@ class _Backward(_Scan):
         self.add_up(step)
         if self._feedback is not None:
             last, currents = self.variables - 1, self._plane(self._carried, self.variables)
-            sums = code.array("grad_outgoing") + code.part * tile.channels * tile.channels
+            sums = code.array("grad_outgoing") + code.part * self._feedback.weights
             self._feedback.add_gradient(self._plane(slot, last), currents, sums)
             self._feedback.carry_back(currents, code.array("incoming"), self._plane(self._carried, last))
 

@@ -213,6 +213,7 @@ class Feedback:
     def __init__(self, tile: Tile) -> None:
         code = self._code = tile.code
         self._tile, self._size = tile, tile.channels
+        self.weights = self._size * self._size
         self._outgoing = code.array("outgoing")  # the matrix, with a row for each neuron that fires
         self._active = code.array("active", torch.int32) + code.part * self._size
         self._blocks = (8 * code.lanes, 4 * code.lanes, code.lanes, 1)  # LLVM splits these among registers.
