@@ -36,8 +36,9 @@ def multiply(x: Tensor, dense: Tensor, start: Tensor, out: Tensor, transposed: b
         "tile": x.new_empty(parts, depth, tile),
     }
     sizes = {"rows": rows, "columns": columns, "terms": terms, "across": across, "lists": lists, "depth": depth}
-    given = {"x": x, "dense": dense, "start": start, "out": out, "stride": columns * (start.dim() - 1), "room": room}
-    _kernel(x.dtype, transposed)(parts, scratch | sizes | given)
+    sizes |= {"stride": columns * (start.dim() - 1), "room": room}
+    given = {"x": x, "dense": dense, "start": start, "out": out}
+    _kernel(x.dtype, transposed)(parts, {**scratch, **sizes, **given})
 
 
 def _evenly(count: int, most: int) -> int:
