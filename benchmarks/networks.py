@@ -171,7 +171,7 @@ def delays(draw: Draw) -> Problem:
 
 def neuron_alone(draw: Draw) -> Problem:
     """Its currents get a gradient, as they would behind a synapse."""
-    width, noisy = draw.one(128, 256, 384, 512, tiny=CLASSES), draw.case.kind == "noise"
+    width, noisy = draw.one(256, 512, 768, tiny=CLASSES), draw.case.kind == "noise"
     steps = draw.one(200, tiny=20) if noisy else draw.one(150, 250, 400, tiny=20)
     x = 0.1 + 0.5 * torch.randn(steps, draw.batch(32, 48, 64), width)
     return Problem(lif(LEAK, "soft", Noisy) if noisy else Adaptive(width), x.requires_grad_(), f"{width} wide")
@@ -210,7 +210,7 @@ def for_rule(draw: Draw) -> Problem:
 
 
 def built_in(name: str, channels: int, draw: Draw, **options: int) -> Problem:
-    width, side = draw.one(*((16, 24, 32) if channels == 64 else (64, 96, 128)), tiny=8), draw.one(24, 32, tiny=16)
+    width, side = draw.one(*((32, 48, 64) if channels == 64 else (64, 96, 128)), tiny=8), draw.one(24, 32, tiny=16)
     x = draw.images(draw.one(4, 6, tiny=4), draw.batch(4, 6, 8), side)
     model = getattr(snn.models, name)(image_size=side, timesteps=len(x), width=width / channels, **options)
     return Problem(model, x, f"{width} channels, {side} px")

@@ -99,14 +99,13 @@ class Loop(nn.Module):
 
     def run(self, x: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         spikes, state = self.scan(self.currents(x), self.norms, state)
-        if not self.streams:
-            return spikes, None
-        return spikes, tuple(part.detach() for part in state) if spikes.requires_grad else state
+        return spikes, state if self.streams else None
 
     def forward(self, x: Tensor) -> Tensor:
         spikes, state = self.run(x, self.state)
         if self.streams:
-            self.state = state
+            # Not in run: compiled there, a detached alias of the spikes would take their gradient away.
+            self.state = tuple(part.detach() for part in state) if spikes.requires_grad else state
         return spikes
 
 
@@ -124,7 +123,8 @@ def compiled(function: Any, dynamic: bool = True) -> Any:
 class Compiled(Loop):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.whole, self.piece = compiled(Loop.run), compiled(Loop.scan)
+        dynamic = self.feedback is None or isinstance(self.feedback, nn.Linear)  # It fails on a convolution's strides.
+        self.whole, self.piece = compiled(Loop.run, dynamic), compiled(Loop.scan, dynamic)
 
     def run(self, x: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         # A view would have the compiler guard on its base too, and make more graphs.

@@ -11,15 +11,17 @@ from snn.config.build import build_model
 
 ROUNDING = {"rtol": 1e-7, "atol": 1e-10}
 # The libraries and torch.compile differ from the loop only in the neurons, of which these kinds have every form.
-NEURONS = {"SpikingJelly": ("sew", "spike-driven", "vgg4", "conv-recurrent", "sltt"), "compiled": ("adaptive",)}
+NEURONS = {"SpikingJelly": ("sew", "spike-driven", "vgg4", "conv-recurrent", "sltt"), "compiled": ("sltt",)}
 NEURONS["snnTorch"] = NEURONS["SpikingJelly"]
 
 
 @pytest.fixture(autouse=True)
 def _compile_without_code_generation(monkeypatch):
-    """The graphs are captured whole, as in the benchmark. C++ for them would take minutes."""
+    """The graphs are captured whole and differentiated, as in the benchmark. C++ for them would take minutes."""
     original = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: original(function, **rest, backend="eager"))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, options, **rest: original(function, **rest, backend="aot_eager")
+    )
     monkeypatch.setattr(networks.Noisy, "sigma", 0.0)
     # The peer sets these for the whole process.
     names = "recompile_limit specialize_float specialize_int force_parameter_static_shapes"
