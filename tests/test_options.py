@@ -54,7 +54,7 @@ SHORT = "trainer.epochs=1 data.train_limit=36 data.test_limit=4 data.val_fractio
 LEARN = "trainer.epochs=5 data.val_fraction=0 data.batch_size=12"
 SHALLOW = {
     "spikformer": "model.depth=1 timesteps=2",
-    "qkformer": "model.depth=3 timesteps=2",
+    "qkformer": "model.depth=3 timesteps=2 model.attention_scale=1",  # It sums over only four tokens here.
     "spike_driven_transformer": "model.depth=1 timesteps=2",
 }
 """What keeps the transformers quick."""

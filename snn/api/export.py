@@ -126,7 +126,8 @@ def export(
     model.use_reference()  # The kernels round in their own way, which would blur the check.
     written = to_binary(model) if binary else model
     try:
-        contents, agreement = _build_quickly(model, written, kind, one_step, sequence)
+        with torch.backends.opt_einsum.flags(enabled=False):  # Where it is installed, it would fix the batch size.
+            contents, agreement = _build_quickly(model, written, kind, one_step, sequence)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
     write_output(output, contents, kind, force=force)

@@ -155,7 +155,7 @@ def test_a_network_without_spikes_exports_too(trained):
 def test_a_wrong_export_leaves_an_existing_file_as_it_was(trained, refusal, monkeypatch):
     from snn.interop import pt2_file
 
-    trained(*SMALL)
+    trained(*SMALL, "model.width=1")
     write, other = pt2_file.write, snn.load("run")
     other.neuron1.leak.fill_(0.9)
     monkeypatch.setattr(pt2_file, "write", lambda model, *rest: write(other, *rest))
