@@ -41,6 +41,22 @@ def _repeated(x: Tensor, repeats: int) -> Tensor:
     return x if repeats == 1 else x.expand(repeats, *x.shape).contiguous().flatten(0, 1)
 
 
+def suits_one_row(conv: Any, x: Tensor) -> bool:
+    """Whether it is a large 1-d convolution on the CPU. PyTorch would copy the kernels' layout to a slower one."""
+    if type(conv) is not nn.Conv1d or not may_replace(conv, x) or type(x) is not Tensor or not x.is_cpu or x.dim() != 3:
+        return False
+    crashes = conv.kernel_size == (1,) and conv.stride != (1,)  # as in crashes_channels_last
+    fits = conv.padding_mode == "zeros" and x.shape[1] == conv.in_channels and not crashes
+    return fits and is_large(len(x) * conv.out_channels * x.shape[2] // conv.stride[0])
+
+
+def convolve_one_row(conv: Any, image: Tensor) -> Tensor:
+    """From ``[N, C, 1, L]`` to ``[N, C, L]``."""
+    padding = conv.padding if isinstance(conv.padding, str) else (0, *conv.padding)
+    geometry = (1, *conv.stride), padding, (1, *conv.dilation), conv.groups
+    return nn.functional.conv2d(image, conv.weight.unsqueeze(2), conv.bias, *geometry).squeeze(2)
+
+
 def gives_much(conv: Any, x: Tensor, repeats: int) -> bool:
     """Whether its output is large."""
     return is_large(repeats * len(x) * conv.out_channels * x.shape[2] * x.shape[3] // conv.stride[0] // conv.stride[1])

@@ -13,7 +13,14 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from snn.layers.checks import check_tensor
 from snn.layers.folding import Folded, is_large, is_norm, may_replace
-from snn.layers.image_layers import crashes_channels_last, gives_much, suits_max_pool, suits_winograd
+from snn.layers.image_layers import (
+    convolve_one_row,
+    crashes_channels_last,
+    gives_much,
+    suits_max_pool,
+    suits_one_row,
+    suits_winograd,
+)
 from snn.layers.introspection import Counting, Observer, Rewiring, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
@@ -181,6 +188,12 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         flow.settle()
         flow.x = flow.x.squeeze(0)
     if folds:
+        return
+    if block.backend != "reference" and suits_one_row(layer, flow.x) and (is_neuron(after) or is_norm(after, flow.x)):
+        flow.put(_channels_last(flow.x.unsqueeze(2)))
+        with saving(flow.compact):
+            flow.put(convolve_one_row(layer, flow.x))
+        flow.rearranged = not flow.any_layout
         return
     convolves = isinstance(layer, nn.Conv2d) and flow.x.dim() == 4
     if type_before_parametrizations(layer) not in _PLAIN or has_hooks(layer, (Observer, BasePruningMethod)):

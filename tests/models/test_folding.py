@@ -103,6 +103,23 @@ def test_any_network(seed):
     assert_like_pytorchs(*draw_network(random.Random(seed)))
 
 
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))])
+def test_any_1d_convolution_is_an_image_of_one_row(seed, monkeypatch):
+    torch.manual_seed(seed)
+    draw, layers, channels, ran = random.Random(seed), nn.ModuleList(), 4, []
+    for _ in range(2):
+        before, channels, padding = channels, draw.choice([2, 4, 6]), draw.choice([0, 2, "same", "valid"])
+        geometry = draw.choice([3, 5]), 1 if padding == "same" else draw.choice([1, 2]), padding, draw.choice([1, 2])
+        conv = nn.Conv1d(before, channels, *geometry, groups=draw.choice([1, 2]), bias=draw.random() < 0.7)
+        layers.append(snn.OverTime(conv, *[draw_norm(draw, nn.BatchNorm1d, channels)] * draw.randint(0, 1)))
+        layers += [snn.LIF(0.2), snn.OverTime(draw.choice([nn.MaxPool1d(2), nn.Identity()]))]
+    x = torch.randn(3, 2, 4, draw.choice([96, 101]), dtype=torch.float64, requires_grad=True)
+    assert_like_pytorchs(layers.double(), x, twice=seed % 2 == 1)
+    monkeypatch.setattr(nn.functional, "conv1d", lambda *arguments: ran.append(arguments))
+    assert snn.Sequential(*layers)(x).is_contiguous()
+    assert not ran
+
+
 def tutorial(channels=5):
     first = snn.OverTime(nn.Conv2d(2, channels, 3, padding=1), nn.BatchNorm2d(channels))
     second = snn.OverTime(nn.MaxPool2d(2), nn.Conv2d(channels, channels, 3, padding=1))
