@@ -14,7 +14,7 @@ from snn.ops.rows import moments
 from snn.private import function_modes
 from snn.surrogate import working_dtype
 
-_LEAST = 1 << 16  # elements, from which the passes that are saved outweigh the calls
+_LEAST = 1 << 17  # elements, from which the passes that are saved outweigh the calls
 _DIMENSIONS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
 

@@ -23,6 +23,7 @@ from snn.ops.scan import replayed
 from snn.private import has_global_hooks, in_saved_tensors_hooks, member_tables, members
 from snn.surrogate import working_dtype
 
+_SMALL_IMAGES = range(1 << 13, 1 << 18)  # elements, in which PyTorch's norm of channels-last images is the faster
 SMALL = 1 << 16
 """Under so many elements a kernel takes one thread, and less time than planning it."""
 
@@ -72,20 +73,22 @@ def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None"
 
 
 def normalize_small(neuron: Any, x: Tensor, plan: Plan) -> Tensor | None:
-    """The batch norm of a small ``[T, B, C]`` in training, by one operation of PyTorch's where folding takes dozens."""
+    """The batch norm of a small input in training, by one operation of PyTorch's where folding takes dozens."""
     if plan.backend != "cpu" or not isinstance(norm := neuron.norm, Norm) or modes_of(x) is None:
         return None
-    if x.dim() != 3 or x.numel() >= SMALL or this_pass().run_norm or not neuron._fuses_norm():
+    images = x.dim() == 5 and x.numel() in _SMALL_IMAGES and norm.max_steps is None and x.dtype == torch.float32
+    suits = x.stride(0) > 0 and x.stride(2) == 1 if images else x.dim() == 3 and x.numel() < SMALL
+    if not suits or this_pass().run_norm or not neuron._fuses_norm():
         return None
     if (terms := norm._terms(x)) is None or {t.dtype for t in (*terms.affine, *terms.running)} != {working_dtype(x)}:
         return None
-    (steps, batch, channels), apart = x.shape, terms.affine[0].dim() == 2
+    (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
     # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
     running = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
-    columns = x.transpose(0, 1).reshape(batch, -1) if apart else x.reshape(-1, channels)
+    columns = x.transpose(0, 1).reshape(batch, -1) if apart else x.flatten(0, 1)
     weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
     y = functional.batch_norm(columns.to(working_dtype(x)), *running, weight, bias, True, terms.momentum, terms.eps)
-    return y.view(batch, steps, channels).transpose(0, 1).contiguous() if apart else y.view(x.shape)
+    return y.view(batch, steps, -1).transpose(0, 1).contiguous() if apart else y.view(x.shape)
 
 
 def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
