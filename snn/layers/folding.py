@@ -11,7 +11,7 @@ from snn.ops.backend import needs_plain_operations
 from snn.ops.images import has_kernels, rescale
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
-from snn.private import function_modes
+from snn.private import function_modes, in_saved_tensors_hooks
 from snn.surrogate import working_dtype
 
 _LEAST = 1 << 17  # elements, from which the passes that are saved outweigh the calls
@@ -20,7 +20,9 @@ _DIMENSIONS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm
 
 def may_replace(layer: nn.Module, x: Tensor) -> bool:
     """Whether nobody could tell that ``layer`` was not called. The compiler fuses such layers by itself."""
-    return not (torch.compiler.is_compiling() or needs_plain_operations(x) or has_hooks(layer) or function_modes())
+    if torch.compiler.is_compiling() or needs_plain_operations(x) or has_hooks(layer) or function_modes():
+        return False
+    return not in_saved_tensors_hooks()  # A checkpoint must save the same twice, though a mode may see only one pass.
 
 
 def is_large(elements: int) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -146,8 +147,13 @@ def test_gradients_of_gradients(x, layout):
     assert_like_pytorchs(tutorial(), x.requires_grad_(), twice=True, close={"rtol": 1e-7, "atol": 1e-6})
 
 
-def test_checkpointing(x):
-    assert_like_pytorchs(tutorial(), x, run=lambda net, x: checkpoint(net, x, use_reentrant=False))
+@pytest.mark.parametrize("watching", [nullcontext, torch.overrides.BaseTorchFunctionMode])
+def test_checkpointing_also_where_only_the_first_pass_is_watched(x, watching):
+    def run(net, x):
+        with watching():
+            return checkpoint(net, x, use_reentrant=False)
+
+    assert_like_pytorchs(tutorial(), x, run=run)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -61,7 +61,9 @@ def test_integer_spikes_are_pooled_in_the_kernel_and_counted_as_before(model, im
     assert expected[2]["neuron2"] <= fired["neuron2"] < places["neuron2"]
 
 
-def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, images):
+def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, images, monkeypatch):
+    monkeypatch.setattr("snn.neurons.direct.SMALL", 0)  # A small layer's norm would be PyTorch's in one of the two.
+
     def forward(model, images):
         with torch.autocast("cpu", torch.bfloat16):
             logits = model(images)
