@@ -3,6 +3,7 @@
 The kernels and their results are those of ``snn.ops.scan``. The values are read from the layer at every call.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -134,6 +135,8 @@ class Direct:
         self.one, self.state = _layout(state[0]), _layout(state.squeeze(0))  # A single variable needs no stack.
         own = {name: table for table in member_tables(neuron) for name in table}
         self._places = [(own.get(name), name) for name in self.names]  # getattr would take ten times as long.
+        self._differentiable = [n for n, grad in enumerate(parse(self.program).grad_values) if grad is not None]
+        self._latest: list[tuple[float, Any]] = [(math.nan, None)] * len(self.names)
         self._launches: dict[Any, Any] = {}
 
     def run(self, neuron: Any, x: Tensor, carry: Carry | None, affine: Tensors = ()) -> Tensor | None:
@@ -142,13 +145,11 @@ class Direct:
         if initial is not None and (initial := self._stacked(initial)) is None:
             return None
         values = [table[name] if table else getattr(neuron, name) for table, name in self._places]
+        copies = self._clamped(values)
         if torch.is_grad_enabled():
-            spikes, final = _Direct.apply(self, carry is not None, x, initial, *values, *affine)
+            spikes, final = _Direct.apply(self, copies, carry is not None, x, initial, *values, *affine)
         else:
-            for number, (low, high) in enumerate(self.bounds):
-                if (value := values[number]).dim() or not low <= value.item() <= high:
-                    values[number] = value.clamp(low, high)
-            spikes, final = self.forward(x, initial, values, affine, carry is not None)
+            spikes, final = self.forward(x, initial, copies, affine, carry is not None)
         if carry is not None:
             carry.state = neuron._for_stream((final,) if self.variables == 1 else final.unbind())
         return spikes
@@ -165,11 +166,12 @@ class Direct:
         return spikes, final
 
     def backward(self, inputs: Sequence[Any], grad: Tensor, grad_final: Any, needs: Sequence[bool]) -> list[Any]:
-        (x, initial, *values), program, static = inputs, parse(self.program), self.plan.static
-        values[len(self.names) :] = [_laid_out(tensor, self.affine) for tensor in values[len(self.names) :]]
-        wanted = tuple(need and has is not None for need, has in zip(needs[2:], program.grad_values, strict=True))
-        learnt, ends = [number for number, want in enumerate(wanted) if want], grad_final is not None
-        if (launch := self._launches.get(key := (initial is not None, ends, needs[1], wanted))) is None:
+        (x, initial, *values), static, ends = inputs, self.plan.static, grad_final is not None
+        if affine := values[len(self.names) :]:
+            values[len(self.names) :] = [_laid_out(tensor, self.affine) for tensor in affine]
+        learnt = [number for number in self._differentiable if needs[2 + number]]
+        if (launch := self._launches.get(key := (initial is not None, ends, needs))) is None:
+            wanted = tuple(number in learnt for number in range(len(values)))
             grad_x = x.new_empty(1 if static else self.rows[0], *self.rows[1:])
             grads = (x.new_empty(self.output_rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
             names = ("grad_outputs", "grad_final", "grad_x", "grad_initial", *(f"totals{n}" for n in learnt))
@@ -180,7 +182,7 @@ class Direct:
         launch(x, initial, *values, *upstream, grad_x, grad_initial, *totals)
         sums: list[Any] = [None] * len(values)
         for number, total in zip(learnt, totals, strict=True):
-            value, by_channel = values[number], "C" in program.axes[number] and total.dim() == 3
+            value, by_channel = values[number], "C" in parse(self.program).axes[number] and total.dim() == 3
             sums[number] = (total if by_channel else total.sum((0, -1))).view(value.shape)
             if number < len(self.names):
                 sums[number] = _leading_back(sums[number], value, *self.bounds[number])
@@ -197,6 +199,16 @@ class Direct:
         return torch.stack([self.plan.apply_pool(output) for output in outputs]).to(x.dtype), torch.stack(last).squeeze(
             0
         )
+
+    def _clamped(self, values: Tensors) -> list[Tensor]:
+        """Copies within the bounds. That of a single number serves again for as long as the number is the same."""
+        copies = []
+        for index, value in enumerate(values):
+            (before, copy), number = self._latest[index], math.nan if value.dim() else value.item()
+            if number != before:
+                self._latest[index] = number, (copy := value.detach().clamp(*self.bounds[index]))
+            copies.append(copy)
+        return copies
 
     def _stacked(self, state: State) -> Tensor | None:
         if type(state) is Tensor and self.variables == 1 and _layout(state) == self.state and state.is_cpu:
@@ -222,24 +234,23 @@ class Direct:
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, direct: Direct, ends: bool, x: Tensor, initial: Tensor | None, *others: Tensor) -> Any:
-        values, affine = others[: len(direct.bounds)], others[len(direct.bounds) :]
-        copies = [value.clamp(low, high) for value, (low, high) in zip(values, direct.bounds, strict=True)]
+    def forward(ctx: Any, direct: Direct, copies: Tensors, ends: bool, x: Tensor, initial: Any, *others: Tensor) -> Any:
+        values, affine = others[: len(copies)], others[len(copies) :]
         ctx.save_for_backward(x, initial, *affine)
         ctx.direct, ctx.values, ctx.copies = direct, values, copies
         return direct.forward(x, initial, copies, affine, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_final: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, initial, *affine), direct, needs = ctx.saved_tensors, ctx.direct, ctx.needs_input_grad[2:]
+        (x, initial, *affine), direct, needs = ctx.saved_tensors, ctx.direct, ctx.needs_input_grad[3:]
         grads = (grad,) if grad_final is None else (grad, grad_final)
         kept = _layout(x) == direct.input and (initial is None or _layout(initial) == direct.state)  # despite .data
         if kept and not (torch.compiler.is_compiling() or needs_plain_gradient(*grads) or needs_plain_operations(grad)):
-            return None, None, *direct.backward((x, initial, *ctx.copies, *affine), grad, grad_final, needs)
+            return None, None, None, *direct.backward((x, initial, *ctx.copies, *affine), grad, grad_final, needs)
         with torch.enable_grad():  # Each value as it was in forward, with the gradient of the one that was given.
             values = [copy + (value - value.detach()) for copy, value in zip(ctx.copies, ctx.values, strict=True)]
         inputs = (x, _empty(x, direct.state).zero_() if initial is None else initial, *values, *affine)
-        return None, None, *replayed(lambda *leaves: direct.replay(*leaves)[: len(grads)], inputs, needs, grads)
+        return None, None, None, *replayed(lambda *leaves: direct.replay(*leaves)[: len(grads)], inputs, needs, grads)
 
 
 def _leading_back(grad: Tensor, value: Tensor, low: float, high: float) -> Tensor:
