@@ -79,7 +79,9 @@ class LeakyIntegrator(Streaming):
         leak = x.new_full((), self.leak) if self.log_tau is None else self.effective_leak().to(x.dtype)
         axes = "C" if leak.dim() else ""
         tables, step = {"leak": Table(leak, axes)}, _average if self.unit_gain else _integrate
-        backend = "reference" if needs_plain_operations(x) else choose_backend(self.backend, x)
+        # A stream's single step takes two operations, which cost less than a launch.
+        plain = needs_plain_operations(x) or (carry is not None and x.is_cpu and x.shape[0] == 1)
+        backend = "reference" if plain else choose_backend(self.backend, x)
         if backend == "reference":
             steps, _, state = (this_pass().run_steps or reference.scan)(step, x, state, tables)
             membranes = reference.stacked(steps, x.dtype)
