@@ -1,5 +1,7 @@
 """Dense layers on a small input, where no fusion would save as much time as it takes to look for one."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,7 +17,7 @@ _MOST = 1 << 14  # elements
 _USUAL = {"weight", "bias"}
 
 
-def run_small(layer: nn.Module, flow: Flow, carry: Carry | None, modes: Modes) -> bool:
+def run_small(layer: Any, flow: Flow, carry: Carry | None, modes: Modes) -> bool:
     """Take ``flow`` through a linear layer or through neurons that have a plan for it. Returns whether it did."""
     x, kind = flow.x, type(layer)
     if type(x) is not Tensor or x.dim() != 3 or x.numel() > _MOST:

@@ -85,10 +85,10 @@ def normalize_small(neuron: Any, x: Tensor, plan: Plan) -> Tensor | None:
         return None
     (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
     # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
-    running = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
+    mean, var = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
     columns = x.transpose(0, 1).reshape(batch, -1) if apart else x.flatten(0, 1)
     weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
-    y = functional.batch_norm(columns.to(working_dtype(x)), *running, weight, bias, True, terms.momentum, terms.eps)
+    y = functional.batch_norm(columns.to(working_dtype(x)), mean, var, weight, bias, True, terms.momentum, terms.eps)
     return y.view(batch, steps, -1).transpose(0, 1).contiguous() if apart else y.view(x.shape)
 
 

@@ -76,7 +76,7 @@ class Prepared:
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self._scratch = ctypes.c_char * (tensors["scratch"].nbytes + _LINE)
         self._kept = kernel, [tensor for name, tensor in tensors.items() if name not in (*names, "scratch")]
-        given = (tensors[name].data_ptr() if name in tensors else arguments[name] for name in kernel._arguments)
+        given = (v.data_ptr() if isinstance(v, Tensor) else v for v in map(arguments.__getitem__, kernel._arguments))
         self._entry, self._block = kernel._entry, array("q", [0, 1, *given, 0])  # The last takes what is never read.
         slots = {name: 2 + number for number, name in enumerate(kernel._arguments)}
         self._scratch_slot, *self._slots = (slots.get(name, -1) for name in ("scratch", *names))
