@@ -246,7 +246,7 @@ class StepNeuron(CompiledNeuron, ABC):
 
         if plan.backend == "reference" or watched:
             currents = x.to(working_dtype(x)) if affine is None else reference.normalize(x, *affine)
-            step = self._advance_built_in if self._is_built_in() else self._advance
+            step: reference.Step = self._advance_built_in if self._is_built_in() else self._advance
             step = keyed(self._advance) if plan.traced.draws else step
             step = step if feedback is None else reference.with_feedback(step, feedback.function)
             steps, charges, last = (this_pass().run_steps or reference.scan)(step, currents, state or (), tables)

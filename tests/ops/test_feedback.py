@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.neurons import feedback
+from tests.marks import with_slow
 
 
 class Own(nn.Module):
@@ -152,7 +153,7 @@ WAYS = {
 
 
 @pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", with_slow(WAYS, "twice, with a norm"))
 @pytest.mark.parametrize("name", ["masked subclass", "one-to-one", "dilated", "convolution"])
 def test_streams_norms_second_gradients_and_checkpoints(cpu_kernels, name, way):
     cases = INSIDE | BETWEEN | {"convolution": (lambda: pruned(nn.Conv2d(3, 3, 3, padding=1)), IMAGES)}
@@ -160,7 +161,7 @@ def test_streams_norms_second_gradients_and_checkpoints(cpu_kernels, name, way):
 
 
 @pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", with_slow(range(12), *range(1, 12)))
 def test_drawn_convolutions_stay_in_the_kernel(cpu_kernels, launches, seed):
     draw = random.Random(seed)
     size = draw.choice([(3, 3), (3, 3), (1, 3), (5, 3), (1, 1)])

@@ -9,7 +9,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import snn
+from snn.cli import doctor
 from snn.ops.codegen import noise
+from tests.marks import with_slow
 
 
 class Gives(snn.StepNeuron):
@@ -71,6 +73,10 @@ DISCRETE = {
 }
 
 
+def fast_or_slow(names, *fast):
+    return with_slow(list(names), *(name for name in names if name not in fast))
+
+
 def sampled(kernels, action):
     """Its values, of which the reference loop finds the same when it shows the membranes."""
     shape = (4, 16, 64) if kernels.interpreted else (50, 40, 203)
@@ -85,7 +91,7 @@ def sampled(kernels, action):
     return values.double().flatten().cpu()
 
 
-@pytest.mark.parametrize("name", CONTINUOUS)
+@pytest.mark.parametrize("name", fast_or_slow(CONTINUOUS, "rand", "randn_like"))
 def test_a_draw_has_its_distribution(kernels, name):
     action, cdf = CONTINUOUS[name]
     values = cdf(sampled(kernels, action)).sort().values
@@ -93,7 +99,7 @@ def test_a_draw_has_its_distribution(kernels, name):
     assert distance * math.sqrt(len(values)) < 2  # Kolmogorov and Smirnov's test, at 0.1%
 
 
-@pytest.mark.parametrize("name", DISCRETE)
+@pytest.mark.parametrize("name", fast_or_slow(DISCRETE, "bernoulli", "dropout"))
 def test_a_quarter_of_the_trials_succeed(kernels, name):
     action, value = DISCRETE[name]
     values = sampled(kernels, action)
@@ -152,6 +158,7 @@ def test_it_resumes_from_the_generators_state():
     assert not torch.equal(first, second)
 
 
+@pytest.mark.slow
 def test_a_recorded_graph_draws_anew():
     """As a CUDA graph would: it repeats the operators with the numbers that they were given."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -162,7 +169,9 @@ def test_a_recorded_graph_draws_anew():
     assert not torch.equal(graph(x), graph(x))
 
 
-@pytest.mark.parametrize("way", ["plain", "twice", "checkpoint", "recorded", "pooled", "recurrent"])
+@pytest.mark.parametrize(
+    "way", with_slow(["plain", "twice", "checkpoint", "recorded", "pooled", "recurrent"], "pooled", "recurrent")
+)
 def test_backward_sees_the_noise_of_forward(kernels, way):
     """Against a plain loop on the noise that two other layers show. Over 32 steps, states are computed twice."""
     steps = 3 if kernels.interpreted and way != "plain" else 35
@@ -191,3 +200,8 @@ def test_backward_sees_the_noise_of_forward(kernels, way):
         return spikes, *grads, *(torch.autograd.grad(grads[0].square().sum(), leaves) if way == "twice" else ())
 
     torch.testing.assert_close(results(ours), results(torch.stack(fired[1:])), rtol=1e-9, atol=1e-9)
+
+
+def test_the_doctor_gives_the_reference_the_kernels_noise():
+    plain, fused, x = Noisy(backend="reference"), Noisy(backend="cpu"), torch.randn(3, 2, 5, dtype=torch.float64)
+    torch.testing.assert_close(*(doctor._layer_results(layer.double(), x, fused) for layer in (fused, plain)))

@@ -267,7 +267,7 @@ def apply(code: Emitter, primitive: str, *operands: Vector) -> Vector:
     if primitive == "single":
         return builder.fpext(builder.fptrunc(x, ir.VectorType(ir.FloatType(), x.type.count)), x.type)
     if primitive in ("hash", "uniform"):
-        return _hash(code, *operands, fraction=primitive == "uniform")
+        return _hash(code, x, operands[1], fraction=primitive == "uniform")
     if primitive == "erf":
         function = "erf" if code.dtype == torch.float64 else "erff"
         for lane in map(I32, range(x.type.count)):

@@ -27,7 +27,7 @@ from snn.surrogate import working_dtype
 _TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
 _SUM_TILE = 1024  # elements of a norm's tables
 _WIDTH = 256  # channels at most, where there are rows to fill a tile
-_NOISY_STEPS = 512  # up to which backward keeps all states of a smaller tile, since noise is dear to compute twice
+_NOISY_STEPS = 512  # up to which backward keeps all of a tile's states, since noise is dear to compute twice
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
 _PIXELS = 16  # of a planar input's row that a norm's kernels take at once
@@ -102,7 +102,7 @@ def _arguments(
         rows, columns = 1, rows * columns  # One long row fills the vectors.
     windows = Windows(*pool)
     group, groups = windows.group, windows.count(rows)
-    tile = _TILE // 4 if planes > _NOISY_STEPS // 4 and ("place", 0) in program.entries else _TILE
+    tile = _TILE // 4 if ("place", 0) in program.entries else _TILE  # Noise takes more planes.
     tile_width = columns if program.recurrent else min(columns, _WIDTH if rows > 4 and x.dim() == 3 else tile)
     pitch = -(-tile_width // _PADDING) * _PADDING  # whole vectors
     tile_height = min(max(tile // (group * pitch), 4 if program.recurrent else 1), -(-groups // parts))

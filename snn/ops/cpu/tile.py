@@ -151,8 +151,9 @@ class Tile:
             kept = {n: functools.partial(self._read, plane, place) for n, plane in self._by_channel.items()}
             for n, value in zip(self._by_layer, common, strict=True):
                 kept[n] = functools.partial(self.code.spread, value, place.lanes)
-            for number, n in enumerate(self.noise) if noise is not None else ():
-                kept[n] = functools.partial((noise + self.plane * number + place.own).load, place.lanes)
+            if noise is not None:
+                for number, n in enumerate(self.noise):
+                    kept[n] = functools.partial((noise + self.plane * number + place.own).load, place.lanes)
             leaf = functools.partial(self._leaf, shared, tables, place, leaves)
             return evaluate(self.program.entries, wanted, leaf, functools.partial(apply, self.code), kept)
 
