@@ -18,6 +18,7 @@ from snn.layers.over_time import OverTime
 from snn.layers.passes import asking, watchers_of, watching
 from snn.layers.state import Carry, has_state, join, split
 from snn.neurons.base import Activation, Logged, Neuron
+from snn.neurons.direct import SMALL
 from snn.neurons.feedback import Feedback, linear_form
 from snn.neurons.lif import LIF
 from snn.neurons.step import StepNeuron
@@ -140,14 +141,15 @@ class Recurrent(Neuron):
     def _scan(self, x: Tensor, fired: Tensor, plan: Plan, norm: Carry | None, inner: Carry) -> tuple[Tensor, Tensor]:
         assert isinstance(self.neuron, StepNeuron)
         self.neuron._check_input(x)
-        passed, affine = self._normalize(x, plan.backend, norm)
         fused, dtype = plan.backend != "reference", self._weight_type(x)
         linear = linear_form(self.feedback, fired.to(dtype), plan, x.shape[0]) if fused else None
+        if linear is None and plan.backend == "cpu" and not plan.traced.draws and fired.numel() < SMALL:
+            plan = Plan()  # A launch for each step would cost more than it saves.
+        passed, affine = self._normalize(x, plan.backend, norm)
         feedback = Feedback(partial(self._fed_back, dtype, fused=fused), linear, fired.to(working_dtype(x)))
         spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)
-        if linear is not None and has_hooks(
-            self.feedback, (BasePruningMethod,)
-        ):  # An analysis counts what is fed back.
+        observed = linear is not None and has_hooks(self.feedback, (BasePruningMethod,))
+        if observed:  # An analysis counts what the kernel has fed back.
             feedback.function(torch.cat([feedback.fired[None], spikes[:-1]]).flatten(0, 1))
         return spikes.contiguous() if x[0].is_contiguous() else spikes, last[-1]
 
@@ -162,16 +164,10 @@ class Recurrent(Neuron):
 
     def _fed_back(self, dtype: torch.dtype, spikes: Tensor, fused: bool = False) -> Tensor:
         layer: Any = self.feedback
-        spikes = spikes.to(dtype)
+        spikes, plain_conv = spikes.to(dtype), fused and type(layer) is nn.Conv2d and layer.stride == (1, 1)
         if hasattr(layer, "in_features"):  # A quantised linear layer is no nn.Linear.
             currents = over_channels(layer, spikes)
-        elif (
-            fused
-            and type(layer) is nn.Conv2d
-            and spikes.dim() == 4
-            and layer.stride == (1, 1)
-            and may_replace(layer, spikes)
-        ):
+        elif plain_conv and spikes.dim() == 4 and may_replace(layer, spikes):
             spikes = spikes.contiguous(memory_format=torch.channels_last)
             currents = convolve(spikes, layer.weight, layer.bias) if suits_winograd(layer, spikes) else layer(spikes)
         else:

@@ -116,6 +116,11 @@ def assert_plain(kernels, make, shape, run=lambda layer, x: layer(x), twice=Fals
     torch.testing.assert_close(results(run), results(plain), rtol=1e-9, atol=1e-9)
 
 
+@pytest.fixture(autouse=True)
+def no_step_is_small(monkeypatch):
+    monkeypatch.setattr("snn.neurons.recurrent.SMALL", 0)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Those of single steps."""
@@ -138,6 +143,12 @@ def test_it_equals_a_plain_loop(kernels, launches, name):
         pytest.skip("too slow in the interpreter")
     assert_plain(kernels, *(INSIDE | BETWEEN)[name])
     assert len(launches) == (0 if name in INSIDE else 4)
+
+
+def test_small_steps_take_no_launch_each(cpu_kernels, launches, monkeypatch):
+    monkeypatch.setattr("snn.neurons.recurrent.SMALL", 49)
+    assert_plain(cpu_kernels, *BETWEEN["bent"], norm=True)
+    assert not launches
 
 
 def streamed(layer, x):
