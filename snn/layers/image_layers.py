@@ -53,7 +53,7 @@ def suits_one_row(conv: Any, x: Tensor) -> bool:
 def convolve_one_row(conv: Any, image: Tensor) -> Tensor:
     """From ``[N, C, 1, L]`` to ``[N, C, L]``."""
     padding = conv.padding if isinstance(conv.padding, str) else (0, *conv.padding)
-    geometry = (1, *conv.stride), padding, (1, *conv.dilation), conv.groups
+    geometry: Any = (1, *conv.stride), padding, (1, *conv.dilation), conv.groups
     return nn.functional.conv2d(image, conv.weight.unsqueeze(2), conv.bias, *geometry).squeeze(2)
 
 
