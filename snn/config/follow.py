@@ -137,8 +137,12 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     recurrent = name == "rsnn" or left.name("neuron") == "rlif"
     if recurrent and "neuron" not in left.experiment and (own is None or "neuron.reset" in own):
         followed["neuron.detach_reset"] = False
-    # Its readout would begin with ten times the scale of the standardised targets.
-    readout = all(f"model.readout_{key}" in left for key in ("leak", "unit_gain"))
-    if name == "rsnn" and left.name("task") == "regression" and readout:
-        followed["model.readout_unit_gain"] = True
+    if name == "rsnn" and left.name("task") == "regression":
+        # A real number follows its inputs from step to step, which slow neurons and a slow readout would smear.
+        if all(f"model.readout_{key}" in left for key in ("leak", "unit_gain")) and "model.learn_readout_leak" in left:
+            followed["model.readout_leak"] = 0.0
+        if "neuron" in groups and not any(key.startswith("neuron.") for key in left.request.sources):
+            followed["neuron"] = "plif"
+        if "model.dropout" in left:
+            followed["model.dropout"] = 0.3
     return followed

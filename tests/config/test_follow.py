@@ -68,8 +68,14 @@ def test_the_user_and_an_experiment_win_and_keys_reach_the_chosen_model():
     keys = {"data": "arrays", "data.root": "x.npz", "data.layout": "NTF"}
     assert network(configured(keys | {"model": "mlp", "norm": "bntt"})) == ("mlp", "bntt", 7)
     assert configured(keys | {"model.hidden": [3]}).model.options["hidden"] == [3]
-    for more, gain in (({}, True), ({"model.readout_leak": 1}, None), ({"task": "classification"}, None)):
-        assert configured(keys | {"task": "regression"} | more).model.options["readout_unit_gain"] is gain
+    for more, expected in (
+        ({}, ("plif", 0, 0.3)),
+        ({"model.readout_unit_gain": True, "neuron.leak": 0.5, "model.dropout": 0}, ("lif", 0.9, 0)),
+        ({"task": "classification"}, ("lif", 0.9, 0)),
+    ):
+        config = configured(keys | {"task": "regression"} | more)
+        assert (config.neuron.name, config.model.options["readout_leak"], config.model.options["dropout"]) == expected
+        assert config.neuron.options["detach_reset"] is False
     recipe = configured(keys | {"experiment": "spoken_digits"})
     assert (*network(recipe), recipe.neuron.options["reset"]) == ("delay_mlp", "bn", 7, "soft")
     with pytest.raises(InputError, match="has 7 steps, but timesteps=9"):

@@ -58,6 +58,7 @@ def with_spikes(steps, labels, inputs, spikes):
 def test_a_teacher_runs_outside_the_graph_and_a_loss_gets_spikes_inside(train, folder, replays):
     train(*CUDA, "device=cpu", "encoder=poisson", "image_shape=[3,8,8]", run_dir="teacher")
     options = (*CUDA, "encoder=poisson", "teacher=teacher", "loss=mse", f"+loss._target_={__name__}.with_spikes")
+    options += ("optimizer=sgd",)  # Adam would blow a gradient that is only rounding up to a whole step.
     train(*options, "~loss.label_smoothing", run_dir="plain")
     train(*options, "~loss.label_smoothing", "cuda_graphs=true")
     assert replays
