@@ -17,7 +17,7 @@ from snn.data import FOUND_BY_PATH
 from snn.data.dataset import Dataset, Split
 from snn.data.images import with_image_shape
 from snn.data.readers import read_from
-from snn.data.splits import make_splits
+from snn.data.splits.making import make_splits
 from snn.errors import InputError, suggest
 from snn.hardware import choose_device
 from snn.layers.norms import Norm

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.data.dataset import Dataset, Origin, Preprocess, Split, Stream, evenly_spaced, materialize
-from snn.data.marks import of_inputs
+from snn.data.splits.marks import of_inputs
 from snn.errors import InputError
 from snn.models import Network
 from snn.models.spec import Spec

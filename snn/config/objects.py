@@ -26,7 +26,7 @@ from snn.data.dataset import Dataset
 from snn.data.events import BINNING
 from snn.data.images import pairs
 from snn.data.readers import as_dataset, splits_of
-from snn.data.splits import check_test_fraction
+from snn.data.splits.making import check_test_fraction
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models import Network

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from snn.data.dataset import FAR, Dataset, Split
 from snn.data.ragged import as_objects, in_rows, is_wasteful, padded, unpadded
-from snn.data.splits import SPLITS, assembled
+from snn.data.splits.making import SPLITS, assembled
 from snn.errors import InputError, check_choice
 
 Parts = Mapping[str, Any]

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from snn.data import marks
 from snn.data.arrays import as_labels, number_classes, refuse_outlier
 from snn.data.dataset import Dataset, Split, Stream
 from snn.data.images import pairs
-from snn.data.splits import SPLITS, assembled, check_test_fraction
+from snn.data.splits import marks
+from snn.data.splits.making import SPLITS, assembled, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
 from snn.files import atomic_write, cache_root, remove_partials
 

@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from snn.data import marks
 from snn.data.arrays import number_classes, refuse_packed
 from snn.data.dataset import Dataset, Preprocess, Split, Stream, evenly_spaced, materialize
-from snn.data.splits import SPLITS, assembled, check_test_fraction
+from snn.data.splits import marks
+from snn.data.splits.making import SPLITS, assembled, check_test_fraction
 from snn.errors import InputError, check_count
 
 DEPTHS = (8, 10, 12, 14, 16)

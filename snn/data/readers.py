@@ -18,7 +18,7 @@ from snn.data.arrays import Layout, as_array, check_steps, class_name, from_arra
 from snn.data.dataset import Dataset
 from snn.data.events import are_events, from_events, sensor_of
 from snn.data.images import from_samples, pairs
-from snn.data.splits import SPLITS, with_groups
+from snn.data.splits.making import SPLITS, with_groups
 from snn.errors import InputError
 from snn.registry import Builder
 

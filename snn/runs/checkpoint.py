@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from snn.data.dataset import Preprocess
-from snn.data.marks import Learnt
+from snn.data.splits.marks import Learnt
 from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of

@@ -7,7 +7,7 @@ from snn.config.options import TARGET, as_node
 from snn.config.resolve import changed
 from snn.config.schema import Config, parse_config
 from snn.data import FOUND_BY_PATH
-from snn.data.marks import Learnt
+from snn.data.splits.marks import Learnt
 from snn.errors import InputError
 from snn.models.spec import Spec
 from snn.runs.checkpoint import read_checkpoint

@@ -13,10 +13,10 @@ from torchvision.datasets import ImageFolder
 
 from snn.data import DATASETS, from_arrays
 from snn.data.dataset import Dataset, Preprocess, Split
-from snn.data.drawing import draw_unordered
 from snn.data.readers import as_dataset
-from snn.data.settings import DataSettings
-from snn.data.splits import assembled, make_splits
+from snn.data.splits.drawing import draw_unordered
+from snn.data.splits.making import assembled, make_splits
+from snn.data.splits.settings import DataSettings
 from snn.errors import InputError
 
 

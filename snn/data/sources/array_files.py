@@ -14,7 +14,7 @@ from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, check_not_web_page, damaged, download
 from snn.data.ragged import unpadded
 from snn.data.readers import found_by_path
-from snn.data.splits import SPLITS
+from snn.data.splits.making import SPLITS
 from snn.errors import InputError, check_positive
 from snn.registry import register
 

@@ -18,7 +18,6 @@ import numpy as np
 from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 
-from snn.data import marks
 from snn.data.arrays import from_sequences, refuse_outlier
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, damaged, download, read_matching
@@ -26,7 +25,8 @@ from snn.data.formats import SOUNDS
 from snn.data.readers import found_by_path
 from snn.data.sound import read_wave
 from snn.data.sources.folder import Samples, entries, find_splits, groups_of
-from snn.data.splits import SPLITS, check_test_fraction
+from snn.data.splits import marks
+from snn.data.splits.making import SPLITS, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
 from snn.files import writing
 from snn.registry import register

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snn.data import marks
 from snn.data.arrays import from_sequences
 from snn.data.dataset import Dataset
 from snn.data.readers import found_by_path
 from snn.data.sources.folder import SPLIT_NAMES, entries
-from snn.data.splits import SPLITS, check_test_fraction
+from snn.data.splits import marks
+from snn.data.splits.making import SPLITS, check_test_fraction
 from snn.data.table import Codes, Decimal, Names, Table, as_names, filled, windows
 from snn.errors import InputError, check_count
 from snn.registry import register

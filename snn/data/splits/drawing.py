@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from snn.data import marks
 from snn.data.dataset import Origin, Split
+from snn.data.splits import marks
 from snn.seeds import seeded_generator
 
 Mask = np.ndarray

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from snn.data import marks
 from snn.data.dataset import Dataset, Origin, Preprocess, Split, Stream
-from snn.data.drawing import Mask, Pool
-from snn.data.marks import Learnt
-from snn.data.roles import Plan, Role, drawn_test
-from snn.data.settings import DataSettings
+from snn.data.splits import marks
+from snn.data.splits.drawing import Mask, Pool
+from snn.data.splits.marks import Learnt
+from snn.data.splits.roles import Plan, Role, drawn_test
+from snn.data.splits.settings import DataSettings
 from snn.errors import InputError, check_range
 
 SPLITS = ("train", "val", "test")

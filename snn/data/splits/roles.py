@@ -6,11 +6,11 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from snn.data import marks
 from snn.data.dataset import Dataset, Origin
-from snn.data.drawing import Mask, Pool, draw_unordered, permutation
-from snn.data.marks import Learnt
-from snn.data.settings import DataSettings
+from snn.data.splits import marks
+from snn.data.splits.drawing import Mask, Pool, draw_unordered, permutation
+from snn.data.splits.marks import Learnt
+from snn.data.splits.settings import DataSettings
 from snn.errors import InputError
 from snn.seeds import derive_seed
 
