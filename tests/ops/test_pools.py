@@ -107,7 +107,7 @@ def test_the_logs_count_the_spikes_that_a_pool_drops(kernels, pool, keeping, mon
 @pytest.mark.parametrize("length", [62, 63])
 @pytest.mark.parametrize("twice", [False, True])
 def test_a_max_pool_of_lines_alone(length, twice, monkeypatch):
-    x = torch.randint(-1, 2, (3, 8, 48, length)).float().requires_grad_()
+    x = torch.randint(-1, 2, (3, 8, 96, length)).float().requires_grad_()
     expected = nn.MaxPool1d(2)(x.flatten(0, 1)).unflatten(0, (3, 8))
     monkeypatch.setattr(nn.MaxPool1d, "forward", None)
     ours = snn.OverTime(nn.MaxPool1d(2))(x)
