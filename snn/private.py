@@ -151,8 +151,10 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def in_saved_tensors_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def unpack_hook() -> Callable[[Any], Tensor] | None:
+    """That of the innermost ``saved_tensors_hooks``."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else hooks[1]
 
 
 running_node: Callable[[], Any] = torch._C._current_autograd_node

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from snn.layers.introspection import has_hooks
 from snn.layers.norms import pooled
 from snn.ops.backend import needs_plain_operations
+from snn.ops.compact import in_callers_hooks
 from snn.ops.images import has_kernels, rescale
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
-from snn.private import function_modes, in_saved_tensors_hooks
+from snn.private import function_modes
 from snn.surrogate import working_dtype
 
 _LEAST = 1 << 17  # elements, from which the passes that are saved outweigh the calls
@@ -22,7 +23,7 @@ def may_replace(layer: nn.Module, x: Tensor) -> bool:
     """Whether nobody could tell that ``layer`` was not called. The compiler fuses such layers by itself."""
     if torch.compiler.is_compiling() or needs_plain_operations(x) or has_hooks(layer) or function_modes():
         return False
-    return not in_saved_tensors_hooks()  # A checkpoint must save the same twice, though a mode may see only one pass.
+    return not in_callers_hooks()  # A checkpoint must save the same twice, though a mode may see only one pass.
 
 
 def is_large(elements: int) -> bool:

@@ -162,6 +162,8 @@ def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> N
         flow.expand()
     steps, flow.steps, leading = flow.steps, 0, flow.x.shape[:2]
     flow.put(as_batch(flow.x))
+    if is_norm(following, flow.x):  # Outside OverTime it is called as it is, and would never add a bias left for it.
+        following = None
     last = following if norm is None else norm
     if isinstance(last, OverTime) and len(last) > 0 and behaves_as(last, OverTime) and _folds(last[0], last, flow.x):
         last = last[0]

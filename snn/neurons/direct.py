@@ -18,10 +18,11 @@ from snn.layers.state import Carry, State
 from snn.ops import reference
 from snn.ops.backend import needs_plain_operations
 from snn.ops.codegen.program import parse, with_affine
+from snn.ops.compact import in_callers_hooks
 from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded
 from snn.ops.rows import Plan, Windows, from_rows, is_planar, kernels, needs_plain_gradient, stored, to_rows
 from snn.ops.scan import replayed
-from snn.private import has_global_hooks, in_saved_tensors_hooks, member_tables, members
+from snn.private import has_global_hooks, member_tables, members
 from snn.surrogate import working_dtype
 
 _SMALL_IMAGES = range(1 << 13, 1 << 18)  # elements, in which PyTorch's norm of channels-last images is the faster
@@ -38,7 +39,7 @@ def modes_of(x: Tensor) -> Modes | None:
         return None
     asked, learns = this_pass(), torch.is_grad_enabled()
     # A checkpoint must save the same tensors twice, though only one of its passes may run under a dispatch mode.
-    if asked.watchers or asked.run_neuron or (learns and in_saved_tensors_hooks()) or x.layout != torch.strided:
+    if asked.watchers or asked.run_neuron or (learns and in_callers_hooks()) or x.layout != torch.strided:
         return None
     return learns, torch.get_default_dtype(), not has_global_hooks()
 
@@ -196,9 +197,8 @@ class Direct:
         currents = reference.normalize(x, *affine) if affine else x.to(working_dtype(x))
         first = (initial,) if self.variables == 1 else initial.unbind()
         outputs, _, last = reference.scan(self.step, currents, first, tables)
-        return torch.stack([self.plan.apply_pool(output) for output in outputs]).to(x.dtype), torch.stack(last).squeeze(
-            0
-        )
+        spikes = torch.stack([self.plan.apply_pool(output) for output in outputs])
+        return spikes.to(x.dtype), torch.stack(last).squeeze(0)
 
     def _clamped(self, values: Tensors) -> list[Tensor]:
         """Copies within the bounds. That of a single number serves again for as long as the number is the same."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snn.ops.backend import needs_plain_operations
 from snn.ops.rows import kernels
-from snn.private import in_saved_tensors_hooks, version
+from snn.private import unpack_hook, version
 
 _LEAST = 1 << 16  # elements that are worth the calls
 
@@ -98,7 +98,12 @@ def may_save_less(x: Tensor) -> bool:
     """The compiler plans memory by itself, and so does a caller with hooks of its own, such as ``checkpoint``."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or needs_plain_operations(x):
         return False
-    return not x.is_inference() and not x.is_meta and not in_saved_tensors_hooks()
+    return not x.is_inference() and not x.is_meta and not in_callers_hooks()
+
+
+def in_callers_hooks() -> bool:
+    """Whether someone else takes what autograd saves. ``saving`` must choose no path, or it would change a result."""
+    return unpack_hook() not in (None, _restored)
 
 
 def worth_it(x: Tensor) -> bool:
@@ -110,7 +115,11 @@ def saving(compact: Compact | None) -> AbstractContextManager[object]:
     if compact is None:
         return nullcontext()
     alive = weakref.ref(compact)  # Autograd keeps the hook until backward, and must not keep the tensor through it.
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: keep(x, alive()), lambda restore: restore())
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: keep(x, alive()), _restored)
+
+
+def _restored(restore: Restore) -> Tensor:
+    return restore()
 
 
 def keep(x: Tensor, compact: Compact | None) -> Restore:

@@ -229,3 +229,8 @@ def test_winograd_with_a_bias_in_single_and_mixed_precision(autocast, norm):
             own, own_grads, own_buffers = results(net, x, run)
             for ours, theirs in zip((own, *own_grads, *own_buffers), (y, *grads, *buffers), strict=True):
                 torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * float(theirs.detach().abs().max()))
+
+
+def test_a_norm_outside_over_time_gets_the_bias():
+    layers, x = [snn.OverTime(nn.Conv2d(4, 5, 1)), nn.BatchNorm3d(2).eval()], torch.randn(3, 2, 4, 6, 6)
+    torch.testing.assert_close(snn.Sequential(*layers)(x), Plain(layers)(x))

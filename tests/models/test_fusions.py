@@ -61,9 +61,7 @@ def test_integer_spikes_are_pooled_in_the_kernel_and_counted_as_before(model, im
     assert expected[2]["neuron2"] <= fired["neuron2"] < places["neuron2"]
 
 
-def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, images, monkeypatch):
-    monkeypatch.setattr("snn.neurons.direct.SMALL", 0)  # A small layer's norm would be PyTorch's in one of the two.
-
+def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, images):
     def forward(model, images):
         with torch.autocast("cpu", torch.bfloat16):
             logits = model(images)
@@ -74,6 +72,14 @@ def test_recomputing_is_exact_under_autocast_and_for_a_second_backward(model, im
     expected = step(model, images, forward)
     model.recompute = True
     torch.testing.assert_close(step(model, images, forward), expected, rtol=0, atol=0)
+
+
+def test_recomputing_is_exact_where_the_images_are_small_enough_for_pytorchs_norm():
+    net = snn.Sequential(snn.OverTime(nn.Conv2d(4, 16, 1)), snn.LIF(norm=snn.BatchNorm(16)))
+    x, results = torch.randn(4, 4, 4, 16, 16), []
+    for net.recompute in (False, True):
+        results.append(torch.autograd.grad(net(x).sum(), list(net.parameters())))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
