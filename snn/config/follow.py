@@ -137,12 +137,11 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     recurrent = name == "rsnn" or left.name("neuron") == "rlif"
     if recurrent and "neuron" not in left.experiment and (own is None or "neuron.reset" in own):
         followed["neuron.detach_reset"] = False
+    # A real number follows its inputs from step to step, which slow neurons and a slow readout would smear.
+    tuned = any(key.startswith(("neuron.", "model.readout_", "model.learn_readout")) for key in left.request.sources)
     if name == "rsnn" and left.name("task") == "regression":
-        # A real number follows its inputs from step to step, which slow neurons and a slow readout would smear.
         if all(f"model.readout_{key}" in left for key in ("leak", "unit_gain")) and "model.learn_readout_leak" in left:
             followed["model.readout_leak"] = 0.0
-        if "neuron" in groups and not any(key.startswith("neuron.") for key in left.request.sources):
-            followed["neuron"] = "plif"
-        if "model.dropout" in left:
-            followed["model.dropout"] = 0.3
+        if "neuron" in groups and not tuned:
+            followed |= {"neuron": "plif"} | ({"model.dropout": 0.3} if "model.dropout" in left else {})
     return followed

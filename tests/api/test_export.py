@@ -169,8 +169,8 @@ def test_a_long_sequence_is_announced_before_the_work(monkeypatch):
     for timesteps in (1300, 20):
         with pytest.raises(RuntimeError, match="was not written"):
             export(small(timesteps=timesteps), "model.pt2")
-    assert "--step" in said[0]
-    assert said[1:] == ["work", "work"]
+    assert "--step" in said.pop(1)  # Each is first tried as a loop, which is quick.
+    assert said == ["work"] * 4
     assert not Path("model.pt2").exists()
 
 

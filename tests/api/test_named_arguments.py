@@ -89,7 +89,7 @@ def test_a_loss_that_names_nothing_costs_no_hook(fit, before_step):
     kinds = []
     before_step(1, lambda step: kinds.extend(type(h).__name__ for h in step.model.neuron1._forward_hooks.values()))
     fit(loss=loss)
-    assert kinds == ["Observer"]
+    assert kinds == ["Counting"]  # that of the logs
 
 
 def test_what_counts_as_named():

@@ -70,7 +70,7 @@ def test_the_user_and_an_experiment_win_and_keys_reach_the_chosen_model():
     assert configured(keys | {"model.hidden": [3]}).model.options["hidden"] == [3]
     for more, expected in (
         ({}, ("plif", 0, 0.3)),
-        ({"model.readout_unit_gain": True, "neuron.leak": 0.5, "model.dropout": 0}, ("lif", 0.9, 0)),
+        ({"model.readout_unit_gain": True}, ("lif", 0.9, 0)),
         ({"task": "classification"}, ("lif", 0.9, 0)),
     ):
         config = configured(keys | {"task": "regression"} | more)

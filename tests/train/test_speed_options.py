@@ -62,7 +62,7 @@ def test_so_does_a_cuda_librarys_and_the_advice_can_be_followed(train, before_st
 
 def test_eval_has_advice_of_its_own(trained, refusal, monkeypatch):
     trained("trainer.epochs=1")
-    monkeypatch.setattr("snn.cli.eval.final_scores", lambda *args: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr("snn.cli.eval.evaluate", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
     assert refusal(main, ["eval", "run"]).endswith("Try a data.batch_size under 16.\n")
 
 
