@@ -171,6 +171,10 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 has_global_hooks: Callable[[], Any] = nn.modules.module._has_any_global_hook
 """Whether a hook is on all modules."""
 

@@ -146,6 +146,9 @@ def test_autograd():
     y.grad_fn.register_prehook(lambda _: seen.append(private.running_node()))
     y.backward()
     assert [*seen, private.running_node()] == [y.grad_fn, None]
+    assert not private.has_gradient_hooks(y)
+    y.register_hook(torch.neg)
+    assert private.has_gradient_hooks(y)
     assert private.unpack_hook() is None
     with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.clone):
         assert private.unpack_hook() is torch.clone

@@ -148,6 +148,7 @@ class Direct:
         values = [table[name] if table else getattr(neuron, name) for table, name in self._places]
         copies = self._clamped(values)
         if torch.is_grad_enabled():
+            initial = None if initial is None else initial.clone()  # The state is the caller's, who may write to it.
             spikes, final = _Direct.apply(self, copies, carry is not None, x, initial, *values, *affine)
         else:
             spikes, final = self.forward(x, initial, copies, affine, carry is not None)

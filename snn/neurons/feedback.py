@@ -19,12 +19,20 @@ from snn.ops.codegen.tracing import TraceCache, Traced
 from snn.ops.reference import Affine, Step, Table, Variables
 from snn.ops.rows import Plan
 from snn.ops.scan import scan, scan_stacked
-from snn.private import DispatchMode, constant_result, hook_tables, never_compiled, schema, tree_leaves
+from snn.private import (
+    DispatchMode,
+    constant_result,
+    has_gradient_hooks,
+    hook_tables,
+    never_compiled,
+    schema,
+    tree_leaves,
+)
 from snn.surrogate import working_dtype
 
 _WIDEST_IN_TRITON = 1024  # channels: one program holds all of a sample's neurons in registers
 _MOST_TAPS = 48 * 9  # channels times pixels of a filter, beyond which a call at each step is faster
-_PRODUCTS = ("aten::mul", "aten::mm", "aten::addmm")
+_PRODUCTS = {"aten::mul": "MulBackward0", "aten::mm": "MmBackward0", "aten::addmm": "AddmmBackward0"}
 _GAIN = "=gain"  # No value of a neuron's can have this name.
 
 
@@ -127,8 +135,9 @@ def _probed(module: nn.Module, like: Tensor) -> Linear | None:
         product = probe.operands and result is probe.result and result.shape == like.shape
         return Traced(obstacle="" if same and product and not probe.refused else "is not linear")
 
-    with torch.inference_mode(False), torch.enable_grad():
-        probe = _Probe(torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=True))
+    learns = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(learns):
+        probe = _Probe(torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=learns))
         refused = TraceCache().traced((), "", lambda: Reads(module, {"forward": module.forward}), call).obstacle
     return None if refused else probe.linear()
 
@@ -141,6 +150,7 @@ class _Probe(DispatchMode):
         self.spikes, self.refused = spikes, False
         self.operands: Any = ()
         self.result: Any = None
+        self._product = ""
         self._varying = [spikes]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -154,19 +164,20 @@ class _Probe(DispatchMode):
         result = func(*args, **kwargs or {})
         self._varying += [result] * bool(uses)
         if product:
-            self.operands, self.result = args, result
+            self._product, self.operands, self.result = name, args, result
         return result
 
     def linear(self) -> Linear | None:
         *bias, first, second = self.operands
         node = "" if self.result.grad_fn is None else self.result.grad_fn.name()  # A custom Function has its own.
-        if node in ("MmBackward0", "AddmmBackward0") and first is self.spikes:
-            return Linear(second.T, *bias) if all(each.dim() == 1 for each in bias) else None
-        if node != "MulBackward0":
+        usual = not self.spikes.requires_grad or node == _PRODUCTS[self._product]
+        if not usual or has_gradient_hooks(self.spikes) or has_gradient_hooks(self.result):
             return None
+        if self._product != "aten::mul":
+            return Linear(second.T, *bias) if first is self.spikes and all(each.dim() == 1 for each in bias) else None
         gain = second if first is self.spikes else first
         gain = gain if isinstance(gain, Tensor) else self.spikes.new_full((), gain)
         aligned = (1,) * (self.spikes.dim() - gain.dim()) + gain.shape
-        return (
-            Linear(gain.flatten().to(self.spikes).expand(self.spikes.shape[1])) if aligned[1] == gain.numel() else None
-        )
+        if aligned[1] != gain.numel():
+            return None
+        return Linear(gain.flatten().to(self.spikes).expand(self.spikes.shape[1]))

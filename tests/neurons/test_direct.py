@@ -187,3 +187,15 @@ def test_the_python_calls_of_a_step_stay_few(container, stream, training):
         for _ in range(3):
             _, state = snn.scan(net, step := x[:1, :1], state)
         assert len(python_calls(lambda: snn.scan(net, step, state))) <= stream
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_backward_does_not_need_the_callers_state(mode):
+    layer, x = snn.LIF(0.25), torch.rand(1, 2, 3, requires_grad=True)
+    with mode():
+        _, state = layer.scan(x)
+    expected = torch.autograd.grad(layer.scan(x, state)[0].sum(), x)
+    spikes, _ = layer.scan(x, state)
+    with mode():
+        tree_leaves(state)[0].fill_(9)
+    torch.testing.assert_close(torch.autograd.grad(spikes.sum(), x), expected, rtol=0, atol=0)

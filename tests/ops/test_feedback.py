@@ -50,6 +50,12 @@ def appends(own, spikes):
     return spikes * (own.weight * (len(own.log) % 2))
 
 
+def clipped(tensor):
+    if tensor.requires_grad:
+        tensor.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    return tensor
+
+
 def pruned(layer):
     prune.l1_unstructured(layer, "weight", 0.5)
     with torch.no_grad():
@@ -75,6 +81,7 @@ BETWEEN = {
     "square": (lambda: Own(lambda own, s: s * (s * own.weight), 3), VECTORS),
     "detached": (lambda: Own(lambda own, s: s.detach() * own.weight, 3), VECTORS),
     "own gradient": (lambda: Own(lambda own, s: Reversed.apply(s, own.weight), 3), VECTORS),
+    "hook on the currents": (lambda: Own(lambda own, s: clipped(s @ own.weight), 3, 3), VECTORS),
     "bent": (lambda: nn.Sequential(nn.Linear(3, 3), nn.Tanh()), VECTORS),
     "normalised": (lambda: nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), VECTORS),
     "dropped weights": (lambda: Own(lambda own, s: s @ functional.dropout(own.weight), 3, 3), VECTORS),
@@ -143,6 +150,14 @@ def test_it_equals_a_plain_loop(kernels, launches, name):
         pytest.skip("too slow in the interpreter")
     assert_plain(kernels, *(INSIDE | BETWEEN)[name])
     assert len(launches) == (0 if name in INSIDE else 4)
+
+
+def test_it_is_probed_in_the_callers_mode(cpu_kernels, launches):
+    layer = snn.Recurrent(snn.LIF(0.5), 3, Own(lambda own, s: s * (9.0 if torch.is_grad_enabled() else -9.0))).double()
+    x = torch.randn(VECTORS, dtype=torch.float64)
+    with torch.no_grad():
+        assert torch.equal(layer(x), plain(layer, x))
+    assert not launches
 
 
 def test_small_steps_take_no_launch_each(cpu_kernels, launches, monkeypatch):
