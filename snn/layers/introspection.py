@@ -22,13 +22,6 @@ class Counting(Observer):
     """A neuron's hook that needs no gradient, and asks the call's plan for the spikes that a pool has dropped."""
 
 
-class Rewiring(Observer):
-    """A synapse's hook that returns the same values with another gradient.
-
-    A container that computes the synapse in a faster way gives it that function as one more argument.
-    """
-
-
 def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
     """Whether someone watches or changes this module's calls, other than by a hook of a ``harmless`` type."""
     hooks = hook_tables(module)

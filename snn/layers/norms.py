@@ -14,6 +14,8 @@ from snn.layers.padding import valid_moments
 from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Steps, Streaming, count_steps, parameter_or_buffer, step_rows
 from snn.ops import reference
+from snn.ops.backend import needs_plain_operations
+from snn.ops.compact import in_callers_hooks
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
 from snn.private import TorchBatchNorm, TorchNorm, in_func_transform
@@ -21,6 +23,7 @@ from snn.registry import register
 from snn.surrogate import working_dtype
 
 Count = int | Tensor
+_MOST_SUMMED = 1 << 14  # values of a channel. Channels-last, PyTorch adds them one by one, and so loses digits.
 
 
 @register("norm", "none")
@@ -83,6 +86,8 @@ class Norm(Streaming):
         return valid
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        if carry is None and _suits_pytorch(x) and (whole := self._by_pytorch(x)) is not None:
+            return whole.to(x.dtype)
         passed, affine = self.coefficients(x, "reference", carry)
         if affine is None:
             return x
@@ -113,6 +118,20 @@ class Norm(Streaming):
         """All that it would do with the whole sequence ``x``, if that is what a plain batch norm does in training."""
         return None
 
+    def _by_pytorch(self, x: Tensor) -> Tensor | None:
+        """The whole sequence ``x`` in the working type, by one operation of PyTorch's, if that does the same."""
+        if this_pass().run_norm or (x.dim() > 3 and self.max_steps is not None) or (terms := self._terms(x)) is None:
+            return None
+        if {tensor.dtype for tensor in (*terms.affine, *terms.running)} != {working_dtype(x)}:
+            return None
+        (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
+        # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
+        mean, var = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
+        columns = (x.transpose(0, 1).reshape(batch, -1) if apart else x.flatten(0, 1)).to(working_dtype(x))
+        weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
+        y = nn.functional.batch_norm(columns, mean, var, weight, bias, True, terms.momentum, terms.eps)
+        return y.view(batch, steps, -1).transpose(0, 1).contiguous() if apart else y.view(x.shape)
+
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine | None]:
         if (affine := self.scale_and_shift(x, steps)) is None:
             return x, None
@@ -124,6 +143,15 @@ class Norm(Streaming):
 
     def extra_repr(self) -> str:
         return f"{self.channels}" + ("" if self.max_steps is None else f", timesteps={self.max_steps}")
+
+
+def _suits_pytorch(x: Tensor) -> bool:
+    """Whether ``x`` holds images on the CPU, in a layout that PyTorch's batch norm reads and keeps."""
+    if torch.compiler.is_compiling() or needs_plain_operations(x) or in_callers_hooks():
+        return False
+    if not (x.is_cpu and x.dim() == 5 and x.layout == torch.strided and x.is_floating_point() and x.numel()):
+        return False
+    return x.is_contiguous() or (x.movedim(2, -1).is_contiguous() and x.numel() <= _MOST_SUMMED * x.shape[2])
 
 
 class _NoSuchPart(InputError, AttributeError):

@@ -1,14 +1,14 @@
 """Rules that take a batch in pieces, and backpropagate through a few steps at a time, or through none."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from snn.errors import InputError, check_count, check_range
-from snn.layers.introspection import Observer, Rewiring
+from snn.layers.introspection import Observer
+from snn.layers.rewiring import Rewiring
 from snn.layers.synapses import DelayedLinear, Synapse, Transposed
 from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
@@ -98,7 +98,7 @@ class OTTT(SLTT):
                 hooks.enter_context(neuron.register_forward_hook(Observer(traces.see_spikes)))
             for layer in model.modules():
                 if isinstance(layer, Synapse | Transposed):
-                    hooks.enter_context(layer.register_forward_hook(Rewiring(traces.rewire)))
+                    hooks.enter_context(layer.register_forward_hook(Rewiring(traces.take)))
             for steps in super()._windows(learner, inputs, targets):
                 traces.end_step()
                 yield steps
@@ -117,30 +117,15 @@ class _Traces:
     def see_spikes(self, *_: object) -> None:
         self._spiked = True
 
-    def rewire(
-        self, layer: nn.Module, args: tuple[Tensor], y: Tensor, function: Callable[[Tensor], Tensor] | None = None
-    ) -> Tensor:
+    def take(self, x: Tensor) -> Tensor | None:
+        """A synapse's input. Returns the trace, where that differs from it."""
         if not self._spiked:
-            return y
-        (x,), before = args, self._traces.get(self._calls)
+            return None
+        before = self._traces.get(self._calls)
         spikes = x.detach().to(working_dtype(x), copy=before is None)
         trace = self._traces[self._calls] = spikes if before is None else spikes.add(before, alpha=self._decay)
         self._calls += 1
-        if before is None:  # At the first step the trace is the input.
-            return y
-        return _WithValues.apply((function or layer.forward)(_WithValues.apply(x, trace.to(x.dtype))), y.detach())
-
-
-class _WithValues(torch.autograd.Function):
-    """The second tensor's values, whose gradient goes to the first."""
-
-    @staticmethod
-    def forward(ctx: Any, receiver: Tensor, values: Tensor) -> Tensor:
-        return values.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+        return None if before is None else trace.to(x.dtype)
 
 
 def _common_leak(model: Network) -> float:

@@ -21,10 +21,11 @@ from snn.layers.image_layers import (
     suits_one_row,
     suits_winograd,
 )
-from snn.layers.introspection import Counting, Observer, Rewiring, has_hooks
+from snn.layers.introspection import Counting, Observer, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
 from snn.layers.pools import pool_of
+from snn.layers.rewiring import Rewiring
 from snn.layers.state import Carry, Streaming, call
 from snn.layers.synapses import Synapse, skips_zeros
 from snn.neurons.recurrent import Recurrent
@@ -247,12 +248,14 @@ def _run_synapse(
     flow.folded = Folded(layer.bias) if defers else None
     if recompute and not (flow.compact and flow.compact.holds(x)) and not _keeps_input(layer, x):
         x = x.clone()  # It may be the user's buffer, which PyTorch would let them fill anew before backward.
-    with saving(flow.compact):
-        y = function(x, layer.weight, bias) if faster or defers else layer(x)
-    for observer in forward_hooks(layer) if faster else ():
-        if isinstance(observer, Rewiring):
-            y = observer(layer, (x,), y, lambda other: function(other, layer.weight, bias))
-        else:
+    observers = [*forward_hooks(layer)]
+    if rewiring := next((hook for hook in observers if isinstance(hook, Rewiring)), None):
+        y = rewiring.run(layer, lambda given: function(given, layer.weight, bias), x, flow.compact)
+    else:
+        with saving(flow.compact):
+            y = function(x, layer.weight, bias) if faster or defers else layer(x)
+    for observer in observers if faster or rewiring else ():
+        if observer is not rewiring:
             observer(layer, (x,), y)
     if recompute and worth_it(y):
         # Copies, since a user may put other weights back through .data, as BinaryConnect does.

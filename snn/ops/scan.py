@@ -129,14 +129,20 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, settings: _Settings, static: bool, replay: Replay, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*inputs)
         ctx.settings, ctx.static, ctx.replay = settings, static, replay
+        if not torch.compiler.is_compiling():  # A last state that is detached then costs no zeros.
+            ctx.set_materialize_grads(False)
         return _scan(inputs[0], inputs[1], inputs[2], list(inputs[3:]), *settings)
 
     @staticmethod
-    def backward(ctx: Any, grad_outputs: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_outputs: Tensor | None, grad_final: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        if needs_plain_gradient(grad_outputs, grad_final):
-            return None, None, None, *replayed(ctx.replay, inputs, needs, (grad_outputs, grad_final))
         x, initial, matrix, *values = inputs
+        grad_outputs = x.new_zeros(_output_shape(x, ctx.settings.pool)) if grad_outputs is None else grad_outputs
+        upstream = (grad_outputs,) if grad_final is None else (grad_outputs, grad_final)
+        if needs_plain_gradient(*upstream):
+            replay = ctx.replay
+            return None, None, None, *replayed(lambda *at: replay(*at)[: len(upstream)], inputs, needs, upstream)
+        grad_final = initial.new_empty(0, *x.shape[1:]) if grad_final is None else grad_final
         wanted = [need and has for need, has in zip(needs[3:], _have_gradients(ctx.settings.program), strict=True)]
         grad_x, grad_initial, grad_matrix, *sums = _scan_backward(
             grad_outputs, grad_final, x, initial, matrix, values, *ctx.settings[:4], ctx.static, wanted, needs[1]

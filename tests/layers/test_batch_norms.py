@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -88,3 +90,23 @@ def test_what_they_cannot_serve_is_refused(x):
         tab.scan(x[1:], tab.scan(x[:1])[1])
     with pytest.raises(InputError, match="has values for 3 steps"):
         snn.TEBN(3, 3)(x)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("kind", [*NORMS, snn.TdBN, snn.BNTT])
+def test_a_norm_by_itself_equals_its_scale_and_shift(x, kind, last):
+    """Some run as PyTorch's ``batch_norm``, but none in a stream."""
+    x = x.movedim(2, -1).contiguous().movedim(-1, 2) if last else x
+    ours, weights = varied(kind), torch.randn_like(x)
+
+    def results(norm, run):
+        y = run(norm) + run(norm).square()
+        return y, y.is_contiguous(), torch.autograd.grad(y, [x, *norm.parameters()], weights), norm.state_dict()
+
+    expected = results(copy.deepcopy(ours), lambda norm: norm.scan(x)[0])
+    torch.testing.assert_close(results(ours, lambda norm: norm(x)), expected)
+
+
+def test_many_values_of_a_channel_lose_no_digits():
+    x = (torch.randn(4, 64, 32, 32, 2) + 3).movedim(-1, 2)
+    torch.testing.assert_close(snn.BatchNorm(2)(x).double(), snn.BatchNorm(2).double()(x.double()), atol=5e-6, rtol=0)

@@ -3,6 +3,7 @@
 import copy
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.conversion.spiking import RateMaxPool
-from snn.layers import image_layers
+from snn.layers import image_layers, rewiring
 from snn.learning.base import BPTT
 from snn.learning.rate import RateBased
 from snn.learning.truncated import OTTT, SLTT, Truncated
@@ -213,6 +214,30 @@ def test_they_match_spikingjelly(rule):
         (F.cross_entropy(theirs(x), LABELS) / T).backward()
     learn(rule(), model, x)
     torch.testing.assert_close([*gradients(model).values()], [*gradients(theirs).values()], **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("options", "autocast", "repeats"),
+    [
+        ({"kernel_size": 3, "padding": 1}, False, False),
+        ({"kernel_size": 3, "padding": 1, "padding_mode": "reflect"}, False, True),
+        ({"kernel_size": 3, "padding": 1, "padding_mode": "circular"}, False, True),
+        ({"kernel_size": 1}, True, None),
+    ],
+)
+def test_ottt_runs_a_synapse_again_only_if_it_saves_a_copy(options, autocast, repeats, monkeypatch):
+    """A user's hook makes the container call the layer, which then always runs on its trace too."""
+    model, x, again = network(snn.BNTT).float(), torch.randn(T, 5, 2, 4, 4), Mock(wraps=rewiring._again)
+    model.synapse1[1] = nn.Conv2d(4, 4, **options)
+    called = copy.deepcopy(model)
+    for layer in (called.synapse1[1], called.synapse2[1]):
+        layer.register_forward_hook(lambda *_: None)
+    with torch.autocast("cpu", enabled=autocast, cache_enabled=False):
+        learn(OTTT(), called, x)
+        monkeypatch.setattr(rewiring, "_again", again)
+        learn(OTTT(), model, x)
+    torch.testing.assert_close(gradients(model), gradients(called), **({"atol": 1e-2, "rtol": 0} if autocast else {}))
+    assert repeats in (None, again.called)
 
 
 @pytest.mark.parametrize("rule", [OTTT, RateBased])
