@@ -38,7 +38,7 @@ foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps its tensors and its children."""
-member_tables = attrgetter(*MODULE_TABLES)
+member_tables, own_parameters = attrgetter(*MODULE_TABLES), attrgetter("_parameters")
 MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 """Those and all others that PyTorch keeps in a module for itself."""
 CONVOLVE = "_conv_forward"
@@ -182,6 +182,13 @@ has_global_hooks: Callable[[], Any] = nn.modules.module._has_any_global_hook
 def is_intercepted(module: nn.Module) -> bool:
     """Whether its calls pass through ``module.compile()``, or through a hook that is on all modules."""
     return module._compiled_call_impl is not None or bool(has_global_hooks())
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether it has no hook, ``forward`` or ``compile()`` of its own. Attributes would take thrice as long."""
+    own = module.__dict__
+    hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return not hooked and "forward" not in own and own.get("_compiled_call_impl") is None
 
 
 def uncompiled(model: Any) -> Any:

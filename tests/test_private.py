@@ -183,12 +183,18 @@ def test_what_a_module_holds():
     layer.first.compile(backend="eager")
     assert vars(layer.first).keys() - private.MODULE_MACHINERY == {"training", "inplace"}
     assert private.is_intercepted(layer.first)
+    assert not private.is_bare(layer.first)
+    assert private.own_parameters(layer) is private.member_tables(layer)[0]
     assert private.uncompiled(torch.compile(layer, backend="eager")) is private.uncompiled(layer) is layer
 
 
 def test_hooks():
     layer = nn.ReLU()
     assert not any(private.hook_tables(layer))
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        with getattr(layer, f"register_{kind}_hook")(print):
+            assert not private.is_bare(layer)
+        assert private.is_bare(layer)
     for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
         getattr(layer, f"register_{kind}_hook")(print)
     assert all(private.hook_tables(layer))

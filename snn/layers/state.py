@@ -169,9 +169,13 @@ def split(carry: Carry | None, count: int) -> list[Carry | None]:
     """A carry for each of a layer's ``count`` parts."""
     if carry is None:
         return [None] * count
+    return [Carry(state) for state in split_state(carry, count)]
+
+
+def split_state(carry: Carry, count: int) -> list[State]:
     if carry.state is not None and not (isinstance(carry.state, (tuple, list)) and len(carry.state) in (0, count)):
         raise InputError("The state is not that of this model or layer. Start a new stream with state=None.")
-    return [Carry(state) for state in carry.state or [None] * count]
+    return list(carry.state or [None] * count)
 
 
 def join(carry: Carry | None, parts: Sequence[Carry | None]) -> None:

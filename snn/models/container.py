@@ -11,7 +11,7 @@ from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
 from snn.layers.padding import Lengths, checked_lengths, masked, valid_steps
 from snn.layers.passes import asking
-from snn.layers.state import Carry, Streaming, call, join, split
+from snn.layers.state import Carry, Streaming, call, join, split, split_state
 from snn.layers.synapses import run_linear
 from snn.models.fusions import Flow, behaves_as, is_neuron, is_recurrent, run_neuron, run_over_time, run_recurrent
 from snn.models.small import run_small
@@ -87,12 +87,16 @@ class Sequential(Container, nn.Sequential):
 
 
 def run_chain(layers: Sequence[nn.Module], flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
-    parts = split(carry, len(layers))
-    modes = modes_of(flow.x)
-    for index, layer in enumerate(layers):
-        if not (modes and run_small(layer, flow, parts[index], modes)):
-            run(layer, flow, parts[index], _first(layers[index + 1]) if index + 1 < len(layers) else following)
-    join(carry, parts)
+    states = None if carry is None else split_state(carry, len(layers))
+    modes, index = modes_of(flow.x), 0
+    while (index := run_small(layers, index, flow, states, modes) if modes else index) < len(layers):
+        part = None if states is None else Carry(states[index])
+        run(layers[index], flow, part, _first(layers[index + 1]) if index + 1 < len(layers) else following)
+        if states is not None and part is not None:
+            states[index] = part.state
+        index += 1
+    if carry is not None and states is not None:
+        carry.state = tuple(states)
 
 
 def run(layer: nn.Module, flow: Flow, carry: Carry | None, following: nn.Module | None = None) -> None:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from snn.layers.checks import check_sequence
 from snn.layers.norms import Norm
 from snn.layers.passes import this_pass
-from snn.layers.state import Carry, State
+from snn.layers.state import State
 from snn.ops import reference
 from snn.ops.backend import needs_plain_operations
 from snn.ops.codegen.program import parse, with_affine
@@ -44,23 +44,24 @@ def modes_of(x: Tensor) -> Modes | None:
     return learns, torch.get_default_dtype(), not has_global_hooks()
 
 
-def run_planned(neuron: Any, x: Tensor, carry: Carry | None, modes: Modes | None) -> Tensor | None:
-    """The spikes of a layer without a norm, if it has seen such a call. Otherwise nothing is done."""
-    if modes is None or (watch := neuron._trace_cache.watch) is None or not x.is_cpu:
+def plan_of(neuron: Any, shape: Any, strides: Any, dtype: torch.dtype, modes: Modes) -> "Direct | None":
+    """That of a layer without a norm, if it has seen such an input on the CPU and has not changed since."""
+    if (watch := neuron._trace_cache.watch) is None:
         return None
-    direct = watch.results.get((x.shape, x.stride(), x.dtype, modes, "", False, 0))
-    if direct is None or not direct.alone or not watch.holds(neuron):
+    direct = watch.results.get((shape, strides, dtype, modes, "", False, 0))
+    return direct if direct is not None and direct.alone and watch.holds(neuron) else None
+
+
+def run_planned(neuron: Any, x: Tensor, ends: bool, state: State, modes: Modes | None) -> tuple[Tensor, State] | None:
+    """The spikes of a layer without a norm, and its state if a stream needs it, if it has seen such a call."""
+    if modes is None or not x.is_cpu or (direct := plan_of(neuron, x.shape, x.stride(), x.dtype, modes)) is None:
         return None
     if x.grad_fn is not None:
         check_sequence(neuron, x)  # Its origin may show that it is one step.
-    if carry is None:
-        return direct.run(neuron, x, None)
-    state = carry.state
     if state is not None and not (type(state) is tuple and len(state) == 2 and state[1] == ()):
         return None
-    if (spikes := direct.run(neuron, x, own := Carry(state and state[0]))) is not None:
-        carry.state = own.state, ()
-    return spikes
+    result = direct.run(neuron, x, ends, state and state[0])
+    return result and (result[0], (result[1], ()))
 
 
 def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None":
@@ -129,6 +130,7 @@ class Direct:
         self.rows, self.stored, (self.pool, shape) = rows.shape, stored(rows).shape, plan.pooled(x.shape)
         self.output_rows = (len(rows), Windows(*self.pool).outputs(rows.shape[1]), *rows.shape[2:])
         self.input, self.output = _layout(x), _layout(from_rows(rows.new_empty(self.output_rows), shape))
+        self.keeps_layout = self.input == self.output
         self.gradient = _layout(from_rows(rows.new_empty(rows.shape), x.shape)[: 1 if plan.static else None])
         self.affine: Layout = (torch.Size([len(x), x.shape[2]]), (x.shape[2], 1), working)
         state = rows.new_empty(self.variables, *rows.shape[1:], dtype=working)
@@ -140,26 +142,22 @@ class Direct:
         self._latest: list[tuple[float, Any]] = [(math.nan, None)] * len(self.names)
         self._launches: dict[Any, Any] = {}
 
-    def run(self, neuron: Any, x: Tensor, carry: Carry | None, affine: Tensors = ()) -> Tensor | None:
-        """``carry`` holds the variables alone. A state that is not as the layer leaves it gives ``None``."""
-        initial = None if carry is None else carry.state
+    def run(self, neuron: Any, x: Tensor, ends: bool, initial: State, affine: Tensors = ()) -> Any:
+        """The spikes and the last variables, or ``None`` if those in ``initial`` are not as the layer leaves them."""
         if initial is not None and (initial := self._stacked(initial)) is None:
             return None
-        values = [table[name] if table else getattr(neuron, name) for table, name in self._places]
-        copies = self._clamped(values)
+        values, copies = self.values(neuron)
         if torch.is_grad_enabled():
             initial = None if initial is None else initial.clone()  # The state is the caller's, who may write to it.
-            spikes, final = _Direct.apply(self, copies, carry is not None, x, initial, *values, *affine)
+            spikes, final = _Direct.apply(self, copies, ends, x, initial, *values, *affine)
         else:
-            spikes, final = self.forward(x, initial, copies, affine, carry is not None)
-        if carry is not None:
-            carry.state = neuron._for_stream((final,) if self.variables == 1 else final.unbind())
-        return spikes
+            spikes, final = self.forward(x, initial, copies, affine, ends)
+        return spikes, neuron._for_stream((final,) if self.variables == 1 else final.unbind()) if ends else None
 
     def forward(self, x: Tensor, initial: Tensor | None, values: Tensors, affine: Tensors, ends: bool) -> Any:
         """The spikes, and the last state if it ``ends`` a piece of a stream."""
         values = [*values, *[_laid_out(tensor, self.affine) for tensor in affine]] if affine else values
-        spikes = torch.empty_like(x) if self.input == self.output else _empty(x, self.output)
+        spikes = torch.empty_like(x) if self.keeps_layout else _empty(x, self.output)
         final = None if not ends else _empty(x, self.state) if initial is None else torch.empty_like(initial)
         if (launch := self._launches.get(key := (initial is not None, ends))) is None:
             outputs = (x.new_empty(self.output_rows), self._states(x, ends))
@@ -190,26 +188,28 @@ class Direct:
                 sums[number] = _leading_back(sums[number], value, *self.bounds[number])
         return [grad_x.expand(x.shape) if static else grad_x, grad_initial, *sums]
 
-    def replay(self, x: Tensor, initial: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
+    def replay(self, x: Tensor, initial: Tensor | None, *values: Tensor) -> tuple[Tensor, Tensor]:
         """By the reference loop, which can be differentiated twice."""
         tables, affine = dict(self.tables), values[len(self.names) :]
         for name, value, bounds in zip(self.names, values, self.bounds, strict=False):
             tables[name] = Table(bounded(value, *bounds).view(tables[name].tensor.shape), tables[name].axes)
         currents = reference.normalize(x, *affine) if affine else x.to(working_dtype(x))
+        initial = _empty(x, self.state).zero_() if initial is None else initial
         first = (initial,) if self.variables == 1 else initial.unbind()
         outputs, _, last = reference.scan(self.step, currents, first, tables)
         spikes = torch.stack([self.plan.apply_pool(output) for output in outputs])
         return spikes.to(x.dtype), torch.stack(last).squeeze(0)
 
-    def _clamped(self, values: Tensors) -> list[Tensor]:
-        """Copies within the bounds. That of a single number serves again for as long as the number is the same."""
-        copies = []
-        for index, value in enumerate(values):
+    def values(self, neuron: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """The layer's, and copies within the bounds. That of a single number serves for as long as it is the same."""
+        values, copies = [], []
+        for index, (table, name) in enumerate(self._places):
+            values.append(value := table[name] if table else getattr(neuron, name))
             (before, copy), number = self._latest[index], math.nan if value.dim() else value.item()
             if number != before:
                 self._latest[index] = number, (copy := value.detach().clamp(*self.bounds[index]))
             copies.append(copy)
-        return copies
+        return values, copies
 
     def _stacked(self, state: State) -> Tensor | None:
         if type(state) is Tensor and self.variables == 1 and _layout(state) == self.state and state.is_cpu:
@@ -246,12 +246,16 @@ class _Direct(torch.autograd.Function):
         (x, initial, *affine), direct, needs = ctx.saved_tensors, ctx.direct, ctx.needs_input_grad[3:]
         grads = (grad,) if grad_final is None else (grad, grad_final)
         kept = _layout(x) == direct.input and (initial is None or _layout(initial) == direct.state)  # despite .data
-        if kept and not (torch.compiler.is_compiling() or needs_plain_gradient(*grads) or needs_plain_operations(grad)):
+        if kept and not needs_replay(*grads):
             return None, None, None, *direct.backward((x, initial, *ctx.copies, *affine), grad, grad_final, needs)
         with torch.enable_grad():  # Each value as it was in forward, with the gradient of the one that was given.
             values = [copy + (value - value.detach()) for copy, value in zip(ctx.copies, ctx.values, strict=True)]
         inputs = (x, _empty(x, direct.state).zero_() if initial is None else initial, *values, *affine)
         return None, None, None, *replayed(lambda *leaves: direct.replay(*leaves)[: len(grads)], inputs, needs, grads)
+
+
+def needs_replay(*grads: Tensor) -> bool:
+    return torch.compiler.is_compiling() or needs_plain_gradient(*grads) or needs_plain_operations(grads[0])
 
 
 def _leading_back(grad: Tensor, value: Tensor, low: float, high: float) -> Tensor:

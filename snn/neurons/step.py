@@ -196,8 +196,10 @@ class StepNeuron(CompiledNeuron, ABC):
     def forward(
         self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None, folded: Folded | None = None
     ) -> Tensor:
-        if plan is None and (planned := run_planned(self, x, carry, modes_of(x))) is not None:
-            return planned
+        if plan is None and (planned := run_planned(self, x, carry is not None, carry and carry.state, modes_of(x))):
+            if carry is not None:
+                carry.state = planned[1]
+            return planned[0]
         if plan is None or plan.backend == "reference":  # A container checks before it plans a kernel.
             self._check_input(x)
         x = x if x.is_floating_point() else x.to(self.threshold.dtype)
@@ -235,9 +237,9 @@ class StepNeuron(CompiledNeuron, ABC):
             x, own_affine = self._normalize(x, plan.backend, norm_carry)
             affine = affine or own_affine
         direct = find(self, x, plan, affine or ()) if feedback is None else None
-        if direct is not None and (spikes := direct.run(self, x, own, affine or ())) is not None:
-            join(carry, parts)
-            return spikes, ()
+        if direct is not None and (result := direct.run(self, x, own is not None, own and own.state, affine or ())):
+            join(carry, [Carry(result[1]), *parts[1:]])
+            return result[0], ()
         tables = {name: self._table(name, axes[name], x, start) for name in axes} | self._other_tables(plan, x)
         state, watched = None if own is None else own.state, bool(watchers_of(self))
         if state is not None or feedback is not None or not from_zeros or plan.backend == "reference" or watched:
