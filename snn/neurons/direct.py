@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from snn.layers.checks import check_sequence
 from snn.layers.norms import Norm
@@ -81,17 +80,7 @@ def normalize_small(neuron: Any, x: Tensor, plan: Plan) -> Tensor | None:
         return None
     images = x.dim() == 5 and x.numel() in _SMALL_IMAGES and norm.max_steps is None and x.dtype == torch.float32
     suits = x.stride(0) > 0 and x.stride(2) == 1 if images else x.dim() == 3 and x.numel() < SMALL
-    if not suits or this_pass().run_norm or not neuron._fuses_norm():
-        return None
-    if (terms := norm._terms(x)) is None or {t.dtype for t in (*terms.affine, *terms.running)} != {working_dtype(x)}:
-        return None
-    (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
-    # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
-    mean, var = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
-    columns = x.transpose(0, 1).reshape(batch, -1) if apart else x.flatten(0, 1)
-    weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
-    y = functional.batch_norm(columns.to(working_dtype(x)), mean, var, weight, bias, True, terms.momentum, terms.eps)
-    return y.view(batch, steps, -1).transpose(0, 1).contiguous() if apart else y.view(x.shape)
+    return norm._by_pytorch(x) if suits and neuron._fuses_norm() else None
 
 
 def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
