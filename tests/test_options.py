@@ -164,7 +164,11 @@ def test_the_first_steps_reach_every_parameter(options, train_everything, on_str
 
 @pytest.mark.parametrize("options", with_slow(ON_IMAGES + OTHERS, *OTHERS))
 def test_they_learn(options, train_everything, on_stripes, folder):
-    train_everything(*LEARN.split(), *on_stripes(options))
+    # Their papers' neurons halve each input, and fire too little in so narrow and short a run.
+    longer = ["trainer.epochs=12", "timesteps=8", "model.width=0.125", "optimizer.lr=0.003"] * (
+        options in ("model=plif_net", "model=qkformer")
+    )
+    train_everything(*LEARN.split(), *on_stripes(options), *longer)
     first, *_, last = folder("run").epochs()
     # Over several seeds, the slowest options keep 0.7 of their loss and get 0.6 right. Guessing gets a third.
     assert last["train_loss"] < 0.8 * first["train_loss"]
