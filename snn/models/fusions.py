@@ -168,7 +168,7 @@ def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> N
     last = following if norm is None else norm
     if isinstance(last, OverTime) and len(last) > 0 and behaves_as(last, OverTime) and _folds(last[0], last, flow.x):
         last = last[0]
-    for layer, after in zip(layers, [*layers[1:], last], strict=False):
+    for layer, after in zip(layers, [*layers, last][1:], strict=True):
         _run_layer(layer, block, flow, after, steps or 1)
     flow.x, flow.steps = flow.x.unflatten(0, leading), steps
     flow.rearranged = flow.rearranged or (steps > 0 and not flow.any_layout)
