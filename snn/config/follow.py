@@ -140,7 +140,7 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     # A real number follows its inputs from step to step, which slow neurons and a slow readout would smear.
     tuned = any(key.startswith(("neuron.", "model.readout_", "model.learn_readout")) for key in left.request.sources)
     if name == "rsnn" and left.name("task") == "regression":
-        if all(f"model.readout_{key}" in left for key in ("leak", "unit_gain")) and "model.learn_readout_leak" in left:
+        if all(f"model.{key}" in left for key in ("readout_leak", "readout_unit_gain", "learn_readout_leak")):
             followed["model.readout_leak"] = 0.0
         if "neuron" in groups and not tuned:
             followed |= {"neuron": "plif"} | ({"model.dropout": 0.3} if "model.dropout" in left else {})

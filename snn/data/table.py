@@ -16,6 +16,7 @@ AMOUNT = re.compile(r"\W{0,3}[0-9][0-9.,'\s]*\D{0,5}")  # such as $1,200.50 or 1
 HALF_A_DAY = 12 * 3600
 COUNTER = 10  # So many values in order are no accident.
 INPUT_KEYS = ("sequence", "features", "time", "decimal", "encoding", "missing")  # those that a prediction needs
+_UNSORTED = "leave data.time out to take the rows in the file's order"
 
 Decimal = Literal["auto", "point", "comma"]
 Names = str | int | tuple[str | int, ...] | None  # pandas numbers the columns that have no name.
@@ -119,14 +120,18 @@ class Table:
             sequences = {name: rows[places[name]] for name in names.unique()}
         return self._sorted(sequences) if self.time else sequences
 
+    @cached_property
+    def _times(self) -> np.ndarray:
+        [column] = self.named(self.time)
+        return column.seconds(_UNSORTED) if column.has_dates() else column.numbers(self.mark, _UNSORTED)
+
     def _sorted(self, sequences: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        [column], cure = self.named(self.time), "leave data.time out to take the rows in the file's order"
-        times = column.seconds(cure) if column.has_dates() else column.numbers(self.mark, cure)
+        [column], times = self.named(self.time), self._times
         undated = CLOCK.match(column.cells.iloc[0])
         for name, rows in sequences.items():
             if undated and ((steps := np.diff(times[rows])) < 0).any():
                 jumps = column.cells.iloc[rows[1:][np.abs(steps) > HALF_A_DAY]]
-                column.refuse(jumps, f"which may lie beyond midnight: add the date, or {cure}")
+                column.refuse(jumps, f"which may lie beyond midnight: add the date, or {_UNSORTED}")
             sequences[name] = rows = rows[times[rows].argsort(kind="stable")]
             if len(same := np.flatnonzero(np.diff(times[rows]) == 0)):
                 cure = "remove one of the two rows, or name the column that tells sequences apart in data.sequence"

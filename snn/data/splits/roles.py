@@ -256,5 +256,7 @@ class Plan:
 
     def _shared_group(self, part: Mask) -> str:
         """One that lies both in ``part`` and outside it."""
+        if not self.pool.origin.grouped:
+            return ""
         groups = self.pool.origin.groups
         return min({*groups[part].tolist()} & {*groups[~part].tolist()} - {""}, default="")
