@@ -104,7 +104,8 @@ def test_input_without_a_channel_axis(kernels, layout):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 1100), (2, 7, 3, 11, 13)])
 def test_one_element_and_several_tiles(kernels, shape, monkeypatch):
     if kernels.backend == "triton":
-        monkeypatch.setattr("snn.ops.triton.launch._PROGRAMS", 3)  # Each program then walks over several tiles.
+        launch = rows.kernels("triton")
+        monkeypatch.setattr(launch, "TUNING", launch.Tuning(programs=3))  # Each program then walks over several tiles.
     lif = scramble(snn.LIF(channels=shape[2], learn_leak=True, norm=snn.BNTT(shape[2], 2)).double())
     kernels.assert_equal(lif, torch.randn(shape, dtype=torch.float64), streaming=True)
 

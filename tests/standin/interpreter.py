@@ -32,4 +32,4 @@ def interpret_triton(card: Card) -> None:
 
     from snn.ops.triton import launch
 
-    launch._TILE = 1 << 15  # The interpreter pays for each program.
+    launch.TUNING = launch.Tuning(tile=1 << 15)  # The interpreter pays for each program.

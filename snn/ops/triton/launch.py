@@ -23,13 +23,27 @@ from snn.surrogate import working_dtype
 
 Shape = tuple[int, int]
 
-_TILE = 512  # elements: 4 a thread, which leaves backward room in the registers
-_CHANNELS = 64  # at most, in a tile
-_THREADS = 128
-_PROGRAMS = 1024  # for a kernel that sums; fixed, so that the order of a sum does not depend on the card
+
+class Tuning(NamedTuple):
+    """What only a card can decide. ``make check-cuda`` times other values; the sizes are powers of two."""
+
+    tile: int = 512
+    """Elements."""
+    channels: int = 64
+    """At most, in a tile."""
+    warps: int = 4
+    registers: int | None = 255
+    """At most, for a thread. Left to guess, NVIDIA's assembler spills a register or two to reach a round number."""
+    programs: int = 1024
+    """For a kernel that sums. It is fixed, so that the order of a sum does not depend on the card."""
 
 
-def tiling(x: Tensor, pool: Sequence[int] = (), *, sums: bool = False, recurrent: bool = False) -> tuple[Shape, Shape]:
+TUNING = Tuning()
+
+
+def tiling(
+    x: Tensor, tuning: Tuning, pool: Sequence[int] = (), *, sums: bool = False, recurrent: bool = False
+) -> tuple[Shape, Shape]:
     """The grid and the tile for ``[T, N, C]``.
 
     Under recurrence a tile has all channels, and as few rows as fill its threads, since its steps take long.
@@ -37,10 +51,10 @@ def tiling(x: Tensor, pool: Sequence[int] = (), *, sums: bool = False, recurrent
     _, rows, channels = x.shape
     rows = Windows(*pool).count(rows) * Windows(*pool).group
     width = 1 << (channels - 1).bit_length()
-    width = width if recurrent else min(width, _CHANNELS)
-    height = max(1, _THREADS // width) if recurrent else _TILE // width
+    width = width if recurrent else min(width, tuning.channels)
+    height = max(1, 32 * tuning.warps // width) if recurrent else tuning.tile // width
     down, across = -(-rows // height), -(-channels // width)
-    return (min(down, max(1, _PROGRAMS // across)) if sums else down, across), (height, width)
+    return (min(down, max(1, tuning.programs // across)) if sums else down, across), (height, width)
 
 
 def sizes(x: Tensor, steps: int) -> tuple[int, ...]:
@@ -55,18 +69,25 @@ def in_two_parts(numbers: Sequence[float]) -> tuple[tuple[float, ...], tuple[flo
     return heads, tuple([n - head if math.isfinite(head) else 0.0 for n, head in zip(numbers, heads, strict=True)])
 
 
-def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any, tuning: Tuning = TUNING) -> None:
     """On the device of the first argument."""
-    # Left to guess a limit, NVIDIA's assembler spills a register or two to reach a round number.
-    options = {} if torch.version.hip else {"maxnreg": 255}
+    options = {} if torch.version.hip else {"maxnreg": tuning.registers}
     # Without fused multiply-adds the charge is the reference's, and backward recomputes the same spikes.
-    warps = 8 if tile[1] > 512 else 4
+    warps = max(tuning.warps, tile[1] // 128)
     on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
 
 
-def scan(text: str, numbers: list[float], pool: list[int], inputs: Tensors, outputs: Tensor, final: Tensor) -> None:
-    program, (x, initial, *_) = parse(text), inputs
-    grid, tile = tiling(x, pool, recurrent=program.recurrent)
+def scan(
+    text: str,
+    numbers: list[float],
+    pool: list[int],
+    inputs: Tensors,
+    outputs: Tensor,
+    final: Tensor,
+    tuning: Tuning | None = None,
+) -> None:
+    program, (x, initial, *_), tuning = parse(text), inputs, tuning or TUNING
+    grid, tile = tiling(x, tuning, pool, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
     constants = (len(program.next_state), program.recurrent, len(initial), len(final))
     args = (
@@ -78,7 +99,7 @@ def scan(text: str, numbers: list[float], pool: list[int], inputs: Tensors, outp
         *_windows(x, pool),
         *constants,
     )
-    launch(specialize(source(text)).scan, grid, tile, *args)
+    launch(specialize(source(text)).scan, grid, tile, *args, tuning=tuning)
 
 
 def scan_backward(
@@ -94,14 +115,15 @@ def scan_backward(
 
 
 def scan_backward_in_parts(
-    text: str, numbers: list[float], pool: list[int], inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...]
-) -> tuple[dict[int, Tensor], Tensors]:
+    text: str, numbers: list[float], pool: list[int], inputs: Tensors, grads: Tensors, wanted: tuple[bool, ...],
+    tuning: Tuning | None = None,
+) -> tuple[dict[int, Tensor], Tensors]:  # fmt: skip
     """Each wanted value's partial sums, ``[parts, C]`` or ``[parts, T, C]``, and the factors of the matrix's gradient.
 
     Those are each step's last spikes, and its feedback's gradient.
     """
-    program, (x, initial, matrix, *_), steps = parse(text), inputs, grads[0].shape[0]
-    (grid, tile), variables = tiling(x, pool, sums=True, recurrent=program.recurrent), len(program.next_state)
+    program, (x, initial, matrix, *_), steps, tuning = parse(text), inputs, grads[0].shape[0], tuning or TUNING
+    (grid, tile), variables = tiling(x, tuning, pool, sums=True, recurrent=program.recurrent), len(program.next_state)
     (fixed, timed), (segment, slots), channels = summed(text, wanted), segments(steps), x.shape[2]
     sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_zeros(grid[0], len(timed), steps, channels)
     scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
@@ -109,21 +131,21 @@ def scan_backward_in_parts(
     flags = (program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
     args += (*sizes(x, steps), *_windows(x, pool), variables, *flags, len(fixed))
-    launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args)
+    launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args, tuning=tuning)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
 
 def pack(planes: Tensor, window: int, low: int, bits: int) -> Tensor:
     size = planes.shape[1]
     packed = planes.new_empty(size, dtype=torch.uint8)
-    launch(kernels.pack, (-(-size // _TILE),), (_TILE, 1), planes, packed, size, low, window, bits)
+    launch(kernels.pack, (-(-size // TUNING.tile),), (TUNING.tile, 1), planes, packed, size, low, window, bits)
     return packed
 
 
 def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype) -> Tensor:
     size = packed.shape[0]
     planes = packed.new_empty(8 // bits, size, dtype=dtype)
-    launch(kernels.unpack, (-(-size // _TILE),), (_TILE, 1), planes, packed, size, low, window, bits)
+    launch(kernels.unpack, (-(-size // TUNING.tile),), (TUNING.tile, 1), planes, packed, size, low, window, bits)
     return planes
 
 
@@ -161,7 +183,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
     """Add ``offset + slope * (x - mean)``. Those three are ``[T, C]``, or ``[C]`` for all steps."""
     args = (grad, x, mean, offset, slope, mean.dim() - 1, *sizes(x, grad.shape[0]))
-    launch(norm_kernels.moments_backward, *tiling(x), *args)
+    launch(norm_kernels.moments_backward, *tiling(x, TUNING), *args)
 
 
 def normalize(
@@ -205,7 +227,7 @@ def totals(
 
 
 def _partial_moments(x: Tensor) -> Tensor:
-    (grid, tile), (steps, rows, channels) = tiling(x, sums=True), x.shape
+    (grid, tile), (steps, rows, channels) = tiling(x, TUNING, sums=True), x.shape
     sums = x.new_empty(1 + 2 * grid[0], steps, channels, dtype=working_dtype(x))
     launch(norm_kernels.moments, (*grid, steps), tile, x, sums, rows * channels, rows, channels)
     return sums
