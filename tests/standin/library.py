@@ -1,4 +1,4 @@
-"""Building ``devices.cpp``, and calling it."""
+"""Building the stand-in's libraries, and calling ``devices.cpp``."""
 
 import hashlib
 import importlib.util
@@ -27,15 +27,19 @@ def build() -> Path:
         raise Unavailable(f"The stand-in needs PyTorch {_TORCH[0]}.{_TORCH[1]}, not {torch.__version__}.")
     if shutil.which("g++") is None:
         raise Unavailable("The stand-in needs g++.")
-    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
-    library, root = _SOURCE.parent / "__pycache__" / f"{torch.__version__}-{digest}.so", Path(torch.__file__).parent
-    library.parent.mkdir(exist_ok=True)
+    root = Path(torch.__file__).parent
+    return compiled(_SOURCE, "devices.so", ["-std=c++20", f"-I{root}/include"], f"-L{root}/lib", "-lc10", "-ltorch_cpu")
+
+
+def compiled(source: Path, name: str, flags: list[str], *libraries: str) -> Path:
+    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:16]
+    library = source.parent / "__pycache__" / f"{torch.__version__}-{digest}" / name
+    library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
             partial = library.with_suffix(".partial")
-            command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{root}/include", str(_SOURCE), "-o", str(partial)]
-            done = subprocess.run([*command, f"-L{root}/lib", "-lc10", "-ltorch_cpu"], capture_output=True, text=True)
-            if done.returncode:
+            command = ["g++", "-shared", "-fPIC", *flags, str(source), "-o", str(partial), *libraries]
+            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
                 raise Unavailable(f"g++ cannot build the stand-in: {done.stderr[-500:]}")
             partial.rename(library)
     return library

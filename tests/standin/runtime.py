@@ -21,8 +21,8 @@ _MEMORY = 16 << 30
 @functools.cache
 def install() -> Card:
     """Call it before snn is imported. It raises ``Unavailable`` where the stand-in cannot be built."""
-    library = build()
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines its own functions.
+    library, compiles = build(), os.environ.get("STANDIN_COMPILE") == "1"
+    os.environ["TRITON_INTERPRET"] = "0" if compiles else "1"  # Triton reads it as it defines its own functions.
     importlib.import_module("torch._dynamo")  # before CUDA seems to be there
     torch.ops.load_library(library)
     card = Card()
@@ -34,7 +34,7 @@ def install() -> Card:
     for name in ("synchronize", "current_stream"):  # Dynamo refuses one function under two names.
         setattr(torch.accelerator, name, functools.partial(getattr(torch.cuda, name)))
     torch.UntypedStorage.clone = _clone  # type: ignore[method-assign, assignment]
-    importlib.import_module("tests.standin.interpreter").interpret_triton(card)
+    importlib.import_module("tests.standin.interpreter").interpret_triton(card, compiles)
     return card
 
 
