@@ -5,10 +5,13 @@ import glob
 import json
 import os
 import re
+import shlex
+import sys
+import time
 import uuid
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +20,7 @@ from snn.errors import InputError
 
 _PARTIAL = ".partial"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_IN_USE = (5, 32)  # what Windows answers when a file that is open is to be replaced, moved or deleted
 
 
 @contextmanager
@@ -30,6 +34,27 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
+def patiently(change: Callable[..., object], *paths: Path) -> None:
+    """Move or delete a file. On Windows that must wait for whoever has it open, as a virus scanner has a new one."""
+    for pause in (0.02, 0.1, 0.4, 1.5, 3, None):
+        try:
+            change(*paths)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            if pause is None:
+                raise PermissionError(f"{paths[-1]} is read-only, or open in another program: close that.") from None
+            time.sleep(pause)
+
+
+def shell_word(text: str) -> str:
+    """Quoted for a command that the user is to paste. Windows' cmd knows only double quotes."""
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    return text if re.fullmatch(r"[\w+:./\\-]+", text) else '"' + text.replace('"', '""') + '"'
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces ``path`` once it is whole and on disk. On an error ``path`` stays as it was."""
@@ -39,7 +64,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        patiently(os.replace, partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

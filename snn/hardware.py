@@ -62,6 +62,13 @@ def _address(host: str, job: str) -> tuple[str, int]:
     return os.environ.get("MASTER_ADDR", host), int(port)
 
 
+def reading_threads() -> int:
+    """How many decode files. torchrun gives PyTorch one thread in each process, so there the cores are shared out."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(torch.get_num_threads(), cores // sharing if sharing > 1 else 1)
+
+
 def choose_device(name: str) -> torch.device:
     """``auto`` is CUDA where there is one. A device that was named and is missing is refused."""
     try:
@@ -70,6 +77,8 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"device={name} is not a device: give auto, cpu, cuda or cuda:N.") from None
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.type == "mps":
+        raise InputError(f"device={name} is not supported: scoring needs float64, which it lacks. Give device=cpu.")
     if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise InputError(
             f"device={name} would put all of torchrun's processes on one device. Give device={device.type}, "
@@ -86,7 +95,22 @@ def choose_device(name: str) -> torch.device:
             f"device={name} needs {device.type}:{index}, but PyTorch {torch.__version__} finds {count} "
             f"{device.type.upper()} devices here. Check the driver and the PyTorch build, or give device=cpu."
         )
+    if device.type == "cuda":
+        _check_build(index)
     return torch.device(device.type, index)
+
+
+def _check_build(index: int) -> None:
+    """Machine code (sm) serves the later cards of its generation, and PTX (compute) all later ones. ROCm lists none."""
+    built = [(kind, int(n)) for kind, n in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    major, minor = torch.cuda.get_device_capability(index)
+    older = [(kind, n) for kind, n in built if n <= 10 * major + minor]
+    if built and not any(kind == "compute" or n // 10 == major for kind, n in older):
+        build = "for a newer CUDA" if older else "for CUDA 12.6 (cu126), which serves 5.0 and up"
+        raise InputError(
+            f"PyTorch {torch.__version__} has no kernels for cuda:{index}, a {torch.cuda.get_device_name(index)} of "
+            f"compute capability {major}.{minor}. Install its build {build}, or give device=cpu or another card."
+        )
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -128,14 +152,14 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 @contextmanager
 def algorithms(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Let cuDNN search for its fastest algorithms, or hold PyTorch to reproducible ones."""
+    """Hold PyTorch to reproducible algorithms, if asked. cuDNN's search for its fastest starts switched off."""
     before = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, at its first use.
         torch.set_deterministic_debug_mode("error")
-    torch.backends.cudnn.benchmark = not deterministic
+    torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
@@ -170,7 +194,7 @@ def git_commit(folder: Path, *, mark_changes: bool = False) -> str | None:
     command = ["git", "-C", str(folder), "describe", "--always", "--abbrev=40", "--exclude=*"]
     command += ["--dirty"] if mark_changes else []
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(command, capture_output=True, errors="replace", check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 

@@ -2,12 +2,12 @@
 
 import argparse
 import re
-import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from snn.config.defaults import current_defaults
 from snn.errors import InputError, suggest
+from snn.files import shell_word
 from snn.limits import NESTING, check_text, refuse_nesting
 from snn.runs.saved import SavedRun, open_run
 
@@ -65,7 +65,7 @@ def read_override(argument: str, *, sweeping: bool) -> "Override":
         override = None
     if override is None or (override.is_sweep_override() and not sweeping):
         sweep = "" if override is None or path else " To run a sweep over these values, add -m to snn train."
-        written = shlex.quote(f"{key}={quoted(value)}")
+        written = shell_word(f"{key}={quoted(value)}")
         raise InputError(f"Cannot read {key}={value}.{sweep} To give it as text, quote it twice: {written}")
     return override
 

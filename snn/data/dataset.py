@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import InputError
+from snn.hardware import reading_threads
 
 MEMORY_BYTES = 2 << 30
 FAR = 1e4  # standard deviations from 0, at which float32 resolves a thousandth of one
@@ -58,7 +59,7 @@ class Stream:
 
     def load(self) -> Tensor:
         samples, ids = torch.empty(self.shape, dtype=self.dtype, device="cpu"), self.ids.tolist()
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(reading_threads()) as pool:
             for row, sample in enumerate(pool.map(self.read, ids) if self.threaded else map(self.read, ids)):
                 samples[row] = sample
         return samples

@@ -24,7 +24,7 @@ from filelock import FileLock
 
 from snn.data.dataset import Split
 from snn.errors import InputError
-from snn.files import writing
+from snn.files import patiently, writing
 
 MIRROR = "SNN_DATA_MIRROR"  # No key: it belongs to the machine, and a stranger's checkpoint must not choose a host.
 CONNECT_SECONDS = 8.0
@@ -108,7 +108,7 @@ def _fetch(url: str, remote: RemoteFile, path: Path) -> None:
         if (found := remote.digest(part)) != remote.md5:
             part.unlink()
             raise OSError(f"what came as {path.name} has the MD5 checksum {found}, not {remote.md5}")
-        part.replace(path)
+        patiently(os.replace, part, path)
     finally:
         if part.is_file() and part.stat().st_size == 0:
             part.unlink()

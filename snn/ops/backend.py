@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import logging
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, get_args
 
@@ -93,4 +94,5 @@ def _unavailable(backend: str, device: torch.device) -> str:
     if device.type != ("cuda" if backend == "triton" else "cpu") and not interpreted:
         return f"the {backend} kernels do not run on a {device.type} device"
     package = "triton" if backend == "triton" else "llvmlite"
-    return "" if importlib.util.find_spec(package) else f"{package} is not installed (pip install {package})"
+    wheel = "triton-windows" if (package, sys.platform) == ("triton", "win32") else package
+    return "" if importlib.util.find_spec(package) else f"{package} is not installed (pip install {wheel})"

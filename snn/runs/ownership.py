@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -143,9 +143,10 @@ def _checksum(path: Path) -> str:
 
 def _is_lock(path: Path) -> bool:
     """It is empty, or on a file system without locks has the holder's process and host."""
-    with suppress(OSError):
-        return path.is_file() and bool(re.match(rb"\Z|\d+\n\S+\n", path.read_bytes()))
-    return False
+    try:  # Windows lets nobody read a lock that is held, not even its holder.
+        return not path.stat().st_size or bool(re.match(rb"\d+\n\S+\n", path.read_bytes()))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)  # Another process may take it at any moment.
 
 
 def _released(folder: Path) -> list[Path]:

@@ -25,7 +25,7 @@ from snn.config.defaults import current_defaults
 from snn.config.options import OBJECT, TARGET
 from snn.config.schema import ARCHITECTURE, Config, Settings, neutral_keys, read_settings, spell
 from snn.errors import InputError
-from snn.files import write_json
+from snn.files import patiently, write_json
 from snn.hardware import choose_device, placement
 from snn.registry import PARTS
 from snn.runs.changes import holds
@@ -202,7 +202,7 @@ class Cell:
     def _moves(self, draft: Path, folder: Path) -> bool:
         """Whether ``folder`` is now this cell's. A rename replaces nothing but an empty folder."""
         try:
-            draft.rename(folder)
+            patiently(Path.rename, draft, folder)
         except OSError:
             if not (folder.exists() or folder.is_symlink()):
                 raise

@@ -101,7 +101,7 @@ class Regression(Task):
 
     def tally(self, predictions: Tensor, targets: Tensor) -> Sequence[Tensor]:
         """The count; then for each target the squared errors, and the first two moments around the training mean."""
-        wide = targets if targets.is_mps else targets.double()
+        wide = targets.double()
         errors = _where_known(predictions - wide, targets)
         centred = _where_known(wide - self._model._target_mean, targets)
         sums = torch.cat([errors.square().sum(0), centred.sum(0), centred.square().sum(0)])

@@ -16,7 +16,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from snn.analysis.spikes import may_hide_neurons
 from snn.config.schema import flatten
-from snn.files import writing
+from snn.files import patiently, writing
 from snn.neurons.base import neuron_layers
 from snn.plot.layers import raster
 from snn.plot.style import new_figure, paper_style
@@ -55,7 +55,7 @@ class Board:
                 os.truncate(path, sizes[path.name])
         for path in before - self._files:
             if is_lost_attempt(path, step):
-                path.unlink()
+                patiently(os.unlink, path)
         # A TensorBoard that is open has read the lost steps already, and purge_step takes them back.
         self._path = folder / "events.out.tfevents.*"
         with writing(self._path):

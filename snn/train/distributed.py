@@ -67,16 +67,16 @@ class Processes:
             raise answer[0]
         return answer[0]
 
-    def parallelize(self, model: nn.Module, sync_norm: bool, reproducible: bool) -> nn.Module:
+    def parallelize(self, model: nn.Module, sync_norm: bool) -> nn.Module:
         if self.count == 1:
             return model
         if sync_norm:
             synchronize_norms(model)
-        # DDP regroups its buckets after its first step, so a resumed run would sum in another order. Looking for
-        # unused parameters is the public way to turn that off.
+        # Any parameter may get no gradient. Looking for those also keeps DDP from regrouping its buckets after its
+        # first step, whereby a resumed run would sum in another order.
         warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # PyTorch 2.9 has no other word for it.
-        return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=reproducible)
+        return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
 
     def share_buffers(self, model: nn.Module) -> None:
         """Give every process the first one's running statistics, which are those that a checkpoint holds."""
@@ -119,7 +119,8 @@ def join(device: torch.device, job: str) -> Iterator[Processes]:
         return
     rank, count, store = place.rank, place.count, _store(place)
     store = dist.PrefixStore(_new_prefix(dist.PrefixStore("snn", store), rank, count), store)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=count)
+    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL.
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     try:
         processes = Processes(rank, count, dist.new_group(backend="gloo"))
         yield processes if place.address is None or set(processes.gather(job)) == {job} else Processes()

@@ -72,10 +72,11 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
         if not processes.leads and defaults != defaults_of(config.request):  # This node does not see the run's folder.
             config = dataclasses.replace(configure(config.request, defaults), device=config.device)
         stack.enter_context(log_to_console(processes.leads))
+        claim = stack.enter_context(ExitStack())
 
         def open_folder() -> tuple[Path, dict[str, Any] | None, Checkpoint | None]:
             folder = folders.choose_folder(config)
-            stack.enter_context(ownership.claim(folder))
+            claim.enter_context(ownership.claim(folder))
             results, saved = folders.inspect(folder, config)
             saved = continued(folder, config, saved)
             if results is None:
@@ -87,7 +88,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             _log.info("This run is already finished, so there is nothing to do.")
         else:
             if processes.leads:
-                stack.enter_context(_recording(folder, config, defaults.following(config.request.followed)))
+                stack.enter_context(_recording(folder, config, defaults.following(config.request.followed), claim))
             with explaining_out_of_memory(config):
                 results, changed = _train(config, device, processes, folder, saved, on_epoch)
         log_conclusion(config, folder, results)
@@ -95,7 +96,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
 
 
 @contextmanager
-def _recording(folder: Path, config: Config, defaults: Defaults) -> Iterator[None]:
+def _recording(folder: Path, config: Config, defaults: Defaults, claim: ExitStack) -> Iterator[None]:
     """Keep the run's config and log in its folder, and the reason if it fails."""
     (folder / folders.ERROR).unlink(missing_ok=True)
     try:
@@ -110,6 +111,7 @@ def _recording(folder: Path, config: Config, defaults: Defaults) -> Iterator[Non
     except Exception as error:
         with suppress(OSError):  # The disk may be full, and the first error is the one to show.
             if config.run_dir is None and not (folder / LAST).exists():
+                claim.close()  # Windows deletes no lock that is held.
                 ownership.discard(folder)
             else:
                 ownership.write_error(folder, error)
@@ -148,6 +150,8 @@ def _train(
     )
     train, val, test = batched(splits[0]), None if splits[1] is None else batched(splits[1]), batched(splits[2])
     progress = Progress()
+    # cuDNN would search anew for each length of a sequence.
+    torch.backends.cudnn.benchmark = not config.deterministic and all(s is None or s.lengths is None for s in splits)
 
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
     setup["data"] = provenance.fingerprints(splits)
@@ -189,8 +193,9 @@ def _train(
         loop = Loop(config, step, train, val, processes, folder, board, progress, on_epoch)
         loop.fit()
         results = _score_best_epoch(loop, test)
-    if processes.leads:  # Last of all, since this file says that the run is finished.
-        write_output(folder / folders.RESULTS, json_bytes(results), RUN)
+    if processes.leads:
+        folders.write_epochs(folder, progress.epochs)
+        write_output(folder / folders.RESULTS, json_bytes(results), RUN)  # Last, as it says that the run is finished.
     return results, model if loop.changed else None
 
 

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -48,7 +48,7 @@ class Stopped(SystemExit):
 
 
 _WAKING_STEPS = 100
-_STOPPING = ("SIGINT", "SIGTERM")
+_STOPPING = ("SIGINT", "SIGTERM", "SIGBREAK")  # The last is Windows' Ctrl-Break.
 _WARNING = ("SIGUSR1", "SIGUSR2")  # Schedulers send these some time before they end a job.
 
 
@@ -274,7 +274,8 @@ class Loop:
         write_checkpoint(self.folder / LAST, contents | {"training": training})
         if progress.epochs and progress.step == progress.best_epoch * self._steps:
             write_checkpoint(self.folder / BEST, contents)
-        write_epochs(self.folder, progress.epochs)
+        with suppress(PermissionError):  # On Windows a spreadsheet holds it. The run's end writes it again.
+            write_epochs(self.folder, progress.epochs)
 
 
 def _prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:

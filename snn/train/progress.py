@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import shlex
 import shutil
 import sys
 import threading
@@ -17,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from snn.config.schema import ARCHITECTURE, Config
-from snn.files import writing
+from snn.files import shell_word, writing
 from snn.layers.introspection import written_in
 from snn.plot.style import printable
 from snn.runs.folder import LOG, STOPPED, recorded_metrics
@@ -187,10 +186,10 @@ def log_conclusion(config: Config, folder: Path, results: Mapping[str, Any]) -> 
     if results.get(STOPPED):
         _log.info("It was stopped after %d of %d epochs.", results["epochs"], config.trainer.epochs)
     _log.info("Run folder:  %s", folder)
-    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shlex.quote(config.sweep_dir or str(folder)))
+    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shell_word(config.sweep_dir or str(folder)))
     _log.info("             http://localhost:6006/#custom_scalars then has training and validation in one chart.")
     if config.sweep_dir is not None:
-        _log.info("Report:      %s report %s\n", _command("snn"), shlex.quote(config.sweep_dir))
+        _log.info("Report:      %s report %s\n", _command("snn"), shell_word(config.sweep_dir))
     elif config.dataset.name == "fashion_sample":
         _log.info("This was a sample. For the full dataset: %s train data=fashion_mnist", _command("snn"))
 
@@ -200,4 +199,4 @@ def _command(name: str) -> str:
     own, found = Path(sys.executable).with_name(name), shutil.which(name)
     if not own.exists() or (found and own.samefile(found)):
         return name
-    return shlex.quote(str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own))
+    return shell_word(str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own))

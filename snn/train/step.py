@@ -111,8 +111,7 @@ class TrainingStep:
         self._rule, self._penalty = build_rule(config, model), config.loss.shared["rate_penalty"]
         self.readings = Readings(keeping=self._penalty > 0, listening=False)
         self._graphs = config.compile and config.cuda_graphs
-        reproducible = config.deterministic or self.device.type == "cpu"
-        self._parallel = self.processes.parallelize(model, config.trainer.sync_norm, reproducible)
+        self._parallel = self.processes.parallelize(model, config.trainer.sync_norm)
         self._wrapped = _compiled(self._parallel, config) if config.compile else self._parallel
         for parameter in model.parameters() if self._graphs else ():
             # A graph's next replay overwrites its outputs, so gradients are added to tensors that lie outside it.

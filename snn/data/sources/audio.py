@@ -28,7 +28,7 @@ from snn.data.sources.folder import Samples, entries, find_splits, groups_of
 from snn.data.splits import marks
 from snn.data.splits.making import SPLITS, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
-from snn.files import writing
+from snn.files import patiently, writing
 from snn.registry import register
 
 FLOOR = 1e-6  # Added before the logarithm. It lies over the rounding noise of 16 bits, so deeper files sound alike.
@@ -234,5 +234,7 @@ def _fetch(folder: Path) -> Path:
                 for name, content in recordings.items():
                     with writing(folder / name):
                         (partial / name).write_bytes(content)
-                partial.rename(folder)
+                with suppress(FileNotFoundError):  # Windows replaces no folder, not even an empty one.
+                    folder.rmdir()
+                patiently(Path.rename, partial, folder)
     return folder

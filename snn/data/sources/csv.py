@@ -1,6 +1,5 @@
 """A CSV file with a row for each step, or a folder with a ``train.csv`` and a ``test.csv``, as a dataset."""
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from snn.data.splits import marks
 from snn.data.splits.making import SPLITS, check_test_fraction
 from snn.data.table import Codes, Decimal, Names, Table, as_names, filled, windows
 from snn.errors import InputError, check_count
+from snn.files import shell_word
 from snn.registry import register
 
 
@@ -59,7 +59,7 @@ def load_csv(
     if not as_names(target):
         header = [column.name for column in table.columns]
         raise InputError(
-            f"data.target must name the column to predict, as in {shlex.quote(f'data.target={header[-1]}')}, and "
+            f"data.target must name the column to predict, as in {shell_word(f'data.target={header[-1]}')}, and "
             f"data.sequence any that tells sequences apart. {file} has the columns {', '.join(header):.200}."
         )
     _choose_features(table, bool(as_names(features)), horizon, strict)
