@@ -29,9 +29,12 @@ class ClassLoss:
         check_range("label_smoothing", self.label_smoothing, 0, 1)
 
     def _cross_entropy(self, scores: Tensor, labels: Tensor, lengths: Tensor | None = None) -> Tensor:
-        if lengths is None:
+        if lengths is not None:
+            return _mean_over_samples(self._each(scores, labels), lengths)
+        if not (self.label_smoothing and scores.is_cuda) or labels.is_floating_point():
             return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing)
-        return _mean_over_samples(self._each(scores, labels), lengths)
+        logs = scores.log_softmax(1)  # The same in half the launches.
+        return F.nll_loss(logs.lerp(logs.mean(1, keepdim=True), self.label_smoothing), labels)
 
     def _each(self, scores: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing, reduction="none")

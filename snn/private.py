@@ -32,8 +32,7 @@ in_func_transform = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
-foreach_copy_, foreach_norm = torch._foreach_copy_, torch._foreach_norm
-foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
+foreach_norm, foreach_lerp, foreach_lerp_ = torch._foreach_norm, torch._foreach_lerp, torch._foreach_lerp_
 """On a card each takes one launch for a whole list of tensors."""
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")

@@ -32,6 +32,17 @@ def test_values_worked_by_hand_for_hard_and_soft_labels(loss, expected):
     assert loss(STEPS, F.one_hot(LABEL, 2).double()).item() == pytest.approx(expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("smoothing", [0.1, 1.0])
+@pytest.mark.parametrize("pixels", [(), (3,)])
+def test_label_smoothing_on_a_card_equals_pytorchs(smoothing, pixels):
+    steps, labels = torch.randn(2, 6, 5, *pixels).double().requires_grad_(), torch.randint(5, (6, *pixels))
+    labels[0] = -100  # which PyTorch leaves out
+    found = losses.CrossEntropy(smoothing)(steps.cuda(), labels.cuda()).cpu()
+    expected = F.cross_entropy(steps.mean(0), labels, label_smoothing=smoothing)
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, steps)] for loss in (found, expected)))
+
+
 def test_against_the_peers():
     functional = pytest.importorskip("spikingjelly.activation_based.functional")
     theirs = pytest.importorskip("snntorch.functional")

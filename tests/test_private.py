@@ -102,8 +102,8 @@ def test_lists_of_tensors():
     ones, threes = [torch.ones(4)], [torch.full((4,), 3.0)]
     assert private.foreach_norm(private.foreach_lerp(ones, threes, 0.5))[0] == 4
     private.foreach_lerp_(ones, threes, 0.25)
-    private.foreach_copy_(threes, ones)
-    assert threes[0].tolist() == [1.5] * 4
+    assert ones[0].tolist() == [1.5] * 4
+    assert private.foreach_norm([torch.full((4,), 2.0**100)], 2, torch.float64)[0] == 2.0**101
 
 
 def test_modes():

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
-from snn.private import foreach_copy_, foreach_lerp, foreach_norm
+from snn.private import foreach_lerp, foreach_norm
 
 _ADAM_RMS = 0.2  # the usual size of Adam's update, which Liu et al. (2025) match so that the rates compare
 
 _POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
-_WASTE = 2e9  # multiply-adds on a batch's padding in one iteration; estimated to cost what another batch's launches do
+_WASTE = 2e8  # multiply-adds on padding in one iteration: so many, or a quarter of its work, are worth a batch less
 _ELEMENTS = 1 << 24  # at most, in a batch of several matrices
 
 
@@ -73,10 +73,11 @@ class Muon(torch.optim.AdamW):
         averages = [self._average(parameter) for parameter in filters]
         _descend(averages, grads, 1 - group["momentum"], 1, overflow, maximize=True)  # average.lerp_(grad, rate)
         updates = list(foreach_lerp(grads, averages, group["momentum"]))
-        peaks, grad_peaks = torch.stack(foreach_norm(updates + grads, torch.inf)).view(2, -1)
+        # In float64 no square of a tiny or a huge gradient is lost.
+        norms, grad_norms = torch.stack(foreach_norm(updates + grads, 2, torch.float64)).view(2, -1).unbind()
         # A silent layer's divisor is infinite, and so its update is 0.
-        divisors = peaks.clamp_min(torch.finfo(peaks.dtype).tiny) / grad_peaks.sign()
-        orthogonalize_together(updates, divisors, _ADAM_RMS, self._dtype)
+        divisors = norms.clamp_min(torch.finfo(grads[0].dtype).tiny) / grad_norms.sign()
+        orthogonalize_together(updates, divisors.unbind(), _ADAM_RMS, self._dtype)
         _descend(filters, updates, group["lr"], group["weight_decay"], overflow)
 
 
@@ -97,32 +98,30 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return _iterate((matrix / matrix.norm().clamp_min(1)).to(dtype))
 
 
-def orthogonalize_together(tensors: Sequence[Tensor], peaks: Tensor, size: float, dtype: torch.dtype) -> None:
+def orthogonalize_together(tensors: Sequence[Tensor], norms: Sequence[Tensor], size: float, dtype: torch.dtype) -> None:
     """In place, each as a matrix of its first axis by the others, to a root mean square near ``size``.
 
-    ``peaks`` holds each one's largest magnitude. Zeros pad them to one shape, and stay zeros in every product.
+    Zeros pad those of a batch to one shape, and stay zeros in every product.
     """
-    for members, rows, columns in plan_batches(tuple(tensor.shape for tensor in tensors)):
+    for members, rows, columns in plan_batches(tuple([tensor.shape for tensor in tensors])):
         own = [tensors[member] for member in members]
-        padded = own[0].new_zeros(len(own), rows, columns)
-        foreach_copy_(_corners(padded, own), own)
-        padded /= (peaks if len(own) == len(tensors) else torch.stack([peaks[i] for i in members])).view(-1, 1, 1)
-        norms = torch.linalg.vector_norm(padded, dim=(1, 2), keepdim=True).clamp_min(1)
-        result = _iterate((padded / norms).to(dtype)).to(padded.dtype)
-        for tensor, corner in zip(own, _corners(result, own), strict=True):
-            torch.mul(corner, size * math.sqrt(_sides(tensor.shape)[1]), out=tensor)
+        padded = own[0].new_zeros(len(own), rows, columns, dtype=dtype)
+        for member, corner in zip(members, _corners(padded, own), strict=True):
+            torch.div(tensors[member], norms[member], out=corner)
+        for tensor, corner in zip(own, _corners(_iterate(padded), own), strict=True):
+            torch.mul(corner, size * math.sqrt(max(tensor.shape[0], math.prod(tensor.shape[1:]))), out=tensor)
 
 
 @functools.cache
 def plan_batches(shapes: tuple[torch.Size, ...]) -> tuple[tuple[list[int], int, int], ...]:
     """Each batch's members, rows and columns. The costliest matrix starts one, and the next join while that pays."""
-    sides = [_sides(shape) for shape in shapes]
+    sides = [sorted((shape[0], math.prod(shape[1:]))) for shape in shapes]
     batches: list[tuple[list[int], int, int]] = []
     for index in sorted(range(len(sides)), key=lambda index: -_work(*sides[index])):
         members, rows, columns = batches[-1] if batches else ([], 0, 0)
         members, rows, columns = sorted([*members, index]), max(rows, sides[index][0]), max(columns, sides[index][1])
-        waste = sum(_work(rows, columns) - _work(*sides[member]) for member in members)
-        if batches and waste <= _WASTE and len(members) * rows * columns <= _ELEMENTS:
+        work, needed = len(members) * _work(rows, columns), sum(_work(*sides[member]) for member in members)
+        if batches and work - needed <= max(_WASTE, work / 4) and len(members) * rows * columns <= _ELEMENTS:
             batches[-1] = members, rows, columns
         else:
             batches.append(([index], sides[index][0], sides[index][1]))
@@ -137,11 +136,6 @@ def _iterate(matrix: Tensor) -> Tensor:
         gram = matrix @ matrix.mT
         matrix = add_product(matrix, add_product(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
     return matrix
-
-
-def _sides(shape: torch.Size) -> list[int]:
-    """Of the matrix, the shorter first."""
-    return sorted((shape[0], math.prod(shape[1:])))
 
 
 def _work(rows: int, columns: int) -> int:

@@ -66,7 +66,7 @@ def muon(
     for skips, decay in ((False, weight_decay), (True, 0.0)):
         chosen = [p for p in filters if (p in skipped) == skips]
         groups.append({"params": chosen, "lr": lr * conv_lr_factor, "weight_decay": decay, "momentum": betas[0]})
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     return Muon([group for group in groups if group["params"]], dtype, betas=betas, eps=eps, fused=True)
 
 

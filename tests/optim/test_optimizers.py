@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.utils.flop_counter import FlopCounterMode
 
 import snn
 from snn import hardware
@@ -78,7 +79,7 @@ def set_gradients(scale, *models):
             parameter.grad = grad.view(parameter.shape).clone()
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.08), ("bf16", 0.12)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.08), ("bf16", 0.12), ("fp16", 0.08)])
 def test_muon_equals_pytorchs_on_the_filters_and_adamw_elsewhere(precision, tolerance):
     """PyTorch's iterates in bfloat16, which sets the tolerance."""
     ours, theirs, start = small_vgg(), small_vgg(), small_vgg()
@@ -120,7 +121,7 @@ def test_muons_batches_on_a_card_equal_its_single_matrices(waste, monkeypatch):
     models = [torch.nn.Sequential(*(torch.nn.Conv2d(*shape) for shape in shapes))]
     models.append(copy.deepcopy(models[0]).cuda())
     steppers = [optimizers.muon(model, 0.01, weight_decay=2) for model in models]
-    for step, scales in enumerate([(1, 1, 1e-30, 1e15, 1), (1, 1, 1, 1, 1), (1, 0, 1e-30, 1e15, 1)]):
+    for step, scales in enumerate([(1, 1, 1e-30, 1e30, 1), (1, 1, 1, 1, 1), (1, 0, 1e-30, 1e30, 1)]):
         for model, optimizer in zip(models, steppers, strict=True):
             generator = torch.Generator().manual_seed(step)
             for layer, scale in zip(model, scales, strict=True):
@@ -129,6 +130,33 @@ def test_muons_batches_on_a_card_equal_its_single_matrices(waste, monkeypatch):
             optimizer.found_inf = parameter.new_tensor(step == 1)
             optimizer.step()
         torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-5, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "low", "high"), [("fp16", 1e-4, 1e-2), ("bf16", 1e-2, 1e-1)])
+def test_muon_multiplies_in_the_runs_precision_on_a_card(precision, low, high):
+    """The error against float32 tells the type."""
+    grad, steps = 1e-20 * torch.randn(24, 32, 3, 3), []
+    for each in ("fp32", precision):
+        layer = torch.nn.Conv2d(32, 24, 3, bias=False).cuda()
+        layer.weight.data.zero_()
+        layer.weight.grad = grad.cuda()
+        optimizers.muon(layer, precision=each).step()
+        steps.append(layer.weight.detach())
+    assert low < (steps[1] - steps[0]).norm() / steps[0].norm() < high
+
+
+@pytest.mark.parametrize(("family", "batches"), [(snn.models.vgg9_bntt, 2), (snn.models.sew_resnet18, 5)])
+def test_muons_batches_are_few_and_mostly_no_padding(family, batches):
+    with torch.device("meta"):
+        filters = [p.detach() for p in family().parameters() if p.dim() == 4]
+    with FlopCounterMode(display=False) as alone:
+        for weight in filters:
+            muon.orthogonalize(weight.flatten(1), torch.float32)
+    with FlopCounterMode(display=False) as together:
+        muon.orthogonalize_together(filters, [weight.norm() for weight in filters], 1, torch.float32)
+    assert together.get_total_flops() <= 1.3 * alone.get_total_flops()
+    assert len(muon.plan_batches(tuple(weight.shape for weight in filters))) <= batches
 
 
 def test_muon_leaves_a_layer_alone_once_its_gradient_is_gone():
