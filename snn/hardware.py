@@ -217,9 +217,12 @@ _LIBC = None if _ADVICE is None else ctypes.CDLL(None)
 
 
 def allocate(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """``like.new_empty(shape)``, on huge pages: faulting in small ones takes longer than the kernel that fills them."""
-    tensor = like.new_empty(shape)
-    if _LIBC is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+    return on_huge_pages(like.new_empty(shape))
+
+
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """For a new one: faulting in small pages takes longer than the kernel that fills them."""
+    if tensor.nbytes >= 2 * _HUGE_PAGE and _LIBC is not None and tensor.is_cpu:
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         size = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         _LIBC.madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size), _ADVICE)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from snn.layers.introspection import has_hooks
 from snn.layers.norms import pooled
-from snn.ops.backend import needs_plain_operations
-from snn.ops.compact import in_callers_hooks
+from snn.ops.compact import is_unwatched
 from snn.ops.images import has_kernels, rescale
+from snn.ops.normalized_scan import standardized
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
 from snn.private import function_modes
@@ -21,9 +21,7 @@ _DIMENSIONS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm
 
 def may_replace(layer: nn.Module, x: Tensor) -> bool:
     """Whether nobody could tell that ``layer`` was not called. The compiler fuses such layers by itself."""
-    if torch.compiler.is_compiling() or needs_plain_operations(x) or has_hooks(layer) or function_modes():
-        return False
-    return not in_callers_hooks()  # A checkpoint must save the same twice, though a mode may see only one pass.
+    return is_unwatched(x) and not has_hooks(layer) and not function_modes()
 
 
 def is_large(elements: int) -> bool:
@@ -69,6 +67,8 @@ class Folded(NamedTuple):
         if norm is None:
             assert self.bias is not None
             scale, shift = torch.ones_like(self.bias, dtype=working), self.bias.to(working)
+        elif backend == "cpu" and (terms := self.terms(x, working)) is not None:
+            return standardized(x, terms, repeats)
         elif self._uses_batch():
             x, mean, var = moments(x, backend)
             mean, var = pooled(mean, var)
@@ -86,9 +86,9 @@ class Folded(NamedTuple):
             scale, shift = fold_statistics(self._weight_and_bias(x), mean, inverse)
         return x, (scale.expand(len(x), -1), shift.expand(len(x), -1))
 
-    def terms(self, x: Tensor) -> BatchNormTerms | None:
-        """For kernels that take the statistics and track them too. The batch then counts as seen."""
-        if (norm := self.norm) is None or not self._tracks():
+    def terms(self, x: Tensor, dtype: torch.dtype | None = None) -> BatchNormTerms | None:
+        """For kernels that take the statistics and track them too, if in ``dtype``. The batch then counts as seen."""
+        if (norm := self.norm) is None or not self._tracks() or dtype not in (None, norm.running_mean.dtype):
             return None
         if not (norm.running_mean.is_contiguous() and norm.running_var.is_contiguous()) or norm.momentum in (None, 1):
             return None

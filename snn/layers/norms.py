@@ -14,8 +14,8 @@ from snn.layers.padding import valid_moments
 from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Steps, Streaming, count_steps, parameter_or_buffer, step_rows
 from snn.ops import reference
-from snn.ops.backend import needs_plain_operations
-from snn.ops.compact import in_callers_hooks
+from snn.ops.compact import is_unwatched
+from snn.ops.normalized_scan import standardized
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
 from snn.ops.rows import moments
 from snn.private import TorchBatchNorm, TorchNorm, in_func_transform
@@ -99,7 +99,11 @@ class Norm(Streaming):
         check_sequence(self, x, self.channels)
         if isinstance(self, StatisticsNorm) and (instead := this_pass().run_norm) is not None:
             return instead(self, x, backend, carry)
-        return self._affine(x, self._steps(x, count_steps(carry, len(x))), backend)
+        steps = self._steps(x, count_steps(carry, x.shape[0]))
+        joins = backend == "cpu" and (carry is None or self.max_steps is None) and is_unwatched(x)
+        if joins and (terms := self._working_terms(x)) is not None:
+            return standardized(x, terms)
+        return self._affine(x, steps, backend)
 
     def adopt_threshold(self, threshold: float) -> None:
         """Called by the neuron that comes to own this norm, with its initial threshold."""
@@ -118,11 +122,13 @@ class Norm(Streaming):
         """All that it would do with the whole sequence ``x``, if that is what a plain batch norm does in training."""
         return None
 
+    def _working_terms(self, x: Tensor) -> BatchNormTerms | None:
+        terms = self._terms(x)
+        return terms if terms and {t.dtype for t in (*terms.affine, *terms.running)} == {working_dtype(x)} else None
+
     def _by_pytorch(self, x: Tensor) -> Tensor | None:
         """The whole sequence ``x`` in the working type, by one operation of PyTorch's, if that does the same."""
-        if this_pass().run_norm or (x.dim() > 3 and self.max_steps is not None) or (terms := self._terms(x)) is None:
-            return None
-        if {tensor.dtype for tensor in (*terms.affine, *terms.running)} != {working_dtype(x)}:
+        if this_pass().run_norm or (x.dim() > 3 and self.max_steps) or not (terms := self._working_terms(x)):
             return None
         (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
         # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
@@ -147,11 +153,10 @@ class Norm(Streaming):
 
 def _suits_pytorch(x: Tensor) -> bool:
     """Whether ``x`` holds images on the CPU, in a layout that PyTorch's batch norm reads and keeps."""
-    if torch.compiler.is_compiling() or needs_plain_operations(x) or in_callers_hooks():
+    if not (is_unwatched(x) and x.is_cpu and x.dim() == 5 and x.layout == torch.strided):
         return False
-    if not (x.is_cpu and x.dim() == 5 and x.layout == torch.strided and x.is_floating_point() and x.numel()):
-        return False
-    return x.is_contiguous() or (x.movedim(2, -1).is_contiguous() and x.numel() <= _MOST_SUMMED * x.shape[2])
+    last = x.movedim(2, -1).is_contiguous() and x.numel() <= _MOST_SUMMED * x.shape[2]
+    return x.is_floating_point() and x.numel() > 0 and (x.is_contiguous() or last)
 
 
 class _NoSuchPart(InputError, AttributeError):

@@ -1,4 +1,4 @@
-"""A small call on the CPU, planned once. While the layer's settings and the input's layout stay, so does its launch.
+"""A call on the CPU, planned once. While the layer's settings and the input's layout stay, so does its launch.
 
 The kernels and their results are those of ``snn.ops.scan``. The values are read from the layer at every call.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snn.hardware import on_huge_pages
 from snn.layers.checks import check_sequence
 from snn.layers.norms import Norm
 from snn.layers.passes import this_pass
@@ -24,7 +25,6 @@ from snn.ops.scan import replayed
 from snn.private import has_global_hooks, member_tables, members
 from snn.surrogate import working_dtype
 
-_SMALL_IMAGES = range(1 << 13, 1 << 18)  # elements, in which PyTorch's norm of channels-last images is the faster
 SMALL = 1 << 16
 """Under so many elements a kernel takes one thread, and less time than planning it."""
 
@@ -63,9 +63,20 @@ def run_planned(neuron: Any, x: Tensor, ends: bool, state: State, modes: Modes |
     return result and (result[0], (result[1], ()))
 
 
+def checked_plan(neuron: Any, x: Tensor) -> Plan:
+    """The layer's plan for ``x``, which it has checked. Both are done once for each kind of input."""
+    watch = neuron._watch_that_holds() if (modes := modes_of(x)) else None
+    if watch is not None and (key := (x.shape, x.dtype, x.device, modes)) in watch.results:
+        check_sequence(neuron, x)
+        return watch.results[key]
+    neuron._check_input(x)
+    plan = neuron._plan(x if x.is_floating_point() else x.to(neuron.threshold.dtype))
+    return plan if watch is None else watch.keep(key, plan)
+
+
 def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None":
     """The plan of a call that the layer has checked, if it can have one."""
-    if plan.backend != "cpu" or plan.unpooled is not None or (modes := modes_of(x)) is None or x.numel() >= SMALL:
+    if plan.backend != "cpu" or plan.unpooled is not None or (modes := modes_of(x)) is None:
         return None
     if (watch := neuron._watch_that_holds()) is None:
         return None
@@ -78,9 +89,7 @@ def normalize_small(neuron: Any, x: Tensor, plan: Plan) -> Tensor | None:
     """The batch norm of a small input in training, by one operation of PyTorch's where folding takes dozens."""
     if plan.backend != "cpu" or not isinstance(norm := neuron.norm, Norm) or modes_of(x) is None:
         return None
-    images = x.dim() == 5 and x.numel() in _SMALL_IMAGES and norm.max_steps is None and x.dtype == torch.float32
-    suits = x.stride(0) > 0 and x.stride(2) == 1 if images else x.dim() == 3 and x.numel() < SMALL
-    return norm._by_pytorch(x) if suits and neuron._fuses_norm() else None
+    return norm._by_pytorch(x) if x.dim() == 3 and x.numel() < SMALL and neuron._fuses_norm() else None
 
 
 def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
@@ -119,7 +128,7 @@ class Direct:
         self.rows, self.stored, (self.pool, shape) = rows.shape, stored(rows).shape, plan.pooled(x.shape)
         self.output_rows = (len(rows), Windows(*self.pool).outputs(rows.shape[1]), *rows.shape[2:])
         self.input, self.output = _layout(x), _layout(from_rows(rows.new_empty(self.output_rows), shape))
-        self.keeps_layout = self.input == self.output
+        self.keeps_layout = self.input == self.output and x.numel() < SMALL
         self.gradient = _layout(from_rows(rows.new_empty(rows.shape), x.shape)[: 1 if plan.static else None])
         self.affine: Layout = (torch.Size([len(x), x.shape[2]]), (x.shape[2], 1), working)
         state = rows.new_empty(self.variables, *rows.shape[1:], dtype=working)
@@ -148,8 +157,8 @@ class Direct:
         values = [*values, *[_laid_out(tensor, self.affine) for tensor in affine]] if affine else values
         spikes = torch.empty_like(x) if self.keeps_layout else _empty(x, self.output)
         final = None if not ends else _empty(x, self.state) if initial is None else torch.empty_like(initial)
-        if (launch := self._launches.get(key := (initial is not None, ends))) is None:
-            outputs = (x.new_empty(self.output_rows), self._states(x, ends))
+        if (launch := self._launches.get(key := (initial is not None, ends, torch.get_num_threads()))) is None:
+            outputs = (_stand_in(x, self.output_rows), self._states(x, ends))
             launch = self._prepare(key, kernels("cpu").scan, x, values, outputs, ("outputs", "final"))
         launch(x, initial, *values, spikes, final)
         return spikes, final
@@ -159,10 +168,10 @@ class Direct:
         if affine := values[len(self.names) :]:
             values[len(self.names) :] = [_laid_out(tensor, self.affine) for tensor in affine]
         learnt = [number for number in self._differentiable if needs[2 + number]]
-        if (launch := self._launches.get(key := (initial is not None, ends, needs))) is None:
+        if (launch := self._launches.get(key := (initial is not None, ends, needs, torch.get_num_threads()))) is None:
             wanted = tuple(number in learnt for number in range(len(values)))
-            grad_x = x.new_empty(1 if static else self.rows[0], *self.rows[1:])
-            grads = (x.new_empty(self.output_rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
+            grad_x = _stand_in(x, (1 if static else self.rows[0], *self.rows[1:]))
+            grads = (_stand_in(x, self.output_rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
             names = ("grad_outputs", "grad_final", "grad_x", "grad_initial", *(f"totals{n}" for n in learnt))
             launch = self._prepare(key, kernels("cpu").scan_backward, x, values, (grads, wanted), names)
         grad_x, grad_initial = _empty(x, self.gradient), _empty(x, self.state) if needs[1] else None
@@ -172,7 +181,7 @@ class Direct:
         sums: list[Any] = [None] * len(values)
         for number, total in zip(learnt, totals, strict=True):
             value, by_channel = values[number], "C" in parse(self.program).axes[number] and total.dim() == 3
-            sums[number] = (total if by_channel else total.sum((0, -1))).view(value.shape)
+            sums[number] = total.sum(0 if by_channel else (0, -1)).view(value.shape)
             if number < len(self.names):
                 sums[number] = _leading_back(sums[number], value, *self.bounds[number])
         return [grad_x.expand(x.shape) if static else grad_x, grad_initial, *sums]
@@ -210,12 +219,12 @@ class Direct:
         return _laid_out(variables[0] if self.variables == 1 else torch.stack(variables), self.state)
 
     def _states(self, x: Tensor, given: bool) -> Tensor:
-        return x.new_empty(self.variables * given, *self.rows[1:], dtype=self.one[2])
+        return _stand_in(x.new_empty(0, dtype=self.one[2]), (self.variables * given, *self.rows[1:]))
 
     def _prepare(self, key: Any, function: Any, x: Tensor, values: Tensors, rest: Any, names: Sequence[str]) -> Any:
         """Tensors of the right shapes stand for those that each call gives."""
         initial = self._states(x, key[0])
-        inputs = (x.new_empty(self.stored), initial, initial.new_empty(0, 0), *values)
+        inputs = (_stand_in(x, self.stored), initial, initial.new_empty(0, 0), *values)
         names = ("x", "initial", *(f"value{number}" for number in range(len(values))), *names)
         arguments = (self.program, list(self.plan.traced.numbers), self.pool, inputs, *rest)
         self._launches[key] = kernels("cpu").prepared(function, arguments, names)
@@ -228,11 +237,13 @@ class _Direct(torch.autograd.Function):
         values, affine = others[: len(copies)], others[len(copies) :]
         ctx.save_for_backward(x, initial, *affine)
         ctx.direct, ctx.values, ctx.copies = direct, values, copies
+        ctx.set_materialize_grads(False)  # A last state that is detached then costs no zeros.
         return direct.forward(x, initial, copies, affine, ends)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_final: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, grad_final: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, initial, *affine), direct, needs = ctx.saved_tensors, ctx.direct, ctx.needs_input_grad[3:]
+        grad = _empty(x, direct.output).zero_() if grad is None else grad
         grads = (grad,) if grad_final is None else (grad, grad_final)
         kept = _layout(x) == direct.input and (initial is None or _layout(initial) == direct.state)  # despite .data
         if kept and not needs_replay(*grads):
@@ -259,7 +270,12 @@ def _layout(tensor: Tensor) -> Layout:
 
 
 def _empty(like: Tensor, layout: Layout) -> Tensor:
-    return like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
+    tensor = like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
+    return tensor if like.numel() < SMALL else on_huge_pages(tensor)
+
+
+def _stand_in(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return like.new_empty(()).expand(shape)
 
 
 def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:

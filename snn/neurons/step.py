@@ -20,6 +20,7 @@ from snn.neurons.feedback import Feedback
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
 from snn.ops.codegen.noise import keyed
+from snn.ops.normalized_scan import normalized_scan
 from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Bounds, Table, Variables
 from snn.ops.rows import Plan
 from snn.ops.scan import scan
@@ -287,8 +288,6 @@ class StepNeuron(CompiledNeuron, ABC):
         return self._threshold_bounds() if name == "threshold" else (declared.low, declared.high)
 
     def _run_with_norm(self, x: Tensor, plan: Plan, norm: BatchNormTerms) -> Tensor:
-        from snn.ops.normalized_scan import normalized_scan  # Triton is slow to load, and may be missing.
-
         tables = self._other_tables(plan, x)
         bounds = dict.fromkeys(tables, UNBOUNDED)
         for name, axes in self._axes().items():

@@ -94,11 +94,17 @@ def as_spikes(spikes: Tensor, backend: str, bounds: tuple[int, int] | None, wind
     return Spikes(spikes, backend, bounds, window) if packs else None
 
 
+def is_unwatched(x: Tensor) -> bool:
+    """Whether no compiler, transform or mode looks at the operations on ``x``, and no checkpoint at what they save.
+
+    A checkpoint must save the same tensors twice, though a mode may see only one of its passes.
+    """
+    return not (torch.compiler.is_compiling() or needs_plain_operations(x) or in_callers_hooks())
+
+
 def may_save_less(x: Tensor) -> bool:
-    """The compiler plans memory by itself, and so does a caller with hooks of its own, such as ``checkpoint``."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or needs_plain_operations(x):
-        return False
-    return not x.is_inference() and not x.is_meta and not in_callers_hooks()
+    """The compiler plans memory by itself, and so does a caller with hooks of its own."""
+    return torch.is_grad_enabled() and is_unwatched(x) and not x.is_inference() and not x.is_meta
 
 
 def in_callers_hooks() -> bool:

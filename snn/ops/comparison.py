@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snn.ops import reference
 from snn.ops.codegen.tracing import trace_function
+from snn.ops.normalized_scan import normalized_scan
 from snn.ops.reference import UNBOUNDED, BatchNormTerms, Table, Variables, batch_norm
 from snn.ops.rows import Plan, moments
 from snn.ops.scan import scan
@@ -75,8 +76,6 @@ def _results(backend: str, device: torch.device) -> Results:
     else:
         apart, _ = scan(plan, _step, passed, None, tables, variables=1, final=False, affine=(scale, shift))
     if backend == "triton":
-        from snn.ops.normalized_scan import normalized_scan  # Triton may fail even to import.
-
         norm = BatchNormTerms((scale, shift), (running := torch.zeros_like(mean), torch.ones_like(mean)), _EPS, 1.0)
         joined = normalized_scan(plan, _step, x, tables, dict.fromkeys(tables, UNBOUNDED), norm)
     else:

@@ -1,7 +1,8 @@
-"""A batch norm and a neuron as one node of autograd, on Triton: a GPU waits for the host at every small operation.
+"""A batch norm in training as one node of autograd, where PyTorch's operations on its tables would take dozens.
 
-Forward takes three launches: the sums, the statistics with the running averages and the bounds, and the neuron.
-Backward takes three as well. It serves whole sequences that start from zeros, and no compiler can see into it.
+On Triton the node has the neuron inside, since a GPU waits for the host at every small operation. Forward takes three
+launches: the sums, the statistics with the running averages and the bounds, and the neuron. Backward takes three as
+well. That serves whole sequences that start from zeros. No compiler can see into either node.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,51 @@ from torch import Tensor
 
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine
-from snn.ops.reference import BatchNormTerms, Bounds, Step, Table, batch_norm, bounded
-from snn.ops.rows import Plan, Windows, from_rows, needs_plain_gradient, stored, to_rows
+from snn.ops.reference import Affine, BatchNormTerms, Bounds, Step, Table, batch_coefficients, bounded
+from snn.ops.rows import (
+    Plan,
+    Windows,
+    add_moments_gradient,
+    from_rows,
+    is_planar,
+    kernels,
+    needs_plain_gradient,
+    stored,
+    to_rows,
+)
 from snn.ops.scan import replayed
-from snn.ops.triton import launch
 from snn.surrogate import working_dtype
+
+
+def standardized(x: Tensor, norm: BatchNormTerms, repeats: int = 1) -> tuple[Tensor, Affine]:
+    """On the CPU: the ``x`` to go on with, as from ``moments``, and the scale and the shift that normalise it."""
+    rows = to_rows(x, x.shape[2], "cpu", is_planar(x, "cpu"))
+    rows, scale, shift = _Standardized.apply(norm, repeats, rows, *norm.affine)
+    return from_rows(rows, x.shape), (scale, shift)
+
+
+class _Standardized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, norm: BatchNormTerms, repeats: int, rows: Tensor, *affine: Tensor) -> tuple[Tensor, ...]:
+        mean, inverse, scale, shift = kernels("cpu").standardize(stored(rows), rows.shape[0], norm, repeats)
+        ctx.save_for_backward(rows, *affine)
+        ctx.eps, ctx.tables = norm.eps, (mean, inverse, scale.detach())
+        return rows.view_as(rows), scale, shift
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, *affine), needs, (mean, inverse, scale) = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.tables
+        if needs_plain_gradient(*grads):
+            plain = lambda x, *learnt: (x, *batch_coefficients(x, learnt, ctx.eps))  # noqa: E731
+            return None, None, *replayed(plain, (rows, *affine), needs, grads)
+        grad, grad_scale, grad_bias = grads
+        grad_weight = grad_scale.addcmul(mean, grad_bias, value=-1) * inverse
+        if affine[0].dim() == 1:
+            grad_weight, grad_bias = grad_weight.sum(0), grad_bias.sum(0)
+        if needs[0]:
+            share = scale * (-affine[0].numel() / rows.numel())
+            grad = add_moments_gradient(grad, rows, mean, share * grad_bias, share * inverse * grad_weight, "cpu")
+        return None, None, grad, *(grad_weight, grad_bias)[: len(affine)]
 
 
 class _Call(NamedTuple):
@@ -46,7 +87,7 @@ def normalized_scan(
 class _NormalizedScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
-        (steps, samples, channels), count = rows.shape, len(call.bounds)
+        (steps, samples, channels), count, launch = rows.shape, len(call.bounds), kernels("triton")
         x, bounds = stored(rows), [bound for pair in call.bounds for bound in pair]
         statistics, copies = launch.normalize(x, steps, call.norm, learnt[:count], bounds)
         nothing = statistics.mean.new_empty(0, 0)
@@ -72,6 +113,7 @@ class _NormalizedScan(torch.autograd.Function):
             inputs = (rows, *values, *affine)
             return None, *replayed(lambda *leaves: (_plain(call, *leaves),), inputs, ctx.needs_input_grad[1:], (grad,))
         x, program, statistics, steps = stored(rows), parse(call.program), ctx.statistics, rows.shape[0]
+        launch = kernels("triton")
         learning = [n for n in range(len(copies)) if ctx.needs_input_grad[2 + n] and program.grad_values[n] is not None]
         wanted = (*[n in learning for n in range(len(copies))], True, True)
         grad_x = x.new_empty(1 if call.plan.static else steps, *x.shape[1:])
@@ -91,7 +133,7 @@ class _NormalizedScan(torch.autograd.Function):
 def _plain(call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
     """The node's output by the reference loop, which can be differentiated twice."""
     names, working = call.plan.traced.values, working_dtype(rows)
-    currents = from_rows(batch_norm(rows.to(working), learnt[len(names) :], call.norm.eps), call.shape)
+    currents = from_rows(reference.batch_norm(rows, learnt[len(names) :], call.norm.eps), call.shape)
     tables = dict(call.tables)
     for name, value, bounds in zip(names, learnt, call.bounds, strict=False):
         tables[name] = Table(bounded(value.to(working), *bounds), tables[name].axes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.private import in_func_transform
-from snn.surrogate import apply_function, in_forward_mode
+from snn.surrogate import apply_function, in_forward_mode, working_dtype
 
 Affine = tuple[Tensor, Tensor]
 Tensors = Sequence[Tensor]
@@ -105,11 +105,15 @@ def fold_statistics(weight_and_bias: Iterable[Tensor], mean: Tensor, inverse: Te
     return scale, bias[0] - mean * scale if bias else -mean * scale
 
 
-def batch_norm(rows: Tensor, affine: tuple[Tensor, ...], eps: float) -> Tensor:
-    """Of ``[T, N, C]``, in plain PyTorch. It tracks nothing."""
-    var, mean = torch.var_mean(rows, dim=1 if affine[0].dim() == 2 else (0, 1), correction=0, keepdim=True)
-    scale, shift = fold_statistics([tensor.unsqueeze(-2) for tensor in affine], mean, (var + eps).rsqrt())
-    return rows * scale + shift
+def batch_coefficients(x: Tensor, affine: Tensors, eps: float) -> Affine:
+    """The scale and the shift of a batch norm, as ``[T, C]``. It tracks nothing."""
+    axes = (*range(affine[0].dim() - 1, 2), *range(3, x.dim()))
+    var, mean = torch.var_mean(x.to(working_dtype(x)), dim=axes, correction=0)
+    return fold_statistics(affine, mean, (var + eps).rsqrt().expand(x.shape[0], -1))
+
+
+def batch_norm(x: Tensor, affine: Tensors, eps: float) -> Tensor:
+    return normalize(x, *batch_coefficients(x, affine, eps))
 
 
 Bounds = tuple[float, float]

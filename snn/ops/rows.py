@@ -189,12 +189,16 @@ class _MomentsInPlace(torch.autograd.Function):
         if needs_plain_gradient(grad, grad_mean, grad_var):
             return grad + _moments_gradient(ctx, grad_mean, grad_var)[0], None
         x, mean = ctx.saved_tensors
-        offset, slope = grad_mean / _count(x), grad_var * (2 / _count(x))
-        if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
-            grad, mean, offset, slope = grad[:1], mean[:1], offset.mean(0, True), slope.mean(0, True)
-        grad = grad.contiguous()
-        _add_moments_gradient(grad, x, mean, offset, slope, ctx.backend)
-        return grad.expand(x.shape), None
+        return add_moments_gradient(grad, x, mean, grad_mean / _count(x), grad_var * (2 / _count(x)), ctx.backend), None
+
+
+def add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor, backend: str) -> Tensor:
+    """``grad + offset + slope * (x - mean)``, in the place of ``grad``."""
+    if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
+        grad, mean, offset, slope = grad[:1], mean[:1], offset.mean(0, True), slope.mean(0, True)
+    grad = grad.contiguous()
+    _add_moments_gradient(grad, x, mean, offset, slope, backend)
+    return grad.expand(x.shape)
 
 
 @operator("add_moments_gradient", mutates=["grad"])

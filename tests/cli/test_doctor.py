@@ -32,7 +32,7 @@ def test_a_wrong_gradient_fails_and_is_named(capsys, monkeypatch, factor):
         return matrix, sums | {threshold: sums[threshold] * factor}
 
     monkeypatch.setattr(cpu, "scan_backward", wrong)
-    monkeypatch.setattr("snn.neurons.direct.SMALL", 0)  # A planned call would go round it.
+    monkeypatch.setattr("snn.neurons.direct._suits", lambda *_: False)  # A planned call would go round it.
     monkeypatch.setattr(doctor, "_train", lambda device: 1 / 0)
     with pytest.raises(SystemExit, match="6 of the checks failed"):
         main(["doctor", "--device", "cpu"])

@@ -1,4 +1,4 @@
-"""A small call that was planned before gives what it would give if it were planned anew."""
+"""A call that was planned before gives what it would give if it were planned anew."""
 
 import copy
 import random
@@ -76,7 +76,7 @@ def test_it_equals_the_unplanned_call_bit_for_bit(seed, monkeypatch):
             twin = copy.deepcopy(whole)
             ours = results(whole, x, cut)
             with monkeypatch.context() as patch:
-                patch.setattr(direct, "SMALL", 0)
+                patch.setattr(direct, "_suits", lambda *_: False)
                 expected = results(twin, x, cut)
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
@@ -97,14 +97,22 @@ def test_a_small_batch_norm_is_the_references(norm, static):
     earlier.sum().backward()
 
 
-@pytest.mark.parametrize("norm", [snn.BatchNorm, snn.TdBN])
-def test_so_is_that_of_small_images(norm):
+@pytest.mark.parametrize(("norm", "layout"), [(snn.TdBN, torch.contiguous_format), (snn.BNTT, torch.channels_last)])
+def test_so_is_that_of_large_images_as_the_number_of_threads_changes(norm, layout):
     torch.manual_seed(0)
-    net = snn.Sequential(snn.OverTime(nn.Conv2d(4, 8, 1, bias=False)), snn.LIF(0.5, norm=norm(8)))
-    plain, x = copy.deepcopy(net), torch.randn(2, 4, 4, 12, 12)
-    plain.use_reference()
-    assert "batch_norm" in python_calls(lambda: [net(x), plain(x)])
-    torch.testing.assert_close(results(net, x), results(plain, x), rtol=1e-4, atol=1e-4)
+    layer = snn.LIF(0.5, channels=21, norm=norm(21, 3)).double()
+    plain, threads = copy.deepcopy(layer), torch.get_num_threads()
+    plain.backend = "reference"
+    x = (torch.randn(15, 21, 19, 19).double() + 100).contiguous(memory_format=layout).view(3, 5, 21, 19, 19)
+    try:
+        for count in (1, 3, 2):
+            torch.set_num_threads(count)
+            torch.testing.assert_close(results(layer, x), results(plain, x), rtol=1e-9, atol=1e-9)
+    finally:
+        torch.set_num_threads(threads)
+    calls = python_calls(lambda: layer(x))
+    assert "standardize" in calls
+    assert "scan_stacked" not in calls
 
 
 def set_data(tensor, value):

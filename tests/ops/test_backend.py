@@ -90,7 +90,7 @@ def test_the_first_use_may_be_inside_an_activation_checkpoint():
 )
 def test_the_first_use_check_catches_a_broken_kernel(monkeypatch, caplog, kernel, broken, message):
     monkeypatch.setattr(cpu, kernel, broken)
-    monkeypatch.setattr("snn.neurons.direct.SMALL", 0)  # A planned call would go round it.
+    monkeypatch.setattr("snn.neurons.direct._suits", lambda *_: False)  # A planned call would go round it.
     with pytest.raises(InputError, match=message):
         snn.LIF(backend="triton")(X)
 

@@ -237,7 +237,7 @@ def test_scratch_memory_grows_with_the_root_of_the_steps(kernels, monkeypatch):
         return result
 
     monkeypatch.setattr(launcher, "scan_backward", watched)
-    monkeypatch.setattr("snn.neurons.direct.SMALL", 0)  # A planned call would go round it.
+    monkeypatch.setattr("snn.neurons.direct._suits", lambda *_: False)  # A planned call would go round it.
     layer = snn.ALIF(backend=kernels.backend).to(kernels.device)
     layer.backend_for(torch.zeros(1, 1, device=kernels.device))  # The check of the first use needs the kernels.
     function = "cpu.native.Kernel.__call__" if kernels.backend == "cpu" else "triton.launch.launch"

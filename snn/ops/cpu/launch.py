@@ -2,9 +2,8 @@
 
 A planar input is ``[T, B, C, P]``, with P pixels.
 
-Those that need no program are written here too: a norm's statistics and their gradient, and spikes as bits. A norm's
-values for each channel are repeated to a tile, so that the inner loops are long and flat whatever the number of
-channels. Each worker takes a run of tiles through all steps, and has its own row of every sum.
+Those that need no program are written here too: a norm's statistics and their gradient, and spikes as bits. Each
+worker takes a run of rows through all steps, and has its own row of every sum.
 """
 
 import functools
@@ -17,20 +16,19 @@ from torch import Tensor
 from snn.hardware import allocate
 from snn.ops.codegen.program import Program, parse, segments
 from snn.ops.cpu import local_feedback, scan_kernels
-from snn.ops.cpu.emitter import I32, Emitter, Index, Vector, vector_lanes
+from snn.ops.cpu.emitter import I32, Array, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, Prepared, count_parts
 from snn.ops.cpu.tile import Layout
-from snn.ops.reference import Tensors
+from snn.ops.reference import BatchNormTerms, Tensors
 from snn.ops.rows import Windows
-from snn.surrogate import working_dtype
 
 _TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
-_SUM_TILE = 1024  # elements of a norm's tables
 _WIDTH = 256  # channels at most, where there are rows to fill a tile
 _NOISY_STEPS = 512  # up to which backward keeps all of a tile's states, since noise is dear to compute twice
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
-_PIXELS = 16  # of a planar input's row that a norm's kernels take at once
+_PIXELS = 16  # of a row that a norm's kernels take at once
+_TABLES = ("mean", "inverse", "scale", "shift")
 _RUN = 4096  # bytes of packed spikes, by which the workers share them out
 
 Run = Callable[[Kernel, int, Arguments], None]
@@ -85,9 +83,9 @@ def scan_backward(
 
 
 def prepared(function: Callable[..., object], arguments: Sequence[object], names: Sequence[str]) -> Prepared:
-    """What ``scan`` or ``scan_backward`` would launch, for a call that is too small for a second thread."""
+    """What ``scan`` or ``scan_backward`` would launch with the threads that there are now."""
     launches = []
-    function(*arguments, run=lambda kernel, _, given: launches.append(Prepared(kernel, given, names)))
+    function(*arguments, run=lambda kernel, parts, given: launches.append(Prepared(kernel, parts, given, names)))
     return launches[0]
 
 
@@ -133,56 +131,97 @@ def _state(name: str, state: Tensor) -> Arguments:
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A centre for each step and channel, the sum of the distances from it, and that of their squares.
+    """A centre for each step and channel, the sum of the distances from it, and that of their squares."""
+    sums = _partial_moments(x, _sizes(x, len(x))).sum(0)
+    return x[:, 0, :, 0] if x.dim() == 4 else x[:, 0], sums[0], sums[1]
 
-    Distances from a value near the mean lose no digits when the mean is large.
-    """
-    samples = x[:, :: max(1, x.shape[1] // 13)]
-    samples = samples[..., :: max(1, x.shape[3] // 3)].transpose(2, 3).flatten(1, 2) if x.dim() == 4 else samples
-    centre = samples.to(working_dtype(x)).mean(1)
-    parts, tiled = _parts(x), _tiled(centre.double(), x)
-    sums, squares = tiled.new_zeros(2, parts, *tiled.shape)
-    _moments(x.dtype, x.dim() == 4)(
-        parts, {"x": x, "centre": tiled, "sums": sums, "squares": squares} | _sizes(x, tiled)
-    )
-    sizes, repeats = ((x.shape[2], -1), -1) if x.dim() == 4 else ((-1, x.shape[2]), -2)
-    sums, squares = (partial.unflatten(-1, sizes).sum((0, repeats)) for partial in (sums, squares))
-    return centre, sums, squares
+
+def _partial_moments(x: Tensor, sizes: dict[str, int]) -> Tensor:
+    """The centre is the first value. Distances from it lose no digits when the mean is large."""
+    parts, planar = _parts(x), x.dim() == 4
+    sums = x.new_zeros(parts, 2, sizes["steps"], sizes["channels"], *[_PIXELS] * planar, dtype=torch.float64)
+    _moments(x.dtype, planar)(parts, {"x": x, "sums": sums, **sizes})
+    return sums.sum(-1) if planar else sums
 
 
 @functools.cache
 def _moments(storage: torch.dtype, planar: bool) -> Kernel:
     code = Emitter(torch.float64)
-    builder, x, centre = code.builder, code.array("x", storage), code.array("centre")
-    steps, size, tile = map(code.integer, ("steps", "size", "tile"))
-    sums, squares = (code.array(name) + code.part * steps * tile for name in ("sums", "squares"))
-    with code.loop(0, steps) as step:
-        for start, index, lanes in (_pixels if planar else _elements)(code, size, tile):
-            own = step * tile + index
-            value = builder.fsub(_real(code, (x + step * size + start + index).load(lanes)), (centre + own).load(lanes))
-            (sums + own).add(value)
-            (squares + own).add(builder.fmul(value, value))
+    builder, x, width = code.builder, code.array("x", storage), _PIXELS if planar else 1
+    steps, size, channels, pixels = map(code.integer, ("steps", "size", "channels", "pixels"))
+    sums = code.array("sums") + code.part * 2 * steps * channels * width
+    for step, place, channel, lanes in _places(code, planar):
+        first, own = x + step * size, sums + (step * channels + channel) * width
+        value, centre = (first + place).load(lanes), _by_channel(first + channel * pixels, lanes, planar)
+        distance = builder.fsub(_real(code, value), _real(code, centre))
+        own.add(distance)
+        (own + steps * channels * width).add(builder.fmul(distance, distance))
     return code.compile()
 
 
 def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
-    dtype, named = working_dtype(x), {"mean": mean, "offset": offset, "slope": slope}
-    tables = {name: _tiled(table.to(dtype), x) for name, table in named.items()}
-    arguments: Arguments = {"grad": grad, "x": x, "x_step": x[0].numel() if len(x) > 1 else 0, **tables}
-    _moments_backward(dtype, x.dtype, grad.dtype, x.dim() == 4)(_parts(grad), arguments | _sizes(grad, tables["mean"]))
+    """Add ``offset + slope * (x - mean)``. Those three have a row for each step of ``grad``."""
+    sizes, tables = _sizes(grad, grad.shape[0]), {"mean": mean, "offset": offset, "slope": slope}
+    arguments: Arguments = {"grad": grad, "x": x, "x_step": sizes["size"] * (x.shape[0] > 1), **tables, **sizes}
+    _moments_backward(mean.dtype, x.dtype, grad.dtype, x.dim() == 4)(_parts(grad), arguments)
 
 
 @functools.cache
 def _moments_backward(dtype: torch.dtype, storage: torch.dtype, grad_storage: torch.dtype, planar: bool) -> Kernel:
     code = Emitter(dtype)
     builder, x, grad = code.builder, code.array("x", storage), code.array("grad", grad_storage)
-    steps, size, tile, x_step = map(code.integer, ("steps", "size", "tile", "x_step"))
+    size, channels, x_step = map(code.integer, ("size", "channels", "x_step"))
     tables = [code.array(name) for name in ("mean", "offset", "slope")]
-    with code.loop(0, steps) as step:
-        for start, index, lanes in (_pixels if planar else _elements)(code, size, tile):
-            mean, offset, slope = ((table + step * tile + index).load(lanes) for table in tables)
-            centred = builder.fsub((x + step * x_step + start + index).load(lanes), mean)
-            (grad + step * size + start + index).add(builder.fadd(offset, builder.fmul(slope, centred)))
+    for step, place, channel, lanes in _places(code, planar):
+        mean, offset, slope = (_by_channel(table + step * channels + channel, lanes, planar) for table in tables)
+        centred = builder.fsub((x + step * x_step + place).load(lanes), mean)
+        (grad + step * size + place).add(builder.fadd(offset, builder.fmul(slope, centred)))
+    return code.compile()
+
+
+def standardize(x: Tensor, steps: int, norm: BatchNormTerms, repeats: int) -> list[Tensor]:
+    """The mean, the inverse deviation, the scale and the shift, each ``[T, C]``. The running statistics follow.
+
+    The batch stands for so many ``repeats`` of itself.
+    """
+    (weight, *bias), (mean, var), channels = norm.affine, norm.running, x.shape[2]
+    rows = weight.numel() // channels
+    sizes, samples = _sizes(x, min(rows, x.shape[0])), x.numel() // x.shape[0] * steps * repeats // weight.numel()
+    sums, tables = _partial_moments(x, sizes), [weight.new_empty(steps, channels) for _ in _TABLES]
+    numbers = sums.new_tensor([channels / sizes["size"], samples / (samples - 1), norm.eps, norm.momentum])
+    arguments: Arguments = {"x": x, "sums": sums, "numbers": numbers, "running_mean": mean, "running_var": var, **sizes}
+    arguments |= {"weight": weight, "bias": norm.affine[-1], "rows": rows, "length": steps, "workers": sums.shape[0]}
+    _standardize(weight.dtype, x.dtype, bool(bias))(1, arguments | dict(zip(_TABLES, tables, strict=True)))
+    return tables
+
+
+@functools.cache
+def _standardize(dtype: torch.dtype, storage: torch.dtype, shifts: bool) -> Kernel:
+    code = Emitter(torch.float64)
+    b, x, sums, numbers = code.builder, code.array("x", storage), code.array("sums"), code.array("numbers")
+    steps, size, channels, pixels, rows = map(code.integer, ("steps", "size", "channels", "pixels", "rows"))
+    weights, biases, *running = (code.array(name, dtype) for name in ("weight", "bias", "running_mean", "running_var"))
+    tables, length = [code.array(name, dtype) for name in _TABLES], code.integer("length")
+    share, correction, eps, momentum = ((numbers + number).load(1) for number in range(4))
+    zero, one = code.constant(0.0, 1), code.constant(1.0, 1)
+    with code.loop(0, rows) as row, code.loop(0, channels) as channel:
+        own, totals = row * channels + channel, [code.variable(zero), code.variable(zero)]
+        with code.loop(0, code.integer("workers")) as worker:
+            for number, total in enumerate(totals):
+                partial = sums + ((worker * 2 + number) * steps + row % steps) * channels + channel
+                b.store(b.fadd(b.load(total), partial.load(1)), total)
+        offset, square = (b.fmul(b.load(total), share) for total in totals)
+        mean = b.fadd(_real(code, (x + row % steps * size + channel * pixels).load(1)), offset)
+        var = code.intrinsic("maximum", b.fsub(square, b.fmul(offset, offset)), zero)
+        inverse = b.fdiv(one, code.intrinsic("sqrt", b.fadd(var, eps)))
+        scale = _real(code, _rounded(b.fmul(_real(code, (weights + own).load(1)), inverse), weights))
+        shift = b.fsub(_real(code, (biases + own).load(1)) if shifts else zero, b.fmul(mean, scale))
+        with code.loop(row, length, rows) as step:
+            for table, value in zip(tables, (mean, inverse, scale, shift), strict=True):
+                (table + step * channels + channel).store(_rounded(value, table))
+        for table, new in zip(running, (mean, b.fmul(var, correction)), strict=True):
+            kept = b.fmul(_real(code, (table + own).load(1)), b.fsub(one, momentum))
+            (table + own).store(_rounded(b.fadd(kept, b.fmul(new, momentum)), table))
     return code.compile()
 
 
@@ -231,15 +270,9 @@ def _unpack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
     return code.compile()
 
 
-def _sizes(x: Tensor, tiled: Tensor) -> Arguments:
-    return {"steps": len(x), "size": x[0].numel(), "tile": tiled.shape[1], "pixels": x.shape[-1]}
-
-
-def _tiled(table: Tensor, x: Tensor) -> Tensor:
-    if x.dim() == 4:
-        return table.repeat_interleave(_PIXELS, -1)
-    _, rows, channels = x.shape
-    return table.tile(max(1, min(rows // 8, _SUM_TILE // channels))).contiguous()
+def _sizes(x: Tensor, steps: int) -> dict[str, int]:
+    """For ``x`` as so many steps, of ``size`` elements each."""
+    return {"steps": steps, "size": x.numel() // steps, "channels": x.shape[2], "pixels": x.shape[3:].numel()}
 
 
 def _parts(x: Tensor) -> int:
@@ -255,13 +288,22 @@ def _elements(code: Emitter, size: Index, tile: Index) -> Iterator[tuple[Index, 
             yield start, index, lanes
 
 
-def _pixels(code: Emitter, size: Index, tile: Index) -> Iterator[tuple[Index, Index, int]]:
-    """As ``_elements``, for a planar input: all of a row has one place in the tile."""
-    pixels = code.integer("pixels")
-    with code.loop(size // pixels * code.part // code.parts, size // pixels * (code.part + 1) // code.parts) as row:
-        place = row * _PIXELS % tile
-        for index, lanes in code.spans(pixels, (_PIXELS, 4, 1)):
-            yield row * pixels + index - place, place, lanes
+def _places(code: Emitter, planar: bool) -> Iterator[tuple[Index, Index, Index, int]]:
+    """Loop over this worker's rows: the step, the place in it, the channel, and the lanes there."""
+    steps, size, channels, width = map(code.integer, ("steps", "size", "channels", "pixels" if planar else "channels"))
+    first, last = (size // width * (code.part + number) // code.parts for number in (0, 1))
+    with code.loop(0, steps) as step, code.loop(first, last) as row:
+        channel = row % channels
+        for index, lanes in code.spans(width, (_PIXELS, 4, 1)):
+            yield step, row * width + index, channel if planar else index, lanes
+
+
+def _by_channel(table: Array, lanes: int, planar: bool) -> Vector:
+    return table.code.spread(table.load(1), lanes) if planar else table.load(lanes)
+
+
+def _rounded(value: Vector, table: Array) -> Vector:
+    return table.code.builder.fptrunc(value, ir.VectorType(table.kind, value.type.count))
 
 
 def _real(code: Emitter, value: Vector) -> Vector:

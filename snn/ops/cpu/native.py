@@ -56,11 +56,15 @@ class Kernel:
         """Results depend on the number of ``parts``, and never on which thread takes which."""
         given = [arguments[name] for name in self._arguments]
         values = [value.data_ptr() if isinstance(value, Tensor) else value for value in given]
-        block = (ctypes.c_int64 * (2 + len(values)))(0, parts, *values)
+        block = array("q", [0, parts, *values])
+        self.run(block.buffer_info()[0], parts)
+
+    def run(self, block: int, parts: int) -> None:
         if parts == 1:  # So it is in a forked data worker, which has one thread and would hang in OpenMP.
             self._entry(block)
         elif (parallel := _openmp()) is not None:
-            parallel(self._entry, block, torch.get_num_threads(), 0)  # A smaller team would end the other threads.
+            # A smaller team would end the other threads.
+            parallel(self._entry, ctypes.c_void_p(block), torch.get_num_threads(), 0)
         else:
             with ThreadPoolExecutor(parts - 1) as threads:
                 for _ in range(parts - 1):
@@ -69,15 +73,15 @@ class Kernel:
 
 
 class Prepared:
-    """A launch of one part, to be repeated with other tensors under these ``names``. Any number of threads may."""
+    """A launch to be repeated with other tensors under these ``names``. Any number of threads may."""
 
-    def __init__(self, kernel: Kernel, arguments: Arguments, names: Sequence[str]) -> None:
+    def __init__(self, kernel: Kernel, parts: int, arguments: Arguments, names: Sequence[str]) -> None:
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self._scratch = ctypes.c_char * (tensors["scratch"].nbytes + _LINE)
         self._kept = kernel, [tensor for name, tensor in tensors.items() if name not in (*names, "scratch")]
         given = (v.data_ptr() if isinstance(v, Tensor) else v for v in map(arguments.__getitem__, kernel._arguments))
-        self._entry, self._block = kernel._entry, array("q", [0, 1, *given, 0])  # The last takes what is never read.
+        self._run, self._block = kernel.run, array("q", [0, parts, *given, 0])  # The last takes what is never read.
         slots = {name: 2 + number for number, name in enumerate(kernel._arguments)}
         self._scratch_slot, *self._slots = (slots.get(name, -1) for name in ("scratch", *names))
 
@@ -86,7 +90,7 @@ class Prepared:
         block[self._scratch_slot] = ctypes.addressof(scratch) + _LINE & -_LINE
         for slot, tensor in zip(self._slots, tensors, strict=True):
             block[slot] = 0 if tensor is None else tensor.data_ptr()
-        self._entry(block.buffer_info()[0])
+        self._run(block.buffer_info()[0], block[1])
 
 
 def count_parts(work: int, least: int) -> int:
