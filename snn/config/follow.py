@@ -12,8 +12,7 @@ from snn.config.build import build_neuron, has_own_length, load_splits, read_dat
 from snn.config.defaults import Defaults
 from snn.config.options import TARGET, as_node, parameters
 from snn.config.resolve import resolve
-from snn.config.schema import Config, Request
-from snn.data import FOUND_BY_PATH
+from snn.config.schema import Config, Request, has_own_data
 from snn.data.dataset import Dataset
 from snn.data.images import refuse_dim
 from snn.layers.norms import Norm
@@ -54,12 +53,12 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
         return resolve(dataclasses.replace(request, dataset=None), defaults, pretrained)
     left = _Left(request, defaults)
     inherits = request.values.get("finetune") is not None
-    picks = "model" in left and not inherits and _varies(as_node("data", request.values.get("data", {})))
+    picks = "model" in left and not inherits and _varies(request.values)
     # Until the model is known, the keys that the user gives it cannot be checked.
     unknown = {group: defaults.compose({})[group] for group in ("model", "norm") if picks and group in left}
     sketch = dataclasses.replace(request, values=request.values | unknown)
     config = resolve(sketch, defaults.following(_of_model(left.name("model"), left)), pretrained)
-    if not _varies(config.values["data"]) or (inherits and "data" in left and "data.root" in left):
+    if not _varies(config.values) or (inherits and "data" in left and "data.root" in left):
         return config
     if not picks:
         validate_config(config)
@@ -85,11 +84,10 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
     return resolve(dataclasses.replace(request, dataset=dataset), defaults.following(followed), pretrained)
 
 
-def _varies(data: Mapping[str, Any]) -> bool:
-    """All but the named sets of images, of which their files say all."""
-    reader = PARTS["data"].get(str(data.get("name")))
-    own = data.get(TARGET) is not None or data.get("name") in FOUND_BY_PATH
-    return own or (reader is not None and "timesteps" in parameters(reader))
+def _varies(values: Mapping[str, Any]) -> bool:
+    """Of a config's data: all but the named sets of images, of which their files say all."""
+    reader = PARTS["data"].get(str(as_node("data", values.get("data", {})).get("name")))
+    return has_own_data(values) or (reader is not None and "timesteps" in parameters(reader))
 
 
 def _epochs(config: Config, dataset: Dataset) -> int:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ from snn.config.defaults import CHOICES, assign, current_defaults
 from snn.config.modules import GivenModel, architecture, arguments, check_same, describe_layers, probe
 from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, parameters
 from snn.config.resolve import changed, given_sources, refuse_idle, resolve
-from snn.config.schema import ARCHITECTURE, Request, shared_keys
+from snn.config.schema import ARCHITECTURE, Request, flatten, shared_keys
 from snn.data.dataset import Dataset
 from snn.data.events import BINNING
 from snn.data.images import pairs
@@ -117,7 +117,7 @@ class Given:
                 )
             dataset = dataclasses.replace(dataset, test_fraction=fraction)
         if dataset.train.sequence:
-            self.keys.setdefault("timesteps", max(split.inputs.shape[1] for split in (dataset.train, dataset.test)))
+            self.keys.setdefault("timesteps", max(split.inputs.shape[1] for split in dataset.splits))
         self.add("data", {TARGET: f"{OBJECT}.data"}, Ready(dataset))
 
     def request(self, *, trust: bool) -> Request:
@@ -153,7 +153,8 @@ def read_given(config: Mapping[str, Any], model: Any = None, data: Any = None) -
         elif value is not None:
             config[f"{group}.name"] = value
     given, parts = Given(), {}
-    for key, value in _leaves(config):
+    for key, value in flatten(config):
+        key = key.lstrip("+")  # Nothing needs the command line's plus here.
         group = key.removesuffix(".name").removesuffix(f".{TARGET}")
         if key in given.overrides or group in parts:
             raise InputError(f"{key} is given twice: keep one.")
@@ -176,15 +177,6 @@ def read_given(config: Mapping[str, Any], model: Any = None, data: Any = None) -
     if built.get("data") is not None:
         given.add_data(built["data"])
     return given
-
-
-def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        name = f"{prefix}{key}".lstrip("+")  # Nothing needs the command line's plus here.
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{name}.")
-        else:
-            yield name, value
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -277,12 +269,10 @@ def storable_spec(model: Network) -> Spec:
         config, layers = model.spec.config | {"model": config["model"]}, None
     spec = model.spec.replace(config=config, layers=layers)
     outputs = probe(model, [model.timesteps, 2, *model.input_shape]).shape[:3][-1]
+    if outputs == spec.outputs:
+        return spec
     # With another readout, the names and the units are no longer its own.
-    return (
-        spec
-        if outputs == spec.outputs
-        else spec.replace(outputs=outputs, classes=None, targets=Targets(spec.targets.each_step))
-    )
+    return spec.replace(outputs=outputs, classes=None, targets=Targets(spec.targets.each_step))
 
 
 def parts_of(model: Network) -> Spec:

@@ -162,6 +162,11 @@ def as_node(group: str, node: Any) -> Mapping[str, Any]:
     return node
 
 
+def targets_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """By group, the ``_target_`` that a config names, or ``None``."""
+    return {group: node.get(TARGET) if isinstance(node := values.get(group), Mapping) else None for group in PARTS}
+
+
 def check_options(
     group: str,
     function: Callable[..., Any],

@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 INHERITED = (*NETWORK, "task", "loss", "data")
 """The groups that may come from the run that ``finetune`` names."""
+_NEVER_INHERITED = {"split_at_random", "strict"}
+"""Our keys that keep a run as its release made it. A new run needs neither: the old one's record keeps its splits."""
 IN_WEIGHTS = {name: name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")} | {"tau": "leak_logit"}
 """The keys under ``neuron`` that a ``state_dict`` holds too, with their names there."""
 
@@ -174,8 +176,9 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
             continue
         kept = {key: v for key, v in here.items() if any(f"{other}.".startswith(f"{group}.{key}.") for other in own)}
         kept |= {TARGET: here[TARGET]} if here.get(TARGET) is not None else {}  # The same name, but the user's code.
-        kept |= {key: here[key] for key in here.keys() & {"split_at_random"}}  # The record keeps the run's splits.
-        there = {key: value for key, value in there.items() if key != "strict" or there.get(TARGET)}
+        fresh = _NEVER_INHERITED & (shared_keys(group) if there.get(TARGET) else there).keys()
+        kept |= {key: here[key] for key in here.keys() & fresh}
+        there = {key: value for key, value in there.items() if key not in fresh}
         values[group] = dict(there) | kept
         sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
         if group == "data" and "trainer.epochs" not in {*own, *request.followed}:
@@ -195,12 +198,8 @@ def _with_layers(request: Request, own: Collection[str], pretrained: Spec) -> Re
     values = request.values
     if request.source(f"model.{TARGET}") is not Source.FILE:
         refuse_idle([key.removesuffix(".name") for key in sorted(own)], NETWORK, "Leave that out.")
-        keys = [
-            "model",
-            "neuron",
-            "norm",
-            *(() if "timesteps" in {*request.sources, *request.followed} else ["timesteps"]),
-        ]
+        own_steps = "timesteps" in {*request.sources, *request.followed}
+        keys = ("model", "neuron", "norm", *(() if own_steps else ("timesteps",)))
         values = values | {key: pretrained.config[key] for key in keys}
     layers = SavedLayers(pretrained.layers or {}, pretrained.outputs or 0)
     return dataclasses.replace(request, values=values, objects={**request.objects, "model": layers})

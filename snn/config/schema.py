@@ -236,7 +236,7 @@ class Config:
     @property
     def has_own_data(self) -> bool:
         """Whether ``data.root`` says which data it is."""
-        return "data.root" not in neutral_keys(self.values)
+        return has_own_data(self.values)
 
     @property
     def open_ended(self) -> bool:
@@ -257,15 +257,12 @@ def parse_config(request: Request) -> Config:
         group: _part(group, nodes[group], request.objects, request.trusts(group)) for group in GROUPS
     }
     settings = {}
+    for group, part in parts.items():
+        nodes[group] |= part.shared | part.options
     for group, schema in SETTINGS.items():
         keys = parts["data"].shared if group == "data" else nodes[group]
         settings[group] = Part(group, group, schema, check_options(group, schema, keys)).build()
-    for group, part in parts.items():
-        nodes[group] |= part.shared
-    for group, each in settings.items():
-        nodes[group] |= dataclasses.asdict(each)
-    for group, part in parts.items():
-        nodes[group] |= part.options
+        nodes[group] |= {key: getattr(settings[group], key) for key in keys}
     own = {f"{group}.{key}" for group, part in parts.items() if part.is_own for key in part.options}
     for key, value in flatten(top | nodes):
         if key not in own:  # There the same name may mean anything.
@@ -308,11 +305,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
+def has_own_data(values: Mapping[str, Any]) -> bool:
+    """Whether a config's data is the user's, and no dataset that is known by its name."""
+    data = values.get("data")
+    return not isinstance(data, Mapping) or data.get(TARGET) is not None or data.get("name") in FOUND_BY_PATH
+
+
 def neutral_keys(values: Mapping[str, Any]) -> set[str]:
     """The keys that say where and how a run is kept, and not what it computes."""
-    data = values.get("data")
-    named = isinstance(data, Mapping) and TARGET not in data and data.get("name") not in FOUND_BY_PATH
-    return _NEUTRAL_KEYS | ({"data.root"} if named else set())
+    return _NEUTRAL_KEYS if has_own_data(values) else _NEUTRAL_KEYS | {"data.root"}
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -11,7 +11,7 @@ from snn.runs import provenance
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, read_checkpoint
 from snn.runs.folder import RESULTS, changes_from, extends, read_config, read_results
 from snn.runs.provenance import Provenance
-from snn.runs.saved import open_teacher, read_teacher
+from snn.runs.saved import open_teacher
 
 
 def holds(folder: Path, config: Config) -> bool:
@@ -61,7 +61,7 @@ def _changes(folder: Path, config: Config, saved: Checkpoint | None, *, code: bo
             now |= provenance.of_weights(f"init_from={config.init_from}", read_checkpoint(config.init_from))
     if config.teacher is not None:
         with suppress(InputError):
-            teacher = read_teacher(config, folder)
+            teacher = read_checkpoint(config.teacher)
             now |= provenance.of_weights(f"teacher={config.teacher}", teacher)
             if code and then.versions().keys() - now.versions().keys():  # The rest may be the teacher's.
                 now |= provenance.of_code(open_teacher(teacher, config).config, NETWORK)

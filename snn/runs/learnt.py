@@ -11,6 +11,7 @@ from snn.data.splits.marks import Learnt
 from snn.errors import InputError
 from snn.models.spec import Spec
 from snn.runs.checkpoint import read_checkpoint
+from snn.runs.migrate import began_in_format_1
 from snn.runs.provenance import fingerprints, is_fileless
 
 _DECIDING = ("data", "task", "loss", "timesteps", "image_shape", "encoder")
@@ -25,7 +26,7 @@ def learnt_by(name: str, spec: Spec, config: Config, *, trains: bool = True) -> 
     waiting, met = [spec] * trains, set[str]()
     while waiting:
         values = waiting.pop().config
-        if not as_node("data", values.get("data", {})).get("split_at_random"):
+        if not began_in_format_1(values):
             continue
         for path in sorted({str(values[key]) for key in ("init_from", "teacher") if values.get(key)} - met):
             met.add(path)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from snn.config.defaults import Defaults, read_yaml
+from snn.config.options import as_node
 from snn.errors import InputError
 from snn.files import read_tensors
 
@@ -48,18 +49,16 @@ def config(values: Mapping[str, Any]) -> dict[str, Any]:
     return old_defaults().complete(values)
 
 
+def began_in_format_1(values: Mapping[str, Any]) -> bool:
+    """Of a run's config, which keeps this value through any later release, as the new cells of its sweep do."""
+    return bool(as_node("data", values.get("data", {})).get("split_at_random"))
+
+
 def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     contents: dict[str, Any] = dict(stored) | {"config": config(stored["config"])}
     if contents["format"] == 1:
         data = contents["config"]["data"]
-        added: dict[str, Any] = {
-            "targets": {},
-            "padded": False,
-            "unknown": [],
-            "layers": None,
-            "learnt": None,
-            "step": 0,
-        }
+        added: dict[str, Any] = {"targets": {}, "padded": False, "unknown": [], "layers": None, "learnt": None}
         contents = added | {"sequence": _takes_sequences(contents, data)} | contents
         contents["preprocess"] = _preprocess(contents["preprocess"], data)
         contents["setup"] = {"provenance": {}} | contents.get("setup", {})

@@ -18,7 +18,7 @@ from snn.config.defaults import current_defaults
 from snn.config.matching import READING, normalisation, set_spec
 from snn.config.modules import GivenModel, SavedLayers, has_architecture
 from snn.config.objects import parts_of
-from snn.config.options import TARGET, Absent, Objects, as_node, is_absent
+from snn.config.options import TARGET, Absent, Objects, as_node, is_absent, targets_in
 from snn.config.resolve import changed, given_state, refuse_idle, resolve
 from snn.config.schema import ARCHITECTURE, Config, differences, listed
 from snn.data.batches import Batches
@@ -28,25 +28,18 @@ from snn.layers.introspection import prune_like
 from snn.layers.statistics import tensor_shapes
 from snn.models import Network
 from snn.models.spec import Spec
-from snn.registry import GROUPS, NETWORK
+from snn.registry import NETWORK
 from snn.runs import provenance
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, prepare_for, read_checkpoint
 from snn.runs.learnt import learnt_by
+from snn.runs.migrate import began_in_format_1
+from snn.runs.provenance import IGNORE
 from snn.runs.transfer import is_in_weights, transfer
 
 _log = logging.getLogger(__name__)
 
-_CHANGEABLE = (
-    "timesteps",
-    "device",
-    "precision",
-    "backend",
-    "data",
-    "neuron",
-    "surrogate",
-    "encoder",
-    provenance.IGNORE,
-)
+_CHANGEABLE = ("timesteps", "device", "precision", "backend", "data", "neuron", "surrogate", "encoder", IGNORE)
+_TO_SAY_IT = "To say it, load the model and save it with snn.save(model, path, preprocess=(mean, std))."
 
 
 @dataclass(frozen=True)
@@ -89,21 +82,19 @@ class SavedRun:
     def placed(self) -> "SavedRun":
         """Ready for a command: on its device, and with the code that it was trained with."""
         spec = self.checkpoint.spec
-        ignored = self.config.ignore_code_changes and provenance.IGNORE in self.config.request.overrides
+        ignored = self.config.ignore_code_changes and IGNORE in self.config.request.overrides
         then = provenance.recorded(spec.setup).latest()
         if not ignored and (edits := provenance.of_code(self.config, (*NETWORK, "data", "task")).changes(then)):
-            fault = f"{self.path} was trained with {edits[0]}, so its weights may not suit today's."
-            if then.logic:
-                raise InputError(
-                    f"{fault} Restore that version, or to use them with today's code add {provenance.IGNORE}=true."
-                )
-            _log.warning("%s It knows only the files' text, so a comment counts too.", fault)
+            raise InputError(
+                f"{self.path} was trained with {edits[0]}, so its weights may not suit today's. Restore that version, "
+                f"or to use them with today's code add {IGNORE}=true."
+            )
         if "preprocess" in self.unknown:
             _log.warning(
                 "%s does not say how its inputs were normalised. A dataset of images gets its usual mean and deviation "
-                "here, an image file is only divided by 255, and other numbers stay as they are. To say it, load the "
-                "model and save it with snn.save(model, path, preprocess=(mean, std)).",
+                "here, an image file is only divided by 255, and other numbers stay as they are. %s",
                 self.path,
+                _TO_SAY_IT,
             )
         if "backend" not in self.config.request.overrides and spec.config["backend"] == "reference":
             self.model.use_reference()
@@ -182,7 +173,7 @@ def open_run(
     spec, changes, objects = checkpoint.spec, dict(changes or {}), dict(objects or {})
     # The device and the back end that it was trained on need not exist here.
     values: dict[str, Any] = spec.config | {"device": "auto", "backend": "auto"}
-    targets = {group: as_node(group, values.get(group)).get(TARGET) for group in GROUPS}
+    targets = targets_in(values)
     for key in changes:
         group = key.partition(".")[0]
         moved = key == f"{group}.{TARGET}" and is_absent(targets.get(group))
@@ -279,7 +270,7 @@ def _other_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[st
     return {key: pair for key, pair in changes.items() if None not in pair and not is_in_weights(key)}
 
 
-def read_teacher(config: Config, folder: Path, saved: Checkpoint | None = None) -> Checkpoint:
+def read_teacher(config: Config, folder: Path, saved: Checkpoint | None) -> Checkpoint:
     """The teacher's checkpoint. A student that is ``saved`` in ``folder`` needs it to go on."""
     cure = f"Put that back, or give another run_dir, with init_from={folder} to keep the student's weights."
     try:
@@ -288,7 +279,10 @@ def read_teacher(config: Config, folder: Path, saved: Checkpoint | None = None) 
         if saved is None:
             raise InputError(f"teacher={error}") from None
         raise InputError(f"teacher={config.teacher} is gone, and run_dir={folder} needs it to go on. {cure}") from None
-    return read_checkpoint(path)
+    teacher = read_checkpoint(path)
+    if "preprocess" in teacher.spec.unknown and not began_in_format_1(config.values):  # Those gave it the student's.
+        raise InputError(f"teacher={config.teacher} does not say how its inputs were normalised. {_TO_SAY_IT}")
+    return teacher
 
 
 def open_teacher(checkpoint: Checkpoint, student: Config) -> SavedRun:
@@ -299,7 +293,7 @@ def open_teacher(checkpoint: Checkpoint, student: Config) -> SavedRun:
             f"teacher={student.teacher} was trained as a module with code of its own, which its checkpoint cannot "
             "build again. Train it with a function or class as model, which the trainer calls."
         )
-    targets = {group: as_node(group, values.get(group)).get(TARGET) for group in GROUPS}
+    targets = targets_in(values)
     shared = {part.group: part.function for part in student.own_parts if part.name == targets[part.group]}
     for group in set(NETWORK) - shared.keys() if checkpoint.spec.layers is None else ():
         if is_absent(targets[group]):

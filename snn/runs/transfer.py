@@ -15,8 +15,7 @@ from snn.config.build import select
 from snn.config.matching import READING, is_order, numbers, places, some
 from snn.config.options import TARGET
 from snn.config.resolve import IN_WEIGHTS
-from snn.config.schema import ARCHITECTURE, Config, Source, differences, flatten
-from snn.data import FOUND_BY_PATH
+from snn.config.schema import ARCHITECTURE, Config, Source, differences, flatten, has_own_data
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.layers.synapses import Synapse
@@ -75,8 +74,7 @@ def transfer(model: Network, config: Config, source: Checkpoint, skip: Collectio
 
 def _rows(source: Spec, names: Sequence[str], config: Config) -> list[int | None]:
     """For each of a model's outputs, the one of ``source`` that stands for the same, if any."""
-    old, data = source.classes or (), source.config.get("data", {})
-    built_in = data.get(TARGET) is None and data.get("name") not in FOUND_BY_PATH and "classes" not in source.unknown
+    old, built_in = source.classes or (), not has_own_data(source.config) and "classes" not in source.unknown
     # A built-in dataset's numbers are true names, such as digits.
     named = [built_in or not numbers(old), not config.has_own_data or not numbers(names)]
     if is_order(found := places(old, names), len(old)) and not all(named):

@@ -234,10 +234,14 @@ def test_sequences_that_were_read_otherwise(fit):
         fit(**keys, teacher="teacher", data__bin_by="count")
 
 
-def test_a_teacher_of_another_loop_gets_the_students_inputs_and_classes(fit):
+def test_a_teacher_of_unknown_inputs_serves_only_a_run_of_the_release(fit):
     snn.save(snn.models.mlp(6, (), num_classes=3, timesteps=2, hidden=[8]), "teacher.pt", preprocess=(0, 1))
     torch.save(torch.load("teacher.pt") | {"unknown": ["classes", "preprocess"]}, "teacher.pt")  # as 0.2.0 could
-    fit(teacher="teacher.pt", trainer__epochs=1)
+    with pytest.raises(InputError, match=r"does not say how its inputs were normalised\. To say it"):
+        fit("new", teacher="teacher.pt", trainer__epochs=1)
+    snn.save(snn.load("teacher.pt"), "told.pt", preprocess=(0, 1))
+    fit("new", teacher="told.pt", trainer__epochs=1)
+    fit(teacher="teacher.pt", trainer__epochs=1, data__split_at_random=True)  # as the release's runs have it
     assert "does not say how its inputs were normalised" in Path("run/train.log").read_text()
 
 

@@ -210,7 +210,7 @@ def test_a_run_goes_on_with_other_code_only_if_the_user_says_so_and_records_both
     assert code["mine_helpers.values"].startswith(first["code"]["mine_helpers.values"] + "+")
 
 
-def test_a_run_is_scored_after_a_change_that_cannot_be_shown_to_alter_its_outputs(write, train, refusal, caplog):
+def test_a_run_is_scored_after_a_change_that_cannot_be_shown_to_alter_its_outputs(write, train, refusal):
     loss = "def loss(steps, labels):\n    return {} * steps.square().mean()\n"
     write(NEURON + loss.format(1))
     train(*OWN, "+loss._target_=mine.loss", "backend=reference", run_dir="run")
@@ -222,8 +222,8 @@ def test_a_run_is_scored_after_a_change_that_cannot_be_shown_to_alter_its_output
     del saved["setup"]["provenance"]["logic"]  # as in format 1
     torch.save(saved, "run/best.pt")
     write(NEURON + loss.format(1) + "# A comment.\n")
-    main(["eval", "run", "--trust"])
-    assert "a comment counts too" in caplog.text
+    assert "add ignore_code_changes=true" in refusal(main, ["eval", "run", "--trust"])
+    main(["eval", "run", "--trust", "ignore_code_changes=true"])
 
 
 def test_a_loop_over_objects_loses_no_result(train, groups):
