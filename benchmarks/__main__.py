@@ -97,6 +97,8 @@ def measure(flags: argparse.Namespace) -> list[Race]:
     check(flags)
     torch.set_num_threads(flags.threads or torch.get_num_threads())
     device, races = hardware.choose_device(flags.device), saved(path := flags.output / "benchmark.json")
+    if flags.cpu_time and device.type != "cpu":
+        raise InputError(f"--cpu-time would leave out the work of {device}: give --device cpu, or omit it.")
     for advice in filter(None, (hardware.precision_advice(precision, device) for precision in flags.precision)):
         print(f"warning: {advice}", file=sys.stderr)
     flags.output.mkdir(parents=True, exist_ok=True)

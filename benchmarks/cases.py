@@ -29,6 +29,7 @@ TITLES = {
     "conv-recurrent": "Convolutional recurrence",
     "adaptive": "A user's adaptive neuron",
     "recurrent": "Recurrent layers of that neuron",
+    "long": "A recurrent LIF layer on long sequences",
     **{rule: f"`rule={rule}`" for rule in RULES},
     "eval": "Evaluation of a convolutional network",
     "vgg-eval": "Evaluation of VGG9-BNTT",

@@ -14,6 +14,7 @@ from benchmarks.cases import RULES, Case
 
 CLASSES = 10
 LEAK, DECAY = 15 / 16, 7 / 8  # exact in float32, in which some libraries keep them
+ON_A_GPU = 4  # times the batch that is drawn, which would leave a card waiting for Python
 
 State = tuple[Tensor, ...]
 
@@ -73,7 +74,8 @@ class Draw:
         return tiny if self.case.tiny and tiny is not None else choice
 
     def batch(self, *choices: int) -> int:
-        drawn = self.one(*choices, tiny=3)
+        factor = ON_A_GPU if self.case.device.startswith("cuda") else 1
+        drawn = self.one(*(factor * choice for choice in choices), tiny=3)
         return self.case.batch or drawn
 
     def widths(self, *choices: int, layers: int) -> list[int]:
@@ -185,6 +187,14 @@ def recurrent(draw: Draw) -> Problem:
     return Problem(snn.Sequential(*layers, nn.Linear(widths[-1], CLASSES)), x, listed(widths))
 
 
+def long(draw: Draw) -> Problem:
+    """Only the input's width is drawn."""
+    widths = [draw.one(16, 40, 64), draw.one(128, tiny=8)]
+    synapse, neurons = scaled(nn.Linear(*widths, bias=False), 0.5, 0.1), snn.Recurrent(lif(LEAK, "soft"), widths[1])
+    x = spikes(0.1, draw.one(256, tiny=20), draw.case.batch or draw.one(256, tiny=3), widths[0])
+    return Problem(snn.Sequential(synapse, neurons, nn.Linear(widths[1], CLASSES)), x, listed(widths))
+
+
 def conv_recurrent(draw: Draw) -> Problem:
     width, side = draw.one(16, 32, 48, tiny=4), draw.one(16, 20, 24, tiny=4)
     model = snn.Sequential(
@@ -227,7 +237,7 @@ BUILDERS = {
     **dict.fromkeys(("conv", "own-forward", "eval"), conv),
     **dict.fromkeys(("noise", "adaptive"), neuron_alone),
     **dict.fromkeys(RULES, for_rule),
-    **{build.__name__: build for build in (events, dense, small, stream, delays, conv1d, recurrent)},
+    **{build.__name__: build for build in (events, dense, small, stream, delays, conv1d, recurrent, long)},
     "conv-recurrent": conv_recurrent,
     "sew": partial(built_in, "sew_resnet18", 64),
     "spikformer": partial(built_in, "spikformer", 384, depth=2),

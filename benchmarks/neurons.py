@@ -150,13 +150,16 @@ class SpikingJelly(Loop):
 
     def __init__(self, ours: Any, *arguments: Any) -> None:
         # Read at its import. With a kernel named, it raises where it would have fallen back to its loop.
-        os.environ.setdefault("SJ_LIF_CUDA_IMPLEMENTATION", "triton")
+        named = {
+            kind: os.environ.setdefault(f"SJ_{kind.upper()}_CUDA_IMPLEMENTATION", "triton") for kind in ("lif", "if")
+        }
         from spikingjelly.activation_based import functional, surrogate
 
         super().__init__(ours, *arguments)
         if (device := ours.threshold.device).type == "cuda":
-            path = functional.neuron_implementation("lif", device)["implementation"]
-            if path == "torch" or path != os.environ["SJ_LIF_CUDA_IMPLEMENTATION"]:
+            kind = "lif" if self.leak < 1 else "if"
+            path = functional.neuron_implementation(kind, device)["implementation"]
+            if path == "torch" or path != named[kind]:
                 raise RuntimeError(f"SpikingJelly must be held to a fused kernel, but it chose {path!r} on {device}.")
         triangle = surrogate.ATan() if device.type == "cuda" else partial(self.fire, threshold=0.0)
         fire = {"ArcTan": surrogate.ATan(), "Sigmoid": surrogate.Sigmoid(), "Triangle": triangle}[self.surrogate]

@@ -15,15 +15,17 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.cases import TITLES
 from snn import hardware
 from snn.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 530  # seconds for a stage
-TAIL = 60  # lines of a stage's output in the report; its log has all
+HEADLINE = ("vgg4", "long", "vgg25")
+KINDS_IN_A_STAGE = 3  # of the benchmark, where torch.compile may take two minutes for each
+TAIL = 80  # lines of a stage's output in the report; its log has all
 
 # The stand-in runs Triton in its interpreter, where the doctor's training and all tests would take an hour.
-_SMALL_RACE = "--tiny --precision bf16 --rounds 2"
 _FEW_TESTS = "test_packing_is_exact or test_muons_batches or cannot_repeat"
 _SMALL_RUN = "model.width=0.0625 timesteps=2 data.batch_size=8 data.train_limit=30 data.test_limit=8 trainer.epochs=1"
 _CIFAR = ("cifar-10-batches-bin", "cifar-10-batches-py", "cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
@@ -35,6 +37,7 @@ class Stage(NamedTuple):
     """Of ``python -m``."""
     missing: str = ""
     """Why it cannot run."""
+    limit: float = LIMIT
 
 
 class Outcome(NamedTuple):
@@ -44,7 +47,7 @@ class Outcome(NamedTuple):
     output: str = ""
 
 
-def stages(folder: Path, data: Path, rehearsal: bool) -> list[Stage]:
+def stages(folder: Path, data: Path, rehearsal: bool, precision: str = "bf16") -> list[Stage]:
     def module(*words: str) -> list[str]:
         return ["tests.standin.run", *words] if rehearsal else [*words]
 
@@ -57,31 +60,36 @@ def stages(folder: Path, data: Path, rehearsal: bool) -> list[Stage]:
         workers = str(min(os.cpu_count() or 1, 4))  # Most of the time goes to compiling kernels.
         return ["pytest", *plugin, "-q", "--tb=short", "--disable-warnings", "-m", "gpu", "-n", workers, *words]
 
-    def benchmark(kind: str, batch: int) -> list[str]:
-        rest = _SMALL_RACE if rehearsal else f"memopt --variants recompute --precision fp32 bf16 --batch {batch}"
-        flags = f"--device cuda --kinds {kind} --peers SpikingJelly {rest}"
-        return module("benchmarks", *flags.split(), "--output", str(folder / kind))
+    def benchmark(name: str, kinds: Sequence[str], flags: str, limit: float = LIMIT) -> Stage:
+        words = ["--device", "cuda", "--output", str(folder / name), "--precision", precision, *flags.split()]
+        small = ["--tiny", "--rounds", "2", "--kinds", kinds[0]]
+        return Stage(name, module("benchmarks", *words, *(small if rehearsal else ["--kinds", *kinds])), limit=limit)
 
-    graphs = "tests/train/test_cuda_graphs.py"
+    graphs, kinds = "tests/train/test_cuda_graphs.py", [*TITLES]
+    groups = [kinds[first : first + KINDS_IN_A_STAGE] for first in range(0, len(kinds), KINDS_IN_A_STAGE)]
+    peers = "--peers loop SpikingJelly snnTorch" + " compiled" * (not rehearsal)  # The stand-in has no Inductor.
     cifar = train("cifar10", "experiment=cifar10", f'data.root="{data}"', short=["trainer.epochs=3"])
     return [
+        benchmark("headline", HEADLINE, "--peers SpikingJelly", limit=300),
         Stage("doctor", module("snn", "doctor", "--device", "cpu" if rehearsal else "cuda")),
         Stage("main-job", train("main-job", "model=vgg9_bntt")),
+        Stage("tuning", module("benchmarks.tuning", "--precision", precision, *["--tiny"] * rehearsal)),
         Stage("kernel-tests", tests("tests/ops")),
         Stage("other-tests", tests("tests", "--ignore=tests/ops", f"--ignore={graphs}")),
         Stage("graph-tests", tests(graphs)),
         Stage("main-job-graphs", train("main-job-graphs", "model=vgg9_bntt", "cuda_graphs=true")),
-        Stage("benchmark-t4", benchmark("vgg4", 64)),
-        Stage("benchmark-t25", benchmark("vgg25", 32)),
+        benchmark("memory", ["vgg4", "vgg25"], "--peers SpikingJelly memopt --variants recompute"),
+        benchmark("fp32", HEADLINE, "--peers SpikingJelly --precision fp32"),
         Stage(
             "cifar10",
             cifar,
             "" if any((data / name).exists() for name in _CIFAR) else f"there is no CIFAR-10 in {data}",
         ),
+        *(benchmark(f"wide-{number}", group, peers) for number, group in enumerate(groups, 1)),
     ]
 
 
-def run(stage: Stage, log: Path, limit: float = LIMIT) -> Outcome:
+def run(stage: Stage, log: Path) -> Outcome:
     if stage.missing:
         return Outcome(stage, f"skipped: {stage.missing}")
     command, start = [sys.executable, "-u", "-m", *stage.arguments], time.monotonic()
@@ -89,9 +97,9 @@ def run(stage: Stage, log: Path, limit: float = LIMIT) -> Outcome:
         # A session of its own, so that its workers end with it, and leave the card to the next stage.
         process = subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
         try:
-            result = f"failed with status {status}" if (status := process.wait(limit)) else "passed"
+            result = f"failed with status {status}" if (status := process.wait(stage.limit)) else "passed"
         except subprocess.TimeoutExpired:
-            result = f"failed: stopped after {limit:g} s"
+            result = f"failed: stopped after {stage.limit:g} s"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -148,7 +156,8 @@ def main() -> None:
         folder.mkdir(parents=True)
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
-    chosen = [stage for stage in stages(folder, flags.data.resolve(), flags.rehearse) if stage.name in flags.only]
+    precision = "bf16" if flags.rehearse else hardware.choose_precision("auto", torch.device("cuda"))
+    chosen = [it for it in stages(folder, flags.data.resolve(), flags.rehearse, precision) if it.name in flags.only]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The stage under way then ends too.
     try:
         sys.exit(0 if check(head, chosen, folder) else 1)

@@ -1,13 +1,18 @@
 """``make check-cuda``, with stages that need no card."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.__main__ import parse
+from benchmarks.cases import TITLES, Case
+from benchmarks.networks import problem
 from scripts import check_cuda
 from scripts.check_cuda import Stage
 from snn.cli import main
+from tests.standin.library import Unavailable, build
 
 
 def test_it_goes_on_after_a_failure_and_reports_each_stage(tmp_path):
@@ -26,8 +31,8 @@ def test_it_goes_on_after_a_failure_and_reports_each_stage(tmp_path):
 
 
 def test_a_stage_that_hangs_is_stopped(tmp_path):
-    stage = Stage("slow", ["timeit", "-s", "import time", "time.sleep(600)"])
-    assert check_cuda.run(stage, tmp_path / "log", limit=0.2).result == "failed: stopped after 0.2 s"
+    stage = Stage("slow", ["timeit", "-s", "import time", "time.sleep(600)"], limit=0.2)
+    assert check_cuda.run(stage, tmp_path / "log").result == "failed: stopped after 0.2 s"
 
 
 def test_its_training_commands_pass_the_schema(tmp_path, configs):
@@ -36,6 +41,30 @@ def test_its_training_commands_pass_the_schema(tmp_path, configs):
         main([word.replace("device=cuda", "device=auto") for word in stage.arguments[1:]])
     assert [config.cuda_graphs for config in configs] == [False, True, False]
     assert [bool(stage.missing) for stage in stages] == [False, False, True]
+
+
+def test_its_benchmarks_take_their_flags_and_cover_every_kind(tmp_path):
+    stages = [stage for stage in check_cuda.stages(tmp_path, tmp_path, False) if stage.arguments[0] == "benchmarks"]
+    flags = [parse(stage.arguments[1:]) for stage in stages]
+    assert (stages[0].name, stages[0].limit, flags[0].peers) == ("headline", 300, ["SpikingJelly"])
+    assert [kind for one in flags if "compiled" in one.peers for kind in one.kinds] == [*TITLES]
+    assert all(one.device == "cuda" and not one.tiny for one in flags)
+    assert problem(Case("long", device="cuda:0")).x.shape[:2] == (256, 256)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [stage.name for stage in check_cuda.stages(Path(), Path(), True)])
+def test_each_stage_passes_its_rehearsal(tmp_path, name):
+    try:
+        build()
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    pytest.importorskip("spikingjelly")
+    (stage,) = (stage for stage in check_cuda.stages(tmp_path, Path("data").resolve(), True) if stage.name == name)
+    if stage.missing:
+        pytest.skip(stage.missing)
+    outcome = check_cuda.run(stage._replace(limit=3600), tmp_path / "log")
+    assert outcome.result == "passed", outcome.output
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")

@@ -111,6 +111,8 @@ class _Kernel:
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
             if self._name.startswith("convolution") and args[0].dtype == torch.float64:  # cuDNN has no NHWC in double.
                 return map_tensors(Tensor.contiguous, self._operation(*args, **kwargs))
+            if self._name == "_efficientzerotensor":  # It would have no memory to relabel.
+                return torch.zeros(*args, **kwargs)
             # A number that C++ had wrapped in a tensor arrives here as a number again.
             pairs = zip(args, self._schema.arguments, strict=False)
             unwrapped = any(isinstance(value, int | float) and str(formal.type) == "Tensor" for value, formal in pairs)

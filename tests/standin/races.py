@@ -1,0 +1,55 @@
+"""The benchmark's contenders on the stand-in. ``tests/test_standin.py`` starts these tests."""
+
+import pytest
+import torch
+
+from benchmarks import networks, steps, tuning
+from benchmarks.cases import PACKAGES, TITLES, VARIANTS, Case
+from benchmarks.worker import Contender, Worker
+from snn.ops.triton import launch
+
+pytestmark = pytest.mark.slow
+
+NAMES = ("snn", "loop", "SpikingJelly", "snnTorch", "memopt", *VARIANTS)
+RACES = [(kind, name) for kind in TITLES for name in NAMES if Case(kind).takes(name)]
+
+
+@pytest.mark.parametrize(("kind", "name"), [race for race in RACES if race[0] != "vgg25"])
+def test_a_contender_takes_its_steps_on_the_second_card(card, monkeypatch, kind, name):
+    pytest.importorskip(PACKAGES.get(name, "torch"))
+    monkeypatch.setattr(card, "skips_triton", True)
+    monkeypatch.setattr("snn.ops.backend.disagreement", lambda *_: "")  # Skipped kernels would fail it.
+    worker = Worker(Contender(name), Case(kind, precision="bf16", device="cuda:1", tiny=True))
+    worker.step()
+    card.clear()
+    worker.step()
+    kernels = {kernel for kernel, _ in card.launches}
+    assert card.touched == {1}
+    assert ("triton scan" in kernels) == (name in ("snn", *VARIANTS))
+    assert ("triton _forward_kernel" in kernels) == (name in ("SpikingJelly", "memopt"))
+
+
+@pytest.mark.parametrize("kind", ["long", "dense", "conv"])
+def test_spikingjellys_kernels_compute_what_ours_do(kind):
+    pytest.importorskip("spikingjelly")
+
+    def results(name):
+        case = Case(kind, device="cuda:0", tiny=True)
+        given = steps.placed(networks.problem(case), torch.device(case.device))
+        model = given.model if name == "snn" else steps.peer_model(name, case, given.model)
+        output = (steps.ours(case, given, kind) if name == "snn" else steps.peer(case, model, given.x))()
+        return output.cpu(), [weight.grad.cpu() for weight in model.parameters() if weight.dim() > 1]
+
+    torch.testing.assert_close(results("SpikingJelly"), results("snn"), rtol=1e-3, atol=1e-5)
+
+
+def test_a_tuning_that_fails_or_computes_something_else_gets_no_time():
+    result = torch.zeros(2, device="cuda")
+
+    def kernel(tuning=launch.TUNING):
+        if tuning != launch.TUNING._replace(registers=None):
+            result.fill_(1 / (tuning.tile != 256 or tuning == launch.TUNING))
+
+    found = tuning.cells(kernel, result, 1, 2)
+    assert (found["registers=None"], found["tile=256"]) == (["wrong result", ""], ["ZeroDivisionError", ""])
+    assert found["tile=2048"][1].endswith(")")
