@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from snn.surrogate import ArcTan, Gaussian, Sigmoid
 from tests.marks import with_slow
 
 triton = pytest.importorskip("triton")
+machine_code = pytest.importorskip("benchmarks.machine_code")
 
 
 @pytest.mark.skipif(
@@ -48,44 +48,24 @@ def test_the_kernel_tests_pass_in_the_interpreter(cases):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-@pytest.fixture
-def build(monkeypatch):
-    """Compile what a layer would launch on a card, with the launcher's own arguments and Triton's specialisation."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import jit
+def train_once(shape, dtype, layer, stream):
+    layer, x = layer.to(torch.promote_types(dtype, torch.float32)), torch.ones(shape, dtype=dtype)
+    fusions, initial, options = len(shape) == 5, torch.ones(shape[1:], requires_grad=True), {}
+    if fusions:
+        options["plan"] = layer._plan(x)._replace(pool=("avg_pool2d", "max_pool2d")[shape[3] % 2], static=True)
+    carry = Carry(((initial,) * layer.variables, None)) if stream else None
+    layer(x.requires_grad_(), carry=carry, **options).sum().backward()
+    launcher, code = rows.kernels("triton"), (4, 0, 4) if fusions else (1, 0, 1)
+    launcher.unpack(launcher.pack(torch.ones(8 // code[2], shape[0], dtype=dtype), *code), *code, dtype)
 
-    def build(capability, shape, dtype, layer, stream):
-        card = SimpleNamespace(
-            get_current_device=lambda: f"sm_{capability}",
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-        built = []
 
-        def compile_only(kernel, grid):
-            return lambda *args, **kwargs: built.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
-
-        monkeypatch.setattr(jit, "driver", SimpleNamespace(active=card))
-        monkeypatch.setattr(jit.JITFunction, "__getitem__", compile_only)
-        monkeypatch.setattr("snn.ops.backend._decide_once", lambda *_: ("triton", ""))
-        layer, x = layer.to(torch.promote_types(dtype, torch.float32)), torch.ones(shape, dtype=dtype)
-        fusions, initial = len(shape) == 5, torch.ones(shape[1:], requires_grad=True)
-        options = (
-            {"plan": layer._plan(x)._replace(pool=("avg_pool2d", "max_pool2d")[shape[3] % 2], static=True)}
-            if fusions
-            else {}
-        )
-        carry = Carry(((initial,) * layer.variables, None)) if stream else None
-        layer(x.requires_grad_(), carry=carry, **options).sum().backward()
-        launcher, code = rows.kernels("triton"), (4, 0, 4) if fusions else (1, 0, 1)
-        launcher.unpack(launcher.pack(torch.ones(8 // code[2], shape[0], dtype=dtype), *code), *code, dtype)
-        names = ["moments", "normalize", "scan", "scan_backward", "totals", "moments_backward", "pack", "unpack"]
-        if stream or isinstance(layer, snn.Recurrent):
-            names = [name for name in names if name not in ("normalize", "totals")]
-        assert [kernel.name for kernel in built] == names
-        return built
-
-    return build
+def build(capability, shape, dtype, layer, stream):
+    built = machine_code.compiled(lambda: train_once(shape, dtype, layer, stream), capability)
+    names = ["moments", "normalize", "scan", "scan_backward", "totals", "moments_backward", "pack", "unpack"]
+    if stream or isinstance(layer, snn.Recurrent):
+        names = [name for name in names if name not in ("normalize", "totals")]
+    assert [kernel.name for kernel in built] == names
+    return built
 
 
 class Everything(snn.surrogate.Surrogate):
@@ -124,20 +104,35 @@ CARDS = {
 
 
 @pytest.mark.parametrize("case", CARDS)
-def test_the_kernels_compile_without_spills(build, tmp_path, case):
+def test_the_kernels_compile_without_spills(case):
     for kernel in build(*CARDS[case]):
-        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-        assert usage["LOCAL"] == "0", kernel.name
+        usage = machine_code.resources(kernel)
+        assert usage["LOCAL"] == 0, kernel.name
         if EVERYTHING not in CARDS[case]:  # CUDA's sine keeps a table on the stack.
-            assert usage["STACK"] == "0", kernel.name
+            assert usage["STACK"] == 0, kernel.name
             assert not re.search(r"\bfma\.rn\.f32", kernel.asm["ptx"]), "a fused multiply-add could flip a spike"
 
 
-def test_a_steps_sums_for_the_norm_share_one_atomic(build):
-    (backward,) = (kernel for kernel in build(*CARDS["sm90 BNTT"]) if kernel.name == "scan_backward")
-    assert len(re.findall(r"\b(?:atom|red)\.global", backward.asm["ptx"])) == 1
+@pytest.mark.skipif(TorchVersion(triton.__version__) < "3.8", reason="the counts are those of Triton 3.8")
+@pytest.mark.parametrize(
+    "layer", with_slow([*machine_code.LAYERS], *[*machine_code.LAYERS][2:4], *[*machine_code.LAYERS][5:])
+)
+def test_the_machine_code_stays_lean(layer):
+    most = (9, 9) if "Recurrent" in layer else (22, 80) if "max" in layer else (20, 80)
+    for found, limit in zip(machine_code.layer_counts(layer), most, strict=True):
+        assert limit / 3 < found.instructions <= limit
+        assert (found.divisions, found.barriers, found.spilled_bytes) == (0, 0, 0)
+        assert found.warps >= 16  # An H100 then holds all of backward's programs at once.
+
+
+def test_the_counts_see_divisions_and_barriers(monkeypatch):
+    launch = rows.kernels("triton")
+    monkeypatch.setattr(launch, "TUNING", launch.Tuning(backward_warps=4))  # They sum through shared memory.
+    layer, x = snn.LIF(surrogate=ArcTan(), norm=snn.BNTT(64, 4)), torch.ones(4, 64, 64, requires_grad=True)
+    (kernel,) = (k for k in machine_code.compiled(lambda: layer(x).sum().backward()) if k.name == "scan_backward")
+    found = machine_code.counts(kernel)
+    assert found.divisions == 8  # one for each of a thread's elements
+    assert found.barriers > 0
 
 
 @pytest.fixture

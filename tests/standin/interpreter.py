@@ -41,4 +41,4 @@ def interpret_triton(card: Card, compiles: bool) -> None:
     else:
         from snn.ops.triton import launch
 
-        launch.TUNING = launch.Tuning(tile=1 << 15)  # The interpreter pays for each program.
+        launch.TUNING = launch.Tuning(tile=1 << 15, backward_warps=4)  # The interpreter pays for each program.

@@ -75,11 +75,13 @@ def _remainder(x: Operand, y: Operand) -> Node:
 
 def _maximum(x: Node, y: Operand) -> Node:
     """A NaN in either tensor comes out."""
-    return where(y.ne(y), y, where(x < y, y, x)) if isinstance(y, Node) else where(x < y, y, x)
+    larger = where(x < (bound := x.graph.lift(y)), bound, x)
+    return where(y.ne(y), y, larger) if isinstance(y, Node) else larger
 
 
 def _minimum(x: Node, y: Operand) -> Node:
-    return where(y.ne(y), y, where(x > y, y, x)) if isinstance(y, Node) else where(x > y, y, x)
+    smaller = where(x > (bound := x.graph.lift(y)), bound, x)
+    return where(y.ne(y), y, smaller) if isinstance(y, Node) else smaller
 
 
 def _clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:

@@ -196,7 +196,7 @@ def with_feedback(text: str, filters: tuple[int, ...] = ()) -> str:
 @functools.lru_cache(1024)
 def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
     """Kernels are bound by their divisions. One by a value that neurons share becomes a product with its reciprocal,
-    unless its last digit could reach an output, a state or a comparison, such as that at a surrogate's edge.
+    unless its last digit could reach an output, a state or a jump, such as that at a rectangle's edge.
 
     A spike needs only its sign. ``zeros`` are the numbers that are 0.
     """
@@ -223,9 +223,17 @@ def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
         return node if node.index in exact else cheaper(node)
 
     program = _rewritten(program, graph, graph.leaf, in_spikes)
-    deciding = (index for index in needed(entries, program.roots()) if entries[index][0] in COMPARISONS | {"floor"})
-    exact = set(needed(entries, [program.output, *program.next_state, *deciding]))
+    exact = set(needed(entries, [program.output, *program.next_state, *_jumps(entries, program.roots())]))
     return _rewritten(program, graph, graph.leaf, in_gradients)
+
+
+def _jumps(entries: Sequence[Entry], roots: list[int]) -> list[int]:
+    """The entries that a last digit can change by much. A comparison that only picks the larger of two is none."""
+    used = set(roots)
+    for kind, *operands in (entries[index] for index in needed(entries, roots) if entries[index][0] not in LEAVES):
+        picks = kind == "where" and entries[operands[0]] in (("lt", *operands[1:]), ("lt", *operands[:0:-1]))
+        used.update(operands[picks:])
+    return [index for index in used if entries[index][0] in COMPARISONS | {"floor", "sqrt", "log", "log2"}]
 
 
 @functools.lru_cache(1024)

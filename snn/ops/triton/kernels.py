@@ -6,7 +6,7 @@ Activations are ``[T, N, C]``; ``x_step`` is 0 where one slice serves all steps 
 tile of ``BN`` rows and ``BC`` channels. Programs that sum walk over many tiles, and each adds to a row of its own, so
 sums are the same in every run. Offsets are 64-bit. A program keeps its ``S`` state variables in registers.
 
-``specialize`` adds a neuron's ``read``, ``advance`` and ``retreat``, as ``source`` writes them.
+``specialize`` adds a neuron's ``hold``, ``read``, ``advance`` and ``retreat``, as ``source`` writes them.
 """
 
 import triton
@@ -52,7 +52,7 @@ def load_row(table, t, channel, C):
 
 @inlined
 def load_slice(tensor, t, step, offsets, mask, dtype: tl.constexpr):
-    return tl.load(tensor + tl.cast(t, tl.int64) * step + offsets, mask, other=0.0).to(dtype)
+    return tl.load(tensor + tl.cast(t, tl.int64) * step + offsets, mask, other=None if mask is None else 0.0).to(dtype)
 
 
 @inlined
@@ -63,7 +63,14 @@ def as_numbers(heads, tails, dtype: tl.constexpr):
     return numbers
 
 
-read = advance = retreat = inlined
+hold = read = advance = retreat = inlined
+
+
+@inlined
+def _columns(BC: tl.constexpr, RUN: tl.constexpr):
+    """Triton gives a thread as many neighbours as it knows of. With few, the rest of its share lies in other rows,
+    and a pool or a sum over those needs no other thread."""
+    return tl.max_contiguous(tl.multiple_of(tl.arange(0, BC), min(RUN, BC)), min(RUN, BC))
 
 
 @inlined
@@ -78,17 +85,18 @@ def _fused(a, b, c):
 
 
 @inlined
-def _windows(row, channel, M, C, H, W, GROUP: tl.constexpr):
-    """Of ``M`` rows, each ``GROUP`` are a pool's window. Gives offsets and a mask in the input, and in the output."""
-    window, across, down = row // GROUP, (W + 1) // 2, (H + 1) // 2
+def _windows(index, channel, M, C, H, W, GROUP: tl.constexpr, COUNT: tl.constexpr, PIXELS: tl.constexpr):
+    """Offsets and a mask in the input, and in the output, for tile ``index`` of ``COUNT`` windows of a pool.
+
+    Its rows are the first pixel of every window, then the second, up to ``PIXELS``. All windows have ``M`` rows.
+    """
+    row, across, down = tl.arange(0, PIXELS * COUNT), (W + 1) // 2, (H + 1) // 2
+    window, place = tl.cast(index, tl.int64) * COUNT + row % COUNT, row // COUNT
     image, y, x = window // across // down, window // across % down, window % across
-    pixel_y, pixel_x, tall = 2 * y + row % GROUP // 2, 2 * x + row % 2, H // (GROUP // 2)
+    pixel_y, pixel_x, tall = 2 * y + place // 2, 2 * x + place % 2, H // (GROUP // 2)
     pixel, pooled = (image * H + pixel_y) * W + pixel_x, (image * tall + y) * (W // 2) + x
-    inside, whole, real = (
-        (pixel_y < H) & (pixel_x < W),
-        (y < tall) & (x < W // 2),
-        (row < M)[:, None] & (channel < C)[None, :],
-    )
+    inside, whole = (pixel_y < H) & (pixel_x < W), (y < tall) & (x < W // 2)
+    real = (window < M // GROUP)[:, None] & (channel < C)[None, :]
     return (
         pixel[:, None] * C + channel[None, :],
         inside[:, None] & real,
@@ -100,11 +108,11 @@ def _windows(row, channel, M, C, H, W, GROUP: tl.constexpr):
 @inlined
 def _first_of_largest(fired, GROUP: tl.constexpr):
     """Whether each is the one of its window that PyTorch's pool takes: the first of equals, or else the last NaN."""
-    windows = tl.reshape(fired, (fired.shape[0] // GROUP, GROUP, fired.shape[1]))
-    place = tl.arange(0, GROUP)[None, :, None]
-    rank = tl.where(windows == tl.max(windows, 1, keep_dims=True), GROUP - place, 0)
+    windows = tl.reshape(fired, (GROUP, fired.shape[0] // GROUP, fired.shape[1]))
+    place = tl.arange(0, GROUP)[:, None, None]
+    rank = tl.where(windows == tl.max(windows, 0, keep_dims=True), GROUP - place, 0)
     rank = tl.where(windows == windows, rank, GROUP + 1 + place)
-    return tl.reshape(rank == tl.max(rank, 1, keep_dims=True), fired.shape)
+    return tl.reshape(rank == tl.max(rank, 0, keep_dims=True), fired.shape)
 
 
 @inlined
@@ -137,8 +145,10 @@ def _mixed(state, matrix, exchange, channel, C, BN: tl.constexpr, BC: tl.constex
     tl.store(rows + channel[None, :], state[len(state) - 1])
     tl.debug_barrier()
     total = tl.zeros((BN, BC), exchange.dtype.element_ty)
+    # Both factors are loaded in the tile's shape. In their own, they would go through shared memory.
+    spikes, weights = tl.broadcast(rows, matrix + channel[None, :])
     for source in tl.range(0, C, loop_unroll_factor=8):
-        total += tl.load(rows + source) * load_row(matrix, source, channel, C)
+        total += tl.load(spikes + source) * tl.load(weights + source * C, (channel < C)[None, :], other=0.0)
     tl.debug_barrier()
     mixed = ()
     for i in tl.static_range(len(state) - 1):
@@ -151,30 +161,29 @@ def scan(
     x, initial, outgoing, tables, heads, tails, outputs, final, scratch, x_step, step, T, N, C, M, H, W, out_step,
     GROUP: tl.constexpr, LARGEST: tl.constexpr,
     S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
-    BN: tl.constexpr, BC: tl.constexpr,
+    RUN: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = initial.dtype.element_ty
-    channel, _real = own_channels(C, BC)
+    channel = tl.program_id(1) * BC + _columns(BC, RUN if GROUP > 1 else BC)
     if GROUP > 1:
-        first = tl.program_id(0).to(tl.int64) * BN
-        offsets, mask, _out, _out_mask = _windows(first + tl.arange(0, BN), channel, M, C, H, W, GROUP)
-        _in, _in_mask, out, out_mask = _windows(first + tl.arange(0, BN // GROUP) * GROUP, channel, M, C, H, W, GROUP)
+        offsets, mask, _out, _out_mask = _windows(tl.program_id(0), channel, M, C, H, W, GROUP, BN // GROUP, GROUP)
+        _in, _in_mask, out, out_mask = _windows(tl.program_id(0), channel, M, C, H, W, GROUP, BN // GROUP, 1)
     else:
         offsets, mask = tile(tl.program_id(0), channel, N, C, BN)
         out, out_mask = offsets, mask
-    numbers = as_numbers(heads, tails, dtype)
+    numbers, held = as_numbers(heads, tails, dtype), hold(tables, channel, C)
     state = _state(initial, step, offsets, mask, S, INITIAL)
     for t in range(T):
         value = load_slice(x, t, x_step, offsets, mask, dtype)
         if RECURRENT:
             state = _mixed(state, outgoing, scratch + tl.program_id(0).to(tl.int64) * (BN * BC), channel, C, BN, BC)
-        fired, state = advance(value, offsets, state, read(tables, t, channel, C), numbers)
+        fired, state = advance(value, offsets, state, read(tables, held, t, channel, C), numbers)
         if GROUP > 1:
-            windows = tl.reshape(fired, (BN // GROUP, GROUP, BC))
+            windows = tl.reshape(fired, (GROUP, BN // GROUP, BC))
             if LARGEST:  # tl.max passes over a NaN.
-                fired = tl.max(windows, 1) + tl.sum(tl.where(windows == windows, 0.0, windows), 1)
+                fired = tl.max(windows, 0) + tl.sum(tl.where(windows == windows, 0.0, windows), 0)
             else:
-                fired = tl.sum(windows, 1) * (1 / GROUP)
+                fired = tl.sum(windows, 0) * (1 / GROUP)
         tl.store(outputs + tl.cast(t, tl.int64) * out_step + out, fired, out_mask)
     _keep(state, final, step, offsets, mask, FINAL)
 
@@ -185,21 +194,24 @@ def scan_backward(
     incoming, previous, grad_feedback, fixed_sums, timed_sums, scratch, slots, segment, x_step, step, T, N, C,
     M, H, W, out_step, GROUP: tl.constexpr, LARGEST: tl.constexpr,
     S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
-    STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, FIXED: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+    STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, FIXED: tl.constexpr, TIMED: tl.constexpr,
+    RUN: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
     dtype: tl.constexpr = initial.dtype.element_ty
-    channel, real = own_channels(C, BC)
-    numbers = as_numbers(heads, tails, dtype)
+    channel = tl.program_id(1) * BC + _columns(BC, RUN)
+    numbers, held, real = as_numbers(heads, tails, dtype), hold(tables, channel, C), channel < C
     part = tl.program_id(0).to(tl.int64)
+    timed_sums += part * TIMED * T * C + channel
+    for row in range(TIMED * T):
+        tl.store(timed_sums + tl.cast(row, tl.int64) * C, 0.0, real)
     exchange = scratch + (part * tl.num_programs(1) + tl.program_id(1)) * (slots * S + 1) * (BN * BC)
-    own = BN * BC + tl.arange(0, BN)[:, None] * BC + tl.arange(0, BC)[None, :]
+    own = BN * BC + tl.arange(0, BN)[:, None] * BC + _columns(BC, RUN)[None, :]
     count = tile_count(T, segment)
     totals = _state(initial, 0, own, None, FIXED, 0)
     for index in range(tl.program_id(0), tile_count(M, BN), tl.num_programs(0)):
         if GROUP > 1:
-            rows = tl.cast(index, tl.int64) * BN + tl.arange(0, BN)
-            offsets, mask, out, out_mask = _windows(rows, channel, M, C, H, W, GROUP)
+            offsets, mask, out, out_mask = _windows(index, channel, M, C, H, W, GROUP, BN // GROUP, GROUP)
         else:
             offsets, mask = tile(index, channel, N, C, BN)
             out, out_mask = offsets, mask
@@ -214,24 +226,25 @@ def scan_backward(
             start = number * segment
             stop = tl.minimum(start + segment, T)
             if done > 0:
-                state = _state(exchange + number * (S * BN * BC), BN * BC, own, mask, S, S)
-            for t in range(start * (done > 0), stop):
-                slot = tl.where(t < start, t // segment, number + t - start)
-                kept = mask & ((t >= start) | (t % segment == 0))
-                _keep(state, exchange + slot * (S * BN * BC), BN * BC, own, kept, S)
-                value = load_slice(x, t, x_step, offsets, mask, dtype)
-                _fired, state = advance(value, offsets, state, read(tables, t, channel, C), numbers)
-                if RECURRENT:
-                    tl.store(previous + tl.cast(t + 1, tl.int64) * step + offsets, state[S - 1], mask)
-                    state = _mixed(state, outgoing, exchange, channel, C, BN, BC)
+                state = _state(exchange + number * (S * BN * BC), BN * BC, own, None, S, S)
+            for piece in range(number * (done > 0), number + 1):
+                for k in range(tl.minimum(segment, T - piece * segment)):
+                    t = piece * segment + k
+                    if (piece == number) | (k == 0):
+                        _keep(state, exchange + (piece + k) * (S * BN * BC), BN * BC, own, None, S)
+                    value = load_slice(x, t, x_step, offsets, mask, dtype)
+                    _fired, state = advance(value, offsets, state, read(tables, held, t, channel, C), numbers)
+                    if RECURRENT:
+                        tl.store(previous + tl.cast(t + 1, tl.int64) * step + offsets, state[S - 1], mask)
+                        state = _mixed(state, outgoing, exchange, channel, C, BN, BC)
             tl.debug_barrier()
 
             for back in range(stop - start):
                 t = stop - 1 - back
-                before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, mask, S, S)
+                before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, None, S, S)
                 value = load_slice(x, t, x_step, offsets, mask, dtype)
                 upstream = load_slice(grad_outputs, t, out_step, out, out_mask, dtype)
-                values = read(tables, t, channel, C)
+                values = read(tables, held, t, channel, C)
                 if LARGEST:
                     fired, _after = advance(value, offsets, before, values, numbers)
                     upstream = tl.where(_first_of_largest(fired, GROUP), upstream, 0.0)
@@ -246,24 +259,16 @@ def scan_backward(
                     tl.store(grad_feedback + tl.cast(t, tl.int64) * step + offsets, later[S - 1], mask)
                     later = _mixed(later, incoming, exchange, channel, C, BN, BC)
                 totals = _added(totals, fixed, mask)
-                _add_timed(timed_sums + (part * len(timed) * T + t) * C + channel, timed, T, C, mask, real)
+                for i in tl.static_range(TIMED):
+                    # Several threads may hold a sum. A load and a store would race; an atomic is done by one of them.
+                    total = tl.sum(tl.where(mask, timed[i], 0.0), 0)
+                    tl.atomic_add(timed_sums + tl.cast(i * T + t, tl.int64) * C, total, real, sem="relaxed")
             tl.debug_barrier()  # What follows reuses the slots, and adds to the sums after this.
         if STATIC:
             tl.store(grad_x + offsets, sum_x / T, mask)
         _keep(later, grad_initial, step, offsets, mask, TO_INITIAL)
     for i in tl.static_range(FIXED):
         tl.store(fixed_sums + (part * FIXED + i) * C + channel, tl.sum(totals[i], 0), real)
-
-
-@inlined
-def _add_timed(row, terms, T, C, mask, real):
-    """Two at a time, since a sum over the tile's rows takes barriers, and a norm has a scale and a shift."""
-    table, second = tl.cast(T, tl.int64) * C, tl.arange(0, 2)[None, :]
-    for i in tl.static_range(0, len(terms), 2):
-        pair = tl.join(tl.where(mask, terms[i], 0.0), tl.where(mask, terms[(i + 1) % len(terms)], 0.0))
-        given = real[:, None] & (i + second < len(terms))
-        # Several threads hold each sum. A load and a store would race; an atomic is done by one of them.
-        tl.atomic_add(row[:, None] + (i + second) * table, tl.sum(pair, 0), given, sem="relaxed")
 
 
 @inlined

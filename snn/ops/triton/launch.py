@@ -27,15 +27,19 @@ Shape = tuple[int, int]
 class Tuning(NamedTuple):
     """What only a card can decide. ``make check-cuda`` times other values; the sizes are powers of two."""
 
-    tile: int = 512
+    tile: int = 1024
     """Elements."""
     channels: int = 64
     """At most, in a tile."""
     warps: int = 4
-    registers: int | None = 255
-    """At most, for a thread. Left to guess, NVIDIA's assembler spills a register or two to reach a round number."""
-    programs: int = 1024
-    """For a kernel that sums. It is fixed, so that the order of a sum does not depend on the card."""
+    backward_warps: int = 1
+    """With their share of the tile. One warp sums over its rows without shared memory or barriers."""
+    run: int = 2
+    """The channels of a thread that pools or sums. A warp then spans the tile's width."""
+    registers: int | None = None
+    """At most, for a thread. Given any limit, NVIDIA's assembler takes more than it needs, and fewer warps fit."""
+    programs: int = 2048
+    """Of one warp, in a kernel that sums. It is fixed, so that the order of a sum does not depend on the card."""
 
 
 TUNING = Tuning()
@@ -52,9 +56,9 @@ def tiling(
     rows = Windows(*pool).count(rows) * Windows(*pool).group
     width = 1 << (channels - 1).bit_length()
     width = width if recurrent else min(width, tuning.channels)
-    height = max(1, 32 * tuning.warps // width) if recurrent else tuning.tile // width
+    height = max(Windows(*pool).group, (32 * tuning.warps if recurrent else tuning.tile) // width)
     down, across = -(-rows // height), -(-channels // width)
-    return (min(down, max(1, tuning.programs // across)) if sums else down, across), (height, width)
+    return (min(down, max(1, tuning.programs // tuning.warps // across)) if sums else down, across), (height, width)
 
 
 def sizes(x: Tensor, steps: int) -> tuple[int, ...]:
@@ -89,7 +93,7 @@ def scan(
     program, (x, initial, *_), tuning = parse(text), inputs, tuning or TUNING
     grid, tile = tiling(x, tuning, pool, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
-    constants = (len(program.next_state), program.recurrent, len(initial), len(final))
+    constants = (len(program.next_state), program.recurrent, len(initial), len(final), tuning.run)
     args = (
         *_inputs(inputs, numbers),
         outputs,
@@ -123,14 +127,16 @@ def scan_backward_in_parts(
     Those are each step's last spikes, and its feedback's gradient.
     """
     program, (x, initial, matrix, *_), steps, tuning = parse(text), inputs, grads[0].shape[0], tuning or TUNING
+    if not program.recurrent:
+        tuning = tuning._replace(tile=tuning.tile * tuning.backward_warps // tuning.warps, warps=tuning.backward_warps)
     (grid, tile), variables = tiling(x, tuning, pool, sums=True, recurrent=program.recurrent), len(program.next_state)
     (fixed, timed), (segment, slots), channels = summed(text, wanted), segments(steps), x.shape[2]
-    sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_zeros(grid[0], len(timed), steps, channels)
+    sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_empty(grid[0], len(timed), steps, channels)
     scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
     factors = matrix.new_empty(2, steps + 1, *x.shape[1:]).unbind() if program.recurrent else (matrix, matrix)
     flags = (program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
-    args += (*sizes(x, steps), *_windows(x, pool), variables, *flags, len(fixed))
+    args += (*sizes(x, steps), *_windows(x, pool), variables, *flags, len(fixed), len(timed), tuning.run)
     launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args, tuning=tuning)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
@@ -271,14 +277,16 @@ def specialize(functions: str) -> ModuleType:
 
 @functools.cache
 def source(text: str, wanted: tuple[bool, ...] | None = None) -> str:
-    """A program as the three functions that the kernels call. Without ``wanted``, for forward alone."""
+    """A program as the functions that the kernels call. Without ``wanted``, for forward alone."""
     program = parse(text).forward_only() if wanted is None else parse(text)
-    reads = [
-        f"{'load_row' if 'C' in axes else '_one'}(tables[{number}], {'t' if 'T' in axes else 0}, channel, C)"
-        for number, axes in enumerate(program.axes)
-    ]
+    held, reads = [], []
+    for number, axes in enumerate(program.axes):  # Triton moves no load out of a loop, nor what is computed from it.
+        load = f"{'load_row' if 'C' in axes else '_one'}(tables[{number}], {'t' if 'T' in axes else 0}, channel, C)"
+        reads.append(load if "T" in axes else f"held[{len(held)}]")
+        held += [] if "T" in axes else [load]
     functions = [
-        f"def read(tables, t, channel, C):\n    return {_tuple(reads)}\n",
+        f"def hold(tables, channel, C):\n    return {_tuple(held)}\n",
+        f"def read(tables, held, t, channel, C):\n    return {_tuple(reads)}\n",
         _function("advance(x, place, state, value, number)", program, program.output, program.next_state),
     ]
     if wanted is not None:
