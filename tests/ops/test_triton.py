@@ -113,10 +113,11 @@ def test_the_kernels_compile_without_spills(case):
             assert not re.search(r"\bfma\.rn\.f32", kernel.asm["ptx"]), "a fused multiply-add could flip a spike"
 
 
+LAYERS = [*machine_code.LAYERS]
+
+
 @pytest.mark.skipif(TorchVersion(triton.__version__) < "3.8", reason="the counts are those of Triton 3.8")
-@pytest.mark.parametrize(
-    "layer", with_slow([*machine_code.LAYERS], *[*machine_code.LAYERS][2:4], *[*machine_code.LAYERS][5:])
-)
+@pytest.mark.parametrize("layer", with_slow(LAYERS, *LAYERS[2:4], *LAYERS[5:]))
 def test_the_machine_code_stays_lean(layer):
     most = (9, 9) if "Recurrent" in layer else (22, 80) if "max" in layer else (20, 80)
     for found, limit in zip(machine_code.layer_counts(layer), most, strict=True):
