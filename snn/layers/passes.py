@@ -28,6 +28,8 @@ class Pass(NamedTuple):
     """A learning rule's own way to run a ``StepNeuron``, from the layer, ``x``, ``carry`` and ``plan``."""
     run_norm: Callable[..., Any] | None = None
     """The same in the place of a batch norm's ``coefficients``."""
+    run_stem: Callable[..., Any] | None = None
+    """The same for the first of a ``Network``'s ``layers``, from the model, those and the flow. It returns the rest."""
     run_steps: Callable[..., Any] | None = None
     """An export's own ``reference.scan``, which may give the outputs as one tensor."""
 

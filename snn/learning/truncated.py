@@ -2,21 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import takewhile
+from typing import Any, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_range
-from snn.layers.introspection import Observer
+from snn.layers.introspection import Observer, has_hooks
+from snn.layers.over_time import OverTime
+from snn.layers.passes import asking
 from snn.layers.rewiring import Rewiring
-from snn.layers.synapses import DelayedLinear, Synapse, Transposed
+from snn.layers.synapses import DelayedLinear, PlainSynapse, Synapse, Transposed
 from snn.learning.base import Learner, LearningRule, check_streams, refusal
 from snn.models import Network
-from snn.neurons.base import Neuron, neuron_layers
+from snn.models.container import Sequential, is_expanded, run_chain
+from snn.models.fusions import Flow, behaves_as, is_neuron
+from snn.neurons.base import Neuron, backend_in_use, neuron_layers
 from snn.neurons.lif import IF
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
-from snn.private import tree_map_only
+from snn.private import has_gradient_hooks, tree_map_only
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -39,11 +46,13 @@ class Truncated(LearningRule):
 
     def _windows(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Iterator[Tensor]:
         """Each one's outputs, once its gradients are added."""
-        sequence, window, state = learner.model._encoded(inputs), self.steps_in_memory, None
-        earlier = _with_gradient_deferred(sequence)
+        sequence, window, state = (model := learner.model)._encoded(inputs), self.steps_in_memory, None
+        ours = (type(model).forward, type(model).scan) == (Network.forward, Network.scan) and not has_hooks(model)
+        earlier, stem = _with_gradient_deferred(sequence), partial(_run_stem, model, [])
         for start in range(0, total := len(sequence), window):
             last = start + window >= total
-            steps, state = learner.scan((sequence if last else earlier)[start : start + window], state, last)
+            with asking(run_stem=partial(stem, last) if ours and is_expanded(sequence) else None):
+                steps, state = learner.scan((sequence if last else earlier)[start : start + window], state, last)
             learner.backward(learner.part_of_loss(steps, targets, start, total))
             state = tree_map_only(Tensor, Tensor.detach, state)
             yield steps.detach()
@@ -62,8 +71,33 @@ def _with_gradient_deferred(sequence: Tensor) -> Tensor:
     if not sequence.requires_grad:
         return sequence
     copy = sequence.detach().requires_grad_()
-    sequence.register_hook(lambda grad: grad if copy.grad is None else grad + copy.grad)
+    sequence.register_hook(lambda grad: grad if copy.grad is None else copy.grad.add_(grad))
     return copy
+
+
+def _run_stem(own: Network, kept: list[Any], last: bool, model: Network, layers: list[Any], flow: Flow) -> list[Any]:
+    """A static input passes the synapse before the first neuron once for all windows, and so does its gradient."""
+    if model is own and not kept:
+        while type(layers[0]) in (Sequential, nn.Sequential) and len(layers[0]) and not has_hooks(layers[0]):
+            layers = [*layers[0], *layers[1:]]
+        neuron = layers[count := len(list(takewhile(_is_fixed, layers[:-1])))]
+        fused = is_neuron(neuron) and neuron._fuses_norm()  # Only a kernel is sure to leave its input as it is.
+        if count and fused and backend_in_use(neuron, flow.x.device) != "reference":
+            run_chain(layers[:count], first := Flow(flow.x, flow.any_layout), None, neuron)
+            wide = first.x.to(working_dtype(first.x))  # for the sum of the gradients
+            kept += (_with_gradient_deferred(wide), wide), first.x.dtype, first.folded, first.rearranged, layers[count:]
+    if model is own and kept:
+        outputs, dtype, flow.folded, rearranged, layers = kept
+        flow.x, flow.rearranged = outputs[last].to(dtype), rearranged or (flow.steps > 0 and not flow.any_layout)
+    return layers
+
+
+def _is_fixed(layer: Any) -> bool:
+    """Whether it gives the same at each step, and nobody counts its calls. OTTT takes no trace before a neuron."""
+    opens = behaves_as(layer, OverTime) and not layer.recompute
+    kinds = (nn.Flatten, nn.Identity, *get_args(PlainSynapse))
+    plain = (type(part) in kinds and not has_hooks(part, (Rewiring,)) for part in (layer if opens else [layer]))
+    return (opens or type(layer) is nn.Linear) and all(plain) and not any(map(has_gradient_hooks, layer.parameters()))
 
 
 @register("rule", "ottt")

@@ -12,6 +12,7 @@ from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import has_hooks, without_weight_decay
 from snn.layers.norms import Norm
 from snn.layers.padding import Lengths, checked_lengths, mean_over_steps
+from snn.layers.passes import this_pass
 from snn.layers.state import Carry, State, Stateful
 from snn.layers.synapses import Synapse
 from snn.models.container import Container, is_expanded, run_chain, run_padded
@@ -164,7 +165,9 @@ class Network(Container):
             flow = Flow(x[None], self._any_layout, steps=self.timesteps)
         else:
             flow = Flow(self.encoder(x, self.timesteps), self._any_layout)
-        run_chain([getattr(self, name) for name in self._layer_names], flow, carry, None)
+        layers = [getattr(self, name) for name in self._layer_names]
+        stem = None if carry is None or torch.compiler.is_compiling() else this_pass().run_stem
+        run_chain(stem(self, layers, flow) if stem else layers, flow, carry, None)
         steps = self._widen(flow.release())
         return steps * self._target_std + self._target_mean if self.targets.mean else steps
 

@@ -157,6 +157,23 @@ def test_the_rate_of_one_layer_under_a_constant_input_has_bptts_gradient(neuron)
     assert all(value.grad.any() for value in ours.neuron.parameters())
 
 
+@pytest.mark.parametrize(("rule", "calls"), [(partial(Truncated, 4), 2), (SLTT, T), (OTTT, T)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_static_input_passes_the_first_synapse_once_unless_it_has_a_hook(rule, calls, autocast, monkeypatch):
+    model, x, hook = network(snn.BNTT).float(), torch.randn(5, 2, 4, 4), Mock(return_value=None)
+    model = snn.models.Network({"body": snn.Sequential(*[*model.children()][1:])}, (2, 4, 4), T)
+    hooked = copy.deepcopy(model)
+    hooked.body[0][1].register_forward_hook(hook)
+    with torch.autocast("cpu", enabled=autocast, cache_enabled=False):
+        expected = learn(rule(), hooked, x)
+        monkeypatch.setattr(F, "conv2d", convolve := Mock(wraps=F.conv2d))
+        torch.testing.assert_close(learn(rule(), model, x), expected)
+    assert hook.call_count == calls
+    assert sum(call.args[1].shape[1] == 2 for call in convolve.call_args_list) == 1
+    for ours, theirs in zip(gradients(model).values(), gradients(hooked).values(), strict=True):
+        assert (ours - theirs).norm() <= (0.02 if autocast else 1e-5) * theirs.norm() + 1e-6
+
+
 class Checkpointed(snn.Stateful):
     def __init__(self, layer):
         super().__init__()
