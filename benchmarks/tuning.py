@@ -26,7 +26,7 @@ CHOICES = {
 }
 LAYERS: dict[str, tuple[Callable[[int, int], nn.Module], tuple[int, ...]]] = {
     "LIF with BNTT": (lambda steps, width: snn.LIF(norm=snn.BNTT(width, steps)), (4, 64, 64, 32, 32)),
-    "LIF with BNTT, deep in a network": (
+    "The same in a deep layer": (
         lambda steps, width: snn.LIF(norm=snn.BNTT(width, steps)),
         (25, 64, 256, 8, 8),
     ),

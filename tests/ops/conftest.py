@@ -26,7 +26,7 @@ class Kernels:
 
     @property
     def interpreted(self):
-        return self.backend == "triton" and self.device == "cpu"
+        return self.backend == "triton" and (self.device == "cpu" or torch.cuda.get_device_name() == "Stand-in")
 
     def derivative(self, surrogate, x):
         """What the backward kernel takes for the derivative at ``x``."""

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 
+from snn.errors import InputError
 from snn.ops.codegen.noise import BITS, ROUNDS
 from snn.ops.codegen.program import Program, evaluate, parse, segments
 from snn.ops.reference import BatchNormTerms, Table, Tensors
@@ -78,7 +80,11 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any, tuning: 
     options = {} if torch.version.hip else {"maxnreg": tuning.registers}
     # Without fused multiply-adds the charge is the reference's, and backward recomputes the same spikes.
     warps = max(tuning.warps, tile[1] // 128)
-    on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
+    try:
+        on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
+    except (TritonError, RuntimeError) as error:  # The first-use check knows neither a user's step nor these sizes.
+        cause = f"Triton cannot run the kernel {kernel.__name__} on {args[0].device} ({type(error).__name__}: {error})"
+        raise InputError(f"{cause}. Use backend=reference.") from error
 
 
 def scan(
