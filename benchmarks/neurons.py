@@ -150,15 +150,13 @@ class SpikingJelly(Loop):
 
     def __init__(self, ours: Any, *arguments: Any) -> None:
         # Read at its import. With a kernel named, it raises where it would have fallen back to its loop.
-        named = {
-            kind: os.environ.setdefault(f"SJ_{kind.upper()}_CUDA_IMPLEMENTATION", "triton") for kind in ("lif", "if")
-        }
+        named = {kind: os.environ.setdefault(f"SJ_{kind}_CUDA_IMPLEMENTATION", "triton") for kind in ("LIF", "IF")}
         from spikingjelly.activation_based import functional, surrogate
 
         super().__init__(ours, *arguments)
         if (device := ours.threshold.device).type == "cuda":
-            kind = "lif" if self.leak < 1 else "if"
-            path = functional.neuron_implementation(kind, device)["implementation"]
+            kind = "LIF" if self.leak < 1 else "IF"
+            path = functional.neuron_implementation(kind.lower(), device)["implementation"]
             if path == "torch" or path != named[kind]:
                 raise RuntimeError(f"SpikingJelly must be held to a fused kernel, but it chose {path!r} on {device}.")
         triangle = surrogate.ATan() if device.type == "cuda" else partial(self.fire, threshold=0.0)

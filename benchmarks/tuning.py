@@ -26,10 +26,7 @@ CHOICES = {
 }
 LAYERS: dict[str, tuple[Callable[[int, int], nn.Module], tuple[int, ...]]] = {
     "LIF with BNTT": (lambda steps, width: snn.LIF(norm=snn.BNTT(width, steps)), (4, 64, 64, 32, 32)),
-    "The same in a deep layer": (
-        lambda steps, width: snn.LIF(norm=snn.BNTT(width, steps)),
-        (25, 64, 256, 8, 8),
-    ),
+    "The same in a deep layer": (lambda steps, width: snn.LIF(norm=snn.BNTT(width, steps)), (25, 64, 256, 8, 8)),
     "LIF": (lambda steps, width: snn.LIF(), (256, 256, 512)),
     "Recurrent LIF": (lambda steps, width: snn.Recurrent(snn.LIF(), width), (256, 256, 128)),
 }
