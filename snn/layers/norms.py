@@ -100,9 +100,9 @@ class Norm(Streaming):
         if isinstance(self, StatisticsNorm) and (instead := this_pass().run_norm) is not None:
             return instead(self, x, backend, carry)
         steps = self._steps(x, count_steps(carry, x.shape[0]))
-        joins = backend == "cpu" and (carry is None or self.max_steps is None) and is_unwatched(x)
-        if joins and (terms := self._working_terms(x)) is not None:
-            return standardized(x, terms)
+        joins = backend != "reference" and (carry is None or self.max_steps is None) and is_unwatched(x)
+        if joins and (terms := self._terms(x)) is not None:
+            return standardized(x, terms, backend)
         return self._affine(x, steps, backend)
 
     def adopt_threshold(self, threshold: float) -> None:
@@ -122,13 +122,11 @@ class Norm(Streaming):
         """All that it would do with the whole sequence ``x``, if that is what a plain batch norm does in training."""
         return None
 
-    def _working_terms(self, x: Tensor) -> BatchNormTerms | None:
-        terms = self._terms(x)
-        return terms if terms and {t.dtype for t in (*terms.affine, *terms.running)} == {working_dtype(x)} else None
-
     def _by_pytorch(self, x: Tensor) -> Tensor | None:
         """The whole sequence ``x`` in the working type, by one operation of PyTorch's, if that does the same."""
-        if this_pass().run_norm or (x.dim() > 3 and self.max_steps) or not (terms := self._working_terms(x)):
+        if this_pass().run_norm or (x.dim() > 3 and self.max_steps) or (terms := self._terms(x)) is None:
+            return None
+        if {tensor.dtype for tensor in (*terms.affine, *terms.running)} != {working_dtype(x)}:
             return None
         (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
         # Through .data, since a later pass may update the statistics before this one's backward checks their versions.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine
-from snn.ops.reference import Affine, BatchNormTerms, Bounds, Step, Table, batch_coefficients, bounded
+from snn.ops.reference import Affine, BatchNormTerms, Bounds, Step, Table, batch_coefficients, bounded, fold_statistics
 from snn.ops.rows import (
     Plan,
     Windows,
@@ -21,6 +21,7 @@ from snn.ops.rows import (
     from_rows,
     is_planar,
     kernels,
+    mean_and_variance,
     needs_plain_gradient,
     stored,
     to_rows,
@@ -29,35 +30,41 @@ from snn.ops.scan import replayed
 from snn.surrogate import working_dtype
 
 
-def standardized(x: Tensor, norm: BatchNormTerms, repeats: int = 1) -> tuple[Tensor, Affine]:
-    """On the CPU: the ``x`` to go on with, as from ``moments``, and the scale and the shift that normalise it."""
-    rows = to_rows(x, x.shape[2], "cpu", is_planar(x, "cpu"))
-    rows, scale, shift = _Standardized.apply(norm, repeats, rows, *norm.affine)
+def standardized(x: Tensor, norm: BatchNormTerms, backend: str, repeats: int = 1) -> tuple[Tensor, Affine]:
+    """The ``x`` to go on with, as from ``moments``, and its scale and shift. It stands for ``repeats`` of itself."""
+    rows = to_rows(x, x.shape[2], backend, is_planar(x, backend))
+    rows, scale, shift = _Standardized.apply(norm, backend, repeats, rows, *norm.affine)
     return from_rows(rows, x.shape), (scale, shift)
 
 
 class _Standardized(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, norm: BatchNormTerms, repeats: int, rows: Tensor, *affine: Tensor) -> tuple[Tensor, ...]:
-        mean, inverse, scale, shift = kernels("cpu").standardize(stored(rows), rows.shape[0], norm, repeats)
+    def forward(ctx: Any, norm: BatchNormTerms, backend: str, repeats: int, rows: Tensor, *affine: Tensor) -> Any:
+        shape, steps, samples = affine[0].shape, rows.shape[0], rows.numel() * repeats // affine[0].numel()
+        x = rows if len(shape) == 2 else stored(rows).view(1, -1, *rows.shape[2:])
+        mean, var = (t.expand(shape) if len(shape) == 2 else t.view(shape) for t in mean_and_variance(x, backend))
+        inverse = var.add(norm.eps).rsqrt_()
+        scale, shift = fold_statistics(affine, mean, inverse)
+        batch = mean if norm.offset is None else mean + norm.offset, var * (samples / (samples - 1))
+        for running, new in zip(norm.running, batch, strict=True):
+            old = running.data[: shape[0]]  # PyTorch's own update leaves their versions too, which its backward checks.
+            old.lerp_(new, norm.momentum) if old.dtype == new.dtype else old.copy_(old.to(new).lerp(new, norm.momentum))
         ctx.save_for_backward(rows, *affine)
-        ctx.eps, ctx.tables = norm.eps, (mean, inverse, scale.detach())
-        return rows.view_as(rows), scale, shift
+        ctx.eps, ctx.backend, ctx.tables = norm.eps, backend, (mean, inverse, scale)
+        return rows.view_as(rows), scale.expand(steps, -1), shift.expand(steps, -1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, *affine), needs, (mean, inverse, scale) = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.tables
+        (rows, *affine), needs, (mean, inverse, scale) = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.tables
         if needs_plain_gradient(*grads):
-            plain = lambda x, *learnt: (x, *batch_coefficients(x, learnt, ctx.eps))  # noqa: E731
-            return None, None, *replayed(plain, (rows, *affine), needs, grads)
-        grad, grad_scale, grad_bias = grads
+            plain = replayed(lambda x, *own: (x, *batch_coefficients(x, own, ctx.eps)), (rows, *affine), needs, grads)
+            return None, None, None, *plain
+        grad, grad_scale, grad_bias = grads if mean.dim() == 2 else (grads[0], grads[1].sum(0), grads[2].sum(0))
         grad_weight = grad_scale.addcmul(mean, grad_bias, value=-1) * inverse
-        if affine[0].dim() == 1:
-            grad_weight, grad_bias = grad_weight.sum(0), grad_bias.sum(0)
         if needs[0]:
-            share = scale * (-affine[0].numel() / rows.numel())
-            grad = add_moments_gradient(grad, rows, mean, share * grad_bias, share * inverse * grad_weight, "cpu")
-        return None, None, grad, *(grad_weight, grad_bias)[: len(affine)]
+            share = scale * (-mean.numel() / rows.numel())
+            grad = add_moments_gradient(grad, rows, mean, share * grad_bias, share * inverse * grad_weight, ctx.backend)
+        return None, None, None, grad, *(grad_weight, grad_bias)[: len(affine)]
 
 
 class _Call(NamedTuple):
@@ -90,6 +97,8 @@ class _NormalizedScan(torch.autograd.Function):
         (steps, samples, channels), count, launch = rows.shape, len(call.bounds), kernels("triton")
         x, bounds = stored(rows), [bound for pair in call.bounds for bound in pair]
         statistics, copies = launch.normalize(x, steps, call.norm, learnt[:count], bounds)
+        if call.norm.offset is not None:
+            call.norm.running[0].data.add_(call.norm.offset, alpha=call.norm.momentum)
         nothing = statistics.mean.new_empty(0, 0)
         inputs = (nothing, nothing, *copies, statistics.scale, statistics.shift)
 

@@ -96,6 +96,8 @@ class BatchNormTerms(NamedTuple):
     """The mean and the variance. They may have rows for more steps."""
     eps: float
     momentum: float
+    offset: Tensor | None = None
+    """A bias that the input lacks. It cancels, and shows only in the running mean."""
 
 
 def fold_statistics(weight_and_bias: Iterable[Tensor], mean: Tensor, inverse: Tensor) -> Affine:

@@ -145,12 +145,17 @@ def _count(rows: Tensor) -> int:
     return rows.shape[1] * rows.shape[3] if rows.dim() == 4 else rows.shape[1]
 
 
+def mean_and_variance(rows: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """Of each step that is stored, with no gradient."""
+    (centre, sums, squares), dtype, count = kernels(backend).moments(stored(rows)), working_dtype(rows), _count(rows)
+    var = squares.addcmul(sums, sums, value=-1 / count).clamp_min_(0) / count
+    return centre.add(sums, alpha=1 / count).to(dtype), var.to(dtype)
+
+
 @operator("moments")
 def _moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    dtype, (centre, sums, squares) = working_dtype(x), kernels(backend).moments(stored(x))
-    offset = sums / _count(x)
-    mean, var = centre + offset, (squares / _count(x) - offset * offset).clamp_min(0)
-    return mean.to(dtype).expand(len(x), -1).contiguous(), var.to(dtype).expand(len(x), -1).contiguous()
+    mean, var = (table.expand(len(x), -1).contiguous() for table in mean_and_variance(x, backend))
+    return mean, var
 
 
 @torch.library.register_fake(_moments)
@@ -195,7 +200,7 @@ class _MomentsInPlace(torch.autograd.Function):
 def add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor, backend: str) -> Tensor:
     """``grad + offset + slope * (x - mean)``, in the place of ``grad``."""
     if grad.stride(0) == x.stride(0) == 0:  # the fusion for a static input
-        grad, mean, offset, slope = grad[:1], mean[:1], offset.mean(0, True), slope.mean(0, True)
+        grad, (mean, offset, slope) = grad[:1], (t.mean(0) if t.dim() == 2 else t for t in (mean, offset, slope))
     grad = grad.contiguous()
     _add_moments_gradient(grad, x, mean, offset, slope, backend)
     return grad.expand(x.shape)
@@ -203,7 +208,7 @@ def add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, 
 
 @operator("add_moments_gradient", mutates=["grad"])
 def _add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor, backend: str) -> None:
-    kernels(backend).moments_backward(grad, stored(x), mean, offset.contiguous(), slope.contiguous())
+    kernels(backend).moments_backward(grad, stored(x), mean.contiguous(), offset.contiguous(), slope.contiguous())
 
 
 torch.library.register_fake(_add_moments_gradient, lambda *_: None)

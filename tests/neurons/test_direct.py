@@ -111,7 +111,7 @@ def test_so_is_that_of_large_images_as_the_number_of_threads_changes(norm, layou
     finally:
         torch.set_num_threads(threads)
     calls = python_calls(lambda: layer(x))
-    assert "standardize" in calls
+    assert "standardized" in calls
     assert "scan_stacked" not in calls
 
 

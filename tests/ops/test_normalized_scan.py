@@ -186,5 +186,5 @@ def test_pytorchs_norm_and_the_bias_before_it_go_into_the_kernel(kernels, monkey
     monkeypatch.delattr(nn.functional, "batch_norm")
     spikes = ours(x)
     torch.testing.assert_close(results(ours, x, spikes), expected, rtol=1e-9, atol=1e-10)
-    joined = kernels.backend == "triton" and options in ({"momentum": 0.3}, {"affine": False})
+    joined = kernels.backend == "triton" and options is not None
     assert is_one_node(spikes) == joined

@@ -8,6 +8,7 @@ worker takes a run of rows through all steps, and has its own row of every sum.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -19,7 +20,7 @@ from snn.ops.cpu import local_feedback, scan_kernels
 from snn.ops.cpu.emitter import I32, Array, Emitter, Index, Vector, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, Prepared, count_parts
 from snn.ops.cpu.tile import Layout
-from snn.ops.reference import BatchNormTerms, Tensors
+from snn.ops.reference import Tensors
 from snn.ops.rows import Windows
 
 _TILE = 2048  # neurons: enough for the prefetcher, and few enough for the cache
@@ -28,7 +29,6 @@ _NOISY_STEPS = 512  # up to which backward keeps all of a tile's states, since n
 _PART = 1 << 15  # neuron steps that are worth a thread
 _PADDING = 16  # between planes, which would otherwise compete for the same lines of the cache
 _PIXELS = 16  # of a row that a norm's kernels take at once
-_TABLES = ("mean", "inverse", "scale", "shift")
 _RUN = 4096  # bytes of packed spikes, by which the workers share them out
 
 Run = Callable[[Kernel, int, Arguments], None]
@@ -131,17 +131,14 @@ def _state(name: str, state: Tensor) -> Arguments:
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A centre for each step and channel, the sum of the distances from it, and that of their squares."""
-    sums = _partial_moments(x, _sizes(x, len(x))).sum(0)
-    return x[:, 0, :, 0] if x.dim() == 4 else x[:, 0], sums[0], sums[1]
+    """Each step's and channel's first value, the sum of the distances from it, and that of their squares.
 
-
-def _partial_moments(x: Tensor, sizes: dict[str, int]) -> Tensor:
-    """The centre is the first value. Distances from it lose no digits when the mean is large."""
+    Distances from one of the values lose no digits when the mean is large.
+    """
     parts, planar = _parts(x), x.dim() == 4
-    sums = x.new_zeros(parts, 2, sizes["steps"], sizes["channels"], *[_PIXELS] * planar, dtype=torch.float64)
-    _moments(x.dtype, planar)(parts, {"x": x, "sums": sums, **sizes})
-    return sums.sum(-1) if planar else sums
+    sums = x.new_zeros(parts, 2, x.shape[0], x.shape[2], _PIXELS if planar else 1, dtype=torch.float64)
+    _moments(x.dtype, planar)(parts, {"x": x, "sums": sums, **_sizes(x)})
+    return x[:, 0, :, 0] if planar else x.select(1, 0), *sums.sum((0, -1)).unbind()
 
 
 @functools.cache
@@ -160,9 +157,9 @@ def _moments(storage: torch.dtype, planar: bool) -> Kernel:
 
 
 def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
-    """Add ``offset + slope * (x - mean)``. Those three have a row for each step of ``grad``."""
-    sizes, tables = _sizes(grad, grad.shape[0]), {"mean": mean, "offset": offset, "slope": slope}
-    arguments: Arguments = {"grad": grad, "x": x, "x_step": sizes["size"] * (x.shape[0] > 1), **tables, **sizes}
+    """Add ``offset + slope * (x - mean)``. Those three are ``[T, C]``, or ``[C]`` for all steps."""
+    sizes, tables = _sizes(grad), {"mean": mean, "offset": offset, "slope": slope, "by_step": mean.dim() - 1}
+    arguments = {"grad": grad, "x": x, "x_step": sizes["size"] * (x.shape[0] > 1), **tables, **sizes}
     _moments_backward(mean.dtype, x.dtype, grad.dtype, x.dim() == 4)(_parts(grad), arguments)
 
 
@@ -170,58 +167,12 @@ def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slop
 def _moments_backward(dtype: torch.dtype, storage: torch.dtype, grad_storage: torch.dtype, planar: bool) -> Kernel:
     code = Emitter(dtype)
     builder, x, grad = code.builder, code.array("x", storage), code.array("grad", grad_storage)
-    size, channels, x_step = map(code.integer, ("size", "channels", "x_step"))
+    size, channels, x_step, by_step = map(code.integer, ("size", "channels", "x_step", "by_step"))
     tables = [code.array(name) for name in ("mean", "offset", "slope")]
     for step, place, channel, lanes in _places(code, planar):
-        mean, offset, slope = (_by_channel(table + step * channels + channel, lanes, planar) for table in tables)
+        mean, offset, slope = (_by_channel(t + step * by_step * channels + channel, lanes, planar) for t in tables)
         centred = builder.fsub((x + step * x_step + place).load(lanes), mean)
         (grad + step * size + place).add(builder.fadd(offset, builder.fmul(slope, centred)))
-    return code.compile()
-
-
-def standardize(x: Tensor, steps: int, norm: BatchNormTerms, repeats: int) -> list[Tensor]:
-    """The mean, the inverse deviation, the scale and the shift, each ``[T, C]``. The running statistics follow.
-
-    The batch stands for so many ``repeats`` of itself.
-    """
-    (weight, *bias), (mean, var), channels = norm.affine, norm.running, x.shape[2]
-    rows = weight.numel() // channels
-    sizes, samples = _sizes(x, min(rows, x.shape[0])), x.numel() // x.shape[0] * steps * repeats // weight.numel()
-    sums, tables = _partial_moments(x, sizes), [weight.new_empty(steps, channels) for _ in _TABLES]
-    numbers = sums.new_tensor([channels / sizes["size"], samples / (samples - 1), norm.eps, norm.momentum])
-    arguments: Arguments = {"x": x, "sums": sums, "numbers": numbers, "running_mean": mean, "running_var": var, **sizes}
-    arguments |= {"weight": weight, "bias": norm.affine[-1], "rows": rows, "length": steps, "workers": sums.shape[0]}
-    _standardize(weight.dtype, x.dtype, bool(bias))(1, arguments | dict(zip(_TABLES, tables, strict=True)))
-    return tables
-
-
-@functools.cache
-def _standardize(dtype: torch.dtype, storage: torch.dtype, shifts: bool) -> Kernel:
-    code = Emitter(torch.float64)
-    b, x, sums, numbers = code.builder, code.array("x", storage), code.array("sums"), code.array("numbers")
-    steps, size, channels, pixels, rows = map(code.integer, ("steps", "size", "channels", "pixels", "rows"))
-    weights, biases, *running = (code.array(name, dtype) for name in ("weight", "bias", "running_mean", "running_var"))
-    tables, length = [code.array(name, dtype) for name in _TABLES], code.integer("length")
-    share, correction, eps, momentum = ((numbers + number).load(1) for number in range(4))
-    zero, one = code.constant(0.0, 1), code.constant(1.0, 1)
-    with code.loop(0, rows) as row, code.loop(0, channels) as channel:
-        own, totals = row * channels + channel, [code.variable(zero), code.variable(zero)]
-        with code.loop(0, code.integer("workers")) as worker:
-            for number, total in enumerate(totals):
-                partial = sums + ((worker * 2 + number) * steps + row % steps) * channels + channel
-                b.store(b.fadd(b.load(total), partial.load(1)), total)
-        offset, square = (b.fmul(b.load(total), share) for total in totals)
-        mean = b.fadd(_real(code, (x + row % steps * size + channel * pixels).load(1)), offset)
-        var = code.intrinsic("maximum", b.fsub(square, b.fmul(offset, offset)), zero)
-        inverse = b.fdiv(one, code.intrinsic("sqrt", b.fadd(var, eps)))
-        scale = _real(code, _rounded(b.fmul(_real(code, (weights + own).load(1)), inverse), weights))
-        shift = b.fsub(_real(code, (biases + own).load(1)) if shifts else zero, b.fmul(mean, scale))
-        with code.loop(row, length, rows) as step:
-            for table, value in zip(tables, (mean, inverse, scale, shift), strict=True):
-                (table + step * channels + channel).store(_rounded(value, table))
-        for table, new in zip(running, (mean, b.fmul(var, correction)), strict=True):
-            kept = b.fmul(_real(code, (table + own).load(1)), b.fsub(one, momentum))
-            (table + own).store(_rounded(b.fadd(kept, b.fmul(new, momentum)), table))
     return code.compile()
 
 
@@ -270,9 +221,8 @@ def _unpack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
     return code.compile()
 
 
-def _sizes(x: Tensor, steps: int) -> dict[str, int]:
-    """For ``x`` as so many steps, of ``size`` elements each."""
-    return {"steps": steps, "size": x.numel() // steps, "channels": x.shape[2], "pixels": x.shape[3:].numel()}
+def _sizes(x: Tensor) -> dict[str, Any]:
+    return {"steps": x.shape[0], "size": x.shape[1:].numel(), "channels": x.shape[2], "pixels": x.shape[3:].numel()}
 
 
 def _parts(x: Tensor) -> int:
@@ -300,10 +250,6 @@ def _places(code: Emitter, planar: bool) -> Iterator[tuple[Index, Index, Index, 
 
 def _by_channel(table: Array, lanes: int, planar: bool) -> Vector:
     return table.code.spread(table.load(1), lanes) if planar else table.load(lanes)
-
-
-def _rounded(value: Vector, table: Array) -> Vector:
-    return table.code.builder.fptrunc(value, ir.VectorType(table.kind, value.type.count))
 
 
 def _real(code: Emitter, value: Vector) -> Vector:
