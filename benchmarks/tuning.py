@@ -18,11 +18,13 @@ from snn.ops.comparison import TOLERANCES, compare
 from snn.ops.triton import launch
 
 CHOICES = {
-    "tile": (256, 512, 1024, 2048),
+    "tile": (512, 1024, 2048),
     "channels": (32, 64, 128),
     "warps": (2, 4, 8),
-    "registers": (None, 128, 255),
-    "programs": (512, 1024, 2048),
+    "backward_warps": (1, 2, 4),
+    "run": (2, 4, 8),
+    "registers": (None, 96, 255),
+    "programs": (1024, 2048, 4096),
 }
 LAYERS: dict[str, tuple[Callable[[int, int], nn.Module], tuple[int, ...]]] = {
     "LIF with BNTT": (lambda steps, width: snn.LIF(norm=snn.BNTT(width, steps)), (4, 64, 64, 32, 32)),

@@ -51,15 +51,15 @@ def disagreement(backend: str, device: torch.device, dtype: torch.dtype = torch.
 
     ``fused`` is what its kernel does besides: a ``Plan``'s pool, or ``"recurrence"``.
     """
-    variant = f"on this device in {str(dtype).removeprefix('torch.')}" + f" with {fused}" * bool(fused)
+    variant = f"in {str(dtype).removeprefix('torch.')}" + f" with {fused}" * bool(fused)
     tolerance = 1e-4 if dtype.itemsize >= 4 and fused != "recurrence" else 5e-2  # A matrix product may round to TF32.
     try:
         found, expected = (_results(name, device, dtype, fused) for name in (backend, "reference"))
         passed = compare(found, expected, tolerance).passed
     except Exception as error:  # Triton fails in many ways: no C compiler, an old card, an old driver.
         cause = error.__cause__ or error
-        return f"Triton failed {variant} ({type(cause).__name__}: {cause})"
-    return "" if passed else f"the Triton kernels differ from the reference {variant}"
+        return f"{variant}, Triton failed on this device ({type(cause).__name__}: {cause})"
+    return "" if passed else f"{variant}, the Triton kernels differ from the reference on this device"
 
 
 def _step(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:

@@ -47,9 +47,9 @@ def test_a_tuning_that_fails_or_computes_something_else_gets_no_time():
     result = torch.zeros(2, device="cuda")
 
     def kernel(tuning=launch.TUNING):
-        if tuning != launch.TUNING._replace(registers=None):
-            result.fill_(1 / (tuning.tile != 256 or tuning == launch.TUNING))
+        if tuning != launch.TUNING._replace(registers=96):
+            result.fill_(1 / (tuning.tile != 512))
 
     found = tuning.cells(kernel, result, 1, 2)
-    assert (found["registers=None"], found["tile=256"]) == (["wrong result", ""], ["ZeroDivisionError", ""])
+    assert (found["registers=96"], found["tile=512"]) == (["wrong result", ""], ["ZeroDivisionError", ""])
     assert found["tile=2048"][1].endswith(")")
