@@ -20,13 +20,13 @@ def run_alone(layers: Iterable[nn.Module], x: Tensor, repeats: int = 1) -> Tenso
     while waiting:
         layer: Any = waiting.pop(0)
         if type(layer) is nn.Conv2d and may_replace(layer, x) and has_kernels(x) and gives_much(layer, x, repeats):
-            norm = waiting.pop(0) if waiting and is_norm(waiting[0], x) else None
-            winograd, planes = suits_winograd(layer, x), in_planes(x) and in_planes(layer.weight)
+            norm, stride = waiting.pop(0) if waiting and is_norm(waiting[0], x) else None, layer.stride[0]
+            winograd, planes = suits_winograd(layer, x, stride), in_planes(x) and in_planes(layer.weight)
             if norm is None and not winograd:
                 x = layer(x)
                 continue
             x = x if crashes_channels_last(layer, x) else rescale(x, None, None, planes=False)
-            x = convolve(x, layer.weight) if winograd else convolution_of(layer)(x, layer.weight, None)
+            x = convolve(x, layer.weight, None, stride) if winograd else convolution_of(layer)(x, layer.weight, None)
             x = Folded(layer.bias, norm).apply(x, planes, repeats)
             continue
         x, repeats = _repeated(x, repeats), 1
@@ -52,6 +52,8 @@ def suits_one_row(conv: Any, x: Tensor) -> bool:
 
 def convolve_one_row(conv: Any, image: Tensor) -> Tensor:
     """From ``[N, C, 1, L]`` to ``[N, C, L]``."""
+    if _is_usual(conv, 1) and winograd_wins(image, conv.weight.unsqueeze(2)):
+        return convolve(image, conv.weight.unsqueeze(2), conv.bias).squeeze(2)
     padding = conv.padding if isinstance(conv.padding, str) else (0, *conv.padding)
     geometry: Any = (1, *conv.stride), padding, (1, *conv.dilation), conv.groups
     return nn.functional.conv2d(image, conv.weight.unsqueeze(2), conv.bias, *geometry).squeeze(2)
@@ -68,10 +70,14 @@ def crashes_channels_last(conv: nn.Module, x: Tensor) -> bool:
     return narrow and conv.kernel_size == (1, 1) and conv.stride != (1, 1)
 
 
-def suits_winograd(conv: Any, x: Tensor) -> bool:
-    geometry = (conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
-    usual = geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros") and conv.padding in ((1, 1), "same")
-    return usual and winograd_wins(x, conv.weight)
+def suits_winograd(conv: Any, x: Tensor, stride: int = 1) -> bool:
+    """For a caller that gives ``convolve`` this ``stride``."""
+    return _is_usual(conv, stride) and winograd_wins(x, conv.weight, stride)
+
+
+def _is_usual(conv: Any, stride: int) -> bool:
+    padded = conv.padding_mode == "zeros" and conv.padding in (tuple(size // 2 for size in conv.kernel_size), "same")
+    return padded and conv.groups == max(conv.dilation) == 1 and min(conv.stride) == max(conv.stride) == stride
 
 
 def suits_max_pool(layer: nn.Module, x: Tensor) -> bool:

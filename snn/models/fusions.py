@@ -5,6 +5,7 @@ It knows a layer by its exact ``forward``, and only while no hook could tell. An
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -216,10 +217,16 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         if isinstance(spikes, Spikes) and spikes.intact:
             flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, spikes.window)
         return
+    whole = type(layer) is nn.AdaptiveAvgPool2d and layer.output_size == 1 and block.backend != "reference"
+    if whole and flow.any_layout and may_replace(layer, flow.x):
+        # PyTorch's gradient would be contiguous, and shortcuts would carry that layout to the norms, which slows them.
+        flow.put(flow.x.movedim(-3, -1).mean((-3, -2), True).movedim(-1, -3))
+        return
     feeds_neuron = is_neuron(after)
     feeds_norm = convolves and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
-    winograd = type(layer) is nn.Conv2d and block.backend != "reference" and suits_winograd(layer, flow.x)
+    stride = layer.stride[0] if type(layer) is nn.Conv2d and block.backend != "reference" else 0
+    winograd = stride > 0 and suits_winograd(layer, flow.x, stride)
     gains = feeds_neuron or feeds_norm or winograd or is_recurrent(after)
     rearranges = convolves and (flow.any_layout or flow.rearranged or gains)
     if rearranges:
@@ -233,7 +240,8 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         few_channels = convolves and flow.x.is_cpu and flow.x.shape[1] <= _IMAGE_CHANNELS
         recompute = (feeds_neuron or feeds_norm) and (block.recompute or few_channels)
         sparse = block.backend != "reference" and skips_zeros(layer, flow.x)
-        _run_synapse(layer, flow, convolve if winograd else sparse_linear if sparse else None, recompute, defers)
+        faster = partial(convolve, stride=stride) if winograd else sparse_linear if sparse else None
+        _run_synapse(layer, flow, faster, recompute, defers)
     else:
         with saving(flow.compact):
             flow.put(layer(flow.x))

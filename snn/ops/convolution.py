@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,48 +13,53 @@ from snn.ops.backend import needs_plain_operations
 from snn.ops.rows import operator
 from snn.private import constant_result, cpu_has_amx
 
-# The least channels, tiles, and tiles times channels in and out, from which Winograd's transforms and calls cost
-# less than they save. PyTorch's own convolution is about twice as fast in bfloat16, and this one is not.
-_LEAST = {torch.float32: (16, 24, 3 << 17), torch.bfloat16: (64, 512, 1 << 24)}
-_LEAST_SAVING = 2.8  # the factor on the multiplications. It is 4 where tiles of 4 x 4 cover the image exactly.
+# The least channels, pixels for each plane, tiles times channels in and out, and factor saved on the multiplications,
+# from which Winograd's transforms and calls pay. PyTorch's own is about twice as fast in bfloat16, and this one is not.
+_LEAST = {torch.float32: (16, 2, 3 << 17, 1.1), torch.bfloat16: (64, 228, 1 << 24, 2.5)}
+_FILTERS = ((3, 3, 1), (3, 3, 2), (1, 3, 1), (1, 5, 1), (1, 7, 1))  # with their strides
 _FEWEST_TAPS, _FEWEST_ROWS = 8, 512  # Below these, Fourier transforms cost more than they save.
 _BLOCK = 4  # In lengths of the kernel. The transforms' cost for each step grows with it.
 
 
-def winograd_wins(x: Tensor, weight: Tensor) -> bool:
+def winograd_wins(x: Tensor, weight: Tensor, stride: int = 1) -> bool:
     """It goes by shapes, types and the instruction set alone, never by a timing, so that a seed still fixes a run."""
     if x.dim() != 4 or not (x.is_cpu and weight.is_cpu) or needs_plain_operations(x):
         return False
-    (images, channels, height, width), outputs = x.shape, len(weight)
+    (images, channels, height, width), (outputs, inputs, tall, wide) = x.shape, weight.shape
     if not (x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")) or not _suits_processor(_computed_in(x)):
         return False
-    least_channels, least_tiles, least_work = _LEAST[_computed_in(x)]
-    products = min(_products(height, width, 3), _products(height, width, 4))
+    if (tall, wide, stride) not in _FILTERS or height % stride != 0 or width % stride != 0 or channels != inputs:
+        return False
+    least_channels, least_pixels, least_work, least_saving = _LEAST[_computed_in(x)]
+    height, width = height // stride, width // stride
+    _, planes, tiles = _tiling(height, width, (tall, wide), stride)
     return (
-        channels == weight.shape[1]
-        and channels % (least_channels // 2) == 0
+        channels % (least_channels // 2) == 0
         and outputs % (least_channels // 2) == 0
         and min(channels, outputs) >= least_channels
-        and images * height * width >= 16 * least_tiles
-        and images * products * channels * outputs >= 36 * least_work
-        and 9 * height * width >= _LEAST_SAVING * products
+        and images * height * width >= least_pixels * planes
+        and images * tiles * planes * channels * outputs >= 36 * least_work
+        and tall * wide * height * width >= (least_saving + 16 / channels + 16 / outputs) * tiles * planes
     )
 
 
-def _products(height: int, width: int, side: int) -> int:
-    """For an image and a pair of channels, with tiles of this ``side``."""
-    return ((height + side - 1) // side) * ((width + side - 1) // side) * (side + 2) ** 2
+def _tiling(height: int, width: int, taps: Sequence[int], stride: int) -> tuple[int, int, int]:
+    """The side of the tiles that cover an output image with the fewest products, their planes and their number."""
+    if taps[0] == 1:
+        return 4, 3 + taps[1], height * ((width + 3) // 4)
+    best = 0, 0, 0
+    for side in (4, 3, 2):
+        planes, tiles = (side * stride + 3 - stride) ** 2, ((height + side - 1) // side) * ((width + side - 1) // side)
+        if side == 4 or planes * tiles < best[1] * best[2]:
+            best = side, planes, tiles
+    return best
 
 
-def _side(x: Tensor) -> int:
-    return min((4, 3), key=lambda side: _products(x.shape[1], x.shape[2], side))
-
-
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``conv2d(x, weight, bias, padding=1)``, channels-last, where ``winograd_wins``. Sums are in float32."""
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
+    """``conv2d`` with a padding of half the filter, channels-last, where ``winograd_wins``. Sums are in float32."""
     dtype = _computed_in(x)
     with torch.autocast("cpu", enabled=False):
-        y = _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype), False)
+        y = _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype), stride, False)
     return (y if bias is None else y.add_(bias.to(dtype))).movedim(-1, 1)
 
 
@@ -70,40 +76,48 @@ def _suits_processor(dtype: torch.dtype) -> bool:
 
 
 @operator("convolve")
-def _convolve(x: Tensor, weight: Tensor, reverse: bool) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, stride: int, reverse: bool) -> Tensor:
     """With ``reverse``, it carries a gradient back through the convolution with these weights."""
     from snn.ops.cpu import winograd
 
-    return winograd.convolve(x.contiguous(), weight, _side(x), reverse)
+    height, width = (size if reverse else size // stride for size in x.shape[1:3])
+    side = _tiling(height, width, weight.shape[2:], stride)[0]
+    return winograd.convolve(x.contiguous(), weight, side, stride, reverse)
 
 
 @operator("convolve_weight_gradient")
-def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
+def _weight_gradient(x: Tensor, grad: Tensor, stride: int, taps: list[int]) -> Tensor:
     from snn.ops.cpu import winograd
 
-    return winograd.weight_gradient(x.contiguous(), grad.contiguous(), _side(x))
+    side = _tiling(grad.shape[1], grad.shape[2], taps, stride)[0]
+    return winograd.weight_gradient(x.contiguous(), grad.contiguous(), side, stride, taps)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.reverse = any(inputs[2:])
+    ctx.options = inputs[2:]
 
 
-def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-    x, weight = ctx.saved_tensors
-    grad = grad.contiguous()
-    grad_weight = _weight_gradient(*((grad, x) if ctx.reverse else (x, grad))) if ctx.needs_input_grad[1] else None
+def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), (stride, reverse), needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+    grad, order = grad.contiguous(), -1 if reverse else 1
+    grad_weight = _weight_gradient(*(x, grad)[::order], stride, weight.shape[2:]) if needs[1] else None
     del x  # If it was unpacked for this, it is gone before its gradient takes as much again.
-    return _convolve(grad, weight, not ctx.reverse) if ctx.needs_input_grad[0] else None, grad_weight, None
+    return _convolve(grad, weight, stride, not reverse) if needs[0] else None, grad_weight, None, None
 
 
-def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    x, grad = ctx.saved_tensors
-    return _convolve(grad, upstream, True), _convolve(x, upstream, False)
+def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    (x, grad), stride = ctx.saved_tensors, ctx.options[0]
+    return _convolve(grad, upstream, stride, True), _convolve(x, upstream, stride, False), None, None
 
 
-torch.library.register_fake(_convolve, lambda x, weight, reverse: x.new_empty(*x.shape[:3], weight.shape[reverse]))
-torch.library.register_fake(_weight_gradient, lambda x, grad: x.new_empty(grad.shape[3], x.shape[3], 3, 3))
+@torch.library.register_fake(_convolve)
+def _(x: Tensor, weight: Tensor, stride: int, reverse: bool) -> Tensor:
+    sides = (size * stride if reverse else size // stride for size in x.shape[1:3])
+    return x.new_empty(x.shape[0], *sides, weight.shape[reverse])
+
+
+torch.library.register_fake(_weight_gradient, lambda x, grad, _, taps: x.new_empty(grad.shape[3], x.shape[3], *taps))
 torch.library.register_autograd(_convolve, _convolve_backward, setup_context=_save)
 torch.library.register_autograd(_weight_gradient, _weight_gradient_backward, setup_context=_save)
 

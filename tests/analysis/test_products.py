@@ -164,10 +164,10 @@ def test_counting_changes_no_bit_and_leaves_the_fast_paths_on(monkeypatch):
     taken = []
 
     def spy(name, function):
-        return lambda *args: taken.append(name) or function(*args)
+        return lambda *args, **_: taken.append(name) or function(*args)
 
     monkeypatch.setattr(fusions, "convolve", spy("winograd", lambda *args: F.conv2d(*args, padding=1)))
-    monkeypatch.setattr(image_layers, "winograd_wins", lambda x, weight: not snn.ops.backend.needs_plain_operations(x))
+    monkeypatch.setattr(image_layers, "winograd_wins", lambda x, *_: not snn.ops.backend.needs_plain_operations(x))
     monkeypatch.setattr(torch, "_native_multi_head_attention", spy("attention", torch._native_multi_head_attention))
     model, x = Mine().eval(), torch.randn(2, 1, 32, 4, 4)
     with torch.no_grad():

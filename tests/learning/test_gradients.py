@@ -260,7 +260,7 @@ def test_ottt_runs_a_synapse_again_only_if_it_saves_a_copy(options, autocast, re
 @pytest.mark.parametrize("rule", [OTTT, RateBased])
 def test_the_fusions_of_a_large_layer_change_no_gradient(rule, monkeypatch):
     """Winograd's method, spikes kept as bits, and synapses that are computed again."""
-    monkeypatch.setattr(image_layers, "winograd_wins", lambda x, weight: x.shape[1] == 32)
+    monkeypatch.setattr(image_layers, "winograd_wins", lambda x, *_: x.shape[1] == 32)
     model = network(snn.BNTT, width=32, side=32, bias=False, steps=3).float()
     reference, x, labels = copy.deepcopy(model), torch.randn(8, 2, 32, 32), torch.arange(8) % 3
     reference.use_reference()

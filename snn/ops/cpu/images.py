@@ -43,7 +43,7 @@ def _rescale(dtype: torch.dtype, storage: torch.dtype, from_planes: bool, to_pla
                 planes = [(image * channels + channel + n) * pixels + pixel for n in range(lanes)]
                 rows = [(image * pixels + pixel + n) * channels + channel for n in range(length)]
                 if from_planes:
-                    block = _transposed(code, [(x + at).load(length) for at in planes])
+                    block = transposed(code, [(x + at).load(length) for at in planes])
                 else:
                     block = [(x + at).load(lanes) for at in rows]
                 for number, total in enumerate(totals):
@@ -51,7 +51,7 @@ def _rescale(dtype: torch.dtype, storage: torch.dtype, from_planes: bool, to_pla
                     terms = [builder.fmul(row, (other + at).load(lanes)) if number else row for row, at in pairs]
                     builder.store(builder.fadd(builder.load(total), functools.reduce(builder.fadd, terms)), total)
                 block = [builder.fadd(builder.fmul(row, scale), shift) for row in block]
-                for at, row in zip(*((planes, _transposed(code, block)) if to_planes else (rows, block)), strict=True):
+                for at, row in zip(*((planes, transposed(code, block)) if to_planes else (rows, block)), strict=True):
                     (out + at).store(row)
             for number, total in enumerate(totals):
                 (sums + (image * count + number) * channels + channel).store(builder.load(total))
@@ -67,7 +67,7 @@ def _interleaved(code: Emitter, first: Vector, second: Vector) -> Vector:
     return _pick(code, first, second, [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
 
 
-def _transposed(code: Emitter, rows: list[Vector]) -> list[Vector]:
+def transposed(code: Emitter, rows: list[Vector]) -> list[Vector]:
     """Of a power of two of ``rows``."""
     count = len(rows)
     while half := len(rows) // 2:

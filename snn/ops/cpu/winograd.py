@@ -2,8 +2,12 @@
 
 An image is cut into tiles of 4 x 4 outputs. Each is transformed to 36 planes, in which the convolution is a matrix
 product over the channels. A worker takes a block of tiles at a time through all of that, so the planes stay in its
-cache. Images are contiguous, ``[N, H, W, C]``, and a plane is ``[C / lanes, block, lanes]``. A ``side`` of 3, with 25
-planes, serves the images that it covers with less waste.
+cache. Images are contiguous, ``[N, H, W, C]``, and a plane is ``[C / lanes, block, lanes]``. A ``side`` of 3 or 2
+serves the images that it covers with less waste. A filter of one row takes tiles of one row. Under a stride
+of 2, the even and the odd pixels along an axis are two convolutions, with two taps and with one.
+
+A worker also transforms its own filters: once, or in a wide layer a chunk of outputs at a time for each block, since
+the planes of all of them would lie in main memory.
 """
 
 import functools
@@ -19,85 +23,91 @@ from torch import Tensor
 
 from snn.hardware import allocate
 from snn.ops.cpu.emitter import Array, Emitter, Index, Vector, vector_lanes
+from snn.ops.cpu.images import transposed
 from snn.ops.cpu.native import Arguments, Kernel, count_parts
 
-_BLOCK = {8: 48, 16: 32}  # tiles, by the lanes of the processor: a multiple of the rows of a product
+_BLOCK = {8: 48, 16: 32}  # tiles at most, by the lanes of the processor
 _ROWS = {8: (12, 6, 4), 16: (16, 8, 8)}  # whose sums fit its registers, with one, two or three vectors in each
 _WIDE, _WIDE_BLOCK = 1 << 16, 144  # With so many pairs of channels, fetching the weights costs more than the planes.
 _PART = 8  # tiles that are worth a thread
 _LINE = 16  # elements in a line of the cache
 _GAP = 16  # after each plane, so that they do not compete for one set of the cache
-_GROUP = 128  # outputs, for which it pays to transform the input once more
-# By the side of a tile, and beside infinity. Those for 4 lose a third as much to rounding as the usual ±1 and ±2.
-_POINTS = {3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_CHUNK = 4  # panels of a wide layer
+# By the inputs of a tile, and beside infinity. Those for 6 lose a third as much to rounding as the usual ±1 and ±2.
+_POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS |= {8: (0, 1, -1, 0.5, -0.5, 2, -2), 10: (0, 0.375, -0.375, 0.75, -0.75, 1.25, -1.25, 2.5, -2.5)}
+
+Square = Sequence[Sequence[Array]]
 
 
 class _Form(NamedTuple):
     """What a kernel is compiled for."""
 
-    side: int
+    sides: tuple[int, int]
+    taps: tuple[int, int]
+    stride: float
+    """A half for the way back through a stride of 2."""
     lanes: int
     panel: int
     """The outputs that one product gives, for each of its rows."""
     rows: int
 
     @classmethod
-    def of(cls, side: int, inputs: int, outputs: int) -> "_Form":
+    def of(cls, side: int, taps: Sequence[int], stride: float, inputs: int, outputs: int) -> "_Form":
         most = vector_lanes(torch.float32)
         lanes = math.gcd(most, inputs, outputs)
         vectors = next(count for count in (2, 3, 1) if outputs // lanes % count == 0)
-        return cls(side, lanes, vectors * lanes, _ROWS[most][vectors - 1])
+        sides = side if taps[0] > 1 else 1, side
+        return cls(sides, (taps[0], taps[1]), stride, lanes, vectors * lanes, _ROWS[most][vectors - 1])
 
     @property
     def planes(self) -> int:
-        return (self.side + 2) ** 2
+        return math.prod(map(len, self.matrices(0)))
+
+    def matrices(self, kind: int) -> list[np.ndarray]:
+        return [_matrices(*axis, self.stride)[kind] for axis in zip(self.sides, self.taps, strict=True)]
 
 
-def convolve(x: Tensor, weight: Tensor, side: int, reverse: bool) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, side: int, stride: int, reverse: bool) -> Tensor:
     """With ``reverse``, the transposed convolution."""
-    inputs, outputs = x.shape[3], weight.shape[reverse]
-    form, out = _Form.of(side, inputs, outputs), allocate(x, (*x.shape[:3], outputs))
-    weight = (weight.transpose(0, 1) if reverse else weight).float()
-    planes = allocate(weight, (form.planes, outputs * inputs + _GAP))
-    _filters(side, form.lanes, False, reverse)(*_filter_arguments(weight, planes, form, 1))
-    parts, _, arguments = _share_out(x, outputs, form, _WIDE)
-    _convolve(x.dtype, form)(parts, {"weights": planes, "out": out, **arguments})
+    inputs, outputs, weight = x.shape[3], weight.shape[reverse], weight.float().contiguous()
+    form = _Form.of(side, weight.shape[2:], 1 / stride if reverse else stride, inputs, outputs)
+    out = allocate(x, (len(x), *(int(size / form.stride) for size in x.shape[1:3]), outputs))
+    parts, _, arguments = _share_out(x, out, form)
+    arguments |= {"to_output": weight.stride(int(reverse)), "to_input": weight.stride(1 - reverse), "flip": reverse}
+    _convolve(x.dtype, form)(parts, {"weight": weight, "out": out, **arguments})
     return out
 
 
-def weight_gradient(x: Tensor, grad: Tensor, side: int) -> Tensor:
-    inputs, outputs = x.shape[3], grad.shape[3]
-    form, weight = _Form.of(side, inputs, outputs), x.new_empty(outputs, inputs, 3, 3, dtype=torch.float32)
-    parts, groups, arguments = _share_out(x, outputs, form, 0)
-    sums = allocate(weight, (parts, form.planes, outputs // groups * inputs + _GAP))
+def weight_gradient(x: Tensor, grad: Tensor, side: int, stride: int, taps: Sequence[int]) -> Tensor:
+    form = _Form.of(side, taps, stride, x.shape[3], grad.shape[3])
+    parts, groups, arguments = _share_out(x, grad, form)
+    sums = allocate(x.new_empty(0, dtype=torch.float32), (parts // groups, grad.shape[3], x.shape[3], *taps))
     _gradient(x.dtype, form)(parts, {"grad": grad.to(x.dtype), "sums": sums, **arguments})
-    sums = sums if parts == groups else sums.unflatten(0, (-1, groups)).sum(0)
-    _filters(side, form.lanes, True, False)(*_filter_arguments(weight, sums, form, groups))
-    return weight.to(x.dtype)
-
-
-def _filter_arguments(weight: Tensor, planes: Tensor, form: _Form, groups: int) -> tuple[int, Arguments]:
-    sizes = {"outputs": len(weight), "inputs": weight.shape[1], "panel": form.panel, "width": len(weight) // groups}
-    strides = {f"stride{axis}": stride for axis, stride in enumerate(weight.stride())}
-    return count_parts(weight.numel(), 1 << 14), {"weight": weight, "planes": planes, **sizes, **strides}
+    return (sums[0] if parts == groups else sums.sum(0)).to(x.dtype)
 
 
 @functools.cache
-def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _matrices(side: int, taps: int, stride: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Toom and Cook's, along one axis: they take a tile's inputs, a filter and its outputs' gradients to the planes."""
-    points = np.array(_POINTS[side])
+    if taps == 1:
+        return np.eye(1), np.eye(1), np.eye(1)
+    if stride != 1:
+        (a, g, b), one = _matrices(side, 2, 1), np.eye(2 * side + 1)
+        g, even, odd = np.vstack([g @ one[:3:2, :3], one[[1] * side, :3]]), one[::2], one[1::2]
+        if stride == 2:
+            return np.vstack([a @ even, odd]), g, np.vstack([b, np.eye(side)])
+        return np.vstack([a, np.eye(side, side + 1)]), g, np.vstack([b @ odd, even[:-1]])[:, :-1]
+    points = np.array(_POINTS[side + taps - 1])
     others = [np.delete(points, n) for n in range(len(points))]
     inputs = np.array([*([*polyfromroots(roots), 0] for roots in others), polyfromroots(points)])
     distances = [*(np.prod(point - rest) for point, rest in zip(points, others, strict=True)), 1]
-    taps, outputs = (np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in (3, side))
-    return inputs, taps / np.array(distances)[:, None], outputs
+    own, outputs = (np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in (taps, side))
+    return inputs, own / np.array(distances)[:, None], outputs
 
 
-Square = Sequence[Sequence[Array]]
-
-
-def _transform(code: Emitter, matrix: np.ndarray, sources: Square, targets: Square, lanes: int) -> None:
-    """``targets = matrix @ sources @ matrix.T``, with a vector at each address."""
+def _transform(code: Emitter, matrices: Sequence[np.ndarray], sources: Square, targets: Square, lanes: int) -> None:
+    """``targets = matrices[0] @ sources @ matrices[1].T``, with a vector at each address."""
 
     def dot(factors: np.ndarray, vectors: Sequence[Vector]) -> Vector:
         terms = [(float(factor), vector) for factor, vector in zip(factors, vectors, strict=True) if factor]
@@ -108,137 +118,133 @@ def _transform(code: Emitter, matrix: np.ndarray, sources: Square, targets: Squa
         return total
 
     loaded = ([source.load(lanes) for source in column] for column in zip(*sources, strict=True))
-    columns = [[dot(factors, column) for factors in matrix] for column in loaded]
+    columns = [[dot(factors, column) for factors in matrices[0]] for column in loaded]
     for row, own in zip(zip(*columns, strict=True), targets, strict=True):
-        for factors, target in zip(matrix, own, strict=True):
+        for factors, target in zip(matrices[1], own, strict=True):
             target.store(dot(factors, row))
 
 
-def _square(start: Array, step: Index | int, side: int) -> Square:
-    return [[start + step * (i * side + j) for j in range(side)] for i in range(side)]
+def _square(start: Array, step: Index | int, sides: Sequence[int]) -> Square:
+    return [[start + step * (i * sides[1] + j) for j in range(sides[1])] for i in range(sides[0])]
 
 
-@functools.cache
-def _filters(side: int, lanes: int, backward: bool, flip: bool) -> Kernel:
-    """From ``weight`` to ``planes``, or ``backward``. Each ``width`` of outputs has planes of its own."""
-    code, (_, matrix, _) = Emitter(torch.float32), _matrices(side)
-    builder, weight, planes = code.builder, code.array("weight"), code.array("planes")
-    outputs, inputs, panel, width = map(code.integer, ("outputs", "inputs", "panel", "width"))
-    strides, plane, span = [code.integer(f"stride{axis}") for axis in range(4)], width * inputs + _GAP, side + 2
-    first, last = (outputs // panel * (code.part + n) // code.parts * panel for n in (0, 1))
-    patch = Array(code, builder.bitcast(code.variable(code.constant(0.0, 9 * lanes)), weight.pointer.type), weight.kind)
-
-    def copy_patch(k: Index, c: Index) -> None:
-        with code.loop(0, lanes) as lane:
-            for n, (i, j) in enumerate(np.ndindex(3, 3)):
-                tap = weight + (k + lane) * strides[0] + c * strides[1] + strides[2] * i + strides[3] * j
-                own = patch + (8 - n if flip else n) * lanes + lane
-                (tap if backward else own).store((own if backward else tap).load(1))
-
-    with code.loop(first, last, panel) as k, code.loop(0, inputs) as c, code.loop(0, panel, lanes) as lane:
-        start = planes + k // width * plane * span * span + k % width * inputs + c * panel + lane
-        in_planes, in_patch = _square(start, plane, span), _square(patch, lanes, 3)
-        sources, targets = (in_planes, in_patch) if backward else (in_patch, in_planes)
-        if not backward:
-            copy_patch(k + lane, c)
-        _transform(code, matrix.T if backward else matrix, sources, targets, lanes)
-        if backward:
-            copy_patch(k + lane, c)
-    return code.compile()
-
-
-def _share_out(x: Tensor, outputs: int, form: _Form, wide: int) -> tuple[int, int, Arguments]:
+def _share_out(x: Tensor, out: Tensor, form: _Form) -> tuple[int, int, Arguments]:
     """The workers, the groups of outputs that they share out beside the tiles, and what both kernels take."""
-    images, height, width, inputs = x.shape
-    tiles, groups = images * -(-height // form.side) * -(-width // form.side), 1
-    if (
-        outputs % _GROUP == 0 and _GROUP % form.panel == 0 and inputs * outputs >= wide
-    ):  # Each then has only its own weights or sums to fetch.
-        groups = math.gcd(torch.get_num_threads(), outputs // _GROUP)
-    parts = groups * min(torch.get_num_threads() // groups, count_parts(tiles, _PART))
-    block = _WIDE_BLOCK if inputs * outputs >= _WIDE else _BLOCK[vector_lanes(torch.float32)]
-    planes = {"before": block * inputs + _GAP, "after": block * outputs // groups + _GAP}
+    (images, height, width, outputs), inputs, threads = out.shape, x.shape[3], torch.get_num_threads()
+    down, across = (-(-size // len(matrix.T)) for size, matrix in zip((height, width), form.matrices(2), strict=True))
+    tiles, most, wide = images * down * across, outputs // form.panel, inputs * outputs >= _WIDE
+    # Workers with the same tiles repeat the transform of those, and workers with the same outputs that of the filters.
+    shares = (n for n in range(1, threads + 1) if threads % n == most % n == 0)
+    groups = min(shares, key=lambda n: tiles * n / threads + outputs / n * (4 if wide else 1))
+    bands, own = min(threads // groups, count_parts(tiles, _PART)), outputs // groups
+    blocks = -(-tiles // (bands * (_WIDE_BLOCK if wide else _BLOCK[vector_lanes(torch.float32)])))
+    block, parts = -(-tiles // (bands * blocks * form.rows)) * form.rows, bands * groups
+    in_chunks = wide and (blocks == 1 or own * inputs >= 2 * _WIDE)
+    chunk, planes = form.panel * math.gcd(most // groups, _CHUNK) if in_chunks else own, form.planes
+    areas = {"before": block * inputs, "after": block * own, "filters": chunk * inputs}
     like = x.new_empty(0, dtype=torch.float32)
-    scratch = {name: allocate(like, (parts, form.planes * size)) for name, size in planes.items()}
+    scratch = {name: allocate(like, (parts, planes * (size + _GAP))) for name, size in areas.items()}
     beyond = {"zeros": x.new_zeros(max(inputs, outputs)), "waste": x.new_empty(parts, outputs)}
-    sizes = {"tiles": tiles, "height": height, "width": width, "inputs": inputs, "outputs": outputs // groups}
+    sizes = {"tiles": tiles, "down": down, "across": across, "inputs": inputs, "outputs": own, "chunk": chunk}
+    sizes |= {"x_height": x.shape[1], "x_width": x.shape[2], "height": height, "width": width}
     return parts, groups, {"x": x, "groups": groups, "block": block, **scratch, **beyond, **sizes}
 
 
 @functools.cache
 def _convolve(storage: torch.dtype, form: _Form) -> Kernel:
-    """``weights`` is ``[planes, all outputs / panel, inputs, panel]``, with a gap after each plane."""
-    own, (_, lanes, panel, _) = _Worker(storage, form), form
+    own, lanes, panel, taps = _Worker(storage, form), form.lanes, form.panel, math.prod(form.taps)
     code, inputs, outputs, block = own.code, own.inputs, own.outputs, own.block
-    weights, out = code.array("weights") + own.start * inputs, code.array("out", storage) + own.start
+    to_output, to_input, flip = map(code.integer, ("to_output", "to_input", "flip"))
+    weight, out = code.array("weight") + own.start * to_output, code.array("out", storage) + own.start
+    flipped = _square(own.patch + flip * (taps - 1) * lanes, flip * (-2 * lanes) + lanes, form.taps)
     for first, count in own.blocks():
         whole = count.in_blocks_of(own.rows) * own.rows
-        own.transform(own.before, own.x, inputs, inputs, first, whole, border=1)
+        own.transform(own.before, own.x, inputs, inputs, first, whole)
         products = outputs // panel * (whole // own.rows) * form.planes
         fetches = [own.fetcher(own.x, inputs, first + block, products), own.fetcher(out, own.pitch, first, products)]
-        with (
-            code.loop(0, form.planes) as plane,
-            code.loop(0, outputs, panel) as k,
-            code.loop(0, whole, own.rows) as tile,
-        ):
-            for fetch in fetches:
-                fetch()
-            factors = weights + plane * (own.pitch * inputs + _GAP) + k * inputs
-            ahead = factors + (tile // own.rows * own.pace + panel) * inputs
-            with own.product() as add, code.loop(0, inputs, lanes) as c, code.loop(0, lanes) as lane:
-                source = own.before + plane * own.plane(inputs) + c * block + tile * lanes + lane
-                add(source, lanes, factors + (c + lane) * panel, lanes)
-                (ahead + (c + lane) * own.pace).prefetch()
-            target = own.after + plane * own.plane(outputs) + k * block + tile * lanes
-            for row, n, total in own.totals():
-                (target + block * (n * lanes) + row * lanes).store(total)
+        with code.loop(0, outputs, own.chunk) as start:
+            for k, c, planes in own.each_filter(first - own.first < 1):
+                filters = [weight + (start + k + lane) * to_output + c * to_input for lane in range(lanes)]
+                for each in filters:
+                    (each + to_input * 8).prefetch()
+                for tap, size in own.pieces:
+                    for n, vector in enumerate(transposed(code, [(each + tap).load(size) for each in filters]), tap):
+                        (own.patch + n * lanes).store(vector)
+                _transform(code, form.matrices(1), flipped, planes, lanes)
+            for plane, k, factors in own.each_panel():
+                with code.loop(0, whole, own.rows) as tile:
+                    for fetch in fetches:
+                        fetch()
+                    ahead = factors + (tile // own.rows * own.pace + panel) * inputs
+                    with own.product() as add, code.loop(0, inputs, lanes) as c, code.loop(0, lanes) as lane:
+                        source = own.before + plane * own.plane(inputs) + c * block + tile * lanes + lane
+                        add(source, lanes, factors + (c + lane) * panel, lanes)
+                        (ahead + (c + lane) * own.pace).prefetch()
+                    target = own.after + plane * own.plane(outputs) + (start + k) * block + tile * lanes
+                    for row, n, total in own.totals():
+                        (target + block * (n * lanes) + row * lanes).store(total)
         own.transform_back(out, first, count)
     return code.compile()
 
 
 @functools.cache
 def _gradient(storage: torch.dtype, form: _Form) -> Kernel:
-    """Fills this part's ``sums``, laid out as ``_convolve``'s weights."""
-    _, lanes, panel, rows = form
+    """Fills this part's outputs in ``sums``, which has a gradient for each share of the tiles."""
+    (*_, lanes, panel, rows), taps = form, math.prod(form.taps)
     own = _Worker(storage, form._replace(rows=min(lanes, 1 << rows.bit_length() - 1)))  # The rows lie in one vector.
-    code, builder, inputs, outputs, block = own.code, own.code.builder, own.inputs, own.outputs, own.block
-    grad, size = code.array("grad", storage) + own.start, inputs * outputs + _GAP
-    sums = code.array("sums") + code.part * size * form.planes
+    code, inputs, outputs, block = own.code, own.inputs, own.outputs, own.block
+    grad, sums = code.array("grad", storage) + own.start, code.array("sums") + code.part * outputs * inputs * taps
     for first, count in own.blocks():
-        own.transform(own.before, own.x, inputs, inputs, first, count, border=1)
-        own.transform(own.after, grad, outputs, own.pitch, first, count, border=0)
+        own.transform(own.before, own.x, inputs, inputs, first, count)
+        own.transform(own.after, grad, outputs, own.pitch, first, count)
         products = outputs // panel * (inputs // own.rows) * form.planes
         fetches = [own.fetcher(*images, first + block, products) for images in ((own.x, inputs), (grad, own.pitch))]
-        with code.loop(0, form.planes) as plane, code.loop(0, outputs, panel) as k, code.loop(0, inputs, own.rows) as c:
-            for fetch in fetches:
-                fetch()
-            target = sums + plane * size + k * inputs + c * panel
-            source = own.before + plane * own.plane(inputs) + (c - c % lanes) * block + c % lanes
-            factors = own.after + plane * own.plane(outputs) + k * block
-            with own.product() as add, code.loop(0, count) as tile:
-                add(source + tile * lanes, 1, factors + tile * lanes, block * lanes)
-                (target + 16 * panel + tile * own.pace).prefetch()
-            with builder.if_else(first > own.first) as (later, at_first):
-                for branch, write in ((later, Array.add), (at_first, Array.store)):
-                    with branch:
+        earlier = first - own.first  # Their sums are in the planes, or with chunks in the filters.
+        with code.loop(0, outputs, own.chunk) as start:
+            for plane, k, totals in own.each_panel():
+                with code.loop(0, inputs, own.rows) as c:
+                    for fetch in fetches:
+                        fetch()
+                    target = totals + c * panel
+                    source = own.before + plane * own.plane(inputs) + (c - c % lanes) * block + c % lanes
+                    factors = own.after + plane * own.plane(outputs) + (start + k) * block
+                    with own.product() as add, code.loop(0, count) as tile:
+                        add(source + tile * lanes, 1, factors + tile * lanes, block * lanes)
+                        (target + 16 * panel + tile * own.pace).prefetch()
+                    for write in own.writers(earlier.where(own.chunk > outputs - 1, 0)):
                         for row, n, total in own.totals():
                             write(target + row * panel + n * lanes, total)
+            for k, c, planes in own.each_filter(first + block > own.last - 1):
+                _transform(code, [m.T for m in form.matrices(1)], planes, _square(own.patch, lanes, form.taps), lanes)
+                for write in own.writers(earlier.where(own.chunk < outputs, 0)):
+                    for tap, size in own.pieces:
+                        vectors = [(own.patch + n * lanes).load(lanes) for n in range(tap, tap + size)]
+                        for lane, vector in enumerate(transposed(code, vectors)):
+                            write(sums + ((start + k + lane) * inputs + c) * taps + tap, vector)
     return code.compile()
 
 
 class _Worker:
-    """Emits what both kernels do. ``before`` holds the planes of the input, and ``after`` those of the output."""
+    """Emits what both kernels do. ``before`` holds the planes of the input, and ``after`` those of the output.
+
+    ``filters`` is ``[planes, chunk / panel, inputs, panel]``, and ``patch`` has a vector of filters for each tap.
+    """
 
     def __init__(self, storage: torch.dtype, form: _Form) -> None:
         code = self.code = Emitter(torch.float32)
-        self.storage, self.side, self.lanes, self.rows = storage, form.side, form.lanes, form.rows
-        self.vectors = form.panel // form.lanes
+        self.storage, self.form, self.lanes, self.rows = storage, form, form.lanes, form.rows
+        self.vectors, self.spans = form.panel // form.lanes, [len(matrix) for matrix in form.matrices(0)]
         self.pace = -(-form.rows * form.panel // 32)  # to prefetch a panel while the one before is in use
-        self.tiles, self.block, self.height, self.width = map(code.integer, ("tiles", "block", "height", "width"))
+        self.tiles, self.block, self.down, self.across = map(code.integer, ("tiles", "block", "down", "across"))
+        self.sizes = [[code.integer(f"{image}{side}") for side in ("height", "width")] for image in ("", "x_")]
         self.x, self.inputs, self.outputs = code.array("x", storage), code.integer("inputs"), code.integer("outputs")
         self.before = code.array("before") + code.part * self.plane(self.inputs) * form.planes
         self.after = code.array("after") + code.part * self.plane(self.outputs) * form.planes
-        groups = code.integer("groups")
+        groups, self.chunk, taps = code.integer("groups"), code.integer("chunk"), math.prod(form.taps)
+        self.filters = code.array("filters") + code.part * (self.chunk * self.inputs + _GAP) * form.planes
+        patch = code.builder.bitcast(code.variable(code.constant(0.0, taps * form.lanes)), self.filters.pointer.type)
+        self.patch = Array(code, patch, code.real)
+        self.pieces = [(0, 8), (8, 1)] if taps == 9 else [(tap, 1) for tap in range(taps)]  # that lie in one vector
         self.start, self.pitch = code.part % groups * self.outputs, groups * self.outputs
         self.first, self.last = (self.tiles * (code.part // groups + n) // (code.parts // groups) for n in (0, 1))
 
@@ -250,30 +256,49 @@ class _Worker:
         with self.code.loop(self.first, self.last, self.block) as first:
             yield first, self.block.at_most(self.last - first)
 
-    def transform(
-        self, planes: Array, images: Array, channels: Index, pitch: Index, first: Index, count: Index, border: int
-    ) -> None:
-        """Of a block of inputs, with a ``border``, or of outputs' gradients. Pixels lie ``pitch`` apart."""
-        code, matrix = self.code, _matrices(self.side)[0 if border else 2]
+    def each_panel(self) -> Iterator[tuple[Index, Index, Array]]:
+        """Loop over the planes of a chunk of filters, and their panels: the first output of each, and its address."""
+        with self.code.loop(0, self.form.planes) as plane, self.code.loop(0, self.chunk, self.form.panel) as k:
+            yield plane, k, self.filters + plane * (self.chunk * self.inputs + _GAP) + k * self.inputs
+
+    def each_filter(self, due: Vector) -> Iterator[tuple[Index, Index, Square]]:
+        """Loop over a chunk's vectors of outputs, and its inputs. If it has all outputs, only when that is ``due``."""
+        code, panel, chunk = self.code, self.form.panel, self.chunk
+        stop = chunk.where(chunk < self.outputs, chunk.where(due, 0))
+        with code.loop(0, stop, panel) as k, code.loop(0, self.inputs) as c, code.loop(0, panel, self.lanes) as lane:
+            start = self.filters + k * self.inputs + c * panel + lane
+            yield k + lane, c, _square(start, chunk * self.inputs + _GAP, self.spans)
+
+    def writers(self, earlier: Index) -> Iterator[Callable[[Array, Vector], None]]:
+        """Two branches: one adds to the sums of ``earlier`` tiles, and the other starts them."""
+        with self.code.builder.if_else(earlier > 0) as branches:
+            for branch, write in zip(branches, (Array.add, Array.store), strict=True):
+                with branch:
+                    yield write
+
+    def transform(self, into: Array, images: Array, channels: Index, pitch: Index, first: Index, count: Index) -> None:
+        """Of a block of inputs, or of outputs' gradients. Pixels lie ``pitch`` apart."""
+        code, matrices = self.code, self.form.matrices(0 if images is self.x else 2)
         with code.loop(0, count) as tile:
-            pixels = self._pixels(images, code.array("zeros", self.storage), pitch, first + tile, border)
+            pixels = self._pixels(images, code.array("zeros", self.storage), pitch, first + tile)
             with code.loop(0, channels, self.lanes) as c:
-                own = _square(planes + c * self.block + tile * self.lanes, self.plane(channels), self.side + 2)
-                _transform(code, matrix, [[pixel + c for pixel in row] for row in pixels], own, self.lanes)
+                own = _square(into + c * self.block + tile * self.lanes, self.plane(channels), self.spans)
+                _transform(code, matrices, [[pixel + c for pixel in row] for row in pixels], own, self.lanes)
 
     def transform_back(self, out: Array, first: Index, count: Index) -> None:
-        code, matrix = self.code, _matrices(self.side)[2].T
+        code, matrices = self.code, [matrix.T for matrix in self.form.matrices(2)]
         waste = code.array("waste", self.storage) + code.part * self.pitch
         with code.loop(0, count) as tile:
-            pixels = self._pixels(out, waste, self.pitch, first + tile, 0)
+            pixels = self._pixels(out, waste, self.pitch, first + tile)
             with code.loop(0, self.outputs, self.lanes) as c:
-                own = _square(self.after + c * self.block + tile * self.lanes, self.plane(self.outputs), self.side + 2)
-                _transform(code, matrix, own, [[pixel + c for pixel in row] for row in pixels], self.lanes)
+                own = _square(self.after + c * self.block + tile * self.lanes, self.plane(self.outputs), self.spans)
+                _transform(code, matrices, own, [[pixel + c for pixel in row] for row in pixels], self.lanes)
 
     def fetcher(self, images: Array, pitch: Index, first: Index, calls: Index) -> Callable[[], None]:
         """Brings about a block's pixels into the cache in so many ``calls``: the products leave the memory idle."""
-        code, tiles = self.code, self.height.in_blocks_of(self.side) * self.width.in_blocks_of(self.side)
-        size = self.height * self.width * pitch
+        code, tiles = self.code, self.down * self.across
+        height, width = self.sizes[images is self.x]
+        size = height * width * pitch
         share = (self.block * size // tiles).in_blocks_of(calls * _LINE) * _LINE
         place = code.variable((first * size // tiles).value)
 
@@ -308,20 +333,20 @@ class _Worker:
             for n, total in enumerate(totals):
                 yield row, n, self.code.builder.load(total)
 
-    def _pixels(self, images: Array, beyond: Array, pitch: Index, tile: Index, border: int) -> Square:
-        """The addresses of a tile and its ``border``. Those outside the image are ``beyond``."""
-        code, builder, side = self.code, self.code.builder, self.side
-        down, across = self.height.in_blocks_of(self.side), self.width.in_blocks_of(self.side)
-        top, left = tile // across % down * side - border, tile % across * side - border
-        corner = images + ((tile // across // down * self.height + top) * self.width + left) * pitch
-        height = self.height.where(tile < self.tiles, 0)
+    def _pixels(self, images: Array, beyond: Array, pitch: Index, tile: Index) -> Square:
+        """The addresses of a tile, with its border if it is of the input. Those outside the image are ``beyond``."""
+        code, builder, form, is_input = self.code, self.code.builder, self.form, images is self.x
+        (height, width), scale = self.sizes[is_input], int(max(1, form.stride if is_input else 1 / form.stride))
+        border = [taps // 2 * (is_input and form.stride >= 1) for taps in form.taps]
+        top = tile // self.across % self.down * (form.sides[0] * scale) - border[0]
+        left = tile % self.across * (form.sides[1] * scale) - border[1]
+        corner = images + ((tile // self.across // self.down * height + top) * width + left) * pitch
+        height = height.where(tile < self.tiles, 0)
 
         def pixel(i: int, j: int) -> Array:
-            tests = (
-                builder.icmp_unsigned("<", n.value, size.value)
-                for n, size in ((top + i, height), (left + j, self.width))
-            )
-            own = corner + (self.width * i + j) * pitch
+            tests = (builder.icmp_unsigned("<", n.value, to.value) for n, to in ((top + i, height), (left + j, width)))
+            own = corner + (width * i + j) * pitch
             return Array(code, builder.select(builder.and_(*tests), own.pointer, beyond.pointer), images.kind)
 
-        return [[pixel(i, j) for j in range(side + 2 * border)] for i in range(side + 2 * border)]
+        tall, wide = (len(matrix.T) for matrix in form.matrices(0 if is_input else 2))
+        return [[pixel(i, j) for j in range(wide)] for i in range(tall)]
