@@ -129,6 +129,8 @@ class Recurrent(Neuron):
             return Plan()
         if (plan := neuron._plan(x)).backend == "reference":
             return plan
+        if plan.backend == "triton" and choose_backend(neuron.backend, x, fused="recurrence") == "reference":
+            return Plan()
         if self._runs_all_steps() and not has_hooks(neuron, (Observer,)):
             return Plan() if has_hooks(neuron) else plan  # An analysis counts those calls.
         obstacle = "Recurrent cannot be fused, since its neuron has a hook, a norm or a forward of its own"

@@ -17,6 +17,8 @@ from snn.private import constant_result, count_dispatch_modes, in_func_transform
 from snn.surrogate import in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
+_Variant = tuple[torch.dtype, str]
+_PLAIN = (torch.float32, "")
 
 _log = logging.getLogger(__name__)
 
@@ -34,11 +36,15 @@ def may_fuse(requested: str, x: Tensor) -> bool:
     return not _is_reference(requested, x) and not _transform()
 
 
-def choose_backend(requested: str, x: Tensor, obstacle: str = "") -> str:
-    """The back end that runs ``x``. One that the user named raises where it cannot serve."""
+def choose_backend(requested: str, x: Tensor, obstacle: str = "", fused: str = "") -> str:
+    """The back end that runs ``x``. One that the user named raises where it cannot serve.
+
+    Triton is checked at its first use for each type, and for what is ``fused`` with the neuron (see ``disagreement``).
+    """
     if _is_reference(requested, x):
         return "reference"
-    backend, obstacle = _decide(requested, x.device, not is_fake(x), _transform() or obstacle)
+    variant = (x.dtype if x.is_floating_point() else torch.float32, fused)
+    backend, obstacle = _decide(requested, x.device, not is_fake(x), _transform() or obstacle, variant)
     if obstacle and requested != "auto":
         message = f"backend={requested} cannot serve: {obstacle}. Use backend=auto or backend=reference."
         raise CannotServe(message, obstacle)
@@ -69,22 +75,24 @@ def _exporting() -> bool:
 
 
 @constant_result
-def _decide(requested: str, device: torch.device, real: bool, obstacle: str) -> tuple[str, str]:
-    return _decide_once(requested, device, real, obstacle)
+def _decide(requested: str, device: torch.device, real: bool, obstacle: str, variant: _Variant) -> tuple[str, str]:
+    return _decide_once(requested, device, real, obstacle, variant)
 
 
 @functools.cache
-def _decide_once(requested: str, device: torch.device, real: bool, obstacle: str) -> tuple[str, str]:
+def _decide_once(requested: str, device: torch.device, real: bool, obstacle: str, variant: _Variant) -> tuple[str, str]:
     check_choice("backend", requested, get_args(Backend))
+    if variant != _PLAIN and (plain := _decide_once(requested, device, real, obstacle, _PLAIN))[0] != "triton":
+        return plain
     backend = requested if requested != "auto" else "triton" if device.type == "cuda" else "cpu"
     obstacle = obstacle or _unavailable(backend, device)
     if not obstacle and backend == "triton" and real:
         # A new thread is free of the caller's modes: no_grad, autocast, activation checkpointing, FLOP counters.
         with ThreadPoolExecutor(1) as thread:
-            obstacle = thread.submit(disagreement, backend, device).result()
+            obstacle = thread.submit(disagreement, backend, device, *variant).result()
     if requested == "auto" and obstacle:
         _log.warning("The neurons on %s run the slower reference back end: %s.", device, obstacle)
-    elif requested == "auto":
+    elif requested == "auto" and variant == _PLAIN:
         _log.info("The neurons on %s run the %s back end: it has fused kernels for this device.", device, backend)
     return "reference" if obstacle else backend, obstacle
 

@@ -59,7 +59,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(backend, "_unavailable", lambda *_: "")
     for module in (rows, scan):
         monkeypatch.setattr(module, "kernels", lambda _: cpu)
-    monkeypatch.setattr(backend, "disagreement", lambda _, device: disagreement("cpu", device))
+    monkeypatch.setattr(backend, "disagreement", lambda _, *rest: disagreement("cpu", *rest))
 
 
 @pytest.mark.usefixtures("stand_in")
@@ -95,6 +95,6 @@ def test_the_first_use_check_catches_a_broken_kernel(monkeypatch, caplog, kernel
         snn.LIF(backend="triton")(X)
 
     check = backend.disagreement
-    monkeypatch.setattr(backend, "disagreement", lambda name, _: check(name, X.device))
-    assert backend._decide("auto", torch.device("cuda", 0), True, "")[0] == "reference"
+    monkeypatch.setattr(backend, "disagreement", lambda name, *_: check(name, X.device))
+    assert backend._decide("auto", torch.device("cuda", 0), True, "", (X.dtype, ""))[0] == "reference"
     assert [record.levelname for record in caplog.records] == ["WARNING"]
