@@ -38,14 +38,14 @@ def compiled(run: Callable[[], object], capability: int = 90) -> list[Any]:
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    built = []
+    built, real = [], jit.JITFunction.run
 
-    def compile_only(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
-        return lambda *args, **kwargs: built.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
+    def compile_only(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        built.append(real(kernel, *args, **kwargs | {"warmup": True}))
 
     with (
         mock.patch.object(jit, "driver", SimpleNamespace(active=card)),
-        mock.patch.object(jit.JITFunction, "__getitem__", compile_only),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
         mock.patch("snn.ops.backend._decide_once", return_value=("triton", "")),
     ):
         run()

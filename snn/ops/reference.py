@@ -88,7 +88,7 @@ def over_channels(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 class BatchNormTerms(NamedTuple):
-    """The tensors are contiguous, and all ``[T, C]`` for statistics of each step, or ``[C]`` for those of all steps."""
+    """The tensors are contiguous: ``[T, C]`` for values of each step, or ``[C]`` for those of all steps."""
 
     affine: tuple[Tensor, ...]
     """The weight, and the bias if there is one."""
@@ -98,6 +98,8 @@ class BatchNormTerms(NamedTuple):
     momentum: float
     offset: Tensor | None = None
     """A bias that the input lacks. It cancels, and shows only in the running mean."""
+    span: str = "own"
+    """The steps whose statistics a row of the weight takes: its ``"own"``, ``"all"``, or those ``"so far"``."""
 
 
 def fold_statistics(weight_and_bias: Iterable[Tensor], mean: Tensor, inverse: Tensor) -> Affine:
@@ -107,15 +109,24 @@ def fold_statistics(weight_and_bias: Iterable[Tensor], mean: Tensor, inverse: Te
     return scale, bias[0] - mean * scale if bias else -mean * scale
 
 
-def batch_coefficients(x: Tensor, affine: Tensors, eps: float) -> Affine:
+def accumulated(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From each step's mean and variance to those of the steps so far, and their number."""
+    steps = torch.arange(1, mean.shape[0] + 1, dtype=mean.dtype, device=mean.device)[:, None]
+    offsets = mean - mean[0]  # Squares of the means themselves would cancel, and lose digits.
+    offset = offsets.cumsum(0) / steps
+    return mean[0] + offset, (var + offsets.square()).cumsum(0) / steps - offset.square(), steps
+
+
+def batch_coefficients(x: Tensor, affine: Tensors, eps: float, span: str = "own") -> Affine:
     """The scale and the shift of a batch norm, as ``[T, C]``. It tracks nothing."""
-    axes = (*range(affine[0].dim() - 1, 2), *range(3, x.dim()))
+    axes = (*range(0 if span == "all" else affine[0].dim() - 1, 2), *range(3, x.dim()))
     var, mean = torch.var_mean(x.to(working_dtype(x)), dim=axes, correction=0)
+    mean, var = accumulated(mean, var)[:2] if span == "so far" else (mean, var)
     return fold_statistics(affine, mean, (var + eps).rsqrt().expand(x.shape[0], -1))
 
 
-def batch_norm(x: Tensor, affine: Tensors, eps: float) -> Tensor:
-    return normalize(x, *batch_coefficients(x, affine, eps))
+def batch_norm(x: Tensor, affine: Tensors, eps: float, span: str = "own") -> Tensor:
+    return normalize(x, *batch_coefficients(x, affine, eps, span))
 
 
 Bounds = tuple[float, float]

@@ -47,41 +47,44 @@ class Tuning(NamedTuple):
 TUNING = Tuning()
 
 
+@functools.lru_cache(1024)
 def tiling(
-    x: Tensor, tuning: Tuning, pool: Sequence[int] = (), *, sums: bool = False, recurrent: bool = False
-) -> tuple[Shape, Shape]:
-    """The grid and the tile for ``[T, N, C]``.
+    shape: torch.Size, steps: int, tuning: Tuning, *pool: int, sums: bool = False, recurrent: bool = False
+) -> tuple[Shape, Shape, tuple[int, ...]]:
+    """For a stored input: the grid, the tile, and ``x_step, step, T, N, C, M, H, W, out_step, GROUP, LARGEST``.
 
     Under recurrence a tile has all channels, and as few rows as fill its threads, since its steps take long.
     """
-    _, rows, channels = x.shape
-    rows = Windows(*pool).count(rows) * Windows(*pool).group
-    width = 1 << (channels - 1).bit_length()
+    (stored, rows, channels), windows = shape, Windows(*pool)
+    covered, width = windows.count(rows) * windows.group, 1 << (channels - 1).bit_length()
     width = width if recurrent else min(width, tuning.channels)
-    height = max(Windows(*pool).group, (32 * tuning.warps if recurrent else tuning.tile) // width)
-    down, across = -(-rows // height), -(-channels // width)
-    return (min(down, max(1, tuning.programs // tuning.warps // across)) if sums else down, across), (height, width)
+    height = max(windows.group, (32 * tuning.warps if recurrent else tuning.tile) // width)
+    down, across = -(-covered // height), -(-channels // width)
+    down = min(down, max(1, tuning.programs // tuning.warps // across)) if sums else down
+    sizes = rows * channels if stored > 1 else 0, rows * channels, steps, rows, channels
+    pooled = covered, windows.height, windows.width, windows.outputs(rows) * channels
+    return (down, across), (height, width), (*sizes, *pooled, windows.group, bool(windows.largest))
 
 
-def sizes(x: Tensor, steps: int) -> tuple[int, ...]:
-    """The kernels' ``x_step, step, T, N, C``."""
-    stored, rows, channels = x.shape
-    return rows * channels if stored > 1 else 0, rows * channels, steps, rows, channels
+@functools.cache
+def _for_backward(tuning: Tuning) -> Tuning:
+    return tuning._replace(tile=tuning.tile * tuning.backward_warps // tuning.warps, warps=tuning.backward_warps)
 
 
-def in_two_parts(numbers: Sequence[float]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+@functools.lru_cache(1024)
+def in_two_parts(*numbers: float) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The kernels' ``heads, tails``."""
     heads = tuple(array("f", numbers))
-    return heads, tuple([n - head if math.isfinite(head) else 0.0 for n, head in zip(numbers, heads, strict=True)])
+    return heads, tuple(n - head if math.isfinite(head) else 0.0 for n, head in zip(numbers, heads, strict=True))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any, tuning: Tuning = TUNING) -> None:
     """On the device of the first argument."""
-    options = {} if torch.version.hip else {"maxnreg": tuning.registers}
+    options: dict[str, Any] = {} if torch.version.hip else {"maxnreg": tuning.registers}
     # Without fused multiply-adds the charge is the reference's, and backward recomputes the same spikes.
-    warps = max(tuning.warps, tile[1] // 128)
+    options |= {"enable_fp_fusion": False, "num_warps": max(tuning.warps, tile[1] // 128)}
     try:
-        on_card(args[0].get_device(), kernel[grid], *args, *tile, num_warps=warps, enable_fp_fusion=False, **options)
+        on_card(args[0].get_device(), kernel.run, *args, *tile, grid=grid, warmup=False, **options)
     except (TritonError, RuntimeError) as error:  # The first-use check knows neither a user's step nor these sizes.
         cause = f"Triton cannot run the kernel {kernel.__name__} on {args[0].device} ({type(error).__name__}: {error})"
         raise InputError(f"{cause}. Use backend=reference.") from error
@@ -97,18 +100,10 @@ def scan(
     tuning: Tuning | None = None,
 ) -> None:
     program, (x, initial, *_), tuning = parse(text), inputs, tuning or TUNING
-    grid, tile = tiling(x, tuning, pool, recurrent=program.recurrent)
+    grid, tile, sizes = tiling(x.shape, outputs.shape[0], tuning, *pool, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
-    constants = (len(program.next_state), program.recurrent, len(initial), len(final), tuning.run)
-    args = (
-        *_inputs(inputs, numbers),
-        outputs,
-        final,
-        scratch,
-        *sizes(x, outputs.shape[0]),
-        *_windows(x, pool),
-        *constants,
-    )
+    constants = (len(program.next_state), program.recurrent, initial.shape[0], final.shape[0], tuning.run)
+    args = (*_inputs(inputs, numbers), outputs, final, scratch, *sizes, *constants)
     launch(specialize(source(text)).scan, grid, tile, *args, tuning=tuning)
 
 
@@ -133,16 +128,15 @@ def scan_backward_in_parts(
     Those are each step's last spikes, and its feedback's gradient.
     """
     program, (x, initial, matrix, *_), steps, tuning = parse(text), inputs, grads[0].shape[0], tuning or TUNING
-    if not program.recurrent:
-        tuning = tuning._replace(tile=tuning.tile * tuning.backward_warps // tuning.warps, warps=tuning.backward_warps)
-    (grid, tile), variables = tiling(x, tuning, pool, sums=True, recurrent=program.recurrent), len(program.next_state)
+    tuning, variables = tuning if program.recurrent else _for_backward(tuning), len(program.next_state)
+    grid, tile, sizes = tiling(x.shape, steps, tuning, *pool, sums=True, recurrent=program.recurrent)
     (fixed, timed), (segment, slots), channels = summed(text, wanted), segments(steps), x.shape[2]
     sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_empty(grid[0], len(timed), steps, channels)
     scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
     factors = matrix.new_empty(2, steps + 1, *x.shape[1:]).unbind() if program.recurrent else (matrix, matrix)
-    flags = (program.recurrent, len(initial), len(grads[1]), len(grads[2]) < steps, len(grads[3]))
+    flags = (program.recurrent, initial.shape[0], grads[1].shape[0], grads[2].shape[0] < steps, grads[3].shape[0])
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
-    args += (*sizes(x, steps), *_windows(x, pool), variables, *flags, len(fixed), len(timed), tuning.run)
+    args += (*sizes, variables, *flags, len(fixed), len(timed), tuning.run)
     launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args, tuning=tuning)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
@@ -161,16 +155,9 @@ def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype)
     return planes
 
 
-def _windows(x: Tensor, pool: list[int]) -> tuple[Any, ...]:
-    """The kernels' ``M, H, W, out_step, GROUP, LARGEST``."""
-    windows, (_, rows, channels) = Windows(*pool), x.shape
-    sizes = windows.count(rows) * windows.group, windows.height, windows.width, windows.outputs(rows) * channels
-    return *sizes, windows.group, bool(windows.largest)
-
-
 def _inputs(inputs: Tensors, numbers: list[float]) -> tuple[Any, ...]:
     x, initial, matrix, *values = inputs
-    return x, initial, matrix.T.contiguous() if matrix.numel() else matrix, tuple(values), *in_two_parts(numbers)
+    return x, initial, matrix.T.contiguous() if matrix.numel() else matrix, tuple(values), *in_two_parts(*numbers)
 
 
 _TABLE_TILE = (64, 32)  # partial sums and channels: tall, since a program goes through all the sums of its channels
@@ -187,32 +174,34 @@ class Statistics(NamedTuple):
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A centre for each step and channel, the sum of the distances from it, and that of their squares."""
-    sums = _partial_moments(x)
+    sums = _partial_moments(x, TUNING)
     distances, squares = sums[1:].unflatten(0, (-1, 2)).sum(0)
     return sums[0], distances, squares
 
 
-def moments_backward(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor) -> None:
+def moments_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, slope: Tensor, so_far: bool = False
+) -> None:
     """Add ``offset + slope * (x - mean)``. Those three are ``[T, C]``, or ``[C]`` for all steps."""
-    args = (grad, x, mean, offset, slope, mean.dim() - 1, *sizes(x, grad.shape[0]))
-    launch(norm_kernels.moments_backward, *tiling(x, TUNING), *args)
+    grid, tile, sizes = tiling(x.shape, grad.shape[0], TUNING)
+    launch(norm_kernels.moments_backward, grid, tile, grad, x, mean, offset, slope, mean.dim() - 1, *sizes[:5], so_far)
 
 
 def normalize(
     x: Tensor, steps: int, norm: BatchNormTerms, values: Tensors, bounds: Sequence[float]
 ) -> tuple[Statistics, list[Tensor]]:
     """The batch's statistics, which the running ones follow, and copies of ``values`` within their pairs of bounds."""
-    weight, channels = norm.affine[0], x.shape[2]
-    rows = steps if weight.dim() == 2 else 1
-    samples = x.shape[1] * steps // rows
-    x = x if weight.dim() == 2 else x.view(1, -1, channels)
-    sums = _partial_moments(x)
+    weight, channels, pools, so_far = norm.affine[0], x.shape[2], norm.running[0].dim() == 1, norm.span == "so far"
+    rows, samples = steps if weight.dim() == 2 else 1, x.shape[1] * (steps if pools else 1)
+    x = x.view(1, -1, channels) if pools else x
+    # A row that reads the sums of all earlier steps is to find no more than any other.
+    sums = _partial_moments(x, TUNING._replace(programs=TUNING.programs // x.shape[0]) if so_far else TUNING)
     tables = sums.new_empty(4, *weight.shape).unbind()
     copies = [sums.new_empty(value.shape) for value in values]
-    numbers = in_two_parts((x.shape[1], samples / (samples - 1), norm.eps, norm.momentum, *bounds))
+    numbers = in_two_parts(x.shape[1], samples, norm.eps, norm.momentum, *bounds)
     args = (sums, norm.affine, norm.running, tables, tuple(values), tuple(copies), tuple(map(Tensor.numel, values)))
-    grid = (rows, -(-channels // _TABLE_TILE[1]))
-    launch(norm_kernels.normalize, grid, _TABLE_TILE, *args, *numbers, sums.shape[0] // 2, x.shape[0], channels)
+    sizes = sums.shape[0] // 2, x.shape[0], 1 if pools else rows, channels
+    launch(norm_kernels.normalize, (rows, -(-channels // _TABLE_TILE[1])), _TABLE_TILE, *args, *numbers, *sizes, so_far)
     return Statistics(*tables), copies
 
 
@@ -230,7 +219,7 @@ def totals(
     slopes = mean.new_empty(2, *mean.shape)
     steps = tuple([value.tensor.shape[0] if "T" in value.axes else 1 for value in values])
     widths = tuple([channels if "C" in value.axes else 1 for value in values])
-    numbers = in_two_parts([samples, *bounds])
+    numbers = in_two_parts(samples, *bounds)
     strides = tuple([partial.stride(0) for partial in partials])
     args = (mean, tuple(partials), strides, stats[1:3], grad_affine, slopes.unbind(), tensors, grads, steps, widths)
     grid = (max((rows, *steps)), -(-channels // _TABLE_TILE[1]))
@@ -238,8 +227,8 @@ def totals(
     return grads, grad_affine, slopes
 
 
-def _partial_moments(x: Tensor) -> Tensor:
-    (grid, tile), (steps, rows, channels) = tiling(x, TUNING, sums=True), x.shape
+def _partial_moments(x: Tensor, tuning: Tuning) -> Tensor:
+    (grid, tile, _), (steps, rows, channels) = tiling(x.shape, x.shape[0], tuning, sums=True), x.shape
     sums = x.new_empty(1 + 2 * grid[0], steps, channels, dtype=working_dtype(x))
     launch(norm_kernels.moments, (*grid, steps), tile, x, sums, rows * channels, rows, channels)
     return sums

@@ -37,35 +37,54 @@ def moments(x, sums, x_step, N, C, BN: tl.constexpr, BC: tl.constexpr):
 
 
 @triton.jit
-def moments_backward(grad, x, mean, offset, slope, by_step, x_step, step, T, N, C, BN: tl.constexpr, BC: tl.constexpr):
+def moments_backward(
+    grad, x, mean, offset, slope, by_step, x_step, step, T, N, C,
+    SO_FAR: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
+    """With ``SO_FAR``, a step has a share in the statistics of every later one too."""
     dtype: tl.constexpr = mean.dtype.element_ty
     channel, _ = own_channels(C, BC)
     offsets, mask = tile(tl.program_id(0), channel, N, C, BN)
-    for t in range(T):
+    centre, level, steepness = tl.zeros((1, BC), dtype), tl.zeros((1, BC), dtype), tl.zeros((1, BC), dtype)
+    for back in range(T):
+        t = T - 1 - back
         row = t * by_step
-        centred = load_slice(x, t, x_step, offsets, mask, dtype) - load_row(mean, row, channel, C)
-        extra = load_row(offset, row, channel, C) + load_row(slope, row, channel, C) * centred
+        own = load_row(mean, row, channel, C), load_row(offset, row, channel, C), load_row(slope, row, channel, C)
+        if SO_FAR:
+            share = tl.full((1, 1), 1, dtype) / (t + 1)
+            own = own[0], level + steepness * (own[0] - centre) + own[1] * share, steepness + own[2] * share
+        centre, level, steepness = own
+        extra = level + steepness * (load_slice(x, t, x_step, offsets, mask, dtype) - centre)
         before = load_slice(grad, t, step, offsets, mask, dtype)
         tl.store(grad + tl.cast(t, tl.int64) * step + offsets, before + extra, mask)
 
 
 @triton.jit
 def normalize(
-    sums, affine, running, tables, values, copies, sizes, heads, tails, parts, X, C, BN: tl.constexpr, BC: tl.constexpr
-):
+    sums, affine, running, tables, values, copies, sizes, heads, tails, parts, X, R, C,
+    SO_FAR: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
     """From the ``sums`` of ``X`` slices to the ``tables`` of mean, inverse deviation, scale and shift.
 
     ``affine`` is the weight, and the bias if there is one. The ``values`` go to their ``copies``, within their bounds.
+    The first ``R`` rows are tracked. With ``SO_FAR``, a row's statistics cover the earlier slices too.
     """
     dtype: tl.constexpr = sums.dtype.element_ty
     numbers = as_numbers(heads, tails, dtype)
-    count, correction, eps, momentum = numbers[0], numbers[1], numbers[2], numbers[3]
+    count, samples, eps, momentum = numbers[0], numbers[1], numbers[2], numbers[3]
     row, channel = tl.program_id(0), own_channels(C, BC)[0]
     own, mask = row.to(tl.int64) * C + channel[None, :], (channel < C)[None, :]
-    source, table = sums + (row % X).to(tl.int64) * C, tl.cast(X, tl.int64) * C
-    offset = divide(_total(source + table, 2 * table, parts, channel, C, BN), count)
-    var = divide(_total(source + 2 * table, 2 * table, parts, channel, C, BN), count) - offset * offset
-    mean, var = load_row(source, 0, channel, C) + offset, tl.where(var < 0, 0.0, var)
+    first, last, table = 0 if SO_FAR else row % X, row % X, tl.cast(X, tl.int64) * C
+    centre, offset, square = load_row(sums, first, channel, C), tl.zeros((1, BC), dtype), tl.zeros((1, BC), dtype)
+    for t in range(first, last + 1):
+        source, apart = sums + tl.cast(t, tl.int64) * C, load_row(sums, t, channel, C) - centre
+        distance = divide(_total(source + table, 2 * table, parts, channel, C, BN), count)
+        square += divide(_total(source + 2 * table, 2 * table, parts, channel, C, BN), count)
+        offset, square = offset + distance + apart, square + apart * (2 * distance + apart)
+    if SO_FAR:
+        offset, square, samples = offset / (last + 1), square / (last + 1), samples * (row + 1)
+    var = square - offset * offset
+    mean, var = centre + offset, tl.where(var < 0, 0.0, var)
     inverse = divide(tl.full((1, 1), 1, dtype), root(var + eps))
     scale = tl.load(affine[0] + own, mask).to(dtype) * inverse
     shift = -mean * scale
@@ -74,13 +93,13 @@ def normalize(
     results = (mean, inverse, scale, shift)
     for i in tl.static_range(4):
         tl.store(tables[i] + own, results[i], mask)
-    _track(running[0] + own, mask, mean, momentum)
-    _track(running[1] + own, mask, var * correction, momentum)
+    _track(running[0] + own, mask & (row < R), mean, momentum)
+    _track(running[1] + own, mask & (row < R), var * divide(samples, samples - 1), momentum)
 
-    first, programs = row * tl.num_programs(1) + tl.program_id(1), tl.num_programs(0) * tl.num_programs(1)
+    program, programs = row * tl.num_programs(1) + tl.program_id(1), tl.num_programs(0) * tl.num_programs(1)
     for i in tl.static_range(len(values)):
         low, high = numbers[4 + 2 * i], numbers[5 + 2 * i]
-        for index in range(first, tile_count(sizes[i], BC), programs):
+        for index in range(program, tile_count(sizes[i], BC), programs):
             at = index * BC + tl.arange(0, BC)[None, :]
             value = tl.load(values[i] + at, at < sizes[i]).to(dtype)
             tl.store(copies[i] + at, tl.where(value < low, low, tl.where(value > high, high, value)), at < sizes[i])
