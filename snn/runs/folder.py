@@ -39,15 +39,26 @@ HEADER = "# The config of this snn run.\n"
 DEFAULTS_HEADER = "# The defaults that this snn run began under.\n"
 
 
-def choose_folder(config: Config) -> Path:
-    """``run_dir``, or else a new folder under ``checkpoints``, which a torchrun restart finds again."""
+def _note() -> Path | None:
+    """In the folder of this node's torchrun, whose error file is ``<folder>/attempt_N/<rank>/error.json``."""
+    parents = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    return parents[2] / "snn_run_dir" if len(parents) > 3 else None
+
+
+def remember_folder(config: Config, folder: Path) -> None:
+    """On every node, since any may be the one that outlives a failure."""
+    if config.run_dir is None and (note := _note()):
+        write_text(note, str(folder))
+
+
+def known_folder(config: Config) -> Path | None:
+    """``run_dir``, or else the folder that the run had before torchrun restarted it."""
     if config.run_dir is not None:
         return Path(config.run_dir).expanduser()
-    # That file is <the agent's folder>/attempt_N/<rank>/error.json.
-    attempt = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    note = Path(attempt).parents[2] / "snn_run_dir" if attempt and len(Path(attempt).parents) > 3 else None
-    if note and note.exists():
-        return Path(note.read_text(encoding="utf-8"))
+    return Path(note.read_text(encoding="utf-8")) if (note := _note()) and note.exists() else None
+
+
+def new_folder(config: Config) -> Path:
     stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{config.model.name}-{config.dataset.name}".replace(f"{OBJECT}.", "")
     for copy in itertools.count(1):
         folder = Path("checkpoints", stem if copy == 1 else f"{stem}-{copy}")
@@ -56,8 +67,6 @@ def choose_folder(config: Config) -> Path:
             break
         except FileExistsError:
             continue
-    if note:
-        write_text(note, str(folder))
     return folder
 
 

@@ -111,14 +111,19 @@ def _store(place: Placement) -> dist.Store:
 
 
 @contextmanager
-def join(device: torch.device, job: str) -> Iterator[Processes]:
-    """A scheduler's tasks train together if ``job`` is the same in all, and otherwise each trains its own."""
+def join(device: torch.device, job: str, sees_checkpoint: bool) -> Iterator[Processes]:
+    """A scheduler's tasks train together if ``job`` is the same in all, and otherwise each trains its own.
+
+    The first that sees the run's checkpoint leads: nodes may share no disk, and come in another order after a restart.
+    """
     place = placement()
     if place.count == 1:
         yield Processes()
         return
     rank, count, store = place.rank, place.count, _store(place)
     store = dist.PrefixStore(_new_prefix(dist.PrefixStore("snn", store), rank, count), store)
+    store.set(f"sees/{rank}", str(sees_checkpoint))
+    rank = (rank - next((other for other in range(count) if store.get(f"sees/{other}") == b"True"), 0)) % count
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL.
     dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     try:

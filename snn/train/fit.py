@@ -67,7 +67,9 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
         if config.cuda_graphs and device.type != "cuda":
             raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
         stack.enter_context(hardware.algorithms(device, config.deterministic))
-        processes = stack.enter_context(join(device, _identity(config.request)))
+        known = folders.known_folder(config)
+        begun = known is not None and (known / LAST).exists()
+        processes = stack.enter_context(join(device, _identity(config.request), begun))
         defaults = processes.ask_leader(lambda: defaults_of(config.request))
         if not processes.leads and defaults != defaults_of(config.request):  # This node does not see the run's folder.
             config = dataclasses.replace(configure(config.request, defaults), device=config.device)
@@ -75,7 +77,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
         claim = stack.enter_context(ExitStack())
 
         def open_folder() -> tuple[Path, dict[str, Any] | None, Checkpoint | None]:
-            folder = folders.choose_folder(config)
+            folder = known or folders.new_folder(config)
             claim.enter_context(ownership.claim(folder))
             results, saved = folders.inspect(folder, config)
             saved = continued(folder, config, saved)
@@ -84,6 +86,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             return folder, results, saved
 
         (folder, results, saved), changed = processes.ask_leader(open_folder), None
+        folders.remember_folder(config, folder)
         if results is not None:
             _log.info("This run is already finished, so there is nothing to do.")
         else:
@@ -155,6 +158,8 @@ def _train(
 
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
     setup["data"] = provenance.fingerprints(splits)
+    if any(theirs != setup["data"] for theirs in processes.gather(setup["data"])):
+        raise InputError(f"The processes have read different data. Copy data.root={config.data.root} to each node.")
     record = provenance.of_code(config) | provenance.of_data(config, dataset, setup["data"])
     if source:
         record |= provenance.of_weights(f"init_from={config.init_from}", source)
