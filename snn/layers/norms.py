@@ -23,6 +23,7 @@ from snn.registry import register
 from snn.surrogate import working_dtype
 
 Count = int | Tensor
+_SMALL_VECTORS, _SMALL_IMAGES = 1 << 16, range(1 << 13, 1 << 18)  # elements
 _MOST_SUMMED = 1 << 14  # values of a channel. Channels-last, PyTorch adds them one by one, and so loses digits.
 
 
@@ -86,8 +87,9 @@ class Norm(Streaming):
         return valid
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
-        if carry is None and _suits_pytorch(x) and (whole := self._by_pytorch(x)) is not None:
-            return whole.to(x.dtype)
+        images = carry is None and is_unwatched(x) and x.dim() == 5 and not this_pass().run_norm
+        if images and (terms := self._terms(x)) is not None and _suits_pytorch(x, terms):
+            return _by_pytorch(x, terms).to(x.dtype)
         passed, affine = self.coefficients(x, "reference", carry)
         if affine is None:
             return x
@@ -102,7 +104,8 @@ class Norm(Streaming):
         steps = self._steps(x, count_steps(carry, x.shape[0]))
         joins = backend != "reference" and (carry is None or self.max_steps is None) and is_unwatched(x)
         if joins and (terms := self._terms(x)) is not None:
-            return standardized(x, terms, backend)
+            small = backend == "cpu" and _is_small(x) and _suits_pytorch(x, terms)
+            return (_by_pytorch(x, terms), None) if small else standardized(x, terms, backend)
         return self._affine(x, steps, backend)
 
     def adopt_threshold(self, threshold: float) -> None:
@@ -122,20 +125,6 @@ class Norm(Streaming):
         """All that it would do with the whole sequence ``x``, if that is what a plain batch norm does in training."""
         return None
 
-    def _by_pytorch(self, x: Tensor) -> Tensor | None:
-        """The whole sequence ``x`` in the working type, by one operation of PyTorch's, if that does the same."""
-        if this_pass().run_norm or (x.dim() > 3 and self.max_steps) or (terms := self._terms(x)) is None:
-            return None
-        if {tensor.dtype for tensor in (*terms.affine, *terms.running)} != {working_dtype(x)}:
-            return None
-        (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
-        # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
-        mean, var = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
-        columns = (x.transpose(0, 1).reshape(batch, -1) if apart else x.flatten(0, 1)).to(working_dtype(x))
-        weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
-        y = nn.functional.batch_norm(columns, mean, var, weight, bias, True, terms.momentum, terms.eps)
-        return y.view(batch, steps, -1).transpose(0, 1).contiguous() if apart else y.view(x.shape)
-
     def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine | None]:
         if (affine := self.scale_and_shift(x, steps)) is None:
             return x, None
@@ -149,12 +138,30 @@ class Norm(Streaming):
         return f"{self.channels}" + ("" if self.max_steps is None else f", timesteps={self.max_steps}")
 
 
-def _suits_pytorch(x: Tensor) -> bool:
-    """Whether ``x`` holds images on the CPU, in a layout that PyTorch's batch norm reads and keeps."""
-    if not (is_unwatched(x) and x.is_cpu and x.dim() == 5 and x.layout == torch.strided):
+def _is_small(x: Tensor) -> bool:
+    """Whether one operation of PyTorch's, with its extra pass, costs less than the calls that fold the norm."""
+    images = x.dim() == 5 and x.stride(2) == 1 and x.dtype == torch.float32
+    return x.numel() in _SMALL_IMAGES if images else x.dim() == 3 and x.numel() < _SMALL_VECTORS
+
+
+def _suits_pytorch(x: Tensor, terms: BatchNormTerms) -> bool:
+    """Whether PyTorch's batch norm does the same on the CPU, and keeps the layout of images."""
+    alike = {tensor.dtype for tensor in (*terms.affine, *terms.running)} == {working_dtype(x)}
+    if not (alike and x.is_cpu and x.layout == torch.strided and x.is_floating_point() and x.numel()):
         return False
-    last = x.movedim(2, -1).is_contiguous() and x.numel() <= _MOST_SUMMED * x.shape[2]
-    return x.is_floating_point() and x.numel() > 0 and (x.is_contiguous() or last)
+    last = x.numel() <= _MOST_SUMMED * x.shape[2] and x.movedim(2, -1).is_contiguous()
+    return x.dim() == 3 or (terms.affine[0].dim() == 1 and (last or x.is_contiguous()))
+
+
+def _by_pytorch(x: Tensor, terms: BatchNormTerms) -> Tensor:
+    """The whole sequence, in the working type."""
+    (steps, batch), apart = x.shape[:2], terms.affine[0].dim() == 2
+    # Through .data, since a later pass may update the statistics before this one's backward checks their versions.
+    mean, var = [rows.data[:steps].view(-1) if apart else rows.data for rows in terms.running]
+    columns = (x.transpose(0, 1).reshape(batch, -1) if apart else x.flatten(0, 1)).to(working_dtype(x))
+    weight, bias = [*(value.flatten() for value in terms.affine), None][:2]
+    y = nn.functional.batch_norm(columns, mean, var, weight, bias, True, terms.momentum, terms.eps)
+    return y.view(batch, steps, -1).transpose(0, 1).contiguous() if apart else y.view(x.shape)
 
 
 class _NoSuchPart(InputError, AttributeError):

@@ -29,6 +29,7 @@ from snn.layers.pools import pool_of
 from snn.layers.rewiring import Rewiring
 from snn.layers.state import Carry, Streaming, call
 from snn.layers.synapses import Synapse, skips_zeros
+from snn.neurons.direct import checked_plan
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
@@ -112,10 +113,9 @@ def is_neuron(layer: nn.Module | None) -> bool:
 
 def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
     """The kernel takes a static input as one step, and pools if ``following`` would. Its spikes can be packed."""
-    neuron._check_input(flow.x)
-    if flow.folded is not None and not _takes_folded(neuron, flow):
+    plan = checked_plan(neuron, flow.x)
+    if flow.folded is not None and not _takes_folded(neuron, flow, flow.folded):
         flow.settle()
-    plan = neuron._plan(flow.x if flow.x.is_floating_point() else flow.x.to(neuron.threshold.dtype))
     bounds = (0, 1) if plan.traced.binary else neuron.spike_range
     fused = plan.backend != "reference" and neuron._fuses_norm()
     if not fused:
@@ -148,11 +148,9 @@ def is_recurrent(layer: nn.Module | None) -> bool:
     return behaves_as(layer, Recurrent, (Observer,))
 
 
-def _takes_folded(neuron: StepNeuron, flow: Flow) -> bool:
+def _takes_folded(neuron: StepNeuron, flow: Flow, folded: Folded) -> bool:
     free = neuron.norm is None and this_pass().run_neuron is None
-    return (
-        free and is_large(flow.x.numel() * (flow.steps or 1)) and flow.folded is not None and flow.folded.suits(flow.x)
-    )
+    return free and is_large(flow.x.numel() * (flow.steps or 1)) and folded.suits(flow.x)
 
 
 def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
@@ -286,6 +284,9 @@ def _function_of(layer: Synapse) -> Callable[..., Tensor]:
 
 def _channels_last(x: Tensor) -> Tensor:
     """The layout comes from the input, because ``torch.nn.utils.prune`` and its kin fail on a channels-last weight."""
+    _, channels, height, width = x.shape
+    if not torch.compiler.is_compiling() and x.stride() == (height * width * channels, 1, width * channels, channels):
+        return x
     pixels = x.movedim(1, -1)
     # Going through one axis sets every stride, also that of a single channel, which .contiguous() leaves alone.
     return pixels.flatten().view(pixels.shape).movedim(-1, 1)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from snn.hardware import on_huge_pages
 from snn.layers.checks import check_sequence
-from snn.layers.norms import Norm
 from snn.layers.passes import this_pass
 from snn.layers.state import State
 from snn.ops import reference
@@ -85,13 +84,6 @@ def find(neuron: Any, x: Tensor, plan: Plan, affine: Tensors) -> "Direct | None"
     return watch.keep(key, Direct(neuron, x, plan, bool(affine)) if _suits(neuron, x, plan, bool(affine)) else None)
 
 
-def normalize_small(neuron: Any, x: Tensor, plan: Plan) -> Tensor | None:
-    """The batch norm of a small input in training, by one operation of PyTorch's where folding takes dozens."""
-    if plan.backend != "cpu" or not isinstance(norm := neuron.norm, Norm) or modes_of(x) is None:
-        return None
-    return norm._by_pytorch(x) if x.dim() == 3 and x.numel() < SMALL and neuron._fuses_norm() else None
-
-
 def _suits(neuron: Any, x: Tensor, plan: Plan, affine: bool) -> bool:
     axes, own = neuron._axes(), members(neuron)
     if plan.traced.draws or not neuron._has_usual_values() or not set(plan.traced.values) <= axes.keys():
@@ -124,15 +116,16 @@ class Direct:
         self.tables = {name: Table(value.detach(), axes) for name, (value, axes) in self.tables.items()}
         # Rounded, as they are where PyTorch compares a tensor with them.
         self.bounds = [tuple(x.new_tensor(neuron._bounds(name), dtype=working).tolist()) for name in self.names]
-        rows = _rows(x, plan, affine)
-        self.rows, self.stored, (self.pool, shape) = rows.shape, stored(rows).shape, plan.pooled(x.shape)
-        self.output_rows = (len(rows), Windows(*self.pool).outputs(rows.shape[1]), *rows.shape[2:])
-        self.input, self.output = _layout(x), _layout(from_rows(rows.new_empty(self.output_rows), shape))
+        rows, (self.pool, shape) = _rows(x, plan, affine), plan.pooled(x.shape)
+        # In the shapes that the kernels know, these stand for the tensors that each call gives.
+        self._x, self._grad_x = stored(rows).to("meta"), rows[: 1 if plan.static else None].to("meta")
+        self._outputs = self._x.new_empty(len(x), Windows(*self.pool).outputs(rows.shape[1]), *rows.shape[2:])
+        self._states = self._x.new_empty(self.variables, *rows.shape[1:], dtype=working)
+        self.input, self.output = _layout(x), _layout(from_rows(self._outputs, shape))
         self.keeps_layout = self.input == self.output and x.numel() < SMALL
-        self.gradient = _layout(from_rows(rows.new_empty(rows.shape), x.shape)[: 1 if plan.static else None])
+        self.gradient = _layout(from_rows(self._x.new_empty(rows.shape), x.shape)[: len(self._grad_x)])
         self.affine: Layout = (torch.Size([len(x), x.shape[2]]), (x.shape[2], 1), working)
-        state = rows.new_empty(self.variables, *rows.shape[1:], dtype=working)
-        state = from_rows(state, (self.variables, *x.shape[1:]))
+        state = from_rows(self._states, (self.variables, *x.shape[1:]))
         self.one, self.state = _layout(state[0]), _layout(state.squeeze(0))  # A single variable needs no stack.
         own = {name: table for table in member_tables(neuron) for name in table}
         self._places = [(own.get(name), name) for name in self.names]  # getattr would take ten times as long.
@@ -158,7 +151,7 @@ class Direct:
         spikes = torch.empty_like(x) if self.keeps_layout else _empty(x, self.output)
         final = None if not ends else _empty(x, self.state) if initial is None else torch.empty_like(initial)
         if (launch := self._launches.get(key := (initial is not None, ends, torch.get_num_threads()))) is None:
-            outputs = (_stand_in(x, self.output_rows), self._states(x, ends))
+            outputs = (self._outputs, self._state(ends))
             launch = self._prepare(key, kernels("cpu").scan, x, values, outputs, ("outputs", "final"))
         launch(x, initial, *values, spikes, final)
         return spikes, final
@@ -170,8 +163,7 @@ class Direct:
         learnt = [number for number in self._differentiable if needs[2 + number]]
         if (launch := self._launches.get(key := (initial is not None, ends, needs, torch.get_num_threads()))) is None:
             wanted = tuple(number in learnt for number in range(len(values)))
-            grad_x = _stand_in(x, (1 if static else self.rows[0], *self.rows[1:]))
-            grads = (_stand_in(x, self.output_rows), self._states(x, ends), grad_x, self._states(x, needs[1]))
+            grads = (self._outputs, self._state(ends), self._grad_x, self._state(needs[1]))
             names = ("grad_outputs", "grad_final", "grad_x", "grad_initial", *(f"totals{n}" for n in learnt))
             launch = self._prepare(key, kernels("cpu").scan_backward, x, values, (grads, wanted), names)
         grad_x, grad_initial = _empty(x, self.gradient), _empty(x, self.state) if needs[1] else None
@@ -218,13 +210,11 @@ class Direct:
             return None
         return _laid_out(variables[0] if self.variables == 1 else torch.stack(variables), self.state)
 
-    def _states(self, x: Tensor, given: bool) -> Tensor:
-        return _stand_in(x.new_empty(0, dtype=self.one[2]), (self.variables * given, *self.rows[1:]))
+    def _state(self, given: bool) -> Tensor:
+        return self._states if given else self._states[:0]
 
     def _prepare(self, key: Any, function: Any, x: Tensor, values: Tensors, rest: Any, names: Sequence[str]) -> Any:
-        """Tensors of the right shapes stand for those that each call gives."""
-        initial = self._states(x, key[0])
-        inputs = (_stand_in(x, self.stored), initial, initial.new_empty(0, 0), *values)
+        inputs = (self._x, self._state(key[0]), x.new_empty(0, 0, dtype=self.one[2]), *values)
         names = ("x", "initial", *(f"value{number}" for number in range(len(values))), *names)
         arguments = (self.program, list(self.plan.traced.numbers), self.pool, inputs, *rest)
         self._launches[key] = kernels("cpu").prepared(function, arguments, names)
@@ -272,10 +262,6 @@ def _layout(tensor: Tensor) -> Layout:
 def _empty(like: Tensor, layout: Layout) -> Tensor:
     tensor = like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
     return tensor if like.numel() < SMALL else on_huge_pages(tensor)
-
-
-def _stand_in(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return like.new_empty(()).expand(shape)
 
 
 def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:

@@ -15,7 +15,7 @@ from snn.layers.state import Carry, count_steps, initial_value, join, parameter_
 from snn.neurons.base import LEAK, MIN_THRESHOLD, Logged, Reset
 from snn.neurons.compiled import CompiledNeuron
 from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to, list_options, step_arguments
-from snn.neurons.direct import find, modes_of, normalize_small, run_planned
+from snn.neurons.direct import find, modes_of, run_planned
 from snn.neurons.feedback import Feedback
 from snn.ops import reference
 from snn.ops.backend import Backend, needs_plain_operations
@@ -232,11 +232,10 @@ class StepNeuron(CompiledNeuron, ABC):
         counts = not from_zeros or any("T" in own for own in axes.values())
         own, norm_carry, *clock = parts = split(carry, 2 + counts)
         start = count_steps(clock[0], len(x)) if clock else 0
-        if carry is None and (normalized := normalize_small(self, x, plan)) is not None:
-            x, plan = normalized, plan._replace(static=False)
-        else:
-            x, own_affine = self._normalize(x, plan.backend, norm_carry)
-            affine = affine or own_affine
+        given, (x, own_affine) = x, self._normalize(x, plan.backend, norm_carry)
+        if own_affine is None and x is not given:  # The norm is applied, so the steps may differ.
+            plan = plan._replace(static=False)
+        affine = affine or own_affine
         direct = find(self, x, plan, affine or ()) if feedback is None else None
         if direct is not None and (result := direct.run(self, x, own is not None, own and own.state, affine or ())):
             join(carry, [Carry(result[1]), *parts[1:]])
