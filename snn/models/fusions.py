@@ -32,6 +32,7 @@ from snn.layers.synapses import Synapse, skips_zeros
 from snn.neurons.direct import checked_plan
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
+from snn.ops.backend import choose_backend
 from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
 from snn.ops.convolution import convolve
 from snn.ops.images import in_planes, max_pool
@@ -118,10 +119,12 @@ def run_neuron(neuron: StepNeuron, flow: Flow, carry: Carry | None, following: n
         flow.settle()
     bounds = (0, 1) if plan.traced.binary else neuron.spike_range
     fused = plan.backend != "reference" and neuron._fuses_norm()
+    pool = _pool_to_join(neuron, flow.x, plan.backend, bounds, following) if fused else ""
+    if pool and plan.backend == "triton" and choose_backend(neuron.backend, flow.x, fused=pool) == "reference":
+        plan, fused = Plan(), False
     if not fused:
         flow.settle()
     else:
-        pool = _pool_to_join(neuron, flow.x, plan.backend, bounds, following)
         if pool and is_planar(flow.x, plan.backend):  # The kernel pools channels-last, and the norm shares that copy.
             flow.put(flow.x.movedim(2, -1).contiguous().movedim(-1, 2))
             flow.rearranged = not flow.any_layout

@@ -10,6 +10,7 @@ from snn.errors import InputError
 from snn.ops import backend, rows, scan
 from snn.ops.comparison import disagreement
 from snn.ops.cpu import launch as cpu
+from tests.marks import with_slow
 
 pytestmark = pytest.mark.usefixtures("undecided")
 
@@ -98,3 +99,43 @@ def test_the_first_use_check_catches_a_broken_kernel(monkeypatch, caplog, kernel
     monkeypatch.setattr(backend, "disagreement", lambda name, *_: check(name, X.device))
     assert backend._decide("auto", torch.device("cuda", 0), True, "", (X.dtype, ""))[0] == "reference"
     assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+def layers(backend):
+    """By the variant of the kernel that each needs, with its input."""
+    torch.manual_seed(0)
+    images, lif = X.view(2, 1, 3, 2, 2), lambda: snn.LIF(backend=backend)
+    return {
+        "float32": (lif(), X),
+        "bfloat16": (lif(), X.bfloat16()),
+        "float32 with max_pool2d": (snn.Sequential(lif(), snn.OverTime(torch.nn.MaxPool2d(2))), images),
+        "float32 with avg_pool2d": (snn.Sequential(lif(), snn.OverTime(torch.nn.AvgPool2d(2))), images),
+        "float32 with recurrence": (snn.Recurrent(lif(), 3), X),
+    }
+
+
+@pytest.mark.usefixtures("stand_in")
+@pytest.mark.parametrize("variant", with_slow([*layers("auto")][1:], "bfloat16", "float32 with avg_pool2d"))
+def test_a_variant_that_is_wrong_is_refused_or_falls_back_and_the_others_still_run(monkeypatch, caplog, variant):
+    def scan_wrongly(program, numbers, pool, inputs, spikes, final, right=cpu.scan):
+        right(program, numbers, pool, inputs, spikes, final)
+        fused = f" with {('avg', 'max')[pool[0]]}_pool2d" if pool else " with recurrence" * bool(inputs[2].numel())
+        if variant == str(spikes.dtype).removeprefix("torch.") + fused:
+            spikes.zero_()
+
+    monkeypatch.setattr(cpu, "scan", scan_wrongly)
+    monkeypatch.setattr("snn.neurons.direct._suits", lambda *_: False)
+    layer, x = layers("triton")[variant]
+    with pytest.raises(InputError, match=f"backend=triton cannot serve: in {variant}, the Triton kernels differ"):
+        layer(x)
+
+    decide = backend._decide
+    monkeypatch.setattr(backend, "_decide", lambda name, _, *rest: decide(name, torch.device("cuda", 0), *rest))
+    monkeypatch.setattr(backend, "disagreement", lambda _, __, *rest: disagreement("cpu", X.device, *rest))
+    for name in (variant, "float32", variant):
+        (layer, x), (plain, _) = layers("auto")[name], layers("reference")[name]
+        assert plain(x).any()
+        assert torch.equal(layer(x), plain(x))
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert f"slower reference back end: in {variant}, the Triton kernels differ" in warning
+    assert snn.LIF().backend_for(X) == "triton"
