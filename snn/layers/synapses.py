@@ -165,6 +165,9 @@ Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 def skips_zeros(layer: nn.Module, x: Tensor) -> bool:
     """Whether ``sparse_linear`` is faster than a call of ``layer``, and may stand for it."""
+    if type(layer) is nn.Conv2d and layer.kernel_size == layer.stride == (1, 1) and layer.padding == (0, 0):
+        fits = x.dim() == 4 and layer.groups == 1 and not has_hooks(layer)
+        return fits and skipping_wins(x.movedim(1, -1), layer.weight.flatten(1), layer.bias)
     return type(layer) is nn.Linear and skipping_wins(x, layer.weight, layer.bias) and not has_hooks(layer)
 
 

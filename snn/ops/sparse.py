@@ -12,7 +12,7 @@ from snn.ops.images import has_kernels, rescale
 from snn.ops.rows import needs_plain_gradient
 from snn.private import function_modes
 
-_LEAST = 1 << 26  # products of one tap, from which a look at the input costs next to nothing
+_LEAST = 1 << 25  # products of one tap, from which a look at the input costs next to nothing
 _NARROWEST = 64  # outputs. The kernel computes them in groups of up to so many.
 _SAMPLES = 1024
 
@@ -32,20 +32,23 @@ def skipping_wins(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
         return False
     # As shares of the dense product's time: passes over the input and output, what one thread does alone (arranging
     # the weights, and the calls), and adding every row.
-    alone = (128 * inputs + _LEAST / 4 / outputs) / x.numel()
+    alone = (128 * inputs + _LEAST / 2 / outputs) / x.numel()
     fixed = 0.05 + 24 / outputs + 16 / inputs + alone * torch.get_num_threads()
     full = 4 * math.ceil(outputs / _NARROWEST) * _NARROWEST / outputs
-    if fixed >= 0.9 or not x.is_contiguous() or not has_kernels(flat := x.detach().view(1, 1, 1, -1)):
+    most = 1.3 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 0.9  # The shares are those under AVX-512.
+    if fixed >= most or not x.is_contiguous() or not has_kernels(flat := x.detach().view(1, 1, 1, -1)):
         return False
     stride = max(1, x.numel() // _SAMPLES)
     while math.gcd(stride, x.numel()) > 1:  # It must not keep to some of the channels or samples.
         stride += 1
     sample = flat[..., ::stride]
-    return fixed + full * int(sample.count_nonzero()) / sample.numel() < 0.9
+    return fixed + full * int(sample.count_nonzero()) / sample.numel() < most
 
 
 def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``linear``, where ``skipping_wins``."""
+    """``linear``, or a channels-last convolution of 1 x 1, where ``skipping_wins``."""
+    if weight.dim() == 4:
+        return sparse_linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
     return _Product.apply(x, weight[None], bias)
 
 

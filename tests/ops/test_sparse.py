@@ -91,6 +91,18 @@ def test_drawn_networks_give_plain_pytorchs_outputs_and_gradients(seed, products
     assert products.count(False) == (4 if kind == "recompute" else 2)
 
 
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"stride": 2}, {"padding": 1}, {"groups": 2}], ids=str)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_convolution_of_one_pixel_skips_zeros(options, recompute, products):
+    conv = nn.Conv2d(96, 128, 1, **options)
+    model = snn.Sequential(snn.OverTime(conv, nn.BatchNorm2d(128)), snn.LIF(leak=0.5)).double()
+    model.recompute, x = recompute, counts(4, 9, 96, 5, 7).requires_grad_()
+    expected = results(plain(model), x)
+    assert not products
+    torch.testing.assert_close(results(model, x), expected)
+    assert products.count(True) == (options.keys() <= {"bias"})
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_delays_skip_zeros(training, products):
     layer, x = snn.DelayedLinear(90, 70, max_delay=3).double().train(training), counts(80, 16, 90, density=0.02)

@@ -197,10 +197,10 @@ class _Backward(_Scan):
         wanted = [program.grad_x, *program.grad_state, *(program.grad_values[number] for number in self._sums)]
         for window in tile.windows():
             (upstream + (window[0].pooled - tile.output_size)).prefetch()
-            shares = []
-            for place, incoming in zip(window, self._incoming(upstream, window, compute, x, slot), strict=True):
-                leaves = self._leaves(x, slot, place, grad_output=incoming)
-                grad, *grads = compute(wanted, place, leaves)
+            shares, pairs = [], zip(window, self._incoming(upstream, window, compute, x, slot), strict=True)
+            results = (compute(wanted, place, self._leaves(x, slot, place, incoming)) for place, incoming in pairs)
+            # Before any store, the compiler can reuse what a max pool has computed.
+            for place, (grad, *grads) in zip(window, list(results) if self._largest else results, strict=True):
                 if self._over_steps is None:
                     (grad_x + place.stored).store(grad, place.mask)
                 else:
