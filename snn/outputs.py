@@ -65,8 +65,8 @@ def checksum(contents: bytes | memoryview) -> str:
     return hashlib.sha256(contents).hexdigest()
 
 
-def file_checksum(path: Path) -> str:
-    digest = hashlib.sha256()
+def file_checksum(path: Path, algorithm: str = "sha256") -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)

@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from snn.analysis.products import CONTRACTIONS, factors_of, fan_out, total_with
 from snn.analysis.running import is_static
-from snn.analysis.signals import magnitudes, tensors_in
+from snn.analysis.signals import magnitudes
 from snn.analysis.spikes import SpikeFinder, following, is_users
 from snn.conversion.binary import BinaryForm, most_spikes
-from snn.graph.calls import OPERATORS, Place, Role, name_of, role_of
+from snn.graph.calls import OPERATORS, Place, Role, name_of, role_of, tensors_in
 from snn.layers.synapses import Transposed
 from snn.models.attention import ElementwiseProduct, MatrixProduct, Product
 from snn.neurons.base import Neuron

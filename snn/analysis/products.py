@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn.graph.calls import OPERATORS, Role, name_of
+from snn.graph.calls import OPERATORS, Role, name_of, tensors_in
 from snn.private import tree_flatten, tree_unflatten
 
 WITH_BIAS = ("addmm", "addbmm", "baddbmm", "addmv", "addr")
@@ -33,8 +33,7 @@ def fan_out(func: Callable[..., Tensor], shape: torch.Size, weight: Tensor, tran
 
 def factors_of(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """Of one of the ``CONTRACTIONS``."""
-    tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
-    return tensors[name_of(func) in WITH_BIAS :]
+    return tensors_in((args, kwargs))[name_of(func) in WITH_BIAS :]
 
 
 def total_with(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], factors: list[Tensor]) -> int:

@@ -1,30 +1,28 @@
 """What the results of all analyses can do, and the result of a conversion."""
 
-import dataclasses
 import os
 import textwrap
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.files import json_bytes
 from snn.outputs import check_outputs, write_output
-from snn.plot import style
-from snn.plot.style import REFERENCE, new_figure, paper_style, series_style
+from snn.plot.style import REFERENCE, figure_files, new_figure, paper_style, save_figure, series_style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Result(ABC):
     """Plain numbers and names. ``print`` gives a summary. Matplotlib loads with the first figure."""
 
     samples: int
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return asdict(self)
 
     @abstractmethod
     def figure(self) -> "Figure": ...
@@ -37,12 +35,12 @@ class Result(ABC):
         stem = Path(stem).expanduser()
         check_outputs(result_files(stem), "Give another name", force=force, flag="force=True")
         write_output(stem.with_name(f"{stem.name}.json"), json_bytes(self.to_json()), "analysis", force=force)
-        style.save_figure(self.figure(), stem, force=force)
+        save_figure(self.figure(), stem, force=force)
 
 
 def result_files(stem: Path) -> list[tuple[Path, str]]:
     """What ``Result.save`` writes."""
-    return [(stem.with_name(f"{stem.name}.json"), "analysis"), *style.figure_files(stem)]
+    return [(stem.with_name(f"{stem.name}.json"), "analysis"), *figure_files(stem)]
 
 
 def table(*rows: tuple[str, ...]) -> str:

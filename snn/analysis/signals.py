@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from snn.graph.calls import Role, name_of, role_of
+from snn.graph.calls import Role, name_of, role_of, tensors_in
 from snn.private import is_foreign_operator
 
 _THRESHOLDS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal", "eq", "heaviside", "sign"}
@@ -73,13 +73,6 @@ def magnitudes(counts: Tensor) -> Tensor:
     """In float32. Looking for a negative one is cheaper than a copy."""
     counts = counts.float()
     return counts.abs() if counts.numel() and counts.amin() < 0 else counts
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    values = value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ()
-    return [tensor for each in values for tensor in tensors_in(each)]
 
 
 class Signals:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from snn.analysis.running import is_static
-from snn.analysis.signals import AT_REST, Signal, Signals, Site, is_whole, tensors_in
-from snn.graph.calls import Follower, Place, Role, follow, name_of, role_of
+from snn.analysis.signals import AT_REST, Signal, Signals, Site, is_whole
+from snn.graph.calls import Follower, Place, Role, follow, name_of, role_of, tensors_in
 from snn.layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from snn.layers.introspection import Observer, written_in
 from snn.layers.synapses import Synapse, Transposed, synapses

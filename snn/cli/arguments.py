@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snn.config.defaults import current_defaults
@@ -17,6 +18,15 @@ if TYPE_CHECKING:
 _PATH_KEYS = ("run_dir", "sweep_dir", "init_from", "finetune", "teacher", "data.root")
 
 
+def new_parser(command: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"snn {command}", description=description, allow_abbrev=False)
+
+
+def user_path(text: str) -> Path:
+    """The type of a flag, in which the shell may have left a ``~``."""
+    return Path(text).expanduser()
+
+
 def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True, force: bool = True) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, for its best epoch, or a .pt file")
     if changes:
@@ -28,10 +38,16 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True, 
         )
 
 
-def open_from(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, SavedRun]:
+def read_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
+    """For a command that takes ``KEY=VALUE``, which a flag that it lacks may have been meant as."""
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
-        raise refuse_flag(parser, arguments, unknown[0])
+        raise _refuse_flag(parser, arguments, unknown[0])
+    return flags
+
+
+def open_from(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, SavedRun]:
+    flags = read_flags(parser, arguments)
     overrides = [read_override(change, sweeping=False) for change in flags.changes]
     # The values are taken as they are, never through OmegaConf, so that nothing in a checkpoint is resolved.
     changes = {override.key_or_group: override.value() for override in overrides}
@@ -70,7 +86,7 @@ def read_override(argument: str, *, sweeping: bool) -> "Override":
     return override
 
 
-def refuse_flag(parser: argparse.ArgumentParser, arguments: Sequence[str], word: str) -> InputError:
+def _refuse_flag(parser: argparse.ArgumentParser, arguments: Sequence[str], word: str) -> InputError:
     """The error for a ``word`` that is no flag of the ``parser``'s, such as ``--lr`` before ``0.1``."""
     flag, _, value = word.partition("=")
     if near := suggest(flag, re.findall(r"--[\w-]+", parser.format_usage()), list_all=False):

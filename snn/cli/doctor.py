@@ -1,6 +1,5 @@
 """``snn doctor``: prove an installation, or one neuron's kernels, on each device."""
 
-import argparse
 import copy
 import itertools
 import time
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snn import hardware
-from snn.cli.arguments import read_override
+from snn.cli.arguments import new_parser, read_override
 from snn.config.build import build_neuron
 from snn.config.defaults import current_defaults
 from snn.config.options import TARGET
@@ -54,8 +53,7 @@ _Layer = StepNeuron | Recurrent
 
 
 def main(arguments: Sequence[str]) -> None:
-    description = "Check the kernels against the reference, and train a few steps."
-    parser = argparse.ArgumentParser("snn doctor", description=description, allow_abbrev=False)
+    parser = new_parser("doctor", "Check the kernels against the reference, and train a few steps.")
     parser.add_argument("--device", help="check only this one, such as cpu or cuda:1")
     about = "check and time this neuron instead, as in: my_file.Mine neuron.leak=0.5"
     parser.add_argument("--neuron", nargs="+", metavar=("NAME", "KEY=VALUE"), help=about)

@@ -14,7 +14,7 @@ from snn.analysis import cost, latency, robustness
 from snn.analysis.counting import Operations, count_operations
 from snn.analysis.result import Result, result_files
 from snn.analysis.running import unsuitable
-from snn.cli.arguments import add_run_arguments, open_from
+from snn.cli.arguments import add_run_arguments, new_parser, open_from, user_path
 from snn.config.build import build_task
 from snn.config.modules import check_gives_no_maps
 from snn.conversion.binary import BinaryForm, described, to_binary
@@ -37,21 +37,15 @@ Test {metrics} on {test_samples:,} samples{rate}."""
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "snn eval", description="Score and analyse a run on its test set.", allow_abbrev=False
-    )
+    parser = new_parser("eval", "Score and analyse a run on its test set.")
     add_run_arguments(parser)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the scores to this file")
+    parser.add_argument("--json", type=user_path, metavar="FILE", help="also write the scores to this file")
     parser.add_argument("--binary", action="store_true", help="run integer spikes as binary ones, over more steps")
     add_analysis_arguments(parser)
     flags, run = open_from(parser, arguments)
     check_gives_no_maps(run.model)
     run = _in_binary(run) if flags.binary else run
-    chosen, folder, json = (
-        chosen_analyses(flags, run),
-        output_folder(flags, run),
-        flags.json and flags.json.expanduser(),
-    )
+    chosen, folder, json = chosen_analyses(flags, run), output_folder(flags, run), flags.json
     outputs = [(json, "scores")] if json else []
     outputs += [file for name in chosen for file in result_files(folder / name)]
     named = " or ".join(flag for flag, used in (("--json", json), ("--output", chosen)) if used)
@@ -145,7 +139,9 @@ def add_analysis_arguments(parser: argparse.ArgumentParser) -> None:
     for name, entry in _ANALYSES.items():
         group.add_argument(f"--{name}", action="store_true", help=entry.help)
     group.add_argument("--all", action="store_true", help="all of these")
-    group.add_argument("--output", type=Path, metavar="FOLDER", help="where to write (default: analysis/ in the run)")
+    group.add_argument(
+        "--output", type=user_path, metavar="FOLDER", help="where to write (default: analysis/ in the run)"
+    )
     for name, entry in _ANALYSES.items():
         group = parser.add_argument_group(f"settings of --{name}")
         for key, (default, text) in entry.settings.items():
@@ -169,11 +165,12 @@ def chosen_analyses(flags: argparse.Namespace, run: SavedRun) -> dict[str, dict[
     chosen = {}
     for name, entry in _ANALYSES.items():
         settings = {key: getattr(flags, key) for key in entry.settings if getattr(flags, key) is not None}
-        if (flags.all or getattr(flags, name)) and (reason := unsuitable(name, run.model)):
+        asked = flags.all or getattr(flags, name)
+        if asked and (reason := unsuitable(name, run.model)):
             if getattr(flags, name) or settings:
                 raise InputError(f"{reason} Leave out --{name}.")
             print(reason, file=sys.stderr)
-        elif flags.all or getattr(flags, name):
+        elif asked:
             chosen[name] = settings
         elif settings:
             raise InputError(f"{_flag(next(iter(settings)))} has no effect without --{name}: add that.")
@@ -187,17 +184,11 @@ def output_folder(flags: argparse.Namespace, run: SavedRun) -> Path:
     parts = ["analysis", *([] if run.path.name == BEST else [run.path.stem]), *flags.changes]
     parts += ["binary"] if flags.binary else []
     name = "".join(letter if letter.isalnum() or letter in "=._-" else "_" for letter in "-".join(parts))
-    return (flags.output or run.path.parent / name).expanduser()
+    return flags.output or run.path.parent / name
 
 
 def run_analyses(
-    run: SavedRun,
-    batches: Batches,
-    chosen: dict[str, dict[str, Any]],
-    folder: Path,
-    counted: Operations,
-    *,
-    force: bool,
+    run: SavedRun, batches: Batches, chosen: dict[str, dict[str, Any]], folder: Path, counted: Operations, force: bool
 ) -> None:
     count = -(-batches.samples // batches.evaluation_size)
     for name, settings in chosen.items():

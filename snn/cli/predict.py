@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.cli.arguments import add_run_arguments
+from snn.cli.arguments import add_run_arguments, new_parser, user_path
 from snn.config.modules import check_gives_no_maps
 from snn.data.arrays import as_floats
 from snn.data.images import read_image
@@ -51,8 +51,7 @@ def main(arguments: Sequence[str]) -> None:
     flags.files = [name for name in flags.files if name != ignore]
     run = open_run(flags.run, changes, trust=flags.trust).placed()
     check_gives_no_maps(run.model)
-    json = flags.json and flags.json.expanduser()
-    if json:
+    if json := flags.json:
         inputs = [*run.checkpoints, *(Path(name).expanduser() for name in flags.files)]
         check_outputs([(json, "predictions")], "Name another with --json", force=flags.force, inputs=inputs)
     spelling = {key: value for key in ("decimal", "encoding") if (value := getattr(flags, key))}
@@ -74,12 +73,13 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    description = "Predict classes or values for images, sound files, CSV files or arrays."
-    parser = argparse.ArgumentParser("snn predict", description=description, allow_abbrev=False)
+    parser = new_parser("predict", "Predict classes or values for images, sound files, CSV files or arrays.")
     add_run_arguments(parser, changes=False)
     parser.add_argument("files", nargs="+", metavar="FILE", help="of the kind that the run was trained on, or .npy")
     parser.add_argument("--top", type=int, default=3, metavar="K", help="how many classes to print (default: 3)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every probability or value to this file")
+    parser.add_argument(
+        "--json", type=user_path, metavar="FILE", help="also write every probability or value to this file"
+    )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     parser.add_argument("--decimal", choices=("auto", "point", "comma"), help="of CSV files (default: the run's)")
     parser.add_argument("--encoding", metavar="NAME", help="of CSV files (default: the run's)")

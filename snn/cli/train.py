@@ -25,7 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from snn.cli import config_files
-from snn.cli.arguments import read_override, refuse_flag
+from snn.cli.arguments import read_flags, read_override
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
 from snn.config.objects import Given
 from snn.config.options import TARGET
@@ -55,9 +55,7 @@ _QUIET_HYDRA = (
 
 def main(arguments: Sequence[str]) -> None:
     parser = _parser()
-    flags, unknown = parser.parse_known_intermixed_args(arguments)
-    if unknown:
-        raise refuse_flag(parser, arguments, unknown[0])
+    flags = read_flags(parser, arguments)
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
     parsed = [read_override(argument, sweeping=sweeping) for argument in flags.overrides]
     main_folder, added = (path and Path(path).expanduser().absolute() for path in (flags.config_path, flags.config_dir))

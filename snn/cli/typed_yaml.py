@@ -20,10 +20,8 @@ _SCALARS = {
     "float": rf"[-+]?(({_WHOLE}\.\d*|\.\d+)([eE][-+]?\d+)?|{_WHOLE}[eE][-+]?\d+|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
     "merge": r"<<",
 }
-_COUNTS = {key.rpartition(".")[2] for key in SIZES} - {"width", "mlp_ratio", "window_ms"} | {
-    "train_limit",
-    "test_limit",
-}
+_FRACTIONAL = {"width", "mlp_ratio", "window_ms"}
+_COUNTS = {key.rpartition(".")[2] for key in (*SIZES, "train_limit", "test_limit")} - _FRACTIONAL
 
 
 class TypedLoader(yaml.SafeLoader):

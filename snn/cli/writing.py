@@ -1,14 +1,12 @@
 """``snn report``, ``snn convert`` and ``snn export``: each reads its flags, and calls the function that writes."""
 
-import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from snn.api.convert import CONVERSION, convert_run
 from snn.api.export import FORMATS, INPUTS
 from snn.api.export import export as export_model
-from snn.cli.arguments import add_run_arguments, open_from
+from snn.cli.arguments import add_run_arguments, new_parser, open_from, user_path
 from snn.conversion.procedure import SAMPLES
 from snn.errors import InputError, check_count
 from snn.hardware import algorithms
@@ -25,8 +23,10 @@ def report(arguments: Sequence[str]) -> None:
     from snn.report.write import write_report
 
     description = "Average runs over their seeds, and write tables (Markdown, CSV, LaTeX, HTML) and figures."
-    parser = argparse.ArgumentParser("snn report", description=description, allow_abbrev=False)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="a run, or a folder with runs under it")
+    parser = new_parser("report", description)
+    parser.add_argument(
+        "folders", nargs="+", type=user_path, metavar="FOLDER", help="a run, or a folder with runs under it"
+    )
     parser.add_argument(
         "--baseline",
         nargs="+",
@@ -50,15 +50,14 @@ def report(arguments: Sequence[str]) -> None:
         metavar=("NAME KEY=VALUE", "KEY=VALUE"),
         help="name the groups that have these values; repeat it for each row, in the order that you want",
     )
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="where to write (default: the first FOLDER)")
+    parser.add_argument("--output", type=user_path, metavar="FOLDER", help="where to write (default: the first FOLDER)")
     parser.add_argument(
         "--force", action="store_true", help="replace files that are edited, or not of an earlier report"
     )
     flags = parser.parse_intermixed_args(arguments)
-    folders = [folder.expanduser() for folder in flags.folders]
-    output = (flags.output or folders[0]).expanduser()
+    output = flags.output or flags.folders[0]
     document = write_report(
-        folders, flags.baseline, output, column_names=flags.columns, rows=flags.row, force=flags.force
+        flags.folders, flags.baseline, output, column_names=flags.columns, rows=flags.row, force=flags.force
     )
     text = f"{to_terminal(document)}\n\nWrote {output / 'report.html'}, and beside it report.md, .csv and .tex."
     encoding = sys.stdout.encoding or "utf-8"  # Not every terminal has ± and µ.
@@ -66,21 +65,16 @@ def report(arguments: Sequence[str]) -> None:
 
 
 def convert(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "snn convert", description="Convert a neuron=relu or neuron=qcfs run to a spiking network.", allow_abbrev=False
-    )
+    parser = new_parser("convert", "Convert a neuron=relu or neuron=qcfs run to a spiking network.")
     add_run_arguments(parser, force=False)
     parser.add_argument("--timesteps", type=int, default=32, metavar="T", help="the steps to run for (default: 32)")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="the new run folder (default: RUN-T32 for T=32)")
+    parser.add_argument(
+        "--output", type=user_path, metavar="FOLDER", help="the new run folder (default: RUN-T32 for T=32)"
+    )
     parser.add_argument("--per-layer", action="store_true", help="one threshold for a layer, and not for each channel")
     parser.add_argument("--no-bias-calibration", action="store_true", help="keep the biases that folding gives")
-    parser.add_argument(
-        "--samples",
-        type=int,
-        default=SAMPLES,
-        metavar="N",
-        help=f"training samples to calibrate on (default: {SAMPLES})",
-    )
+    about = f"training samples to calibrate on (default: {SAMPLES})"
+    parser.add_argument("--samples", type=int, default=SAMPLES, metavar="N", help=about)
     flags, run = open_from(parser, arguments)
     check_count("--samples", flags.samples)
     for change in flags.changes:
@@ -88,7 +82,7 @@ def convert(arguments: Sequence[str]) -> None:
             raise InputError(f"{change} would change the run before it is converted. Give --timesteps instead.")
     source = run.path.resolve()
     source = source.parent if source.name in (BEST, LAST) else source.with_suffix("")
-    folder = flags.output.expanduser() if flags.output else source.with_name(f"{source.name}-T{flags.timesteps}")
+    folder = flags.output or source.with_name(f"{source.name}-T{flags.timesteps}")
     options = {"per_channel": not flags.per_layer, "calibrate_bias": not flags.no_bias_calibration}
     with (
         log_to_console(),
@@ -100,25 +94,22 @@ def convert(arguments: Sequence[str]) -> None:
 
 
 def export(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "snn export", description="Write a run's model for other tools, and check the result.", allow_abbrev=False
-    )
+    parser = new_parser("export", "Write a run's model for other tools, and check the result.")
     add_run_arguments(parser)
     parser.add_argument("--format", required=True, choices=list(FORMATS), help="pt2 is torch.export")
-    parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="written if the check passes")
+    parser.add_argument("--output", required=True, type=user_path, metavar="FILE", help="written if the check passes")
     parser.add_argument("--step", action="store_true", help="for onnx: one step, with the state as inputs and outputs")
     parser.add_argument(
         "--input", choices=INPUTS, help="[B, ...], or [T, B, ...] and no encoder (default: as the run's data)"
     )
     parser.add_argument("--binary", action="store_true", help="for onnx and pt2: integer spikes as binary ones")
     flags, run = open_from(parser, arguments)
-    output = flags.output.expanduser()
     changes = dict(change.partition("=")[::2] for change in flags.changes)
     options = {name: getattr(flags, name) for name in ("format", "step", "input", "force", "binary")}
     try:
-        written = export_model(run, output, changes=changes, **options)
+        written = export_model(run, flags.output, changes=changes, **options)
     except MismatchError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
-    with printing_beside(output):
+    with printing_beside(flags.output):
         print(written)

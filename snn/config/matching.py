@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
@@ -119,7 +119,7 @@ def _with_outputs(dataset: Dataset, known: Sequence[str], adapts: bool) -> Datas
         old = split.labels
         return replace(split, labels=old[..., new.argsort()] if columns else new[old.clamp_min(0)].where(old >= 0, old))
 
-    return _each_split(dataset, relabelled, classes=tuple(names))
+    return dataset.map(relabelled, classes=tuple(names))
 
 
 def _with_columns(dataset: Dataset, known: tuple[str, ...], found: list[int | None]) -> Dataset:
@@ -134,7 +134,7 @@ def _with_columns(dataset: Dataset, known: tuple[str, ...], found: list[int | No
         )
     order = torch.tensor(found, device="cpu").argsort()
     preprocess = replace(dataset.preprocess, features=known)
-    return _each_split(dataset, lambda split: _reordered(split, order), preprocess=preprocess)
+    return dataset.map(lambda split: _reordered(split, order), preprocess=preprocess)
 
 
 def _reordered(split: Split, order: Tensor) -> Split:
@@ -154,11 +154,7 @@ def _known_in_any_order(dataset: Dataset) -> Dataset:
         own = Origin.of(split)
         return replace(split, origin=replace(own, marks=np.hstack([of_inputs(_reordered(split, order)), own.marks])))
 
-    return _each_split(dataset, marked)
-
-
-def _each_split(dataset: Dataset, change: Callable[[Split], Split], **facts: object) -> Dataset:
-    return replace(dataset, train=change(dataset.train), test=change(dataset.test), **facts)  # type: ignore[arg-type]
+    return dataset.map(marked)
 
 
 def normalisation(dataset: Dataset, model: Spec) -> Preprocess | None:

@@ -5,7 +5,7 @@ Each sample has its own draw. Its result does not depend on the batch, or on how
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 
 import numpy as np
@@ -22,11 +22,8 @@ Draws = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Augment:
-    """The fields are the keys under ``data``, and 0 turns one off. ``num_classes`` is for mixed labels.
-
-    Drawing is apart from applying, so that an epoch's draws are made once, on the CPU, whatever the device.
-    """
+class AugmentKeys:
+    """Those under ``data``, where 0 turns one off."""
 
     crop_padding: int = 0
     flip: bool = False
@@ -35,7 +32,6 @@ class Augment:
     cutout: int = 0
     mixup: float = 0.0
     cutmix: float = 0.0
-    num_classes: int = 0
     time_shift: int = 0
     event_drop: float = 0.0
 
@@ -47,6 +43,16 @@ class Augment:
         check_range("data.mixup", self.mixup, 0)
         check_range("data.cutmix", self.cutmix, 0)
         check_range("data.event_drop", self.event_drop, 0, 0.99)
+
+    def augment(self, num_classes: int) -> "Augment":
+        return Augment(**{key.name: getattr(self, key.name) for key in fields(AugmentKeys)}, num_classes=num_classes)
+
+
+@dataclass(frozen=True)
+class Augment(AugmentKeys):
+    """Drawing is apart from applying, so that an epoch's draws are made once, on the CPU, whatever the device."""
+
+    num_classes: int = 0  # for mixed labels
 
     @property
     def mixes(self) -> bool:

@@ -135,11 +135,8 @@ class Batches:
             ahead = split.inputs.is_cpu and split.labels.is_cpu and (slow or self.device.type != "cpu")
         for rows, (inputs, labels) in zip(parts, map_ahead(read, parts) if ahead else map(read, parts), strict=True):
             inputs = send(inputs, self.device)
-            yield (
-                rows,
-                inputs if self._preprocess.pixels or inputs.is_floating_point() else inputs.float(),
-                send(labels, self.device),
-            )
+            stays = self._preprocess.pixels or inputs.is_floating_point()
+            yield rows, inputs if stays else inputs.float(), send(labels, self.device)
 
     def _batch(self, inputs: Tensor, labels: Tensor, samples: Tensor | slice, crop: bool) -> Batch:
         """With the steps first. The lengths stay on the host, where reading the longest makes no device wait."""

@@ -190,9 +190,8 @@ class Split:
             which = zlib.crc32(inputs.ids.contiguous().numpy().data, inputs.identity)
             return zlib.crc32(probes.numpy().data, which) ^ labels
         for block in map(inputs.read, inputs.ids.tolist()) if isinstance(inputs, Stream) else [inputs]:
-            labels = zlib.crc32(
-                (block.float() if block.dtype == torch.float64 else block).contiguous().numpy().data, labels
-            )
+            rounded = block.float() if block.dtype == torch.float64 else block
+            labels = zlib.crc32(rounded.contiguous().numpy().data, labels)
         return labels
 
 
@@ -307,6 +306,10 @@ class Dataset:
     @property
     def splits(self) -> tuple[Split, Split]:
         return self.train, self.test
+
+    def map(self, change: Callable[[Split], Split], **facts: Any) -> "Dataset":
+        """With both splits changed, and with other ``facts``."""
+        return replace(self, train=change(self.train), test=change(self.test), **facts)
 
     def measured(self, least_std: float = 0.0, **facts: Any) -> "Dataset":
         """With the mean and the deviation of its training samples, and with other ``facts`` of the preprocessing."""

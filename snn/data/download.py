@@ -4,7 +4,6 @@ A download goes on where it broke off, and never leaves half a file under its re
 """
 
 import gzip
-import hashlib
 import importlib
 import logging
 import os
@@ -25,6 +24,7 @@ from filelock import FileLock
 from snn.data.dataset import Split
 from snn.errors import InputError
 from snn.files import patiently, writing
+from snn.outputs import file_checksum
 
 MIRROR = "SNN_DATA_MIRROR"  # No key: it belongs to the machine, and a stranger's checkpoint must not choose a host.
 CONNECT_SECONDS = 8.0
@@ -37,11 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def md5_of(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+    return file_checksum(path, "md5")
 
 
 @dataclass(frozen=True)

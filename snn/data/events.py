@@ -203,7 +203,7 @@ def from_events(
     width, height, polarities = map(int, sensor)
     binning = Binning((width, height, polarities), timesteps, bin_by, downsample, bin_ms)
     dataset = from_recordings(parts, binning, classes, test_fraction, groups)
-    if bin_ms and max(split.lengths.max() for split in dataset.splits if split.lengths is not None) == 1 != timesteps:
+    if bin_ms and timesteps != 1 and not any(split.valid_steps()[:, 1:].any() for split in dataset.splits):
         raise InputError(f"Every recording fits in one frame of data.bin_ms={bin_ms:g}: give t in microseconds.")
     steps = f"{dataset.train.inputs.shape[1]:,} frames of {list(dataset.input_shape)}"
     return dataset.noted(f"Events are binned by {bin_by} into {steps}.")

@@ -219,10 +219,8 @@ def _scan(source: Any, split: str) -> _Scan:
             identity = zlib.crc32(ascii((Path(image).name, Path(image).stat().st_size)).encode(), identity)
             name, depth, mark = str(image), depth_of(Path(image)), marks.of_file(image)
         elif isinstance(image, Image.Image):
-            name, depth = f"{split} image {index}", measure(image)
-            mark = marks.mark(
-                np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-            )  # as that of the same pixels in an array
+            pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)  # so that an array of them has the same mark
+            name, depth, mark = f"{split} image {index}", measure(image), marks.mark(pixels)
         else:
             raise InputError(f"An input is a {type(image).__name__}, not a path or a PIL image: use from_arrays.")
         if depth:
@@ -266,9 +264,8 @@ def _choose_shape(source: Any, image_size: ImageSize, channels: int | None) -> t
 def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
     """Each image becomes what ``snn predict`` would make of it as a file."""
     if all(map(_is_of_to_tensor, dataset.splits)):
-        train, test = (replace(s, inputs=(materialize(s.inputs) * 255).round().byte()) for s in dataset.splits)
-        note = "Its numbers from 0 to 1 are read as 8-bit pixels."
-        dataset = dataset.noted(note, train=train, test=test).measured(pixels=True)
+        dataset = dataset.map(lambda split: replace(split, inputs=(materialize(split.inputs) * 255).round().byte()))
+        dataset = dataset.noted("Its numbers from 0 to 1 are read as 8-bit pixels.").measured(pixels=True)
     if dataset.input_shape == shape:
         return dataset
     if not dataset.preprocess.pixels or not {dataset.input_shape[0], shape[0]} <= MODES.keys():
@@ -276,10 +273,9 @@ def with_image_shape(dataset: Dataset, shape: tuple[int, int, int]) -> Dataset:
             f"The samples are {list(dataset.input_shape)}, and cannot be brought to image_shape={list(shape)}: that "
             "takes 8-bit images, grey or in colour. Give data of that shape, or as uint8, or from 0 to 1."
         )
-    train, test = (_resized(split, shape) for split in dataset.splits)
     before, after = (" x ".join(map(str, sizes)) for sizes in (dataset.input_shape, shape))
     note = f"The images are brought from {before} to {after} (channels, height, width)."
-    return dataset.noted(note, train=train, test=test).measured()
+    return dataset.map(lambda split: _resized(split, shape)).noted(note).measured()
 
 
 def _is_of_to_tensor(split: Split) -> bool:

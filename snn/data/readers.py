@@ -62,11 +62,9 @@ def as_dataset(
         if isinstance(group, str):
             raise InputError(f"data.group={group} names nothing, since the data is read already: give the groups.")
         return check_steps(value if group is None else with_groups(value, group), timesteps)
-    parts = splits_of(value)
-    if group is not None:
-        parts, groups = _grouped(parts, group)
-        return with_groups(_from_parts(parts, timesteps, layout, binning), groups)
-    return _from_parts(parts, timesteps, layout, binning)
+    parts, groups = (splits_of(value), None) if group is None else _grouped(splits_of(value), group)
+    dataset = _from_parts(parts, timesteps, layout, binning)
+    return dataset if groups is None else with_groups(dataset, groups)
 
 
 def _from_parts(parts: Mapping[str, Any], timesteps: int | None, layout: Layout, binning: dict[str, Any]) -> Dataset:

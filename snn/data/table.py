@@ -69,8 +69,19 @@ class Table:
         gaps = self.missing is not None
         return np.stack([column.numbers(self.mark, cure, gaps=gaps) for column in self.named(self.features)], 1)
 
-    def refuse_counters(self, x: np.ndarray, order: np.ndarray | slice) -> None:
+    def means(self, x: np.ndarray) -> np.ndarray:
+        """Of each feature in some rows of the ``inputs``. One that they all lack is refused."""
+        if len(empty := np.flatnonzero(np.isnan(x).all(0))):
+            name = as_names(self.features)[empty[0]]
+            raise InputError(
+                f"In {self.path}, {name} has no value, or none to train on: leave it out of data.features."
+            )
+        return np.nanmean(x, 0)
+
+    def refuse_counters(self) -> None:
         """A feature that only rises or falls through the file has no value in the test split that training has."""
+        rows = np.arange(len(self.lines))
+        order, x = rows if self.split else np.concatenate(list(self.sequences(rows).values())), self.inputs()
         for name, values in zip(as_names(self.features), x.T, strict=True):
             for steps in (np.diff(own[~np.isnan(own)]) for own in (values, values[order])):
                 if np.count_nonzero(steps) >= COUNTER and ((steps >= 0).all() or (steps <= 0).all()):

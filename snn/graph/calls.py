@@ -6,7 +6,7 @@ from enum import Flag, auto
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from snn.layers.introspection import Observer
@@ -79,6 +79,14 @@ def role_of(function: object) -> Role:
     if getattr(function, "__name__", "") == "__float__":  # Its name is that of the cast.
         return Role.READ
     return _ROLES.get(name_of(function), Role.UNKNOWN)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those of a call's arguments or of its result."""
+    if isinstance(value, Tensor):
+        return [value]
+    values = value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ()
+    return [tensor for each in values for tensor in tensors_in(each)]
 
 
 class Place(NamedTuple):

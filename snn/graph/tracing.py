@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.activations import QCFS
 from snn.errors import InputError
-from snn.graph.calls import OPERATORS, Follower, Place, Role, follow, name_of, role_of
+from snn.graph.calls import OPERATORS, Follower, Place, Role, follow, name_of, role_of, tensors_in
 from snn.graph.linear import is_merged, linear_layer, reshaping, sample_shape
 from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Unknown, leading_to, plain, synapse, transposed
 from snn.layers.introspection import evaluating
@@ -27,7 +27,7 @@ from snn.layers.over_time import OverTime
 from snn.models import Network
 from snn.models.container import Residual, Sequential
 from snn.neurons.base import Neuron
-from snn.private import members, tree_leaves, tree_map_only
+from snn.private import members, tree_map_only
 
 Layers = list[nn.Module] | None
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's keywords, which PyTorch takes too.
@@ -114,13 +114,13 @@ class _Recorder(Follower):
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name, role, given = name_of(func), role_of(func), args
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self.nodes]
+        inputs = [x for x in tensors_in((args, kwargs)) if x in self.nodes]
         if not inputs or name in (*_FILLING, "new_tensor") or (role is Role.CONFORM and args[0] not in self.nodes):
             return func(*args, **kwargs)  # No value of the input is in the result.
         if func.__name__.endswith("_"):  # It may write into a constant.
             args = (tree_map_only(Tensor, lambda x: x if x in self.nodes else x.clone(), args[0]), *args[1:])
         result = func(*given, **kwargs)
-        outputs = [leaf for leaf in tree_leaves(given[0] if name == "setitem" else result) if isinstance(leaf, Tensor)]
+        outputs = tensors_in(given[0] if name == "setitem" else result)
         if not outputs and role is Role.READ:
             raise InputError(
                 f"Cannot convert {self._spell(name)}: it takes values out of a tensor, so the model may compute "
@@ -138,7 +138,7 @@ class _Recorder(Follower):
         return result
 
     def _read(self, name: str, y: Tensor, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Layers:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_in((args, kwargs))
         if name in ("add", "mul") and len(tensors) == 2 and tensors[0] not in self.nodes:
             args, tensors = args[::-1], tensors[::-1]
         reader = READERS.get(name) if len(inputs) == 1 and tensors[0] is inputs[0] else None

@@ -5,7 +5,7 @@ import csv
 import html
 import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 from pylatexenc import latexencode
 from tabulate import tabulate
@@ -32,7 +32,7 @@ def to_terminal(document: Document) -> str:
     return "\n\n".join(blocks)
 
 
-def to_markdown(document: Document, plots: Sequence[Plot]) -> str:
+def to_markdown(document: Document, plots: Iterable[Plot]) -> str:
     blocks = [f"# {_markdown(document.title)}", _markdown(document.summary)]
     for table in document.tables:
         blocks += [f"## {table.title}", _tabulated(table, "pipe", _markdown), _markdown(table.caption)]

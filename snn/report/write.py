@@ -50,12 +50,7 @@ def write_report(
         for path, kind in stale:
             remove_output(path, kind)
         pngs = {plot: save_figure(figure, output / plot.stem, force=force) for plot, figure in drawn.items()}
-        contents = (
-            to_markdown(document, list(pngs)),
-            to_csv(sweep, columns),
-            to_latex(document),
-            to_html(document, pngs),
-        )
+        contents = to_markdown(document, pngs), to_csv(sweep, columns), to_latex(document), to_html(document, pngs)
         for (path, kind), text in zip(texts, contents, strict=True):
             write_output(path, text.encode(), kind, force=force)
     except OSError as error:

@@ -17,13 +17,12 @@ from pydantic import TypeAdapter
 
 from snn.config.defaults import Defaults, read_yaml
 from snn.config.modules import has_architecture
-from snn.config.options import OBJECT, TARGET
+from snn.config.options import OBJECT, TARGET, targets_in
 from snn.config.schema import ARCHITECTURE, Config, Request, differences, listed, parse_config
 from snn.errors import InputError
 from snn.files import write_text
 from snn.limits import check_yaml, refuse_nesting
 from snn.outputs import RUN, Record, write_output
-from snn.registry import PARTS
 from snn.runs import migrate
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, read_checkpoint
 from snn.runs.transfer import without_effect
@@ -90,8 +89,8 @@ def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, Checkp
 def changes_from(folder: Path, saved: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     """The keys that make ``config`` another run than the one saved in ``folder``, with the old and the new value."""
     # Parsing spells out the defaults of a user's part. It imports no code but what the user's own config names.
-    targets = {f"{group}.{TARGET}": (_target(saved, group), _target(config.values, group)) for group in PARTS}
-    if changes := {key: (old, new) for key, (old, new) in targets.items() if old != new}:
+    old, new = targets_in(saved), targets_in(config.values)
+    if changes := {f"{group}.{TARGET}": (old[group], new[group]) for group in old if old[group] != new[group]}:
         return changes
     try:
         values = parse_config(Request(dict(saved), objects=config.objects, trust=True)).values
@@ -129,10 +128,6 @@ def extends(changes: Mapping[str, tuple[Any, Any]], config: Config) -> bool:
 
 def _is_longer(changes: Mapping[str, tuple[Any, Any]]) -> bool:
     return changes.keys() == {"trainer.epochs"} and changes["trainer.epochs"][1] > changes["trainer.epochs"][0]
-
-
-def _target(values: Mapping[str, Any], group: str) -> Any:
-    return node.get(TARGET) if isinstance(node := values.get(group), Mapping) else None
 
 
 def write_config(folder: Path, values: Mapping[str, Any]) -> None:

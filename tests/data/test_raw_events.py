@@ -121,3 +121,8 @@ def test_a_runs_steps_cut_no_other_recordings_unasked(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="timesteps=6 to keep all events, or timesteps=3 to cut"):
         open_run("run", {"data.bin_ms": 50}).splits()
     assert open_run("run", {"data.bin_ms": 50, "timesteps": 3}).splits()[1].lengths.tolist() == [3, 3]
+
+
+def test_recordings_that_are_all_to_be_scored_may_be_binned_by_duration():
+    dataset = from_events(Camera(), bin_ms=10, test_fraction=1)
+    assert dataset.train.lengths.tolist() == [2] + [3] * 10 + [4]

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import BatchSampler, DataLoader, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 from torchvision.datasets import ImageFolder
 
+from snn.config.matching import read_for
 from snn.data import DATASETS, from_arrays
 from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.readers import as_dataset
@@ -325,3 +326,9 @@ def test_splitting_at_random_holds_out_the_samples_that_released_runs_were_teste
     plain = (Split(torch.tensor(numbered(size)), torch.arange(size) % 2) for size in (200, 50))
     dataset = Dataset(*plain, ("a", "b"), Preprocess((0.0,), (1.0,)))
     assert cut(dataset, split_at_random=True, test_limit=7)[2] == list(range(7))
+
+
+def test_a_table_that_is_all_to_be_scored_may_have_its_columns_in_any_order():
+    table = pd.DataFrame(numbered(20) + np.array([0, 100]), columns=["b", "a"])
+    dataset = read_for(from_arrays(table, np.arange(20) % 2, test_fraction=1), None)
+    assert make_splits(dataset, DataSettings(), trains=False)[3].inputs.tolist() == table.to_numpy().tolist()

@@ -1,6 +1,7 @@
 """Files of arrays: the user's .npz, read without pickles and within a limit on its size, and QTDB's MATLAB files."""
 
 import io
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -40,14 +41,10 @@ def load_arrays(
             endings = {name: f"_{name}" for name in SPLITS if {f"x_{name}", f"y_{name}"} & {*arrays.files}}
             endings = endings if endings or "x" not in arrays.files else {"train": ""}
             padded = any(f"lengths{ending}" in arrays.files for ending in endings.values())
-            keys = [
-                key + end
-                for end in ({"train": "_train"} | endings).values()
-                for key in ("x", "y", "lengths")[: 2 + padded]
-            ]
-            grouping = (
-                [] if group is None else [group] if group in arrays.files else [group + end for end in endings.values()]
-            )
+            kinds = ("x", "y", "lengths") if padded else ("x", "y")
+            keys = [kind + end for end in ({"train": "_train"} | endings).values() for kind in kinds]
+            ends = [""] if group in arrays.files else endings.values()
+            grouping = [] if group is None else [group + end for end in ends]
             _check_contents(arrays, keys + grouping, max_gib)
             groups = np.concatenate([_read(arrays, key).ravel() for key in grouping]) if grouping else None
             splitting: dict[str, Any] = {"groups": groups, "test_fraction": test_fraction}
@@ -69,11 +66,7 @@ def _check_contents(arrays: NpzFile, keys: list[str], max_gib: float) -> None:
     if missing := [key for key in keys if key not in arrays.files]:
         raise InputError(f"it lacks {', '.join(missing)}, and has {arrays.files}. Write it with {SAVE_COMMAND}.")
     # Passed over, x_valid or X_test would be replaced by a split of ours.
-    if stray := [
-        key
-        for key in arrays.files
-        if key.lower().startswith(("x_", "y_")) and key.lower()[2:5] in ("val", "tes") and key not in keys
-    ]:
+    if stray := [key for key in arrays.files if re.match("(?i)[xy]_(val|tes)", key) and key not in keys]:
         raise InputError(
             f"it has {stray[0]}, but the splits' arrays are called x_val, y_val, x_test and y_test. Rename it."
         )

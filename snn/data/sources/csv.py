@@ -71,13 +71,15 @@ def load_csv(
     parted = drawn and test_fraction < 1
     if parted and sequence and len(parts["train"]) == 1:
         raise InputError("The data has one sequence, and no test split: leave data.sequence out to cut it in windows.")
+    known, cut = np.concatenate([rows.x for rows in parts["train"]]), None
+    if parted and not (sequence or group) and (cut := len(known) - max(1, round(test_fraction * len(known)))) < 1:
+        raise InputError(f"The data has {len(known)} row(s), too few to hold a test split out: add rows.")
+    usual = table.means(known[:cut])  # Of the training rows, as in a prediction.
+    parts = {name: [rows._replace(x=filled(rows.x, usual)) for rows in part] for name, part in parts.items()}
+    if cut is not None:
+        [series] = parts["train"]
+        parts |= {"train": [series.cut(slice(cut))], "test": [series.cut(slice(cut, None))]}
     if not sequence:
-        if parted and not group:
-            [series] = parts["train"]
-            cut = len(series.x) - max(1, round(test_fraction * len(series.x)))
-            if cut < 1:
-                raise InputError(f"The data has {len(series.x)} row(s), too few to hold a test split out: add rows.")
-            parts |= {"train": [series.cut(slice(cut))], "test": [series.cut(slice(cut, None))]}
         parts = {
             name: [each.cut(rows) for each in part for rows in windows(np.arange(len(each.x)), timesteps)]
             for name, part in parts.items()
@@ -126,11 +128,7 @@ def _sequences(table: Table, timesteps: int | None, horizon: int | None, strict:
     x, y = table.inputs(), table.targets(strict)
     for column in table.named(table.sequence, table.group, table.target if y.dtype.kind == "U" else None) * strict:
         column.refuse_twins()
-    if len(empty := np.flatnonzero(np.isnan(x).all(0))):
-        raise InputError(
-            f"In {table.path}, {as_names(table.features)[empty[0]]} has no value: leave it out of data.features."
-        )
-    usual = np.nanmean(x, 0)
+    table.means(x)  # Each file must have each feature.
     by_name = np.argsort(as_names(table.features))  # so that the marks hold when the columns move
     groups = [column.cells.to_numpy(str) for column in table.named(table.group)]
     parts: dict[str, list[Rows]] = {}
@@ -153,7 +151,7 @@ def _sequences(table: Table, timesteps: int | None, horizon: int | None, strict:
             if horizon:  # The last rows have no target.
                 none = np.full_like(targets[:horizon], "" if y.dtype.kind == "U" else np.nan)
                 targets = np.concatenate([targets[horizon:], none])
-            parts[split].append(Rows(filled(x[rows], usual), targets, groups[0][rows[0]] if groups else "", known_by))
+            parts[split].append(Rows(x[rows], targets, groups[0][rows[0]] if groups else "", known_by))
     return parts
 
 
@@ -179,11 +177,6 @@ def _choose_features(table: Table, chosen: bool, horizon: int | None, strict: bo
             "it from its past, give data.horizon=1 for one row ahead. Otherwise leave it out of data.features."
         )
     if strict and not chosen and table.features:
-        order = (
-            np.concatenate(list(table.sequences(np.arange(len(table.lines))).values()))
-            if not table.split
-            else slice(None)
-        )
-        table.refuse_counters(table.inputs(), order)
+        table.refuse_counters()
     if horizon and not chosen and table.targets(strict).dtype.kind == "f":
         table.features = (*as_names(table.features), *targets)

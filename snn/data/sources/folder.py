@@ -39,13 +39,7 @@ def load_folder(
     groups = groups_of(parts, root, group)
     try:
         dataset = from_samples(
-            parts["train"],
-            parts.get("test"),
-            val=parts.get("val"),
-            groups=groups,
-            image_size=image_size,
-            channels=channels,
-            test_fraction=test_fraction,
+            **parts, groups=groups, classes=None, image_size=image_size, channels=channels, test_fraction=test_fraction
         )
     except InputError as error:
         raise InputError(f"In {root}: {error}") from None

@@ -73,8 +73,7 @@ def with_groups(dataset: Dataset, groups: Any) -> Dataset:
     if (gaps := np.isin(names.astype(str), ("", "nan", "None", "<NA>"))).any():
         raise InputError(f"Sample {gaps.argmax()} has no group: give it one, or drop it.")
     names = np.concatenate([names.astype(str), np.full(total - len(names), "")])
-    train, test = (replace(s, origin=replace(o := Origin.of(s), groups=names[o.places])) for s in dataset.splits)
-    return replace(dataset, train=train, test=test)
+    return dataset.map(lambda split: replace(split, origin=replace(own := Origin.of(split), groups=names[own.places])))
 
 
 def _with_origins(dataset: Dataset) -> Dataset:
@@ -124,9 +123,8 @@ def make_splits(
     )
     test = dataset.test
     if settings.test_limit is not None:
-        queue = (
-            np.flatnonzero(tested) if settings.split_at_random else pool.spread(tested, pool.shuffled(0, "test_limit"))
-        )
+        at_random = settings.split_at_random
+        queue = np.flatnonzero(tested) if at_random else pool.spread(tested, pool.shuffled(0, "test_limit"))
         test = test.where(np.isin(Origin.of(test).places, queue[: settings.test_limit]))
     return replace(dataset, learnt=own or plan.record(roles)), dataset.train if scores_all else train, val or None, test
 

@@ -57,12 +57,12 @@ def of_inputs(split: Split) -> np.ndarray:
     inputs, lengths = split.inputs, [None] * len(split) if split.lengths is None else split.lengths.tolist()
     x = (inputs.read(row).numpy() for row in inputs.ids.tolist()) if isinstance(inputs, Stream) else inputs.numpy()
     scaled = False
-    if inputs.dtype.is_floating_point:
+    if inputs.dtype.is_floating_point and len(split):
         probes = materialize(inputs[evenly_spaced(len(split), 16)]).numpy()
         scaled = _holds_bytes(probes * 255) and not _holds_bytes(probes)
     samples = (sample[:length] for sample, length in zip(x, lengths, strict=True))
     with np.errstate(invalid="ignore"):
-        return np.array([[mark(_as_bytes(sample, scaled))] for sample in samples], np.int64)
+        return np.array([mark(_as_bytes(sample, scaled)) for sample in samples], np.int64)[:, None]
 
 
 def _holds_bytes(values: np.ndarray) -> bool:

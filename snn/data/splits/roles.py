@@ -162,9 +162,8 @@ class Plan:
         if self._dataset.series and not (pool.origin.grouped or (self.in_test & seen).any()):
             return self.in_test  # Its reader has cut it at a row.
         if self._unordered:
-            return draw_unordered(
-                self._dataset.splits, ~self._set_aside, self._fraction, each_class=self._dataset.train.y is None
-            )
+            each_class = self._dataset.train.y is None
+            return draw_unordered(self._dataset.splits, ~self._set_aside, self._fraction, each_class=each_class)
         if seen.any():
             self.notes.append(
                 f"{self.seen.by} has seen {seen.sum():,} of these {len(pool):,} samples, so the test split is drawn "
@@ -199,12 +198,10 @@ class Plan:
             val = pool.mask(queue[:wanted])
             return chosen & ~val, val
         if inherited.any() and (limit is None or inherited.sum() <= wanted):
-            val = (
-                self._unseen(self.seen.roles == Role.VAL, self.seen.trained, "validation")
-                if self._trains
-                else inherited
-            )
-            self.notes += [f"The validation split is that of {self.seen.by}."] * self._trains
+            val = inherited
+            if self._trains:
+                val = self._unseen(self.seen.roles == Role.VAL, self.seen.trained, "validation")
+                self.notes.append(f"The validation split is that of {self.seen.by}.")
         else:
             val = self._drawn_val(rest, chosen, wanted)
         return pool.mask(queue[~pool.near(val)[queue]][: max(0, total - val.sum())]), val

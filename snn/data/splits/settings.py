@@ -1,13 +1,13 @@
 """The keys under ``data`` that all datasets share."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from snn.data.augment import Augment
+from snn.data.augment import AugmentKeys
 from snn.errors import InputError, check_count, check_range
 
 
 @dataclass(frozen=True)
-class DataSettings:
+class DataSettings(AugmentKeys):
     root: str = "data"
     batch_size: int = 64
     val_fraction: float | None = None
@@ -18,15 +18,6 @@ class DataSettings:
     fold: int | None = None
     train_limit: int | None = None
     test_limit: int | None = None
-    crop_padding: int = 0
-    flip: bool = False
-    randaugment: int = 0
-    randaugment_magnitude: int = 9
-    cutout: int = 0
-    mixup: float = 0.0
-    cutmix: float = 0.0
-    time_shift: int = 0
-    event_drop: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
@@ -39,8 +30,4 @@ class DataSettings:
         for name in ("train_limit", "test_limit"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        self.augment(0)  # It checks its own keys.
-
-    def augment(self, num_classes: int) -> Augment:
-        keys = {field.name: getattr(self, field.name) for field in fields(Augment) if field.name != "num_classes"}
-        return Augment(**keys, num_classes=num_classes)
+        super().__post_init__()

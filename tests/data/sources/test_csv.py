@@ -239,3 +239,10 @@ def test_true_and_false_as_a_target_are_the_names_of_classes(load):
 def test_a_table_that_would_give_other_numbers_than_it_holds_is_refused(load, text, keys, message):
     with pytest.raises(InputError, match=message):
         load(text, **{"features": "x", "target": "y"} | keys)
+
+
+def test_a_first_gap_gets_the_mean_of_the_training_rows(tmp_path):
+    rows = ["id,a,y,part", "p,,up,train", "p,2,up,train", "q,4,down,train", "r,,up,test", "r,90,up,test"]
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    dataset = load_csv(tmp_path / "a.csv", 2, sequence="id", target="y", split="part", missing="NA")
+    assert [split.inputs[0, :, 0].tolist() for split in dataset.splits] == [[3, 2], [3, 90]]
