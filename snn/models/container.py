@@ -128,9 +128,8 @@ def _first(layer: nn.Module) -> nn.Module:
 
 def is_expanded(x: Tensor) -> bool:
     """Whether ``x`` is one step, expanded. If it needs a gradient, each step's own may be wanted."""
-    if not isinstance(x, Tensor) or needs_plain_operations(x):
-        return False
-    return x.dim() > 1 and len(x) > 1 and x.stride(0) == 0 and not x.requires_grad
+    repeats = type(x) is Tensor and x.dim() > 1 and x.stride(0) == 0
+    return repeats and not needs_plain_operations(x) and len(x) > 1 and not x.requires_grad
 
 
 class Residual(Container):

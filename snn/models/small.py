@@ -30,6 +30,7 @@ def run_small(layers: Sequence[Any], index: int, flow: Flow, states: list[State]
     """Take ``flow`` through linear layers and planned neurons, from ``index`` on. Returns the first that it leaves."""
     if flow.steps or flow.compact or flow.rearranged or flow.pooled or flow.folded or not modes[2]:
         return index
+    index = index if states is None or modes[0] else _one_row(layers, index, flow, states, modes)
     while index < len(layers) and type(x := flow.x) is Tensor and x.dim() == 3 and x.numel() <= _MOST:
         layer, state = layers[index], states and states[index]
         if (synapse := _synapse(layer, x)) is None:
@@ -45,6 +46,28 @@ def run_small(layers: Sequence[Any], index: int, flow: Flow, states: list[State]
             states[index] = state
         index += 1
     return index
+
+
+def _one_row(layers: Sequence[Any], index: int, flow: Flow, states: list[State], modes: Modes) -> int:
+    """A stream's step of one sample. As a vector, it spares each product the reshaping, which takes as long."""
+    if type(x := flow.x) is not Tensor or x.shape[:-1] != (1, 1) or x.numel() > _MOST or not _is_plain(x):
+        return index
+    x = x.view(-1)
+    for layer, state in zip(layers[index:], states[index:], strict=True):
+        if own := _synapse(layer, x):
+            usual = type(own[0]) is type(own[1]) is nn.Parameter and not own[0].is_sparse
+            x, states[index] = torch.addmv(own[1], own[0], x) if usual else functional.linear(x, *own), ()
+        elif _is_neuron(layer) and (result := run_planned(layer, x, True, state, modes, x.numel())):
+            x, states[index] = result
+        else:
+            break
+        index += 1
+    flow.x = x.view(1, 1, x.numel())
+    return index
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.is_cpu and x.is_contiguous() and not (torch.is_autocast_enabled("cpu") or has_torch_function_unary(x))
 
 
 def _is_neuron(layer: Any) -> bool:
@@ -72,8 +95,7 @@ def _has_usual_gradient(synapse: Synapse) -> bool:
 
 def _links(layers: Sequence[Any], start: int, x: Tensor, last: Synapse, modes: Modes) -> list[Link]:
     links: list[Link] = []
-    plain = x.is_cpu and x.is_contiguous() and not (torch.is_autocast_enabled("cpu") or has_torch_function_unary(x))
-    if not (plain and _has_usual_gradient(last) and last[0].requires_grad):  # So every later layer passes one on.
+    if not (_is_plain(x) and _has_usual_gradient(last) and last[0].requires_grad):  # So all later layers pass one on.
         return links
     for neuron, layer in zip(layers[start + 1 :: 2], layers[start + 2 :: 2], strict=False):
         if (synapse := _synapse(layer, x)) is None or not (_is_neuron(neuron) and _has_usual_gradient(synapse)):

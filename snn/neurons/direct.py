@@ -50,9 +50,12 @@ def plan_of(neuron: Any, shape: Any, strides: Any, dtype: torch.dtype, modes: Mo
     return direct if direct is not None and direct.alone and watch.holds(neuron) else None
 
 
-def run_planned(neuron: Any, x: Tensor, ends: bool, state: State, modes: Modes | None) -> tuple[Tensor, State] | None:
-    """The spikes of a layer without a norm, and its state if a stream needs it, if it has seen such a call."""
-    if modes is None or not x.is_cpu or (direct := plan_of(neuron, x.shape, x.stride(), x.dtype, modes)) is None:
+def run_planned(neuron: Any, x: Tensor, ends: bool, state: State, modes: Modes | None, row: int = 0) -> Any:
+    """The spikes and state of a layer without a norm, if it has seen such a call. A ``row`` is ``[1, 1, row]``."""
+    if modes is None or not x.is_cpu:
+        return None
+    shape, strides = ((1, 1, row), (row, row, 1)) if row else (x.shape, x.stride())
+    if (direct := plan_of(neuron, shape, strides, x.dtype, modes)) is None or (row and not direct.keeps_layout):
         return None
     if x.grad_fn is not None:
         check_sequence(neuron, x)  # Its origin may show that it is one step.

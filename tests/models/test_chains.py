@@ -71,6 +71,24 @@ def test_a_change_takes_effect_at_the_next_call(name):
     torch.testing.assert_close(results(used, x), results(fresh, x))
 
 
+@pytest.mark.parametrize("name", CHANGES)
+@torch.no_grad()
+def test_a_change_takes_effect_at_the_next_step_of_one_sample(name):
+    def stream(net):
+        state, seen = None, []
+        for number, step in enumerate(x):
+            CHANGES[name](net) if number == 4 else None
+            y, state = net.scan(step, state)
+            seen.append((y, tree_leaves(state)))
+        return seen
+
+    plain, x = network(), 3 * torch.randn(8, 1, 1, 4)
+    plain.use_reference()
+    for layer in plain:  # so that each is called
+        layer.register_forward_pre_hook(lambda *_: None)
+    torch.testing.assert_close(stream(network()), stream(plain))
+
+
 def test_second_and_batched_gradients_are_the_references():
     def gradients(net):
         y, leaves = [net(x) for _ in range(2)][-1], [x, *net.parameters()]
@@ -91,3 +109,12 @@ def test_backward_refuses_a_weight_that_has_changed():
     net[2].weight.detach().neg_()
     with pytest.raises(RuntimeError, match="inplace operation"):
         y.sum().backward()
+
+
+def test_an_attribute_that_takes_anothers_place_is_seen():
+    lif, x = snn.LIF(0.5), torch.full((1, 1, 4), 0.5)
+    lif.inclusive = vars(lif).pop("inclusive") or True  # It is now the last, and the class has False.
+    assert lif(x).all()
+    assert lif(x).all()
+    vars(lif)["other"] = vars(lif).pop("inclusive")
+    assert not lif(x).any()

@@ -6,9 +6,9 @@ in their place, so a step that reads one is not watched, and is read anew at eac
 
 import sys
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from snn.fingerprint import read_code
 from snn.ops.codegen.reads import Reads, is_pure
-from snn.private import hook_tables, member_tables
+from snn.private import MODULE_MACHINERY, MODULE_TABLES, hook_tables, member_tables
 
 _CONTAINERS = (list, set, dict, tuple, frozenset)
-_OF_CLASS = ("step", "fire", "discharge", "initial_state", "effective_threshold", "variables", "spike_range")
+_methods = attrgetter("step", "fire", "discharge", "initial_state", "effective_threshold", "variables", "spike_range")
 _END = (object(),)  # After each list, so that an entry cannot move to the next unseen.
+_UNREAD = MODULE_MACHINERY - set(MODULE_TABLES)
 _MOST = 32  # results
 _kind = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
@@ -35,20 +36,20 @@ class Watch:
         self._own, self._class = vars(neuron), type(neuron)
         self._tables: list[Iterable[Any]] = []
         self._tensors: list[Iterable[Any]] = []
-        self._attributes: list[tuple[Any, str]] = [(self._class, name) for name in _OF_CLASS]
-        self._attributes.append((type(neuron.surrogate), "derivative"))
+        self._attributes: list[tuple[Any, str]] = [(type(neuron.surrogate), "derivative")]
         self._entries: list[tuple[dict[str, Any], str]] = []
+        self._settings, self._size = itemgetter(*self._own.keys() - _UNREAD), len(self._own)
         for part in parts:
             parameters, buffers, children = member_tables(part)
             self._tables += parameters, buffers
             self._tensors += parameters.values(), buffers.values()
             self._attributes += () if part is neuron else ((part, "__class__"), (part, "__dict__"))
-            for table in (vars(part), children, *(() if part is neuron else hook_tables(part))):
+            for table in (children, *(() if part is neuron else (vars(part), *hook_tables(part)))):
                 self._table(table)
         for value in reads.objects:
             self._add(value)
         self._getattr, self._get = (list(zip(*pairs, strict=True)) for pairs in (self._attributes, self._entries))
-        self._kept = self._now()
+        self._kept, self._kept_kinds = [*self._objects()], self._kinds()
 
     @staticmethod
     def of(parts: Sequence[nn.Module], reads: Reads) -> "Watch | None":
@@ -57,10 +58,12 @@ class Watch:
 
     def holds(self, neuron: nn.Module) -> bool:
         """A shallow copy of the neuron shares its watch, and so asks in vain."""
-        if neuron.__dict__ is not self._own or type(neuron) is not self._class:
+        if neuron.__dict__ is not self._own or len(self._own) != self._size or type(neuron) is not self._class:
             return False
-        (objects, kinds), (kept, kept_kinds) = self._now(), self._kept
-        return len(objects) == len(kept) and all(map(is_, objects, kept)) and kinds == kept_kinds
+        try:
+            return all(map(is_, self._objects(), self._kept)) and self._kinds() == self._kept_kinds
+        except KeyError:  # One attribute has gone, and another has come.
+            return False
 
     def keep(self, key: Hashable, result: Any) -> Any:
         if len(self.results) >= _MOST:
@@ -68,11 +71,13 @@ class Watch:
         self.results[key] = result
         return result
 
-    def _now(self) -> tuple[list[Any], list[Any]]:
-        objects = [*chain(*self._tables), *map(getattr, *self._getattr, repeat(None))]
-        if self._get:
-            objects += map(dict.get, *self._get, repeat(_END))
-        return objects, [None if tensor is None else _kind(tensor) for tensor in chain(*self._tensors)]
+    def _objects(self) -> Iterator[Any]:
+        entries = map(dict.get, *self._get, repeat(_END)) if self._get else ()
+        attributes = map(getattr, *self._getattr, repeat(None))
+        return chain(self._settings(self._own), _methods(self._class), *self._tables, attributes, entries, _END)
+
+    def _kinds(self) -> list[Any]:
+        return [None if tensor is None else _kind(tensor) for tensor in chain(*self._tensors)]
 
     def _table(self, table: Any) -> None:
         self._tables += table, table.values()
