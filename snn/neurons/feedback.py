@@ -109,6 +109,19 @@ def linear_form(module: Any, spikes: Tensor, plan: Plan, steps: int) -> Linear |
     return None if plan.backend == "triton" and found.weight.numel() > _WIDEST_IN_TRITON**2 else found
 
 
+def fastest_on_a_card(linear: Linear | None, plan: Plan, spikes: Tensor) -> tuple[Linear | None, Plan]:
+    """What ``auto`` keeps of them. A step outside the kernel takes the host about 0.4 ms, forward and backward.
+
+    Inside it, each row of ``spikes`` reads the whole matrix up to four times. In that time, a card's L2 cache serves
+    about 2²⁵ weights so, and its L1 caches, which hold 128², eight times as many. A kernel for a single step takes the
+    host longer than the step's plain operations, and so pays only where those would keep the card busy.
+    """
+    if linear is not None and linear.weight.dim() == 2:
+        channels = spikes.shape[1]
+        linear = linear if spikes.numel() * channels <= (2**28 if channels <= 128 else 2**25) else None
+    return linear, Plan() if linear is None and not plan.traced.draws and spikes.numel() < 2**20 else plan
+
+
 def _suits_kernel(conv: nn.Conv2d, spikes: Tensor, plan: Plan) -> bool:
     """The CPU's skips the silent neurons, and gives each thread whole images."""
     if torch.compiler.is_compiling() or plan.backend != "cpu" or not plan.traced.binary or spikes.dim() != 4:

@@ -19,7 +19,7 @@ from snn.layers.passes import asking, watchers_of, watching
 from snn.layers.state import Carry, has_state, join, split
 from snn.neurons.base import Activation, Logged, Neuron
 from snn.neurons.direct import SMALL
-from snn.neurons.feedback import Feedback, linear_form
+from snn.neurons.feedback import Feedback, fastest_on_a_card, linear_form
 from snn.neurons.lif import LIF
 from snn.neurons.step import StepNeuron
 from snn.ops.backend import choose_backend, needs_plain_operations
@@ -147,6 +147,8 @@ class Recurrent(Neuron):
         linear = linear_form(self.feedback, fired.to(dtype), plan, x.shape[0]) if fused else None
         if linear is None and plan.backend == "cpu" and not plan.traced.draws and fired.numel() < SMALL:
             plan = Plan()  # A launch for each step would cost more than it saves.
+        elif plan.backend == "triton" and self.backend == "auto":
+            linear, plan = fastest_on_a_card(linear, plan, fired)
         passed, affine = self._normalize(x, plan.backend, norm)
         feedback = Feedback(partial(self._fed_back, dtype, fused=fused), linear, fired.to(working_dtype(x)))
         spikes, last = self.neuron._run(passed, inner, plan, affine, feedback)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.neurons import feedback
+from snn.ops import rows
 from tests.marks import with_slow
 
 
@@ -164,6 +166,27 @@ def test_small_steps_take_no_launch_each(cpu_kernels, launches, monkeypatch):
     monkeypatch.setattr("snn.neurons.recurrent.SMALL", 49)
     assert_plain(cpu_kernels, *BETWEEN["bent"], norm=True)
     assert not launches
+
+
+@pytest.mark.parametrize(
+    ("backend", "batch", "channels", "steps_of_launches"),
+    [
+        ("auto", 128, 512, [2]),
+        ("auto", 129, 512, []),
+        ("auto", 2048, 512, [1, 1]),
+        ("auto", 4096, 128, [2]),
+        ("triton", 129, 512, [2]),
+        ("triton", 2, 1025, [1, 1]),
+    ],
+)
+def test_auto_takes_no_kernel_that_a_card_would_run_slowly(monkeypatch, backend, batch, channels, steps_of_launches):
+    layer, x = snn.Recurrent(snn.LIF(backend="reference"), channels), torch.randint(3, (2, batch, channels)).float()
+    layer.feedback.weight.data = (layer.feedback.weight.data * 64).round() / 16  # Sums of these are exact.
+    expected, layer.backend, kernels = layer(x), backend, mock.Mock(wraps=rows.kernels("cpu"))
+    monkeypatch.setattr("snn.ops.backend._decide_once", lambda *_: ("triton", ""))
+    monkeypatch.setattr("snn.ops.scan.kernels", lambda _: kernels)
+    assert torch.equal(layer(x), expected)
+    assert [len(call.args[4]) for call in kernels.scan.call_args_list] == steps_of_launches
 
 
 def streamed(layer, x):

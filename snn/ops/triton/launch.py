@@ -67,8 +67,11 @@ def tiling(
 
 
 @functools.cache
-def _for_backward(tuning: Tuning) -> Tuning:
-    return tuning._replace(tile=tuning.tile * tuning.backward_warps // tuning.warps, warps=tuning.backward_warps)
+def _fitted(tuning: Tuning, recurrent: bool, backward: bool) -> Tuning:
+    if recurrent:  # Few programs wait for many loads, which the assembler starts together only with registers to spare.
+        return tuning._replace(registers=tuning.registers or 255)
+    warps = tuning.backward_warps if backward else tuning.warps
+    return tuning._replace(tile=tuning.tile * warps // tuning.warps, warps=warps)
 
 
 @functools.lru_cache(1024)
@@ -99,7 +102,8 @@ def scan(
     final: Tensor,
     tuning: Tuning | None = None,
 ) -> None:
-    program, (x, initial, *_), tuning = parse(text), inputs, tuning or TUNING
+    program, (x, initial, *_) = parse(text), inputs
+    tuning = _fitted(tuning or TUNING, program.recurrent, backward=False)
     grid, tile, sizes = tiling(x.shape, outputs.shape[0], tuning, *pool, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
     constants = (len(program.next_state), program.recurrent, initial.shape[0], final.shape[0], tuning.run)
@@ -127,8 +131,8 @@ def scan_backward_in_parts(
 
     Those are each step's last spikes, and its feedback's gradient.
     """
-    program, (x, initial, matrix, *_), steps, tuning = parse(text), inputs, grads[0].shape[0], tuning or TUNING
-    tuning, variables = tuning if program.recurrent else _for_backward(tuning), len(program.next_state)
+    program, (x, initial, matrix, *_), steps = parse(text), inputs, grads[0].shape[0]
+    tuning, variables = _fitted(tuning or TUNING, program.recurrent, backward=True), len(program.next_state)
     grid, tile, sizes = tiling(x.shape, steps, tuning, *pool, sums=True, recurrent=program.recurrent)
     (fixed, timed), (segment, slots), channels = summed(text, wanted), segments(steps), x.shape[2]
     sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_empty(grid[0], len(timed), steps, channels)
