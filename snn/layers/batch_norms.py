@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Affine, Count, StatisticsNorm
 from snn.layers.state import Steps, parameter_or_buffer
-from snn.ops.reference import fold_statistics
+from snn.ops.reference import accumulated, fold_statistics
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -176,6 +176,7 @@ class TEBN(BatchNorm):
     """
 
     step_weight: Tensor
+    _span = "all"
 
     def __init__(
         self, channels: int, timesteps: int, *, learn_scale: bool = True, eps: float = 1e-5, momentum: float = 0.1
@@ -185,10 +186,8 @@ class TEBN(BatchNorm):
         self.max_steps = timesteps
         parameter_or_buffer(self, "step_weight", torch.ones(timesteps), learn_scale)
 
-    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
-        x, (scale, shift) = super()._affine(x, steps, backend)
-        factor = self.step_weight[steps, None].to(scale.dtype)
-        return x, (factor * scale, factor * shift)
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return _by_step(self.step_weight.to(working_dtype(self.weight)), self.weight, self.bias)
 
 
 @register("norm", "tab")
@@ -217,6 +216,7 @@ class TAB(StatisticsNorm):
     """
 
     step_weight: Tensor
+    _span = "so far"
 
     def __init__(
         self, channels: int, timesteps: int, *, learn_scale: bool = True, eps: float = 1e-5, momentum: float = 0.1
@@ -232,20 +232,22 @@ class TAB(StatisticsNorm):
                 "norm=tab cannot train on pieces, since its statistics cover all earlier steps. "
                 "Give whole sequences, or call eval() first."
             )
-        x, mean, inverse = self._standardize(x, steps, backend)
-        factor = self.step_weight[steps, None].to(inverse.dtype).square()
-        weighted = [factor * value[steps].to(inverse.dtype) for value in (self.weight, self.bias)]
-        return x, fold_statistics(weighted, mean, inverse)
+        return super()._affine(x, steps, backend)
+
+    def _weight_and_bias(self) -> tuple[Tensor, ...]:
+        return _by_step(self.step_weight.to(working_dtype(self.weight)).square(), self.weight, self.bias)
 
     def _cover(self, mean: Tensor, var: Tensor, count: Count) -> tuple[Tensor, Tensor, Tensor]:
-        steps = torch.arange(1, len(mean) + 1, dtype=mean.dtype, device=mean.device)[:, None]
-        offsets = mean - mean[0]  # Squares of the means themselves would cancel, and lose digits.
-        offset = offsets.cumsum(0) / steps
-        var = (var + offsets.square()).cumsum(0) / steps - offset.square()
-        return mean[0] + offset, var, steps * count / (steps * count - 1)
+        mean, var, steps = accumulated(mean, var)
+        return mean, var, steps * count / (steps * count - 1)
 
     def _cover_unequal(self, mean: Tensor, var: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         total, offsets = count.cumsum(0), mean - mean[0]
         offset = (count * offsets).cumsum(0) / total
         var = (count * (var + offsets.square())).cumsum(0) / total - offset.square()
         return mean[0] + offset, var, total.where(count > 0, 0)  # A step that is all padding leaves its row as it is.
+
+
+def _by_step(factors: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    """Both times each step's factor, as ``[T, C]``. One product takes fewer launches, above all in backward."""
+    return (factors[:, None] * torch.stack([weight.expand_as(bias), bias]).view(2, -1, bias.shape[-1])).unbind()

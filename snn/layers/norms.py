@@ -61,6 +61,8 @@ class Norm(Streaming):
 
     max_steps: int | None = None
     """The number of steps that it has values for, or ``None`` when it serves any number."""
+    _span = "own"
+    """As in ``BatchNormTerms``. Only Triton's node knows the others."""
     _unmasked = 0
     """How often it has found no mask in training. In a padded pass, that happens only on another thread."""
 
@@ -88,7 +90,7 @@ class Norm(Streaming):
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
         images = carry is None and is_unwatched(x) and x.dim() == 5 and not this_pass().run_norm
-        if images and (terms := self._terms(x)) is not None and _suits_pytorch(x, terms):
+        if images and self._span == "own" and (terms := self._terms(x)) is not None and _suits_pytorch(x, terms):
             return _by_pytorch(x, terms).to(x.dtype)
         passed, affine = self.coefficients(x, "reference", carry)
         if affine is None:
@@ -103,7 +105,7 @@ class Norm(Streaming):
             return instead(self, x, backend, carry)
         steps = self._steps(x, count_steps(carry, x.shape[0]))
         joins = backend != "reference" and (carry is None or self.max_steps is None) and is_unwatched(x)
-        if joins and (terms := self._terms(x)) is not None:
+        if joins and self._span == "own" and (terms := self._terms(x)) is not None:
             small = backend == "cpu" and _is_small(x) and _suits_pytorch(x, terms)
             return (_by_pytorch(x, terms), None) if small else standardized(x, terms, backend)
         return self._affine(x, steps, backend)
@@ -262,14 +264,15 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         self._steps(x, 0)
         affine, running, steps = self._weight_and_bias(), (self.running_mean, self.running_var), x.shape[0]
         shape = (self.channels,) if self.max_steps is None else (self.max_steps, self.channels)
-        for tensor in (*affine, *running):
-            if tensor.shape != shape or tensor.device != x.device or not tensor.is_contiguous():
+        shapes = [shape] * len(affine) + [shape[-1:] if self.pools else shape] * 2
+        for tensor, expected in zip((*affine, *running), shapes, strict=True):
+            if tensor.shape != expected or tensor.device != x.device or not tensor.is_contiguous():
                 return None
-        if x.numel() == self.channels * (1 if self.max_steps is None else steps):  # A single value has no variance.
+        if x.numel() == self.channels * (1 if self.pools else steps):  # A single value has no variance.
             return None
         if self.max_steps not in (None, steps):
             affine = tuple(tensor[:steps] for tensor in affine)
-        return BatchNormTerms(affine, running, self.eps, self.momentum)  # type: ignore[arg-type]
+        return BatchNormTerms(affine, running, self.eps, self.momentum, span=self._span)  # type: ignore[arg-type]
 
     def _weight_and_bias(self) -> tuple[Tensor, ...]:
         """What it applies to the standardised input. The bias may be left out."""

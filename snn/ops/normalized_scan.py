@@ -133,8 +133,10 @@ class _NormalizedScan(torch.autograd.Function):
         bounds = [bound for n in learning for bound in call.bounds[n]]
         grad_values, grad_affine, slopes = launch.totals(sums, tables, bounds, statistics, affine, samples)
         if ctx.needs_input_grad[1]:
-            slopes = slopes.mean(1, keepdim=True) if call.plan.static and slopes.dim() == 3 else slopes
-            launch.moments_backward(grad_x, x, statistics.mean, slopes[0], slopes[1])
+            mean, span = statistics.mean, call.norm.span
+            if mean.dim() == 2 and (call.plan.static or span == "all"):  # Its rows are then equal.
+                mean, slopes = mean[0], slopes.mean(1)
+            launch.moments_backward(grad_x, x, mean, slopes[0], slopes[1], span == "so far")
         by_number = dict(zip(learning, grad_values, strict=True))
         return None, grad_x.expand(rows.shape), *map(by_number.get, range(len(copies))), *grad_affine
 
@@ -142,7 +144,7 @@ class _NormalizedScan(torch.autograd.Function):
 def _plain(call: _Call, rows: Tensor, *learnt: Tensor) -> Tensor:
     """The node's output by the reference loop, which can be differentiated twice."""
     names, working = call.plan.traced.values, working_dtype(rows)
-    currents = from_rows(reference.batch_norm(rows, learnt[len(names) :], call.norm.eps), call.shape)
+    currents = from_rows(reference.batch_norm(rows, learnt[len(names) :], call.norm.eps, call.norm.span), call.shape)
     tables = dict(call.tables)
     for name, value, bounds in zip(names, learnt, call.bounds, strict=False):
         tables[name] = Table(bounded(value.to(working), *bounds), tables[name].axes)

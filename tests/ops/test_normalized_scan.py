@@ -15,6 +15,8 @@ NORMS = {
     "bntt": lambda channels, **options: snn.BNTT(channels, 4, **options),
     "tdbn": lambda channels, **options: snn.TdBN(channels, alpha=0.7, **options),
     "bn": snn.BatchNorm,
+    "tebn": lambda channels, **options: snn.TEBN(channels, 4, **options),
+    "tab": lambda channels, **options: snn.TAB(channels, 4, **options),
 }
 
 
@@ -60,18 +62,30 @@ def results(layer, x, spikes):
     return {"spikes": spikes, **dict(layer.named_buffers()), **dict(zip(leaves, grads, strict=True))}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_it_equals_the_reference(kernels, seed, monkeypatch):
     if kernels.backend == "triton":
         monkeypatch.setattr("snn.ops.triton.launch._TABLE_TILE", (2, 32))  # The partial sums take several tiles.
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    steps, channels, static, pool = draw.randint(1, 4), draw.choice([1, 3, 37]), seed % 2 == 0, seed % 4 < 2
+    steps, channels, static, pool = (
+        draw.randint(1 + seed // 12, 4),
+        draw.choice([1, 3, 37]),
+        seed % 2 == 0,
+        seed % 4 < 2,
+    )
     options = {"learn_scale": draw.random() < 0.8, "momentum": draw.choice([0.1, 0.9, 1.0])}
-    layer = scrambled(Bounded(channels, norm=list(NORMS.values())[seed % 3](channels, **options)))
+    layer = scrambled(
+        Bounded(channels, norm=list(NORMS.values())[seed % 3 if seed < 12 else seed // 4](channels, **options))
+    )
     layer.leak.data.fill_(draw.choice([-0.5, 0.0, 0.6, 1.0, 1.5]))
     layer.threshold.data.fill_(draw.choice([-1.0, 0.7]))
-    x = torch.randn(1 if static else steps, 3, channels, 2, 4).double().to(kernels.device).requires_grad_(seed < 10)
+    x = (
+        torch.randn(1 if static else steps, 3, channels, 2, 4)
+        .double()
+        .to(kernels.device)
+        .requires_grad_(seed not in (10, 11))
+    )
     (ours, plain), whole = both(kernels, layer), x.expand(steps, -1, -1, -1, -1)
     spikes = ours(whole, plan=ours._plan(whole)._replace(static=static, pool="avg_pool2d" * pool))
     expected = snn.OverTime(nn.AvgPool2d(2) if pool else nn.Identity())(plain(whole))
@@ -137,12 +151,18 @@ def changed(layer, **attributes):
     return layer
 
 
+def by_step(layer):
+    layer.norm.keep_rows(3)
+    return layer
+
+
 OTHERS = {
     "a subclass of the norm": lambda: snn.LIF(norm=Halved(2, 3)),
     "a threshold of its own": lambda: Doubled(0.3, norm=snn.BNTT(2, 3)),
     "a state of its own": lambda: Charged(norm=snn.BNTT(2, 3)),
     "no momentum": lambda: changed(snn.LIF(norm=snn.BNTT(2, 3)), momentum=None),
     "one scale": lambda: changed(snn.LIF(norm=snn.BNTT(2, 3)), weight=nn.Parameter(torch.ones(3, 1))),
+    "statistics kept by step": lambda: by_step(snn.LIF(norm=snn.TEBN(2, 3))),
     "frozen statistics": lambda: changed(snn.LIF(0.2, norm=snn.BNTT(2, 3)), training=False),
 }
 

@@ -100,6 +100,8 @@ CARDS = {
     "sizes of 1": (80, (1, 2, 1), torch.float64, EVERYTHING, True),
     "sizes of 1 in one node": (80, (1, 2, 1), torch.float64, snn.LIF(norm=snn.BNTT(1, 1)), False),
     "sm90 BNTT": (90, (4, 64, 64), torch.bfloat16, snn.LIF(norm=snn.BNTT(64, 4)), False),
+    "sm90 TAB": (90, (4, 64, 64), torch.bfloat16, snn.LIF(norm=snn.TAB(64, 4)), False),
+    "sizes of 1 in TAB": (80, (1, 2, 1), torch.float64, snn.LIF(norm=snn.TAB(1, 1)), False),
 }
 
 
