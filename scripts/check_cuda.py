@@ -101,8 +101,11 @@ def run(stage: Stage, log: Path) -> Outcome:
         except subprocess.TimeoutExpired:
             result = f"failed: stopped after {stage.limit:g} s"
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            if hasattr(os, "killpg"):
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            elif process.poll() is None:  # Windows has no sessions, but ends a whole tree.
+                subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
             process.wait()
     return Outcome(stage, result, time.monotonic() - start, log.read_text("utf-8", errors="replace"))
 

@@ -30,7 +30,13 @@ def test_it_goes_on_after_a_failure_and_reports_each_stage(tmp_path):
     assert check_cuda.check("# A card", stages[1:], tmp_path)
 
 
-def test_a_stage_that_hangs_is_stopped(tmp_path):
+@pytest.mark.parametrize("windows", [False, True])
+def test_a_stage_that_hangs_is_stopped(tmp_path, monkeypatch, windows):
+    if windows:
+        (taskkill := tmp_path / "taskkill").write_text('#!/bin/sh\n[ "$1 $2 $3" = "/F /T /PID" ] && kill -9 "$4"\n')
+        taskkill.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.delattr("os.killpg")
     stage = Stage("slow", ["timeit", "-s", "import time", "time.sleep(600)"], limit=0.2)
     assert check_cuda.run(stage, tmp_path / "log").result == "failed: stopped after 0.2 s"
 

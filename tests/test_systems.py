@@ -6,6 +6,7 @@ import io
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -142,3 +143,44 @@ def test_the_advice_names_a_triton_that_the_system_has(monkeypatch, system, whee
     monkeypatch.setattr(backend, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert backend._unavailable("triton", torch.device("cuda")).endswith(f"(pip install {wheel})")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("triple", "cpu"),
+    [
+        ("arm64-apple-darwin", "apple-m1"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1"),
+        ("x86_64-pc-windows-msvc-elf", "haswell"),
+    ],
+)
+def test_the_kernels_of_a_run_compile_for_other_systems(tiny, tmp_path, triple, cpu):
+    """In a process of its own, which has compiled none yet, and which LLVM may end."""
+    arguments = [triple, cpu, *tiny("model=vgg9_bntt", "model.width=0.25", "trainer.epochs=1", "run_dir=run")]
+    done = subprocess.run([sys.executable, "-c", CROSS, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("compiled for") > 3
+
+
+# Each kernel is written as for that processor, compiled for it, and then run on this one.
+CROSS = """
+import sys
+from llvmlite import binding
+from snn.cli import main
+from snn.ops.cpu import emitter, native
+
+triple, cpu, *arguments = sys.argv[1:]
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+own, make = native.processor, native.Kernel.__init__
+emitter.processor = other = lambda: (triple, cpu, "")
+
+def both(self, source, names, quick):
+    native.processor = other
+    print(len(native._compile(source, native._FEW_PASSES if quick else ())), "bytes compiled for", cpu)
+    native.processor = own
+    make(self, source, names, quick)
+
+native.Kernel.__init__ = both
+main(["train", *arguments])
+"""

@@ -4,7 +4,7 @@ import gc
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.config.build import steps_in_memory
+from snn.config.build import build_model, steps_in_memory
 from snn.config.schema import Config
 from snn.errors import InputError
 from snn.hardware import autocast
@@ -125,6 +125,14 @@ def explaining_out_of_memory(config: Config, *, training: bool = True) -> Iterat
         raise
 
 
+def check_weights_fit(config: Config, input_shape: Sequence[int], outputs: int) -> None:
+    """Before they are made: a norm may have some for each step. To write a checkpoint, the host holds them twice."""
+    if not config.model.is_own and config.request.module is None:
+        with torch.device("meta"):
+            size = sum(tensor.nbytes for tensor in build_model(config, input_shape, outputs).state_dict().values())
+        _check_fits("the model", 2 * size, "Try fewer timesteps, or a narrower model.")
+
+
 def check_memory(model: Network, config: Config, precision: str, samples: int, processes: int) -> None:
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
     # All steps of one sample may not fit either. A user's model, or a neuron that does not stream, may take no fewer.
@@ -139,12 +147,7 @@ def check_memory(model: Network, config: Config, precision: str, samples: int, p
     step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
     step = step * min(steps_in_memory(config) or config.timesteps, config.timesteps) // config.timesteps
     calibration = largest * (min(samples, size * (config.trainer.calibration_batches or 0)) // processes)
-    need, limit = max(step, calibration) * (4 if precision == "fp32" else 2), _host_memory()
-    if limit and need > limit:
-        raise InputError(
-            f"Out of memory: a step needs at least {need / 1e9:,.1f} GB, and this machine has {limit / 1e9:,.1f} GB. "
-            f"{_cures(config)}"
-        )
+    _check_fits("a step", max(step, calibration) * (4 if precision == "fp32" else 2), _cures(config))
 
 
 def peak_tensors(step: Callable[[], object], device: torch.device) -> int:
@@ -163,14 +166,16 @@ def peak_tensors(step: Callable[[], object], device: torch.device) -> int:
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def _host_memory() -> int | None:
+def _check_fits(what: str, need: int, cure: str) -> None:
     limits = []
-    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf.
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf, and grants only what it has.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for path in _GROUP_LIMITS:  # a container's
         with suppress(OSError, ValueError):
             limits.append(int(path.read_text()))
-    return min(limits, default=None)
+    if limits and need > min(limits):
+        sizes = f"at least {need / 1e9:,.1f} GB, and this machine has {min(limits) / 1e9:,.1f} GB"
+        raise InputError(f"Out of memory: {what} needs {sizes}. {cure}")
 
 
 def _cures(config: Config) -> str:

@@ -38,7 +38,7 @@ from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
 from snn.train.board import Board
 from snn.train.calibration import shape_statistics
-from snn.train.checks import check_memory, explaining_out_of_memory
+from snn.train.checks import check_memory, check_weights_fit, explaining_out_of_memory
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
 from snn.train.graphs import CapturedStep
@@ -242,6 +242,7 @@ def _load_data(
 
 def _new_model(config: Config, dataset: Dataset, targets: Targets, source: Checkpoint | None) -> Network:
     """With the seed's weights, or with those of ``init_from``."""
+    check_weights_fit(config, dataset.input_shape, len(dataset.classes))
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
     layers = None

@@ -81,7 +81,7 @@ def test_a_step_that_cannot_fit_a_container_is_refused_before_it_is_killed(train
 
 def test_that_refusal_does_not_itself_run_all_steps(train, refusal, tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
-    limit.write_text("1000\n")
+    limit.write_text("100000000\n")
     lengths, watch = [], checks.watch
 
     def noting(model, readings):
@@ -91,6 +91,15 @@ def test_that_refusal_does_not_itself_run_all_steps(train, refusal, tmp_path, mo
     monkeypatch.setattr(checks, "watch", noting)
     assert "a step needs at least 0.9 GB" in refusal(train, *VGG, "timesteps=1000")  # 250 times the above
     assert max(lengths) < 100
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_made(train, refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "_GROUP_LIMITS", [limit := tmp_path / "memory.max"])
+    limit.write_text("1000000000\n")
+    monkeypatch.setattr("snn.train.fit.build_model", None)
+    # BNTT has a weight, a mean and a variance for each of 900,000 steps and 100 channels: 1.08 GB, held twice.
+    message = refusal(train, "model.width=1", "model.hidden=[100]", "norm=bntt", "timesteps=900000")
+    assert "the model needs at least 2.2 GB, and this machine has 1.0 GB. Try fewer timesteps" in message
 
 
 @pytest.fixture
