@@ -29,6 +29,7 @@ tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_u
 tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 
 in_func_transform = torch._C._are_functorch_transforms_active
+in_jit_trace = torch._C._is_tracing
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
@@ -178,9 +179,13 @@ has_global_hooks: Callable[[], Any] = nn.modules.module._has_any_global_hook
 """Whether a hook is on all modules."""
 
 
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether its calls pass through ``module.compile()``, or through a hook that is on all modules."""
-    return module._compiled_call_impl is not None or bool(has_global_hooks())
+def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
+    """Whether someone watches or changes this module's calls, other than by a hook of a ``harmless`` type."""
+    for table in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks):
+        for hook in table.values():
+            if not isinstance(hook, harmless):
+                return True
+    return "forward" in module.__dict__ or module._compiled_call_impl is not None or bool(has_global_hooks())
 
 
 def is_bare(module: nn.Module) -> bool:

@@ -125,6 +125,13 @@ def test_modes():
         assert private.function_modes() == [mode]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace():
+    seen = [private.in_jit_trace()]
+    torch.jit.trace(lambda x: seen.append(private.in_jit_trace()) or -x, torch.ones(1), check_trace=False)
+    assert seen == [False, True]
+
+
 def test_transforms():
     def states(x):
         return private.in_func_transform(), private.is_batched(x), private.in_forward_mode()
@@ -182,7 +189,7 @@ def test_what_a_module_holds():
     assert [*private.member_tables(layer)[2]] == ["first", "second"]
     layer.first.compile(backend="eager")
     assert vars(layer.first).keys() - private.MODULE_MACHINERY == {"training", "inplace"}
-    assert private.is_intercepted(layer.first)
+    assert private.has_hooks(layer.first)
     assert not private.is_bare(layer.first)
     assert private.own_parameters(layer) is private.member_tables(layer)[0]
     assert private.uncompiled(torch.compile(layer, backend="eager")) is private.uncompiled(layer) is layer
@@ -194,16 +201,17 @@ def test_hooks():
     for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
         with getattr(layer, f"register_{kind}_hook")(print):
             assert not private.is_bare(layer)
+            assert private.has_hooks(layer)
         assert private.is_bare(layer)
     for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
         getattr(layer, f"register_{kind}_hook")(print)
     assert all(private.hook_tables(layer))
     assert list(private.forward_hooks(layer)) == [print]
-    assert not private.is_intercepted(layer)
+    assert not private.has_hooks(layer, (type(print),))
     assert not private.has_global_hooks()
     with nn.modules.module.register_module_forward_hook(print):
         assert private.has_global_hooks()
-        assert private.is_intercepted(layer)
+        assert private.has_hooks(layer, (type(print),))
 
 
 def test_a_graph_that_serves_while_something_holds():

@@ -34,8 +34,9 @@ def check_real(layer: nn.Module, x: Tensor) -> None:
 
 
 def check_sequence(layer: nn.Module, x: Tensor, channels: int | None = None, *, real: bool = True) -> None:
-    (check_real if real else check_tensor)(layer, x)
-    wrong = x.dim() < 2 or len(x) == 0 or (channels and (x.dim() < 3 or x.shape[2] != channels))
+    if not isinstance(x, Tensor) or (real and x.is_complex()):
+        check_real(layer, x)
+    wrong = x.dim() < 2 or x.shape[0] == 0 or (channels and (x.dim() < 3 or x.shape[2] != channels))
     one_step = (wrong and x.dim() == 2) or _is_one_step(layer, x)
     if wrong or one_step:
         raise InputError(

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from snn.errors import InputError
-from snn.private import hook_tables, is_intercepted, uncompiled
+from snn.private import has_hooks as has_hooks
+from snn.private import uncompiled
 
 
 class Observer(partial[Any]):
@@ -20,13 +21,6 @@ class Observer(partial[Any]):
 
 class Counting(Observer):
     """A neuron's hook that needs no gradient, and asks the call's plan for the spikes that a pool has dropped."""
-
-
-def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
-    """Whether someone watches or changes this module's calls, other than by a hook of a ``harmless`` type."""
-    hooks = hook_tables(module)
-    watched = any(hooks) and any(not isinstance(hook, harmless) for table in hooks for hook in table.values())
-    return watched or "forward" in module.__dict__ or is_intercepted(module)
 
 
 def written_in(code: object, *packages: str) -> bool:

@@ -89,6 +89,7 @@ class Norm(Streaming):
         return valid
 
     def forward(self, x: Tensor, *, carry: Carry | None = None) -> Tensor:
+        check_sequence(self, x, self.channels)
         images = carry is None and is_unwatched(x) and x.dim() == 5 and not this_pass().run_norm
         if images and self._span == "own" and (terms := self._terms(x)) is not None and _suits_pytorch(x, terms):
             return _by_pytorch(x, terms).to(x.dtype)
@@ -260,8 +261,8 @@ class StatisticsNorm(Norm, FoundAsBatchNorm):
         plain = "_weight_and_bias" in vars(type(self)) and self.gather is None and self.momentum is not None
         if not (plain and self.training) or self.valid_steps is not None:
             return None
-        check_sequence(self, x, self.channels)
-        self._steps(x, 0)
+        if x.shape[2:3] != (self.channels,) or x.shape[0] > (self.max_steps or math.inf):  # The plain way refuses it.
+            return None
         affine, running, steps = self._weight_and_bias(), (self.running_mean, self.running_var), x.shape[0]
         shape = (self.channels,) if self.max_steps is None else (self.max_steps, self.channels)
         shapes = [shape] * len(affine) + [shape[-1:] if self.pools else shape] * 2

@@ -101,13 +101,13 @@ def run_chain(layers: Sequence[nn.Module], flow: Flow, carry: Carry | None, foll
 
 def run(layer: nn.Module, flow: Flow, carry: Carry | None, following: nn.Module | None = None) -> None:
     """Take ``flow`` through any layer. Nested containers, PyTorch's too, are opened, so that fusions reach across."""
-    if is_neuron(layer):
+    if isinstance(layer, OverTime) and behaves_as(layer, OverTime):
+        run_over_time(layer, flow, following)
+        join(carry, [])
+    elif is_neuron(layer):
         run_neuron(layer, flow, carry, following)  # type: ignore[arg-type]
     elif is_recurrent(layer) and isinstance(flow.x, Tensor) and flow.x.dim() == 5:
         run_recurrent(layer, flow, carry)  # type: ignore[arg-type]
-    elif isinstance(layer, OverTime) and behaves_as(layer, OverTime):
-        run_over_time(layer, flow, following)
-        join(carry, [])
     elif isinstance(layer, Container) and behaves_as(layer, Container):
         layer._run(flow, carry, following)
     elif isinstance(layer, nn.Sequential) and behaves_as(layer, nn.Sequential):
@@ -121,7 +121,7 @@ def run(layer: nn.Module, flow: Flow, carry: Carry | None, following: nn.Module 
 
 def _first(layer: nn.Module) -> nn.Module:
     """The layer that gets ``layer``'s input, and that alone."""
-    if isinstance(layer, nn.Sequential) and len(layer) > 0 and not isinstance(layer, OverTime):
+    if isinstance(layer, nn.Sequential) and not isinstance(layer, OverTime) and len(layer) > 0:
         return _first(layer[0]) if behaves_as(layer, nn.Sequential) or behaves_as(layer, Container) else layer
     return layer
 

@@ -161,7 +161,7 @@ def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> N
     check_tensor(block, flow.x)
     layers, flow.pooled = list(block)[1 if flow.pooled else 0 :], False
     norm = layers.pop() if layers and _folds(layers[-1], block, flow.x) else None
-    if not all(type(layer) in _PLAIN and _keeps_samples(layer) and not has_hooks(layer) for layer in layers):
+    if flow.steps and not all(type(one) in _PLAIN and _keeps_samples(one) and not has_hooks(one) for one in layers):
         flow.expand()
     steps, flow.steps, leading = flow.steps, 0, flow.x.shape[:2]
     flow.put(as_batch(flow.x))
@@ -194,14 +194,16 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         flow.x = flow.x.squeeze(0)
     if folds:
         return
-    if block.backend != "reference" and suits_one_row(layer, flow.x) and (is_neuron(after) or is_norm(after, flow.x)):
+    cpu_kernels = block.backend != "reference" and flow.x.is_cpu
+    if cpu_kernels and suits_one_row(layer, flow.x) and (is_neuron(after) or is_norm(after, flow.x)):
         flow.put(_channels_last(flow.x.unsqueeze(2)))
         with saving(flow.compact):
             flow.put(convolve_one_row(layer, flow.x))
         flow.rearranged = not flow.any_layout
         return
     convolves = isinstance(layer, nn.Conv2d) and flow.x.dim() == 4
-    if type_before_parametrizations(layer) not in _PLAIN or has_hooks(layer, (Observer, BasePruningMethod)):
+    known = type(layer) in _PLAIN or type_before_parametrizations(layer) in _PLAIN
+    if not known or has_hooks(layer, (Observer, BasePruningMethod)):
         x = flow.release()
         flow.x = layer(x.contiguous() if convolves and crashes_channels_last(layer, x) else x)
         return
@@ -212,7 +214,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         if isinstance(spikes, Spikes) and spikes.window == 1 and spikes.intact:
             flow.compact = as_spikes(flow.x, spikes.backend, spikes.bounds, 4)
         return
-    if block.backend != "reference" and suits_max_pool(layer, flow.x):
+    if cpu_kernels and suits_max_pool(layer, flow.x):
         spikes = flow.compact
         flow.put(max_pool(flow.x))
         if isinstance(spikes, Spikes) and spikes.intact:
@@ -226,7 +228,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
     feeds_neuron = is_neuron(after)
     feeds_norm = convolves and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
-    stride = layer.stride[0] if type(layer) is nn.Conv2d and block.backend != "reference" else 0
+    stride = layer.stride[0] if type(layer) is nn.Conv2d and cpu_kernels else 0
     winograd = stride > 0 and suits_winograd(layer, flow.x, stride)
     gains = feeds_neuron or feeds_norm or winograd or is_recurrent(after)
     rearranges = convolves and (flow.any_layout or flow.rearranged or gains)
@@ -240,7 +242,7 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         # cuDNN may round otherwise on backward's thread, so on a GPU nothing is repeated unasked.
         few_channels = convolves and flow.x.is_cpu and flow.x.shape[1] <= _IMAGE_CHANNELS
         recompute = (feeds_neuron or feeds_norm) and (block.recompute or few_channels)
-        sparse = block.backend != "reference" and skips_zeros(layer, flow.x)
+        sparse = cpu_kernels and skips_zeros(layer, flow.x)
         faster = partial(convolve, stride=stride) if winograd else sparse_linear if sparse else None
         _run_synapse(layer, flow, faster, recompute, defers)
     else:
@@ -303,9 +305,9 @@ def _pool_to_join(
     neuron: StepNeuron, x: Tensor, backend: str, bounds: tuple[int, int] | None, block: nn.Module | None
 ) -> str:
     """The pool with which ``block`` begins, if the neuron's kernel can do its work."""
-    if not (isinstance(block, OverTime) and behaves_as(block, OverTime) and len(block) > 0):
+    pool = pool_of(next(iter(block), block), x.shape[3:]) if isinstance(block, OverTime) else ""
+    if not (pool and behaves_as(block, OverTime) and all(size > 1 for size in x.shape[3:])):
         return ""
-    pool = pool_of(block[0], x.shape[3:]) if all(size > 1 for size in x.shape[3:]) else ""
     if pool.startswith("avg"):
         suits = bounds is not None and bounds[0] >= 0 and bounds[1] <= _MOST_POOLED  # A sum would cancel signed ones.
     else:  # The kernel compares the spikes before they are rounded to 16 bits, which could make ties.

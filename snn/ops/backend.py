@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snn.errors import InputError, check_choice
 from snn.ops.comparison import disagreement
-from snn.private import constant_result, count_dispatch_modes, in_func_transform, is_fake
+from snn.private import constant_result, count_dispatch_modes, in_func_transform, in_jit_trace, is_fake
 from snn.surrogate import in_forward_mode
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
@@ -63,9 +63,9 @@ def _transform() -> str:
 
 def needs_plain_operations(x: Tensor) -> bool:
     """Whether something traces or transforms the operations on ``x``, so that no optional fast path may hide them."""
-    if _exporting() or torch.jit.is_tracing() or _transform():
-        return True
-    return not torch.compiler.is_compiling() and (type(x) is not Tensor or count_dispatch_modes() > 0)
+    if torch.compiler.is_compiling():  # as it is in an export too
+        return _exporting() or bool(_transform())
+    return type(x) is not Tensor or count_dispatch_modes() > 0 or in_jit_trace() or bool(_transform())
 
 
 @constant_result

@@ -68,24 +68,14 @@ def test_it_equals_the_reference(kernels, seed, monkeypatch):
         monkeypatch.setattr("snn.ops.triton.launch._TABLE_TILE", (2, 32))  # The partial sums take several tiles.
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    steps, channels, static, pool = (
-        draw.randint(1 + seed // 12, 4),
-        draw.choice([1, 3, 37]),
-        seed % 2 == 0,
-        seed % 4 < 2,
-    )
+    steps, channels = draw.randint(1 + seed // 12, 4), draw.choice([1, 3, 37])
+    static, pool, norm = seed % 2 == 0, seed % 4 < 2, list(NORMS.values())[seed % 3 if seed < 12 else seed // 4]
     options = {"learn_scale": draw.random() < 0.8, "momentum": draw.choice([0.1, 0.9, 1.0])}
-    layer = scrambled(
-        Bounded(channels, norm=list(NORMS.values())[seed % 3 if seed < 12 else seed // 4](channels, **options))
-    )
+    layer = scrambled(Bounded(channels, norm=norm(channels, **options)))
     layer.leak.data.fill_(draw.choice([-0.5, 0.0, 0.6, 1.0, 1.5]))
     layer.threshold.data.fill_(draw.choice([-1.0, 0.7]))
-    x = (
-        torch.randn(1 if static else steps, 3, channels, 2, 4)
-        .double()
-        .to(kernels.device)
-        .requires_grad_(seed not in (10, 11))
-    )
+    x = torch.randn(1 if static else steps, 3, channels, 2, 4).double().to(kernels.device)
+    x.requires_grad_(seed not in (10, 11))
     (ours, plain), whole = both(kernels, layer), x.expand(steps, -1, -1, -1, -1)
     spikes = ours(whole, plan=ours._plan(whole)._replace(static=static, pool="avg_pool2d" * pool))
     expected = snn.OverTime(nn.AvgPool2d(2) if pool else nn.Identity())(plain(whole))

@@ -108,10 +108,10 @@ class Keyed(DispatchMode):
 
 def keyed(step: Step) -> Step:
     """``step`` with the kernels' noise, if there are keys among its values."""
+    return lambda x, state, values: _noisy(step, x, state, values) if f"{KEY}0" in values else step(x, state, values)
 
-    @never_compiled
-    def noisy(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-        with Keyed(values[f"{KEY}{number}"] for number in range(len(values))):
-            return step(x, state, values)
 
-    return lambda x, state, values: (noisy if f"{KEY}0" in values else step)(x, state, values)
+@never_compiled
+def _noisy(step: Step, x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+    with Keyed(values[f"{KEY}{number}"] for number in range(len(values))):
+        return step(x, state, values)
