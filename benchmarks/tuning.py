@@ -113,6 +113,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         x = torch.randn(shape, device=device, dtype=torch.bfloat16 if flags.precision == "bf16" else torch.float32)
         layer = build(shape[0], shape[2]).to(device)
         layer.backend = "triton"
+        for weight in layer.parameters():  # Sums of feedback are then exact in any order, and flip no spike.
+            weight.detach().mul_(64).round_().div_(64)
         forward, backward = (
             cells(*each, *((1, 2) if flags.tiny else (CALLS, ROUNDS))) for each in recorded(layer, x.requires_grad_())
         )
