@@ -30,39 +30,28 @@ def run_small(layers: Sequence[Any], index: int, flow: Flow, states: list[State]
     """Take ``flow`` through linear layers and planned neurons, from ``index`` on. Returns the first that it leaves."""
     if flow.steps or flow.compact or flow.rearranged or flow.pooled or flow.folded or not modes[2]:
         return index
-    index = index if states is None or modes[0] else _one_row(layers, index, flow, states, modes)
-    while index < len(layers) and type(x := flow.x) is Tensor and x.dim() == 3 and x.numel() <= _MOST:
+    if type(x := flow.x) is not Tensor or x.dim() != 3:
+        return index
+    # A stream's step of one sample goes as a vector, since reshaping would take as long as a product.
+    row = states is not None and not modes[0] and x.shape[:2] == (1, 1) and _is_plain(x)
+    x = x.view(-1) if row else x
+    while index < len(layers) and type(x) is Tensor and (size := x.numel()) <= _MOST:
         layer, state = layers[index], states and states[index]
         if (synapse := _synapse(layer, x)) is None:
-            if not _is_neuron(layer) or (result := run_planned(layer, x, states is not None, state, modes)) is None:
+            if not (result := _is_neuron(layer) and run_planned(layer, x, bool(states), state, modes, row * size)):
                 break
-            flow.x, state = result
+            x, state = result
+        elif row and type(synapse[0]) is type(synapse[1]) is nn.Parameter and not synapse[0].is_sparse:
+            x, state = torch.addmv(synapse[1], synapse[0], x), ()
         elif modes[0] and states is None and (links := _links(layers, index, x, synapse, modes)):
-            flow.x = _Chain.apply(links, *_inputs(links, synapse, x.flatten(0, 1))).view(*x.shape[:2], -1)
+            x = _Chain.apply(links, *_inputs(links, synapse, x.flatten(0, 1))).view(*x.shape[:2], -1)
             index += 2 * len(links)
         else:
-            flow.x, state = functional.linear(x, *synapse), ()
+            x, state = functional.linear(x, *synapse), ()
         if states is not None:
             states[index] = state
         index += 1
-    return index
-
-
-def _one_row(layers: Sequence[Any], index: int, flow: Flow, states: list[State], modes: Modes) -> int:
-    """A stream's step of one sample. As a vector, it spares each product the reshaping, which takes as long."""
-    if type(x := flow.x) is not Tensor or x.shape[:-1] != (1, 1) or x.numel() > _MOST or not _is_plain(x):
-        return index
-    x = x.view(-1)
-    for layer, state in zip(layers[index:], states[index:], strict=True):
-        if own := _synapse(layer, x):
-            usual = type(own[0]) is type(own[1]) is nn.Parameter and not own[0].is_sparse
-            x, states[index] = torch.addmv(own[1], own[0], x) if usual else functional.linear(x, *own), ()
-        elif _is_neuron(layer) and (result := run_planned(layer, x, True, state, modes, x.numel())):
-            x, states[index] = result
-        else:
-            break
-        index += 1
-    flow.x = x.view(1, 1, x.numel())
+    flow.x = x.view(1, 1, x.numel()) if row else x
     return index
 
 
