@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count, check_positive
 from snn.layers.norms import Affine, Count, StatisticsNorm
 from snn.layers.state import Steps, parameter_or_buffer
-from snn.ops.reference import accumulated, fold_statistics
+from snn.ops.reference import accumulated
 from snn.registry import register
 from snn.surrogate import working_dtype
 
@@ -145,11 +145,6 @@ class TdBN(StatisticsNorm):
 
     def _weight_and_bias(self) -> tuple[Tensor, ...]:
         return self.weight.to(working_dtype(self.weight)) * self.gain, self.bias
-
-    def _affine(self, x: Tensor, steps: Steps, backend: str) -> tuple[Tensor, Affine]:
-        x, mean, inverse = self._standardize(x, steps, backend)
-        weight = self.weight.to(inverse.dtype) * self.gain.to(inverse.dtype)
-        return x, fold_statistics([weight, self.bias], mean, inverse)
 
 
 @register("norm", "tebn")

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from snn.layers.introspection import has_hooks
 from snn.ops.compact import is_unwatched
 from snn.ops.images import has_kernels, rescale
-from snn.ops.normalized_scan import standardized
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
+from snn.ops.rows import standardized
 from snn.private import function_modes
 from snn.surrogate import working_dtype
 

@@ -15,9 +15,8 @@ from snn.layers.passes import this_pass
 from snn.layers.state import Carry, Steps, Streaming, count_steps, parameter_or_buffer, step_rows
 from snn.ops import reference
 from snn.ops.compact import is_unwatched
-from snn.ops.normalized_scan import standardized
 from snn.ops.reference import Affine, BatchNormTerms, fold_statistics
-from snn.ops.rows import moments
+from snn.ops.rows import moments, standardized
 from snn.private import TorchBatchNorm, TorchNorm, in_func_transform
 from snn.registry import register
 from snn.surrogate import working_dtype

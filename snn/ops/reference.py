@@ -13,6 +13,7 @@ from snn.surrogate import apply_function, in_forward_mode, working_dtype
 Affine = tuple[Tensor, Tensor]
 Tensors = Sequence[Tensor]
 Variables = tuple[Tensor, ...]
+Replay = Callable[..., tuple[Tensor, ...]]
 Step = Callable[[Tensor, Variables, dict[str, Tensor]], tuple[Tensor, Tensor, Variables]]
 """From one step's input, the state and the values by name, to the output, the charge and the next state."""
 
@@ -70,6 +71,15 @@ def gradients(
     learning = [leaf for leaf, need in zip(leaves, needs, strict=True) if need]
     grads = iter(torch.autograd.grad(outputs, learning, incoming, create_graph=create_graph, allow_unused=True))
     return [next(grads) if need else None for need in needs]
+
+
+def replayed(replay: Replay, inputs: Tensors, needs: Sequence[bool], upstream: Tensors) -> list[Tensor | None]:
+    """The gradients by way of the reference loop."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        leaves = [tensor.view_as(tensor) for tensor in inputs]  # One input may come from another.
+        results = replay(*leaves)
+    return gradients(results, upstream, leaves, needs, create_graph=again)
 
 
 def with_feedback(step: Step, feedback: Callable[[Tensor], Tensor]) -> Step:

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from snn.ops import reference
 from snn.ops.codegen.tracing import Traced
+from snn.ops.reference import Affine, BatchNormTerms, batch_coefficients, fold_statistics, replayed
 from snn.private import is_batched, never_compiled
 from snn.surrogate import working_dtype
 
@@ -145,7 +146,7 @@ def _count(rows: Tensor) -> int:
     return rows.shape[1] * rows.shape[3] if rows.dim() == 4 else rows.shape[1]
 
 
-def mean_and_variance(rows: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _mean_and_variance(rows: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     """Of each step that is stored, with no gradient."""
     (centre, sums, squares), dtype, count = kernels(backend).moments(stored(rows)), working_dtype(rows), _count(rows)
     var = squares.addcmul(sums, sums, value=-1 / count).clamp_min_(0) / count
@@ -154,7 +155,7 @@ def mean_and_variance(rows: Tensor, backend: str) -> tuple[Tensor, Tensor]:
 
 @operator("moments")
 def _moments(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    mean, var = (table.expand(len(x), -1).contiguous() for table in mean_and_variance(x, backend))
+    mean, var = (table.expand(len(x), -1).contiguous() for table in _mean_and_variance(x, backend))
     return mean, var
 
 
@@ -204,6 +205,43 @@ def add_moments_gradient(grad: Tensor, x: Tensor, mean: Tensor, offset: Tensor, 
     grad = grad.contiguous()
     _add_moments_gradient(grad, x, mean, offset, slope, backend)
     return grad.expand(x.shape)
+
+
+def standardized(x: Tensor, norm: BatchNormTerms, backend: str, repeats: int = 1) -> tuple[Tensor, Affine]:
+    """As ``moments``, but with a batch norm's scale and shift, in one node. ``x`` stands for ``repeats`` of itself."""
+    rows = to_rows(x, x.shape[2], backend, is_planar(x, backend))
+    rows, scale, shift = _Standardized.apply(norm, backend, repeats, rows, *norm.affine)
+    return from_rows(rows, x.shape), (scale, shift)
+
+
+class _Standardized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, norm: BatchNormTerms, backend: str, repeats: int, rows: Tensor, *affine: Tensor) -> Any:
+        shape, steps, samples = affine[0].shape, rows.shape[0], rows.numel() * repeats // affine[0].numel()
+        x = rows if len(shape) == 2 else stored(rows).view(1, -1, *rows.shape[2:])
+        mean, var = (t.expand(shape) if len(shape) == 2 else t.view(shape) for t in _mean_and_variance(x, backend))
+        inverse = var.add(norm.eps).rsqrt_()
+        scale, shift = fold_statistics(affine, mean, inverse)
+        batch = mean if norm.offset is None else mean + norm.offset, var * (samples / (samples - 1))
+        for running, new in zip(norm.running, batch, strict=True):
+            old = running.data[: shape[0]]  # PyTorch's own update leaves their versions too, which its backward checks.
+            old.lerp_(new, norm.momentum) if old.dtype == new.dtype else old.copy_(old.to(new).lerp(new, norm.momentum))
+        ctx.save_for_backward(rows, *affine)
+        ctx.eps, ctx.backend, ctx.tables = norm.eps, backend, (mean, inverse, scale)
+        return rows.view_as(rows), scale.expand(steps, -1), shift.expand(steps, -1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, *affine), needs, (mean, inverse, scale) = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.tables
+        if needs_plain_gradient(*grads):
+            plain = replayed(lambda x, *own: (x, *batch_coefficients(x, own, ctx.eps)), (rows, *affine), needs, grads)
+            return None, None, None, *plain
+        grad, grad_scale, grad_bias = grads if mean.dim() == 2 else (grads[0], grads[1].sum(0), grads[2].sum(0))
+        grad_weight = grad_scale.addcmul(mean, grad_bias, value=-1) * inverse
+        if needs[0]:
+            share = scale * (-mean.numel() / rows.numel())
+            grad = add_moments_gradient(grad, rows, mean, share * grad_bias, share * inverse * grad_weight, ctx.backend)
+        return None, None, None, grad, *(grad_weight, grad_bias)[: len(affine)]
 
 
 @operator("add_moments_gradient", mutates=["grad"])

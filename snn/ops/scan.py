@@ -7,7 +7,7 @@ A ``pool`` is empty, or holds the fields of ``Windows``.
 Backward keeps only these inputs, and recomputes the states.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,12 +17,10 @@ from torch import Tensor
 from snn.hardware import allocate
 from snn.ops import reference
 from snn.ops.codegen.program import parse, with_affine, with_feedback
-from snn.ops.reference import Affine, Step, Table, Tensors, Variables
+from snn.ops.reference import Affine, Replay, Step, Table, Variables, replayed
 from snn.ops.rows import Plan, Windows, from_rows, is_planar, kernels, needs_plain_gradient, operator, stored, to_rows
 from snn.private import constant_result
 from snn.surrogate import working_dtype
-
-Replay = Callable[..., tuple[Tensor, ...]]
 
 
 class _Settings(NamedTuple):
@@ -149,15 +147,6 @@ class _Scan(torch.autograd.Function):
         )
         grads = [total if want else None for total, want in zip(sums, wanted, strict=True)]
         return None, None, None, grad_x.expand(x.shape), grad_initial if needs[1] else None, grad_matrix, *grads
-
-
-def replayed(replay: Replay, inputs: Tensors, needs: Sequence[bool], upstream: Tensors) -> list[Tensor | None]:
-    """The gradients by way of the reference loop."""
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        leaves = [tensor.view_as(tensor) for tensor in inputs]  # One input may come from another.
-        results = replay(*leaves)
-    return reference.gradients(results, upstream, leaves, needs, create_graph=again)
 
 
 def _dense(x: Tensor, *others: Tensor) -> list[Tensor]:

@@ -45,7 +45,7 @@ def test_it_equals_the_unplanned_layers_bit_for_bit(seed, monkeypatch):
     x = 4 * torch.randn(draw.choice([1, 4]), draw.choice([1, 5]), widths[0], dtype=shared[0].weight.dtype)
     x.requires_grad_(draw.random() < 0.5)
     twin, ours = copy.deepcopy(net), [results(net, x) for _ in range(2)][-1]
-    monkeypatch.setattr(direct, "SMALL", 0)
+    monkeypatch.setattr(direct, "_suits", lambda *_: False)
     torch.testing.assert_close(ours, results(twin, x), rtol=0, atol=0)
 
 

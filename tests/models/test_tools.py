@@ -34,7 +34,7 @@ def test_a_vectorised_jacobian_is_the_references():
 @pytest.mark.parametrize("family", ["vgg9_bntt", "sew_resnet18"])
 def test_batched_gradients_pass_every_fusion(build, images, family, monkeypatch):
     monkeypatch.setattr("snn.ops.compact._LEAST", 1)
-    monkeypatch.setitem(convolution._LEAST, torch.float32, (32, 1, 1))
+    monkeypatch.setitem(convolution._LEAST, torch.float32, (32, 1, 1, 1.1))
     model = build(family, width=0.5 if family == "vgg9_bntt" else 1 / 16)
     model.recompute = True
     logits, leaves, grads = model(images), list(model.parameters()), torch.randn(2, 6, 10)

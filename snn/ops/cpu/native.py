@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import torch
@@ -86,8 +87,13 @@ class Prepared:
         self._scratch_slot, *self._slots = (slots.get(name, -1) for name in ("scratch", *names))
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        block, scratch = self._block[:], self._scratch()
-        block[self._scratch_slot] = ctypes.addressof(scratch) + _LINE & -_LINE
+        block = self._block[:]
+        if block[1] == 1:
+            scratch: Any = self._scratch()
+            start = ctypes.addressof(scratch)
+        else:  # ctypes would fill every worker's scratch with zeros, on one thread.
+            start = (scratch := torch.empty(ctypes.sizeof(self._scratch), dtype=torch.uint8, device="cpu")).data_ptr()
+        block[self._scratch_slot] = start + _LINE & -_LINE
         for slot, tensor in zip(self._slots, tensors, strict=True):
             block[slot] = 0 if tensor is None else tensor.data_ptr()
         self._run(block.buffer_info()[0], block[1])
