@@ -34,18 +34,16 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
-def patiently(change: Callable[..., object], *paths: Path) -> None:
+def patiently(change: Callable[..., object], *paths: Path) -> object:
     """Move or delete a file. On Windows that must wait for whoever has it open, as a virus scanner has a new one."""
-    for pause in (0.02, 0.1, 0.4, 1.5, 3, None):
+    for pause in (0.02, 0.1, 0.4, 1.5, 3, 0):
         try:
-            change(*paths)
-            return
+            return change(*paths)
         except PermissionError as error:
             if getattr(error, "winerror", None) not in _IN_USE:
                 raise
-            if pause is None:
-                raise PermissionError(f"{paths[-1]} is read-only, or open in another program: close that.") from None
             time.sleep(pause)
+    raise PermissionError(f"{paths[-1]} is read-only, or open in another program: close that.")
 
 
 def shell_word(text: str) -> str:
@@ -86,8 +84,7 @@ def json_bytes(value: Any) -> bytes:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with atomic_write(path) as file:
-        file.write(json_bytes(value))
+    write_text(path, json_bytes(value).decode())
 
 
 def cache_root() -> Path:

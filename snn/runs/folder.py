@@ -9,6 +9,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +60,11 @@ def known_folder(config: Config) -> Path | None:
 
 def new_folder(config: Config) -> Path:
     stem = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{config.model.name}-{config.dataset.name}".replace(f"{OBJECT}.", "")
-    for copy in itertools.count(1):
-        folder = Path("checkpoints", stem if copy == 1 else f"{stem}-{copy}")
-        try:
-            folder.mkdir(parents=True)
-            break
-        except FileExistsError:
-            continue
-    return folder
+    names = (Path("checkpoints", stem if copy == 1 else f"{stem}-{copy}") for copy in itertools.count(1))
+    while True:
+        with suppress(FileExistsError):
+            (folder := next(names)).mkdir(parents=True)
+            return folder
 
 
 def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, Checkpoint | None]:

@@ -4,8 +4,9 @@ import gc
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 
 from snn.config.build import build_model, steps_in_memory
 from snn.config.schema import Config
+from snn.data.dataset import Dataset
 from snn.errors import InputError
-from snn.hardware import autocast
+from snn.hardware import autocast, choose_precision
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.recording import kind_of
@@ -28,7 +30,7 @@ from snn.train.progress import Progress
 _NEVER = " never fires. Try a lower neuron.threshold, a norm, or a larger model.init_gain."
 _ALWAYS = " always fires. Try a higher neuron.threshold, a norm, or a lower optimizer.lr."
 _NO_GRADIENT = "No gradient has reached "
-_PROBED_STEPS = 32
+_PROBED_STEPS, _MANY_STEPS = 32, 1000
 
 
 def not_finite_advice(model: nn.Module, fault: str) -> str:
@@ -125,25 +127,35 @@ def explaining_out_of_memory(config: Config, *, training: bool = True) -> Iterat
         raise
 
 
-def check_weights_fit(config: Config, input_shape: Sequence[int], outputs: int) -> None:
-    """Before they are made: a norm may have some for each step. To write a checkpoint, the host holds them twice."""
-    if not config.model.is_own and config.request.module is None:
-        with torch.device("meta"):
-            size = sum(tensor.nbytes for tensor in build_model(config, input_shape, outputs).state_dict().values())
-        _check_fits("the model", 2 * size, "Try fewer timesteps, or a narrower model.")
+def check_before_building(config: Config, dataset: Dataset, samples: int, device: torch.device, processes: int) -> None:
+    """A norm may have weights for each step, which alone can fill the memory. A checkpoint's write doubles them."""
+    if config.model.is_own or config.request.module is not None:
+        return
+    with torch.device("meta"):
+        model = build_model(config, dataset.input_shape, len(dataset.classes))
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    _check_fits("the model", 2 * size, "Try fewer timesteps, or a narrower model.")
+    if device.type == "cpu" and config.timesteps > _MANY_STEPS and _shortens(model, config):
+        short = build_model(replace(config, timesteps=_PROBED_STEPS), dataset.input_shape, len(dataset.classes))
+        check_memory(short, config, choose_precision(config.precision, device), samples, processes)
+
+
+def _shortens(model: Network, config: Config) -> bool:
+    """Whether it runs on fewer steps. A user's model, or a neuron that does not stream, may not."""
+    own = any(part.group in NETWORK for part in config.own_parts)
+    return not own and all(layer.streams for layer in neuron_layers(model).values())
 
 
 def check_memory(model: Network, config: Config, precision: str, samples: int, processes: int) -> None:
     """Refuse a step that cannot fit the host's memory: Linux would grant it, and then kill the run without a word."""
-    # All steps of one sample may not fit either. A user's model, or a neuron that does not stream, may take no fewer.
-    shortens = not any(part.group in NETWORK for part in config.own_parts)
-    shortens = shortens and all(layer.streams for layer in neuron_layers(model).values())
-    steps = min(config.timesteps, _PROBED_STEPS) if shortens else config.timesteps
+    steps = min(config.timesteps, _PROBED_STEPS) if _shortens(model, config) else config.timesteps  # All may not fit.
     with torch.no_grad(), autocast(torch.device("cpu"), precision), watch(model.eval(), Readings()) as readings:
         model(torch.zeros(steps, 1, *model.input_shape))
     sizes = [int(places) * config.timesteps // steps for _, _, places, _ in readings.counts] or [0]
-    # At the least, backward holds the largest layer's input and its gradient. The first layer's may be one step.
-    largest, size = max(sizes[1:], default=0), config.data.batch_size
+    # At the least, backward holds the largest layer's input or spikes, and their gradient. A first convolution may
+    # give one step, and have its spikes pooled.
+    first = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+    largest, size = max(sizes[first:], default=0), config.data.batch_size
     step = max(2 * largest, 0 if config.recompute else sum(sizes[1:])) * (min(samples, size) // processes)
     step = step * min(steps_in_memory(config) or config.timesteps, config.timesteps) // config.timesteps
     calibration = largest * (min(samples, size * (config.trainer.calibration_batches or 0)) // processes)

@@ -38,7 +38,7 @@ from snn.seeds import derive_seed
 from snn.tasks.base import Task, score_keys
 from snn.train.board import Board
 from snn.train.calibration import shape_statistics
-from snn.train.checks import check_memory, check_weights_fit, explaining_out_of_memory
+from snn.train.checks import check_before_building, check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import final_scores
 from snn.train.graphs import CapturedStep
@@ -135,6 +135,7 @@ def _train(
     teacher = _load_teacher(config, processes, folder, saved)
     old = saved.spec if saved else starting_spec(config, source)
     dataset, splits, targets = _load_data(config, old, source, teacher, saved)
+    check_before_building(config, dataset, len(splits[0]), device, processes.count)
     model = _new_model(config, dataset, targets, source)
     train_only(model.to(device), config.trainer.train_only)
     if saved is None and (source is not None or config.request.module is not None):
@@ -242,7 +243,6 @@ def _load_data(
 
 def _new_model(config: Config, dataset: Dataset, targets: Targets, source: Checkpoint | None) -> Network:
     """With the seed's weights, or with those of ``init_from``."""
-    check_weights_fit(config, dataset.input_shape, len(dataset.classes))
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
     layers = None

@@ -100,6 +100,10 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_made(train, refusal
     # BNTT has a weight, a mean and a variance for each of 900,000 steps and 100 channels: 1.08 GB, held twice.
     message = refusal(train, "model.width=1", "model.hidden=[100]", "norm=bntt", "timesteps=900000")
     assert "the model needs at least 2.2 GB, and this machine has 1.0 GB. Try fewer timesteps" in message
+    # A tenth of those fit, but not the 16 samples' 100 inputs to the second layer, and their gradients, at each step.
+    message = refusal(train, "model.width=1", "model.hidden=[10,100]", "norm=bntt", "timesteps=90000")
+    assert "a step needs at least 1.2 GB" in message
+    assert "a step needs at least 1.2 GB" in refusal(train, "model.width=1", "model.hidden=[100]", "timesteps=90000")
 
 
 @pytest.fixture
