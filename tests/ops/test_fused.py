@@ -164,8 +164,16 @@ def test_huge_currents(kernels, shape, dtype):
         assert not x.grad.any()
 
 
-def test_a_silent_neuron_lies_exactly_on_the_edge_of_a_surrogate(kernels):
-    lif = kernels.lif(channels=200, surrogate=surrogate.Rectangle(2.0))
+class Semicircle(surrogate.Surrogate):
+    """It has no jump, but its root turns a last digit into 3e-4."""
+
+    def derivative(self, x):
+        return (1 - x * x).clamp_min(0).sqrt()
+
+
+@pytest.mark.parametrize("steep", [surrogate.Rectangle(2.0), Semicircle()], ids=["rectangle", "semicircle"])
+def test_a_silent_neuron_lies_exactly_on_the_edge_of_a_surrogate(kernels, steep):
+    lif = kernels.lif(channels=200, surrogate=steep)
     lif.threshold.data.copy_(torch.linspace(0.1, 3, 200))
     x = torch.zeros(1, 1, 200, device=kernels.device, requires_grad=True)
     lif(x).sum().backward()

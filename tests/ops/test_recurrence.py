@@ -21,10 +21,12 @@ def test_a_trace_worked_by_hand(kernels):
     assert layer(x[:, None])[:, 0].tolist() == [[1, 0], [0, 1], [0, 0], [1, 0]]
 
 
-@pytest.mark.parametrize("shape", [(4, 3, 1), (3, 9, 37), (3, 2, 5, 2, 3), (35, 2, 3), (2, 5, 203)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4, 3, 1), (3, 9, 37), (3, 2, 5, 2, 3), (35, 2, 3), (2, 2, 65), (2, 5, 203)], ids=str
+)
 @pytest.mark.parametrize("cut", [None, 1])
 def test_it_equals_the_loop(kernels, shape, cut):
-    if kernels.interpreted and (shape[2] > 64 or (cut and len(shape) == 3)):
+    if kernels.interpreted and (shape[2] > 65 or (cut and len(shape) == 3)):
         pytest.skip("too slow in the interpreter")
     kernels.assert_exact(recurrent(shape[2], norm=snn.TdBN(shape[2])), torch.randn(shape) + 0.3, cut=cut)
 

@@ -145,8 +145,8 @@ def _mixed(state, matrix, exchange, channel, C, BN: tl.constexpr, BC: tl.constex
     tl.store(rows + channel[None, :], state[len(state) - 1])
     tl.debug_barrier()
     total = tl.zeros((BN, BC), exchange.dtype.element_ty)
-    # Both factors are loaded in the tile's shape. In their own, they would go through shared memory.
-    spikes, weights = tl.broadcast(rows, matrix + channel[None, :])
+    spikes = exchange if BN == 1 else rows  # As a tensor, one spike would send a wide row through shared memory.
+    weights = matrix + channel[None, :]
     for source in tl.range(0, C, loop_unroll_factor=8):
         total += tl.load(spikes + source) * tl.load(weights + source * C, (channel < C)[None, :], other=0.0)
     tl.debug_barrier()
