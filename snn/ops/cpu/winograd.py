@@ -139,7 +139,7 @@ def _share_out(x: Tensor, out: Tensor, form: _Form) -> tuple[int, int, Arguments
     bands, own = min(threads // groups, count_parts(tiles, _PART)), outputs // groups
     blocks = -(-tiles // (bands * (_WIDE_BLOCK if wide else _BLOCK[vector_lanes(torch.float32)])))
     block, parts = -(-tiles // (bands * blocks * form.rows)) * form.rows, bands * groups
-    in_chunks = wide and (blocks == 1 or own * inputs >= 2 * _WIDE)
+    in_chunks = blocks == 1 or own * inputs >= 2 * _WIDE
     chunk, planes = form.panel * math.gcd(most // groups, _CHUNK) if in_chunks else own, form.planes
     areas = {"before": block * inputs, "after": block * own, "filters": chunk * inputs}
     like = x.new_empty(0, dtype=torch.float32)
