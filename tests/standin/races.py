@@ -1,4 +1,6 @@
-"""The benchmark's contenders on the stand-in. ``tests/test_standin.py`` starts these tests."""
+"""What the rehearsal of ``make check-cuda`` leaves out. ``tests/test_standin.py`` starts these tests."""
+
+import re
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch
 from benchmarks import networks, steps, tuning
 from benchmarks.cases import PACKAGES, TITLES, VARIANTS, Case
 from benchmarks.worker import Contender, Worker
+from snn.cli import doctor
 from snn.ops.triton import launch
 
 pytestmark = pytest.mark.slow
@@ -14,11 +17,27 @@ NAMES = ("snn", "loop", "SpikingJelly", "snnTorch", "memopt", *VARIANTS)
 RACES = [(kind, name) for kind in TITLES for name in NAMES if Case(kind).takes(name)]
 
 
-@pytest.mark.parametrize(("kind", "name"), [race for race in RACES if race[0] != "vgg25"])
-def test_a_contender_takes_its_steps_on_the_second_card(card, monkeypatch, kind, name):
-    pytest.importorskip(PACKAGES.get(name, "torch"))
+@pytest.fixture
+def _without_values(card, monkeypatch):
     monkeypatch.setattr(card, "skips_triton", True)
     monkeypatch.setattr("snn.ops.backend.disagreement", lambda *_: "")  # Skipped kernels would fail it.
+
+
+@pytest.mark.usefixtures("_without_values")
+def test_the_doctor_comes_to_its_verdicts_on_kernels_that_do_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_STEPS", 3)
+    with pytest.raises(SystemExit, match="of the checks failed"):
+        doctor.main(["--device", "cuda"])
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"FAILED +triton \w+, \w+ +differs from the reference", printed)) == 5, printed
+    assert "triton back end)" in printed
+    assert "Error" not in printed
+
+
+@pytest.mark.usefixtures("_without_values")
+@pytest.mark.parametrize(("kind", "name"), [race for race in RACES if race[0] != "vgg25"])
+def test_a_contender_takes_its_steps_on_the_second_card(card, kind, name):
+    pytest.importorskip(PACKAGES.get(name, "torch"))
     worker = Worker(Contender(name), Case(kind, precision="bf16", device="cuda:1", tiny=True))
     worker.step()
     card.clear()
