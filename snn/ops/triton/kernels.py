@@ -70,7 +70,8 @@ hold = read = advance = retreat = inlined
 def _columns(BC: tl.constexpr, RUN: tl.constexpr):
     """Triton gives a thread as many neighbours as it knows of. With few, the rest of its share lies in other rows,
     and a pool or a sum over those needs no other thread."""
-    return tl.max_contiguous(tl.multiple_of(tl.arange(0, BC), min(RUN, BC)), min(RUN, BC))
+    run: tl.constexpr = RUN if RUN < BC else BC  # In Triton 3.5, min gives no constant.
+    return tl.max_contiguous(tl.multiple_of(tl.arange(0, BC), run), run)
 
 
 @inlined
