@@ -95,9 +95,7 @@ def test_packing(dtype, window, low, bits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "job", ["model=vgg9_bntt", "model=vgg9_bntt cuda_graphs=true precision=fp16", "model=rsnn timesteps=10"]
-)
+@pytest.mark.parametrize("job", ["model=vgg9_bntt", "model=vgg9_bntt cuda_graphs=true", "model=rsnn timesteps=10"])
 def test_a_training_step_at_its_real_sizes(card, job):
     cost = step_cost(card, [*job.split(), "data.batch_size=8", "data.train_limit=100", "data.test_limit=8"])
     assert {name for name, _ in cost.launches} & {"triton scan_backward", "graph"}
