@@ -16,7 +16,7 @@ from snn.layers.state import State, Streaming
 from snn.models.fusions import Flow
 from snn.neurons.direct import Direct, Modes, needs_replay, plan_of, run_planned
 from snn.neurons.step import StepNeuron
-from snn.ops.scan import replayed
+from snn.ops.reference import replayed
 from snn.private import is_bare, own_parameters
 
 _MOST = 1 << 14  # elements

@@ -18,9 +18,8 @@ from snn.ops import reference
 from snn.ops.backend import needs_plain_operations
 from snn.ops.codegen.program import parse, with_affine
 from snn.ops.compact import in_callers_hooks
-from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded
+from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded, replayed
 from snn.ops.rows import Plan, Windows, from_rows, is_planar, kernels, needs_plain_gradient, stored, to_rows
-from snn.ops.scan import replayed
 from snn.private import has_global_hooks, member_tables, members
 from snn.surrogate import working_dtype
 

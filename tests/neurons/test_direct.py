@@ -197,6 +197,16 @@ def test_the_python_calls_of_a_step_stay_few(container, stream, training):
         assert len(python_calls(lambda: snn.scan(net, step, state))) <= stream
 
 
+def test_the_python_calls_of_a_convolutional_layer_stay_few(monkeypatch):
+    monkeypatch.setattr("snn.layers.folding._LEAST", 0)
+    block = snn.OverTime(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4))
+    net, x = snn.Sequential(block, snn.LIF(), snn.OverTime(nn.MaxPool2d(2))), torch.randn(2, 2, 4, 6, 6)
+    for _ in range(3):
+        calls = python_calls(lambda: net(x).sum().backward())
+    assert not {"_check_input", "_plan", "scan_stacked", "batch_norm"} & set(calls)
+    assert len(calls) <= 480
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_backward_does_not_need_the_callers_state(mode):
     layer, x = snn.LIF(0.25), torch.rand(1, 2, 3, requires_grad=True)

@@ -130,7 +130,7 @@ def _state(name: str, state: Tensor) -> Arguments:
     return {name: state, f"{name}_variables": len(state)}
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def moments(x: Tensor) -> tuple[Tensor, ...]:
     """Each step's and channel's first value, the sum of the distances from it, and that of their squares.
 
     Distances from one of the values lose no digits when the mean is large.
