@@ -33,7 +33,7 @@ from snn.neurons.direct import checked_plan
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.ops.backend import choose_backend
-from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, keep, may_save_less, saving, worth_it
+from snn.ops.compact import Compact, Recomputed, Spikes, as_spikes, is_huge, keep, may_save_less, saving, worth_it
 from snn.ops.convolution import convolve
 from snn.ops.images import in_planes, max_pool
 from snn.ops.reference import avg_pool_2x2
@@ -97,7 +97,7 @@ class Flow:
 
 # Each acts on every sample alone, draws nothing, takes any strides, and leaves its input as it is.
 _PLAIN = (nn.Conv2d, nn.Linear, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Identity)
-_IMAGE_CHANNELS = 3  # A convolution of so few is always cheaper to repeat than to keep.
+_IMAGE_CHANNELS = 3  # A convolution of so few is cheap to repeat.
 _MOST_POOLED = 8  # Spikes at one step. The logs add up eight windows of four in bfloat16, which counts to 256.
 
 
@@ -241,7 +241,8 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         defers = (feeds_norm or (winograd and feeds_neuron)) and layer.bias is not None and may_replace(layer, flow.x)
         # cuDNN may round otherwise on backward's thread, so on a GPU nothing is repeated unasked.
         few_channels = convolves and flow.x.is_cpu and flow.x.shape[1] <= _IMAGE_CHANNELS
-        recompute = (feeds_neuron or feeds_norm) and (block.recompute or few_channels)
+        unasked = few_channels and may_save_less(flow.x) and is_huge(flow.x[:, :1].numel() * layer.weight.shape[0])
+        recompute = (feeds_neuron or feeds_norm) and (block.recompute or unasked)
         sparse = cpu_kernels and skips_zeros(layer, flow.x)
         faster = partial(convolve, stride=stride) if winograd else sparse_linear if sparse else None
         _run_synapse(layer, flow, faster, recompute, defers)

@@ -116,6 +116,11 @@ def worth_it(x: Tensor) -> bool:
     return may_save_less(x) and x.numel() >= _LEAST and x.untyped_storage().nbytes() == x.nbytes
 
 
+def is_huge(elements: int) -> bool:
+    """Whether they are worth the tenth of a step's time that repeating a first convolution can take."""
+    return elements >= 64 * _LEAST
+
+
 def saving(compact: Compact | None) -> AbstractContextManager[object]:
     """Inside, autograd saves ``compact``'s tensor and its views in the compact form."""
     if compact is None:
