@@ -141,9 +141,8 @@ def is_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
-def version(tensor: Tensor) -> int:
-    """It rises at each write in place."""
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""It rises at each write in place."""
 
 
 def in_forward_mode() -> bool:

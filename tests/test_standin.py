@@ -11,7 +11,7 @@ from tests.marks import with_slow
 from tests.standin.library import Unavailable, build
 
 TESTS = ["standin/counts.py", "train/test_cuda_graphs.py", "data/test_batches.py", "optim/test_optimizers.py"]
-TESTS += ["learning/test_training.py"]
+TESTS += ["learning/test_training.py", "test_losses.py"]
 
 
 def on_the_stand_in(*arguments, **environment):

@@ -65,7 +65,8 @@ def needs_plain_operations(x: Tensor) -> bool:
     """Whether something traces or transforms the operations on ``x``, so that no optional fast path may hide them."""
     if torch.compiler.is_compiling():  # as it is in an export too
         return _exporting() or bool(_transform())
-    return type(x) is not Tensor or count_dispatch_modes() > 0 or in_jit_trace() or bool(_transform())
+    watched = type(x) is not Tensor or count_dispatch_modes() > 0
+    return watched or in_jit_trace() or in_func_transform() or in_forward_mode()
 
 
 @constant_result

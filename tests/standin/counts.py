@@ -24,11 +24,22 @@ def test_the_stand_in_refuses_and_counts_as_a_card_would(card):
     assert (card.launches.total(), card.syncs.total()) == (2, 1)
 
 
-@pytest.mark.parametrize("width", with_slow([0.125, 1], 1))
-def test_a_step_of_the_main_job(card, width):
-    cost = step_cost(card, ["model=vgg9_bntt", f"model.width={width}", *SMALL])
+def test_a_step_of_the_main_job(card):
+    cost = step_cost(card, ["model=vgg9_bntt", *SMALL])
     assert sum(count for (name, _), count in cost.launches.items() if name == "triton scan_backward") == 8
-    assert cost.launches.total() <= 250
+    assert cost.launches.total() <= 200
+    assert cost.calls.total() <= 3000
+    assert not cost.syncs
+
+
+MOST = {"tebn": 239, "tab": 256, "tdbn": 191, "bn": 175, "none": 213}
+
+
+@pytest.mark.parametrize("norm", with_slow(MOST, "tab", "tdbn", "bn", "none"))
+def test_a_step_with_another_norm(card, norm):
+    """At the full width, packing and a second batch of Muon's add up to 24 launches."""
+    cost = step_cost(card, ["model=vgg9_bntt", "model.width=0.125", f"norm={norm}", *SMALL])
+    assert cost.launches.total() <= MOST[norm]
     assert not cost.syncs
 
 

@@ -15,6 +15,7 @@ from tests.standin.library import become, current_device, on_card, on_host
 
 _COMPOSITE = ("copy_", "convolution", "convolution_backward")  # These too go straight to CUDA's code.
 _NO_KERNEL = ("set_", "is_set_to", "record_stream")
+_PRODUCTS = ("bmm", "baddbmm", "convolution", "convolution_backward")
 _INDEXING = ("index", "index_put_", "_index_put_impl_")
 _WAITING = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount", "_unique2", "repeat_interleave")
 
@@ -111,6 +112,9 @@ class _Kernel:
         with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
             if self._name.startswith("convolution") and args[0].dtype == torch.float64:  # cuDNN has no NHWC in double.
                 return map_tensors(Tensor.contiguous, self._operation(*args, **kwargs))
+            if self._card.skips_triton and self._name in _PRODUCTS and _is_slow(tensors_in(args)):
+                wide = self._operation(*map_tensors(Tensor.float, args), **kwargs)
+                return map_tensors(lambda tensor: tensor.to(args[0].dtype), wide)
             if self._name == "_efficientzerotensor":  # It would have no memory to relabel.
                 return torch.zeros(*args, **kwargs)
             # A number that C++ had wrapped in a tensor arrives here as a number again.
@@ -138,6 +142,11 @@ class _Kernel:
             raise RuntimeError("params, grads and their state must have same dtype, device, and layout")
         if self._name in _WAITING or any(index.dtype == torch.bool for index in indices):
             self._card.sync(self._name)
+
+
+def _is_slow(factors: list[Tensor]) -> bool:
+    """Most CPUs take minutes over a step's products in 16 bits. In float32, a 1 x 1 convolution could crash oneDNN."""
+    return factors[0].element_size() == 2 and all(factor.shape[2:] != (1, 1) for factor in factors)
 
 
 def _launches(name: str, args: tuple[Any, ...]) -> int:
