@@ -105,7 +105,7 @@ CARDS = {
 }
 
 
-@pytest.mark.parametrize("case", CARDS)
+@pytest.mark.parametrize("case", with_slow(CARDS, "sizes of 1 in TAB"))
 def test_the_kernels_compile_without_spills(case):
     for kernel in build(*CARDS[case]):
         usage = machine_code.resources(kernel)

@@ -24,11 +24,12 @@ def test_the_stand_in_refuses_and_counts_as_a_card_would(card):
     assert (card.launches.total(), card.syncs.total()) == (2, 1)
 
 
-def test_a_step_of_the_main_job(card):
-    cost = step_cost(card, ["model=vgg9_bntt", *SMALL])
+@pytest.mark.parametrize("width", with_slow([0.125, 1], 1))
+def test_a_step_of_the_main_job(card, width):
+    cost = step_cost(card, ["model=vgg9_bntt", f"model.width={width}", *SMALL])
     assert sum(count for (name, _), count in cost.launches.items() if name == "triton scan_backward") == 8
-    assert cost.launches.total() <= 200
-    assert cost.calls.total() <= 3000
+    assert cost.launches.total() <= (200 if width == 1 else 176)
+    assert cost.calls.total() <= (3000 if width == 1 else 2800)
     assert not cost.syncs
 
 
