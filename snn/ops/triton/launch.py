@@ -278,7 +278,7 @@ def specialize(functions: str) -> ModuleType:
 def source(text: str, wanted: tuple[bool, ...] | None = None) -> str:
     """A program as the functions that the kernels call. Without ``wanted``, for forward alone."""
     program = parse(text).forward_only() if wanted is None else parse(text)
-    held, reads = [], []
+    held, reads = list[str](), list[str]()
     for number, axes in enumerate(program.axes):  # Triton moves no load out of a loop, nor what is computed from it.
         load = f"{'load_row' if 'C' in axes else '_one'}(tables[{number}], {'t' if 'T' in axes else 0}, channel, C)"
         reads.append(load if "T" in axes else f"held[{len(held)}]")
