@@ -30,6 +30,8 @@ class Pass(NamedTuple):
     """The same in the place of a batch norm's ``coefficients``."""
     run_stem: Callable[..., Any] | None = None
     """The same for the first of a ``Network``'s ``layers``, from the model, those and the flow. It returns the rest."""
+    leaves_state: bool = False
+    """Whether the caller will not write to a stream's state before backward, which then needs no copy of it."""
     run_steps: Callable[..., Any] | None = None
     """An export's own ``reference.scan``, which may give the outputs as one tensor."""
 

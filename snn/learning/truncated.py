@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_count, check_range
-from snn.layers.introspection import Observer, has_hooks
+from snn.layers.introspection import Observer, has_hooks, written_in
 from snn.layers.over_time import OverTime
 from snn.layers.passes import asking
 from snn.layers.rewiring import Rewiring
@@ -47,11 +47,12 @@ class Truncated(LearningRule):
     def _windows(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Iterator[Tensor]:
         """Each one's outputs, once its gradients are added."""
         sequence, window, state = (model := learner.model)._encoded(inputs), self.steps_in_memory, None
-        ours = (type(model).forward, type(model).scan) == (Network.forward, Network.scan) and not has_hooks(model)
+        ours = all(written_in(layer.scan, "snn.") for layer in model.modules() if hasattr(layer, "scan"))
+        ours = ours and type(model).forward is Network.forward and not has_hooks(model)
         earlier, stem = _with_gradient_deferred(sequence), partial(_run_stem, model, [])
         for start in range(0, total := len(sequence), window):
             last = start + window >= total
-            with asking(run_stem=partial(stem, last) if ours and is_expanded(sequence) else None):
+            with asking(run_stem=partial(stem, last) if ours and is_expanded(sequence) else None, leaves_state=ours):
                 steps, state = learner.scan((sequence if last else earlier)[start : start + window], state, last)
             learner.backward(learner.part_of_loss(steps, targets, start, total))
             state = tree_map_only(Tensor, Tensor.detach, state)

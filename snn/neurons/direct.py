@@ -141,7 +141,7 @@ class Direct:
             return None
         values, copies = self.values(neuron)
         if torch.is_grad_enabled():
-            initial = None if initial is None else initial.clone()  # The state is the caller's, who may write to it.
+            initial = initial if initial is None or this_pass().leaves_state else initial.clone()
             spikes, final = _Direct.apply(self, copies, ends, x, initial, *values, *affine)
         else:
             spikes, final = self.forward(x, initial, copies, affine, ends)

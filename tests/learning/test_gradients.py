@@ -183,6 +183,22 @@ class Checkpointed(snn.Stateful):
         return checkpoint(self.layer.scan, x, state, use_reentrant=False)
 
 
+class Wiping(Checkpointed):
+    def scan(self, x, state=None):
+        y, later = self.layer.scan(x, state)
+        if state is not None:
+            state[0].zero_()
+        return y, later
+
+
+def test_a_users_scan_may_write_to_the_state_that_it_has_passed_on():
+    plain, x = network(snn.BNTT), torch.randn(5, 2, 4, 4).double()
+    ours = copy.deepcopy(plain)
+    ours.neuron1 = Wiping(ours.neuron1)
+    torch.testing.assert_close(learn(SLTT(), ours, x), learn(SLTT(), plain, x), **EXACT)
+    torch.testing.assert_close([*gradients(ours).values()], [*gradients(plain).values()], **EXACT)
+
+
 def test_a_checkpoint_repeats_the_step_on_the_rates():
     plain, x = network(snn.BNTT), torch.randn(5, 2, 4, 4).double()
     ours = copy.deepcopy(plain)
