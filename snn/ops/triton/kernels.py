@@ -87,10 +87,8 @@ def _fused(a, b, c):
 
 @inlined
 def _windows(index, channel, M, C, H, W, GROUP: tl.constexpr, COUNT: tl.constexpr, PIXELS: tl.constexpr):
-    """Offsets and a mask in the input, and in the output, for tile ``index`` of ``COUNT`` windows of a pool.
-
-    Its rows are the first pixel of every window, then the second, up to ``PIXELS``. All windows have ``M`` rows.
-    """
+    """Offsets and a mask in a pool's input, and in its output, for tile ``index`` of ``M`` rows in all. It has the
+    first pixel of ``COUNT`` windows, then the second, up to ``PIXELS``."""
     row, across, down = tl.arange(0, PIXELS * COUNT), (W + 1) // 2, (H + 1) // 2
     window, place = tl.cast(index, tl.int64) * COUNT + row % COUNT, row // COUNT
     image, y, x = window // across // down, window // across % down, window % across
@@ -98,12 +96,8 @@ def _windows(index, channel, M, C, H, W, GROUP: tl.constexpr, COUNT: tl.constexp
     pixel, pooled = (image * H + pixel_y) * W + pixel_x, (image * tall + y) * (W // 2) + x
     inside, whole = (pixel_y < H) & (pixel_x < W), (y < tall) & (x < W // 2)
     real = (window < M // GROUP)[:, None] & (channel < C)[None, :]
-    return (
-        pixel[:, None] * C + channel[None, :],
-        inside[:, None] & real,
-        pooled[:, None] * C + channel[None, :],
-        whole[:, None] & real,
-    )
+    offsets, out = pixel[:, None] * C + channel[None, :], pooled[:, None] * C + channel[None, :]
+    return offsets, inside[:, None] & real, out, whole[:, None] & real
 
 
 @inlined

@@ -29,19 +29,13 @@ Shape = tuple[int, int]
 class Tuning(NamedTuple):
     """What only a card can decide. ``make check-cuda`` times other values; the sizes are powers of two."""
 
-    tile: int = 1024
-    """Elements."""
-    channels: int = 64
-    """At most, in a tile."""
+    tile: int = 1024  # elements
+    channels: int = 64  # at most, in a tile
     warps: int = 4
-    backward_warps: int = 1
-    """With their share of the tile. One warp sums over its rows without shared memory or barriers."""
-    run: int = 2
-    """The channels of a thread that pools or sums. A warp then spans the tile's width."""
-    registers: int | None = None
-    """At most, for a thread. Given any limit, NVIDIA's assembler takes more than it needs, and fewer warps fit."""
-    programs: int = 2048
-    """Of one warp, in a kernel that sums. It is fixed, so that the order of a sum does not depend on the card."""
+    backward_warps: int = 1  # with their share of the tile; one warp sums without shared memory or barriers
+    run: int = 2  # channels of a thread that pools or sums, so that a warp spans the tile's width
+    registers: int | None = None  # at most; given any limit, the assembler takes more than it needs
+    programs: int = 2048  # of one warp, in a kernel that sums; fixed, so that a sum's order is the same on any card
 
 
 TUNING = Tuning()
@@ -94,14 +88,9 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any, tuning: 
 
 
 def scan(
-    text: str,
-    numbers: list[float],
-    pool: list[int],
-    inputs: Tensors,
-    outputs: Tensor,
-    final: Tensor,
+    text: str, numbers: list[float], pool: list[int], inputs: Tensors, outputs: Tensor, final: Tensor,
     tuning: Tuning | None = None,
-) -> None:
+) -> None:  # fmt: skip
     program, (x, initial, *_) = parse(text), inputs
     tuning = _fitted(tuning or TUNING, program.recurrent, backward=False)
     grid, tile, sizes = tiling(x.shape, outputs.shape[0], tuning, *pool, recurrent=program.recurrent)
