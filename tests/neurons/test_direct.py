@@ -97,6 +97,16 @@ def test_a_small_batch_norm_is_the_references(norm, static):
     earlier.sum().backward()
 
 
+@pytest.mark.parametrize("norm", [snn.BatchNorm, snn.TdBN])
+def test_so_is_that_of_small_images(norm):
+    torch.manual_seed(0)
+    net = snn.Sequential(snn.OverTime(nn.Conv2d(4, 8, 1, bias=False)), snn.LIF(0.5, norm=norm(8)))
+    plain, x = copy.deepcopy(net), torch.randn(2, 4, 4, 12, 12)
+    plain.use_reference()
+    assert "batch_norm" in python_calls(lambda: [net(x), plain(x)])
+    torch.testing.assert_close(results(net, x), results(plain, x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(("norm", "layout"), [(snn.TdBN, torch.contiguous_format), (snn.BNTT, torch.channels_last)])
 def test_so_is_that_of_large_images_as_the_number_of_threads_changes(norm, layout):
     torch.manual_seed(0)
