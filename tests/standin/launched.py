@@ -47,7 +47,7 @@ VARIANTS = {
     "1-d average pool": (lambda: pooled(nn.AvgPool1d), (3, 2, 5, 7), SCANS),
     "1-d max pool": (lambda: pooled(nn.MaxPool1d, snn.TdBN(5)), (3, 2, 5, 8), JOINED),
     "recurrent": (lambda: snn.Recurrent(snn.LIF(norm=snn.TdBN(20)), 20), (4, 3, 20), APART),
-    "recurrent and wide": (lambda: snn.Recurrent(snn.LIF(), 128), (2, 2, 128), SCANS),
+    "recurrent and wide": (lambda: snn.Recurrent(snn.LIF(backend="triton"), 260), (2, 2, 260), SCANS),
     "integrator": (snn.LeakyIntegrator, (3, 5, 37), SCANS),
 }
 

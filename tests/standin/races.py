@@ -44,7 +44,8 @@ def test_a_contender_takes_its_steps_on_the_second_card(card, kind, name):
     worker.step()
     kernels = {kernel for kernel, _ in card.launches}
     assert card.touched == {1}
-    assert ("triton scan" in kernels) == (name in ("snn", *VARIANTS))
+    # Under a convolution's feedback, auto leaves such small steps to PyTorch.
+    assert ("triton scan" in kernels) == (name in ("snn", *VARIANTS) and kind != "conv-recurrent")
     assert ("triton _forward_kernel" in kernels) == (name in ("SpikingJelly", "memopt"))
 
 
