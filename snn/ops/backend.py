@@ -37,10 +37,7 @@ def may_fuse(requested: str, x: Tensor) -> bool:
 
 
 def choose_backend(requested: str, x: Tensor, obstacle: str = "", fused: str = "") -> str:
-    """The back end that runs ``x``. One that the user named raises where it cannot serve.
-
-    Triton is checked at its first use for each type, and for what is ``fused`` with the neuron (see ``disagreement``).
-    """
+    """The back end that runs ``x``, with a pool or recurrence ``fused``. A named one raises where it cannot."""
     if _is_reference(requested, x):
         return "reference"
     variant = (x.dtype if x.is_floating_point() else torch.float32, fused)

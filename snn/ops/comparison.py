@@ -47,10 +47,7 @@ def compare(found: Results, expected: Results, tolerance: float, against: str = 
 
 
 def disagreement(backend: str, device: torch.device, dtype: torch.dtype = torch.float32, fused: str = "") -> str:
-    """What goes wrong when a small layer runs both ways, if anything. A card, its driver and Triton may not agree.
-
-    ``fused`` is what its kernel does besides: a ``Plan``'s pool, or ``"recurrence"``.
-    """
+    """What goes wrong when a small layer runs both ways, if anything. ``fused`` is a pool's name, or "recurrence"."""
     variant = f"in {str(dtype).removeprefix('torch.')}" + f" with {fused}" * bool(fused)
     tolerance = 1e-4 if dtype.itemsize >= 4 and fused != "recurrence" else 5e-2  # A matrix product may round to TF32.
     try:
