@@ -214,7 +214,7 @@ def test_an_edit_made_while_the_command_works_is_kept():
 
 
 def test_a_kill_at_any_moment_leaves_the_output_on_record(monkeypatch):
-    path, replace = Path("my scores\n.json"), Path.replace
+    path, replace = Path("my scores\n.json"), os.replace
 
     def kill(*_):
         raise KeyboardInterrupt
@@ -224,7 +224,7 @@ def test_a_kill_at_any_moment_leaves_the_output_on_record(monkeypatch):
         with Path(RECORD).open("a") as record:
             record.write("\nscores a-line-cut-sh")
         with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", ending)
+            patch.setattr(os, "replace", ending)
             with pytest.raises(KeyboardInterrupt):
                 write_output(path, b"second", "scores")
         assert path.read_bytes() == contents
