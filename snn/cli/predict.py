@@ -16,7 +16,7 @@ from snn.config.modules import check_gives_no_maps
 from snn.data.arrays import as_floats
 from snn.data.images import read_image
 from snn.data.sources.audio import LogMel
-from snn.data.table import INPUT_KEYS, Table, filled, windows
+from snn.data.table import INPUT_KEYS, Table, carried, windows
 from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
@@ -167,11 +167,10 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
 
 
 def _from_table(run: SavedRun, name: str, table: Table) -> list[Sample]:
-    x, lines = table.inputs(), table.lines
+    x, lines, samples = table.inputs(), table.lines, []
     usual: Any = getattr(run.model.preprocess, "mean", None)
-    samples = []
     for label, rows in table.sequences(np.arange(len(x))).items():
-        x[rows] = filled(x[rows], usual)
+        x[rows] = np.nan_to_num(carried(x[rows]), nan=usual)
         for own in [rows] if table.sequence else windows(rows, run.config.timesteps):
             part = label if table.sequence else f"lines {lines[own[0]]} to {lines[own[-1]]}"
             samples.append(Sample(f"{name}, {part}", torch.from_numpy(as_floats(x[own])), True, lines[own].tolist()))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.data.dataset import Dataset, Origin, Preprocess, Split, Stream, evenly_spaced, materialize
+from snn.data.splits.making import with_gaps_filled
 from snn.data.splits.marks import of_inputs
 from snn.errors import InputError
 from snn.models import Network
@@ -77,10 +78,11 @@ def read_for(dataset: Dataset, model: Spec | None, *, adapts: bool = False) -> D
     if dataset.reread is not None:
         with suppress(InputError) if adapts else nullcontext():
             dataset = dataset.reread(old)
-    if not (old.features and (features := dataset.preprocess.features)) or tuple(old.features) == tuple(features):
+    known, features = tuple(old.features), tuple(dataset.preprocess.features)
+    if not (known and features) or (set(found := places(known, features)) == {None} and adapts):
         return dataset
-    found = places(old.features, features)
-    return dataset if adapts and set(found) == {None} else _with_columns(dataset, tuple(old.features), found)
+    dataset = dataset if known == features else _with_columns(dataset, known, found)
+    return with_gaps_filled(dataset, old.mean) if dataset.unfilled else dataset
 
 
 def matched(dataset: Dataset, model: Spec | None, *, adapts: bool = False) -> Dataset:
@@ -133,8 +135,8 @@ def _with_columns(dataset: Dataset, known: tuple[str, ...], found: list[int | No
             f"data.features: {some(known, 20)}."
         )
     order = torch.tensor(found, device="cpu").argsort()
-    preprocess = replace(dataset.preprocess, features=known)
-    return dataset.map(lambda split: _reordered(split, order), preprocess=preprocess)
+    preprocess, unfilled = replace(dataset.preprocess, features=known), [x[:, order.numpy()] for x in dataset.unfilled]
+    return dataset.map(lambda split: _reordered(split, order), preprocess=preprocess, unfilled=unfilled)
 
 
 def _reordered(split: Split, order: Tensor) -> Split:

@@ -194,6 +194,13 @@ class Split:
             labels = zlib.crc32(rounded.contiguous().numpy().data, labels)
         return labels
 
+    def sketch(self) -> np.ndarray:
+        """Numbers that rounding hardly moves: the labels, and for many samples a projection beside their norm."""
+        wave, rows = np.cos(np.arange(math.prod(self.inputs.shape[1:]))), evenly_spaced(len(self), 1 << 13)[:, None]
+        may_draw = isinstance(self.inputs, Stream) and not (self.inputs.ahead or self.inputs.in_memory)
+        samples = (materialize(self.inputs[row]).double().numpy().ravel() for row in rows if not may_draw)
+        return np.append(self.labels.numpy(), [complex(x @ wave, np.linalg.norm(x)) for x in samples])
+
 
 @dataclass(frozen=True)
 class Preprocess:
@@ -291,6 +298,8 @@ class Dataset:
     """Whether each sample is a window that begins where the one before it ends."""
     least_std: float | None = None
     """Set if ``preprocess`` was measured on ``train``, with deviations of at least this."""
+    unfilled: Sequence[np.ndarray] = field(default=(), repr=False, compare=False)
+    """If some sequences begin with gaps, whose filling depends on the splits: each, by its place, with NaN there."""
     uncut_steps: int | None = None
     """Set if ``timesteps`` has cut events off: how many steps would keep all."""
     learnt: Any = field(default=None, repr=False, compare=False)

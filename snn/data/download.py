@@ -13,6 +13,7 @@ import tarfile
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -34,10 +35,7 @@ PASSING_FAULTS = (429, 500, 502, 503, 504)
 WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body)", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
-
-
-def md5_of(path: Path) -> str:
-    return file_checksum(path, "md5")
+md5_of = partial(file_checksum, algorithm="md5")
 
 
 @dataclass(frozen=True)

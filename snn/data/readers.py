@@ -74,7 +74,7 @@ def _from_parts(parts: Mapping[str, Any], timesteps: int | None, layout: Layout,
         raise InputError("One split is (x, y) arrays, and another is a dataset: give all in one form.")
     names, sensor = _class_names(parts["train"]), sensor_of(parts["train"])
     parts = {name: _numbered_as(names, part, name) for name, part in parts.items()}
-    if _holds_images(parts["train"]):
+    if isinstance(next(pairs(parts["train"]))[0], Image.Image | str | os.PathLike):
         dataset = from_samples(**parts)
     elif _holds_events(parts["train"]):
         keys: dict[str, Any] = {"timesteps": timesteps, "sensor_size": sensor} | binning
@@ -224,10 +224,6 @@ def _holds_samples(x: Any) -> bool:
         paired = isinstance(first, tuple | list) and len(first) == 2 and not isinstance(first[0], Real)
         return not (paired and (isinstance(first, tuple) or np.isscalar(first[1])))
     return (hasattr(x, "shape") and not isinstance(x, TorchDataset)) or isinstance(x, PackedSequence)
-
-
-def _holds_images(source: Any) -> bool:
-    return isinstance(next(pairs(source))[0], Image.Image | str | os.PathLike)
 
 
 def _holds_events(source: Any) -> bool:

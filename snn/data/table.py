@@ -1,7 +1,6 @@
 """A table with a row for each step, as features, targets and sequences, for training and prediction alike."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -62,21 +61,12 @@ class Table:
         return decimal_mark(self.named(self.features, self.target) + times, self.separator)
 
     def inputs(self) -> np.ndarray:
-        """float64 ``[rows, features]``. With ``missing``, a gap is NaN until it is ``filled``."""
+        """float64 ``[rows, features]``. With ``missing``, a gap is NaN."""
         if not self.features:
             raise InputError(f"{self.path} has no column left for the features: add one, or give data.features.")
         cure = "name it in data.missing, or leave the column out of data.features, which by default has all others"
         gaps = self.missing is not None
         return np.stack([column.numbers(self.mark, cure, gaps=gaps) for column in self.named(self.features)], 1)
-
-    def means(self, x: np.ndarray) -> np.ndarray:
-        """Of each feature in some rows of the ``inputs``. One that they all lack is refused."""
-        if len(empty := np.flatnonzero(np.isnan(x).all(0))):
-            name = as_names(self.features)[empty[0]]
-            raise InputError(
-                f"In {self.path}, {name} has no value, or none to train on: leave it out of data.features."
-            )
-        return np.nanmean(x, 0)
 
     def refuse_counters(self) -> None:
         """A feature that only rises or falls through the file has no value in the test split that training has."""
@@ -150,12 +140,9 @@ class Table:
         return sequences
 
 
-def filled(x: np.ndarray, first: Sequence[float] | np.ndarray) -> np.ndarray:
-    """A sequence with its last known value in each gap, so that no later row is seen, and ``first`` before any."""
-    if not (gaps := np.isnan(x)).any():
-        return x
-    known = np.maximum.accumulate(np.where(gaps, 0, np.arange(1, len(x) + 1)[:, None]))
-    return np.take_along_axis(np.vstack([first, x]), known, 0)
+def carried(x: np.ndarray) -> np.ndarray:
+    """A sequence with its last known value in each gap, so that no later row is seen. Before any, the gaps stay."""
+    return np.take_along_axis(x, np.maximum.accumulate(np.where(np.isnan(x), 0, np.arange(len(x))[:, None])), 0)
 
 
 def as_names(*keys: Names | Codes) -> tuple[str, ...]:

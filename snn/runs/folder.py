@@ -21,9 +21,8 @@ from snn.config.modules import has_architecture
 from snn.config.options import OBJECT, TARGET, targets_in
 from snn.config.schema import ARCHITECTURE, Config, Request, differences, listed, parse_config
 from snn.errors import InputError
-from snn.files import write_text
 from snn.limits import check_yaml, refuse_nesting
-from snn.outputs import RUN, Record, write_output
+from snn.outputs import RUN, Record, checksum, write_output
 from snn.runs import migrate
 from snn.runs.checkpoint import BEST, LAST, Checkpoint, read_checkpoint
 from snn.runs.transfer import without_effect
@@ -39,23 +38,17 @@ HEADER = "# The config of this snn run.\n"
 DEFAULTS_HEADER = "# The defaults that this snn run began under.\n"
 
 
-def _note() -> Path | None:
-    """In the folder of this node's torchrun, whose error file is ``<folder>/attempt_N/<rank>/error.json``."""
+def restart_note(job: str) -> Path | None:
+    """One for each run of a script. A node's torchrun has the error file ``<folder>/attempt_N/<rank>/error.json``."""
     parents = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
-    return parents[2] / "snn_run_dir" if len(parents) > 3 else None
+    return parents[2] / f"snn_run_dir-{checksum(job.encode())}" if len(parents) > 3 else None
 
 
-def remember_folder(config: Config, folder: Path) -> None:
-    """On every node, since any may be the one that outlives a failure."""
-    if config.run_dir is None and (note := _note()):
-        write_text(note, str(folder))
-
-
-def known_folder(config: Config) -> Path | None:
+def known_folder(config: Config, job: str) -> Path | None:
     """``run_dir``, or else the folder that the run had before torchrun restarted it."""
     if config.run_dir is not None:
         return Path(config.run_dir).expanduser()
-    return Path(note.read_text(encoding="utf-8")) if (note := _note()) and note.exists() else None
+    return Path(note.read_text(encoding="utf-8")) if (note := restart_note(job)) and note.exists() else None
 
 
 def new_folder(config: Config) -> Path:

@@ -65,7 +65,8 @@ def transfer(model: Network, config: Config, source: Checkpoint, skip: Collectio
         if fitted is None:
             shapes = [list(tensors[key].shape) if key in tensors else "absent" for tensors in (saved, state)]
             changes = differences(before, config.values).items()
-            wanted = [f"{name}={old}" for name, (old, _) in changes if _shapes_weights(name) and old is not None]
+            shaping = ("model.", "neuron.per_", "neuron.name", "norm.name", "timesteps")
+            wanted = [f"{name}={old}" for name, (old, _) in changes if name.startswith(shaping) and old is not None]
             cure = " ".join(wanted).replace(".name=", "=") or f"data of shape {list(source.spec.input_shape)}"
             raise InputError(f"{key} is {shapes[0]} in {path}, but {shapes[1]} in this model. That run had {cure}.")
         state[key] = fitted
@@ -165,10 +166,6 @@ def _fit(model: Network, key: str, old: Tensor, new: Tensor, path: Path, trains:
             f"Use timesteps={len(old)} or fewer{cure}."
         )
     return old[: len(new)]
-
-
-def _shapes_weights(key: str) -> bool:
-    return key.startswith(("model.", "neuron.per_")) or key in ("neuron.name", "norm.name", "timesteps")
 
 
 def is_in_weights(key: str) -> bool:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from snn import hardware
@@ -20,7 +21,7 @@ from snn.config.schema import ARCHITECTURE, Config, Request, Source, differences
 from snn.data.batches import Batches
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
-from snn.files import json_bytes
+from snn.files import json_bytes, write_text
 from snn.models import Network
 from snn.models.spec import Spec, Targets
 from snn.neurons.base import backend_in_use, neuron_layers
@@ -67,9 +68,8 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
         if config.cuda_graphs and device.type != "cuda":
             raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
         stack.enter_context(hardware.algorithms(device, config.deterministic))
-        known = folders.known_folder(config)
-        begun = known is not None and (known / LAST).exists()
-        processes = stack.enter_context(join(device, _identity(config.request), begun))
+        known = folders.known_folder(config, job := _identity(config.request))
+        processes = stack.enter_context(join(device, job, known is not None and (known / LAST).exists()))
         defaults = processes.ask_leader(lambda: defaults_of(config.request))
         if not processes.leads and defaults != defaults_of(config.request):  # This node does not see the run's folder.
             config = dataclasses.replace(configure(config.request, defaults), device=config.device)
@@ -86,7 +86,8 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             return folder, results, saved
 
         (folder, results, saved), changed = processes.ask_leader(open_folder), None
-        folders.remember_folder(config, folder)
+        if config.run_dir is None and (note := folders.restart_note(job)):  # Any node may outlive a failure.
+            write_text(note, str(folder))
         if results is not None:
             _log.info("This run is already finished, so there is nothing to do.")
         else:
@@ -158,9 +159,11 @@ def _train(
     torch.backends.cudnn.benchmark = not config.deterministic and all(s is None or s.lengths is None for s in splits)
 
     setup = _choose(config, model, device, saved) | hardware.environment(device, processes.count)
-    setup["data"] = provenance.fingerprints(splits)
-    if any(theirs != setup["data"] for theirs in processes.gather(setup["data"])):
-        raise InputError(f"The processes have read different data. Copy data.root={config.data.root} to each node.")
+    setup["data"], *others = processes.gather(provenance.fingerprints(splits))
+    if any(theirs != setup["data"] for theirs in others):  # Unlike processors round features, as of sound, otherwise.
+        first, *rest = processes.gather(np.concatenate([split.sketch() for split in splits if split]))
+        if not all(each.shape == first.shape and np.allclose(each, first, 1e-3, 0, equal_nan=True) for each in rest):
+            raise InputError(f"The processes have read different data. Copy data.root={config.data.root} to each node.")
     record = provenance.of_code(config) | provenance.of_data(config, dataset, setup["data"])
     if source:
         record |= provenance.of_weights(f"init_from={config.init_from}", source)

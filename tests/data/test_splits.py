@@ -332,3 +332,28 @@ def test_a_table_that_is_all_to_be_scored_may_have_its_columns_in_any_order():
     table = pd.DataFrame(numbered(20) + np.array([0, 100]), columns=["b", "a"])
     dataset = read_for(from_arrays(table, np.arange(20) % 2, test_fraction=1), None)
     assert make_splits(dataset, DataSettings(), trains=False)[3].inputs.tolist() == table.to_numpy().tolist()
+
+
+def test_a_sketch_ignores_rounding_but_not_one_sample_or_label():
+    x, y = torch.randn(300, 20, 40) * 3 - 8, torch.arange(300) % 10
+
+    def alike(inputs, labels=y):
+        return np.allclose(Split(inputs, labels, True).sketch(), Split(x, y, True).sketch(), 1e-3, 0)
+
+    assert alike(x + 1e-3 * torch.randn_like(x))
+    assert not alike(x.index_copy(0, torch.tensor([151]), x[:1]))
+    assert not alike(x.flip(-1))
+    assert not alike(x, y.index_fill(0, torch.tensor([151]), 2))
+
+
+def test_a_dataset_that_draws_its_own_transforms_has_one_sketch():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return Image.new("L", (8, 8), random.randrange(256)), index % 2
+
+    first, second = (as_dataset((Noisy(), Noisy()), 4).train for _ in range(2))
+    assert first.fingerprint() != second.fingerprint()
+    assert first.sketch().tolist() == second.sketch().tolist() == [0, 1] * 10

@@ -207,3 +207,10 @@ def test_a_failed_cell_replaces_only_its_own_error(train, refusal):
     error.write_text("my notes\n")
     assert "neuron.leak=1.5" in refusal(sweep, train, "neuron.leak=1.5")
     assert error.read_text() == "my notes\n"
+
+
+def test_each_run_of_a_script_under_torchrun_gets_a_folder_and_finds_it_again(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "attempt_0" / "0" / "error.json"))
+    for seed in (0, 1, 0):
+        train(*QUICK, f"seed={seed}", run_dir=None)
+    assert len([*Path("checkpoints").glob("*/results.json")]) == 2

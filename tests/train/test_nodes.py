@@ -150,3 +150,14 @@ def test_nodes_whose_copies_of_the_data_differ_are_refused(cluster):
         np.savez(work / "own.npz", x_train=x, y_train=y, x_test=-x, y_test=y)
     cluster.finish(cluster.job("ab", "run_dir=run", "data=arrays", "data.root=own.npz"), 1, 1)
     assert "error: The processes have read different data" in cluster.output()
+
+
+def test_nodes_that_round_their_features_otherwise_train_together_and_go_on(cluster):
+    x, y = np.random.default_rng(0).normal(size=(40, 5)), np.arange(40) % 2
+    for host, own in zip("ab", (x, x * (1 + 3e-7)), strict=True):
+        (work := Path(cluster.root, host, "work")).mkdir(parents=True)
+        np.savez(work / "own.npz", x_train=own, y_train=y, x_test=-own, y_test=y)
+    keys = ("run_dir=run", "data=arrays", "data.root=own.npz", "scheduler=constant")
+    cluster.finish(cluster.job("ab", *keys), 0, 0)
+    cluster.finish(cluster.job("ba", *keys, "trainer.epochs=3"), 0, 0)
+    assert "Resuming run" in cluster.output()

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from snn.data.dataset import Dataset
 from snn.data.readers import found_by_path
 from snn.data.sources.folder import SPLIT_NAMES, entries
 from snn.data.splits import marks
-from snn.data.splits.making import SPLITS, check_test_fraction
-from snn.data.table import Codes, Decimal, Names, Table, as_names, filled, windows
+from snn.data.splits.making import SPLITS, check_test_fraction, known_means
+from snn.data.table import Codes, Decimal, Names, Table, as_names, carried, windows
 from snn.errors import InputError, check_count
 from snn.files import shell_word
 from snn.registry import register
@@ -66,18 +66,14 @@ def load_csv(
     parts = _sequences(table, timesteps, horizon, strict)
     for name, path in files.items():
         parts[name] = _sequences(replace(table, path=path), timesteps, horizon, strict)["train"]
-    drawn = "test" not in parts
-    note = "" if drawn else f"The test split is {files.get('test') or f'marked by {split}'}."
+    note = "" if (drawn := "test" not in parts) else f"The test split is {files.get('test') or f'marked by {split}'}."
     parted = drawn and test_fraction < 1
     if parted and sequence and len(parts["train"]) == 1:
         raise InputError("The data has one sequence, and no test split: leave data.sequence out to cut it in windows.")
-    known, cut = np.concatenate([rows.x for rows in parts["train"]]), None
-    if parted and not (sequence or group) and (cut := len(known) - max(1, round(test_fraction * len(known)))) < 1:
-        raise InputError(f"The data has {len(known)} row(s), too few to hold a test split out: add rows.")
-    usual = table.means(known[:cut])  # Of the training rows, as in a prediction.
-    parts = {name: [rows._replace(x=filled(rows.x, usual)) for rows in part] for name, part in parts.items()}
-    if cut is not None:
+    if parted and not (sequence or group):
         [series] = parts["train"]
+        if (cut := len(series.x) - max(1, round(test_fraction * len(series.x)))) < 1:
+            raise InputError(f"The data has {len(series.x)} row(s), too few to hold a test split out: add rows.")
         parts |= {"train": [series.cut(slice(cut))], "test": [series.cut(slice(cut, None))]}
     if not sequence:
         parts = {
@@ -88,17 +84,17 @@ def load_csv(
     every = [rows for name in SPLITS for rows in parts.get(name, ())]
     if len({rows.y.dtype.kind for rows in every}) > 1:
         raise InputError(f"In {root}, {target} holds names in one file and numbers in the other: write both alike.")
-    x, y = ({name: [rows[side] for rows in parts[name]] for name in SPLITS if name in parts} for side in (0, 1))
+    names, parts = as_names(table.features), {name: parts[name] for name in SPLITS if name in parts}
+    usual: Any = known_means([rows.x for rows in parts["train"]], names)  # until the splits are known
     width = max(len(rows.marks) for rows in every)
     dataset = from_sequences(
-        x,
-        y,
+        {name: [np.nan_to_num(rows.x, nan=usual) for rows in part] for name, part in parts.items()},
+        {name: [rows.y for rows in part] for name, part in parts.items()},
         timesteps,
         test_fraction=test_fraction,
         groups=[rows.group for rows in every] if group else None,
         known_by=np.stack([np.pad(rows.marks, (0, width - len(rows.marks))) for rows in every]),
     )
-    names = as_names(table.features)
     note += f" Each target is that of {horizon} row(s) later." * bool(horizon)
     return replace(
         dataset,
@@ -107,6 +103,7 @@ def load_csv(
         note=f"The features are {', '.join(names):.300}. {note}".strip(),
         test_fraction=test_fraction if drawn else None,
         series=not sequence,
+        unfilled=[rows.x for rows in every] * any(np.isnan(rows.x[0]).any() for rows in every),
     )
 
 
@@ -128,7 +125,6 @@ def _sequences(table: Table, timesteps: int | None, horizon: int | None, strict:
     x, y = table.inputs(), table.targets(strict)
     for column in table.named(table.sequence, table.group, table.target if y.dtype.kind == "U" else None) * strict:
         column.refuse_twins()
-    table.means(x)  # Each file must have each feature.
     by_name = np.argsort(as_names(table.features))  # so that the marks hold when the columns move
     groups = [column.cells.to_numpy(str) for column in table.named(table.group)]
     parts: dict[str, list[Rows]] = {}
@@ -151,7 +147,7 @@ def _sequences(table: Table, timesteps: int | None, horizon: int | None, strict:
             if horizon:  # The last rows have no target.
                 none = np.full_like(targets[:horizon], "" if y.dtype.kind == "U" else np.nan)
                 targets = np.concatenate([targets[horizon:], none])
-            parts[split].append(Rows(x[rows], targets, groups[0][rows[0]] if groups else "", known_by))
+            parts[split].append(Rows(carried(x[rows]), targets, groups[0][rows[0]] if groups else "", known_by))
     return parts
 
 

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
 from snn.data.dataset import Dataset, Origin, Preprocess, Split, Stream
+from snn.data.ragged import in_rows
 from snn.data.splits import marks
 from snn.data.splits.drawing import Mask, Pool
 from snn.data.splits.marks import Learnt
@@ -105,9 +107,14 @@ def make_splits(
     roles = own.roles.numpy() if own and own.data == plan.checksum else plan.roles()
     for note in plan.notes:
         _log.info(note)
-    pool, tested = plan.pool, roles == Role.TEST
+    pool, tested, trained = plan.pool, roles == Role.TEST, roles == Role.TRAIN
     others = ~tested & ((roles != Role.UNUSED) | ~(plan.in_test | pool.origin.validates))
-    scores_all = not (roles == Role.TRAIN).any()
+    scores_all = not trained.any()
+    if dataset.unfilled and not scores_all:  # A prediction fills with the model's mean, so that must be this one.
+        mean = known_means([*compress(dataset.unfilled, trained)], dataset.preprocess.features)
+        dataset = with_gaps_filled(dataset, mean)
+        std = Preprocess.fitted(_gathered(dataset, trained), pixels=False).std
+        dataset = replace(dataset, preprocess=replace(dataset.preprocess, mean=mean, std=std), least_std=None)
     if scores_all:  # The task reads its classes from the training split, and a conversion is calibrated on it.
         dataset = replace(dataset, train=_gathered(dataset, ~pool.none()), test=_gathered(dataset, tested))
     elif (tested != plan.in_test).any() or (others == plan.in_test).any():
@@ -127,6 +134,19 @@ def make_splits(
         queue = np.flatnonzero(tested) if at_random else pool.spread(tested, pool.shuffled(0, "test_limit"))
         test = test.where(np.isin(Origin.of(test).places, queue[: settings.test_limit]))
     return replace(dataset, learnt=own or plan.record(roles)), dataset.train if scores_all else train, val or None, test
+
+
+def known_means(sequences: Sequence[np.ndarray], features: Sequence[str]) -> tuple[float, ...]:
+    if (empty := np.isnan(steps := np.concatenate(sequences)).all(0)).any():
+        raise InputError(f"{features[empty.argmax()]} has no value to train on: leave it out of data.features.")
+    return tuple(np.nanmean(steps, 0).tolist())
+
+
+def with_gaps_filled(dataset: Dataset, values: Any) -> Dataset:
+    """With one of ``values`` for each feature, before a sequence's first known one."""
+    steps = torch.from_numpy(np.nan_to_num(np.concatenate(dataset.unfilled), nan=values))
+    x = in_rows(steps.to(dataset.train.inputs.dtype), "all", {"all": [*map(len, dataset.unfilled)]})
+    return dataset.map(lambda split: replace(split, inputs=x[torch.from_numpy(Origin.of(split).places)]))
 
 
 def _gathered(dataset: Dataset, chosen: Mask) -> Split:

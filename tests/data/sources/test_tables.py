@@ -11,9 +11,14 @@ import torch
 
 import snn
 from snn.cli import main
+from snn.config.build import load_splits
 from snn.data import DATASETS, Batches, from_arrays, ragged
+from snn.data.dataset import materialize
+from snn.data.splits.making import make_splits
+from snn.data.splits.settings import DataSettings
 from snn.errors import InputError
 from snn.losses import CrossEntropy, SquaredError
+from snn.runs.saved import open_run
 from snn.tasks.classification import Classification, PerStep
 from snn.tasks.regression import Regression
 
@@ -61,10 +66,57 @@ def test_a_forecast_stays_within_its_sequence(load):
 def test_missing_values_are_no_targets_and_carry_the_last_feature_forward(load):
     columns = {"x": ["-200", "1", "-200.0", "?", "5", "", "3"], "y": [1.5, -200, 2.5, 0.5, 1.5, 3.5, 0.5]}
     [x], y = rows(load(columns=columns, missing=(-200, "?")))
-    assert x == [3, 1, 1, 1, 5, 5, 3]  # The first has only the mean to go by.
+    assert x[1:] == [1, 1, 1, 5, 5, 3]
     assert np.isnan(y).tolist() == [False, True] + [False] * 5
     with pytest.raises(InputError, match=r"line 5: x is '\?'.*data\.missing"):
         load(columns=columns)
+
+
+def gapped(names="ba"):
+    """24 sequences of 8 people, each of 3 or 4 rows. Every other begins with a gap in ``b``."""
+    ids = np.repeat(np.arange(24), 3 + np.arange(24) % 2)
+    x = {name: np.random.default_rng(ord(name)).normal(50, 9, len(ids)).round(2) for name in names}
+    x["b"][np.flatnonzero(np.diff(ids, prepend=-1))[::2]] = np.nan
+    return {"id": ids, "person": ids // 3, **x, "y": np.array(["p", "q"])[ids % 2]}
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize(("group", "folds"), [(None, {}), ("person", {}), ("person", {"folds": 4, "fold": 1})])
+def test_a_first_gap_and_its_scale_owe_nothing_to_held_out_rows(load, monkeypatch, apart, group, folds):
+    monkeypatch.setattr(ragged, "is_wasteful", lambda lengths: apart)
+
+    def splits(columns):
+        dataset = load(columns=columns, sequence="id", features=("b", "a"), missing="NA", group=group)
+        return make_splits(dataset, DataSettings(val_fraction=None if folds else 0.2, **folds))
+
+    dataset, train, *held_out = splits(columns := gapped())
+    trained = np.isin(columns["id"], train.origin.places)
+    mean = np.nanmean(columns["b"][trained])
+    assert dataset.preprocess.mean[0] == pytest.approx(mean)
+    for split in (train, *held_out):
+        first = materialize(split.inputs)[split.origin.places % 2 == 0, 0, 0]
+        assert first.tolist() == pytest.approx([mean] * max(1, len(first)))
+    other, again, *_ = splits(columns | {"b": columns["b"] + 100 * ~trained})
+    assert (other.preprocess, again.fingerprint()) == (dataset.preprocess, train.fingerprint())
+
+
+def test_a_feature_that_only_held_out_rows_have_is_refused(load):
+    columns = {"x": [np.nan] * 36 + WAVE[:4], "y": WAVE}
+    with pytest.raises(InputError, match="x has no value to train on"):
+        load(4, columns=columns, missing="NA")
+
+
+def test_a_run_with_first_gaps_keeps_its_data_and_fills_new_data_as_it_did_its_own(train):
+    pd.DataFrame(gapped()).to_csv("a.csv", index=False)
+    keys = ("data=csv", "data.root=a.csv", "data.sequence=id", "data.group=person", "data.target=y", "data.missing=NA")
+    train(*keys, "timesteps=4")
+    run = open_run("run", {})
+    dataset, *splits = load_splits(run.config, run.checkpoint.spec, own=run.checkpoint.spec.learnt)
+    assert [split.fingerprint() for split in splits] == run.checkpoint.spec.setup["data"]
+    pd.DataFrame((new := gapped("ab")) | {"b": new["b"] + 100}).to_csv("b.csv", index=False)
+    run = open_run("run", {"data.root": "b.csv", "data.test_fraction": 1})
+    test = load_splits(run.config, run.checkpoint.spec, trains=False)[-1]
+    assert test.inputs[::2, 0, 0].tolist() == pytest.approx([dataset.preprocess.mean[0]] * 12)
 
 
 def test_a_label_that_may_be_a_class_or_none_is_asked_about(load):
