@@ -174,7 +174,8 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-has_global_hooks: Callable[[], Any] = nn.modules.module._has_any_global_hook
+_ALL = nn.modules.module
+has_global_hooks: Callable[[], Any] = _ALL._has_any_global_hook
 """Whether a hook is on all modules."""
 
 
@@ -184,7 +185,10 @@ def has_hooks(module: nn.Module, harmless: tuple[type, ...] = ()) -> bool:
         for hook in table.values():
             if not isinstance(hook, harmless):
                 return True
-    return "forward" in module.__dict__ or module._compiled_call_impl is not None or bool(has_global_hooks())
+    if _ALL._global_forward_hooks or _ALL._global_forward_pre_hooks:
+        return True
+    backward = _ALL._global_backward_hooks or _ALL._global_backward_pre_hooks
+    return bool(backward) or "forward" in module.__dict__ or module._compiled_call_impl is not None
 
 
 def is_bare(module: nn.Module) -> bool:

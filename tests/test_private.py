@@ -195,7 +195,8 @@ def test_what_a_module_holds():
     assert private.uncompiled(torch.compile(layer, backend="eager")) is private.uncompiled(layer) is layer
 
 
-def test_hooks():
+def test_hooks(monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # A global hook would leave it set.
     layer = nn.ReLU()
     assert not any(private.hook_tables(layer))
     for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
@@ -209,9 +210,10 @@ def test_hooks():
     assert list(private.forward_hooks(layer)) == [print]
     assert not private.has_hooks(layer, (type(print),))
     assert not private.has_global_hooks()
-    with nn.modules.module.register_module_forward_hook(print):
-        assert private.has_global_hooks()
-        assert private.has_hooks(layer, (type(print),))
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert private.has_global_hooks()
+            assert private.has_hooks(layer, (type(print),))
 
 
 def test_a_graph_that_serves_while_something_holds():

@@ -159,6 +159,9 @@ def _takes_folded(neuron: StepNeuron, flow: Flow, folded: Folded) -> bool:
 def run_over_time(block: OverTime, flow: Flow, following: nn.Module | None) -> None:
     """``block``'s layers, on one step for as long as the input is static."""
     check_tensor(block, flow.x)
+    if flow.pooled and len(block) == 1:  # The neuron's kernel has done all that there was to do.
+        flow.pooled = False
+        return
     layers, flow.pooled = list(block)[1 if flow.pooled else 0 :], False
     norm = layers.pop() if layers and _folds(layers[-1], block, flow.x) else None
     if flow.steps and not all(type(one) in _PLAIN and _keeps_samples(one) and not has_hooks(one) for one in layers):
@@ -226,13 +229,12 @@ def _run_layer(layer: nn.Module, block: OverTime, flow: Flow, after: nn.Module |
         flow.put(flow.x.movedim(-3, -1).mean((-3, -2), True).movedim(-1, -3))
         return
     feeds_neuron = is_neuron(after)
-    feeds_norm = convolves and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
+    feeds_norm = convolves and not feeds_neuron and _folds(after, block, flow.x) and gives_much(layer, flow.x, repeats)
     # The kernels work channels-last. Before any other layer of a user's, going there and back would only cost.
     stride = layer.stride[0] if type(layer) is nn.Conv2d and cpu_kernels else 0
     winograd = stride > 0 and suits_winograd(layer, flow.x, stride)
-    gains = feeds_neuron or feeds_norm or winograd or is_recurrent(after)
-    rearranges = convolves and (flow.any_layout or flow.rearranged or gains)
-    if rearranges:
+    gains = feeds_neuron or feeds_norm or winograd
+    if convolves and (flow.any_layout or flow.rearranged or gains or is_recurrent(after)):
         given = flow.x.stride(1) == 1 and not flow.x.is_contiguous()  # The user has chosen channels-last.
         flow.rearranged = flow.rearranged or not (flow.any_layout or given)
         flow.put(flow.x.contiguous() if crashes_channels_last(layer, flow.x) else _channels_last(flow.x))

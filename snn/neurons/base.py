@@ -12,7 +12,7 @@ from snn.layers.introspection import has_hooks
 from snn.layers.norms import Norm
 from snn.layers.passes import watchers_of
 from snn.layers.state import Carry, Streaming, call, initial_value, join, parameter_or_buffer
-from snn.ops.backend import needs_plain_operations
+from snn.ops.backend import is_eager
 from snn.ops.reference import UNBOUNDED, Affine, Bounds, bounded
 from snn.registry import register
 from snn.surrogate import Surrogate, Triangle, check_surrogate, spike, working_dtype
@@ -243,7 +243,7 @@ class ThresholdNeuron(Neuron):
 
 def _width(threshold: Any) -> Tensor | float | None:
     """``|θ|``, or 1 for a θ of 0. Where the loop can read θ for nothing, it is spared operations: for 1, all."""
-    if type(threshold) is Tensor and not torch.compiler.is_compiling() and not needs_plain_operations(threshold):
+    if is_eager(threshold):
         value = threshold.item() if threshold.is_cpu and not threshold.dim() else math.nan
         if value > 0 and threshold.requires_grad:
             return threshold

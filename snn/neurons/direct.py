@@ -15,7 +15,7 @@ from snn.layers.checks import check_sequence
 from snn.layers.passes import this_pass
 from snn.layers.state import State
 from snn.ops import reference
-from snn.ops.backend import needs_plain_operations
+from snn.ops.backend import is_eager
 from snn.ops.codegen.program import parse, with_affine
 from snn.ops.compact import in_callers_hooks
 from snn.ops.reference import UNBOUNDED, Table, Tensors, bounded, replayed
@@ -32,7 +32,7 @@ Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 def modes_of(x: Tensor) -> Modes | None:
     """What a plan depends on beside the layer and its input, or ``None`` if this pass can use none."""
-    if torch.compiler.is_compiling() or needs_plain_operations(x):
+    if not is_eager(x):
         return None
     asked, learns = this_pass(), torch.is_grad_enabled()
     # A checkpoint must save the same tensors twice, though only one of its passes may run under a dispatch mode.
@@ -247,7 +247,7 @@ class _Direct(torch.autograd.Function):
 
 
 def needs_replay(*grads: Tensor) -> bool:
-    return torch.compiler.is_compiling() or needs_plain_gradient(*grads) or needs_plain_operations(grads[0])
+    return not is_eager(grads[0]) or needs_plain_gradient(*grads)
 
 
 def _leading_back(grad: Tensor, value: Tensor, low: float, high: float) -> Tensor:

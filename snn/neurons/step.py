@@ -18,7 +18,7 @@ from snn.neurons.declared import INDEX, Axes, Declaration, declaration, held_to,
 from snn.neurons.direct import find, modes_of, run_planned
 from snn.neurons.feedback import Feedback
 from snn.ops import reference
-from snn.ops.backend import Backend, needs_plain_operations
+from snn.ops.backend import Backend, is_eager
 from snn.ops.codegen.noise import keyed
 from snn.ops.normalized_scan import normalized_scan
 from snn.ops.reference import UNBOUNDED, Affine, BatchNormTerms, Bounds, Table, Variables
@@ -269,7 +269,7 @@ class StepNeuron(CompiledNeuron, ABC):
     def _norm_to_join(self, x: Tensor, folded: Folded | None) -> BatchNormTerms | None:
         """The norm, where it and the neuron can be one node of autograd."""
         norm = self.norm
-        if torch.compiler.is_compiling() or needs_plain_operations(x) or watchers_of(self):
+        if not is_eager(x) or watchers_of(self):
             return None
         usual = self._has_usual_values()
         if usual and folded is not None:

@@ -60,10 +60,13 @@ def _transform() -> str:
 
 def needs_plain_operations(x: Tensor) -> bool:
     """Whether something traces or transforms the operations on ``x``, so that no optional fast path may hide them."""
-    if torch.compiler.is_compiling():  # as it is in an export too
-        return _exporting() or bool(_transform())
-    watched = type(x) is not Tensor or count_dispatch_modes() > 0
-    return watched or in_jit_trace() or in_func_transform() or in_forward_mode()
+    return not is_eager(x) and (not torch.compiler.is_compiling() or _exporting() or bool(_transform()))
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether the operations on ``x`` just run: no compiler, export, trace, transform or mode sees them."""
+    watched = torch.compiler.is_compiling() or type(x) is not Tensor or count_dispatch_modes() > 0
+    return not (watched or in_jit_trace() or in_func_transform() or in_forward_mode())
 
 
 @constant_result

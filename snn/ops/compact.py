@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from snn.ops.backend import needs_plain_operations
+from snn.ops.backend import is_eager
 from snn.ops.rows import kernels
 from snn.private import unpack_hook, version
 
@@ -37,7 +37,7 @@ class Compact:
 
     def holds(self, x: Tensor) -> bool:
         """Whether ``x`` is the tensor or a view of it, unchanged."""
-        if self._tensor is None or not self.intact or x.layout != torch.strided:
+        if self._tensor is None or version(self._tensor) != self._version or x.layout != torch.strided:
             return False
         return x.untyped_storage().data_ptr() == self._tensor.untyped_storage().data_ptr()
 
@@ -99,7 +99,7 @@ def is_unwatched(x: Tensor) -> bool:
 
     A checkpoint must save the same tensors twice, though a mode may see only one of its passes.
     """
-    return not (torch.compiler.is_compiling() or needs_plain_operations(x) or in_callers_hooks())
+    return is_eager(x) and not in_callers_hooks()
 
 
 def may_save_less(x: Tensor) -> bool:

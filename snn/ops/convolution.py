@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from snn.ops.backend import needs_plain_operations
-from snn.ops.rows import operator
+from snn.ops.backend import is_eager, needs_plain_operations
+from snn.ops.rows import needs_plain_gradient, operator
 from snn.private import constant_result, cpu_has_amx
 
 # The least channels, pixels for each plane, tiles times channels in and out, and factor saved on the multiplications,
@@ -58,8 +58,8 @@ def _tiling(height: int, width: int, taps: Sequence[int], stride: int) -> tuple[
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
     """``conv2d`` with a padding of half the filter, channels-last, where ``winograd_wins``. Sums are in float32."""
     dtype = _computed_in(x)
-    with torch.autocast("cpu", enabled=False):
-        y = _convolve(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype), stride, False)
+    run = _Convolve.apply if is_eager(x) and type(weight) in (Tensor, nn.Parameter) else _convolve
+    y = run(x.to(dtype).movedim(1, -1).contiguous(), weight.to(dtype), stride, False)
     return (y if bias is None else y.add_(bias.to(dtype))).movedim(-1, 1)
 
 
@@ -75,8 +75,7 @@ def _suits_processor(dtype: torch.dtype) -> bool:
     return vectors and dtype in types and importlib.util.find_spec("llvmlite") is not None
 
 
-@operator("convolve")
-def _convolve(x: Tensor, weight: Tensor, stride: int, reverse: bool) -> Tensor:
+def _winograd(x: Tensor, weight: Tensor, stride: int, reverse: bool) -> Tensor:
     """With ``reverse``, it carries a gradient back through the convolution with these weights."""
     from snn.ops.cpu import winograd
 
@@ -85,12 +84,14 @@ def _convolve(x: Tensor, weight: Tensor, stride: int, reverse: bool) -> Tensor:
     return winograd.convolve(x.contiguous(), weight, side, stride, reverse)
 
 
-@operator("convolve_weight_gradient")
-def _weight_gradient(x: Tensor, grad: Tensor, stride: int, taps: list[int]) -> Tensor:
+def _winograd_gradient(x: Tensor, grad: Tensor, stride: int, taps: list[int]) -> Tensor:
     from snn.ops.cpu import winograd
 
     side = _tiling(grad.shape[1], grad.shape[2], taps, stride)[0]
     return winograd.weight_gradient(x.contiguous(), grad.contiguous(), side, stride, taps)
+
+
+_convolve, _weight_gradient = operator("convolve")(_winograd), operator("convolve_weight_gradient")(_winograd_gradient)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -101,9 +102,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (stride, reverse), needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
     grad, order = grad.contiguous(), -1 if reverse else 1
-    grad_weight = _weight_gradient(*(x, grad)[::order], stride, weight.shape[2:]) if needs[1] else None
+    alone = is_eager(grad) and not needs_plain_gradient(grad)
+    to_input, to_weight = (_winograd, _winograd_gradient) if alone else (_convolve, _weight_gradient)
+    grad_weight = to_weight(*(x, grad)[::order], stride, weight.shape[2:]) if needs[1] else None
     del x  # If it was unpacked for this, it is gone before its gradient takes as much again.
-    return _convolve(grad, weight, stride, not reverse) if needs[0] else None, grad_weight, None, None
+    return to_input(grad, weight, stride, not reverse) if needs[0] else None, grad_weight, None, None
+
+
+class _Convolve(torch.autograd.Function):
+    """The operator without the dispatcher, for a call that nothing watches."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs, output := _winograd(*inputs))
+        return output
+
+    backward = staticmethod(_convolve_backward)  # type: ignore[assignment]
 
 
 def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.hardware import allocate
-from snn.ops.backend import needs_plain_operations
+from snn.ops.backend import is_eager, needs_plain_operations
 from snn.ops.images import has_kernels, rescale
 from snn.ops.rows import needs_plain_gradient
 from snn.private import function_modes
@@ -19,7 +19,7 @@ _SAMPLES = 1024
 
 def skipping_wins(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """It goes by shapes and a fixed sample of the values, never by a timing, so that a seed still fixes a run."""
-    if torch.compiler.is_compiling() or needs_plain_operations(x) or not x.is_cpu or min(x.dim(), weight.dim()) < 2:
+    if not is_eager(x) or not x.is_cpu or min(x.dim(), weight.dim()) < 2:
         return False
     if x.numel() * weight.shape[-2] < _LEAST or weight.shape[-2] < _NARROWEST or function_modes():
         return False

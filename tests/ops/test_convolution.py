@@ -1,6 +1,7 @@
 """Winograd's convolution against PyTorch's own, in float64."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import snn
 from snn.layers.introspection import Observer
 from snn.ops import convolution
 from snn.ops.cpu import winograd as launch
+from snn.private import DispatchMode
 from tests.marks import with_slow
 
 
@@ -104,6 +106,23 @@ def test_a_gradient_of_a_gradient(stride):
         return torch.autograd.grad(first[0].square().sum() + first[1].square().sum(), [x, weight])
 
     torch.testing.assert_close(second(convolution.convolve), second(plain), rtol=1e-3, atol=1e-4)
+
+
+def test_only_a_watched_pass_takes_the_operators():
+    x, weight = torch.randn(2, 32, 5, 5, requires_grad=True), torch.randn(32, 32, 3, 3, requires_grad=True)
+    with mock.patch.multiple(convolution, _convolve=None, _weight_gradient=None):
+        loss = convolution.convolve(x, weight).square().sum()
+        alone = torch.autograd.grad(loss, [x, weight], retain_graph=True)
+    seen = []
+
+    class Seeing(DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.name())
+            return func(*args, **(kwargs or {}))
+
+    with Seeing():
+        torch.testing.assert_close(torch.autograd.grad(loss, [x, weight]), alone, rtol=0, atol=0)
+    assert {"snn::convolve", "snn::convolve_weight_gradient"} <= set(seen)
 
 
 def test_the_operators_are_registered_rightly():

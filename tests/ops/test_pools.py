@@ -10,6 +10,7 @@ from torch import nn
 
 import snn
 from snn.ops.cpu import launch
+from snn.ops.images import max_pool
 from snn.train.monitor import Readings, watch
 
 
@@ -113,6 +114,16 @@ def test_a_max_pool_of_lines_alone(length, twice, monkeypatch):
     ours = snn.OverTime(nn.MaxPool1d(2))(x)
     assert ours.is_contiguous()
     torch.testing.assert_close(*([y, gradients([y], x, create_graph=twice)] for y in (ours, expected)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_max_pool_alone_where_its_last_vector_overlaps(channels_last):
+    for count in (1, 3, 4, 7, 11, 19):  # of a row's windows, and of the channels
+        x = torch.randint(-1, 2, (1, 2, count, 5, 2 * count + count % 3 % 2)).float()
+        x[0, 1, -1, 2, 2 * count - 1] = math.nan
+        x = laid_out(x, channels_last)[0].requires_grad_()
+        found = [[y, gradients([y], x)] for y in (max_pool(x), nn.functional.max_pool2d(x, 2))]
+        torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_next_synapse_keeps_a_bit_for_each_largest_spike(monkeypatch):

@@ -7,9 +7,10 @@ from llvmlite import ir
 from torch import Tensor
 
 from snn.hardware import allocate
-from snn.ops.cpu.emitter import I32, Emitter, Vector, largest, to_largest
+from snn.ops.cpu.emitter import I32, Emitter, Vector, largest, to_largest, vector_lanes
 from snn.ops.cpu.native import Arguments, Kernel, count_parts
 from snn.ops.reference import Affine
+from snn.surrogate import working_dtype
 
 _PART = 1 << 15  # elements that are worth a thread
 
@@ -79,35 +80,41 @@ def max_pool(whole: Tensor, pooled: Tensor, chosen: Tensor, planes: bool, backwa
     """From ``whole`` to ``pooled``, with the place in each window that was ``chosen``, or ``backward`` by it."""
     images, height, width, channels = (whole.flatten(0, 1)[..., None] if planes else whole).shape
     sizes = {"images": images, "height": height, "width": width, "channels": channels}
-    kernel = _max_pool(whole.dtype, planes, min(height, 2), backward)
+    most = min(width // 2 if planes else channels, vector_lanes(working_dtype(whole)))
+    kernel = _max_pool(whole.dtype, planes, min(height, 2), 1 << most.bit_length() - 1, backward)
     kernel(count_parts(whole.numel(), _PART), {"whole": whole, "pooled": pooled, "chosen": chosen, **sizes})
 
 
 @functools.cache
-def _max_pool(storage: torch.dtype, planes: bool, tall: int, backward: bool) -> Kernel:
-    """A vector holds the channels of a window, or in ``planes`` the windows of a row."""
+def _max_pool(storage: torch.dtype, planes: bool, tall: int, lanes: int, backward: bool) -> Kernel:
+    """A vector holds the channels of a window, or in ``planes`` the windows of a row.
+
+    The last one overlaps the one before it, since single values would be compared by branches that nothing predicts.
+    """
     code = Emitter(torch.promote_types(storage, torch.float32))
     builder, chosen = code.builder, code.array("chosen", torch.uint8)
     images, height, width, channels = map(code.integer, ("images", "height", "width", "channels"))
     whole, pooled = code.array("whole", storage), code.array("pooled", storage)
-    rows, columns, sizes = height // tall, width // 2, [size for size in (16, 8, 4, 2, 1) if size <= code.lanes]
+    rows, columns = height // tall, width // 2
+    count = columns if planes else channels
     with (
         code.loop(images * code.part // code.parts, images * (code.part + 1) // code.parts) as image,
         code.loop(0, rows) as row,
         code.loop(0, 1 if planes else columns) as column,
+        code.loop(0, count, lanes) as start,
     ):
-        for index, lanes in code.spans(columns if planes else channels, sizes):
-            own = ((image * rows + row) * columns + column) * channels + index
-            top = whole + ((image * height + row * tall) * width + column * 2) * channels + index * (1 + planes)
-            lines = [top, top + width * channels][:tall]
-            corners = [corner for line in lines for corner in (line, line + channels)]
-            if backward:
-                place = builder.zext((chosen + own).load(lanes), ir.VectorType(I32, lanes))
-                grads = to_largest(code, (pooled + own).load(lanes), place, 2 * tall)
-                grads = [_interleaved(code, *grads[n : n + 2]) for n in (0, 2)[:tall]] if planes else grads
-                for target, value in zip(lines if planes else corners, grads, strict=True):
-                    target.store(value)
-                continue
+        index = start.at_most(count - lanes)
+        own = ((image * rows + row) * columns + column) * channels + index
+        top = whole + ((image * height + row * tall) * width + column * 2) * channels + index * (1 + planes)
+        lines = [top, top + width * channels][:tall]
+        corners = [corner for line in lines for corner in (line, line + channels)]
+        if backward:
+            place = builder.zext((chosen + own).load(lanes), ir.VectorType(I32, lanes))
+            grads = to_largest(code, (pooled + own).load(lanes), place, 2 * tall)
+            grads = [_interleaved(code, *grads[n : n + 2]) for n in (0, 2)[:tall]] if planes else grads
+            for target, value in zip(lines if planes else corners, grads, strict=True):
+                target.store(value)
+        else:
             if planes:
                 pairs = [line.load(2 * lanes) for line in lines]
                 values = [_pick(code, pair, pair, range(n, 2 * lanes, 2)) for pair in pairs for n in (0, 1)]
