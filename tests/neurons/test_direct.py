@@ -214,7 +214,7 @@ def test_the_python_calls_of_a_convolutional_layer_stay_few(monkeypatch):
     for _ in range(3):
         calls = python_calls(lambda: net(x).sum().backward())
     assert not {"_check_input", "_plan", "scan_stacked", "batch_norm"} & set(calls)
-    assert len(calls) <= 480
+    assert len(calls) <= 420
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])

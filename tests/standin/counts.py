@@ -29,7 +29,7 @@ def test_a_step_of_the_main_job(card, width):
     cost = step_cost(card, ["model=vgg9_bntt", f"model.width={width}", *SMALL])
     assert sum(count for (name, _), count in cost.launches.items() if name == "triton scan_backward") == 8
     assert cost.launches.total() <= (200 if width == 1 else 176)
-    assert cost.calls.total() <= (3000 if width == 1 else 2800)
+    assert cost.calls.total() <= (2750 if width == 1 else 2550)
     assert not cost.syncs
 
 

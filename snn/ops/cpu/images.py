@@ -43,6 +43,11 @@ def _rescale(dtype: torch.dtype, storage: torch.dtype, from_planes: bool, to_pla
             for pixel, length in code.spans(pixels, (code.lanes, 1) if from_planes or to_planes else (1,)):
                 planes = [(image * channels + channel + n) * pixels + pixel for n in range(lanes)]
                 rows = [(image * pixels + pixel + n) * channels + channel for n in range(length)]
+                # The processor does not foresee these strides, so the next image is fetched in the order of the memory.
+                ahead = ((image + 1) * channels + channel) * pixels + pixel * lanes
+                for array in [x] * (not from_planes) + [other] * (count > 1):
+                    for line in range(0, lanes * length, 64 // storage.itemsize):
+                        (array + ahead + line).prefetch()
                 if from_planes:
                     block = transposed(code, [(x + at).load(length) for at in planes])
                 else:
