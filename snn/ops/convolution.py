@@ -101,10 +101,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (stride, reverse), needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
-    grad, order = grad.contiguous(), -1 if reverse else 1
+    grad = grad.contiguous()
     alone = is_eager(grad) and not needs_plain_gradient(grad)
     to_input, to_weight = (_winograd, _winograd_gradient) if alone else (_convolve, _weight_gradient)
-    grad_weight = to_weight(*(x, grad)[::order], stride, weight.shape[2:]) if needs[1] else None
+    grad_weight = to_weight(*((grad, x) if reverse else (x, grad)), stride, weight.shape[2:]) if needs[1] else None
     del x  # If it was unpacked for this, it is gone before its gradient takes as much again.
     return to_input(grad, weight, stride, not reverse) if needs[0] else None, grad_weight, None, None
 
@@ -117,7 +117,7 @@ class _Convolve(torch.autograd.Function):
         _save(ctx, inputs, output := _winograd(*inputs))
         return output
 
-    backward = staticmethod(_convolve_backward)  # type: ignore[assignment]
+    backward = staticmethod(_convolve_backward)
 
 
 def _weight_gradient_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
