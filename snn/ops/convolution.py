@@ -103,7 +103,7 @@ def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), (stride, reverse), needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
     grad, alone = grad.contiguous(), is_eager(grad) and not needs_plain_gradient(grad)
     to_input, to_weight = (_winograd, _winograd_gradient) if alone else (_convolve, _weight_gradient)
-    pair = (grad, x) if reverse else (x, grad)
+    pair: tuple[Tensor, Tensor] = (grad, x) if reverse else (x, grad)
     grad_weight = to_weight(*pair, stride, weight.shape[2:]) if needs[1] else None
     del x, pair  # If x was unpacked for this, it is gone before its gradient takes as much again.
     return to_input(grad, weight, stride, not reverse) if needs[0] else None, grad_weight, None, None
