@@ -49,10 +49,12 @@ class Truncated(LearningRule):
         sequence, window, state = (model := learner.model)._encoded(inputs), self.steps_in_memory, None
         ours = all(written_in(layer.scan, "snn.") for layer in model.modules() if hasattr(layer, "scan"))
         ours = ours and type(model).forward is Network.forward and not has_hooks(model)
-        earlier, stem = _with_gradient_deferred(sequence), partial(_run_stem, model, [])
+        earlier, kept = _with_gradient_deferred(sequence), list[Any]()
         for start in range(0, total := len(sequence), window):
             last = start + window >= total
-            with asking(run_stem=partial(stem, last) if ours and is_expanded(sequence) else None, leaves_state=ours):
+            # The state has no part for a shared stem. So the first window decides, though only that may be compiled.
+            shares = kept if start else ours and is_expanded(sequence)
+            with asking(run_stem=partial(_run_stem, model, kept, last) if shares else None, leaves_state=ours):
                 steps, state = learner.scan((sequence if last else earlier)[start : start + window], state, last)
             learner.backward(learner.part_of_loss(steps, targets, start, total))
             state = tree_map_only(Tensor, Tensor.detach, state)
@@ -79,14 +81,15 @@ def _with_gradient_deferred(sequence: Tensor) -> Tensor:
 def _run_stem(own: Network, kept: list[Any], last: bool, model: Network, layers: list[Any], flow: Flow) -> list[Any]:
     """A static input passes the synapse before the first neuron once for all windows, and so does its gradient."""
     if model is own and not kept:
-        while type(layers[0]) in (Sequential, nn.Sequential) and len(layers[0]) and not has_hooks(layers[0]):
-            layers = [*layers[0], *layers[1:]]
-        neuron = layers[count := len(list(takewhile(_is_fixed, layers[:-1])))]
+        flat = layers
+        while type(flat[0]) in (Sequential, nn.Sequential) and len(flat[0]) and not has_hooks(flat[0]):
+            flat = [*flat[0], *flat[1:]]
+        neuron = flat[count := len(list(takewhile(_is_fixed, flat[:-1])))]
         fused = is_neuron(neuron) and neuron._fuses_norm()  # Only a kernel is sure to leave its input as it is.
         if count and fused and backend_in_use(neuron, flow.x.device) != "reference":
-            run_chain(layers[:count], first := Flow(flow.x, flow.any_layout), None, neuron)
+            run_chain(flat[:count], first := Flow(flow.x, flow.any_layout), None, neuron)
             wide = first.x.to(working_dtype(first.x))  # for the sum of the gradients
-            kept += (_with_gradient_deferred(wide), wide), first.x.dtype, first.folded, first.rearranged, layers[count:]
+            kept += (_with_gradient_deferred(wide), wide), first.x.dtype, first.folded, first.rearranged, flat[count:]
     if model is own and kept:
         outputs, dtype, flow.folded, rearranged, layers = kept
         flow.x, flow.rearranged = outputs[last].to(dtype), rearranged or (flow.steps > 0 and not flow.any_layout)

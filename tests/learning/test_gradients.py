@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.conversion.spiking import RateMaxPool
 from snn.layers import image_layers, rewiring
+from snn.layers.passes import asking
 from snn.learning.base import BPTT
 from snn.learning.rate import RateBased
 from snn.learning.truncated import OTTT, SLTT, Truncated
@@ -172,6 +173,22 @@ def test_a_static_input_passes_the_first_synapse_once_unless_it_has_a_hook(rule,
     assert sum(call.args[1].shape[1] == 2 for call in convolve.call_args_list) == 1
     for ours, theirs in zip(gradients(model).values(), gradients(hooked).values(), strict=True):
         assert (ours - theirs).norm() <= (0.02 if autocast else 1e-5) * theirs.norm() + 1e-6
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_batch_goes_on_if_only_its_first_window_is_compiled(nested, monkeypatch):
+    model, x = network(snn.BNTT), torch.randn(5, 2, 4, 4).double()
+    if nested:
+        model = snn.models.Network({"body": snn.Sequential(*[*model.children()][1:])}, (2, 4, 4), T)
+    expected = learn(SLTT(), plain := copy.deepcopy(model), x)
+
+    def scan(self, inputs, state, last=True):  # As when torch.compile has reached its limit of recompilations.
+        with asking(run_stem=None) if state is None else nullcontext():
+            return model.scan(inputs, state)
+
+    monkeypatch.setattr(Learner, "scan", scan)
+    torch.testing.assert_close(learn(SLTT(), model, x), expected, **EXACT)
+    torch.testing.assert_close(gradients(model), gradients(plain), **EXACT)
 
 
 class Checkpointed(snn.Stateful):
