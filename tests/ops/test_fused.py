@@ -171,7 +171,7 @@ class Semicircle(surrogate.Surrogate):
         return (1 - x * x).clamp_min(0).sqrt()
 
 
-@pytest.mark.parametrize("steep", [surrogate.Rectangle(2.0), Semicircle()], ids=["rectangle", "semicircle"])
+@pytest.mark.parametrize("steep", [surrogate.Rectangle(2.0), Semicircle(), surrogate.Triangle()])
 def test_a_silent_neuron_lies_exactly_on_the_edge_of_a_surrogate(kernels, steep):
     lif = kernels.lif(channels=200, surrogate=steep)
     lif.threshold.data.copy_(torch.linspace(0.1, 3, 200))

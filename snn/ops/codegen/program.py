@@ -196,9 +196,9 @@ def with_feedback(text: str, filters: tuple[int, ...] = ()) -> str:
 @functools.lru_cache(1024)
 def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
     """Kernels are bound by their divisions. One by a value that neurons share becomes a product with its reciprocal,
-    unless its last digit could reach an output, a state or a jump, such as that at a rectangle's edge.
+    unless its last digit could reach an output, a state or a jump, as at a rectangle's edge. A spike needs only a sign.
 
-    A spike needs only its sign. ``zeros`` are the numbers that are 0.
+    It is rounded up where ``d · (1 / d) < 1``, or a silent neuron would learn. ``zeros`` are the numbers that are 0.
     """
     graph, own = Graph(), LEAVES - {"value", "number", "constant"}
     entries, thresholds = graph.entries, [("number", index) for index in zeros]
@@ -207,7 +207,8 @@ def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
         kind, *operands = entries[node.index]
         if kind != "div" or any(entries[index][0] in own for index in needed(entries, operands[1:])):
             return node
-        return Node(graph, operands[0]) * (1.0 / Node(graph, operands[1]))
+        one = (inverse := 1.0 / Node(graph, operands[1])) * Node(graph, operands[1])
+        return Node(graph, operands[0]) * graph.apply("where", one < 1.0, inverse * (3.0 - 2.0 * one), inverse)
 
     def in_spikes(primitive: str, *operands: Node) -> Node:
         if primitive == "where":
@@ -219,8 +220,7 @@ def with_reciprocals(program: Program, zeros: tuple[int, ...]) -> Program:
         return graph.apply(primitive, *operands)
 
     def in_gradients(primitive: str, *operands: Node) -> Node:
-        node = graph.apply(primitive, *operands)
-        return node if node.index in exact else cheaper(node)
+        return node if (node := graph.apply(primitive, *operands)).index in exact else cheaper(node)
 
     program = _rewritten(program, graph, graph.leaf, in_spikes)
     exact = set(needed(entries, [program.output, *program.next_state, *_jumps(entries, program.roots())]))

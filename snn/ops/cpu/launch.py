@@ -74,8 +74,7 @@ def scan_backward(
                 parts, steps if "T" in axes else 1, *(by_channel if "C" in axes else (lanes,))
             )
     grad_outgoing = matrix.new_zeros(parts, *matrix.shape)
-    arguments |= {"grad_outputs": grad_outputs, "grad_x": grad_x, "segment": segment}
-    arguments |= {"grad_outgoing": grad_outgoing}
+    arguments |= {"grad_outputs": grad_outputs, "grad_x": grad_x, "segment": segment, "grad_outgoing": grad_outgoing}
     arguments |= _state("grad_final", grad_final) | _state("grad_initial", grad_initial)
     run(kernel, parts, arguments | {f"totals{number}": total for number, total in totals.items()})
     sums = {n: total.sum(0 if "C" in program.axes[n] and total.dim() == 3 else (0, -1)) for n, total in totals.items()}
@@ -188,15 +187,14 @@ def _pack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
     code = Emitter(torch.float32)
     builder, size = code.builder, code.integer("size")
     planes, packed = code.array("planes", storage), code.array("packed", torch.uint8)
-    for start, index, lanes in _elements(code, size, code.index(_RUN)):
+    for place, lanes in _elements(code, size):
         word = code.constant(0, lanes, I32)
         for plane in range(8 // bits):
-            value = _real(code, (planes + size * plane + start + index).load(lanes))
-            value = builder.fsub(value, code.constant(low, lanes))
+            value = builder.fsub(_real(code, (planes + size * plane + place).load(lanes)), code.constant(low, lanes))
             value = builder.fmul(value, code.constant(window << plane * bits, lanes))
             value = builder.select(builder.fcmp_ordered("ord", value, value), value, code.constant(0.0, lanes))
             word = builder.or_(word, builder.fptosi(value, word.type))
-        (packed + start + index).store(builder.trunc(word, ir.VectorType(packed.kind, lanes)))
+        (packed + place).store(builder.trunc(word, ir.VectorType(packed.kind, lanes)))
     return code.compile()
 
 
@@ -211,13 +209,13 @@ def _unpack(storage: torch.dtype, window: int, low: int, bits: int) -> Kernel:
     code = Emitter(torch.promote_types(storage, torch.float32))
     builder, size = code.builder, code.integer("size")
     planes, packed = code.array("planes", storage), code.array("packed", torch.uint8)
-    for start, index, lanes in _elements(code, size, code.index(_RUN)):
-        word = builder.zext((packed + start + index).load(lanes), ir.VectorType(I32, lanes))
+    for place, lanes in _elements(code, size):
+        word = builder.zext((packed + place).load(lanes), ir.VectorType(I32, lanes))
         for plane in range(8 // bits):
             count = builder.and_(word, code.constant((1 << bits) - 1 << plane * bits, lanes, I32))
             value = builder.sitofp(count, ir.VectorType(code.real, lanes))
             value = builder.fmul(value, code.constant(1 / (window << plane * bits), lanes))
-            (planes + size * plane + start + index).store(builder.fadd(value, code.constant(low, lanes)))
+            (planes + size * plane + place).store(builder.fadd(value, code.constant(low, lanes)))
     return code.compile()
 
 
@@ -229,13 +227,12 @@ def _parts(x: Tensor) -> int:
     return count_parts(x.numel(), _PART)
 
 
-def _elements(code: Emitter, size: Index, tile: Index) -> Iterator[tuple[Index, Index, int]]:
-    """Loop over this worker's tiles of ``size`` elements: the tile's start, the place in it, and the lanes there."""
-    count = size.in_blocks_of(tile)
+def _elements(code: Emitter, size: Index) -> Iterator[tuple[Index, int]]:
+    """Loop over this worker's runs of ``size`` elements: the place, and the lanes there."""
+    count = size.in_blocks_of(run := code.index(_RUN))
     with code.loop(count * code.part // code.parts, count * (code.part + 1) // code.parts) as number:
-        start = number * tile
-        for index, lanes in code.spans(tile.at_most(size - start)):
-            yield start, index, lanes
+        for index, lanes in code.spans(run.at_most(size - number * run)):
+            yield number * run + index, lanes
 
 
 def _places(code: Emitter, planar: bool) -> Iterator[tuple[Index, Index, Index, int]]:
