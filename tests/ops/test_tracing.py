@@ -16,6 +16,7 @@ import types
 import warnings
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ import snn
 from snn import surrogate
 from snn.errors import InputError
 from snn.neurons import compiled
+from snn.neurons.direct import Direct
 from snn.ops.codegen import tracing
 from snn.ops.cpu.emitter import Emitter
 from snn.surrogate import Surrogate
@@ -560,3 +562,11 @@ def test_a_tensor_that_a_step_kept_says_why_it_has_no_values():
 def test_the_users_own_error_comes_from_the_loop():
     with pytest.raises(AttributeError, match="missing"):
         Does(lambda s, x: s.missing * x)(X)
+
+
+def test_padded_batches_of_many_lengths_are_each_planned_once():
+    net, batches = snn.Sequential(snn.LIF()), [torch.ones(steps, 2, 3) for steps in range(1, 80)]
+    with mock.patch("snn.neurons.direct.Direct", wraps=Direct) as planned:
+        for x in batches * 2:
+            net(x)
+    assert planned.call_count == len(batches)

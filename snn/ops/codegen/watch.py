@@ -22,7 +22,7 @@ _CONTAINERS = (list, set, dict, tuple, frozenset)
 _methods = attrgetter("step", "fire", "discharge", "initial_state", "effective_threshold", "variables", "spike_range")
 _END = (object(),)  # After each list, so that an entry cannot move to the next unseen.
 _UNREAD = MODULE_MACHINERY - set(MODULE_TABLES)
-_MOST = 32  # results
+_MOST = 512  # results; padded batches need one or two for each length
 _kind = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
 
