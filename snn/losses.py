@@ -6,13 +6,14 @@ or class probabilities or real values ``[B, K]``. For padded sequences, ``length
 steps count, and a sample of no steps is left out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snn.errors import check_range
+from snn.errors import InputError, check_choice, check_range
 from snn.layers.padding import masked, mean_over_steps, valid_steps
 from snn.registry import register
 
@@ -21,15 +22,54 @@ __all__ = ["TET", "CrossEntropy", "MaxCrossEntropy", "RateMSE", "SquaredError"]
 
 @dataclass(frozen=True)
 class ClassLoss:
-    """The base of the losses whose targets are classes."""
+    """The base of the losses whose targets are classes.
+
+    ``class_weights`` multiply each sample's loss, as if it were drawn so much more often. PyTorch's ``weight`` also
+    divides by the batch's sum of weights, whereby accumulation and several processes would change the gradient.
+    """
 
     label_smoothing: float = 0.0
+    class_weights: tuple[float, ...] | str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_range("label_smoothing", self.label_smoothing, 0, 1)
+        if isinstance(self.class_weights, str):
+            check_choice("class_weights", self.class_weights, ["balanced"])
+        elif self.class_weights is not None:
+            for weight in self.class_weights:
+                check_range("class_weights", weight, 0)
+
+    def weights_for(self, labels: Tensor, classes: int) -> tuple[float, ...]:
+        """``class_weights`` as numbers whose mean over the training ``labels`` is 1, so the loss keeps its scale."""
+        soft = labels.is_floating_point()
+        counts = (labels.flatten(0, -2).sum(0) if soft else labels[labels >= 0].bincount(minlength=classes)).double()
+        weights = 1 / counts.clamp_min(1) if self.class_weights == "balanced" else counts.new_tensor(self.class_weights)
+        if len(weights) != classes or not weights @ counts:
+            raise InputError(
+                f"loss.class_weights={list(self.class_weights or ())} does not fit the data. Give one weight for each "
+                f"of its {classes} classes, and more than 0 for one that has training samples."
+            )
+        return tuple((weights * counts.sum() / (weights @ counts)).tolist())
+
+    @cached_property
+    def _on_device(self) -> dict[torch.device, Tensor]:
+        """The weights, since a CUDA graph cannot hold their copy from the host."""
+        return {}
+
+    def _weighted(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The labels, and each sample's weight. Of a mixed sample, each class's share is weighted."""
+        if isinstance(self.class_weights, str):
+            raise InputError("class_weights=balanced needs the training labels. Outside training, give the numbers.")
+        if labels.device not in self._on_device:
+            self._on_device[labels.device] = torch.tensor(self.class_weights, dtype=torch.float32, device=labels.device)
+        weights = self._on_device[labels.device]
+        if not labels.is_floating_point():
+            return labels, weights[labels]
+        total = (shares := labels * weights).sum(1)
+        return shares / total.clamp_min(1e-30)[:, None], total
 
     def _cross_entropy(self, scores: Tensor, labels: Tensor, lengths: Tensor | None = None) -> Tensor:
-        if lengths is not None:
+        if lengths is not None or self.class_weights is not None:
             return _mean_over_samples(self._each(scores, labels), lengths)
         if not (self.label_smoothing and scores.is_cuda) or labels.is_floating_point():
             return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing)
@@ -37,7 +77,9 @@ class ClassLoss:
         return F.nll_loss(logs.lerp(logs.mean(1, keepdim=True), self.label_smoothing), labels)
 
     def _each(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing, reduction="none")
+        labels, weights = (labels, None) if self.class_weights is None else self._weighted(labels)
+        each = F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing, reduction="none")
+        return each if weights is None else each * weights
 
 
 @register("loss", "cross_entropy")
@@ -145,8 +187,12 @@ class RateMSE(ClassLoss):
 
     def __call__(self, steps: Tensor, labels: Tensor, lengths: Tensor | None = None) -> Tensor:
         classes = steps.shape[2]
+        labels, weights = (labels, None) if self.class_weights is None else self._weighted(labels)
         wanted = (labels if labels.dim() == 2 else F.one_hot(labels, classes)).to(steps.dtype)
-        return SquaredError()(steps, wanted * (1 - self.label_smoothing) + self.label_smoothing / classes, lengths)
+        wanted = wanted * (1 - self.label_smoothing) + self.label_smoothing / classes
+        if weights is None:
+            return SquaredError()(steps, wanted, lengths)
+        return _mean_over_samples((mean_over_steps(steps, lengths) - wanted).square().mean(1) * weights, lengths)
 
 
 @register("loss", "squared_error")
@@ -171,7 +217,9 @@ class SquaredError:
         return _mean_over_samples((means - targets).square().mean(1), lengths)
 
 
-def _mean_over_samples(losses: Tensor, lengths: Tensor) -> Tensor:
+def _mean_over_samples(losses: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None:
+        return losses.mean()
     return losses.where(lengths > 0, 0).sum() / (lengths > 0).sum().clamp_min(1)
 
 
@@ -204,4 +252,4 @@ def distillation_loss(
     if known is not None:
         return masked(distance(steps), known).sum() / known.sum().clamp_min(1)
     each = mean_over_steps(distance(steps), lengths) if per_step else distance(mean_over_steps(steps, lengths))
-    return each.mean() if lengths is None else _mean_over_samples(each, lengths)
+    return _mean_over_samples(each, lengths)

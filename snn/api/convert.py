@@ -33,9 +33,9 @@ from snn.runs.checkpoint import BEST, LAST, contents_of, read_checkpoint, write_
 from snn.runs.saved import SavedRun, open_run
 from snn.tasks.base import Task
 from snn.train.distributed import Processes
-from snn.train.evaluation import evaluate, seeded
+from snn.train.evaluation import Scoring, evaluate, seeded
 from snn.train.fit import results_of
-from snn.train.progress import Progress, Totals
+from snn.train.progress import Progress
 
 _log = logging.getLogger(__name__)
 
@@ -190,11 +190,10 @@ def _scores(
 
 @torch.no_grad()
 def _scores_after(counts: list[int], model: Network, task: Task, test: Batches) -> list[dict[str, float]]:
-    """The task's metrics after each of these numbers of steps, from one pass over the most."""
-    totals = [Totals()] * len(counts)
+    """The task's first metric after each of these numbers of steps, from one pass over the most."""
+    scorings = {count: Scoring(task, task.metrics[:1]) for count in counts}
     for inputs, labels in seeded(test) if counts else ():
         outputs, targets = model(inputs.expand(counts[-1], *inputs.shape), per_step=True), task.targets(labels)
-        for index, count in enumerate(counts):
-            tallies = tuple(each.item() for each in task.tally(task.read_out(outputs[:count]), targets))
-            totals[index] += Totals(0, tallies, len(inputs))
-    return [total.means(task) for total in totals]
+        for count, scoring in scorings.items():
+            scoring.add(task.read_out(outputs[:count]), targets, len(inputs))
+    return [scoring.result().means for scoring in scorings.values()]

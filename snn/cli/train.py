@@ -35,7 +35,7 @@ from snn.errors import InputError, NotFiniteError, check_choice, suggest
 from snn.hardware import placement
 from snn.limits import CELLS, check_nesting, check_text, check_total
 from snn.private import own_hydra
-from snn.runs.folder import CONFIG, recorded_metrics
+from snn.runs.folder import CONFIG
 from snn.runs.ownership import claim, claim_sweep, write_error
 from snn.runs.sweep import own_device
 from snn.train.fit import train
@@ -249,7 +249,7 @@ def _parsed(arguments: Iterable[str]) -> list[Override]:
 def _run(config: Config) -> float | None:
     with own_device(config) as placed:
         results = train(placed)[1]
-    return results[f"val_{recorded_metrics(results)[0].name}"]
+    return results[f"val_{config.selected.name}"]
 
 
 def _without_frames(error: Exception) -> Exception:

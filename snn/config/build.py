@@ -24,6 +24,7 @@ from snn.layers.norms import Norm
 from snn.layers.state import Stateful
 from snn.learning.base import LearningRule
 from snn.limits import PARAMETERS, check_total
+from snn.losses import ClassLoss
 from snn.models import Network
 from snn.models.spec import Spec
 from snn.neurons.base import PSN, Activation, backend_in_use, neuron_layers
@@ -130,6 +131,14 @@ def build_task(config: Config, model: Network) -> Task:
     return config.task.build(loss=config.loss.build(), model=model)
 
 
+def with_class_weights(config: Config, train: Split, classes: int) -> Config:
+    """For the training step. The run records what the user gave, so that its folds stay one group."""
+    if not isinstance(loss := config.loss.build(), ClassLoss) or loss.class_weights is None:
+        return config
+    loss = dataclasses.replace(loss, class_weights=loss.weights_for(train.labels, classes))
+    return dataclasses.replace(config, loss=dataclasses.replace(config.loss, function=lambda: loss, options={}))
+
+
 def build_rule(config: Config, model: Network) -> LearningRule:
     """Ready to train ``model``, or refused."""
     rule = config.rule.build()
@@ -161,7 +170,7 @@ def validate_config(config: Config) -> None:
     """Build every part once, with no memory behind it, so that a bad value is refused before any data loads."""
     for part in config.own_parts:
         part.require()
-    config.bare_task  # noqa: B018
+    config.selected  # noqa: B018
     config.rule.build()
     config.scheduler.build()
     config.optimizer.build(model=nn.Linear(1, 1))

@@ -28,7 +28,7 @@ from snn.errors import InputError, check_count, check_positive, check_range
 from snn.limits import check_size
 from snn.ops.backend import Backend
 from snn.registry import GROUPS, SUPPLIED, plain
-from snn.tasks.base import Task
+from snn.tasks.base import Metric, Task, selected_metric
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 CellNames = Literal["long", "short"]
@@ -109,6 +109,8 @@ class Request:
 @dataclass(frozen=True)
 class TrainerSettings:
     epochs: int
+    select: str | None = None
+    patience: int | None = None
     accumulate: int = 1
     clip_grad_norm: float | None = None
     ema_decay: float | None = None
@@ -125,6 +127,8 @@ class TrainerSettings:
             check_count(name, getattr(self, name))
         for name in ("calibration_batches", "checkpoint_minutes"):
             check_range(name, getattr(self, name) or 0, 0)
+        if self.patience is not None:
+            check_count("patience", self.patience)
         if self.clip_grad_norm is not None:
             check_positive("clip_grad_norm", self.clip_grad_norm)
         if self.ema_decay is not None:
@@ -222,6 +226,11 @@ class Config:
     def bare_task(self) -> Task:
         """Without the model, it can read data and name its metrics, but not score."""
         return self.task.build(loss=self.loss.build(), model=None)
+
+    @cached_property
+    def selected(self) -> Metric:
+        """Its value on the validation split picks the epoch, stops a run early, and is what a sweeper gets."""
+        return selected_metric(self.bare_task.metrics, self.trainer.select)
 
     @property
     def own_parts(self) -> list[Part]:

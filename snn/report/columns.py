@@ -9,6 +9,7 @@ from snn.errors import InputError, suggest
 from snn.report.groups import Sweep
 from snn.report.runs import SYNOPS
 from snn.runs.folder import RESULTS
+from snn.tasks.base import LOSS, score_keys
 
 SEEDS = "n"
 _SCORE_AGAIN = f"Delete each run's {RESULTS} and repeat its command, which scores it again without training."
@@ -51,13 +52,15 @@ class Columns:
 
 def choose_columns(sweep: Sweep, names: Sequence[str] | None) -> Columns:
     known = {}
-    for metric in sweep.metrics:
+    for metric in (*sweep.metrics, LOSS):
         scale = ("%", 100, ".2f") if metric.fraction else ("", 1, "#.4g")
-        known[metric.name] = Quantity(f"test_{metric.name}", f"Test {metric.name}", *scale)
-        known[f"val_{metric.name}"] = Quantity(f"val_{metric.name}", f"Val. {metric.name}", *scale, cure=_VALIDATE)
+        test, val = score_keys([metric])
+        known[test if metric == LOSS else metric.name] = Quantity(test, f"Test {metric.words}", *scale)  # loss is a key
+        known[val] = Quantity(val, f"Val. {metric.words}", *scale, cure=_VALIDATE)
+    scores = [name for name, quantity in known.items() if quantity.key in score_keys(sweep.shown_metrics)]
     # A run that has measured its memory is there to compare the cost of training.
     resources = ["time", "memory"] if any("step_bytes" in run.scores for run in sweep.runs) else []
-    usual = [SEEDS, *known, *resources, "firing_rate", "energy", "energy_without_spikes"]
+    usual = [SEEDS, *scores, *resources, "firing_rate", "energy", "energy_without_spikes"]
     known |= _costs(sweep)
     chosen, names = names is not None, usual if names is None else names
     names = list(dict.fromkeys(name.strip() for name in names if name.strip()))

@@ -63,18 +63,19 @@ def _count(number: int, noun: str) -> str:
 
 
 def _best(sweep: Sweep) -> Iterator[str]:
-    metric = sweep.metrics[0]
+    metric = sweep.selected
     if not sweep.best:
         yield "None is named: that takes runs of one task on one dataset, with a validation split."
         return
     group, *tied = sweep.best
-    scores = [metric.format(fmean(group.values(f"{split}_{metric.name}"))) for split in ("val", "test")]
+    values = (group.values(f"{split}_{metric.name}") for split in ("val", "test"))
+    scores = [metric.format(fmean(each)) if each else "undefined" for each in values]
     ties = f" It ties with {mention(tied)}." if tied else ""
     which = "" if sweep.named else f" ({sweep.label(group.settings, sweep.keys)})"
     yield (
         f"{group.title}{which} has the "
-        f"{'highest' if metric.maximize else 'lowest'} validation {metric.name}, {scores[0]} over "
-        f"{_count(group.n, group.unit)}. Its test {metric.name} is {scores[1]}.{ties}"
+        f"{'highest' if metric.maximize else 'lowest'} validation {metric.words}, {scores[0]} over "
+        f"{_count(group.n, group.unit)}. Its test {metric.words} is {scores[1]}.{ties}"
     )
     yield f"Its {'first ' if group.runs[1:] else ''}run is {group.runs[0].folder}."
 
@@ -261,8 +262,8 @@ def _cure(run: Run, quantity: Quantity) -> str:
         return ""
     if quantity.key in OF_COST and run.cost_left_out:  # That has a warning of its own.
         return ""
-    if quantity.key.startswith("test_"):
-        return "Its task has other metrics: add those to --columns."
+    if f"{quantity.key.partition('_')[0]}_{run.metrics[0].name}" in run.scores:  # That split was scored.
+        return "Its task has other metrics: add those to --columns. Or the run is older, or the score undefined on it."
     return "It was converted, and so not trained." if run.epochs == 0 else quantity.cure
 
 

@@ -60,7 +60,7 @@ class _Palette:
     """Which groups are coloured, so that each looks the same in every figure."""
 
     def __init__(self, sweep: Sweep) -> None:
-        metric = sweep.metrics[0]
+        metric = sweep.selected
         best = sorted(sweep.groups, key=lambda group: -sweep.merits.get(group, -math.inf))
         best = (sweep.groups if sweep.named else best)[:_COLOURED]  # The user's order says which matter.
         best.sort(key=lambda group: group.number)
@@ -68,7 +68,7 @@ class _Palette:
         hollow: dict[str, Any] = {"fillstyle": "none", "markersize": 5}
         self.styles: dict[Group, dict[str, Any]] = {group: series_style(i) | hollow for i, group in enumerate(best)}
         self._keys, self._shown = sweep.keys, sweep.shown
-        worse = f"with {'lower' if metric.maximize else 'higher'} validation {metric.name}"
+        worse = f"with {'lower' if metric.maximize else 'higher'} validation {metric.words}"
         self._others = worse if len(sweep.merits) == len(sweep.groups) and not sweep.named else "see the table"
 
     def figure(self, height: float, groups: Collection[Group], *, lines: bool = True) -> Figure:
@@ -250,4 +250,4 @@ def _drawable(text: str) -> str:
 
 def _axis(metric: Metric) -> tuple[str, float]:
     """Its label, and the factor on its values."""
-    return (f"{metric.name} (%)", 100) if metric.fraction else (metric.name, 1)
+    return (f"{metric.words} (%)", 100) if metric.fraction else (metric.words, 1)

@@ -18,6 +18,7 @@ from snn.errors import InputError, suggest
 from snn.registry import PARTS
 from snn.report.runs import CONDITIONS, FINISHED, FOLDS, SUPERSEDED, Run
 from snn.runs.provenance import digest
+from snn.tasks.base import LOSS, to_show
 from snn.tasks.classification import Classification
 
 CONFIDENCE = 0.95
@@ -171,11 +172,15 @@ class Sweep:
             group.number = number
 
         self.runs = [run for group in self.groups for run in group.runs]
-        # The first metric ranks the groups, by its mean on the validation split, and never by the test score.
-        self.metrics = tuple({m.name: m for run in self.runs for m in run.metrics}.values()) or Classification.metrics
-        scores = {group: group.values(f"val_{self.metrics[0].name}") for group in self.groups}
-        self.merits = {group: self.metrics[0].merit(fmean(values)) for group, values in scores.items() if values}
-        comparable = len({(run.metrics, *map(run.settings.get, _WHICH_DATA)) for run in self.runs}) == 1
+        recorded = [metric for run in self.runs for metric in run.metrics] or Classification.metrics[:1]
+        self.metrics = tuple({metric.name: metric for metric in recorded}.values())
+        # What picked every run's epoch ranks the groups, by its mean on the validation split and never by the test's.
+        keys = {run.settings.get("trainer.select") for run in self.runs}
+        self.selected = next((m for m in (*self.metrics, LOSS) if keys == {f"val_{m.name}"}), self.metrics[0])
+        self.shown_metrics = to_show(recorded, self.selected)
+        scores = {group: group.values(f"val_{self.selected.name}") for group in self.groups}
+        self.merits = {group: self.selected.merit(fmean(values)) for group, values in scores.items() if values}
+        comparable = len({(run.metrics[0], *map(run.settings.get, _WHICH_DATA)) for run in self.runs}) == 1
         # A group may lack just the hard folds, or owe its score to a fault that has been mended.
         rivals = {g: merit for g, merit in self.merits.items() if not (g.missing or g.outdated)} or self.merits
         top = max(rivals.values(), default=0)

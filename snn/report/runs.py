@@ -20,7 +20,7 @@ from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_epochs, read_error, read_results, recorded_metrics
 from snn.runs.provenance import Provenance
 from snn.runs.sweep import Neighbour
-from snn.tasks.base import Metric, score_keys
+from snn.tasks.base import LOSS, Metric, score_keys
 
 FINISHED, SUPERSEDED = "finished", "superseded"
 COSTS = ("firing_rate", "energy_pj", "energy_without_spikes_pj", "accumulates", "multiply_accumulates")
@@ -210,8 +210,8 @@ def _read(folder: Path) -> Run:
 
 def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -> Run:
     metrics, known = recorded_metrics(results), {key: value for key, value in results.items() if value is not None}
-    keys = (*score_keys(metrics), *COSTS, *RESOURCES, "parameters")
-    scores = {key: results[key] for key in keys if key in known or key.startswith("test_")}
+    keys = (*score_keys([*metrics, LOSS]), *COSTS, *RESOURCES, "parameters")
+    scores = {key: results[key] for key in keys if key in known or key == keys[0]}  # The others may be undefined.
     fields = {key: getattr(begun, key) for key in ("folder", "settings", "seed", "fold")} | {"scores": scores}
     try:
         run = Run.model_validate(known | fields | {"status": FINISHED})

@@ -24,7 +24,10 @@ LATER_KEYS: dict[str, dict[str, Any]] = {
     "data=folder": {"data.strict": False},
     "data=csv": {"data.horizon": None, "data.missing": None, "data.strict": False},
     "data=arrays": {"data.test_fraction": 0.2},
+    **{f"loss={name}": {"loss.class_weights": None} for name in ("cross_entropy", "max_cross_entropy", "tet", "mse")},
     "all": {
+        "trainer.select": None,
+        "trainer.patience": None,
         "trainer.calibration_augment": False,
         "data.split_at_random": True,
         "data.group": None,

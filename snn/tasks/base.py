@@ -2,11 +2,9 @@
 
 import functools
 import inspect
-import math
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 from snn.data.arrays import encode_labels, is_missing
 from snn.data.dataset import Dataset, Split, materialize
 from snn.data.ragged import padded
-from snn.errors import InputError
+from snn.errors import InputError, suggest
 from snn.layers.padding import masked, mean_over_steps, with_lengths
 from snn.models.spec import Targets
 
@@ -26,16 +24,33 @@ LOSS_ARGUMENTS = "A loss gets the outputs and the targets, and by name lengths, 
 
 @dataclass(frozen=True)
 class Metric:
-    """A score of a whole split. It is recorded as ``train_NAME``, ``val_NAME`` and ``test_NAME``."""
+    """A score of a whole split, recorded as ``val_NAME`` and ``test_NAME``. NaN says that it is undefined there.
+
+    Args:
+        name: A word in lower case.
+        maximize: Whether more is better.
+        fraction: Whether it lies from 0 to 1, and is shown as a percentage.
+        score: ``score(targets, predictions)``, on NumPy arrays of the whole split, as in scikit-learn. Steps without a
+            target are left out. With none, the metric comes from the task's ``tally``, and has a ``train_NAME`` too.
+        argmax: Whether ``score`` gets the predicted classes, and not all outputs.
+        shown: Whether the console and the report's table have it unasked. With ``score``, it may be a function of
+            the split's targets.
+    """
 
     name: str
     maximize: bool
     fraction: bool = False
-    """Whether it lies from 0 to 1, and is shown as a percentage."""
+    score: Callable[[np.ndarray, np.ndarray], float] | None = field(default=None, compare=False)
+    argmax: bool = field(default=False, compare=False)
+    shown: bool | Callable[[np.ndarray], bool] = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z]\w*", self.name, re.ASCII) or self.name in ("loss", "samples"):
             raise InputError(f"A metric cannot be named {self.name!r}: give a word in lower case, such as mse.")
+
+    @property
+    def words(self) -> str:
+        return {"f1": "F1", "auc": "AUC", "miou": "mIoU"}.get(self.name, self.name.replace("_", " "))
 
     def merit(self, value: float) -> float:
         """``value`` with the sign that makes more better."""
@@ -45,21 +60,47 @@ class Metric:
         return f"{value:.{decimals}%}" if self.fraction else f"{value:.{decimals + 2}g}"
 
 
+class _Loss(Metric):
+    def __post_init__(self) -> None:
+        """The name is kept for this one."""
+
+    def format(self, value: float, decimals: int = 2) -> str:
+        return f"{value:.4f}"
+
+
+LOSS = _Loss("loss", maximize=False)
+
+
+def selected_metric(metrics: Sequence[Metric], key: str | None) -> Metric:
+    """The one that ``trainer.select`` names, or else the first."""
+    choices = {f"val_{metric.name}": metric for metric in (*metrics, LOSS)}
+    if key is None or key in choices:
+        return choices.get(key or "", metrics[0])
+    twin = f"val_{key.removeprefix('test_').removeprefix('train_')}"
+    cause = "would choose on the test set, whose score is then too good" if key.startswith("test_") else "is not known"
+    raise InputError(f"trainer.select={key} {cause}. Give a validation score. {suggest(twin, choices)}")
+
+
+def to_show(metrics: Iterable[Metric], selected: Metric) -> list[Metric]:
+    return list(dict.fromkeys([*(metric for metric in metrics if metric.shown), selected]))
+
+
 def score_keys(metrics: Iterable[Metric]) -> list[str]:
     """The metrics' keys in ``results.json``."""
     return [f"{split}_{metric.name}" for metric in metrics for split in ("test", "val")]
 
 
 def spell_scores(metrics: Sequence[Metric], values: Mapping[str, float], prefix: str = "", decimals: int = 2) -> str:
-    """Such as ``accuracy 91.20%``, from the values whose keys are ``prefix`` and a metric's name."""
-    return ", ".join(f"{metric.name} {metric.format(values[prefix + metric.name], decimals)}" for metric in metrics)
+    """Such as ``accuracy 91.20%``, for the metrics that have a value under ``prefix`` and their name."""
+    known = (metric for metric in metrics if values.get(prefix + metric.name) is not None)
+    return ", ".join(f"{metric.words} {metric.format(values[prefix + metric.name], decimals)}" for metric in known)
 
 
-class Task(ABC):
+class Task:
     """``steps`` is the model's output at every step, ``[T, B, outputs]``, and ``lengths`` are a padded batch's."""
 
     metrics: ClassVar[tuple[Metric, ...]]
-    """The first one chooses the best epoch, and is what a sweeper gets."""
+    """The first one chooses the best epoch, and is what a sweeper gets, unless ``trainer.select`` names another."""
     unsuited: ClassVar[dict[type, str]] = {}
     """The kinds of loss that it refuses, each with its message."""
 
@@ -133,27 +174,30 @@ class Task(ABC):
     def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.read_out(model(inputs, per_step=True, **with_lengths(lengths)), lengths)
 
-    @abstractmethod
     def evaluation_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        """The validation and test loss, summed over the batch. It ignores the config's loss, so that runs compare."""
+        """The validation and test loss, summed over the batch. By default it is ``loss``, of the predictions.
 
-    @abstractmethod
+        The built-in tasks ignore the config's loss here, so that runs compare.
+        """
+        if asked := sorted(self.named - {"lengths"}):
+            raise InputError(f"Validation has no {asked[0]} for the loss: give the task a method evaluation_loss.")
+        steps = predictions[None] if self.known(targets) is None else predictions
+        return self.loss(steps, targets, None) * steps.shape[1]
+
     def tally(self, predictions: Tensor, targets: Tensor) -> Sequence[Tensor]:
-        """Sums over the batch, from which ``scores`` follow. They stay on the device."""
+        """Sums over the batch, of any shape, for the metrics that have no ``score``. They stay on the device."""
+        return ()
 
-    def scores(self, tallies: Sequence[float], samples: int) -> dict[str, float]:
-        """The metrics, from the tallies of many batches added up. By default each is the mean of one tally."""
-        return {metric.name: tally / samples for metric, tally in zip(self.metrics, tallies, strict=True)}
+    def scores(self, tallies: Sequence[Any], samples: int) -> dict[str, float]:
+        """Those metrics, from many batches' tallies added up as numbers or arrays. By default each is one's mean."""
+        names = [metric.name for metric in self.metrics if metric.score is None]
+        if len(names) != len(tallies):
+            raise InputError(f"The task has {len(tallies)} tallies for the metrics {names}. Give each Metric a score.")
+        return {name: tally / samples for name, tally in zip(names, tallies, strict=True)}
 
     def count(self, tallies: Sequence[float], samples: int) -> float:
         """The number of predictions that ``evaluation_loss`` has added up."""
         return samples
-
-    def is_best(self, epoch: Mapping[str, float], best: Mapping[str, float]) -> bool:
-        """Whether an epoch's row beats the best one so far. A tie does, so with no validation split the last wins."""
-        metric = self.metrics[0]
-        new, old = (metric.merit(row.get(f"val_{metric.name}", 0)) for row in (epoch, best))
-        return new >= old or math.isnan(old)
 
 
 def named_by(loss: Callable[..., Any]) -> frozenset[str]:

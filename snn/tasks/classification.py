@@ -1,7 +1,10 @@
 """Classes: one for each sample, or one for each step."""
 
 import logging
+import math
+import warnings
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
@@ -20,11 +23,50 @@ from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step
 _log = logging.getLogger(__name__)
 
 
+def _scikit(name: str, *arguments: np.ndarray, **options: object) -> float:
+    import sklearn.metrics  # Slow to import, and only scoring needs it.
+
+    with warnings.catch_warnings(), sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+        warnings.filterwarnings("ignore", "The number of unique classes")  # It takes many classes for a regression.
+        return float(getattr(sklearn.metrics, name)(*arguments, **options))
+
+
+def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
+    """The mean recall of the classes that have a sample."""
+    return _scikit("recall_score", labels, predicted, labels=np.unique(labels), average="macro")
+
+
+def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
+    """The mean over the classes that have a sample or a prediction."""
+    return _scikit("f1_score", labels, predicted, average="macro")
+
+
+def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
+    """The mean area under the ROC curve of each class that has a sample, against the rest."""
+    if len(present := np.unique(labels)) < 2:
+        return math.nan
+    # Logarithms of the probabilities in float64, since in float32 all confident predictions would tie at 1.
+    parts = torch.from_numpy(logits).split(max(1, 2**20 // logits.shape[1]))
+    total = torch.cat([part.double().logsumexp(1) for part in parts]).numpy()
+    return fmean(_scikit("roc_auc_score", labels == label, logits[:, label] - total) for label in present)
+
+
+def is_imbalanced(labels: np.ndarray) -> bool:
+    """Whether one class is three times as frequent as another, by more than a small split's chance."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(counts.max() >= 3 * counts.min() + 10)
+
+
 @register("task", "classification")
 class Classification(Task):
     """The prediction is the class with the largest logit, the mean of its scores over the steps."""
 
-    metrics = (Metric("accuracy", maximize=True, fraction=True),)
+    metrics = (
+        Metric("accuracy", maximize=True, fraction=True),
+        Metric("balanced_accuracy", True, True, balanced_accuracy, argmax=True, shown=is_imbalanced),
+        Metric("f1", True, True, macro_f1, argmax=True, shown=False),
+        Metric("auc", True, True, macro_auc, shown=False),
+    )
     unsuited: ClassVar = {SquaredError: "loss=squared_error is for task=regression. For classes, give loss=mse."}
 
     def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:

@@ -76,7 +76,7 @@ class Board:
         again under a capital, as in ``Loss/train``, which sorts before every other tag.
         """
         self.scalars({f"{split}/{name}": value for name, value in values.items()}, step)
-        self.scalars({f"{_title(name)}/{split}": values[name] for name in ("loss", self._metric)}, step)
+        self.scalars({f"{_title(key)}/{split}": values[key] for key in ("loss", self._metric) if key in values}, step)
 
     @_writes
     def scalars(self, values: Mapping[str, float], step: int) -> None:

@@ -1,15 +1,16 @@
 """Scoring a model on a whole split."""
 
-import functools
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from snn.analysis.cost import cost_per_sample
 from snn.analysis.counting import Operations, by_module, count_operations
@@ -20,21 +21,78 @@ from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
 from snn.hardware import autocast
 from snn.layers.padding import masked, valid_steps
+from snn.runs.folder import METRICS
 from snn.seeds import derive_seed
-from snn.tasks.base import Task
+from snn.tasks.base import LOSS, Metric, Task
 from snn.train.distributed import Processes
-from snn.train.monitor import Readings, first_not_finite, kept, peak, watch
+from snn.train.monitor import Readings, fetch, first_not_finite, kept, peak, watch
 from snn.train.progress import Totals
+
+MOST_KEPT = 2**26
+"""The most numbers that a metric's ``score`` gets. ImageNet's validation logits are fewer."""
+_KEPT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "targets": lambda _, targets: targets,
+    "classes": lambda outputs, _: outputs.argmax(-1),
+    "outputs": lambda outputs, _: outputs.to(torch.float32, copy=True),  # A view would keep all the steps.
+}
 
 
 @dataclass(frozen=True)
 class Score:
     means: dict[str, float]
-    """The loss and the task's metrics, by name."""
+    """The loss and those of the task's metrics that are defined, by name."""
     samples: int
-    firing_rate: float | None
+    firing_rate: float | None = None
     """``None`` where no layer of neurons was found."""
-    firing_rates: dict[str, float]
+    firing_rates: dict[str, float] = field(default_factory=dict)
+    metrics: Sequence[Metric] = ()
+    """The task's, each knowing whether this split shows it."""
+
+
+class Scoring:
+    """A task's loss and ``metrics``, by default all, over the batches that are added."""
+
+    def __init__(self, task: Task, metrics: Sequence[Metric] | None = None) -> None:
+        self._task, self._metrics = task, task.metrics if metrics is None else metrics
+        self._sums: Sequence[Tensor] = ()
+        self._samples, self._sizes = 0, Counter[str]()
+        kinds = dict.fromkeys(kind for metric in self._metrics if metric.score for kind in _arguments(metric))
+        self._kept: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
+
+    def add(self, predictions: Tensor, targets: Tensor, samples: int) -> None:
+        sums = self._task.evaluation_loss(predictions, targets), *self._task.tally(predictions, targets)
+        self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._sums else sums
+        self._samples += samples
+        if self._kept and (known := self._task.known(targets)) is not None:
+            predictions, targets = predictions[known], targets[known]
+        for kind, parts in self._kept.items():
+            parts.append(_KEPT[kind](predictions, targets))
+            self._sizes[kind] += parts[-1].numel()
+            if self._sizes[kind] > MOST_KEPT:
+                parts.clear()
+
+    def result(self, processes: Processes = Processes()) -> Score:  # noqa: B008
+        task, (loss, *tallies) = self._task, fetch(self._sums) or [0.0]  # A process may get no batch.
+        totals = sum(processes.gather(Totals(loss, tuple(tallies), self._samples)), Totals())
+        means, sizes, whole = totals.means(task), sum(processes.gather(self._sizes), Counter[str]()), {}
+        for kind, parts in self._kept.items():
+            if 0 < sizes[kind] <= MOST_KEPT:
+                own = torch.cat(parts).cpu().numpy() if parts else None
+                parts.clear()
+                whole[kind] = np.concatenate([array for array in processes.gather(own) if array is not None])
+        metrics = list(self._metrics)
+        for index, metric in enumerate(metrics):
+            if metric.score and whole.keys() >= {*_arguments(metric)}:
+                means[metric.name] = float(metric.score(*(whole[kind] for kind in _arguments(metric))))
+            if callable(metric.shown):
+                metrics[index] = replace(metric, shown="targets" in whole and bool(metric.shown(whole["targets"])))
+        means = {name: value for name, value in means.items() if math.isfinite(value)}
+        means["loss"] = totals.loss / task.count(totals.tallies, totals.samples)
+        return Score(means, totals.samples, metrics=metrics)
+
+
+def _arguments(metric: Metric) -> tuple[str, str]:
+    return "targets", "classes" if metric.argmax else "outputs"
 
 
 def seed_noise(device: torch.device, seed: int, *labels: int | str) -> None:
@@ -65,12 +123,12 @@ def evaluate(
     operations: Operations | None = None,
     most: int | None = None,
 ) -> Score:
-    """On at ``most`` so many batches.
+    """On at ``most`` so many batches, which then give only the tallied metrics.
 
     While ``operations`` are counted, the sequences of each length run by themselves: a synapse cannot tell padding.
     """
     model.eval()
-    sums, samples = [], 0
+    scoring = Scoring(task, () if most else None)
     given = without_padding(model, seeded(batches)) if operations else seeded(batches)
     finder, looks = operations or SpikeFinder(model), not operations and may_hide_neurons(model)
     with watch(model, Readings()) as readings:
@@ -84,19 +142,15 @@ def evaluate(
                 valid = valid if lengths is None else valid_steps(lengths.cpu(), len(fired))
                 count = int(masked(fired, valid).sum(dtype=torch.float64))
                 readings.counts.append((name, count, neurons * int(valid.sum()), count))
-            targets, samples = task.targets(labels), samples + count_samples(model, inputs)
             readings.peaks.append(("the logits", kept(peak(predictions))))
-            sums.append((task.evaluation_loss(predictions, targets), *task.tally(predictions, targets)))
+            scoring.add(predictions, task.targets(labels), count_samples(model, inputs))
     if fault := next(filter(None, processes.gather(first_not_finite(readings.peaks))), None):
         raise NotFiniteError(f"In evaluation, a value that is not finite first appeared in {fault}.")
 
-    added = [functools.reduce(torch.add, column).item() for column in zip(*sums, strict=True)]
-    loss, *tallies = added or [0.0]  # A process may get no batch.
-    totals = sum(processes.gather(Totals(loss, tuple(tallies), samples)), Totals())
     spikes, places, _ = (sum(processes.gather(counter), Counter[str]()) for counter in readings.spike_counts())
     rates = {name: spikes[name] / size for name, size in places.items()}
-    means = totals.means(task) | {"loss": totals.loss / task.count(totals.tallies, totals.samples)}
-    return Score(means, totals.samples, spikes.total() / places.total() if rates else None, rates)
+    rate = spikes.total() / places.total() if rates else None
+    return replace(scoring.result(processes), firing_rate=rate, firing_rates=rates)
 
 
 def final_scores(
@@ -105,13 +159,14 @@ def final_scores(
     """A test split's scores and a sample's cost, from one pass, under the keys of ``results.json``."""
     with count_operations(model) as operations:
         score = evaluate(model, task, batches, precision, processes, operations)
-    return as_results(score, operations, task, processes)
+    metrics = [{key: getattr(m, key) for key in ("name", "maximize", "fraction", "shown")} for m in score.metrics]
+    return as_results(score, operations, task, processes) | {METRICS: metrics}
 
 
 def as_results(score: Score, operations: Operations, task: Task, processes: Processes) -> dict[str, Any]:
     totals = sum(processes.gather(operations.totals()), Counter[str]())
     return {
-        **{f"test_{name}": score.means[name] for name in (*(metric.name for metric in task.metrics), "loss")},
+        **{f"test_{metric.name}": score.means.get(metric.name) for metric in (*task.metrics, LOSS)},
         "test_samples": score.samples,
         "firing_rate": score.firing_rate,
         "firing_rates": score.firing_rates,

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from snn import hardware
-from snn.config.build import build_model, evaluation_size, load_splits, train_only
+from snn.config.build import build_model, evaluation_size, load_splits, train_only, with_class_weights
 from snn.config.defaults import Defaults
 from snn.config.matching import spec_of
 from snn.config.modules import check_gives_steps, describe_layers
@@ -36,7 +36,7 @@ from snn.runs.migrate import FORMAT
 from snn.runs.saved import SavedRun, open_teacher, read_teacher
 from snn.runs.transfer import check_changes, transfer, with_fixed_values, with_units
 from snn.seeds import derive_seed
-from snn.tasks.base import Task, score_keys
+from snn.tasks.base import LOSS, Task, score_keys
 from snn.train.board import Board
 from snn.train.calibration import shape_statistics
 from snn.train.checks import check_before_building, check_memory, explaining_out_of_memory
@@ -184,7 +184,8 @@ def _train(
 
     teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
     step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
-    step = step_type(model, config, device, setup["precision"], processes, teaching if config.distill.weight else None)
+    own = with_class_weights(config, splits[0], len(dataset.classes))
+    step = step_type(model, own, device, setup["precision"], processes, teaching if config.distill.weight else None)
     if saved and saved.training:
         step.update.load_state_dict(saved.training)
     _log.info(
@@ -235,6 +236,9 @@ def _load_data(
         dataset, train, val, test = load_splits(
             config, old, adapts=source is not None, sources=dict(ChainMap(*records[::-1]))
         )
+    for key in ("select", "patience"):
+        if val is None and getattr(config.trainer, key):
+            raise InputError(f"trainer.{key} needs a validation split. Give data.val_fraction=0.1, or leave it out.")
     targets = config.bare_task.describe(train)
     targets = targets if old is None else with_units(targets, dataset.classes, old)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
@@ -332,8 +336,7 @@ def results_of(
     return {
         "format": FORMAT,
         **final_scores(model, task, test, setup["precision"], processes),
-        **{f"val_{metric.name}": best.get(f"val_{metric.name}") for metric in task.metrics},
-        folders.METRICS: [dataclasses.asdict(metric) for metric in task.metrics],
+        **{f"val_{metric.name}": best.get(f"val_{metric.name}") for metric in (*task.metrics, LOSS)},
         "best_epoch": progress.best_epoch,
         "epochs": len(progress.epochs),
         **({"train_seconds": sum(row["seconds"] for row in progress.epochs)} if progress.epochs else {}),

@@ -27,7 +27,7 @@ from snn.neurons.base import neuron_layers
 from snn.runs.checkpoint import BEST, LAST, contents_of, write_checkpoint
 from snn.runs.folder import write_epochs
 from snn.surrogate import Surrogate
-from snn.tasks.base import spell_scores
+from snn.tasks.base import LOSS, spell_scores, to_show
 from snn.train.board import Board
 from snn.train.calibration import batches_to_join, calibrate
 from snn.train.checks import NeuronCheck, not_finite_advice, peak_tensors
@@ -108,7 +108,10 @@ class Loop:
             hooks.enter_context(self.step.watching())
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
             stops, progress = False, self.progress
+            patience = self.config.trainer.patience or math.inf
             while len(progress.epochs) < self.config.trainer.epochs and not stops:
+                if progress.stalled(self.config.selected) >= patience:
+                    break
                 self._end_epoch(self._train_epoch(signals))
                 self._pause(signals)
                 stops = bool(self.on_epoch and any(self.processes.gather(self.on_epoch(dict(progress.epochs[-1])))))
@@ -201,7 +204,7 @@ class Loop:
             self.board.scores("train", values, progress.step)
             self.board.scalars(layers, progress.step)
         unit = "sequences" if self.step.model.sequence else "images"
-        line = f"loss {means['loss']:.4f}, {spell_scores(task.metrics, means, decimals=1)}, {speed:.0f} {unit}/s"
+        line = f"{spell_scores(to_show([LOSS, *task.metrics], LOSS), means, decimals=1)}, {speed:.0f} {unit}/s"
         bar.set_postfix_str(line, refresh=False)
         if bar.disable:
             _log.info("%s, step %d/%d: %s", self._title(), (progress.step - 1) % self._steps + 1, self._steps, line)
@@ -211,12 +214,13 @@ class Loop:
         progress, task, model = self.progress, self.step.task, self.step.update.scored
         means, seconds = progress.sums.means(task), progress.sums.seconds
         row = {"epoch": len(progress.epochs) + 1, **_prefixed("train_", means)}
-        line = f"{self._title()}: loss {means['loss']:.4f}, {spell_scores(task.metrics, means)}"
+        line = f"{self._title()}: {spell_scores(to_show([LOSS, *task.metrics], LOSS), means)}"
         score, logged = self._validate(), set(rates)
         self._neurons.warn_of_gradients()
         if score:
             row |= _prefixed("val_", score.means)
-            rates, line = score.firing_rates, f"{line}, validation {spell_scores(task.metrics, score.means)}"
+            shown = to_show(score.metrics, self.config.selected)
+            rates, line = score.firing_rates, f"{line}, validation {spell_scores(shown, score.means)}"
             if self.board:
                 self.board.scores("val", score.means, progress.step)
         elif may_hide_neurons(model):  # Layers that are not snn's are not followed through training.
@@ -228,8 +232,7 @@ class Loop:
             self.board.pictures(*snapshot(model, inputs, lengths, share), progress.step)
         row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
         progress.epochs.append(row | threshold_means(model) | _prefixed("firing_rate/", rates) | parameter_means(model))
-        if not progress.best_epoch or task.is_best(row, progress.epochs[progress.best_epoch - 1]):
-            progress.best_epoch = len(progress.epochs)
+        progress.select(self.config.selected)
         progress.sums = progress.logged = Totals()
         self._save()
         _log.info("%s, %.0f s", line, seconds)

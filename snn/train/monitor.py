@@ -121,12 +121,17 @@ def kept(scalar: Scalar) -> Scalar:
 
 
 def fetch(scalars: Sequence[Scalar]) -> list[Any]:
-    """As Python's numbers. This waits for the device, but only once for each type."""
+    """As Python's numbers, or arrays where there are several. This waits for the device, once for each type."""
+
+    def fetched(same: list[Tensor]) -> Iterator[Any]:
+        stacked = torch.stack(same)
+        return iter(stacked.flatten().tolist() if same[0].numel() == 1 else stacked.cpu().double().numpy())
+
     by_type = defaultdict(list)
     for scalar in scalars:
         if isinstance(scalar, Tensor):
             by_type[scalar.dtype, scalar.shape, scalar.device].append(scalar)
-    numbers = {key: iter(torch.stack(same).flatten().tolist()) for key, same in by_type.items()}
+    numbers = {key: fetched(same) for key, same in by_type.items()}
     return [next(numbers[s.dtype, s.shape, s.device]) if isinstance(s, Tensor) else s for s in scalars]
 
 

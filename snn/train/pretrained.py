@@ -19,8 +19,7 @@ from snn.models.spec import Spec, Targets
 from snn.neurons.lif import ConvertedIF
 from snn.runs.checkpoint import Checkpoint
 from snn.seeds import fork_rng
-from snn.train.evaluation import seed_noise
-from snn.train.progress import Totals
+from snn.train.evaluation import Scoring, seed_noise
 
 _log = logging.getLogger(__name__)
 
@@ -80,17 +79,16 @@ def find_scales(
 def _skill(model: Network, spec: Spec, config: Config, samples: Split) -> float:
     """The share of a constant prediction's loss that the model saves under ``spec``: in a regression, R²."""
     model.spec, device = spec, next(model.parameters()).device
-    task, totals = build_task(config, model), Totals()
+    scoring = Scoring(task := build_task(config, model), ())
     batches = Batches(samples, spec.preprocess, batch_size=evaluation_size(config), device=device)
     with evaluating(model), fork_rng(device):
         seed_noise(device, 0, "scales")
         for _, *batch in batches.evaluate():
             inputs, labels, lengths = unpack(tuple(batch))
-            predictions, targets = task.predict(model, inputs, lengths), task.targets(labels)
-            tallies = tuple(each.item() for each in task.tally(predictions, targets))
-            totals += Totals(task.evaluation_loss(predictions, targets).item(), tallies, len(labels))
+            scoring.add(task.predict(model, inputs, lengths), task.targets(labels), len(labels))
+    means = scoring.result().means
     if spec.targets.mean:
-        return task.scores(totals.tallies, totals.samples)["r2"]
+        return means.get("r2", 0)
     counts = samples.labels[samples.labels >= 0].bincount()
     entropy = torch.special.entr(counts / counts.sum()).sum().item()
-    return 1 - totals.loss / task.count(totals.tallies, totals.samples) / entropy if entropy > 0 else 0
+    return 1 - means["loss"] / entropy if entropy > 0 else 0

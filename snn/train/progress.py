@@ -13,6 +13,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from snn.config.schema import ARCHITECTURE, Config
@@ -21,7 +22,7 @@ from snn.layers.introspection import written_in
 from snn.plot.style import printable
 from snn.runs.folder import LOG, STOPPED, recorded_metrics
 from snn.runs.ownership import record_log
-from snn.tasks.base import Task, spell_scores
+from snn.tasks.base import Metric, Task, spell_scores, to_show
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ class Totals:
     """Sums over samples, which add up over batches and over processes."""
 
     loss: float = 0.0
-    tallies: tuple[float, ...] = ()
-    """The task's."""
+    tallies: tuple[Any, ...] = ()
+    """The task's, as numbers or arrays."""
     samples: int = 0
     seconds: float = 0.0
 
@@ -45,8 +46,9 @@ class Totals:
         return self.__add__(other, -1)
 
     def means(self, task: Task) -> dict[str, float]:
-        """The loss and the task's metrics, by name."""
-        return {"loss": self.loss / self.samples, **task.scores(self.tallies, self.samples)}
+        """The loss and the metrics that the task tallies, by name."""
+        scores = task.scores(self.tallies, self.samples)
+        return {"loss": self.loss / self.samples} | {name: float(value) for name, value in scores.items()}
 
 
 @dataclass
@@ -73,15 +75,36 @@ class Progress:
             self.warnings.append(text)
             _log.warning(text)
 
+    def select(self, metric: Metric) -> None:
+        """After an epoch. A tie beats the best so far, so with no validation split the last one wins."""
+        merits = self._merits(metric)
+        if not self.best_epoch or merits[-1] >= merits[self.best_epoch - 1]:
+            self.best_epoch = len(merits)
+        if "val_loss" in self.epochs[-1] and f"val_{metric.name}" not in self.epochs[-1]:
+            self.warn(f"val_{metric.name} is undefined on the validation split, so it cannot pick the best epoch.")
+
+    def stalled(self, metric: Metric) -> int:
+        """The epochs since ``metric`` last got better."""
+        merits = self._merits(metric)
+        return len(merits) - 1 - merits.index(merits[self.best_epoch - 1]) if self.best_epoch else 0
+
+    def _merits(self, metric: Metric) -> list[float]:
+        values = (row.get(f"val_{metric.name}", math.nan) for row in self.epochs)
+        return [-math.inf if math.isnan(value) else metric.merit(value) for value in values]
+
     def state_dict(self) -> dict[str, Any]:
         totals = {"sums": self.sums, "logged": self.logged}
-        return dataclasses.asdict(self) | {key: [t.loss, *t.tallies, t.samples, t.seconds] for key, t in totals.items()}
+        return dataclasses.asdict(self) | {
+            key: [t.loss, *(np.asarray(tally).tolist() for tally in t.tallies), t.samples, t.seconds]
+            for key, t in totals.items()
+        }
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Progress":
         values = dict(state)
         for key in ("sums", "logged"):
             loss, *tallies, samples, seconds = state[key]
+            tallies = [np.array(tally) if isinstance(tally, list) else tally for tally in tallies]
             values[key] = Totals(loss, tuple(tallies), samples, seconds)
         return cls(**values)
 
@@ -176,9 +199,9 @@ def log_recipe(config: Config, batches: int) -> None:
 
 
 def log_conclusion(config: Config, folder: Path, results: Mapping[str, Any]) -> None:
-    metrics = recorded_metrics(results)
-    validated = results[f"val_{metrics[0].name}"] is not None
-    chosen = f"validation {spell_scores(metrics[:1], results, 'val_')}" if validated else "the last"
+    metrics = to_show(recorded_metrics(results), config.selected)
+    best = spell_scores([config.selected], results, "val_")
+    chosen = f"validation {best}" if best else "the last"
     _log.info(
         f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples "
         f"(epoch {results['best_epoch']}, {chosen})."

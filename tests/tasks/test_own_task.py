@@ -14,6 +14,7 @@ from snn.cli import main
 from snn.errors import InputError
 from snn.tasks.base import Metric, Task
 from snn.tasks.classification import Classification
+from snn.train.progress import Progress
 
 OWN = f"+task._target_={__name__}.LabelAsNumber"
 
@@ -102,7 +103,10 @@ def test_the_report_gives_its_metrics_and_imports_nothing(train, monkeypatch):
 )
 def test_which_epoch_is_best(new, old, as_accuracy, as_error):
     rows = [{} if value is None else {"val_accuracy": value, "val_rmse": value} for value in (new, old)]
-    assert (Classification(None).is_best(*rows), LabelAsNumber(None).is_best(*rows)) == (as_accuracy, as_error)
+    for task, wins in ((Classification, as_accuracy), (LabelAsNumber, as_error)):
+        progress = Progress(epochs=rows[::-1], best_epoch=1)
+        progress.select(task.metrics[0])
+        assert progress.best_epoch == 1 + wins
 
 
 def test_a_mixed_image_counts_as_its_larger_share():

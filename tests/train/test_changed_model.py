@@ -7,14 +7,14 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import snn
-from snn.tasks.base import Task
+from snn.train.progress import Progress
 
 X, Y = torch.linspace(-20, 20, 128).view(32, 4).sin(), torch.arange(32) % 2
 
 
 @pytest.fixture(autouse=True)
 def _the_first_epoch_is_best(monkeypatch):
-    monkeypatch.setattr(Task, "is_best", lambda *_: False)
+    monkeypatch.setattr(Progress, "_merits", lambda self, metric: [-row["epoch"] for row in self.epochs])
 
 
 def network():
