@@ -46,3 +46,12 @@ def test_rounding_keeps_values_apart_and_typed_ones_whole():
     for _ in range(100):
         values = {0.3, 0.1 + 0.2, *(0.3 + 10 ** generator.uniform(-16, 0) for _ in range(3))}
         assert len(set(shown(*values))) == len(values)
+
+
+def test_the_selected_metric_ranks_the_groups_and_a_score_may_be_undefined(make_run, report, capsys):
+    metrics = [{"name": name, "maximize": True, "fraction": True} for name in ("accuracy", "auc")]
+    for steps, accuracy, loss in ((2, 0.9, 0.7), (4, 0.6, 0.3)):
+        scores = {"metrics": metrics, "val_accuracy": accuracy, "val_loss": loss, "test_auc": None, "val_auc": None}
+        make_run(results=scores | {"test_loss": 0.5}, timesteps=steps, trainer={"select": "val_loss"})
+    assert [(row["best"], row["test_auc_n"]) for row in report()] == [("false", "0"), ("true", "0")]
+    assert "lowest validation loss, 0.3000 over 1 seed. Its test loss is 0.5000." in capsys.readouterr().out

@@ -102,7 +102,9 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
         "data.root=steps.npz",
         "task=per_step",
         "timesteps=6",
+        "loss.class_weights=[1,5]",
     )
+    runs["tdbn"] += ("loss.class_weights=balanced",)
     train(*runs["steps"], "seed=1", run_dir="teacher")
     runs["taught"] = (*runs["steps"], "teacher=teacher")
     runs |= {rule: (*runs["tdbn"], f"rule={rule}", "timesteps=5") for rule in ("truncated", "ottt", "rate")}
@@ -112,7 +114,8 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
         one, two = train(*runs[name], run_dir=f"{name}-one"), results(name)
         assert (two["backend"], two["hardware"]["processes"], two["test_samples"]) == ("cpu", 2, 50)
         assert (two["test_accuracy"], two["val_accuracy"]) == (one["test_accuracy"], one["val_accuracy"])
-        assert two["firing_rate"] == pytest.approx(one["firing_rate"], rel=1e-3)
+        for key in ("firing_rate", "test_balanced_accuracy", "test_f1", "test_auc", "val_f1"):
+            assert two[key] == pytest.approx(one[key], rel=1e-3), key
         torch.testing.assert_close(folder(name).weights(), folder(f"{name}-one").weights(), rtol=1e-4, atol=1e-5)
     key = "fc1.0.weight"
     assert not torch.allclose(folder("apart").weights()[key], folder("bntt").weights()[key], atol=1e-3)
