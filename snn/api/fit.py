@@ -1,5 +1,6 @@
 """``snn.fit``: the trainer of ``snn train``, called from Python."""
 
+import itertools
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from snn.config.matching import set_spec, spec_of
@@ -98,7 +100,8 @@ def fit(
             best = open_run(
                 folder, objects=checked.objects, module=changed if given.module is None else given.module
             ).model
-            return Run(best, read_results(folder), read_epochs(folder), folder.absolute())
+            history = read_epochs(folder) if checked.trainer.epochs else []
+            return Run(best, read_results(folder), history, folder.absolute())
     except Stopped as stop:
         if stop.code == 128 + signal.SIGTERM:  # It was held back only to save, and now ends the process as it would.
             signal.raise_signal(signal.SIGTERM)
@@ -111,7 +114,7 @@ def fit(
 @contextmanager
 def _lent(module: nn.Module) -> Iterator[None]:
     """The run changes the module's weights and its mode. Whatever else it sets there is put back."""
-    device = next(module.parameters()).device
+    device = next(itertools.chain(module.parameters(), module.buffers()), torch.empty(0)).device
     trained = {parameter: parameter.requires_grad for parameter in module.parameters()}
     settings = [
         (layer, name, getattr(layer, name))

@@ -170,6 +170,11 @@ def validate_config(config: Config) -> None:
     """Build every part once, with no memory behind it, so that a bad value is refused before any data loads."""
     for part in config.own_parts:
         part.require()
+    if not (config.trainer.epochs or config.init_from or config.model.is_own or config.request.module is not None):
+        raise InputError(
+            "trainer.epochs=0 is out of range for a new model, which has no weights to score. Give 1 or more, or "
+            "the weights: finetune=RUN, or a module to snn.fit."
+        )
     config.selected  # noqa: B018
     config.rule.build()
     config.scheduler.build()

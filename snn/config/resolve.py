@@ -182,7 +182,8 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
         values[group] = dict(there) | kept
         sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
         if group == "data" and "trainer.epochs" not in {*own, *request.followed}:
-            values["trainer"] = values["trainer"] | {"epochs": as_node("trainer", old.get("trainer")).get("epochs")}
+            epochs = as_node("trainer", old.get("trainer")).get("epochs")
+            values["trainer"] = values["trainer"] | ({"epochs": epochs} if epochs else {})
     if "timesteps" not in {*own, *request.followed}:
         values["timesteps"] = old.get("timesteps")
     if len(pretrained.input_shape) == 3 and pretrained.preprocess.pixels and "image_shape" not in own:

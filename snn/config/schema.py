@@ -123,9 +123,9 @@ class TrainerSettings:
     measure_memory: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "accumulate", "log_every"):
+        for name in ("accumulate", "log_every"):
             check_count(name, getattr(self, name))
-        for name in ("calibration_batches", "checkpoint_minutes"):
+        for name in ("epochs", "calibration_batches", "checkpoint_minutes"):
             check_range(name, getattr(self, name) or 0, 0)
         if self.patience is not None:
             check_count("patience", self.patience)

@@ -264,7 +264,7 @@ def _cure(run: Run, quantity: Quantity) -> str:
         return ""
     if f"{quantity.key.partition('_')[0]}_{run.metrics[0].name}" in run.scores:  # That split was scored.
         return "Its task has other metrics: add those to --columns. Or the run is older, or the score undefined on it."
-    return "It was converted, and so not trained." if run.epochs == 0 else quantity.cure
+    return "It was converted or given, and so not trained." if run.epochs == 0 else quantity.cure
 
 
 def _by_value(values: dict[Group, str]) -> str:

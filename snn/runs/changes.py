@@ -55,7 +55,7 @@ def _changes(folder: Path, config: Config, saved: Checkpoint | None, *, code: bo
         return []
     then = provenance.recorded(read_results(folder) if (folder / RESULTS).exists() or not saved else saved.spec.setup)
     code = code and not config.ignore_code_changes
-    now = provenance.of_code(config) if code else Provenance()
+    now = provenance.of_module(config) | (provenance.of_code(config) if code else Provenance())
     if config.init_from is not None:
         with suppress(InputError):
             now |= provenance.of_weights(f"init_from={config.init_from}", read_checkpoint(config.init_from))

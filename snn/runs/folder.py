@@ -69,6 +69,8 @@ def inspect(folder: Path, config: Config) -> tuple[dict[str, Any] | None, Checkp
     saved = checkpoint.spec.config if checkpoint else read_config(folder)
     if _check_same(folder, saved, config) and finished:
         return read_results(folder), None
+    if not config.trainer.epochs:  # It has nothing to go on from, and is scored again.
+        return None, None
     if checkpoint is None or checkpoint.training is None:
         raise InputError(
             f"run_dir={folder} cannot go on without the {LAST} that it wrote. Give another run_dir, "
@@ -159,7 +161,7 @@ def write_defaults(folder: Path, defaults: Defaults) -> None:
 def read_defaults(folder: Path) -> Defaults | None:
     """Those under which the run in ``folder`` began, if one has."""
     path = folder / DEFAULTS
-    if not ((folder / LAST).exists() or (folder / EPOCHS).exists()):
+    if not any((folder / name).exists() for name in (LAST, BEST, EPOCHS)):
         return None
     if not path.is_file() or DEFAULTS_HEADER not in (text := path.read_text(encoding="utf-8-sig", errors="replace")):
         released = not Record(folder, RUN).has(DEFAULTS) and migrate.unrecorded_outputs(folder, RUN)

@@ -124,13 +124,25 @@ def is_fileless(part: Part) -> bool:
 
 def of_weights(name: str, source: Checkpoint) -> Provenance:
     """Of all that decides the outputs of ``source``, as it is stored, so that no migration changes it."""
-    contents, weights = source.stored, hashlib.sha256()
-    for tensor in contents["state_dict"].values():
-        if isinstance(tensor, torch.Tensor):
-            weights.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    contents = source.stored
     network = [contents["config"].get(key) for key in (*NETWORK, "timesteps")]
     data = [contents["classes"], contents["preprocess"]["mean"], contents["preprocess"]["std"], contents.get("targets")]
-    return Provenance({name: digest([weights.hexdigest(), network, data])})
+    return Provenance({name: digest([_weights_checksum(contents["state_dict"]), network, data])})
+
+
+def of_module(config: Config) -> Provenance:
+    """A run of no epochs is of the weights that the user's module has now. Any other changes them as it goes."""
+    if config.trainer.epochs or config.init_from or (module := config.request.module) is None:
+        return Provenance()
+    return Provenance({f"model={OBJECT}'s weights": digest(_weights_checksum(module.state_dict()))})
+
+
+def _weights_checksum(state_dict: Mapping[str, Any]) -> str:
+    weights = hashlib.sha256()
+    for tensor in state_dict.values():
+        if isinstance(tensor, torch.Tensor):
+            weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return weights.hexdigest()
 
 
 def of_files(config: Config) -> str:

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from snn import hardware
-from snn.config.build import build_model, evaluation_size, load_splits, train_only, with_class_weights
+from snn.config.build import build_model, build_task, evaluation_size, load_splits, train_only, with_class_weights
 from snn.config.defaults import Defaults
 from snn.config.matching import spec_of
 from snn.config.modules import check_gives_steps, describe_layers
 from snn.config.schema import ARCHITECTURE, Config, Request, Source, differences, flatten
 from snn.data.batches import Batches
-from snn.data.dataset import Dataset, Split
+from snn.data.dataset import Dataset, Origin, Split
 from snn.errors import InputError
 from snn.files import json_bytes, write_text
 from snn.models import Network
@@ -30,7 +30,16 @@ from snn.registry import NETWORK
 from snn.runs import folder as folders
 from snn.runs import ownership, provenance
 from snn.runs.changes import continued
-from snn.runs.checkpoint import BEST, LAST, Checkpoint, load_weights, prepare_for, read_checkpoint
+from snn.runs.checkpoint import (
+    BEST,
+    LAST,
+    Checkpoint,
+    contents_of,
+    load_weights,
+    prepare_for,
+    read_checkpoint,
+    write_checkpoint,
+)
 from snn.runs.learnt import learnt_by
 from snn.runs.migrate import FORMAT
 from snn.runs.saved import SavedRun, open_teacher, read_teacher
@@ -41,7 +50,7 @@ from snn.train.board import Board
 from snn.train.calibration import shape_statistics
 from snn.train.checks import check_before_building, check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
-from snn.train.evaluation import final_scores
+from snn.train.evaluation import evaluate, final_scores
 from snn.train.graphs import CapturedStep
 from snn.train.loop import Loop, OnEpoch
 from snn.train.monitor import count_parameters, parameter_values, thresholds
@@ -165,15 +174,17 @@ def _train(
         if not all(each.shape == first.shape and np.allclose(each, first, 1e-3, 0, equal_nan=True) for each in rest):
             raise InputError(f"The processes have read different data. Copy data.root={config.data.root} to each node.")
     record = provenance.of_code(config) | provenance.of_data(config, dataset, setup["data"])
+    record |= provenance.of_module(config)
     if source:
         record |= provenance.of_weights(f"init_from={config.init_from}", source)
     if teacher:
         record |= provenance.of_code(teacher.config, NETWORK)
         record |= provenance.of_weights(f"teacher={config.teacher}", teacher.checkpoint)
     model.recompute = config.recompute
-    shape_statistics(model, config)
-    if device.type == "cpu":
-        check_memory(model, config, setup["precision"], train.samples, processes.count)
+    if config.trainer.epochs:
+        shape_statistics(model, config)
+        if device.type == "cpu":
+            check_memory(model, config, setup["precision"], train.samples, processes.count)
     if saved is not None:
         progress = _resume(config, model, folder, saved, setup)
         record = record.after(provenance.recorded(saved.spec.setup))
@@ -181,6 +192,10 @@ def _train(
     if config.init_from is not None:
         config = with_fixed_values(config, model)
     model.spec = model.spec.replace(config=config.values, setup=setup)
+    if not config.trainer.epochs:
+        # Weights with no record of their samples may have learnt from all that came with the training split.
+        held_out = splits[1] and ((old and old.learnt) or Origin.of(splits[1]).validates.all())
+        return _score_as_given(model, config, val if held_out else None, test, processes, folder), None
 
     teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
     step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
@@ -234,7 +249,7 @@ def _load_data(
         }
         records = [learnt_by(name, spec, config) for name, spec in earlier.items() if spec]
         dataset, train, val, test = load_splits(
-            config, old, adapts=source is not None, sources=dict(ChainMap(*records[::-1]))
+            config, old, adapts=bool(source and config.trainer.epochs), sources=dict(ChainMap(*records[::-1]))
         )
     for key in ("select", "patience"):
         if val is None and getattr(config.trainer, key):
@@ -268,7 +283,7 @@ def _new_model(config: Config, dataset: Dataset, targets: Targets, source: Check
     check_gives_steps(model)
     if source is not None:
         prepare_for(model, source.state_dict)
-        transfer(model, config, source, config.init_skip, trains=True)
+        transfer(model, config, source, config.init_skip, trains=config.trainer.epochs > 0)
         check_changes(model, config, source)
         _log.info("The weights come from %s%s.", source.path, "".join(f", not its {key}" for key in config.init_skip))
     return model
@@ -285,6 +300,22 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     if loop.board is not None:
         scores = {key: results[key] for key in (*score_keys(task.metrics), "firing_rate", "energy_pj")}
         loop.board.conclude(config.values, {key: v for key, v in scores.items() if v is not None}, progress.step)
+    return results
+
+
+def _score_as_given(
+    model: Network, config: Config, val: Batches | None, test: Batches, processes: Processes, folder: Path
+) -> dict[str, Any]:
+    """A run of no epochs: its checkpoint and its results."""
+    task, setup = build_task(config, model), model.spec.setup
+    results = results_of(model, task, test, setup, Progress(), processes) | {folders.STOPPED: False}
+    if val:
+        means = evaluate(model, task, val, setup["precision"], processes).means
+        results |= {f"val_{name}": mean for name, mean in means.items() if f"val_{name}" in results}
+    if processes.leads:
+        write_checkpoint(folder / BEST, contents_of(model.spec, model))
+        folders.write_config(folder, config.values)
+        write_output(folder / folders.RESULTS, json_bytes(results), RUN)
     return results
 
 

@@ -78,7 +78,7 @@ def find_scales(
 
 def _skill(model: Network, spec: Spec, config: Config, samples: Split) -> float:
     """The share of a constant prediction's loss that the model saves under ``spec``: in a regression, R²."""
-    model.spec, device = spec, next(model.parameters()).device
+    model.spec, device = spec, next(model.parameters(), torch.empty(0)).device
     scoring = Scoring(task := build_task(config, model), ())
     batches = Batches(samples, spec.preprocess, batch_size=evaluation_size(config), device=device)
     with evaluating(model), fork_rng(device):

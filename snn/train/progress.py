@@ -202,15 +202,14 @@ def log_conclusion(config: Config, folder: Path, results: Mapping[str, Any]) -> 
     metrics = to_show(recorded_metrics(results), config.selected)
     best = spell_scores([config.selected], results, "val_")
     chosen = f"validation {best}" if best else "the last"
-    _log.info(
-        f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples "
-        f"(epoch {results['best_epoch']}, {chosen})."
-    )
+    weights = f"epoch {results['best_epoch']}, {chosen}" if config.trainer.epochs else "the weights as given"
+    _log.info(f"Test {spell_scores(metrics, results, 'test_')} on {results['test_samples']:,} samples ({weights}).")
     if results.get(STOPPED):
         _log.info("It was stopped after %d of %d epochs.", results["epochs"], config.trainer.epochs)
     _log.info("Run folder:  %s", folder)
-    _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shell_word(config.sweep_dir or str(folder)))
-    _log.info("             http://localhost:6006/#custom_scalars then has training and validation in one chart.")
+    if config.trainer.epochs:
+        _log.info("TensorBoard: %s --logdir %s", _command("tensorboard"), shell_word(config.sweep_dir or str(folder)))
+        _log.info("             http://localhost:6006/#custom_scalars then has training and validation in one chart.")
     if config.sweep_dir is not None:
         _log.info("Report:      %s report %s\n", _command("snn"), shell_word(config.sweep_dir))
     elif config.dataset.name == "fashion_sample":
