@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,13 +28,7 @@ from snn.train.distributed import Processes
 from snn.train.monitor import Readings, fetch, first_not_finite, kept, peak, watch
 from snn.train.progress import Totals
 
-MOST_KEPT = 2**26
-"""The most numbers that a metric's ``score`` gets. ImageNet's validation logits are fewer."""
-_KEPT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "targets": lambda _, targets: targets,
-    "classes": lambda outputs, _: outputs.argmax(-1),
-    "outputs": lambda outputs, _: outputs.to(torch.float32, copy=True),  # A view would keep all the steps.
-}
+MOST_KEPT = 2**26  # numbers that a metric's score gets. ImageNet's validation logits are fewer.
 
 
 @dataclass(frozen=True)
@@ -55,9 +49,8 @@ class Scoring:
     def __init__(self, task: Task, metrics: Sequence[Metric] | None = None) -> None:
         self._task, self._metrics = task, task.metrics if metrics is None else metrics
         self._sums: Sequence[Tensor] = ()
-        self._samples, self._sizes = 0, Counter[str]()
-        kinds = dict.fromkeys(kind for metric in self._metrics if metric.score for kind in _arguments(metric))
-        self._kept: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
+        self._samples, self._sizes = 0, Counter[bool]()
+        self._kept = {metric.argmax: list[tuple[Tensor, Tensor]]() for metric in self._metrics if metric.score}
 
     def add(self, predictions: Tensor, targets: Tensor, samples: int) -> None:
         sums = self._task.evaluation_loss(predictions, targets), *self._task.tally(predictions, targets)
@@ -65,34 +58,33 @@ class Scoring:
         self._samples += samples
         if self._kept and (known := self._task.known(targets)) is not None:
             predictions, targets = predictions[known], targets[known]
-        for kind, parts in self._kept.items():
-            parts.append(_KEPT[kind](predictions, targets))
-            self._sizes[kind] += parts[-1].numel()
-            if self._sizes[kind] > MOST_KEPT:
+        for argmax, parts in self._kept.items():  # A copy, since a view would keep all the steps.
+            parts.append((targets, predictions.argmax(-1) if argmax else predictions.to(torch.float32, copy=True)))
+            self._sizes[argmax] += parts[-1][1].numel()
+            if self._sizes[argmax] > MOST_KEPT:
                 parts.clear()
 
     def result(self, processes: Processes = Processes()) -> Score:  # noqa: B008
         task, (loss, *tallies) = self._task, fetch(self._sums) or [0.0]  # A process may get no batch.
         totals = sum(processes.gather(Totals(loss, tuple(tallies), self._samples)), Totals())
-        means, sizes, whole = totals.means(task), sum(processes.gather(self._sizes), Counter[str]()), {}
-        for kind, parts in self._kept.items():
-            if 0 < sizes[kind] <= MOST_KEPT:
-                own = torch.cat(parts).cpu().numpy() if parts else None
-                parts.clear()
-                whole[kind] = np.concatenate([array for array in processes.gather(own) if array is not None])
-        metrics = list(self._metrics)
+        means, metrics = totals.means(task), list(self._metrics)
+        whole = {argmax: self._joined(argmax, processes) for argmax in self._kept}
         for index, metric in enumerate(metrics):
-            if metric.score and whole.keys() >= {*_arguments(metric)}:
-                means[metric.name] = float(metric.score(*(whole[kind] for kind in _arguments(metric))))
+            if metric.score and (arrays := whole[metric.argmax]):
+                means[metric.name] = float(metric.score(*arrays))
             if callable(metric.shown):
-                metrics[index] = replace(metric, shown="targets" in whole and bool(metric.shown(whole["targets"])))
+                metrics[index] = replace(metric, shown=bool(metric.score and arrays and metric.shown(arrays[0])))
         means = {name: value for name, value in means.items() if math.isfinite(value)}
         means["loss"] = totals.loss / task.count(totals.tallies, totals.samples)
         return Score(means, totals.samples, metrics=metrics)
 
-
-def _arguments(metric: Metric) -> tuple[str, str]:
-    return "targets", "classes" if metric.argmax else "outputs"
+    def _joined(self, argmax: bool, processes: Processes) -> list[np.ndarray]:
+        """All processes' targets and predictions, or nothing."""
+        if not 0 < sum(processes.gather(self._sizes[argmax])) <= MOST_KEPT:
+            return []
+        own = [torch.cat(column).cpu().numpy() for column in zip(*self._kept[argmax], strict=True)]
+        self._kept[argmax].clear()
+        return [np.concatenate(column) for column in zip(*filter(None, processes.gather(own)), strict=True)]
 
 
 def seed_noise(device: torch.device, seed: int, *labels: int | str) -> None:
