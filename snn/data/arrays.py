@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from snn.data.dataset import FAR, Dataset, Split
+from snn.data.dataset import FAR, Dataset, Split, are_tags, task_for
 from snn.data.ragged import as_objects, in_rows, is_wasteful, padded, unpadded
 from snn.data.splits.making import SPLITS, assembled
 from snn.errors import InputError, check_choice
@@ -31,7 +31,6 @@ LAYOUT_NAMES = {
     "NTCHW": "sequences of frames with channels first",
     "NTHWC": "sequences of frames with channels last",
 }
-_ANY_LENGTH, _MOST_UNEQUAL = 500, 10
 _SPELT = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -51,8 +50,8 @@ def from_arrays(
 ) -> Dataset:
     """Build a dataset for ``snn.fit`` from NumPy arrays, tensors or pandas tables, or from lists of sequences.
 
-    The task decides what ``y`` means. Classes are integers, names or one-hot rows, and a regression's targets are
-    ``[N]`` or ``[N, K]``. For a target at each time step, give ``[N, T, ...]``, or a list of ``[T_i, ...]``.
+    The task decides what ``y`` means: classes (integers, names or one-hot rows), rows of 0 and 1, masks ``[N, H, W]``,
+    or real numbers of any shape. For a target at each time step, give ``[N, T, ...]``, or a list of ``[T_i, ...]``.
 
     Args:
         x_train: The training inputs ``[N, ...]``, or a list of sequences ``[T_i, ...]`` of unequal length.
@@ -199,16 +198,6 @@ def _steps_of(name: str, labels: Any, lengths: Sequence[int]) -> list[np.ndarray
     return _alike(name, [np.full(each.shape, fill) if is_missing(each).all() else each.astype(kind) for each in arrays])
 
 
-def refuse_outlier(lengths: Sequence[int] | np.ndarray, names: Sequence[object], cure: str) -> None:
-    """Where ``timesteps`` follows the recordings, one that is far longer than most would set it for all."""
-    longest, usual = int(np.argmax(lengths)), int(np.median(lengths))
-    if lengths[longest] > max(_ANY_LENGTH, _MOST_UNEQUAL * usual):
-        raise InputError(
-            f"{names[longest]} has {lengths[longest]:,} frames, over {_MOST_UNEQUAL} times the median of {usual:,}. "
-            f"Leave it out, or {cure}, or pad all to it with timesteps={lengths[longest]}."
-        )
-
-
 def check_steps(dataset: Dataset, timesteps: int | None) -> Dataset:
     """Sequences of one length have ``timesteps`` steps, and others at most as many."""
     steps, unequal = max(split.inputs.shape[1] for split in dataset.splits), dataset.train.lengths is not None
@@ -237,15 +226,7 @@ def _dataset(
                 f"x_train has {first.dtype} {list(shapes[0])} but x_{name} has {inputs.dtype} {list(shapes[1])}: "
                 "give their samples one shape and one type."
             )
-    try:
-        numbers, classes = number_classes(y, names)
-    except InputError:
-        if y["train"].ndim == 1 and y["train"].dtype.kind in "US":
-            raise
-        # They may suit another task, and classification gives this message. No loss takes -1 for a class.
-        numbers, classes = {name: torch.full((len(labels),), -1, device="cpu") for name, labels in y.items()}, ()
-
-    sequence = "T" in axes
+    (numbers, classes), sequence = _as_classes(y, names), "T" in axes
     as_bytes = all(inputs.dtype.kind in "iu" and inputs.min() >= 0 and inputs.max() <= 255 for inputs in x.values())
     if as_bytes or all(inputs.dtype == bool for inputs in x.values()):
         kind: type = np.uint8
@@ -396,6 +377,24 @@ def encode_labels(train: Any, test: Any, names: Sequence[str] | None = None) -> 
     return numbers["train"], numbers["test"], classes
 
 
+def _as_classes(y: Parts, names: Sequence[str] | None) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    try:
+        return number_classes(y, names)
+    except InputError:
+        if y["train"].ndim == 1 and y["train"].dtype.kind in "US":
+            raise
+        # They may suit another task, and classification gives this message. No loss takes -1 for a class.
+        return {name: torch.full((len(labels),), -1, device="cpu") for name, labels in y.items()}, ()
+
+
+def label_fields(y: Parts, names: Sequence[str] | None) -> tuple[dict[str, dict[str, Any]], tuple[str, ...]]:
+    """For a reader of samples: each split's ``labels``, with its ``y`` unless they are plain classes; and those."""
+    y = {name: as_array(f"The {_SPELT[name]} split's column of labels", own) for name, own in y.items()}
+    plain = y["train"].ndim == 1 and y["train"].dtype.kind != "f"
+    numbers, classes = (number_classes if plain else _as_classes)(y, names)
+    return {name: {"labels": numbers[name], "y": None if plain else y[name]} for name in y}, classes
+
+
 def number_classes(y: Parts, names: Sequence[str] | None = None) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     """Each split's class numbers, and the classes: ``names``, or else the distinct training labels in order."""
     y = {split: _flat(labels, _SPELT[split]) for split, labels in y.items()}
@@ -430,13 +429,13 @@ def _flat(values: Any, split: str) -> np.ndarray:
     labels = as_array(f"The {split} split's column of labels", values)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all():
-        labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels
+    elif are_tags(labels) and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
     if labels.ndim == 1 and labels.dtype.kind in "SU":
         return labels
     if labels.ndim == 1 and labels.dtype.kind in "biuf" and np.isfinite(labels).all() and not (labels % 1).any():
         return labels.astype(np.int64)
     raise InputError(
         f"The {split} labels ({labels.dtype}, of shape {list(labels.shape)}) are not classes: "
-        "give each sample a whole number, a name or a one-hot row. For real numbers, give task=regression."
+        f"give each sample a whole number, a name or a one-hot row. {task_for(labels)}"
     )

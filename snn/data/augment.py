@@ -67,6 +67,11 @@ class Augment(AugmentKeys):
             if getattr(self, name) and len(shape) != 3:
                 off = "false" if name == "flip" else 0
                 raise InputError(f"data.{name} needs images, not vectors of {shape[0]}: give data.{name}={off}.")
+        follows = {"flip": split.maps, "crop_padding": split.labels.shape[-2:] == shape[1:], "randaugment": False}
+        for name, followed in follows.items():
+            if getattr(self, name) and split.labels.dim() - split.each_step > 2 and not followed:
+                off = "false" if name == "flip" else 0
+                raise InputError(f"data.{name} would move each image away from its target: give data.{name}={off}.")
         for name in ("crop_padding", "cutout"):
             if (size := getattr(self, name)) and size >= max(shape[1:]):
                 raise InputError(f"data.{name}={size} can blank a whole input of {shape[1]} x {shape[2]}: lower it.")
@@ -106,20 +111,28 @@ class Augment(AugmentKeys):
         return draws
 
     def apply(
-        self, inputs: Tensor, labels: Tensor, draws: Draws, normalise: Callable[..., Tensor], each_step: bool = False
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        draws: Draws,
+        normalise: Callable[..., Tensor],
+        each_step: bool = False,
+        maps: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Augment and normalise ``[B, ...]``. If it ``mixes``, the first row is only a partner, and is not returned.
 
-        Beside the draws of padded sequences are their ``lengths``. Labels for ``each_step`` move with their steps.
+        Beside the draws of padded sequences are their ``lengths``. Labels for ``each_step`` move with their steps,
+        and ``maps`` with their pixels. What moves in has no label.
         """
         inputs = normalise(self.change_pixels(inputs, draws))
+        if maps and (self.crop_padding or self.flip):
+            labels = crop_and_flip(labels, draws["crop"], self.crop_padding, _none(labels))
         if self.cutout:
             inputs = cut_out(inputs, draws["cutout"], self.cutout)
         if self.time_shift:
             shifts, lengths = draws["time_shift"], draws.get("lengths")
             inputs = shift_in_time(inputs, shifts, lengths, 0)
-            if each_step:  # A step that moves in has no label.
-                labels = shift_in_time(labels, shifts, lengths, math.nan if labels.is_floating_point() else IGNORED)
+            labels = shift_in_time(labels, shifts, lengths, _none(labels)) if each_step else labels
         if self.event_drop:
             inputs = drop_events(inputs, draws["event_drop"], self.event_drop)
         if not self.mixes:
@@ -148,10 +161,14 @@ class Augment(AugmentKeys):
         return mixed, blend * kept
 
 
-def crop_and_flip(inputs: Tensor, draws: Tensor, padding: int) -> Tensor:
+def _none(labels: Tensor) -> float:
+    return math.nan if labels.is_floating_point() else IGNORED
+
+
+def crop_and_flip(inputs: Tensor, draws: Tensor, padding: int, fill: float = 0) -> Tensor:
     """``draws`` is int64 ``[B, 3]``: the crop's top and left in the padded image, and 1 for a flip."""
     height, width = inputs.shape[-2:]
-    padded = F.pad(inputs.flatten(1, -3), [padding] * 4)
+    padded = F.pad(inputs.reshape(len(inputs), -1, height, width), [padding] * 4, value=fill)
     top, left, flipped = draws[:, :, None].unbind(1)
     rows = top + torch.arange(height, device=inputs.device)
     columns = left + torch.arange(width, device=inputs.device)

@@ -125,7 +125,7 @@ class Batches:
 
         parts = [slice(first, first + size) for first in range(0, len(order), size)]
         for rows, inputs, labels in self._fetch(read, parts, split, slow=on_host):
-            yield late.apply(inputs, labels, _cut(sent, rows), self._normalise, split.each_step)
+            yield late.apply(inputs, labels, _cut(sent, rows), self._normalise, split.each_step, split.maps)
 
     def _fetch(self, read: Read, parts: list[slice], split: Split, slow: bool) -> Iterator[tuple[Any, ...]]:
         """Each part with what ``read`` gives for it, on the device. The host does its share in the background."""

@@ -86,6 +86,27 @@ def evenly_spaced(total: int, most: int) -> Tensor:
     return torch.arange(count, device="cpu") * total // count
 
 
+def are_masks(y: np.ndarray) -> bool:
+    """Whether ``y`` is ``[N, H, W]`` of so few whole numbers that they are classes, and no shades."""
+    return y.ndim == 3 and y.dtype.kind in "biu" and len(np.unique(y[:: 1 + len(y) // 8])) <= 32
+
+
+def are_tags(y: np.ndarray) -> bool:
+    """Whether ``y`` is ``[N, K]``, with a 0 or a 1 for each of several labels."""
+    return y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf" and bool(np.isin(y, (0, 1)).all())
+
+
+def task_for(y: np.ndarray) -> str:
+    """A sentence that names the task which has such a ``y``."""
+    if y.ndim > 2:
+        return "For masks, give task=segmentation. For images or other real numbers, give task=regression."
+    if are_tags(y):
+        return "For several labels at once, give task=multilabel."
+    if y.size == len(y) and (y.dtype.kind != "f" or not (y % 1).any()):
+        return "For one class each, give task=classification."
+    return "For real numbers, give task=regression."
+
+
 @dataclass(frozen=True)
 class Origin:
     """For each sample of a split, what decides the side that it may lie on."""
@@ -144,6 +165,12 @@ class Split:
     def input_shape(self) -> tuple[int, ...]:
         """Of one sample at one step."""
         return tuple(self.inputs.shape[2 if self.sequence else 1 :])
+
+    @property
+    def maps(self) -> bool:
+        """Whether the labels lie over the images' pixels: masks ``[H, W]``, or real numbers ``[C, H, W]``."""
+        own, image = self.labels.shape[1 + self.each_step :], self.input_shape
+        return len(image) == 3 and (own[-2:] == image[1:] or len(own) == 2 + self.labels.is_floating_point())
 
     def select(self, index: Tensor | slice) -> "Split":
         lengths = None if self.lengths is None else self.lengths[index]

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from snn.data.arrays import as_labels, number_classes, refuse_outlier
+from snn.data.arrays import as_labels, label_fields
+from snn.data.ragged import refuse_outlier
 from snn.data.dataset import Dataset, Split, Stream
 from snn.data.images import pairs
 from snn.data.splits import marks
@@ -269,11 +270,12 @@ def from_recordings(
         refuse_outlier(whole, names, "give timesteps=T to cut each recording to T frames")
         binning = replace(binning, timesteps=int(whole.max()))
     streams, indices = zip(*(_frames(recordings, binning) for recordings in parts.values()), strict=True)
-    numbers, classes = number_classes({name: own["labels"] for name, own in zip(parts, indices, strict=True)}, classes)
+    labels, found = label_fields({name: own["labels"] for name, own in zip(parts, indices, strict=True)}, classes)
     lengths = [torch.from_numpy(own["needed"]).clamp_max(binning.steps) if binning.bin_ms else None for own in indices]
-    splits = {name: Split(streams[i], numbers[name], True, lengths[i]) for i, name in enumerate(parts)}
+    splits = {name: Split(streams[i], sequence=True, lengths=lengths[i], **labels[name]) for i, name in enumerate(parts)}
     whole, known_by = (np.concatenate([own[key] for own in indices]) for key in ("needed", "marks"))
-    dataset = assembled(splits, classes, test_fraction, groups, known_by[:, None])
+    dataset = assembled(splits, found, test_fraction, groups, known_by[:, None])
+    dataset = dataset if splits["train"].y is None else replace(dataset, names=classes)
     if binning.bin_ms is None:
         return dataset
     note = f"The recordings last {whole.min():,} to {whole.max():,} frames of {binning.bin_ms:g} ms."

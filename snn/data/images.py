@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from snn.data.arrays import number_classes, refuse_packed
+from snn.data.arrays import label_fields, refuse_packed
 from snn.data.dataset import Dataset, Preprocess, Split, Stream, evenly_spaced, materialize
 from snn.data.splits import marks
 from snn.data.splits.making import SPLITS, assembled, check_test_fraction
@@ -149,7 +150,8 @@ def from_samples(
     """Build an image dataset for ``snn.fit`` from lists, or PyTorch datasets, of ``(image, label)`` pairs.
 
     Args:
-        train: The training pairs. An image is a file's path or a PIL image, and a label is an integer or a name.
+        train: The training pairs. An image is a file's path or a PIL image, and a label is a class or the
+            task's target. A mask or an image as the target is a ``Path`` or a PIL image, and is resized with its input.
         test: The test pairs. Without them, ``test_fraction`` of each class is held out from ``train``.
         val: The validation pairs. Without them, ``data.val_fraction`` of ``train`` is held out.
         groups: For each sample its subject, scene or the like, as for ``from_arrays``.
@@ -169,20 +171,21 @@ def from_samples(
     """
     check_test_fraction(test_fraction)
     sources = {name: source for name, source in zip(SPLITS, (train, val, test), strict=True) if source is not None}
-    scans = {name: _scan(source, name) for name, source in sources.items()}
-    numbers, names = number_classes({name: scan.labels for name, scan in scans.items()}, classes)
+    shape = cache(partial(_choose_shape, train, image_size, channels))  # once a sample is known to be an image
+    scans = {name: _scan(source, name, shape) for name, source in sources.items()}
+    labels, names = label_fields({name: scan.labels for name, scan in scans.items()}, classes)
     known_by = np.array([[mark] for scan in scans.values() for mark in scan.marks], np.int64)
-    shape = _choose_shape(train, image_size, channels)
     depths = {name: depth for scan in scans.values() for name, depth in scan.depths.items()}
 
     def read_at(bits: int | None) -> Dataset:
         parts = {
-            name: Split(_stream(sources[name], shape, scans[name].identity, bits), numbers[name]) for name in sources
+            name: Split(_stream(sources[name], shape(), scans[name].identity, bits), **labels[name]) for name in sources
         }
         deepest = max(depths, key=depths.__getitem__, default="")
         deep = f", and those of over 8 bits as {bits}-bit; {deepest} uses {depths[deepest][0]} bits" if bits else ""
-        note = f"Images are read as {' x '.join(map(str, shape))} (channels, height, width){deep}."
-        return assembled(parts, names, test_fraction, groups, known_by).measured(pixels=True, bits=bits).noted(note)
+        note = f"Images are read as {' x '.join(map(str, shape()))} (channels, height, width){deep}."
+        dataset = assembled(parts, names, test_fraction, groups, known_by).measured(pixels=True, bits=bits)
+        return dataset.noted(note, names=None if parts["train"].y is None else classes)
 
     dataset = read_at(choose_bits(depths))
     if dataset.preprocess.bits is None:
@@ -212,7 +215,7 @@ class _Scan(NamedTuple):
     """Of the images that have over 8 bits."""
 
 
-def _scan(source: Any, split: str) -> _Scan:
+def _scan(source: Any, split: str, shape: Callable[[], tuple[int, int, int]]) -> _Scan:
     labels, known_by, identity, depths = [], [], 0, {}
     for index, (image, label) in enumerate(pairs(source)):
         if isinstance(image, str | os.PathLike):
@@ -225,9 +228,23 @@ def _scan(source: Any, split: str) -> _Scan:
             raise InputError(f"An input is a {type(image).__name__}, not a path or a PIL image: use from_arrays.")
         if depth:
             depths[name] = depth
-        labels.append(label)
+        labels.append(_target(label, shape()))
         known_by.append(mark)
+    again = zip(labels[: 32 * (np.ndim(labels[0]) > 1)], pairs(source), strict=False)
+    if any(not np.array_equal(own, _target(other, shape()), equal_nan=True) for own, (_, other) in again):
+        raise InputError(
+            "The dataset gives another mask each time that a sample is read, but masks are read only once. Remove its "
+            "random transforms, and augment with data.crop_padding and data.flip, which move a mask with its image."
+        )
     return _Scan(labels, known_by, identity, depths)
+
+
+def _target(label: Any, shape: tuple[int, int, int]) -> Any:
+    """One that is a picture gets the inputs' size. Its values may be classes, so none are blended."""
+    if not isinstance(label, Image.Image | os.PathLike):
+        return label
+    with nullcontext(label) if isinstance(label, Image.Image) else open_image(Path(label)) as image:
+        return np.asarray((ImageOps.exif_transpose(image) or image).resize(shape[:0:-1], Image.Resampling.NEAREST))
 
 
 def _stream(source: Any, shape: tuple[int, int, int], identity: int, bits: int | None) -> Stream:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from snn.data.dataset import Stream
+from snn.errors import InputError
 
 Lengths = Mapping[str, Sequence[int]]
 """For each split, those of its sequences."""
 
 _MOST_PADDING = 8  # times the steps themselves
 _ANY_PADDING = 1 << 16  # steps
+_ANY_LENGTH, _MOST_UNEQUAL = 500, 10
 
 
 def is_wasteful(lengths: Lengths) -> bool:
@@ -49,3 +51,13 @@ def unpadded(rows: np.ndarray, lengths: Iterable[int]) -> list[np.ndarray]:
 
 def as_objects(labels: Sequence[np.ndarray]) -> np.ndarray:
     return np.fromiter(labels, object, len(labels))
+
+
+def refuse_outlier(lengths: Sequence[int] | np.ndarray, names: Sequence[object], cure: str) -> None:
+    """Where ``timesteps`` follows the recordings, one that is far longer than most would set it for all."""
+    longest, usual = int(np.argmax(lengths)), int(np.median(lengths))
+    if lengths[longest] > max(_ANY_LENGTH, _MOST_UNEQUAL * usual):
+        raise InputError(
+            f"{names[longest]} has {lengths[longest]:,} frames, over {_MOST_UNEQUAL} times the median of {usual:,}. "
+            f"Leave it out, or {cure}, or pad all to it with timesteps={lengths[longest]}."
+        )

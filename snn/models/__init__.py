@@ -1,6 +1,6 @@
 """Ready-made networks, for any image size, channel count and width."""
 
-from snn.models.convnets import fast_cnn, plif_net, vgg9_bntt, vgg11_bntt, vgg16
+from snn.models.convnets import fast_cnn, plif_net, unet, vgg9_bntt, vgg11_bntt, vgg16
 from snn.models.dense import delay_mlp, mlp, rsnn
 from snn.models.network import Network
 from snn.models.resnet import ms_resnet18, resnet19, sew_resnet18
@@ -19,6 +19,7 @@ __all__ = [
     "sew_resnet18",
     "spike_driven_transformer",
     "spikformer",
+    "unet",
     "vgg9_bntt",
     "vgg11_bntt",
     "vgg16",

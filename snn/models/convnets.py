@@ -1,4 +1,4 @@
-"""Plain convolutional networks: the VGGs, the network of the PLIF paper, and a shallow one that learns fast."""
+"""Convolutional networks: the VGGs, the network of the PLIF paper, a shallow one that learns fast, and a U-Net."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BNTT, BatchNorm
 from snn.layers.over_time import OverTime
-from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, dropped, image_shape, scaled
+from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, chain, dropped, image_shape, sample_shape, scaled
+from snn.models.container import Residual
 from snn.models.network import Network
 from snn.neurons.lif import LIF, PLIF
 from snn.registry import register
@@ -255,3 +256,57 @@ def _passing_on(parts: Parts, before: int, channels: int) -> OverTime:
     (weight,) = layer.parameters()
     nn.init.dirac_(weight[:before]).mul_(parts.init_gain or 1)
     return layer
+
+
+@register("model", "unet")
+def unet(
+    in_channels: int = 3,
+    image_size: int | Sequence[int] = 32,
+    num_classes: int = 10,
+    timesteps: int = 4,
+    width: float = 1.0,
+    *,
+    depth: int = 3,
+    output_size: tuple[int, int] | None = None,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = LIF,
+    norm: NormFactory | None = BNTT,
+    encoder: nn.Module | None = None,
+    init_gain: float | None = None,
+    readout_leak: float = 0.0,
+) -> Network:
+    """Build a small spiking U-Net, which gives a map for each output: for segmentation and image-to-image regression.
+
+    From 16 channels, each level halves the image and doubles the channels with a strided convolution. On the way up,
+    a level's spikes are added to those that skipped it. The other arguments are those of ``vgg9_bntt``.
+
+    Args:
+        depth: The number of levels.
+        output_size: The maps' ``(H, W)``, if that is not the image's.
+
+    Shape:
+        The model maps images ``[B, C, H, W]``, or frames ``[T, B, C, H, W]``, to ``[B, num_classes, H, W]``.
+
+    Example:
+        ```python
+        model = snn.models.unet(in_channels=1, image_size=28, num_classes=3, width=0.5)
+        logits = model(torch.randn(2, 1, 28, 28))  # [2, 3, 28, 28]
+        ```
+    """
+    check_count("depth", depth)
+    shape = image_shape(in_channels, image_size)
+    parts = Parts(shape, num_classes, timesteps, neuron, norm, encoder, init_gain, readout_leak)
+
+    def level(channels: int, size: tuple[int, ...], left: int) -> Residual:
+        layers = {"conv1": parts.conv(channels, 2 * channels, stride=2), "neuron1": parts.neuron(2 * channels)}
+        if left > 1:
+            layers["level"] = level(2 * channels, tuple(-(-side // 2) for side in size), left - 1)
+        layers |= {"conv2": parts.conv(2 * channels, channels), "neuron2": parts.neuron(channels)}
+        return Residual(chain(**layers, up=OverTime(nn.Upsample(size))), chain())
+
+    first = scaled(16, width)
+    layers = {"conv1": parts.conv(in_channels, first), "neuron1": parts.neuron(first)}
+    layers["level"] = level(first, shape[1:], depth)
+    if output_size is not None:
+        layers["resize"] = OverTime(nn.Upsample(sample_shape(1, output_size)[1:]))
+    layers |= {"conv2": parts.conv(first, first), "neuron2": parts.neuron(first)}
+    return parts.network(layers | {"head": parts.conv(first, num_classes, bias=True)}, "head")

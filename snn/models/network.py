@@ -115,10 +115,11 @@ class Network(Container):
             name, value = "spec", self.spec.replace(**{name: value})
         super().__setattr__(name, value)
         if name == "spec":
-            like = next(self.parameters(), torch.empty(0))
-            for key, numbers in (("_target_mean", value.targets.mean), ("_target_std", value.targets.std)):
+            like, targets = next(self.parameters(), torch.empty(0)), value.targets
+            shape = targets.shape or (-1, *[1] * len(targets.size))
+            for key, numbers in (("_target_mean", targets.mean), ("_target_std", targets.std)):
                 # Like the preprocessing, they belong to the data, and so not in the state_dict.
-                self.register_buffer(key, like.new_tensor(numbers) if numbers else None, persistent=False)
+                self.register_buffer(key, like.new_tensor(numbers).view(shape) if numbers else None, persistent=False)
 
     @property
     def max_steps(self) -> int | None:
@@ -169,6 +170,8 @@ class Network(Container):
         stem = None if carry is None or torch.compiler.is_compiling() else this_pass().run_stem
         run_chain(stem(self, layers, flow) if stem else layers, flow, carry, None)
         steps = self._widen(flow.release())
+        if self.targets.shape and steps.dim() == 3:
+            steps = steps.unflatten(2, self.targets.shape)
         return steps * self._target_std + self._target_mean if self.targets.mean else steps
 
     def _encoded(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -14,16 +14,24 @@ class Targets:
         each_step: Whether there is a target for each step, and not one for the whole sample.
         mean: In regression, that of each target in training. The layers work on standardised targets.
         std: The same for the standard deviation.
+        size: The height and the width, where each output is a map, as for a mask or an image.
+        shape: The axes into which a regression's outputs are folded, such as horizons and variables.
+        span: The least and the greatest value of a regression's maps in training, which a picture of one spans.
+        kind: The task, where the other fields do not tell it.
     """
 
     each_step: bool = False
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    size: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
+    span: tuple[float, ...] = ()
+    kind: Literal["", "multilabel", "segmentation", "own"] = ""
 
     @property
     def task(self) -> str:
-        """The built-in task that has such targets."""
-        return "regression" if self.mean else "per_step" if self.each_step else "classification"
+        """The built-in task that has such targets, or ``own``."""
+        return self.kind or ("regression" if self.mean else "per_step" if self.each_step else "classification")
 
 
 @dataclass(frozen=True)

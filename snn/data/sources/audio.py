@@ -18,7 +18,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 
-from snn.data.arrays import from_sequences, refuse_outlier
+from snn.data.arrays import from_sequences
+from snn.data.ragged import refuse_outlier
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, damaged, download, read_matching
 from snn.data.formats import SOUNDS

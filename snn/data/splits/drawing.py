@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from snn.data.dataset import Origin, Split
+from snn.data.dataset import Origin, Split, are_masks, are_tags
 from snn.data.splits import marks
 from snn.seeds import seeded_generator
 
@@ -176,7 +176,11 @@ def classes_in(splits: Sequence[Split], *, as_given: bool = False) -> np.ndarray
         if y.dtype == object:
             y, owners = np.concatenate(list(y))[:, None], owners.repeat([len(own) for own in y])
         named = y.dtype.kind in "US"
-        if not named and y.ndim > 2 + (split.lengths is not None and y.shape[-1] == 1):
+        whole = not (as_given or (split.sequence and y.shape[1:2] == split.inputs.shape[1:2]))  # and not by step
+        if whole and are_tags(y):
+            y = np.where(y, np.arange(y.shape[1]), np.nan)
+        masks = whole and len(split.input_shape) == 3 and are_masks(y)
+        if not (named or masks) and y.ndim > 2 + (split.lengths is not None and y.shape[-1] == 1):
             return np.empty((0, 2), np.int64)
         y = y.reshape(len(y), -1)
         # A run of one label is one pair, which spares sorting every step.

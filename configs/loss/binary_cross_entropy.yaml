@@ -1,0 +1,1 @@
+name: binary_cross_entropy

@@ -1,0 +1,2 @@
+defaults: [/registered_model_unet]
+name: unet

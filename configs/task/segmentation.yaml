@@ -1,0 +1,2 @@
+defaults: [/registered_task_segmentation]
+name: segmentation
