@@ -17,7 +17,7 @@ from snn.errors import InputError, check_choice, check_range
 from snn.layers.padding import masked, mean_over_steps, valid_steps
 from snn.registry import register
 
-__all__ = ["TET", "CrossEntropy", "MaxCrossEntropy", "RateMSE", "SquaredError"]
+__all__ = ["TET", "BinaryCrossEntropy", "CrossEntropy", "MaxCrossEntropy", "RateMSE", "SquaredError"]
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,27 @@ class SquaredError:
         means = mean_over_steps(steps, lengths)
         if lengths is None:
             return F.mse_loss(means, targets)
-        return _mean_over_samples((means - targets).square().mean(1), lengths)
+        return _mean_over_samples((means - targets).square().flatten(1).mean(1), lengths)
+
+
+@register("loss", "binary_cross_entropy")
+class BinaryCrossEntropy:
+    """Binary cross-entropy of the logits' mean over time, for multi-label classification.
+
+    ```
+    loss = mean binary_cross_entropy(sigmoid(mean_t z[t]), y)
+    ```
+
+    Example:
+        ```python
+        steps, labels = torch.randn(4, 8, 5), torch.rand(8, 5).round()  # [T, B, K] and [B, K]
+        loss = snn.losses.BinaryCrossEntropy()(steps, labels)
+        ```
+    """
+
+    def __call__(self, steps: Tensor, labels: Tensor, lengths: Tensor | None = None) -> Tensor:
+        each = F.binary_cross_entropy_with_logits(mean_over_steps(steps, lengths), labels, reduction="none")
+        return _mean_over_samples(each.flatten(1).mean(1), lengths)
 
 
 def _mean_over_samples(losses: Tensor, lengths: Tensor | None) -> Tensor:
@@ -235,7 +255,8 @@ def distillation_loss(
     """The mean distance of a student's ``steps``, ``[T, B, K]``, from a teacher's predictions.
 
     Args:
-        taught: One for each sample, ``[B, K]``; or with ``known`` one for each step, ``[T, B, K]``.
+        taught: One for each sample, ``[B, K]``; or with ``known`` one for each step, ``[T, B, K]``. Further axes
+            before the last, such as a map's, are averaged over.
         temperature: τ, for logits: the distance is ``τ² KL(softmax(taught / τ) ‖ softmax(steps / τ))`` (Hinton,
             Vinyals and Dean, 2015). With ``None`` it is the mean squared error.
         per_step: Whether each step is compared with a sample's one prediction, and not the mean of the steps.
@@ -245,9 +266,11 @@ def distillation_loss(
 
     def distance(student: Tensor) -> Tensor:
         if temperature is None:
-            return (student - taught).square().mean(-1)
-        wanted, given = (F.log_softmax(logits / temperature, -1) for logits in (taught, student))
-        return temperature**2 * (wanted.exp() * (wanted - given)).sum(-1)
+            each = (student - taught).square().mean(-1)
+        else:
+            wanted, given = (F.log_softmax(logits / temperature, -1) for logits in (taught, student))
+            each = temperature**2 * (wanted.exp() * (wanted - given)).sum(-1)
+        return each.flatten(3 - steps.dim()).mean(-1) if steps.dim() > 3 else each
 
     if known is not None:
         return masked(distance(steps), known).sum() / known.sum().clamp_min(1)

@@ -44,7 +44,7 @@ def laid_out(
         if padded and first:
             raise InputError("batches must give (inputs, labels) pairs. Only padded sequences add their lengths.")
         samples = inputs.shape[:1] if first else inputs.shape[1 - targets.each_step : 2]
-        if labels.shape[: len(samples) if targets.mean else None] != samples:
+        if labels.shape[: None if targets.task in _OF_CLASSES else len(samples)] != samples:
             raise InputError(
                 f"Inputs of shape {list(inputs.shape)} need labels of shape {list(samples)}, but these have "
                 f"{list(labels.shape)}. Give one class number for each sample, and sequences as [T, B, ...]."
@@ -99,11 +99,11 @@ def add_by_step(total: Tensor | None, batch: Tensor, *, lasting: bool = False) -
     return long + torch.cat([short, (short[-1] * lasting).expand_as(long[len(short) :])])
 
 
+_OF_CLASSES = ("classification", "per_step")
 _REASONS = {
-    ("latency", "per_step"): "it asks how early a sequence's one class is known, and here every step has its own",
-    ("latency", "regression"): "it asks how early a class is known, and a number has no confidence to exit on",
-    ("errors", "regression"): "a confusion matrix needs classes. snn predict gives the predicted values",
-    ("robustness", "regression"): "its curves are accuracies, and its attacks aim at a class",
+    "latency": "it asks how early a sample's one class is known",
+    "errors": "it needs one class for each sample or step. snn predict gives the predictions",
+    "robustness": "its curves are accuracies, and its attacks aim at one class",
 }
 _BINARY_REASONS = {
     "latency": f"it stops after each step, and {WAITS}",
@@ -115,8 +115,10 @@ def unsuitable(analysis: str, model: nn.Module) -> str | None:
     """A sentence that says why, or ``None`` where the analysis serves the model and its task."""
     if isinstance(model, BinaryForm) and analysis in _BINARY_REASONS:
         return f"The {analysis} analysis does not serve a binary form: {_BINARY_REASONS[analysis]}."
-    reason = _REASONS.get((analysis, task := targets_of(model).task))
-    return reason and f"The {analysis} analysis makes no sense for task={task}: {reason}."
+    task = targets_of(model).task
+    if analysis not in _REASONS or task in _OF_CLASSES[: 1 if analysis == "latency" else None]:
+        return None
+    return f"The {analysis} analysis makes no sense for task={task}: {_REASONS[analysis]}."
 
 
 def check_suitable(analysis: str, model: nn.Module) -> None:

@@ -120,6 +120,8 @@ def export(
         raise InputError(f"{min(idle)} has no effect: an export is made in float32 on the CPU. Drop it.")
     model, kept = (source.model, source.checkpoints) if isinstance(source, SavedRun) else (source, [])
     check_outputs([(output, kind)], "Name another output", force=force, flag="--force (force=True)", inputs=kept)
+    if kind == "nir" and model.targets.mean and (model.targets.size or model.targets.shape):
+        raise InputError("In NIR, snn can give only a vector of targets its units. Export as onnx or pt2.")
     sequence = input == "sequence" if input else _is_for_sequences(source)
 
     model = copy_of(model).cpu().float().eval().requires_grad_(False)

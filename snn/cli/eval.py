@@ -16,7 +16,7 @@ from snn.analysis.result import Result, result_files
 from snn.analysis.running import unsuitable
 from snn.cli.arguments import add_run_arguments, new_parser, open_from, user_path
 from snn.config.build import build_task
-from snn.config.modules import check_gives_no_maps
+from snn.config.modules import check_gives_targets
 from snn.conversion.binary import BinaryForm, described, to_binary
 from snn.data import Batches
 from snn.errors import InputError
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--binary", action="store_true", help="run integer spikes as binary ones, over more steps")
     add_analysis_arguments(parser)
     flags, run = open_from(parser, arguments)
-    check_gives_no_maps(run.model)
+    check_gives_targets(run.model)
     run = _in_binary(run) if flags.binary else run
     chosen, folder, json = chosen_analyses(flags, run), output_folder(flags, run), flags.json
     outputs = [(json, "scores")] if json else []

@@ -1,7 +1,9 @@
 """``snn predict``: a saved run's answers for images, sound files, tables and arrays."""
 
 import argparse
+import io
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from snn.cli.arguments import add_run_arguments, new_parser, user_path
-from snn.config.modules import check_gives_no_maps
+from snn.config.modules import check_gives_targets
 from snn.data.arrays import as_floats
-from snn.data.images import read_image
+from snn.data.images import MODES, open_image, read_image
 from snn.data.sources.audio import LogMel
 from snn.data.table import INPUT_KEYS, Table, carried, windows
 from snn.errors import InputError, NotFiniteError, check_count
 from snn.files import json_bytes
 from snn.hardware import algorithms, autocast
+from snn.models.spec import Targets
 from snn.outputs import check_outputs, printing_beside, write_output
 from snn.runs.provenance import IGNORE
 from snn.runs.saved import SavedRun, open_run
@@ -27,6 +32,7 @@ from snn.train.evaluation import seed_noise
 
 MOST_RUNS = 12  # of equal labels, on one line
 MOST_VALUES = 6
+_PALETTE = [label * factor % 256 for label in range(256) for factor in (229, 101, 59)]  # Neighbours differ, 0 is black.
 
 Answer = tuple[str, dict[str, Any]]
 """What is printed, and what ``--json`` holds."""
@@ -41,6 +47,8 @@ class Sample:
     sequence: bool
     lines: list[int] | None = None
     """Of a table's rows, one for each step."""
+    size: tuple[int, int] | None = None
+    """Of an image's file, before it was resized."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,21 +58,30 @@ def main(arguments: Sequence[str]) -> None:
     changes = {"device": flags.device, IGNORE: ignore in flags.files}
     flags.files = [name for name in flags.files if name != ignore]
     run = open_run(flags.run, changes, trust=flags.trust).placed()
-    check_gives_no_maps(run.model)
+    check_gives_targets(run.model)
+    names, targets, predictions = list(run.model.classes or ()), run.model.targets, []
+    if not (suffixes := _suffixes(targets, len(names))) and flags.output:
+        raise InputError("--output is for masks, images and arrays. Write these predictions with --json FILE.")
+    inputs = [*run.checkpoints, *(Path(name).expanduser() for name in flags.files)]
     if json := flags.json:
-        inputs = [*run.checkpoints, *(Path(name).expanduser() for name in flags.files)]
         check_outputs([(json, "predictions")], "Name another with --json", force=flags.force, inputs=inputs)
     spelling = {key: value for key in ("decimal", "encoding") if (value := getattr(flags, key))}
-    samples = [sample for name in flags.files for sample in read_samples(run, name, spelling)]
+    folder, samples = flags.output or run.path.parent / "predictions", []
+    for name in flags.files:
+        for sample in read_samples(run, name, spelling):
+            stem = Path(name).stem + re.sub(r"\W+", "-", sample.name.removeprefix(name)).rstrip("-")
+            samples.append((sample, [folder / (stem + suffix) for suffix in suffixes]))
+    planned = [(file, "predictions") for _, files in samples for file in files]
+    check_outputs(planned, "Rename the inputs, or name another folder with --output", force=flags.force, inputs=inputs)
 
-    names, targets, predictions = list(run.model.classes or ()), run.model.targets, []
     with printing_beside(json), algorithms(run.device, run.config.deterministic):
-        for sample in samples:
+        for sample, files in samples:
             outputs = _outputs(run, sample)
-            if targets.mean:
-                text, answer = _values(outputs, names)
-            else:
-                text, answer = _steps(outputs, names) if targets.each_step else _classes(outputs, names, flags.top)
+            text, answer = _answer(outputs, names, targets, flags.top)
+            for file in files:
+                write_output(file, _encoded(outputs, file.suffix, names, targets), "predictions", force=flags.force)
+            if files:
+                text, answer = f"{text} -> {', '.join(map(str, files))}", answer | {"files": list(map(str, files))}
             print(f"{sample.name}: {text}")
             lines = {"lines": sample.lines} if sample.lines else {}
             predictions.append({"image" if takes_images(run) else "input": sample.name, **answer, **lines})
@@ -73,12 +90,15 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = new_parser("predict", "Predict classes or values for images, sound files, CSV files or arrays.")
+    parser = new_parser("predict", "Predict classes, values or masks for images, sound files, CSV files or arrays.")
     add_run_arguments(parser, changes=False)
     parser.add_argument("files", nargs="+", metavar="FILE", help="of the kind that the run was trained on, or .npy")
     parser.add_argument("--top", type=int, default=3, metavar="K", help="how many classes to print (default: 3)")
     parser.add_argument(
         "--json", type=user_path, metavar="FILE", help="also write every probability or value to this file"
+    )
+    parser.add_argument(
+        "--output", type=user_path, metavar="FOLDER", help="for masks and images (default: predictions/ in the run)"
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     parser.add_argument("--decimal", choices=("auto", "point", "comma"), help="of CSV files (default: the run's)")
@@ -88,24 +108,78 @@ def _parser() -> argparse.ArgumentParser:
 
 @torch.no_grad()
 def _outputs(run: SavedRun, sample: Sample) -> Tensor:
-    """``[K]`` or ``[T, K]``. One sample at a time and with fixed noise, so that it does not depend on the others."""
+    """Without the batch's axis. One sample at a time and with fixed noise, so that it does not depend on the others."""
     assert run.model.preprocess is not None
     seed_noise(run.device, 0, "prediction")
     x = run.model.preprocess(sample.values.unsqueeze(int(sample.sequence)).to(run.device))
     try:
         with autocast(run.device, run.precision):
-            outputs = run.model(x).squeeze(-2)
+            outputs = run.model(x).squeeze(int(run.model.targets.each_step)).float().cpu()
     except InputError as error:
         raise InputError(f"For {sample.name}: {error}") from None
     if not outputs.isfinite().all():
         raise NotFiniteError(f"The scores for {sample.name} are not finite: {run.path} may hold a NaN.")
-    return outputs.float().cpu()
+    if sample.size and run.model.targets.size == run.model.input_shape[1:]:  # It is to lie over the user's image.
+        return F.interpolate(outputs[None], sample.size, mode="bilinear")[0]
+    return outputs
 
 
-def _classes(logits: Tensor, names: list[str], top: int) -> Answer:
-    ranked = sorted(zip(names, logits.softmax(0).tolist(), strict=True), key=lambda pair: -pair[1])
-    text = ", ".join(f"{label} {probability:.1%}" for label, probability in ranked[:top])
-    return text, {"class": ranked[0][0], "probabilities": dict(ranked)}
+def _answer(outputs: Tensor, names: list[str], targets: Targets, top: int) -> Answer:
+    if targets.task == "segmentation":
+        shares = _ranked(names, outputs.argmax(0).flatten().bincount(minlength=len(names)) / outputs[0].numel())
+        return _percentages([pair for pair in shares.items() if pair[1]][:top]), {"shares": shares}
+    if targets.size or targets.shape:
+        text = f"{list(outputs.shape)} values from {outputs.min():.6g} to {outputs.max():.6g}"
+        return text, {} if targets.size else {"predicted": outputs.tolist()}
+    if targets.task == "multilabel":
+        return _labels(outputs, names)
+    if targets.task == "classification":
+        ranked = _ranked(names, outputs.softmax(0))
+        return _percentages([*ranked.items()][:top]), {"class": next(iter(ranked)), "probabilities": ranked}
+    return _steps(outputs, names) if targets.task == "per_step" else _values(outputs, names)
+
+
+def _suffixes(targets: Targets, outputs: int) -> list[str]:
+    """Of the files that a sample's prediction goes to."""
+    if targets.task == "segmentation":
+        return [".png"]
+    pictured = bool(targets.span) and outputs in MODES and not targets.each_step
+    return [".npy"] * bool(targets.size or targets.shape) + [".png"] * pictured
+
+
+def _encoded(outputs: Tensor, suffix: str, names: list[str], targets: Targets) -> bytes:
+    """A mask has the labels of the training masks as its pixels, and a palette to be looked at."""
+    file = io.BytesIO()
+    if suffix == ".npy":
+        np.save(file, outputs.numpy())
+    elif targets.span:
+        shades = np.interp(outputs.permute(1, 2, 0).squeeze(2).numpy(), targets.span, (0, 255))
+        Image.fromarray(shades.round().astype(np.uint8)).save(file, "PNG")
+    else:
+        numbered = all(name.isdecimal() and int(name) < 2**16 for name in names)
+        labels = np.array(list(map(int, names)) if numbered else range(len(names)))
+        image = Image.fromarray(labels[outputs.argmax(0).numpy()].astype(np.uint8 if labels.max() < 256 else np.uint16))
+        if image.mode == "L":
+            image.putpalette(_PALETTE)
+        image.save(file, "PNG")
+    return file.getvalue()
+
+
+def _ranked(names: list[str], values: Tensor) -> dict[str, float]:
+    return dict(sorted(zip(names, values.tolist(), strict=True), key=lambda pair: -pair[1]))
+
+
+def _percentages(pairs: list[tuple[str, float]]) -> str:
+    return ", ".join(f"{name} {share:.1%}" for name, share in pairs)
+
+
+def _labels(logits: Tensor, names: list[str]) -> Answer:
+    if logits.dim() > 1:
+        text, answer = _values(logits.sigmoid(), names)
+        return text, {"probabilities": answer["predicted"]}
+    ranked = _ranked(names, logits.sigmoid())
+    held = [pair for pair in ranked.items() if pair[1] > 0.5]
+    return _percentages(held) or "no label", {"labels": [name for name, _ in held], "probabilities": ranked}
 
 
 def _steps(logits: Tensor, names: list[str]) -> Answer:
@@ -145,7 +219,7 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
     if takes_images(run):
         channels, height, width = run.model.input_shape
         bits = getattr(run.model.preprocess, "bits", None)
-        return [Sample(name, read_image(path, (channels, height, width), bits), False)]
+        return [Sample(name, read_image(path, (channels, height, width), bits), False, size=_size(run, path))]
     if data.name in ("audio", "spoken_digits"):
         log_mel = LogMel.of(data.options)
         [frames] = log_mel.read([path], run.config.timesteps if log_mel.truncate else run.model.max_steps)
@@ -164,6 +238,13 @@ def read_samples(run: SavedRun, name: str, spelling: Mapping[str, str]) -> list[
         f"{run.path} was trained on data={data.name}, whose samples are not 8-bit images, sounds or a table's rows, so "
         f"it cannot take {name}. Give a .npy file from numpy.save, with {list(run.model.input_shape)} numbers a step."
     )
+
+
+def _size(run: SavedRun, path: Path) -> tuple[int, int] | None:
+    if not run.model.targets.size:  # Turning a photo upright decodes all of it.
+        return None
+    with open_image(path) as image:
+        return (ImageOps.exif_transpose(image) or image).size[::-1]
 
 
 def _from_table(run: SavedRun, name: str, table: Table) -> list[Sample]:

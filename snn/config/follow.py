@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from snn.config.resolve import resolve
 from snn.config.schema import Config, Request, has_own_data
 from snn.data.dataset import Dataset
 from snn.data.images import refuse_dim
+from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models.spec import Spec
 from snn.neurons.base import Activation, Neuron
@@ -74,8 +76,12 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
         followed["timesteps"] = longest if whole or dataset.train.lengths is None else max(longest, steps)
     if "trainer.epochs" in left and config.has_own_data:
         followed["trainer.epochs"] = _epochs(config, dataset)
+    image = (dataset.input_shape if config.image_shape is None else config.image_shape)[1:]
+    size = _size_of_maps(config, dataset) if picks or left.name("model") == "unet" else ()
     if picks:
-        followed["model"] = _model(config, dataset)
+        followed["model"] = "unet" if size else _model(config, dataset, image)
+    if size and size != tuple(image) and "model.output_size" in left and not inherits:
+        followed["model.output_size"] = list(size)
     followed |= _of_model(followed.get("model", left.name("model")), left)
     # A norm for each step needs samples that are alike at that step, and all there.
     unaligned = dataset.train.sequence and (len(dataset.input_shape) == 1 or dataset.train.lengths is not None)
@@ -104,8 +110,16 @@ def _epochs(config: Config, dataset: Dataset) -> int:
     return trainer.epochs if updates * trainer.epochs >= UPDATES else max(trainer.epochs, needed)
 
 
-def _model(config: Config, dataset: Dataset) -> str:
-    sides = dataset.input_shape[1:] if config.image_shape is None else config.image_shape[1:]
+def _size_of_maps(config: Config, dataset: Dataset) -> tuple[int, ...]:
+    """If the task takes the targets for maps. Where it refuses them, it will say so when the splits are made."""
+    if len(dataset.input_shape) == 3 and (y := dataset.train.y) is not None and (y.ndim > 2 or y.dtype == object):
+        with suppress(InputError):
+            train = config.bare_task.read(dataclasses.replace(dataset, test=dataset.train.select(slice(1 << 10)))).train
+            return tuple(train.labels.shape[-2:]) if train.maps else ()
+    return ()
+
+
+def _model(config: Config, dataset: Dataset, sides: tuple[int, ...]) -> str:
     if len(sides) == 2 and min(sides) >= SMALLEST_SIDE:
         return "vgg9_bntt" if math.prod(sides) <= LARGEST_SIDE**2 else "vgg11_bntt"
     with torch.device("meta"):

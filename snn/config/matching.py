@@ -118,8 +118,10 @@ def _with_outputs(dataset: Dataset, known: Sequence[str], adapts: bool) -> Datas
     new = torch.tensor([-1 if place is None else place for place in found], device="cpu")
 
     def relabelled(split: Split) -> Split:
-        old = split.labels
-        return replace(split, labels=old[..., new.argsort()] if columns else new[old.clamp_min(0)].where(old >= 0, old))
+        old, leading = split.labels, split.labels.shape[: 1 + split.each_step]
+        if columns:
+            return replace(split, labels=old.reshape(*leading, len(new), -1)[..., new.argsort(), :].view(old.shape))
+        return replace(split, labels=new.to(old.dtype)[old.clamp_min(0).int()].where(old >= 0, old))
 
     return dataset.map(relabelled, classes=tuple(names))
 

@@ -37,7 +37,7 @@ def example(model: Network, sequence: bool, batch: object) -> tuple[Tensor, dict
 
 
 def output_name(model: Network, one_step: bool = False) -> str:
-    return "predictions" if model.targets.mean else "scores" if one_step else "logits"
+    return "predictions" if model.targets.task in ("regression", "own") else "scores" if one_step else "logits"
 
 
 def from_steps(model: Network, steps: Tensor) -> Tensor:

@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snn.data.arrays import encode_labels
-from snn.data.dataset import Dataset
+from snn.data.dataset import Dataset, task_for
 from snn.errors import InputError, check_range
 from snn.layers.padding import IGNORED, with_lengths
-from snn.losses import SquaredError
+from snn.losses import BinaryCrossEntropy, SquaredError
 from snn.registry import register
 from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step, relabelled
 
 _log = logging.getLogger(__name__)
 
 
-def _scikit(name: str, *arguments: np.ndarray, **options: object) -> float:
+def scikit(name: str, *arguments: np.ndarray, **options: object) -> float:
     import sklearn.metrics  # Slow to import, and only scoring needs it.
 
     with warnings.catch_warnings(), sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
@@ -33,12 +33,12 @@ def _scikit(name: str, *arguments: np.ndarray, **options: object) -> float:
 
 def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
     """The mean recall of the classes that have a sample."""
-    return _scikit("recall_score", labels, predicted, labels=np.unique(labels), average="macro")
+    return scikit("recall_score", labels, predicted, labels=np.unique(labels), average="macro")
 
 
 def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
     """The mean over the classes that have a sample or a prediction."""
-    return _scikit("f1_score", labels, predicted, average="macro")
+    return scikit("f1_score", labels, predicted, average="macro")
 
 
 def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
@@ -48,7 +48,7 @@ def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
     # Logarithms of the probabilities in float64, since in float32 all confident predictions would tie at 1.
     parts = torch.from_numpy(logits).split(max(1, 2**20 // logits.shape[1]))
     total = torch.cat([part.double().logsumexp(1) for part in parts]).numpy()
-    return fmean(_scikit("roc_auc_score", labels == label, logits[:, label] - total) for label in present)
+    return fmean(scikit("roc_auc_score", labels == label, logits[:, label] - total) for label in present)
 
 
 def is_imbalanced(labels: np.ndarray) -> bool:
@@ -67,7 +67,10 @@ class Classification(Task):
         Metric("f1", True, True, macro_f1, argmax=True, shown=False),
         Metric("auc", True, True, macro_auc, shown=False),
     )
-    unsuited: ClassVar = {SquaredError: "loss=squared_error is for task=regression. For classes, give loss=mse."}
+    unsuited: ClassVar = {
+        SquaredError: "loss=squared_error is for task=regression. For classes, give loss=mse.",
+        BinaryCrossEntropy: "loss=binary_cross_entropy is for task=multilabel. Give that, or loss=cross_entropy.",
+    }
 
     def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         return model(inputs, **with_lengths(lengths))  # A subclass of Network may have its own way to the logits.
@@ -103,7 +106,8 @@ class PerStep(Task):
             raise InputError(
                 f"task=per_step needs sequences with a label for each step, but these are {inputs} of the shape "
                 f"{list(dataset.train.inputs.shape)} with labels {list(given(dataset)[0].shape)}. Give y with "
-                "the inputs' N and T, or as one [T_i] for each sequence. For one label each, give task=classification."
+                "the inputs' N and T, or as one [T_i] for each sequence. "
+                + task_for(given(dataset)[0])
             )
         (values, counted), names = by_step(dataset, self._warmup_steps), list(dataset.names or ())
         known = [steps & ~self._is_ignored(y, names) for y, steps in zip(values, counted, strict=True)]

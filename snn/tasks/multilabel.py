@@ -16,13 +16,13 @@ from snn.losses import ClassLoss, SquaredError
 from snn.models.spec import Targets
 from snn.registry import register
 from snn.tasks.base import Metric, given
-from snn.tasks.classification import _scikit
+from snn.tasks.classification import scikit
 from snn.tasks.regression import Numbers
 
 
 def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
     """The mean area under the ROC curve of each label that holds for some samples, and not for all."""
-    areas = [_scikit("roc_auc_score", y, z) for y, z in zip(labels.T, logits.T, strict=True) if y.any() != y.all()]
+    areas = [scikit("roc_auc_score", y, z) for y, z in zip(labels.T, logits.T, strict=True) if y.any() != y.all()]
     return fmean(areas) if areas else math.nan
 
 

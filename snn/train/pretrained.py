@@ -40,10 +40,11 @@ def starting_spec(config: Config, source: Checkpoint | None) -> Spec | None:
     if not spec.classes:
         return spec
     try:
-        outputs = probe(module, [config.timesteps, 2, *spec.input_shape]).shape[-1]
-    except InputError:  # Its layers have been changed for other inputs.
+        outputs = probe(module, [config.timesteps, 2, *spec.input_shape]).shape[-1 - len(spec.targets.size)]
+    except (InputError, IndexError):  # Its layers have been changed for other inputs.
         return None
-    return spec if outputs == len(spec.classes) else spec.replace(classes=None, targets=Targets())
+    kept = outputs in (len(spec.classes), *spec.targets.shape[-1:])
+    return spec if kept else spec.replace(classes=None, targets=Targets())
 
 
 def find_scales(
@@ -89,6 +90,9 @@ def _skill(model: Network, spec: Spec, config: Config, samples: Split) -> float:
     means = scoring.result().means
     if spec.targets.mean:
         return means.get("r2", 0)
-    counts = samples.labels[samples.labels >= 0].bincount()
-    entropy = torch.special.entr(counts / counts.sum()).sum().item()
+    if (labels := samples.labels).is_floating_point():  # Each is a choice between two classes.
+        counts = torch.stack([(labels == value).flatten(0, -2).sum(0) for value in (0, 1)])
+    else:
+        counts = labels[labels >= 0].bincount()
+    entropy = torch.special.entr(counts / counts.sum(0)).sum(0).mean().item()
     return 1 - means["loss"] / entropy if entropy > 0 else 0

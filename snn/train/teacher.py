@@ -49,11 +49,14 @@ class Teacher:
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """``[B, K]``, or ``[T, B, K]`` where there is a target for each step."""
+        """``[B, K, ...]``, or ``[T, B, K, ...]`` where there is a target for each step."""
         inputs = self._translate(inputs if self._columns is None else inputs[..., self._columns])
         with fork_rng(self._device), autocast(self._device, self._precision):
             seed_noise(self._device, torch.initial_seed(), "teacher")  # It follows the batch's seed, as the student's.
-            return self._model(inputs, **with_lengths(lengths))[..., self._order]
+            outputs, targets = self._model(inputs, **with_lengths(lengths)), self._model.targets
+        if targets.shape:
+            return outputs.flatten(-len(targets.shape))[..., self._order].view(outputs.shape)
+        return outputs.index_select(-1 - len(targets.size), self._order)
 
     def _try_out(self, student: Network, config: Config) -> None:
         """So that what its layers refuse, such as more steps than a norm has values for, is said of the teacher."""
@@ -67,8 +70,10 @@ class Teacher:
 
 def _check_task(teacher: Network, student: Network) -> None:
     def spelt(model: Network) -> str:
-        stepwise = " with a target for each step" if model.targets.each_step and model.targets.mean else ""
-        return f"task={model.targets.task}{stepwise}"
+        targets = model.targets
+        stepwise = " with a target for each step" if targets.each_step and targets.task != "per_step" else ""
+        shape = targets.size or targets.shape
+        return f"task={targets.task}{stepwise}{f' on targets of {list(shape)}' * bool(shape)}"
 
     if spelt(teacher) != spelt(student):
         raise InputError(f"was trained for {spelt(teacher)}, but this run has {spelt(student)}. Give one of that task.")
