@@ -88,11 +88,23 @@ def read_for(dataset: Dataset, model: Spec | None, *, adapts: bool = False) -> D
 def matched(dataset: Dataset, model: Spec | None, *, adapts: bool = False) -> Dataset:
     """With the outputs and the normalisation of that ``model``, if any. One that ``adapts`` may get other outputs."""
     if model is not None:
+        if model.targets.task in ("regression", "segmentation") and not adapts:
+            _check_shape(dataset.train, model)
         dataset = _with_outputs(dataset, model.classes, adapts) if model.classes else dataset
         dataset = replace(dataset, preprocess=normalisation(dataset, model) or dataset.preprocess)
     if len(dataset.classes) == 1 and not dataset.train.labels.is_floating_point():
         raise InputError(f"The data has only the class {dataset.classes[0]!r}: give samples of two classes or more.")
     return dataset
+
+
+def _check_shape(split: Split, model: Spec) -> None:
+    own, trained = split.labels.shape[1 + split.each_step :], model.targets.size or model.targets.shape
+    found = own[-2:] if split.maps else own if own[1:] else ()
+    if found != trained and not (split.maps and model.targets.size and split.input_shape != model.input_shape):
+        raise InputError(
+            f"Each target has the shape {list(own)}, but the model gives {list(trained) or 'a vector'}. Give such "
+            "targets, or learn these with finetune=RUN."
+        )
 
 
 def _with_outputs(dataset: Dataset, known: Sequence[str], adapts: bool) -> Dataset:

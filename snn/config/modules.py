@@ -5,6 +5,7 @@ A checkpoint names a layer by its class, as ``snn.LIF`` or ``nn.Linear``, and ca
 
 import dataclasses
 import hashlib
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from snn.activations import QCFS
 from snn.config.options import default_arguments, parameters
+from snn.config.schema import ARCHITECTURE
 from snn.config.scratch import scratch_names
 from snn.conversion.spiking import Joint, Paths, RateMaxPool
 from snn.errors import InputError
@@ -28,6 +30,7 @@ from snn.layers.statistics import tensor_shapes
 from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Residual, Sequential
 from snn.models.network import Network, find_readout
+from snn.models.spec import Targets
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.recurrent import Recurrent
 from snn.private import hook_tables
@@ -52,8 +55,6 @@ class GivenModel:
     """The factory of such a model. It checks the module against the data, and puts it in a ``Network``."""
 
     module: nn.Module
-    maps: bool = False
-    """Whether further axes may follow that of the outputs."""
 
     def __call__(
         self, input_shape: Sequence[int], num_classes: int, timesteps: int, encoder: nn.Module, architecture: str = ""
@@ -65,7 +66,9 @@ class GivenModel:
         shape = [timesteps, batch, *input_shape]
         outputs = probe(module, shape)
         found = list(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
-        if (found[:3] if self.maps else found) not in ([timesteps, batch, num_classes], [batch, num_classes]):
+        stepwise = found[:2] == shape[:2]
+        own: Any = found[1 + stepwise :] if stepwise or found[:1] == [batch] else []
+        if not own or num_classes not in (own[0], math.prod(own)):  # Further axes are checked once the task is known.
             raise InputError(
                 f"model, a {name}, turns the input {shape} into {found}. The data has {num_classes} classes or "
                 f"targets, so return [T, B, {num_classes}], or [B, {num_classes}] for the whole sequence."
@@ -73,7 +76,7 @@ class GivenModel:
         if isinstance(module, Network):
             module.input_shape = tuple(input_shape)  # One for any image size has this one in its checkpoints.
             return module
-        layers = {"body": module} | ({"one_step": OneStep()} if len(found) == 2 else {})
+        layers = {"body": module} | ({} if stepwise else {"one_step": OneStep()})
         return Network(layers, input_shape, timesteps, encoder)
 
 
@@ -89,8 +92,8 @@ class SavedLayers:
     ) -> Network:
         model = build_layers(self.layers)
         model.timesteps = timesteps
-        if num_classes == self.outputs:  # Its outputs may be maps [B, K, H, W], as a converted U-Net's are.
-            return GivenModel(model, maps=True)(input_shape, num_classes, timesteps, encoder)
+        if num_classes == self.outputs:
+            return GivenModel(model)(input_shape, num_classes, timesteps, encoder)
         readout = find_readout(model)
         try:  # The readout's last synapse may have several outputs for each class, which then vote.
             modules = model.get_submodule(readout).named_modules(prefix=readout)
@@ -120,17 +123,27 @@ def probe(module: nn.Module, shape: list[int]) -> Any:
         ) from error
 
 
-def check_gives_no_maps(model: Network) -> None:
-    """Saved layers may give maps, which Python and the exports can use, but no task."""
-    if model.spec.layers is not None and (y := probe(model, [model.timesteps, 2, *model.input_shape])).dim() > 3:
+def check_gives_targets(model: Network) -> None:
+    """Refuse maps for a vector of targets, and the reverse. The other families give vectors, and need no trial."""
+    spec, targets, node = model.spec, model.targets, model.spec.config.get("model", {})
+    if not (targets.size or targets.shape or ARCHITECTURE in node or node.get("name") == "unet"):
+        return
+    model.targets, wanted = Targets(), [len(spec.classes or ()), *targets.size]
+    try:
+        found = list(probe(model, [model.timesteps, 2, *model.input_shape]).shape[2:])
+    finally:
+        model.spec = spec
+    if found not in (wanted, list(targets.shape)):
+        wanted = list(targets.shape) or wanted
+        cure = "Give model=unet, or" if targets.size else "For maps, give task=segmentation or regression. Else give"
         raise InputError(
-            f"The model gives a map of {list(y.shape[2:])} for each sample, and the tasks need a vector. Run it in "
-            "Python, or export it."
+            f"The model gives {'a map' if found[1:] else 'a vector'} of {found} for each sample, but the targets of "
+            f"task={targets.task} need {wanted}. {cure} a model that returns [T, B, {str(wanted)[1:]}."
         )
 
 
 def check_gives_steps(model: Network) -> None:
-    check_gives_no_maps(model)
+    check_gives_targets(model)
     if isinstance(getattr(model, "one_step", None), OneStep) and (model.padded or model.targets.each_step):
         need = "a target for each step needs" if model.targets.each_step else "leaving out the padding needs"
         raise InputError(f"model returns [B, K], but {need} the outputs at every step: return [T, B, K].")
