@@ -155,6 +155,11 @@ def test_tasks(page, capsys):
     error = (predicted - torch.stack(names["y"][:40])).square().mean()
     assert run.results["test_mse"] == pytest.approx(error.item(), rel=0.02)
     assert abs(names["depth"] - 20) < 10
+    if page.edition == "today":
+        assert names["predicted_masks"].shape == names["masks"].shape
+        counted, tested = names["counted"], snn.data.from_arrays(names["features"], names["counts"]).test
+        rates = counted.model(counted.model.preprocess(tested.inputs))[:, 0].exp().detach().numpy()
+        assert counted.results["test_mae"] == pytest.approx(abs(rates - tested.y).mean(), rel=0.02)
 
 
 @editions("ann-baseline")

@@ -44,8 +44,9 @@ BRIEFLY = [  # Each pair of a neuron and a surrogate is a kernel to compile.
     "neuron=izhikevich surrogate=rectangle",
     "neuron=brf surrogate=straight_through",
 ]
+OF_OTHER_TARGETS = ["task=multilabel loss=binary_cross_entropy", "task=segmentation model=unet"]  # in tests/tasks
 WITH_FILES = [option for option in OPTIONS if option.startswith(("data=", "experiment="))]
-ALONE = sorted(set(OPTIONS) - set(" ".join(ON_IMAGES + ON_SEQUENCES + BRIEFLY + WITH_FILES).split()))
+ALONE = sorted(set(OPTIONS) - set(" ".join(ON_IMAGES + ON_SEQUENCES + OF_OTHER_TARGETS + BRIEFLY + WITH_FILES).split()))
 OF_SIGNALS = ["experiment=ecg", "experiment=spoken_digits"]
 RECIPES = [option for option in OPTIONS if option.startswith("experiment=") and option not in OF_SIGNALS]
 OTHERS = [*" ".join(BRIEFLY).split(), *ALONE, *RECIPES]

@@ -30,7 +30,7 @@ from snn.data.splits.making import check_test_fraction
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.models import Network
-from snn.models.spec import Spec
+from snn.models.spec import Spec, Targets
 from snn.neurons.base import Activation, neuron_layers
 from snn.neurons.recurrent import Recurrent
 from snn.registry import NETWORK, PARTS, SUPPLIED, is_plain, plain
@@ -272,7 +272,7 @@ def storable_spec(model: Network) -> Spec:
     if outputs == spec.outputs or spec.targets.shape:  # Only as many outputs as before fold into that shape.
         return spec
     # With another readout, the names and the units are no longer its own.
-    return spec.replace(outputs=outputs, classes=None, targets=dataclasses.replace(spec.targets, mean=(), std=()))
+    return spec.replace(outputs=outputs, classes=None, targets=Targets(spec.targets.each_step))
 
 
 def parts_of(model: Network) -> Spec:

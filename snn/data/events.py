@@ -18,9 +18,9 @@ import torch
 from filelock import FileLock
 
 from snn.data.arrays import as_labels, label_fields
-from snn.data.ragged import refuse_outlier
 from snn.data.dataset import Dataset, Split, Stream
 from snn.data.images import pairs
+from snn.data.ragged import refuse_outlier
 from snn.data.splits import marks
 from snn.data.splits.making import SPLITS, assembled, check_test_fraction
 from snn.errors import InputError, check_choice, check_count, check_positive
@@ -272,7 +272,9 @@ def from_recordings(
     streams, indices = zip(*(_frames(recordings, binning) for recordings in parts.values()), strict=True)
     labels, found = label_fields({name: own["labels"] for name, own in zip(parts, indices, strict=True)}, classes)
     lengths = [torch.from_numpy(own["needed"]).clamp_max(binning.steps) if binning.bin_ms else None for own in indices]
-    splits = {name: Split(streams[i], sequence=True, lengths=lengths[i], **labels[name]) for i, name in enumerate(parts)}
+    splits = {
+        name: Split(streams[i], sequence=True, lengths=lengths[i], **labels[name]) for i, name in enumerate(parts)
+    }
     whole, known_by = (np.concatenate([own[key] for own in indices]) for key in ("needed", "marks"))
     dataset = assembled(splits, found, test_fraction, groups, known_by[:, None])
     dataset = dataset if splits["train"].y is None else replace(dataset, names=classes)

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 from snn.errors import check_choice, check_count
 from snn.layers.batch_norms import BNTT, BatchNorm
 from snn.layers.over_time import OverTime
-from snn.models.blocks import Layers, NeuronFactory, NormFactory, Parts, chain, dropped, image_shape, sample_shape, scaled
+from snn.models.blocks import (
+    Layers,
+    NeuronFactory,
+    NormFactory,
+    Parts,
+    chain,
+    dropped,
+    image_shape,
+    sample_shape,
+    scaled,
+)
 from snn.models.container import Residual
 from snn.models.network import Network
 from snn.neurons.lif import LIF, PLIF

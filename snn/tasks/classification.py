@@ -106,8 +106,7 @@ class PerStep(Task):
             raise InputError(
                 f"task=per_step needs sequences with a label for each step, but these are {inputs} of the shape "
                 f"{list(dataset.train.inputs.shape)} with labels {list(given(dataset)[0].shape)}. Give y with "
-                "the inputs' N and T, or as one [T_i] for each sequence. "
-                + task_for(given(dataset)[0])
+                "the inputs' N and T, or as one [T_i] for each sequence. " + task_for(given(dataset)[0])
             )
         (values, counted), names = by_step(dataset, self._warmup_steps), list(dataset.names or ())
         known = [steps & ~self._is_ignored(y, names) for y, steps in zip(values, counted, strict=True)]

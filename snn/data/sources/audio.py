@@ -19,10 +19,10 @@ from filelock import FileLock
 from numpy.lib.stride_tricks import sliding_window_view
 
 from snn.data.arrays import from_sequences
-from snn.data.ragged import refuse_outlier
 from snn.data.dataset import Dataset
 from snn.data.download import RemoteFile, damaged, download, read_matching
 from snn.data.formats import SOUNDS
+from snn.data.ragged import refuse_outlier
 from snn.data.readers import found_by_path
 from snn.data.sound import read_wave
 from snn.data.sources.folder import Samples, entries, find_splits, groups_of
