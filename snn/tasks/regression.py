@@ -20,7 +20,6 @@ from snn.registry import register
 from snn.tasks.base import (
     Metric,
     Task,
-    as_numbers,
     by_step,
     check_known,
     ending_at_targets,
@@ -95,7 +94,7 @@ class Numbers(Task):
 
     def _each_step(self, dataset: Dataset) -> list[Tensor]:
         shapes = [y[0].shape[1:] or (1,) for y in given(dataset)]
-        values, known = by_step(dataset, self._warmup_steps, gaps=len(dataset.input_shape) == 3 and len(shapes[0]) > 1)
+        values, known = by_step(dataset, self._warmup_steps)
         check_known(known, "task.warmup_steps")
         labels = [torch.full(y.shape, torch.nan, dtype=torch.float32, device="cpu") for y in values]
         for padded, y, steps in zip(labels, values, known, strict=True):
@@ -200,3 +199,13 @@ class Regression(Numbers):
 def _in_rows(values: Tensor, layout: Targets) -> Tensor:
     """``[predictions, outputs]``, where each sample, step and pixel is a prediction."""
     return (values.movedim(-3, -1) if layout.size else values.flatten(-len(layout.shape) or -1)).flatten(0, -2)
+
+
+def as_numbers(y: np.ndarray) -> Tensor:
+    try:
+        numbers = torch.from_numpy(y.astype(np.float64)).float()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"This task needs numbers ({error}): give task=classification or per_step.") from None
+    if numbers.isinf().any():
+        raise InputError("y holds a value that is infinite in float32: fill in or drop those samples.")
+    return numbers
