@@ -118,70 +118,77 @@ def _values(values: Mapping[str, Any], model: Network, calibrate_bias: bool, sam
     return current_defaults().complete({**values, **own})
 
 
-def _check_folder(folder: Path) -> None:
-    """Refuse a folder unless it is new, empty, or an earlier conversion's."""
+def check_folder(folder: Path, source: SavedRun, key: str) -> None:
+    """Refuse a folder unless it is new, empty, or that of an earlier run which is known by this ``key``."""
     earlier = False
     with suppress(InputError):
-        earlier = (folder / BEST).is_file() and CONVERSION in read_checkpoint(folder / BEST).stored
+        earlier = (folder / BEST).is_file() and key in read_checkpoint(folder / BEST).stored
     filled = folder.is_dir() and any(path.name != RECORD for path in folder.iterdir())
     if filled and (not earlier or (folder / LAST).exists()):
-        raise InputError(f"{folder} holds files that snn convert did not write. {_CURE}.")
+        command = "convert" if key == CONVERSION else "quantize"
+        raise InputError(f"{folder} holds files that snn {command} did not write. {_CURE}.")
+    if earlier and (folder / BEST).samefile(source.path):
+        raise InputError(f"{folder} holds the run itself. {_CURE}.")
     outputs = [(folder / name, RUN) for name in (BEST, folders.CONFIG, folders.RESULTS)]
-    check_outputs([*outputs, *result_files(folder / CONVERSION)], _CURE, through=False)
+    check_outputs([*outputs, *(result_files(folder / key) if key == CONVERSION else ())], _CURE, through=False)
 
 
-def _remove_analyses(folder: Path) -> None:
-    """Those of an earlier conversion would pass for the new model's. A file that the user has edited stays."""
-    for path in folder.glob("analysis*/*.json"):
+def reopened(run: SavedRun, made: Network, folder: Path) -> tuple[Config, Network]:
+    """A model that was ``made`` from a run's, as every command will load it from ``folder``."""
+    spec = storable_spec(made)
+    spec = spec.replace(config=spec.config | {"run_dir": str(folder), "sweep_dir": None})
+    draft = dataclasses.replace(run.checkpoint, spec=spec, state_dict=made.state_dict())
+    saved = open_run(draft, objects={**run.config.objects, **spec.objects})
+    model = saved.model.to(run.device)
+    setup = {"device": run.device.type, "precision": run.precision, "backend": backend_in_use(model, run.device)}
+    setup |= hardware.environment(run.device, 1)
+    setup |= {key: spec.setup[key] for key in ("data", "provenance") if key in spec.setup and run.tested_on is not None}
+    model.spec = spec.replace(setup=setup)
+    return saved.config, model
+
+
+def write_run(
+    folder: Path, source: SavedRun, model: Network, results: dict[str, Any], key: str, record: dict[str, Any]
+) -> None:
+    """The folder of such a model. Its checkpoint and its results have the ``record`` under ``key``."""
+    check_folder(folder, source, key)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / folders.RESULTS).unlink(missing_ok=True)
+    for path in folder.glob("analysis*/*.json"):  # They would pass for the new model's. An edited file stays.
         for file, kind in result_files(path.with_suffix("")):
             remove_output(file, kind)
+    write_checkpoint(folder / BEST, contents_of(model.spec, model) | {key: record})
+    folders.write_config(folder, model.spec.config)
+    write_output(folder / folders.RESULTS, json_bytes(results | {key: record}), RUN)
 
 
 def convert_run(run: SavedRun, folder: Path, timesteps: int, **options: Any) -> ConversionCurve:
     """Convert on the run's training split, score on its test split, and write a run folder. Nothing is trained."""
     check_count("--timesteps", timesteps)
     check_size("timesteps", timesteps)
-    _check_folder(folder)
+    check_folder(folder, run, CONVERSION)
     check_static(run.model)
     ann_graph(run.model, torch.zeros(2, *run.model.input_shape, device=run.device))  # Refused before data loads.
     train, test = map(run.batches, run.splits())
     _log.info("Calibrating for T=%d on the training split.", timesteps)
     converted = convert(run.model, train.train(run.config.seed, 0, Augment()), timesteps, **options)
-
-    spec = storable_spec(converted)
-    spec = spec.replace(config=spec.config | {"run_dir": str(folder), "sweep_dir": None})
-    # It is scored as every command will load it.
-    draft = dataclasses.replace(run.checkpoint, spec=spec, state_dict=converted.state_dict())
-    saved = open_run(draft, objects={**run.config.objects, **spec.objects})
-    config, model = saved.config, saved.model.to(run.device)
-    setup = {"device": run.device.type, "precision": run.precision, "backend": backend_in_use(model, run.device)}
-    setup |= hardware.environment(run.device, 1)
-    setup |= {key: spec.setup[key] for key in ("data", "provenance") if key in spec.setup and run.tested_on is not None}
+    config, model = reopened(run, converted, folder)
     _log.info("Scoring both networks on %s test samples.", f"{test.samples:,}")
-    results, curve = _scores(run, model, config, test, setup)
+    results, curve = _scores(run, model, config, test)
     record = {"source": str(run.path), **options, f"ann_test_{curve.metric}": curve.ann_score}
-
-    _check_folder(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / folders.RESULTS).unlink(missing_ok=True)
-    _remove_analyses(folder)
-    write_checkpoint(folder / BEST, contents_of(spec.replace(setup=setup), model) | {CONVERSION: record})
-    folders.write_config(folder, spec.config)
+    write_run(folder, run, model, results, CONVERSION, record)
     curve.save(folder / CONVERSION)
-    write_output(folder / folders.RESULTS, json_bytes(results | {CONVERSION: record}), RUN)
     return curve
 
 
-def _scores(
-    run: SavedRun, model: Network, config: Config, test: Batches, setup: dict[str, Any]
-) -> tuple[dict[str, Any], ConversionCurve]:
+def _scores(run: SavedRun, model: Network, config: Config, test: Batches) -> tuple[dict[str, Any], ConversionCurve]:
     """The results, and the curve over the powers of two up to the model's steps."""
     task, processes = build_task(config, model), Processes()
     metric, steps = task.metrics[0], [2**power for power in range((config.timesteps - 1).bit_length())]
     before = evaluate(run.model, build_task(run.config, run.model), test, run.precision, processes)
     with hardware.autocast(run.device, run.precision):
         scores = [means[metric.name] for means in _scores_after(steps, model, task, test)]
-    results = results_of(model, task, test, setup, Progress(), processes)
+    results = results_of(model, task, test, model.spec.setup, Progress(), processes)
     steps, scores = [*steps, config.timesteps], [*scores, results[f"test_{metric.name}"]]
     return results, ConversionCurve(
         test.samples, metric.name, metric.fraction, before.means[metric.name], steps, scores

@@ -18,6 +18,7 @@ _COMMANDS = {
     "predict": ("predict:main", "predict for images, sounds, tables or arrays"),
     "report": ("writing:report", "turn the runs of a sweep into tables and figures"),
     "convert": ("writing:convert", "turn a run without spikes into a spiking one (ANN-to-SNN)"),
+    "quantize": ("writing:quantize", "give a run weights of a few bits, or make it an integer network"),
     "export": ("writing:export", "write a run's model as ONNX, torch.export or NIR"),
     "doctor": ("doctor:main", "check this installation's kernels on each device"),
 }
@@ -40,7 +41,7 @@ def run(argv: Sequence[str] | None = None) -> None:
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
-            lines = [f"  {name:9}{text}" for name, (_, text) in _COMMANDS.items()]
+            lines = [f"  {name:10}{text}" for name, (_, text) in _COMMANDS.items()]
             print("usage: snn COMMAND [--help]\n", *lines, sep="\n")
         elif command == "--version":
             print(f"snn {__version__}")

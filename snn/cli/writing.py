@@ -1,11 +1,14 @@
-"""``snn report``, ``snn convert`` and ``snn export``: each reads its flags, and calls the function that writes."""
+"""The commands that write: each reads its flags, and calls the function that does the work."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from snn.api.convert import CONVERSION, convert_run
 from snn.api.export import FORMATS, INPUTS
 from snn.api.export import export as export_model
+from snn.api.quantize import quantize_run
 from snn.cli.arguments import add_run_arguments, new_parser, open_from, user_path
 from snn.conversion.procedure import SAMPLES
 from snn.errors import InputError, check_count
@@ -13,6 +16,7 @@ from snn.hardware import algorithms
 from snn.interop.agreement import MismatchError
 from snn.outputs import printing_beside
 from snn.runs.checkpoint import BEST, LAST
+from snn.runs.saved import SavedRun
 from snn.train.checks import explaining_out_of_memory
 from snn.train.progress import log_to_console
 
@@ -80,17 +84,42 @@ def convert(arguments: Sequence[str]) -> None:
     for change in flags.changes:
         if change.startswith("timesteps=") and change != "timesteps=1":
             raise InputError(f"{change} would change the run before it is converted. Give --timesteps instead.")
-    source = run.path.resolve()
-    source = source.parent if source.name in (BEST, LAST) else source.with_suffix("")
-    folder = flags.output or source.with_name(f"{source.name}-T{flags.timesteps}")
+    folder = flags.output or _beside(run, f"T{flags.timesteps}")
     options = {"per_channel": not flags.per_layer, "calibrate_bias": not flags.no_bias_calibration}
-    with (
-        log_to_console(),
-        algorithms(run.device, run.config.deterministic),
-        explaining_out_of_memory(run.config, training=False),
-    ):
+    with _working_on(run):
         curve = convert_run(run, folder, flags.timesteps, **options, samples=flags.samples)
     print(f"On {curve.samples:,} test samples:\n{curve}\nRun folder: {folder}\nFigure:     {folder / CONVERSION}.png")
+
+
+def quantize(arguments: Sequence[str]) -> None:
+    parser = new_parser("quantize", "Quantise a run's weights, and make a run of the result.")
+    add_run_arguments(parser, force=False)
+    parser.add_argument("--bits", type=int, default=8, choices=range(2, 9), help="the size of a weight (default: 8)")
+    parser.add_argument("--integer", action="store_true", help="the state too, with no floating point in between")
+    about = "the new run folder (default: RUN-8bit, or RUN-8bit-integer)"
+    parser.add_argument("--output", type=user_path, metavar="FOLDER", help=about)
+    flags, run = open_from(parser, arguments)
+    folder = flags.output or _beside(run, f"{flags.bits}bit" + "-integer" * flags.integer)
+    with _working_on(run):
+        scores = quantize_run(run, folder, flags.bits, flags.integer)
+    print(f"{scores}\nRun folder: {folder}")
+
+
+def _beside(run: SavedRun, suffix: str) -> Path:
+    source = run.path.resolve()
+    source = source.parent if source.name in (BEST, LAST) else source.with_suffix("")
+    return source.with_name(f"{source.name}-{suffix}")
+
+
+@contextmanager
+def _working_on(run: SavedRun) -> Iterator[None]:
+    config = run.config
+    with (
+        log_to_console(),
+        algorithms(run.device, config.deterministic),
+        explaining_out_of_memory(config, training=False),
+    ):
+        yield
 
 
 def export(arguments: Sequence[str]) -> None:

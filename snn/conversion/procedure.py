@@ -152,8 +152,8 @@ def _ordinary(node: Node, like: Tensor) -> nn.Module:
     return layer if known else unknown
 
 
-def _gather(batches: Iterable[Any], samples: int) -> Tensor:
-    """It reads no further than it must, so the batches may be a whole dataset's, or endless."""
+def inputs_in(batches: Iterable[Any], samples: int, axis: int = 0) -> list[Tensor]:
+    """So many ``samples``, along this ``axis``. It reads no further than it must, so the batches may be endless."""
     # A sample's first axis would pass for the batch, which a model that flattens its input does not notice.
     unbatched = isinstance(batches, Tensor | Dataset) and not isinstance(batches, IterableDataset)
     if unbatched or (not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__")):
@@ -161,22 +161,28 @@ def _gather(batches: Iterable[Any], samples: int) -> Tensor:
     parts: list[Tensor] = []
     for batch in batches:
         x = batch[0] if isinstance(batch, Sequence) and batch else batch
-        if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < 2:
+        if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < max(2, -axis):
             found = f"{x.dtype} of shape {list(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise InputError(
                 f"batches holds {found}. Give floating-point inputs [B, ...], normalised as in training, or "
                 "(inputs, labels) pairs."
             )
-        if parts and x.shape[1:] != parts[0].shape[1:]:
-            raise InputError(f"batches has samples of {list(parts[0].shape[1:])} and {list(x.shape[1:])}: give one.")
-        parts.append(x[:samples].detach().clone())  # A loader may fill the same tensor again.
-        if (samples := samples - len(x)) <= 0:
+        if x.numel():  # A loader may fill the same tensor again.
+            parts.append(x.narrow(axis, 0, min(samples, x.shape[axis])).detach().clone())
+        if (samples := samples - x.shape[axis]) <= 0:
             break
-    if not sum(map(len, parts)):
+    if not parts:
         raise InputError("batches is empty: give some inputs from the training set. A generator serves only once.")
-    if not (inputs := torch.cat(parts)).isfinite().all():
+    if not all(x.isfinite().all() for x in parts):
         raise InputError("batches holds values that are not finite. Leave those samples out.")
-    return inputs
+    return parts
+
+
+def _gather(batches: Iterable[Any], samples: int) -> Tensor:
+    first, *parts = inputs_in(batches, samples)
+    if others := [list(x.shape[1:]) for x in parts if x.shape[1:] != first.shape[1:]]:
+        raise InputError(f"batches has samples of {list(first.shape[1:])} and {others[0]}: give one.")
+    return torch.cat([first, *parts])
 
 
 def check_static(ann: Network) -> None:

@@ -4,21 +4,19 @@ A spike stands for its neuron's threshold, which moves into what follows.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from snn.graph import nodes
 from snn.graph.linear import Call
-from snn.graph.nodes import ChannelAffine, Graph, MaxPool, Merge, Node, Rectifier, Weighted, bias_of
+from snn.graph.nodes import ChannelAffine, Graph, Joint, MaxPool, Merge, Node, Paths, Rectifier, Weighted, bias_of
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.over_time import Dropout, OverTime
-from snn.layers.state import Carry, State, Stateful, join, split
+from snn.layers.state import State, Stateful
 from snn.models import Network
 from snn.models.blocks import network
-from snn.models.container import Container, run
-from snn.models.fusions import Flow
 from snn.neurons.lif import ConvertedIF
 from snn.surrogate import working_dtype
 
@@ -49,17 +47,6 @@ class RateMaxPool(Stateful):
             highest.append(self.pool(counts))
         stacked = torch.stack(highest)
         return (stacked[1:] - stacked[:-1]).to(x.dtype), counts
-
-
-class Joint(Merge):
-    """What ``OverTime`` is for one input, for a layer that takes several."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.layer(*(x.flatten(0, 1) for x in inputs)).unflatten(0, inputs[0].shape[:2])
 
 
 @torch.no_grad()
@@ -133,31 +120,6 @@ def _channels_through(node: Node) -> Tensor | None:
     highest = moved.amax(1, keepdim=True).floor()  # Padding has the number 0, and any scale will do for it.
     copied = (torch.isin(moved, numbers) & (moved.floor() == highest)) | (moved == 0)
     return (highest[:, 0].long() - 1).clamp_min(0) if copied.all() else None
-
-
-class Paths(Container):
-    """Layers whose paths part and meet again. ``sources`` gives each one's inputs: 0 is the block's, 1 the first's."""
-
-    def __init__(self, layers: dict[str, nn.Module], sources: Sequence[Sequence[int]]) -> None:
-        super().__init__()
-        self.sources = sources
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def _run(self, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
-        parts, flows = split(carry, len(self.sources)), {0: flow}
-        for number, (layer, sources, part) in enumerate(zip(self.children(), self.sources, parts, strict=True), 1):
-            own = flows[sources[0]].fork()
-            if isinstance(layer, Merge):
-                own.put(layer(own.expand(), *(flows[source].fork().expand() for source in sources[1:])))
-                join(part, [])
-            else:
-                run(layer, own, part)
-            later = {source for each in self.sources[number:] for source in each}
-            flows = {source: kept for source, kept in flows.items() if source in later} | {number: own}
-        join(carry, parts)
-        flow.steps = own.steps
-        flow.put(own.x)
 
 
 def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:

@@ -5,7 +5,7 @@ rebuilds a layer from its constructor's arguments, so those are plain values, an
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,10 @@ from snn.activations import QCFS
 from snn.graph.linear import Call
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
-from snn.layers.synapses import PlainSynapse, Transposed
+from snn.layers.state import Carry, join, split
+from snn.layers.synapses import DelayedLinear, PlainSynapse, Transposed
+from snn.models.container import Container, run
+from snn.models.fusions import Flow
 from snn.registry import Recorded
 
 
@@ -128,6 +131,42 @@ class Merge(nn.Module):
         return torch.cat(inputs, self.axis) if self.side_by_side else sum(inputs[1:], inputs[0])
 
 
+class Joint(Merge):
+    """What ``OverTime`` is for one input, for a layer that takes several."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layer(*(x.flatten(0, 1) for x in inputs)).unflatten(0, inputs[0].shape[:2])
+
+
+class Paths(Container):
+    """Layers whose paths part and meet again. ``sources`` gives each one's inputs: 0 is the block's, 1 the first's."""
+
+    def __init__(self, layers: dict[str, nn.Module], sources: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.sources = sources
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def _run(self, flow: Flow, carry: Carry | None, following: nn.Module | None) -> None:
+        parts, flows = split(carry, len(self.sources)), {0: flow}
+        for number, (layer, sources, part) in enumerate(zip(self.children(), self.sources, parts, strict=True), 1):
+            own = flows[sources[0]].fork()
+            if isinstance(layer, Merge):
+                own.put(layer(own.expand(), *(flows[source].fork().expand() for source in sources[1:])))
+                join(part, [])
+            else:
+                run(layer, own, part)
+            later = {source for each in self.sources[number:] for source in each}
+            flows = {source: kept for source, kept in flows.items() if source in later} | {number: own}
+        join(carry, parts)
+        flow.steps = own.steps
+        flow.put(own.x)
+
+
 Linear = Weighted | AveragePool | ChannelAffine | Merge | Call | nn.Flatten | nn.Identity
 """The layers that are linear in their inputs, but for an added constant."""
 
@@ -173,9 +212,14 @@ def _holding(weight: Tensor, bias: Tensor | None, kind: Any, *sizes: Any, **opti
     return layer
 
 
-def with_weights(layer: Weighted, weight: Tensor, bias: Tensor | None) -> Weighted:
+def with_weights(layer: Weighted | DelayedLinear, weight: Tensor, bias: Tensor | None) -> Any:
     """A layer like ``layer``, which stays as it is."""
     weight = weight.to(layer.weight)
+    if isinstance(layer, DelayedLinear):  # Its delays are fixed, as eval mode has them.
+        sizes = (layer.in_features, layer.out_features, layer.max_delay)
+        fixed = _holding(weight, bias, DelayedLinear, *sizes, learn_delays=False)
+        fixed.delay, fixed.sigma = layer.rounded_delays(), layer.sigma.clone()
+        return fixed.train(layer.training)
     if isinstance(layer, Transposed):
         return transposed(weight, bias, layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
     geometry = () if isinstance(layer, nn.Linear) else (layer.stride, layer.padding, layer.dilation, layer.groups)
@@ -203,7 +247,7 @@ def fold_backward(graph: Graph) -> None:
             continue
         if isinstance(layer := source.layer, ChannelAffine):
             source.layer = ChannelAffine.of(layer.scale * affine.scale, layer.shift * affine.scale + affine.shift)
-        elif isinstance(layer, Weighted):
+        elif isinstance(layer, Weighted | DelayedLinear):
             weight = _scaled(layer, affine.scale, first_axis=not isinstance(layer, Transposed))
             source.layer = with_weights(layer, weight, bias_of(layer) * affine.scale + affine.shift)
         else:
@@ -233,16 +277,32 @@ def scaled_inputs(layer: Weighted, scale: Tensor) -> Tensor:
     return _scaled(layer, scale, first_axis=isinstance(layer, Transposed))
 
 
-def _scaled(layer: Weighted, scale: Tensor, first_axis: bool) -> Tensor:
+def _scaled(layer: Weighted | DelayedLinear, scale: Tensor, first_axis: bool) -> Tensor:
     """Its weight times a value for each channel of the first axis, or of the second, which holds one group's."""
     weight, groups = layer.weight, getattr(layer, "groups", 1)
     sizes = (groups, *((-1, 1) if first_axis else (1, -1)), *[1] * (weight.dim() - 2))
     return (weight.unflatten(0, (groups, -1)) * scale.reshape(sizes)).flatten(0, 1)
 
 
-def bias_of(layer: Weighted) -> Tensor:
-    outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+def bias_of(layer: Weighted | DelayedLinear) -> Tensor:
+    outputs = layer.out_channels if isinstance(layer, Transposed) else len(layer.weight)
     return layer.weight.new_zeros(outputs) if layer.bias is None else layer.bias
+
+
+def small_integers(weight: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The int8 levels of a quantised weight, and in float64 the scale of each output. Other weights have none."""
+    rows = weight.detach().flatten(1).double()
+    peak = rows.abs().amax(1)
+    scale = (peak == 0).double() * (peak.max().item() or 1.0)
+    for top in range(1, 128):  # A wrong one misses by 1 / 127 at least.
+        (waiting,) = torch.where(scale == 0)
+        for columns in (slice(16), slice(None)):  # A few of them rule out most.
+            levels = rows[waiting, columns] * (top / peak[waiting, None])
+            waiting = waiting[((levels - levels.round()).abs() < 1e-3).all(1)]
+        scale[waiting] = peak[waiting] / top
+        if scale.all():
+            return (rows / scale[:, None]).round().view(weight.shape).to(torch.int8), scale
+    return None
 
 
 def _next_synapse(graph: Graph, node: Node) -> Node | None:

@@ -20,7 +20,7 @@ from snn.activations import QCFS
 from snn.errors import InputError
 from snn.graph.calls import OPERATORS, Follower, Place, Role, follow, name_of, role_of, tensors_in
 from snn.graph.linear import is_merged, linear_layer, reshaping, sample_shape
-from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Unknown, leading_to, plain, synapse, transposed
+from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, Unknown, leading_to, plain, synapse, transposed
 from snn.layers.introspection import evaluating
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
@@ -61,6 +61,17 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
         if type(layer) is Residual and opens:
             branch = walk(f"{name}_branch", layer.branch, node, by_step)
             return add(name, Merge(), branch.shape, branch, walk(f"{name}_shortcut", layer.shortcut, node, by_step))
+        if type(layer) is Paths and opens:
+            found = [node]
+            for (key, child), sources in zip(layer.named_children(), layer.sources, strict=True):
+                inputs = [found[source] for source in sources]
+                if isinstance(child, Merge):
+                    merge = getattr(child, "layer", Merge(child.side_by_side))
+                    y = merge(*(x.new_zeros(len(x), *each.shape) for each in inputs))
+                    found.append(add(f"{name}_{key}", merge, y.shape[1:], *inputs))
+                else:
+                    found.append(walk(f"{name}_{key}", child, inputs[0], by_step))
+            return found[-1]
         y = x.new_zeros(len(x), *node.shape)
         if not by_step and isinstance(layer, nn.Softmax | nn.LogSoftmax) and (layer.dim or 0) > 1:
             layer, by_step = type(layer)(layer.dim - 1), True  # type: ignore[operator]

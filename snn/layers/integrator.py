@@ -14,6 +14,7 @@ from snn.layers.state import Carry, Streaming
 from snn.ops import reference
 from snn.ops.backend import choose_backend, needs_plain_operations
 from snn.ops.codegen.tracing import Traced, trace_function
+from snn.ops.fixed_point import decayed, saturated
 from snn.ops.reference import Table, Variables, bounded
 from snn.ops.rows import Plan
 from snn.ops.scan import scan
@@ -63,6 +64,11 @@ class LeakyIntegrator(Streaming):
         shape = () if channels is None else (channels,)
         self.log_tau = nn.Parameter(torch.full(shape, -math.log(-math.log(leak)))) if learn_leak else None
 
+    @property
+    def kind(self) -> str:
+        """Which of ``STEPS`` it takes."""
+        return "average" if self.unit_gain else "sum"
+
     def effective_leak(self) -> Tensor:
         """The leak in use: one value, or one for each channel."""
         if self.log_tau is None:
@@ -76,9 +82,10 @@ class LeakyIntegrator(Streaming):
         membrane = torch.zeros_like(x[0]) if carry is None or carry.state is None else carry.state
         check_state(membrane, x)
         state: Variables = (membrane.to(x.dtype),)
-        leak = x.new_full((), self.leak) if self.log_tau is None else self.effective_leak().to(x.dtype)
+        fixed = self.log_tau is None and self.kind != "integer"
+        leak = x.new_full((), self.leak) if fixed else self.effective_leak().to(x.dtype)
         axes = "C" if leak.dim() else ""
-        tables, step = {"leak": Table(leak, axes)}, _average if self.unit_gain else _integrate
+        tables, step = {"leak": Table(leak, axes)}, STEPS[self.kind]
         # A stream's single step takes two operations, which cost less than a launch.
         plain = needs_plain_operations(x) or (carry is not None and x.is_cpu and x.shape[0] == 1)
         backend = "reference" if plain else choose_backend(self.backend, x)
@@ -86,7 +93,7 @@ class LeakyIntegrator(Streaming):
             steps, _, state = (this_pass().run_steps or reference.scan)(step, x, state, tables)
             membranes = reference.stacked(steps, x.dtype)
         else:
-            plan = Plan(backend, Traced(*_traced(x.dtype, axes, self.unit_gain)))
+            plan = Plan(backend, Traced(*_traced(x.dtype, axes, self.kind)))
             membranes, state = scan(plan, step, x, state, tables, variables=1, final=True)
         if carry is not None:
             carry.state = state[0]
@@ -116,11 +123,19 @@ def _average(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Te
     return _integrate((1 - values["leak"]) * x, state, values)
 
 
+def _in_integers(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+    membrane = saturated(decayed(state[0], values["leak"]) + x)
+    return membrane, membrane, (membrane,)
+
+
+STEPS = {"sum": _integrate, "average": _average, "integer": _in_integers}
+
+
 @constant_result
-def _traced(dtype: torch.dtype, axes: str, unit_gain: bool) -> tuple[Any, ...]:
-    return tuple(_trace_once(dtype, axes, unit_gain))
+def _traced(dtype: torch.dtype, axes: str, kind: str) -> tuple[Any, ...]:
+    return tuple(_trace_once(dtype, axes, kind))
 
 
 @functools.cache
-def _trace_once(dtype: torch.dtype, axes: str, unit_gain: bool) -> Traced:
-    return trace_function(_average if unit_gain else _integrate, "LeakyIntegrator", {"leak": axes}, dtype, variables=1)
+def _trace_once(dtype: torch.dtype, axes: str, kind: str) -> Traced:
+    return trace_function(STEPS[kind], "LeakyIntegrator", {"leak": axes}, dtype, variables=1)

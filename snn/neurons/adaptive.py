@@ -213,12 +213,12 @@ class SEAdLIF(StepNeuron):
         b: Tensor,
     ) -> tuple[Tensor, Tensor, Variables]:
         u, w = state
-        alpha, beta = _decay(self.tau_u_range, tau_u_fraction), _decay(self.tau_w_range, tau_w_fraction)
+        alpha, beta = decay_of(self.tau_u_range, tau_u_fraction), decay_of(self.tau_w_range, tau_w_fraction)
         charge = alpha * u + (1 - alpha) * (self.input_gain * x - w)
         spikes = self.fire(charge, threshold)
         u = self.discharge(charge, spikes, threshold)
         return spikes, charge, (u, beta * w + (1 - beta) * self.adaptation_gain * (a * u + b * spikes))
 
 
-def _decay(taus: Range, fraction: Tensor) -> Tensor:
+def decay_of(taus: Range, fraction: Tensor) -> Tensor:
     return torch.exp(-1 / (taus[0] + (taus[1] - taus[0]) * fraction))

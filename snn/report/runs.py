@@ -15,6 +15,7 @@ from snn.config.schema import Settings, flatten, read_settings, spell
 from snn.errors import InputError
 from snn.neurons.base import Neuron
 from snn.neurons.lif import FusedQCFS
+from snn.quantization.weights import QUANTIZATION
 from snn.registry import PARTS
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_epochs, read_error, read_results, recorded_metrics
@@ -223,6 +224,8 @@ def _with_results(begun: Run, config: dict[str, Any], results: dict[str, Any]) -
         if not 0 <= scores.get(key, 0) <= 1:
             raise InputError(f"{RESULTS} has {key}={scores[key]!r}, which is not from 0 to 1. {_DAMAGED}")
 
+    if isinstance(record := results.get(QUANTIZATION), dict):  # Its config is that of the run that it was made from.
+        run.settings[QUANTIZATION] = str(record.get("form"))
     run.spiking = _is_spiking(run)
     # Activations record as their firing rate the share that is not zero, and with no layer there is no rate.
     if not run.spiking or results.get("firing_rates") == {}:

@@ -21,6 +21,7 @@ from snn.layers.norms import StatisticsNorm
 from snn.limits import LAYER_NESTING, check_nesting
 from snn.models.spec import Spec, Targets
 from snn.outputs import RUN, write_output
+from snn.quantization.weights import round_like
 from snn.runs import migrate
 
 BEST, LAST = "best.pt", "last.pt"
@@ -112,9 +113,15 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         raise InputError(f"{path} is damaged: {fault}. Copy it again, or use another.") from None
 
 
-def prepare_for(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
-    """Give a new ``model`` the tensors that training has added: pruning masks, and statistics by step."""
+def wrap_like(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+    """Prune and quantise ``model`` as a saved ``state_dict`` is, so that their keys agree."""
     prune_like(model, state_dict)
+    round_like(model, state_dict)
+
+
+def prepare_for(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+    """Give a new ``model`` the tensors that training has added: masks, rounding, and statistics by step."""
+    wrap_like(model, state_dict)
     for name, norm in model.named_modules():
         saved = state_dict.get(f"{name}.running_mean")
         if isinstance(norm, StatisticsNorm) and norm.pools and isinstance(saved, torch.Tensor):
@@ -122,7 +129,7 @@ def prepare_for(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
 
 
 def load_weights(model: nn.Module, state_dict: Mapping[str, Any], path: Path) -> None:
-    prune_like(model, state_dict)
+    wrap_like(model, state_dict)
     try:
         model.load_state_dict(state_dict)
     except RuntimeError as error:

@@ -24,13 +24,21 @@ from snn.config.schema import ARCHITECTURE, Config, differences, listed
 from snn.data.batches import Batches
 from snn.data.dataset import Preprocess, Split
 from snn.errors import InputError
-from snn.layers.introspection import prune_like
 from snn.layers.statistics import tensor_shapes
 from snn.models import Network
 from snn.models.spec import Spec
 from snn.registry import NETWORK
 from snn.runs import provenance
-from snn.runs.checkpoint import BEST, LAST, Checkpoint, find_checkpoint, load_weights, prepare_for, read_checkpoint
+from snn.runs.checkpoint import (
+    BEST,
+    LAST,
+    Checkpoint,
+    find_checkpoint,
+    load_weights,
+    prepare_for,
+    read_checkpoint,
+    wrap_like,
+)
 from snn.runs.learnt import learnt_by
 from snn.runs.migrate import began_in_format_1
 from snn.runs.provenance import IGNORE
@@ -229,7 +237,7 @@ def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Net
     """A checkpoint's weights in the user's ``module``, which is changed only if all of them fit."""
     spec, weights, path = checkpoint.spec, checkpoint.state_dict, checkpoint.path
     target = module if weights.keys() == module.state_dict().keys() else model  # as of a shipped family's run
-    prune_like(target, weights)
+    wrap_like(target, weights)
     shapes = tensor_shapes(target, weights), tensor_shapes(target, target.state_dict())
     for key in (*shapes[1], *weights):
         there, here = (each.get(key, "absent") for each in shapes)

@@ -1,0 +1,1 @@
+"""Networks with weights of a few bits, and networks that compute in whole numbers alone."""
