@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ def fit(
     model: nn.Module | Callable[..., nn.Module] | None = None,
     data: Any = None,
     on_epoch: Callable[[dict[str, float]], object] | None = None,
+    on_step: Callable[[dict[str, float]], object] | None = None,
     trust: bool = False,
 ) -> Run:
     """Train a model from Python, as ``snn train`` does from the command line.
@@ -66,6 +68,8 @@ def fit(
             datasets or of ``(x, y)`` arrays.
         on_epoch: A callback that gets each epoch's metrics once the epoch is saved. If it returns ``True``, training
             stops early.
+        on_step: The same after each update, with its ``step``, ``epoch``, ``loss``, ``gradient_norm`` and
+            ``learning_rate``.
         trust: Whether the runs in ``finetune`` and ``teacher`` may import the code that they name.
 
     Returns:
@@ -77,14 +81,16 @@ def fit(
         print(run.results["test_accuracy"], run.history[-1])
         ```
     """
-    if on_epoch is not None and not callable(on_epoch):
-        raise InputError(f"on_epoch is a {type(on_epoch).__name__}: give a function of an epoch's metrics.")
+    callbacks = {name: f for name, f in (("on_epoch", on_epoch), ("on_step", on_step)) if f is not None}
+    for name, callback in callbacks.items():
+        if not callable(callback):
+            raise InputError(f"{name} is a {type(callback).__name__}: give a function of a dict of metrics.")
     if isinstance(config, Mapping):  # The data may stand in it too, and be of any size.
         check_nesting("config", {key: v for key, v in config.items() if key != "data" or isinstance(v, Mapping)})
 
-    def stops(metrics: dict[str, float]) -> bool:
+    def stops(callback: Callable[[dict[str, float]], object], metrics: dict[str, float]) -> bool:
         try:
-            answer = on_epoch(metrics) if on_epoch else None
+            answer = callback(metrics)
         except Exception as error:
             raise CallbackError from error
         # Not any true value: a callback such as ``lambda row: file.write(...)`` returns one by accident.
@@ -96,7 +102,7 @@ def fit(
             given = read_given({} if config is None else config, model, data)
             checked = configure(given.request(trust=trust))
             with nullcontext() if given.module is None else _lent(given.module), own_device(checked) as placed:
-                folder, _, changed = train(placed, stops)
+                folder, _, changed = train(placed, **{name: partial(stops, f) for name, f in callbacks.items()})
             best = open_run(
                 folder, objects=checked.objects, module=changed if given.module is None else given.module
             ).model

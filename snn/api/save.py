@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from snn.config.objects import describe_object, read_given, storable_spec
-from snn.config.options import OBJECT, TARGET, as_node
+from snn.config.options import OBJECT, TARGET, as_node, kind_of
 from snn.config.resolve import changed, resolve
-from snn.config.schema import ARCHITECTURE
+from snn.config.schema import ARCHITECTURE, LAYERS, layer_keys
 from snn.data.dataset import Preprocess
 from snn.data.images import MODES
 from snn.errors import InputError, check_choice
@@ -61,10 +61,12 @@ def load(
     """
     checkpoint, module = read_checkpoint(source), model if isinstance(model, nn.Module) else None
     changes: dict[str, Any] = {}
-    objects = {}
+    objects, neuron = {}, as_node("neuron", checkpoint.spec.config.get("neuron"))
+    layers = {f"{LAYERS}.{name}": keys for name, keys in layer_keys(neuron).items()}
     for group, value in (parts | ({} if model is module else {"model": model})).items():
-        check_choice("part", group, PARTS)
-        saved, (node, function) = as_node(group, checkpoint.spec.config.get(group)), describe_object(group, value)
+        check_choice("part", group, [*PARTS, *layers])
+        saved = layers.get(group) or as_node(group, checkpoint.spec.config.get(group))
+        node, function = describe_object(kind_of(group), value)
         if saved.get(TARGET) is None or function is None:
             raise InputError(
                 f"{group} stands for a class or function of the user's, but {checkpoint.path} has {group}="

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from snn.cli.typed_yaml import TypedLoader
 from snn.config.defaults import CHOICES, CONFIGS, read_yaml
-from snn.config.options import TARGET, is_absent
+from snn.config.options import OF_PYTORCH, TARGET, is_absent
 from snn.config.schema import SETTINGS, flatten
 from snn.errors import InputError
 from snn.limits import check_nesting, check_yaml
@@ -81,6 +81,7 @@ def groups_with_own_parts(folders: Collection[Path], overrides: Collection[str])
     """The groups in which a user's file or override names a ``_target_``, whose keys Hydra cannot know."""
     files = [path for folder in folders for path in _config_files(folder) if TARGET.encode() in path.read_bytes()]
     named = {override.lstrip("+").partition(".")[0] for override in overrides if f".{TARGET}=" in override}
+    named |= {group for group, name in OF_PYTORCH for line in overrides if re.match(rf"{group}=.*\b{name}\b", line)}
     # Outside a group's folder, as in an experiment, it may be any group's.
     return named | {
         group for path in files for group in GROUPS if path.parent.name == group or path.parent.name not in GROUPS

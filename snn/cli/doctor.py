@@ -209,12 +209,12 @@ class NeuronUnderTest:
         node = {override.key_or_group.removeprefix("neuron."): override.value() for override in overrides}
         node |= {TARGET if "." in name else "name": name}
         try:
-            self._part = resolve(changed(current_defaults().compose({}), {"neuron": node}, {}, trust=False)).neuron
+            config = resolve(changed(current_defaults().compose({}), {"neuron": node}, {}, trust=False))
         except InputError as error:
             raise InputError(str(error).replace(f"neuron.{TARGET}=", "--neuron ")) from None
-        if "threshold" in self._part.shared:
-            raise InputError("neuron.threshold is a list, but only one layer is checked: give one number.")
-        self.unfused = False
+        for key in config.neuron_lists:
+            raise InputError(f"neuron.{key} is a list, but only one layer is checked: give one number.")
+        self._part, self.unfused = config.neuron, False
         self._layer(_VECTORS, Norm, torch.device("cpu"))  # Bad keys are refused before any check.
 
     def checks(self, device: torch.device) -> dict[str, Check]:

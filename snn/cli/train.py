@@ -15,6 +15,7 @@ from typing import Any, cast, get_args
 
 import torch
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,9 +29,9 @@ from snn.cli import config_files
 from snn.cli.arguments import read_flags, read_override
 from snn.config.defaults import CHOICES, CONFIGS, current_defaults, option_files
 from snn.config.objects import Given
-from snn.config.options import TARGET
+from snn.config.options import OF_PYTORCH, TARGET
 from snn.config.resolve import INHERITED, given_sources
-from snn.config.schema import CellNames, Config, Request, Source, flatten
+from snn.config.schema import LAYERS, CellNames, Config, Request, Source, flatten
 from snn.errors import InputError, NotFiniteError, check_choice, suggest
 from snn.hardware import placement
 from snn.limits import CELLS, check_nesting, check_text, check_total
@@ -68,6 +69,8 @@ def main(arguments: Sequence[str]) -> None:
         return
     name, overrides = flags.config_name, [*_QUIET_HYDRA, *_for_hydra(parsed, folders)]
     has_files = bool(folders) or any(override.key_or_group == "hydra.searchpath" for override in parsed)
+    for (group, option), kind in OF_PYTORCH.items():
+        ConfigStore.instance().store(option, {TARGET: f"{kind.__module__}.{option}"}, group)
     try:
         with own_hydra(f"snn://{main_folder or CONFIGS}", f"snn://{added}" if added else None) as hydra:
             # The first config is checked before Hydra sees it, since its search path can name a package to import.
@@ -132,7 +135,7 @@ def _for_hydra(overrides: Sequence[Override], folders: Collection[Path]) -> list
     defaults = current_defaults()
     usual = {key for key, _ in flatten(defaults.compose({}))}
     other = {key for key in defaults.owners().keys() - usual if "." in key and key.partition(".")[0] not in given}
-    prefixes = (*(f"{group}." for group in groups), *(f"{key}=" for key in other))
+    prefixes = (*(f"{group}." for group in (*groups, LAYERS)), *(f"{key}=" for key in other))
     return [f"++{line}" if line.startswith(prefixes) else line for line in lines]
 
 

@@ -1,7 +1,7 @@
 """The parts of a run, from its config: the model, the task, the learning rule and the data."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch import nn
 
 from snn.config.matching import matched, read_for
 from snn.config.modules import GivenModel, OneStep, SavedLayers
-from snn.config.options import Part, parameters
-from snn.config.schema import Config, Source
+from snn.config.options import Part, kind_of, parameters
+from snn.config.schema import LAYERS, Config, Source, layer_keys, read_part, suited
 from snn.conversion.procedure import converted_form
 from snn.data import FOUND_BY_PATH
 from snn.data.dataset import Dataset, Split
@@ -43,28 +43,51 @@ def build_model(config: Config, input_shape: Sequence[int], outputs: int) -> Net
         model = function(input_shape, outputs, config.timesteps, config.encoder.build())
     else:
         config.neuron.require()
-        build = _build_converted if config.neuron.function is ConvertedIF else _build_spiking
-        model = build(config, input_shape, outputs)
+        build = _build_converted if config.neuron.function is ConvertedIF else _build
+        model = _by_layer(config, partial(build, config, input_shape, outputs))
     if config.backend == "reference":
         model.use_reference()
-    objects = {part.group: part.function for part in config.own_parts if part.group in NETWORK}
+    objects = {part.group: part.function for part in config.own_parts if kind_of(part.group) in NETWORK}
     model.spec = model.spec.replace(outputs=outputs, config=config.values, objects=objects)
     return model
 
 
-def _build_spiking(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
-    thresholds = config.neuron.shared.get("threshold")
-    if thresholds is None:
-        return _build(config, input_shape, num_classes, partial(_neuron, config, config.neuron))
+def _by_layer(config: Config, build: Callable[[Any], Network]) -> Network:
+    """``build(neuron)``, with each layer's own keys. A dry build tells which call of ``neuron`` makes which layer."""
+    usual, layers = partial(_neuron, config, config.neuron), layer_keys(config.values["neuron"])
+    if not (config.neuron_lists or layers):
+        return build(usual)
+    made: list[nn.Module] = []
     with torch.device("meta"):
-        layers = len(neuron_layers(_build(config, input_shape, num_classes, _at_threshold(config, 1.0))))
-    if len(thresholds) != layers:
-        raise InputError(
-            f"neuron.threshold has {len(thresholds)} values, but model={config.model.name} has {layers} neuron "
-            f"layers: give one number, or a list of {layers}."
-        )
-    factories = iter([_at_threshold(config, threshold) for threshold in thresholds])
-    return _build(config, input_shape, num_classes, lambda norm: next(factories)(norm=norm))
+        found = neuron_layers(build(lambda norm: made.append(usual(norm=norm)) or made[-1]))  # type: ignore
+    names = {part: name for name, layer in found.items() for part in layer.modules()}
+    for key, values in config.neuron_lists.items():
+        if len(values) != len(made):
+            raise InputError(
+                f"neuron.{key} has {len(values)} values, but model={config.model.name} has {len(made)} neuron "
+                f"layers: give one value, or a list of {len(made)}."
+            )
+    own = [names[neuron] for neuron in made if neuron in names]
+    chosen = {pattern: {name for name in own if f".{pattern}." in f".{name}."} for pattern in layers}
+    if unknown := [pattern for pattern in layers if not chosen[pattern]]:
+        raise InputError(f"{LAYERS}.{unknown[0]} names no layer. The model's neuron layers are {', '.join(own)}.")
+    order = sorted(layers, key=lambda pattern: (-len(chosen[pattern]), pattern))  # The narrowest has the last word.
+    patterns = ([pattern for pattern in order if names.get(neuron) in chosen[pattern]] for neuron in made)
+    parts = iter([_layer_part(config, place, each) for place, each in enumerate(patterns)])
+    return build(lambda norm: _neuron(config, next(parts), norm))
+
+
+def _layer_part(config: Config, place: int, patterns: Sequence[str]) -> Part:
+    """The neuron of the layer at this ``place``, which these names under ``neuron.layers`` stand for."""
+    part, group, node = config.neuron, "neuron", config.values["neuron"]
+    listed, layers = {key: values[place] for key, values in config.neuron_lists.items()}, layer_keys(node)
+    node = {key: value for key, value in node.items() if key != "layers" or not layers} | listed
+    for pattern in patterns:
+        if pattern in config.layer_neurons:
+            part = config.layer_neurons[pattern]
+            node = part.shared | suited(part.function, listed)
+        group, node = f"{LAYERS}.{pattern}", node | layers[pattern]
+    return read_part(group, node, {group: part.function}, trust=False)
 
 
 def _build(config: Config, input_shape: Sequence[int], num_classes: int, neuron: Any) -> Network:
@@ -82,19 +105,14 @@ def _build(config: Config, input_shape: Sequence[int], num_classes: int, neuron:
     return model if isinstance(model, Network) else Network({"body": model}, input_shape, config.timesteps, encoder)
 
 
-def _build_converted(config: Config, input_shape: Sequence[int], num_classes: int) -> Network:
+def _build_converted(config: Config, input_shape: Sequence[int], num_classes: int, neuron: Any) -> Network:
     """The family's network of ReLUs, in the form that conversion gives it."""
     if config.norm.function is not Norm:
         raise InputError(
             f"norm={config.norm.name} does not go with neuron=converted, which folds norms. Give norm=none."
         )
     ann = _build(config, input_shape, num_classes, partial(Activation, nn.ReLU()))
-    return converted_form(ann, lambda channels: _neuron(config, config.neuron, Norm(channels)))
-
-
-def _at_threshold(config: Config, threshold: float) -> Any:
-    options = config.neuron.options | {"threshold": threshold}
-    return partial(_neuron, config, dataclasses.replace(config.neuron, options=options))
+    return converted_form(ann, lambda channels: neuron(norm=Norm(channels)))
 
 
 def _neuron(config: Config, part: Part, norm: Any) -> nn.Module:

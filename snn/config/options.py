@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ from typing import Any
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn
+from torch.optim import lr_scheduler
 
 from snn.errors import InputError, UnknownKey, check_choice, suggest
 from snn.layers.norms import Norm
 from snn.neurons.base import Neuron
 from snn.neurons.declared import constructor_parameters, declared
 from snn.optim.optimizers import with_groups
+from snn.optim.schedules import FROM_THE_RUN, TorchSchedule
 from snn.registry import PARTS, discover, plain
 from snn.surrogate import Triangle
 from snn.tasks.base import LOSS_ARGUMENTS, NAMES
@@ -34,6 +36,17 @@ OBJECT = "<object>"
 
 Objects = Mapping[str, Callable[..., Any]]
 """By group, what its ``_target_`` stands for, so that nothing is imported."""
+
+OF_PYTORCH = {
+    (group, name): kind
+    for group, module, base in (
+        ("optimizer", torch.optim, torch.optim.Optimizer),
+        ("scheduler", lr_scheduler, lr_scheduler.LRScheduler),
+    )
+    for name in module.__all__
+    if inspect.isclass(kind := getattr(module, name)) and issubclass(kind, base) and kind is not base
+}
+"""The classes that are options under their own names, as in ``optimizer=Adamax``."""
 
 
 @dataclass(frozen=True)
@@ -123,29 +136,30 @@ def default_arguments(function: Callable[..., Any], supplied: Collection[str] = 
     }
 
 
+def kind_of(group: str) -> str:
+    """``neuron`` also for one layer's own, whose group is ``neuron.layers.NAME``."""
+    return group.partition(".")[0]
+
+
 def function_of(group: str, node: Mapping[str, Any], objects: Objects, *, trust: bool) -> Callable[..., Any]:
     """The built-in part that ``name`` gives, or the user's own at ``_target_``, unless that is among ``objects``."""
-    name, target = node.get("name"), node.get(TARGET)
+    name, target, options = node.get("name"), node.get(TARGET), PARTS[kind_of(group)]
     if target is not None:
         function = objects[group] if group in objects else _import_target(group, target, trust)
         first = [p.name for p in _required(function)[:1]]
         if group == "optimizer" and first == ["params"]:
             return _optimizer_of(function)
         if group == "scheduler" and first == ["optimizer"]:
-            raise InputError(
-                f"scheduler={target} takes the optimizer, but a schedule here is a function of the step. Give "
-                "scheduler=step, cosine or onecycle, or an object that maps (step, steps_per_epoch, epochs) to a "
-                "factor on the rates."
-            )
+            return _scheduler_of(function)
         is_loss = group == "loss" and inspect.isfunction(getattr(function, "func", function))
         return _factory_of(function) if is_loss and _takes_outputs(function, node) else function
     if name is None:
         raise InputError(
             f"{group} has no name. In its config file, write 'name: OPTION' or '{TARGET}: module.Name'. "
-            f"The options are: {', '.join(sorted(PARTS[group]))}."
+            f"The options are: {', '.join(sorted(options))}."
         )
-    check_choice(group, name, PARTS[group])
-    return PARTS[group][name]
+    check_choice(group, name, options)
+    return options[name]
 
 
 def takes_any_key(function: Callable[..., Any]) -> bool:
@@ -230,9 +244,8 @@ def _import_target(group: str, target: object, trust: bool) -> Callable[..., Any
     module, _, name = target.rpartition(".")
     if is_absent(target):
         return Absent(group, target)
-    own = getattr(torch.optim, name, None) if f"{module}.".startswith("torch.optim.") else None
-    if isinstance(own, type) and issubclass(own, torch.optim.Optimizer):  # It is no stranger's code.
-        return own
+    if f"{module}.".startswith("torch.optim.") and (group, name) in OF_PYTORCH:  # It is no stranger's code.
+        return OF_PYTORCH[group, name]
     if not trust:
         raise InputError(
             f"{group}.{TARGET}={target} would import and run code. If you trust this checkpoint's author, "
@@ -271,26 +284,38 @@ def _required(function: Callable[..., Any]) -> list[inspect.Parameter]:
 @functools.cache  # A run's record of the user's code goes by this object.
 def _factory_of(loss: Callable[..., Any]) -> Callable[..., Any]:
     """Its arguments, and so the config's keys, are those of ``loss`` that the trainer does not supply."""
-
-    def factory(**keys: Any) -> Callable[..., Any]:
-        return functools.partial(loss, **keys)
-
-    rest = [p for p in list(parameters(loss).values())[2:] if p.name not in NAMES and p.kind is not p.VAR_POSITIONAL]
-    factory.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in rest]
-    )
-    return factory
+    return _with_keys(functools.partial, loss, (p for p in [*parameters(loss).values()][2:] if p.name not in NAMES))
 
 
 @functools.cache
 def _optimizer_of(kind: Callable[..., Any]) -> Callable[..., Any]:
     """For a class of ``torch.optim``, or its like. The keys are its arguments, and those of our parameter groups."""
-
-    def factory(**keys: Any) -> torch.optim.Optimizer:
-        return with_groups(kind, **keys)
-
     ours, theirs = ([*parameters(function).values()] for function in (with_groups, kind))
-    named = {p.name: p for p in (*ours[1:-1], *theirs) if p.name != "params" and p.kind is not p.VAR_POSITIONAL}
+    return _with_keys(with_groups, kind, (p for p in (*ours[1:-1], *theirs) if p.name != "params"))
+
+
+@functools.cache
+def _scheduler_of(kind: Callable[..., Any]) -> Callable[..., Any]:
+    """For a scheduler of PyTorch's, or its like. The keys are its arguments, and how often it steps."""
+    keys = {name: p for name, p in parameters(kind).items() if name not in ("optimizer", "last_epoch")}
+    # These two have defaults that know nothing of the run.
+    blind = getattr(kind, "func", kind) in (lr_scheduler.PolynomialLR, lr_scheduler.ReduceLROnPlateau)
+    for name, p in keys.items():
+        if name in FROM_THE_RUN and (blind or p.default is p.empty):
+            keys[name] = p.replace(default=None, annotation=Any if p.annotation is p.empty else p.annotation | None)
+        elif typing.get_origin(p.annotation) is Iterable:  # pydantic would make that a generator.
+            keys[name] = p.replace(annotation=list[int])
+    return _with_keys(TorchSchedule, kind, [parameters(TorchSchedule)["interval"], *keys.values()])
+
+
+def _with_keys(build: Callable[..., Any], kind: Any, arguments: Iterable[inspect.Parameter]) -> Callable[..., Any]:
+    """A function that gives ``build(kind, **keys)``, and declares these ``arguments`` as its keys."""
+
+    def factory(**keys: Any) -> Any:
+        return build(kind, **keys)
+
+    vars(factory)["_stands_for"] = factory if build is functools.partial else kind  # as a run records it
+    named = {p.name: p for p in arguments if p.kind is not p.VAR_POSITIONAL}
     factory.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in named.values()]
     )

@@ -19,7 +19,17 @@ from snn.config.options import (
     parameters,
     takes_any_key,
 )
-from snn.config.schema import Config, Request, Source, differences, flatten, parse_config, shared_keys
+from snn.config.schema import (
+    LAYERS,
+    Config,
+    Request,
+    Source,
+    differences,
+    flatten,
+    layer_keys,
+    parse_config,
+    shared_keys,
+)
 from snn.errors import InputError, UnknownKey
 from snn.layers.batch_norms import TdBN
 from snn.models.spec import Spec
@@ -121,7 +131,8 @@ def _under(request: Request, old: Defaults, current: Defaults) -> Request:
         if key in request.sources or present.get(key, ...) != after:
             continue
         if leaf == "name":  # Another option brings other keys.
-            values[group] = then[group] | {k: v for k, v in values[group].items() if f"{group}.{k}" in request.sources}
+            own = {k: v for k, v in values[group].items() if f"{group}.{k}" in request.sources or isinstance(v, dict)}
+            values[group] = then[group] | own
         elif not leaf or then[group].get("name") == now[group].get("name") or leaf in then[group]:
             assign(values, key, before)
     return dataclasses.replace(request, values=values)
@@ -179,8 +190,11 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
         fresh = _NEVER_INHERITED & (shared_keys(group) if there.get(TARGET) else there).keys()
         kept |= {key: here[key] for key in here.keys() & fresh}
         there = {key: value for key, value in there.items() if key not in fresh}
-        values[group] = dict(there) | kept
-        sources |= {f"{group}.{key}": Source.RUN for key in there if key not in kept}
+        values[group], chosen = dict(there) | kept, dict(flatten(kept, f"{group}."))
+        if group == "neuron" and (layers := layer_keys(kept)):  # Unless it gets another neuron, a layer keeps its keys.
+            stay = {n: keys for n, keys in layer_keys(there).items() if not {"name", TARGET} & {*layers.get(n, ())}}
+            values[group]["layers"] = {name: stay.get(name, {}) | layers.get(name, {}) for name in stay | layers}
+        sources |= {key: Source.RUN for key, _ in flatten(there, f"{group}.") if key not in chosen}
         if group == "data" and "trainer.epochs" not in {*own, *request.followed}:
             epochs = as_node("trainer", old.get("trainer")).get("epochs")
             values["trainer"] = values["trainer"] | ({"epochs": epochs} if epochs else {})
@@ -238,6 +252,8 @@ def _without_idle_defaults(request: Request) -> dict[str, Any]:
 def _explained(error: UnknownKey, request: Request, defaults: Defaults) -> InputError:
     """By where the key came from."""
     named, group = str(error.key), str(error.key).partition(".")[0]
+    if named.startswith(f"{LAYERS}."):
+        return error
     key = next((key for key in request.sources if f"{key}.".startswith(f"{named}.")), None)
     if key is None and "experiment" in request.choices:  # Its keys stay when the user chooses another option.
         return InputError(

@@ -17,7 +17,9 @@ from snn.config.options import (
     as_node,
     check_options,
     convert,
+    default_arguments,
     function_of,
+    kind_of,
     parameters,
     spell_out,
 )
@@ -27,7 +29,7 @@ from snn.data.splits.settings import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.limits import check_size
 from snn.ops.backend import Backend
-from snn.registry import GROUPS, SUPPLIED, plain
+from snn.registry import GROUPS, PARTS, SUPPLIED, plain
 from snn.tasks.base import Metric, Task, selected_metric
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -56,6 +58,8 @@ NEURON_ARGUMENTS = {
     "inclusive": ("inclusive",),
 }
 """For each shared key of the neuron, the arguments through which it can act."""
+LAYERS = "neuron.layers"
+"""Under it, by a layer's name, are the keys in which that layer differs, and the ``name`` of a neuron of its own."""
 _CONFIGURABLE = {"neuron": ("features", "threshold_steps")}
 """The supplied arguments that a config may give to a part of the user's, in place of the trainer."""
 _NEUTRAL_KEYS = {
@@ -159,6 +163,10 @@ class Config:
     """What it was resolved from, which says who set each value."""
     model: Part
     neuron: Part
+    neuron_lists: dict[str, list[Any]]
+    """The keys that have a value for each layer. ``neuron`` has the first layer's."""
+    layer_neurons: dict[str, Part]
+    """By their names under ``neuron.layers``, those that take the place of ``neuron``."""
     surrogate: Part
     norm: Part
     encoder: Part
@@ -198,14 +206,14 @@ class Config:
         check_range("loss.rate_penalty", self.loss.shared["rate_penalty"], 0)
         for factor in self.surrogate.shared["sharpness"] or ():
             check_positive("surrogate.sharpness", factor)
-        needs = {f"neuron.{key}": (self.neuron.shared[key], names) for key, names in NEURON_ARGUMENTS.items()} | {
-            "neuron.threshold": (self.neuron.shared.get("threshold") is not None, ("threshold",)),
+        neurons = [self.neuron, *self.layer_neurons.values()]
+        needs = {
             "surrogate.sharpness": (self.surrogate.shared["sharpness"], ("surrogate",)),
             # Integer spikes pass a gradient without a surrogate.
             "loss.rate_penalty": (self.loss.shared["rate_penalty"], ("surrogate", "max_spikes")),
         }
         for key, (given, arguments) in needs.items():
-            if given and not any(map(self.neuron.takes, arguments)):
+            if given and not any(part.takes(argument) for part in neurons for argument in arguments):
                 raise InputError(f"{key} does not go with neuron={self.neuron.name}, which takes no {arguments[0]}.")
         if self.data.group is not None and not self.dataset.takes("group"):
             raise InputError(f"data={self.dataset.name} has no groups to choose from: leave data.group out.")
@@ -235,7 +243,8 @@ class Config:
     @property
     def own_parts(self) -> list[Part]:
         """Those that ``_target_`` names."""
-        return [part for part in vars(self).values() if isinstance(part, Part) and part.is_own]
+        parts = (*vars(self).values(), *self.layer_neurons.values())
+        return [part for part in parts if isinstance(part, Part) and part.is_own]
 
     @property
     def objects(self) -> Objects:
@@ -260,23 +269,31 @@ def parse_config(request: Request) -> Config:
     """Check every key and type of a ``request`` that lacks none."""
     values, groups = request.values, dict.fromkeys([*GROUPS, *SETTINGS])
     top = {key: value for key, value in values.items() if key not in groups}
-    top = check_options("", Config, top, supplied=["dataset", "values", "request"], siblings=groups)
+    top = check_options("", Config, top, ["dataset", "values", "request", "neuron_lists", "layer_neurons"], groups)
     nodes = {group: dict(as_node(group, values.get(group))) for group in groups}
+    function = function_of("neuron", nodes["neuron"], request.objects, trust=request.trusts("neuron"))
+    layers, lists = layer_keys(nodes["neuron"]), _lists(function, nodes["neuron"])
+    if "layers" not in parameters(function):
+        nodes["neuron"].pop("layers", None)
+    nodes["neuron"] |= {key: each[0] for key, each in lists.items()}
     parts: dict[str, Any] = {
-        group: _part(group, nodes[group], request.objects, request.trusts(group)) for group in GROUPS
+        group: read_part(group, nodes[group], request.objects, request.trusts(group)) for group in GROUPS
     }
+    neurons = _layer_neurons(layers, parts["neuron"], lists, request)
     settings = {}
     for group, part in parts.items():
         nodes[group] |= part.shared | part.options
+    nodes["neuron"] |= lists | ({"layers": layers} if layers else {})
     for group, schema in SETTINGS.items():
         keys = parts["data"].shared if group == "data" else nodes[group]
         settings[group] = Part(group, group, schema, check_options(group, schema, keys)).build()
         nodes[group] |= {key: getattr(settings[group], key) for key in keys}
     own = {f"{group}.{key}" for group, part in parts.items() if part.is_own for key in part.options}
+    own |= {f"{part.group}.{key}" for part in neurons.values() if part.is_own for key in part.options}
     for key, value in flatten(top | nodes):
         if key not in own:  # There the same name may mean anything.
-            check_size(key, value)
-    parts["dataset"] = parts.pop("data")
+            check_size(f"neuron.{key.rpartition('.')[2]}" if key.startswith(f"{LAYERS}.") else key, value)
+    parts |= {"dataset": parts.pop("data"), "neuron_lists": lists, "layer_neurons": neurons}
     return Config(values=plain(top | nodes), request=request, **parts, **settings, **top)
 
 
@@ -287,20 +304,70 @@ def shared_keys(group: str) -> dict[str, Any]:
     return {key: kind for key, (kind, _) in SHARED_KEYS.get(group, {}).items()}
 
 
-def _part(group: str, node: dict[str, Any], objects: Objects, trust: bool) -> Part:
-    kinds = shared_keys(group)
-    if group == "neuron" and isinstance(node.get("threshold"), list):  # one for each layer
-        kinds["threshold"] = list[float]
+def layer_keys(neuron: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By each name under ``neuron.layers``, its keys. A name may have dots, and so be nested."""
+    node, layers = neuron.get("layers") or {}, dict[str, dict[str, Any]]()
+    for path, value in flatten({LAYERS: node}) if isinstance(node, Mapping) or not neuron.get(TARGET) else ():
+        name, _, key = path.removeprefix(LAYERS).removeprefix(".").rpartition(".")
+        if not name:
+            raise InputError(f"{path}={spell(value)} needs a layer and a key, as in {LAYERS}.neuron2.name=plif.")
+        layers.setdefault(name, {})[key] = value
+    return layers
+
+
+def _lists(neuron: Any, node: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A list has a value for each layer if its key's type takes no list."""
+    kinds = {name: p.annotation for name, p in parameters(neuron).items() if p.annotation is not p.empty}
+    kinds, lists = kinds | shared_keys("neuron") | {"threshold": float}, {}
+    for key in (key for key in node if key in kinds and node[key] and isinstance(node[key], list)):
+        try:
+            convert(key, node[key], kinds[key])
+        except InputError:
+            lists[key] = [convert(f"neuron.{key}", value, kinds[key]) for value in node[key]]
+    return lists
+
+
+def _layer_neurons(layers: dict[str, Any], base: Part, lists: Collection[str], request: Request) -> dict[str, Part]:
+    """Each gets those of its keys that were set for all layers, and its entry in ``layers`` is spelt out."""
+    usual, neurons = plain(default_arguments(base.function)), {}
+    typed = {key for key, source in request.sources.items() if source is not Source.RUN}
+    common = {k: v for k, v in base.options.items() if plain(v) != usual.get(k) or f"neuron.{k}" in typed}
+    for name, keys in layers.items():
+        group = f"{LAYERS}.{name}"
+        for key in keys.keys() & {*base.options, *base.shared}:  # What the user sets anew holds for a saved layer too.
+            if (request.source(f"neuron.{key}"), request.source(f"{group}.{key}")) == (Source.GIVEN, Source.RUN):
+                del keys[key]
+        if keys.keys() & {"name", TARGET}:
+            function = function_of(group, keys, request.objects, trust=request.trusts(group))
+            node = {key: default for key, (_, default) in SHARED_KEYS["neuron"].items()}
+            node |= {} if TARGET in keys else default_arguments(function, SUPPLIED["neuron"])
+            node |= suited(function, common | base.shared) | keys
+            part = neurons[name] = read_part(group, node, request.objects, request.trusts(group))
+            layers[name] = keys | {k: v for k, v in (part.shared | part.options).items() if k in keys or k not in lists}
+    return neurons
+
+
+def suited(neuron: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of ``keys`` that can act on ``neuron``."""
+    taken = parameters(neuron).keys()
+    return {key: value for key, value in keys.items() if taken & {*NEURON_ARGUMENTS.get(key, [key])}}
+
+
+def read_part(group: str, node: dict[str, Any], objects: Objects, trust: bool) -> Part:
+    kinds = shared_keys(kind_of(group))
     function, target = function_of(group, node, objects, trust=trust), node.get(TARGET)
     # A reader of the user's that has groups or folds of its own gets those keys in place of the trainer.
     taken = {"group", "folds", "fold"} & kinds.keys() & parameters(function).keys() if target else set()
     shared = {key: convert(f"{group}.{key}", node[key], kind) for key, kind in kinds.items() if key not in taken}
     unset = [key for key in taken if node[key] is None]
     options = {key: value for key, value in node.items() if key not in (*shared, *unset, "name", TARGET)}
-    configured = () if target is None else options.keys() & _CONFIGURABLE.get(group, ())
-    supplied = [name for name in SUPPLIED[group] if name not in configured]
+    configured = () if target is None else options.keys() & _CONFIGURABLE.get(kind_of(group), ())
+    supplied = [name for name in SUPPLIED[kind_of(group)] if name not in configured]
     options = check_options(group, function, options, supplied, shared)
     part = Part(group, str(target or node["name"]), function, options, shared, given=function is objects.get(group))
+    for key, arguments in NEURON_ARGUMENTS.items():
+        if shared.get(key) and not any(map(part.takes, arguments)):
+            raise InputError(f"{group}.{key} does not go with neuron={part.name}, which takes no {arguments[0]}.")
     # A default for features is the user's choice, and so belongs in the config.
     return spell_out(part, [*(name for name in supplied if name != "features"), *shared]) if part.is_own else part
 
@@ -347,7 +414,13 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
         # It came with neurons and norms of its own, and the config's were not used.
         unused = {key for key in leaves if key.partition(".")[0] in ("neuron", "norm", "surrogate")}
         leaves = {key: value for key, value in leaves.items() if key not in unused - {"surrogate.sharpness"}}
-    for group in GROUPS:
+    layers = {f"{LAYERS}.{name}": keys for name, keys in layer_keys(values.get("neuron") or {}).items()}
+    for group, keys in layers.items():  # Of a neuron's many keys, only those are shown that are not at their defaults.
+        if (neuron := PARTS["neuron"].get(keys.get("name", ""))) is not None:
+            usual = plain(default_arguments(neuron)) | {key: pair[1] for key, pair in SHARED_KEYS["neuron"].items()}
+            for key in (key for key in keys if keys[key] == usual.get(key, ...)):
+                leaves.pop(f"{group}.{key}", None)
+    for group in (*GROUPS, *layers):
         name, target = leaves.pop(f"{group}.name", None), leaves.pop(f"{group}.{TARGET}", None)
         if target or name:
             leaves[group] = target or name

@@ -169,7 +169,7 @@ class Network(Container):
         layers = [getattr(self, name) for name in self._layer_names]
         stem = None if carry is None or torch.compiler.is_compiling() else this_pass().run_stem
         run_chain(stem(self, layers, flow) if stem else layers, flow, carry, None)
-        steps = self._widen(flow.release())
+        steps = self._widen(output_of(flow.release()))
         if self.targets.shape and steps.dim() == 3:
             steps = steps.unflatten(2, self.targets.shape)
         return steps * self._target_std + self._target_mean if self.targets.mean else steps
@@ -219,6 +219,11 @@ class Network(Container):
                 f"Use {limit} steps or fewer, or train with norms and neurons that serve any number, as tdBN does."
             )
         return leading == 1
+
+
+def output_of(returned: Any) -> Any:
+    """A user's module may return more, in a tuple, after its output."""
+    return returned[0] if isinstance(returned, tuple) and returned else returned
 
 
 def find_readout(model: nn.Module) -> str:

@@ -1,9 +1,7 @@
-"""The optimisers, which parameters train at which rate and decay, the average of the weights, and the schedules."""
+"""The optimisers, which parameters train at which rate and decay, and the average of the weights."""
 
 import inspect
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,6 +36,23 @@ def adamw(
     _check_adam(betas, eps)
     groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
     return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
+
+
+@register("optimizer", "adam")
+def adam(
+    model: nn.Module,
+    lr: float = 1e-3,
+    threshold_lr: float | None = None,
+    weight_decay: float = 0.0,
+    decay_norm_scales: bool = False,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    neuron_lr: float | None = None,
+    delay_lr: float | None = None,
+) -> torch.optim.Optimizer:
+    _check_adam(betas, eps)
+    groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
+    return torch.optim.Adam(groups, betas=betas, eps=eps, fused=True)
 
 
 @register("optimizer", "muon")
@@ -107,6 +122,8 @@ def with_groups(
         closure = inspect.signature(trial.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise ValueError(f"{type(trial).__name__}.step needs a closure, and the trainer computes each loss once")
+        if isinstance(trial, torch.optim.SparseAdam):
+            raise ValueError("SparseAdam needs sparse gradients, and those of synapses are dense")
         return kind(_groups(model, rates, trial.defaults.get("weight_decay", 0), decay_norm_scales), **keys)
     except InputError:
         raise
@@ -161,69 +178,3 @@ def update_average(average: nn.Module, model: nn.Module, decay: float, step: int
     foreach_lerp_([old[key] for key in floating], [new[key] for key in floating], 1 - min(decay, step / (step + 9)))
     for name in pruned_names(old):  # A weight is pruned or not.
         old[f"{name}_mask"].copy_(new[f"{name}_mask"])
-
-
-# A schedule gives the factor on every rate. It is a pure function of the step, so a resumed run needs no state for it.
-# ``open_ended`` says that the factor does not depend on ``epochs``, so that a run can be extended.
-
-
-def _anneal(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
-
-
-@register("scheduler", "constant")
-def constant() -> "Step":
-    return Step(milestones=())
-
-
-@register("scheduler", "step")
-@dataclass(frozen=True)
-class Step:
-    """Multiply by ``gamma`` at each milestone: a number of epochs, or under 1 a share of them."""
-
-    milestones: tuple[float, ...] = (0.5, 0.7, 0.9)
-    gamma: float = 0.1
-
-    def __post_init__(self) -> None:
-        check_positive("gamma", self.gamma)
-        for milestone in self.milestones:
-            check_positive("milestones", milestone)
-
-    @property
-    def open_ended(self) -> bool:
-        return all(milestone >= 1 for milestone in self.milestones)
-
-    def __call__(self, step: int, steps_per_epoch: int, epochs: int) -> float:
-        ends = (milestone * (epochs if milestone < 1 else 1) for milestone in self.milestones)
-        return self.gamma ** sum(step >= round(end * steps_per_epoch) for end in ends)
-
-
-@register("scheduler", "cosine")
-@dataclass(frozen=True)
-class Cosine:
-    """A linear rise over the share ``warmup`` of the run, then half a cosine down to 0."""
-
-    warmup: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_range("warmup", self.warmup, 0, 1)
-
-    def __call__(self, step: int, steps_per_epoch: int, epochs: int) -> float:
-        total = steps_per_epoch * epochs
-        rise = int(self.warmup * total)
-        return (step + 1) / rise if step < rise else _anneal(1, 0, (step - rise) / (total - rise))
-
-
-@register("scheduler", "onecycle")
-@dataclass(frozen=True)
-class OneCycle(Cosine):
-    """The rates of PyTorch's ``OneCycleLR``: up from 1/25 over the share ``warmup``, then down to nearly 0."""
-
-    warmup: float = 0.1
-
-    def __call__(self, step: int, steps_per_epoch: int, epochs: int) -> float:
-        last = steps_per_epoch * epochs - 1
-        peak = max(0.0, self.warmup * (last + 1) - 1)
-        if step <= peak:
-            return _anneal(1 / 25, 1, step / peak) if peak else 1.0
-        return _anneal(1, 1 / 25e4, (step - peak) / (last - peak))

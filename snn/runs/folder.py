@@ -33,7 +33,7 @@ DEFAULTS = "defaults.yaml"
 METRICS = "metrics"
 """The key in the results that describes the task's metrics."""
 STOPPED = "stopped_early"
-"""The key in the results that says whether ``on_epoch`` ended the run."""
+"""The key in the results that says whether the run ended before its last update."""
 HEADER = "# The config of this snn run.\n"
 DEFAULTS_HEADER = "# The defaults that this snn run began under.\n"
 
@@ -86,7 +86,7 @@ def changes_from(folder: Path, saved: Mapping[str, Any], config: Config) -> dict
     if changes := {f"{group}.{TARGET}": (old[group], new[group]) for group in old if old[group] != new[group]}:
         return changes
     try:
-        values = parse_config(Request(dict(saved), objects=config.objects, trust=True)).values
+        values = parse_config(Request(dict(saved), objects=config.objects)).values
     except InputError as error:
         raise InputError(f"In {folder}: {error}") from None
     ignored = without_effect(values, config.values)

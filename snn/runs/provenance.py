@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from snn.config.modules import GivenModel, SavedLayers
 from snn.config.objects import Ready
-from snn.config.options import OBJECT, Part
+from snn.config.options import OBJECT, Part, kind_of
 from snn.config.schema import Config
 from snn.data.dataset import Dataset, Split
 from snn.errors import InputError
@@ -94,7 +94,7 @@ def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
     record = Provenance()
     for part in config.own_parts:
         module = part.name.rpartition(".")[0]
-        if part.is_absent or isinstance(part.function, SavedLayers) or part.group not in groups:
+        if part.is_absent or isinstance(part.function, SavedLayers) or kind_of(part.group) not in groups:
             continue
         record.defaults[part.name] = {f"{part.group}.{key}": value for key, value in part.defaults.items()}
         if is_fileless(part):
@@ -113,7 +113,9 @@ def of_code(config: Config, groups: Collection[str] = PARTS) -> Provenance:
 def _checksum(factory: object) -> str:
     if isinstance(factory, GivenModel):  # Its sizes and settings are in the config.
         return classes_checksum(factory.module)
-    return object_checksum(factory.value) if isinstance(factory, Ready) else code_checksum(factory)
+    if isinstance(factory, Ready):
+        return object_checksum(factory.value)
+    return code_checksum(getattr(factory, "_stands_for", factory))
 
 
 def is_fileless(part: Part) -> bool:

@@ -15,7 +15,7 @@ from snn.config.build import select
 from snn.config.matching import READING, is_order, numbers, places, some
 from snn.config.options import TARGET
 from snn.config.resolve import IN_WEIGHTS
-from snn.config.schema import ARCHITECTURE, Config, Source, differences, flatten, has_own_data
+from snn.config.schema import ARCHITECTURE, LAYERS, Config, Source, differences, flatten, has_own_data, layer_keys
 from snn.errors import InputError
 from snn.layers.norms import Norm
 from snn.layers.synapses import Synapse
@@ -40,7 +40,7 @@ def transfer(model: Network, config: Config, source: Checkpoint, skip: Collectio
     A model that ``trains`` on may have other neurons, and more steps than a network of one.
     """
     saved, state, before, path = source.state_dict, model.state_dict(), source.spec.config, source.path
-    skipped = select("init_skip", skip, state.keys() | saved.keys())
+    skipped = select("init_skip", skip, state.keys() | saved.keys()) | _given_by_layer(state, before, config)
     rows = _rows(source.spec, model.classes or (), config)
     if rows != list(range(len(source.spec.classes or ()))):
         readout = find_readout(model)
@@ -133,6 +133,17 @@ def _given_anew(model: Network, before: Mapping[str, Any], config: Config) -> se
     return {key for key in declared_values(model) if f"neuron.{key.rpartition('.')[2]}" in changed}
 
 
+def _given_by_layer(state: Collection[str], before: Mapping[str, Any], config: Config) -> set[str]:
+    """The tensors whose values the user has set under ``neuron.layers``. In a file, only a new value counts."""
+    changes, given = differences(before, config.values), set()
+    for layer, keys in layer_keys(config.values["neuron"]).items():
+        for key in keys:
+            source, name = config.request.source(path := f"{LAYERS}.{layer}.{key}"), IN_WEIGHTS.get(key, key)
+            if source is Source.GIVEN or (source is Source.FILE and path in changes):
+                given |= {each for each in state if f".{layer}." in f".{each}" and each.endswith(f".{name}")}
+    return given
+
+
 def _spread(
     model: Network, key: str, old: Tensor, new: Tensor, before: Mapping[str, Any], now: Mapping[str, Any]
 ) -> Tensor | None:
@@ -177,7 +188,7 @@ def is_in_weights(key: str) -> bool:
 def with_fixed_values(config: Config, model: Network) -> Config:
     """``config`` with the values in effect of the keys that came with old weights, and that training never changes."""
     node, buffers = dict(config.values["neuron"]), dict(model.named_buffers())
-    for key in IN_WEIGHTS.keys() & node.keys():
+    for key in () if layer_keys(node) else IN_WEIGHTS.keys() & node.keys():
         tensors = [tensor for name, tensor in buffers.items() if name.rpartition(".")[2] == IN_WEIGHTS[key]]
         if len(values := {value for tensor in tensors for value in tensor.flatten().tolist()}) == 1:
             value = 1 + math.exp(*values) if key == "tau" else values.pop()
@@ -212,8 +223,9 @@ def check_changes(model: Network, config: Config, source: Checkpoint) -> None:
     }
     changes, unasked, keys = [], {}, differences(before, config.values)
     for key, (old, new) in keys.items():
-        group, name = key.partition(".")[0], key.removesuffix(".name")
-        if {key, group}.isdisjoint(watched) or not (key in shared or key == f"{group}.{TARGET}"):
+        group, of_layer = key.partition(".")[0], key.startswith(f"{LAYERS}.") and old is not None
+        name = key if of_layer else key.removesuffix(".name")
+        if {key, group}.isdisjoint(watched) or not (key in shared or of_layer or key == f"{group}.{TARGET}"):
             continue
         here = f"which the weights bring in place of {new}" if key in carried else f"{new} here"
         changes.append(f"{name} ({old} there, {here})")

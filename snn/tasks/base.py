@@ -18,8 +18,8 @@ from snn.errors import InputError, suggest
 from snn.layers.padding import masked, mean_over_steps, with_lengths
 from snn.models.spec import Targets
 
-NAMES = ("lengths", "inputs", "spikes")
-LOSS_ARGUMENTS = "A loss gets the outputs and the targets, and by name lengths, inputs and spikes."
+NAMES = ("lengths", "inputs", "spikes", "membranes", "extras", "model")
+LOSS_ARGUMENTS = f"A loss gets the outputs and the targets, and by name {', '.join(NAMES[:-1])} and {NAMES[-1]}."
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Task:
             )
         self._loss = loss
         self.named = named_by(loss)
-        """Which of ``lengths``, ``inputs`` and ``spikes`` the loss asks for."""
+        """Which of the ``NAMES`` the loss asks for."""
 
     def read(self, dataset: Dataset) -> Dataset:
         """``dataset`` with the labels that this task takes its ``y`` for, and a name for each output as its classes."""
@@ -140,7 +140,7 @@ class Task:
         return labels
 
     def loss(self, steps: Tensor, targets: Tensor, lengths: Tensor | None = None, **named: Any) -> Tensor:
-        """A mean over the batch. ``named`` has the ``inputs`` and the ``spikes``, if the loss asks for them."""
+        """A mean over the batch. ``named`` has what else the loss asks for, such as the ``spikes``."""
         if (known := self.known(targets)) is not None:
             # Each step with a target is a sample of one step, and any other one of none. ``named`` keeps its time axis.
             steps, targets, known = steps.flatten(0, 1)[None], masked(targets, known).flatten(0, 1), known.flatten()
@@ -217,11 +217,12 @@ def named_by(loss: Callable[..., Any]) -> frozenset[str]:
 
 
 def of_samples(named: Mapping[str, Any], chosen: Tensor, length: int) -> dict[str, Any]:
-    """The first ``length`` steps of the ``chosen`` sequences' inputs and spikes."""
-    return {
-        name: of_samples(value, chosen, length) if isinstance(value, Mapping) else value[:length, chosen]
-        for name, value in named.items()
-    }
+    """The first ``length`` steps of the ``chosen`` sequences. Nothing says which axes the ``extras`` have."""
+
+    def cut(value: Any) -> Any:
+        return {name: cut(each) for name, each in value.items()} if isinstance(value, dict) else value[:length, chosen]
+
+    return {name: value if name in ("extras", "model") else cut(value) for name, value in named.items()}
 
 
 def given(dataset: Dataset) -> list[np.ndarray]:

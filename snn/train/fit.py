@@ -52,7 +52,7 @@ from snn.train.checks import check_before_building, check_memory, explaining_out
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import evaluate, final_scores
 from snn.train.graphs import CapturedStep
-from snn.train.loop import Loop, OnEpoch
+from snn.train.loop import Callback, Loop
 from snn.train.monitor import count_parameters, parameter_values, thresholds
 from snn.train.pretrained import find_scales, starting_spec
 from snn.train.progress import Progress, log_conclusion, log_outputs, log_recipe, log_to_console, log_to_file
@@ -64,13 +64,13 @@ _log = logging.getLogger(__name__)
 
 
 class CallbackError(Exception):
-    """``on_epoch`` has raised its cause, which is the caller's and no failure of the run."""
+    """A callback has raised its cause, which is the caller's and no failure of the run."""
 
 
-def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[str, Any], Network | None]:
+def train(config: Config, **callbacks: Callback) -> tuple[Path, dict[str, Any], Network | None]:
     """Train to the end, and score the best epoch on the test set.
 
-    Returns the folder and its ``results.json``; and the model, if ``on_epoch`` has made it other than the config's.
+    Returns the folder and its ``results.json``; and the model, if a callback has made it other than the config's.
     """
     with ExitStack() as stack:
         device = hardware.choose_device(config.device)
@@ -103,7 +103,7 @@ def train(config: Config, on_epoch: OnEpoch | None = None) -> tuple[Path, dict[s
             if processes.leads:
                 stack.enter_context(_recording(folder, config, defaults.following(config.request.followed), claim))
             with explaining_out_of_memory(config):
-                results, changed = _train(config, device, processes, folder, saved, on_epoch)
+                results, changed = _train(config, device, processes, folder, saved, callbacks)
         log_conclusion(config, folder, results)
         return folder, results, changed
 
@@ -137,7 +137,7 @@ def _train(
     processes: Processes,
     folder: Path,
     saved: Checkpoint | None,
-    on_epoch: OnEpoch | None,
+    callbacks: Mapping[str, Any],
 ) -> tuple[dict[str, Any], Network | None]:
     source = None
     if config.init_from is not None and saved is None:
@@ -215,7 +215,7 @@ def _train(
             (folder / folders.RESULTS).unlink(missing_ok=True)  # An extended run is no longer finished.
             folders.write_config(folder, config.values)
             board = stack.enter_context(closing(Board(folder, _events(saved), progress.step, model, step.task.metrics)))
-        loop = Loop(config, step, train, val, processes, folder, board, progress, on_epoch)
+        loop = Loop(config, step, train, val, processes, folder, board, progress, **callbacks)
         loop.fit()
         results = _score_best_epoch(loop, test)
     if processes.leads:
@@ -296,7 +296,7 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     model, best = loop.step.model, loop.folder / BEST
     load_weights(model, processes.ask_leader(lambda: read_checkpoint(best).state_dict), best)
     results = results_of(model, task, test, setup, progress, processes)
-    results[folders.STOPPED] = len(progress.epochs) < config.trainer.epochs
+    results[folders.STOPPED] = loop.cut_short or len(progress.epochs) < config.trainer.epochs
     if loop.board is not None:
         scores = {key: results[key] for key in (*score_keys(task.metrics), "firing_rate", "energy_pj")}
         loop.board.conclude(config.values, {key: v for key, v in scores.items() if v is not None}, progress.step)

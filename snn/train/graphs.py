@@ -21,6 +21,7 @@ from snn.config.schema import Config
 from snn.errors import InputError
 from snn.models import Network
 from snn.optim.muon import Muon
+from snn.optim.schedules import TorchSchedule
 from snn.private import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from snn.train.step import Measured, TrainingStep, Update
 
@@ -186,13 +187,15 @@ class CapturedUpdate(Update):
 
     def __init__(self, model: Network, config: Config, device: torch.device, precision: str) -> None:
         super().__init__(model, config, device, precision)
-        self._device_rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in self._rates]
+        self._device_rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in self.rates]
         self.replay = Replay("the update", self._descend_at_device_rates, self._state, device, _TOLERANCES["fp32"])
         # Any other may count its steps, or use its rate, in Python.
         known = type(self.optimizer) in (Muon, torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
-        self._capturable = known and all(group["fused"] for group in self.optimizer.param_groups)
+        cycles = config.scheduler.is_own and isinstance(config.scheduler.build(), TorchSchedule)
+        self._capturable = known and not cycles and all(group["fused"] for group in self.optimizer.param_groups)
         if not self._capturable:
-            _log.info("%s steps outside the CUDA graph: it is no fused optimiser.", type(self.optimizer).__name__)
+            cause = "the scheduler may change its momentum" if cycles else "it is no fused optimiser"
+            _log.info("%s steps outside the CUDA graph: %s.", type(self.optimizer).__name__, cause)
 
     def _descend(self) -> dict[str, Tensor]:
         if not self._capturable:

@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from snn.data.batches import Batch, unpack
 from snn.errors import NotFiniteError
 from snn.layers.synapses import narrow_delays
 from snn.neurons.base import neuron_layers
+from snn.optim.schedules import TorchSchedule
 from snn.runs.checkpoint import BEST, LAST, contents_of, write_checkpoint
 from snn.runs.folder import write_epochs
 from snn.surrogate import Surrogate
@@ -39,8 +40,8 @@ from snn.train.step import TrainingStep
 
 _log = logging.getLogger(__name__)
 
-OnEpoch = Callable[[dict[str, float]], bool]
-"""Gets each epoch's row once that is saved, and says whether the run is to end there."""
+Callback = Callable[[dict[str, float]], bool]
+"""Gets an update's values, or an epoch's row once that is saved, and says whether the run is to end there."""
 
 
 class Stopped(SystemExit):
@@ -94,14 +95,17 @@ class Loop:
     board: Board | None
     """Only the first process has one."""
     progress: Progress
-    on_epoch: OnEpoch | None = None
+    on_epoch: Callback | None = None
+    on_step: Callback | None = None
     changed: bool = False
-    """Whether that has given the model other tensors."""
+    """Whether a callback has given the model other tensors."""
+    cut_short: bool = False
+    """Whether ``on_step`` has ended the run."""
 
     def __post_init__(self) -> None:
         self._steps = math.ceil(self.train.steps / self.config.trainer.accumulate)
         self._saved = self._clock = time.monotonic()
-        self._neurons = NeuronCheck(self.step.model, self.progress)
+        self._neurons, self._factors = NeuronCheck(self.step.model, self.progress), self._schedule()
 
     def fit(self) -> None:
         with Signals() as signals, ExitStack() as hooks:
@@ -109,17 +113,17 @@ class Loop:
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
             stops, progress = False, self.progress
             patience = self.config.trainer.patience or math.inf
-            while len(progress.epochs) < self.config.trainer.epochs and not stops:
+            while len(progress.epochs) < self.config.trainer.epochs and not (stops or self.cut_short):
                 if progress.stalled(self.config.selected) >= patience:
                     break
                 self._end_epoch(self._train_epoch(signals))
                 self._pause(signals)
                 stops = bool(self.on_epoch and any(self.processes.gather(self.on_epoch(dict(progress.epochs[-1])))))
-                if self.on_epoch and self.step.is_outdated:
+                if (self.on_epoch or self.on_step) and self.step.is_outdated:
                     hooks.close()
                     self.step.rebuild()
                     hooks.enter_context(self.step.watching())
-                    self._neurons = NeuronCheck(self.step.model, progress)
+                    self._neurons, self._factors = NeuronCheck(self.step.model, progress), self._schedule()
                     self.changed, progress.best_epoch = True, 0  # The earlier epochs were another model's.
             if progress.epochs and not progress.best_epoch:  # No epoch came after that change.
                 score = self._validate()
@@ -127,9 +131,20 @@ class Loop:
                 progress.best_epoch = len(progress.epochs)
                 self._save()
 
+    def _schedule(self) -> Iterator[float]:
+        """The factor on the rates, for each update from the next on."""
+        schedule, update, epochs = self.config.scheduler.build(), self.step.update, self.config.trainer.epochs
+        if not isinstance(schedule, TorchSchedule):
+            return (schedule(step, self._steps, epochs) for step in itertools.count(self.progress.step))
+        split, metric = ("val", self.config.selected) if self.val else ("train", LOSS)
+        scores = (row.get(f"{split}_{metric.name}", math.nan) for row in self.progress.epochs)  # as the list grows
+        mode = "max" if metric.maximize else "min"
+        factors = schedule.factors(update.optimizer, update.rates, self._steps, epochs, mode, scores)
+        return itertools.islice(factors, self.progress.step, None)
+
     def _train_epoch(self, signals: Signals) -> dict[str, float]:
         """Train to the end of the epoch under way. Returns the last batch's firing rates."""
-        progress, settings, schedule = self.progress, self.config.trainer, self.config.scheduler.build()
+        progress, settings = self.progress, self.config.trainer
         epoch, done = len(progress.epochs), progress.step % self._steps
         batches = self._batches(epoch, done * settings.accumulate)
         bar = progress_bar(self._title(), done, self._steps, self.processes.leads)
@@ -139,7 +154,7 @@ class Loop:
         with bar, closing(batches):  # Closing ends the thread that reads ahead.
             for step in range(done + 1, self._steps + 1):
                 count = min(settings.accumulate, self.train.steps - (step - 1) * settings.accumulate)
-                factor = schedule(progress.step, self._steps, settings.epochs)
+                factor = next(self._factors)
                 progress.step += 1
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
                 # A graph serves all steps.
@@ -153,13 +168,24 @@ class Loop:
                     update()
                 self._neurons.see(self.step.update.gradient_norms)
                 bar.update()
-                if logs:
+                self.cut_short = bool(self.on_step and self._stops(self.on_step, count))
+                if logs or self.cut_short:
                     rates = self._log_step(bar)
+                if self.cut_short:
+                    break
                 if step < self._steps:
                     self._pause(signals)
         self.step.end_epoch()
         self._joined = batches_to_join(self.step, self.train)
         return rates
+
+    def _stops(self, on_step: Callback, count: int) -> bool:
+        """After an update of ``count`` batches."""
+        step, (losses, norms) = self.progress.step, zip(*self.processes.gather(self.step.latest(count)), strict=True)
+        values = {"step": step, "epoch": len(self.progress.epochs) + 1, "loss": sum(losses) / len(losses)}
+        stops = on_step(values | {"gradient_norm": norms[0], "learning_rate": self.step.update.learning_rate})
+        self.step.model.train()  # It may have scored the model.
+        return any(self.processes.gather(stops)) and step < self._steps * self.config.trainer.epochs
 
     def _batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         augment = self.config.data.augment(len(self.step.model.classes or ()))
@@ -234,6 +260,7 @@ class Loop:
         progress.epochs.append(row | threshold_means(model) | _prefixed("firing_rate/", rates) | parameter_means(model))
         progress.select(self.config.selected)
         progress.sums = progress.logged = Totals()
+        progress.step = len(progress.epochs) * self._steps  # If it was cut short, its other batches are skipped.
         self._save()
         _log.info("%s, %.0f s", line, seconds)
 

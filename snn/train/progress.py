@@ -184,7 +184,8 @@ def log_recipe(config: Config, batches: int) -> None:
     parts = [f"{config.encoder.name} coding"]
     if ARCHITECTURE not in config.values["model"]:  # A model that was built already has layers of its own.
         surrogate = [f"{config.surrogate.name} surrogate"] * config.neuron.takes("surrogate")
-        parts[:0] = f"{config.neuron.name} neurons", *surrogate, f"norm {config.norm.name}"
+        others = "".join(f" ({part.name} in {name})" for name, part in config.layer_neurons.items())
+        parts[:0] = f"{config.neuron.name} neurons{others}", *surrogate, f"norm {config.norm.name}"
     smoothing, rate = config.loss.options.get("label_smoothing"), config.optimizer.options.get("lr")
     trainer = config.trainer
     _log.info(

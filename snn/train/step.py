@@ -1,6 +1,7 @@
 """One training step: the loss, the learning rule on each of the step's batches, and the optimiser's update."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,9 +16,11 @@ from snn.analysis.running import count_samples
 from snn.config.build import build_rule, build_task
 from snn.config.schema import Config
 from snn.data.batches import Batch, unpack
+from snn.errors import InputError
 from snn.hardware import autocast
 from snn.layers.introspection import copy_of
 from snn.layers.padding import masked, valid_steps, with_lengths
+from snn.layers.passes import asking, watching
 from snn.layers.state import State
 from snn.layers.statistics import gather_with
 from snn.learning.base import lengths_within, scan_piece
@@ -30,6 +33,11 @@ from snn.train.distributed import Processes
 from snn.train.monitor import Readings, Scalar, fetch, first_not_finite, peak, watch
 from snn.train.progress import Totals
 from snn.train.teacher import Teacher
+
+_NEEDED = {
+    "membranes": "a layer of snn's spiking neurons, and another rule than rate",
+    "extras": "a model that returns a tuple, and rule=bptt",
+}
 
 
 class Update:
@@ -44,7 +52,7 @@ class Update:
         self.gradient_norms: dict[str, Tensor] = {}
         """Of the latest update, before clipping, by parameter."""
         self._parameters = dict(model.named_parameters())
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
 
     @property
     def learning_rate(self) -> float:
@@ -52,7 +60,7 @@ class Update:
 
     def apply(self, number: int, factor: float) -> None:
         """Make update ``number`` from the gradients that the parameters hold, at ``factor`` times the rates."""
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
         self.gradient_norms = self._descend()
         if self._decay is not None:
@@ -116,8 +124,12 @@ class TrainingStep:
         for parameter in model.parameters() if self._graphs else ():
             # A graph's next replay overwrites its outputs, so gradients are added to tensors that lie outside it.
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        self._spikes: dict[str, list[Tensor]] = defaultdict(list)
-        self._keeps_spikes = True  # Whether a loss that names them is to get those of the pass under way.
+        # For a loss that names them: each layer's pieces, and what the model has returned after its outputs.
+        self._kept = {key: defaultdict[str, list[Tensor]](list) for key in self.task.named & {"spikes", "membranes"}}
+        self._extras: tuple[Any, ...] | None = None
+        self._keeps = True  # Whether the loss is to get those of the pass under way.
+        layers = neuron_layers(model) if "membranes" in self._kept else {}
+        self._watchers: Any = {layer: functools.partial(self._keep, "membranes", n) for n, layer in layers.items()}
         self._checks: list[tuple[str, Scalar]] = []
         self._sums: list[tuple[Tensor, Sequence[Tensor], int]] = []
         self._built_for = _layout(model)
@@ -140,8 +152,14 @@ class TrainingStep:
         """Around the whole run, since new hooks would have a compiled model compile again."""
 
         def keep(name: str, layer: nn.Module, args: object, spikes: Tensor) -> None:
-            if self.readings.listening and self._keeps_spikes:  # and not in evaluation
-                self._spikes[self.readings.calls.latest(name)].append(spikes)
+            self._keep("spikes", name, spikes)
+
+        def keep_extras(layer: nn.Module, args: object, outputs: Any) -> None:
+            if self._extras is not None and isinstance(outputs, tuple):
+                self._extras = outputs[1:]
+
+        def give_extras(layer: nn.Module, args: object, steps: Tensor) -> Any:
+            return steps if self._extras is None else (steps, self._extras)  # DDP must see all that the loss uses.
 
         with ExitStack() as hooks, watch(self.model, self.readings):
             if self.config.trainer.sync_norm:  # The model outlives the processes' group.
@@ -149,6 +167,9 @@ class TrainingStep:
             if "spikes" in self.task.named:  # No container fuses across these hooks, so no pool comes before them.
                 for name, layer in neuron_layers(self.model).items():
                     hooks.enter_context(layer.register_forward_hook(functools.partial(keep, name)))
+            if "extras" in self.task.named:
+                hooks.enter_context(_own(self.model).register_forward_hook(keep_extras))
+                hooks.enter_context(self.model.register_forward_hook(give_extras))
             yield
 
     def run(self, batches: Iterable[Batch], count: int, number: int, factor: float) -> None:
@@ -168,6 +189,11 @@ class TrainingStep:
         if not self.update.scaler.is_enabled():  # Under fp16 an overflow only makes the scaler skip the step.
             self._check_gradients()
 
+    def latest(self, count: int) -> list[float]:
+        """The loss and the gradient's norm of the update just made, of ``count`` batches. This waits for the device."""
+        numbers = fetch([*(loss for loss, *_ in self._sums[-count:]), *self.update.gradient_norms.values()])
+        return [sum(numbers[:count]) / count, math.hypot(*numbers[count:])]
+
     def end_epoch(self) -> None:
         """Until now nothing else has used the model."""
 
@@ -182,9 +208,11 @@ class TrainingStep:
         return fault, sum(each, Totals())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        self._keeps_spikes = True
-        with autocast(self.device, self.precision), self.readings.calls.one_pass():
-            steps = self._wrapped(inputs, per_step=True, **with_lengths(self.lengths))
+        self._keeps, self._extras = True, () if "extras" in self.task.named else None
+        with autocast(self.device, self.precision), self.readings.calls.one_pass(), self._asking() as lasting:
+            steps = lasting(self._wrapped(inputs, per_step=True, **with_lengths(self.lengths)))
+        if self._extras is not None:
+            (steps, self._returned), self._extras = steps, None
         self._whole = self._done = len(steps)
         return steps
 
@@ -194,9 +222,9 @@ class TrainingStep:
         lengths = lengths_within(self.lengths, start, len(inputs)) if start < len(self._inputs) else None
         self._done = start + len(inputs)
         self.readings.expect(inputs, lengths)
-        self._keeps_spikes = torch.is_grad_enabled()  # A pass without a graph is to hold no steps.
-        with autocast(self.device, self.precision), self._exchanging(last):
-            return scan_piece(self._wrapped, inputs, state, lengths)
+        self._keeps = torch.is_grad_enabled()  # A pass without a graph is to hold no steps.
+        with autocast(self.device, self.precision), self._exchanging(last), self._asking() as lasting:
+            return lasting(scan_piece(self._wrapped, inputs, state, lengths))
 
     @contextmanager
     def unlogged(self) -> Iterator[None]:
@@ -239,19 +267,35 @@ class TrainingStep:
 
     def _forget_spikes(self, logged_rate: Tensor | None = None) -> None:
         """The next loss gets only those that come after this."""
-        self.readings.sums, self._logged_rate = [], logged_rate
-        self._spikes.clear()
+        self.readings.sums, self._logged_rate, self._returned = [], logged_rate, ()
+        for layers in self._kept.values():
+            layers.clear()
+
+    def _keep(self, key: str, module: str, values: Tensor) -> None:
+        if self.readings.listening and self._keeps:  # and not in evaluation
+            self._kept[key][self.readings.calls.latest(module)].append(values)
+
+    def _asking(self) -> AbstractContextManager[Any]:
+        """Around a pass, whose outputs go through the function that it gives."""
+        return asking(**watching(self._watchers)) if self._watchers and self._keeps else nullcontext(lambda x: x)
+
+    def _named(self, window: slice, lengths: Tensor | None) -> dict[str, Any]:
+        """What the loss asks for by name."""
+        named: dict[str, Any] = {"model": _own(self.model), "extras": self._returned}
+        if "inputs" in self.task.named:
+            named["inputs"] = _unpadded(self._inputs[window], lengths) if self.model.sequence else self._inputs
+        for key, layers in self._kept.items():
+            named[key] = {name: _unpadded(torch.cat(x) if x[1:] else x[0], lengths) for name, x in layers.items()}
+        for key in self.task.named & _NEEDED.keys():
+            if not named[key]:
+                raise InputError(f"The loss asks for {key}, and there are none. They need {_NEEDED[key]}.")
+        return {key: value for key, value in named.items() if key in self.task.named}
 
     def _fit(self, steps: Tensor, targets: Tensor, window: slice) -> Tensor:
         """The task's loss and the teacher's. ``steps`` are the outputs for the ``window`` of the batch's steps."""
-        model, distill, named = self.model, self.config.distill, dict[str, Any]()
+        model, distill = self.model, self.config.distill
         lengths = lengths_within(self.lengths, window.start or 0, len(steps))
-        if "inputs" in self.task.named:
-            named["inputs"] = _unpadded(self._inputs[window], lengths) if model.sequence else self._inputs
-        if "spikes" in self.task.named:
-            joined = {name: torch.cat(calls) if calls[1:] else calls[0] for name, calls in self._spikes.items()}
-            named["spikes"] = {name: _unpadded(spikes, lengths) for name, spikes in joined.items()}
-        loss = self.task.loss(steps, targets, lengths, **named)
+        loss = self.task.loss(steps, targets, lengths, **self._named(window, lengths))
         if self._taught is None:
             return loss
         known = self.task.known(targets)
@@ -305,6 +349,11 @@ class TrainingStep:
 
     def _check_gradients(self) -> None:
         self._checks += [(f"the gradient of {key}", norm) for key, norm in reversed(self.update.gradient_norms.items())]
+
+
+def _own(model: Network) -> nn.Module:
+    """The user's module, where the trainer has put it in a ``Network``."""
+    return getattr(model, "body", model) if type(model) is Network else model
 
 
 def _layout(model: nn.Module) -> list[Any]:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snn
+from snn.errors import InputError
 from snn.tasks.base import named_by
 from tests.api.test_teacher import assert_follows, one_update, student
 from tests.tasks import signals
@@ -111,3 +112,47 @@ def test_the_manuals_function_on_the_command_line(train, folder, monkeypatch):
     train(*options, "+loss.weight=100", run_dir="more")
     assert folder("default").checkpoint()["config"]["loss"]["weight"] == 1
     assert folder("more").epochs()[0]["train_loss"] > folder("default").epochs()[0]["train_loss"] + 0.1
+
+
+class WithHead(nn.Module):
+    """Only the loss uses its second head."""
+
+    def __init__(self, averages=False):
+        super().__init__()
+        self.fc, self.lif, self.out, self.head = nn.Linear(6, 5), snn.LIF(0.3), nn.Linear(5, 3), nn.Linear(5, 1)
+        self.averages = averages
+
+    def forward(self, x):
+        steps = self.out(spikes := self.lif(self.fc(x)))
+        return steps.mean(0) if self.averages else steps, self.head(spikes), "a note"
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_a_tuples_rest_the_membranes_and_the_model_with_their_gradients(fit, arrays, averages):
+    def loss(steps, labels, extras, membranes, model):
+        assert extras[1] == "a note"
+        penalties = extras[0].square().mean() + membranes["body.lif"].square().mean() + model.fc.weight.abs().sum()
+        return F.cross_entropy(steps.mean(0), labels) + penalties
+
+    model, (x, y) = WithHead(averages), arrays[0]
+    run, gradients = one_update(fit, model, "run", loss=loss)
+    currents = model.fc(inputs := run.model.preprocess(x.clone()).expand(4, *x.shape))
+    spikes, charges = model.lif(currents).detach(), [currents[0]]
+    for step in range(1, 4):  # LIF, with its soft and detached reset
+        charges.append(0.95 * (charges[-1] - (spikes[step - 1] * model.lif.threshold).detach()) + currents[step])
+    steps, *extras = model(inputs)
+    expected = loss(steps[None] if averages else steps, y, extras, {"body.lif": torch.stack(charges)}, model)
+    assert_follows(run, gradients, model, expected)
+    assert run.model(inputs).shape == (40, 3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rule", "reason"),
+    [
+        (lambda steps, labels, extras: steps.sum(), "bptt", "a model that returns a tuple"),
+        (lambda steps, labels, membranes: steps.sum(), "rate", "another rule than rate"),
+    ],
+)
+def test_what_there_is_none_of_is_refused(fit, loss, rule, reason):
+    with pytest.raises(InputError, match=reason):
+        fit(loss=loss, rule=rule, backend="reference")

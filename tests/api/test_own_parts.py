@@ -81,7 +81,7 @@ class Weighted(nn.Module):
         ({"loss": Weighted()}, "The loss needs weight"),
         ({"optimizer": torch.optim.LBFGS}, "LBFGS.step needs a closure"),
         ({"optimizer": torch.optim.Adam, "optimizer.eps": -1}, "Invalid epsilon"),
-        ({"scheduler": torch.optim.lr_scheduler.StepLR}, "StepLR takes the optimizer"),
+        ({"scheduler": torch.optim.lr_scheduler.StepLR}, "scheduler.step_size has no value"),
     ],
 )
 def test_the_argument_that_is_missing_is_named(fit, config, reason):

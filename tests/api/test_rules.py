@@ -94,7 +94,7 @@ def test_a_loss_that_names_spikes_has_no_steps_kept_for_rates(fit, monkeypatch):
         return steps.mean() + spikes["body.1"].mean()
 
     def unlogged(self):
-        kept.append(len(self._spikes))
+        kept.append(len(self._kept["spikes"]))
         return original(self)
 
     kept, original = [], TrainingStep.unlogged

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import snn
 from snn import hardware
-from snn.optim import muon, optimizers
+from snn.optim import muon, optimizers, schedules
 
 
 @pytest.mark.parametrize("make", [optimizers.adamw, optimizers.muon, optimizers.sgd])
@@ -30,10 +30,10 @@ def test_only_synapses_decay_and_thresholds_have_their_own_rate(make, scales):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (optimizers.OneCycle(0.3), lambda o: lr_scheduler.OneCycleLR(o, 1.0, total_steps=70, cycle_momentum=False)),
-        (optimizers.Cosine(), lambda o: lr_scheduler.CosineAnnealingLR(o, 70)),
-        (optimizers.Step(), lambda o: lr_scheduler.MultiStepLR(o, [35, 49, 63])),
-        (optimizers.Step((2, 8), 0.5), lambda o: lr_scheduler.MultiStepLR(o, [14, 56], 0.5)),
+        (schedules.OneCycle(0.3), lambda o: lr_scheduler.OneCycleLR(o, 1.0, total_steps=70, cycle_momentum=False)),
+        (schedules.Cosine(), lambda o: lr_scheduler.CosineAnnealingLR(o, 70)),
+        (schedules.Step(), lambda o: lr_scheduler.MultiStepLR(o, [35, 49, 63])),
+        (schedules.Step((2, 8), 0.5), lambda o: lr_scheduler.MultiStepLR(o, [14, 56], 0.5)),
     ],
 )
 def test_schedules_equal_pytorchs(ours, theirs):
@@ -46,7 +46,7 @@ def test_schedules_equal_pytorchs(ours, theirs):
 
 
 def test_cosine_warms_up_in_a_line():
-    assert [optimizers.Cosine(0.5)(step, 8, 1) for step in range(7)] == pytest.approx(
+    assert [schedules.Cosine(0.5)(step, 8, 1) for step in range(7)] == pytest.approx(
         [0.25, 0.5, 0.75, 1, 1, 0.853553, 0.5]
     )
 
@@ -54,7 +54,7 @@ def test_cosine_warms_up_in_a_line():
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])
 @pytest.mark.parametrize("warmup", [0, 0.3, 1])
 def test_the_shortest_runs_have_a_rate(steps, warmup):
-    for schedule in (optimizers.OneCycle(warmup), optimizers.Cosine(warmup)):
+    for schedule in (schedules.OneCycle(warmup), schedules.Cosine(warmup)):
         assert all(0 < schedule(step, steps, 1) <= 1 for step in range(steps))
 
 

@@ -134,6 +134,38 @@ def test_a_restart_goes_on_in_the_same_folder_and_so_does_another_process_count(
     assert [row["epoch"] for row in folder(path).epochs()] == [1, 2, 3]
 
 
+WITH_HEAD = """
+import snn, torch
+
+class Net(torch.nn.Module):
+    def __init__(self, input_shape, num_classes):
+        super().__init__()
+        self.fc, self.lif = torch.nn.Linear(torch.Size(input_shape).numel(), 8), snn.LIF(0.3)
+        self.out, self.head = torch.nn.Linear(8, num_classes), torch.nn.Linear(8, 1)
+
+    def forward(self, x):
+        spikes = self.lif(self.fc(x.flatten(2)))
+        return self.out(spikes), self.head(spikes)
+
+def loss(steps, labels, extras, membranes):
+    penalty = extras[0].square().mean() + membranes["body.lif"].square().mean()
+    return torch.nn.functional.cross_entropy(steps.mean(0), labels) + penalty
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", [["scheduler=OneCycleLR"], ["scheduler=plateau", "scheduler.patience=0"]])
+def test_a_restart_with_pytorchs_parts_and_a_head_that_only_the_loss_uses(tiny, folder, torchrun, schedule):
+    Path("headed.py").write_text(WITH_HEAD)
+    keys = [key for key in tiny(*schedule, "trainer.epochs=5") if not key.startswith("model")]
+    keys += ["+model._target_=headed.Net", "+loss._target_=headed.loss", "optimizer=Adamax", "optimizer.lr=0.5"]
+    keys += ["trainer.checkpoint_minutes=0"]
+    output = torchrun([[*keys, "run_dir=run"], [*keys, "run_dir=alone"]], restarts=1, fault=(18, 9))
+    assert "at step 17" in output
+    folder("run").assert_same_as("alone")
+    assert len({row["learning_rate"] for row in folder("run").epochs()}) > 1
+
+
 def test_processes_may_not_all_take_one_card(train, refusal, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert "Give device=cuda," in refusal(train, "device=cuda:1")

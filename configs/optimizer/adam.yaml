@@ -1,0 +1,2 @@
+defaults: [/registered_optimizer_adam]
+name: adam

@@ -1,0 +1,2 @@
+defaults: [/registered_scheduler_plateau]
+name: plateau
