@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from snn.config.modules import probe
 from snn.config.objects import describe_object, read_given, storable_spec
 from snn.config.options import OBJECT, TARGET, as_node, kind_of
 from snn.config.resolve import changed, resolve
@@ -146,7 +147,7 @@ def save(
         config=values,
         classes=_classes(range(outputs) if classes is None else classes, outputs),
         preprocess=_preprocess(preprocess, model.input_shape),
-        targets=_targets(spec.targets, values["task"], outputs),
+        targets=_targets(model, spec.targets, values["task"], outputs),
         unknown=("classes",) if classes is None else (),
         # The fingerprints are of the run's own data.
         setup={key: value for key, value in spec.setup.items() if not (config and key == "data")},
@@ -166,7 +167,7 @@ def _with_data(values: dict[str, Any], targets: Targets, config: Mapping[str, An
         if trained:
             return changed(values, given.keys, {}, trust=False).values
         given.keys[f"data.{TARGET}"] = f"{OBJECT}.data"
-    given.choices.setdefault("task", targets.task)
+    given.choices.setdefault("task", targets.task if targets.task in PARTS["task"] else "classification")
     checked = resolve(given.request(trust=False)).values
     return values | {"data": checked["data"]} if trained else checked | {"precision": "fp32"} | values
 
@@ -195,10 +196,13 @@ def _preprocess(given: Any, shape: Sequence[int]) -> Preprocess:
     return Preprocess(tuple(mean.tolist()), tuple(std.tolist()), pixels, len(shape) - 1)
 
 
-def _targets(own: Targets, task: Mapping[str, Any], outputs: int) -> Targets:
+def _targets(model: Network, own: Targets, task: Mapping[str, Any], outputs: int) -> Targets:
     """A model that was trained by hand gives its targets in their own units."""
     if TARGET in task or task["name"] == own.task:
         return own
-    if task["name"] == "regression":
-        return Targets(bool(task["per_step"]), (0.0,) * outputs, (1.0,) * outputs)
-    return Targets(each_step=task["name"] == "per_step")
+    name, size = task["name"], tuple(probe(model, [model.timesteps, 2, *model.input_shape]).shape[3:])
+    each_step = name == "per_step" or bool(task.get("per_step"))
+    if name == "regression":
+        return Targets(each_step, (0.0,) * outputs, (1.0,) * outputs, size)
+    kind = name if name in ("multilabel", "segmentation") else ""
+    return Targets(each_step, size=size if name == "segmentation" else (), kind=kind)

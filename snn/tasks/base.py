@@ -16,6 +16,7 @@ from snn.data.dataset import Dataset, Split, materialize
 from snn.data.ragged import padded
 from snn.errors import InputError, suggest
 from snn.layers.padding import masked, mean_over_steps, with_lengths
+from snn.losses import ClassLoss
 from snn.models.spec import Targets
 
 NAMES = ("lengths", "inputs", "spikes", "membranes", "extras", "model")
@@ -97,8 +98,15 @@ def spell_scores(metrics: Sequence[Metric], values: Mapping[str, float], prefix:
 
 
 class Task:
-    """``steps`` is the model's output at every step, ``[T, B, outputs]``, and ``lengths`` are a padded batch's."""
+    """What a model is trained for. A subclass declares its ``metrics``, and as a rule its ``outputs`` and its ``loss``.
 
+    ``steps`` is the model's output at every step, ``[T, B, outputs]``, and ``lengths`` are a padded batch's, or
+    ``None``. Where the targets are images, the outputs are maps ``[T, B, outputs, H, W]``. The further arguments of a
+    subclass's ``__init__`` are keys under ``task``.
+    """
+
+    outputs: Sequence[str] = ()
+    """The names of the model's outputs. With them the targets are ``y`` as it is, in float32, and otherwise classes."""
     metrics: ClassVar[tuple[Metric, ...]]
     """The first one chooses the best epoch, and is what a sweeper gets, unless ``trainer.select`` names another."""
     unsuited: ClassVar[dict[type, str]] = {}
@@ -106,6 +114,10 @@ class Task:
 
     def __init__(self, loss: Callable[..., Tensor]) -> None:
         """``loss`` is the config's."""
+        if not getattr(self, "metrics", None):
+            raise InputError(f'{type(self).__name__} has no metrics: give it metrics = (snn.Metric("NAME", ...),).')
+        if self.outputs and isinstance(loss, ClassLoss) and type(self).loss is Task.loss:
+            raise InputError(f"{type(self).__name__} has targets that are no classes: give it a method loss.")
         for kind, message in self.unsuited.items():
             if isinstance(loss, kind):
                 raise InputError(message)
@@ -120,20 +132,24 @@ class Task:
 
     def read(self, dataset: Dataset) -> Dataset:
         """``dataset`` with the labels that this task takes its ``y`` for, and a name for each output as its classes."""
+        if self.outputs:
+            return relabelled(dataset, [as_numbers(y) for y in given(dataset)], self.outputs)
         if dataset.classes:
             return relabelled(dataset, [split.labels for split in dataset.splits], dataset.classes)
         values = one_for_each_sequence(dataset) if is_by_step(dataset) else given(dataset)
         if values is None:
             raise InputError(
                 "The labels are not classes of whole sequences: some change from step to step, or have none. "
-                "Give task=per_step for a class at each step, or task=regression for real numbers."
+                "Give task=per_step for a class at each step, task=multilabel for several at once, or task=regression "
+                "for real numbers."
             )
         train, test, classes = encode_labels(values[0], values[1], dataset.names)
         return relabelled(ending_at_targets(dataset), [train, test], classes)
 
     def describe(self, train: Split) -> Targets:
         """What the outputs of a model stand for that is trained on ``train``."""
-        return Targets(train.each_step)
+        size = tuple(train.labels.shape[-2:]) if train.maps else ()
+        return Targets(train.each_step, size=size, kind="own" if self.outputs else "")
 
     def targets(self, labels: Tensor) -> Tensor:
         """What the model is to give, from a batch's labels as the data holds them."""
@@ -158,6 +174,10 @@ class Task:
             for length, chosen in groups
         ]
         return torch.stack(losses).sum() / (lengths > 0).sum() if losses else 0 * steps.sum()
+
+    def distilled(self, outputs: Tensor) -> Tensor:
+        """As a teacher's are compared with a student's: with the classes on the last axis, or standardised."""
+        return outputs
 
     def known(self, targets: Tensor) -> Tensor | None:
         """``[T, B]``, the steps that have a target; or ``None`` where there is one for each sample."""
@@ -230,21 +250,30 @@ def given(dataset: Dataset) -> list[np.ndarray]:
     return [np.array(dataset.classes)[split.labels.numpy()] if split.y is None else split.y for split in dataset.splits]
 
 
+def as_numbers(y: np.ndarray) -> Tensor:
+    try:
+        numbers = torch.from_numpy(y.astype(np.float64)).float()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"This task needs numbers ({error}): give task=classification or per_step.") from None
+    if numbers.isinf().any():
+        raise InputError("y holds a value that is infinite in float32: fill in or drop those samples.")
+    return numbers
+
+
 def is_by_step(dataset: Dataset) -> bool:
     """Whether ``y`` has a row for each step."""
     if dataset.train.y is not None and dataset.train.y.dtype.kind == "O":
         return True
     shapes = [(() if split.y is None else split.y.shape, split.inputs.shape) for split in dataset.splits]
-    return dataset.train.sequence and all(len(y) in (2, 3) and y[1] == x[1] for y, x in shapes)
+    return dataset.train.sequence and all(y[1:2] == x[1:2] for y, x in shapes)
 
 
-def by_step(dataset: Dataset, warmup_steps: int = 0) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Both splits' ``y`` as ``[N, T, K]``, and as ``[N, T]`` their steps that have one."""
-    pairs = zip(dataset.splits, given(dataset), strict=True)
-    values = [
-        padded(list(y), s.inputs.shape[1]) if y.dtype == object else y.reshape(*y.shape[:2], -1) for s, y in pairs
-    ]
-    known = [s.valid_steps().numpy() & ~is_missing(y).any(2) for s, y in zip(dataset.splits, values, strict=True)]
+def by_step(dataset: Dataset, warmup_steps: int = 0, gaps: bool = False) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Both splits' ``y`` as ``[N, T, K]``, and as ``[N, T]`` their steps that have one, if need be with ``gaps``."""
+    pairs, lacks = zip(dataset.splits, given(dataset), strict=True), np.all if gaps else np.any
+    values = [padded(list(y), s.inputs.shape[1]) if y.dtype == object else y for s, y in pairs]
+    values = [y.reshape(*y.shape[:2], -1) for y in values]
+    known = [s.valid_steps().numpy() & ~lacks(is_missing(y), 2) for s, y in zip(dataset.splits, values, strict=True)]
     return values, [steps & (np.arange(steps.shape[1]) >= warmup_steps) for steps in known]
 
 

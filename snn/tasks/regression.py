@@ -20,6 +20,7 @@ from snn.registry import register
 from snn.tasks.base import (
     Metric,
     Task,
+    as_numbers,
     by_step,
     check_known,
     ending_at_targets,
@@ -94,7 +95,7 @@ class Numbers(Task):
 
     def _each_step(self, dataset: Dataset) -> list[Tensor]:
         shapes = [y[0].shape[1:] or (1,) for y in given(dataset)]
-        values, known = by_step(dataset, self._warmup_steps)
+        values, known = by_step(dataset, self._warmup_steps, gaps=len(dataset.input_shape) == 3 and len(shapes[0]) > 1)
         check_known(known, "task.warmup_steps")
         labels = [torch.full(y.shape, torch.nan, dtype=torch.float32, device="cpu") for y in values]
         for padded, y, steps in zip(labels, values, known, strict=True):
@@ -199,13 +200,3 @@ class Regression(Numbers):
 def _in_rows(values: Tensor, layout: Targets) -> Tensor:
     """``[predictions, outputs]``, where each sample, step and pixel is a prediction."""
     return (values.movedim(-3, -1) if layout.size else values.flatten(-len(layout.shape) or -1)).flatten(0, -2)
-
-
-def as_numbers(y: np.ndarray) -> Tensor:
-    try:
-        numbers = torch.from_numpy(y.astype(np.float64)).float()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"This task needs numbers ({error}): give task=classification or per_step.") from None
-    if numbers.isinf().any():
-        raise InputError("y holds a value that is infinite in float32: fill in or drop those samples.")
-    return numbers

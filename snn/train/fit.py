@@ -259,7 +259,10 @@ def _load_data(
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
     if dataset.note:
         _log.info(dataset.note)
-    log_outputs(dataset.classes, "target(s)" if targets.mean else "classes")
+    log_outputs(
+        dataset.classes,
+        {"regression": "target(s)", "multilabel": "label(s)", "own": "output(s)"}.get(targets.task, "classes"),
+    )
     return dataset, (train, val, test), targets
 
 

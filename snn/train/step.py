@@ -246,9 +246,8 @@ class TrainingStep:
         window, lengths = slice(start, start + len(steps)), lengths_within(self.lengths, start, len(steps))
         whole: Any = self.lengths
         share = len(steps) / total if lengths is None else lengths.sum() / whole.sum()
-        if (weight := self.task.weight(targets)) is not None:
-            own: Any = self.task.weight(targets[window])
-            loss = self._fit(steps, targets[window], window) * own / weight.clamp_min(1)
+        if (known := self.task.known(targets)) is not None:
+            loss = self._fit(steps, targets[window], window) * known[window].sum() / known.sum().clamp_min(1)
         elif lengths is None:
             loss = share * self._fit(steps, targets, window)
         else:
@@ -300,8 +299,7 @@ class TrainingStep:
             return loss
         known = self.task.known(targets)
         taught = self._taught if known is None else self._taught[window]
-        if model.targets.mean:
-            steps, taught = model._standardized(steps), model._standardized(taught)
+        steps, taught = self.task.distilled(steps), self.task.distilled(taught)
         temperature = None if model.targets.mean else distill.temperature
         return loss + distill.weight * distillation_loss(
             steps, taught, temperature=temperature, per_step=distill.per_step, lengths=lengths, known=known
