@@ -75,7 +75,9 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
         y = x.new_zeros(len(x), *node.shape)
         if not by_step and isinstance(layer, nn.Softmax | nn.LogSoftmax) and (layer.dim or 0) > 1:
             layer, by_step = type(layer)(layer.dim - 1), True  # type: ignore[operator]
-        if opens and (by_step or isinstance(layer, nn.Linear)):
+        if opens and not by_step and type(layer) is nn.Flatten and layer.start_dim not in (0, 1):
+            layer, by_step = nn.Flatten(*(axis - (axis > 0) for axis in (layer.start_dim, layer.end_dim))), True
+        if opens and (by_step or isinstance(layer, nn.Linear | nn.Dropout)):
             return _record(layer, name, y, node, graph)
         if isinstance(layer, Neuron) and layer.norm is not None and type(layer.norm) is not Norm:
             node = add(f"{name}_norm", layer.norm, node.shape, node, is_norm=True)

@@ -66,6 +66,11 @@ class Whole(_Levels):
         for name, shape in (("step", self.shape), ("scale", self.shape), ("limit", ())):
             self.register_buffer(name, weight.new_ones(shape))
 
+    def hold(self, *values: Any) -> "Whole":
+        for buffer, value in zip((self.step, self.scale, self.limit), values, strict=True):
+            buffer.view(-1)[:] = value
+        return self
+
     def forward(self, weight: Tensor) -> Tensor:
         levels = self._levels(weight / self.step)
         fixed = levels.detach()
