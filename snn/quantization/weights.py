@@ -30,8 +30,8 @@ class _Levels(nn.Module):
         self.register_buffer("top", weight.new_tensor(top))
 
     def _levels(self, steps: Tensor) -> Tensor:
-        steps = bounded(steps, -self.top, self.top)
-        return through(steps.round(), steps)
+        near = bounded(steps, -self.top - 0.5, self.top + 0.5)  # The largest weight may grow, too.
+        return through(steps.round().clamp(-self.top, self.top), near)
 
 
 class Rounded(_Levels):
@@ -129,4 +129,5 @@ def round_like(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
 
 
 def _add(kind: type[_Levels], layer: nn.Module, name: str, top: float) -> None:
-    parametrize.register_parametrization(layer, name, kind(getattr(layer, name), top, isinstance(layer, Transposed)))
+    rounding = kind(getattr(layer, name), top, axis=int(isinstance(layer, Transposed)))
+    parametrize.register_parametrization(layer, name, rounding)
