@@ -116,6 +116,8 @@ def may_replace(path: Path, kind: str, *, through: bool = True) -> bool:
     if through and _is_stream(path):
         return True
     path = Path(os.path.realpath(path)) if through else path
+    if not os.path.lexists(path):  # Asked first, since another process may write it at any moment.
+        return True
     try:
         if _is_regular(path):
             record, empty = Record(path.parent, kind), through and not path.stat().st_size

@@ -239,6 +239,19 @@ def test_writers_side_by_side_lose_no_record():
     assert set(Path("out").iterdir()) == {*paths, Path("out", RECORD)}
 
 
+def test_an_output_that_appears_during_the_check_is_not_taken_for_the_users():
+    path = Path("scores.json")
+
+    def absent_then_written(_):
+        monkeypatch.undo()
+        write_output(path.absolute(), b"another process's", "scores")
+        return False
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("snn.outputs._is_regular", absent_then_written)
+        assert may_replace(path, "scores")
+
+
 def test_a_link_is_written_through(refused):
     Path("link").symlink_to("store/scores.json")
     for _ in range(2):
