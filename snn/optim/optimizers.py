@@ -21,38 +21,27 @@ _DELAY_LR_FACTOR = 50  # A delay has to move by whole steps, and a weight by hun
 Rates = tuple[float, float | None, float | None, float | None]
 
 
-@register("optimizer", "adamw")
-def adamw(
-    model: nn.Module,
-    lr: float = 2e-3,
-    threshold_lr: float | None = None,
-    weight_decay: float = 0.05,
-    decay_norm_scales: bool = False,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    neuron_lr: float | None = None,
-    delay_lr: float | None = None,
-) -> torch.optim.Optimizer:
-    _check_adam(betas, eps)
-    groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
-    return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
+def _adam(kind: type[torch.optim.Adam], rate: float, decay: float) -> Callable[..., torch.optim.Optimizer]:
+    def build(
+        model: nn.Module,
+        lr: float = rate,
+        threshold_lr: float | None = None,
+        weight_decay: float = decay,
+        decay_norm_scales: bool = False,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        neuron_lr: float | None = None,
+        delay_lr: float | None = None,
+    ) -> torch.optim.Optimizer:
+        _check_adam(betas, eps)
+        groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
+        return kind(groups, betas=betas, eps=eps, fused=True)
+
+    return build
 
 
-@register("optimizer", "adam")
-def adam(
-    model: nn.Module,
-    lr: float = 1e-3,
-    threshold_lr: float | None = None,
-    weight_decay: float = 0.0,
-    decay_norm_scales: bool = False,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    neuron_lr: float | None = None,
-    delay_lr: float | None = None,
-) -> torch.optim.Optimizer:
-    _check_adam(betas, eps)
-    groups = _groups(model, (lr, threshold_lr, neuron_lr, delay_lr), weight_decay, decay_norm_scales)
-    return torch.optim.Adam(groups, betas=betas, eps=eps, fused=True)
+adamw = register("optimizer", "adamw")(_adam(torch.optim.AdamW, 2e-3, 0.05))
+adam = register("optimizer", "adam")(_adam(torch.optim.Adam, 1e-3, 0.0))
 
 
 @register("optimizer", "muon")

@@ -182,7 +182,8 @@ def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
     for key, norm in zip(norms, fetch(list(norms.values())), strict=True):
         # conv1 for conv1.0.weight, and neuron1 for both its threshold and its norm's scale.
         owner = key.rpartition(".")[0] or key
-        squares[owner.removesuffix(".0").removesuffix(".norm").removesuffix(".function")] += norm**2
+        owner = owner if owner == "body.0" else owner.removesuffix(".0")  # That is a user's first layer.
+        squares[owner.removesuffix(".norm").removesuffix(".function")] += norm**2
     values = {f"gradient_norm/{name}": math.sqrt(square) for name, square in squares.items()}
     values |= threshold_means(model) | parameter_means(model)
     return {tag: value for tag, value in values.items() if math.isfinite(value)}
