@@ -222,7 +222,8 @@ def test_distillation_compares_each_label_and_each_pixel():
     assert found == pytest.approx(expected)
     steps, taught, coin = steps[..., 0, 0], taught[..., 0, 0], torch.distributions.Bernoulli
     found = distillation_loss(*map(Multilabel(None, None).distilled, (steps, taught)), temperature=1, per_step=True)
-    assert found == pytest.approx(torch.distributions.kl_divergence(coin(logits=taught), coin(logits=steps)).mean())
+    expected = torch.distributions.kl_divergence(coin(logits=taught.expand_as(steps)), coin(logits=steps))
+    assert found == pytest.approx(expected.mean())
 
 
 def command(*options, **arrays):
