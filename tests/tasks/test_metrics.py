@@ -81,7 +81,7 @@ def test_there_is_no_auc_of_one_class_or_of_too_many_logits(monkeypatch):
 
 def test_a_rare_class_shows_in_the_console_eval_and_the_report(train, rare, capsys, monkeypatch):
     monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})
-    results, model = train(*RARE, run_dir="sweep/rare"), snn.load("sweep/rare")
+    results, model = train(*RARE, "trainer.epochs=2", run_dir="sweep/rare"), snn.load("sweep/rare")
     expected = by_definition(model(model.preprocess(torch.tensor(rare[0]).float())).detach(), torch.tensor(rare[1]))
     assert {key: results[f"test_{key}"] for key in expected} == pytest.approx(expected)
     shown, text = f"balanced accuracy {expected['balanced_accuracy']:.2%}", capsys.readouterr().out
