@@ -7,7 +7,6 @@ steps count, and a sample of no steps is left out.
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -51,18 +50,13 @@ class ClassLoss:
             )
         return tuple((weights * counts.sum() / (weights @ counts)).tolist())
 
-    @cached_property
-    def _on_device(self) -> dict[torch.device, Tensor]:
-        """The weights, since a CUDA graph cannot hold their copy from the host."""
-        return {}
-
     def _weighted(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The labels, and each sample's weight. Of a mixed sample, each class's share is weighted."""
         if isinstance(self.class_weights, str):
             raise InputError("class_weights=balanced needs the training labels. Outside training, give the numbers.")
-        if labels.device not in self._on_device:
-            self._on_device[labels.device] = torch.tensor(self.class_weights, dtype=torch.float32, device=labels.device)
-        weights = self._on_device[labels.device]
+        if (weights := vars(self).get("_weights")) is None or weights.device != labels.device:
+            # Kept, since a CUDA graph cannot hold a copy from the host.
+            weights = vars(self)["_weights"] = torch.as_tensor(self.class_weights, device=labels.device).float()
         if not labels.is_floating_point():
             return labels, weights[labels]
         total = (shares := labels * weights).sum(1)

@@ -76,7 +76,7 @@ def selected_metric(metrics: Sequence[Metric], key: str | None) -> Metric:
     """The one that ``trainer.select`` names, or else the first."""
     choices = {f"val_{metric.name}": metric for metric in (*metrics, LOSS)}
     if key is None or key in choices:
-        return choices.get(key or "", metrics[0])
+        return choices[key] if key else metrics[0]
     twin = f"val_{key.removeprefix('test_').removeprefix('train_')}"
     cause = "would choose on the test set, whose score is then too good" if key.startswith("test_") else "is not known"
     raise InputError(f"trainer.select={key} {cause}. Give a validation score. {suggest(twin, choices)}")
@@ -211,9 +211,9 @@ class Task:
     def scores(self, tallies: Sequence[Any], samples: int) -> dict[str, float]:
         """Those metrics, from many batches' tallies added up as numbers or arrays. By default each is one's mean."""
         names = [metric.name for metric in self.metrics if metric.score is None]
-        if len(names) != len(tallies):
+        if len(names) > len(tallies):
             raise InputError(f"The task has {len(tallies)} tallies for the metrics {names}. Give each Metric a score.")
-        return {name: tally / samples for name, tally in zip(names, tallies, strict=True)}
+        return {name: tally / self.count(tallies, samples) for name, tally in zip(names, tallies, strict=False)}
 
     def count(self, tallies: Sequence[float], samples: int) -> float:
         """The number of predictions that ``evaluation_loss`` has added up."""

@@ -4,7 +4,6 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
@@ -43,12 +42,16 @@ def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
 
 def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
     """The mean area under the ROC curve of each class that has a sample, against the rest."""
-    if len(present := np.unique(labels)) < 2:
+    from scipy.stats import rankdata  # scikit-learn's whole curve takes milliseconds for each class.
+
+    present, counts = np.unique(labels, return_counts=True)
+    if len(present) < 2:
         return math.nan
     # Logarithms of the probabilities in float64, since in float32 all confident predictions would tie at 1.
     parts = torch.from_numpy(logits).split(max(1, 2**20 // logits.shape[1]))
     total = torch.cat([part.double().logsumexp(1) for part in parts]).numpy()
-    return fmean(scikit("roc_auc_score", labels == label, logits[:, label] - total) for label in present)
+    ranks = np.array([rankdata(logits[:, label] - total)[labels == label].mean() for label in present])
+    return float(np.mean((ranks - (counts + 1) / 2) / (len(labels) - counts)))  # Mann and Whitney's U
 
 
 def is_imbalanced(labels: np.ndarray) -> bool:
@@ -128,9 +131,6 @@ class PerStep(Task):
 
     def tally(self, predictions: Tensor, targets: Tensor) -> Sequence[Tensor]:
         return (predictions.argmax(2) == targets).sum(), (targets != IGNORED).sum()
-
-    def scores(self, tallies: Sequence[float], samples: int) -> dict[str, float]:
-        return {"accuracy": tallies[0] / self.count(tallies, samples)}
 
     def count(self, tallies: Sequence[float], samples: int) -> float:
         return max(1, tallies[1])
