@@ -7,11 +7,12 @@ from .api.report import write_report
 from .api.save import load, save
 from .conversion.binary import to_binary
 from .interop.foreign import from_bntt, from_qkformer, from_spikformer
+from .interop.porting import from_snntorch, from_spikingjelly
 from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
 from .layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
 from .layers.integrator import LeakyIntegrator
 from .layers.norms import Norm
-from .layers.over_time import Dropout, OverTime
+from .layers.over_time import BatchFirst, Dropout, OverTime
 from .layers.state import Stateful, scan
 from .layers.statistics import recalibrate_norms, synchronize_norms
 from .layers.synapses import DelayedLinear, narrow_delays
@@ -40,6 +41,7 @@ __all__ = [
     "TEBN",
     "Activation",
     "AdLIF",
+    "BatchFirst",
     "BatchNorm",
     "CubaLIF",
     "DelayedLinear",
@@ -69,7 +71,9 @@ __all__ = [
     "fit",
     "from_bntt",
     "from_qkformer",
+    "from_snntorch",
     "from_spikformer",
+    "from_spikingjelly",
     "load",
     "losses",
     "models",

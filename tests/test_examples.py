@@ -127,10 +127,22 @@ def test_analysis(page):
 
 
 @editions("migrating")
-def test_migrating(page):
+@pytest.mark.usefixtures("_no_figures")
+def test_migrating(page, monkeypatch):
     for peer in ("spikingjelly", "snntorch"):
         pytest.importorskip(peer)
+    monkeypatch.setattr("snn.ops.backend._is_reference", lambda *_: page.edition == "today")
     names = page.run()
+    if page.edition == "today":
+        assert all(
+            0 < spikes.mean() < 1 for spikes in (names["jelly"].features(names["x"]), names["dense"][:3](names["x"]))
+        )
+        assert all(run.results["test_accuracy"] > 0.2 for run in names["runs"].values())
+        assert torch.equal(names["model"](names["x"]), names["runs"]["jelly"].model(names["x"]))
+        assert len(Path("runs/report.csv").read_text().splitlines()) == 4
+        assert names["cost"].energy_pj > 0
+        assert Path("dense.nir").exists()
+        return
     (spikes, (gradient,)), _ = names["results"]  # The page compares them, which would also hold for silent neurons.
     assert 0 < spikes.mean() < 1
     assert gradient.any()

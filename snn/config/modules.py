@@ -23,15 +23,17 @@ from snn.conversion.spiking import Joint, Paths, RateMaxPool
 from snn.errors import InputError
 from snn.graph.linear import Call
 from snn.graph.nodes import ChannelAffine, Merge
+from snn.interop.porting import Gain
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.introspection import evaluating, written_in
-from snn.layers.over_time import Dropout, OverTime
+from snn.layers.over_time import BatchFirst, ChannelDropout, Dropout, EachStep, OverTime
 from snn.layers.statistics import tensor_shapes
 from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Residual, Sequential
 from snn.models.network import Network, find_readout
 from snn.models.spec import Targets
 from snn.neurons.base import Activation, Neuron
+from snn.neurons.ported import SnnTorchLIF, UnscaledPLIF
 from snn.neurons.recurrent import Recurrent
 from snn.private import hook_tables
 from snn.registry import PARTS, Recorded, is_plain, plain
@@ -223,6 +225,7 @@ def _classes() -> dict[str, type]:
     own = [kind for group in ("neuron", "norm", "encoder", "surrogate") for kind in PARTS[group].values()]
     own += [Network, Sequential, Residual, OverTime, OneStep, Activation, Recurrent, QCFS]
     own += [Dropout, DelayedLinear, LeakyIntegrator, Paths, RateMaxPool, Call, ChannelAffine, Merge, Joint]
+    own += [BatchFirst, EachStep, ChannelDropout, Gain, SnnTorchLIF, UnscaledPLIF]
     theirs = [kind for kind in vars(nn).values() if written_in(kind, *(f"torch.nn.modules.{m}" for m in _OF_PYTORCH))]
     kinds: list[Any] = [*own, *theirs, nn.Sequential]
     return {f"{'nn' if written_in(kind, 'torch.') else 'snn'}.{kind.__name__}": kind for kind in kinds}

@@ -28,6 +28,7 @@ from snn.data.images import pairs
 from snn.data.readers import as_dataset, splits_of
 from snn.data.splits.making import check_test_fraction
 from snn.errors import InputError
+from snn.interop.porting import check_needs_no_reset
 from snn.layers.norms import Norm
 from snn.models import Network
 from snn.models.spec import Spec, Targets
@@ -79,6 +80,7 @@ class Given:
 
     def add_model(self, module: nn.Module) -> None:
         """A shipped family's goes by its config. Any other goes by a checksum."""
+        check_needs_no_reset(module)
         built = [group for group in NETWORK if group != "encoder" or isinstance(module, Network)]
         refuse_idle(self.overrides, built, 'Leave that out, or give a function that builds the model as "model".')
         if not any(parameter.requires_grad for parameter in module.parameters()):

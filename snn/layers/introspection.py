@@ -53,11 +53,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def copy_of(model: Model) -> Model:
+def copy_of(model: Model, memo: dict[int, Any] | None = None) -> Model:
     """A deep copy, also of a pruned model: that leaves a weight with a graph behind, which ``deepcopy`` refuses."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     detached = {id(value): value.detach() for value in attributes if isinstance(value, Tensor) and not value.is_leaf}
-    return copy.deepcopy(model, detached)
+    (memo := {} if memo is None else memo).update(detached)
+    return copy.deepcopy(model, memo)
 
 
 def pruned_names(keys: Collection[str]) -> list[str]:

@@ -10,7 +10,7 @@ from snn.errors import InputError, check_range
 from snn.layers.checks import check_sequence, check_state, check_tensor
 from snn.layers.image_layers import run_alone
 from snn.layers.introspection import has_hooks
-from snn.layers.state import Carry, Streaming, has_state
+from snn.layers.state import Carry, State, Streaming, has_state, scan
 from snn.layers.synapses import Synapse
 from snn.ops.backend import needs_plain_operations
 from snn.surrogate import working_dtype
@@ -74,6 +74,54 @@ def as_batch(x: Tensor) -> Tensor:
     return x.flatten(0, 1)
 
 
+class EachStep(nn.Sequential):
+    """Calls its layers once for each step, so that a batch norm takes each step's own statistics."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.stack([nn.Sequential.forward(self, step) for step in input.unbind()])
+
+
+class BatchFirst(nn.Module):
+    """Swap the first two axes going into a module and coming out, between ``[T, B, ...]`` and ``[B, T, ...]``.
+
+    Around a neuron, it serves in a batch-first model. Around such a model, it serves ``snn.fit``, which gives time
+    first. An output ``[B, K]`` has no axis of time and stays as it is, and of a tuple only the first item is swapped.
+
+    Example:
+        ```python
+        net = nn.Sequential(nn.Linear(20, 16), snn.BatchFirst(snn.LIF()), nn.Linear(16, 10))
+        batch_first = net(torch.randn(8, 4, 20))  # [8, 4, 10]
+        time_first = snn.BatchFirst(net)(torch.randn(4, 8, 20))  # [4, 8, 10]
+        ```
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"BatchFirst takes a built module, such as snn.LIF(), but got {module!r}.")
+        self.module = module
+
+    def forward(self, x: Tensor, *args: Any, **keywords: Any) -> Any:
+        return _swapped_back(self.module(_swapped(x), *args, **keywords), x)
+
+    def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
+        """Run the steps in ``x`` after those that gave ``state``. Returns the output and the next state."""
+        y, state = scan(self.module, _swapped(x), state)
+        return _swapped_back(y, x), state
+
+
+def _swapped(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or x.dim() < 2:
+        raise InputError(f"BatchFirst needs a tensor of two axes or more, but got {getattr(x, 'shape', type(x))}.")
+    return x.transpose(0, 1).contiguous()  # The code on either side may count on .view().
+
+
+def _swapped_back(y: Any, x: Tensor) -> Any:
+    if isinstance(y, tuple):
+        return _swapped_back(y[0], x), *y[1:]
+    return y if isinstance(y, Tensor) and y.dim() < min(x.dim(), 3) else _swapped(y)
+
+
 class Dropout(Streaming):
     """Dropout with one mask for all time steps of a sample (Lee et al., 2020).
 
@@ -109,12 +157,22 @@ class Dropout(Streaming):
             carry.state = () if carry.state is None else carry.state
             return x
         if not isinstance(carry.state, Tensor):
-            carry.state = torch.rand_like(x[0], dtype=working_dtype(x)) >= self.p
+            carry.state = self._draw(x[0]) >= self.p
         check_state(carry.state, x)
         return x * carry.state / (1 - self.p)
 
+    def _draw(self, step: Tensor) -> Tensor:
+        return torch.rand_like(step, dtype=working_dtype(step))
+
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class ChannelDropout(Dropout):
+    """Drops whole channels of images, with one mask for all time steps."""
+
+    def _draw(self, step: Tensor) -> Tensor:
+        return super()._draw(step[..., :1, :1]).expand_as(step)
 
 
 def check_dropout(name: str, p: float) -> None:
