@@ -30,7 +30,7 @@ from snn.layers.over_time import BatchFirst, ChannelDropout, Dropout, EachStep, 
 from snn.layers.statistics import tensor_shapes
 from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Residual, Sequential
-from snn.models.network import Network, find_readout
+from snn.models.network import Network, find_readout, output_of
 from snn.models.spec import Targets
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.ported import SnnTorchLIF, UnscaledPLIF
@@ -49,7 +49,7 @@ class OneStep(nn.Module):
     """Behind a module that has averaged the steps itself, it makes ``[1, B, K]`` of ``[B, K]``."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x[None]
+        return output_of(x)[None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +117,8 @@ def probe(module: nn.Module, shape: list[int]) -> Any:
     like = next(module.parameters(), torch.empty(0))
     try:
         with evaluating(module):
-            return module(like.new_zeros(shape), **({"per_step": True} if isinstance(module, Network) else {}))
+            x = like.new_zeros(shape)
+            return module(x, per_step=True) if isinstance(module, Network) else output_of(module(x))
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"model, a {type(module).__name__}, fails on a batch of the data, [T, B, ...] = {shape}: {error}. Check "

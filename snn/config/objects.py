@@ -19,9 +19,9 @@ from torch.utils.data import Dataset as TorchDataset
 from snn.config.build import build_model
 from snn.config.defaults import CHOICES, assign, current_defaults
 from snn.config.modules import GivenModel, architecture, arguments, check_same, describe_layers, probe
-from snn.config.options import OBJECT, TARGET, default_arguments, is_a_loss, parameters
+from snn.config.options import OBJECT, OF_PYTORCH, TARGET, default_arguments, is_a_loss, kind_of, parameters
 from snn.config.resolve import changed, given_sources, refuse_idle, resolve
-from snn.config.schema import ARCHITECTURE, Request, flatten, shared_keys
+from snn.config.schema import ARCHITECTURE, LAYERS, Request, flatten, shared_keys
 from snn.data.dataset import Dataset
 from snn.data.events import BINNING
 from snn.data.images import pairs
@@ -71,7 +71,7 @@ class Given:
     def add(self, group: str, node: Mapping[str, Any], function: Callable[..., Any] | None) -> None:
         """A part that came as an object. A key that is given by itself wins."""
         for key, value in node.items():
-            if key == "name":
+            if key == "name" and group in CHOICES:
                 self.choices[group] = value
             else:
                 self.keys.setdefault(f"{group}.{key}", value)
@@ -83,7 +83,7 @@ class Given:
         check_needs_no_reset(module)
         built = [group for group in NETWORK if group != "encoder" or isinstance(module, Network)]
         refuse_idle(self.overrides, built, 'Leave that out, or give a function that builds the model as "model".')
-        if not any(parameter.requires_grad for parameter in module.parameters()):
+        if self.keys.get("trainer.epochs") != 0 and not any(p.requires_grad for p in module.parameters()):
             raise InputError(f"model, a {type(module).__name__}, has no parameter to train.")
         if others := {p.dtype for p in module.parameters() if p.is_floating_point()} - {torch.float32}:
             raise InputError(f"model has weights in {others.pop()}: give model.float(), and choose with precision.")
@@ -96,7 +96,8 @@ class Given:
             with suppress(InputError):
                 spec = checked_parts(module)
                 for group in NETWORK:
-                    self.add(group, spec.config[group], spec.objects.get(group))
+                    self.add(group, spec.config[group], None)
+                self.objects |= spec.objects
                 return
         self.add("model", model_node(module), GivenModel(module))
 
@@ -126,7 +127,7 @@ class Given:
         # An object of the data's has no file, and gets the batch size and the epochs of arrays in one.
         choices, defaults = self.choices | ({"data": "arrays"} if "data" in self.objects else {}), current_defaults()
         values, usual = defaults.compose(choices), defaults.compose({})
-        for group, function in self.objects.items():
+        for group, function in (item for item in self.objects.items() if item[0] in values):
             # The keys that only the replaced option gave are not for the user's part, but an experiment's may be.
             values[group] = {
                 key: value
@@ -160,7 +161,10 @@ def read_given(config: Mapping[str, Any], model: Any = None, data: Any = None) -
         group = key.removesuffix(".name").removesuffix(f".{TARGET}")
         if key in given.overrides or group in parts:
             raise InputError(f"{key} is given twice: keep one.")
-        if group not in CHOICES or (key.endswith(TARGET) and isinstance(value, str | None)):
+        value = OF_PYTORCH.get((group, value), value) if isinstance(value, str) else value
+        if group.startswith(f"{LAYERS}.") and callable(value):
+            parts[group] = value
+        elif group not in CHOICES or (key.endswith(TARGET) and isinstance(value, str | None)):
             given.keys[key] = _plain(key, value)
         elif isinstance(value, str) or group == "experiment" or value is None:
             given.choices |= {} if group == "experiment" and value is None else {group: value}
@@ -173,7 +177,7 @@ def read_given(config: Mapping[str, Any], model: Any = None, data: Any = None) -
         parts["surrogate"] = keywords.pop("surrogate")
         parts["neuron"] = functools.partial(neuron.func, *neuron.args, **keywords)
     for group, value in parts.items():
-        given.add(group, *describe_object(group, value))
+        given.add(group, *describe_object(kind_of(group), value))
     if (module := built.get("model")) is not None:
         given.add_model(module)
     if built.get("data") is not None:
@@ -227,7 +231,9 @@ def describe_object(group: str, value: Any) -> Described:
     if inspect.isclass(value) or (inspect.isroutine(value) and not (group == "loss" and is_a_loss(value))):
         imported = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
         return {TARGET: f"{value.__module__}.{value.__name__}"} if imported else _object_node(value), value
-    if group not in _BUILT_ONCE:
+    if group == "neuron" and isinstance(value, Sequence):
+        raise InputError(f'neuron is a list. Name each layer that differs, as in {{"{LAYERS}.neuron2": snn.PLIF}}.')
+    if group not in _BUILT_ONCE or isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         raise InputError(
             f"{group} is a {type(value).__name__}, but the trainer builds each {group} itself. Give the name of an "
             "option, a class, or a functools.partial of one."
