@@ -6,6 +6,7 @@ from .api.fit import Run, fit
 from .api.report import write_report
 from .api.save import load, save
 from .conversion.binary import to_binary
+from .interop.c.native import Native
 from .interop.foreign import from_bntt, from_qkformer, from_spikformer
 from .interop.porting import from_snntorch, from_spikingjelly
 from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
@@ -51,6 +52,7 @@ __all__ = [
     "Izhikevich",
     "LatencyEncoder",
     "LeakyIntegrator",
+    "Native",
     "Norm",
     "OverTime",
     "PoissonEncoder",

@@ -19,6 +19,7 @@ from snn.conversion.binary import WAITS, BinaryForm, described, to_binary
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
+from snn.interop.c import files as c_files
 from snn.interop.looping import MOST_UNROLLED, looped
 from snn.layers.encoders import PoissonEncoder
 from snn.layers.introspection import copy_of, unwrapped
@@ -31,10 +32,10 @@ from snn.runs.saved import SavedRun, open_run
 
 _log = logging.getLogger(__name__)
 
-FORMATS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",)}
+FORMATS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",), "c": ()}
 """With the packages that each needs."""
 INPUTS = ("static", "sequence")
-_RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "a simulator of NIR's equations"}
+_RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "a simulator of NIR's equations", "c": "compiled C"}
 _SECONDS = 0.5  # To export one step of one neuron layer, roughly.
 
 
@@ -70,16 +71,16 @@ def export(
     force: bool = False,
     binary: bool = False,
 ) -> Export:
-    """Export a model to ONNX, ``torch.export`` or the Neuromorphic Intermediate Representation (NIR).
+    """Export a model to ONNX, ``torch.export``, the Neuromorphic Intermediate Representation (NIR) or plain C.
 
     As with ``snn export``, the model is written in eval mode and float32, and only if the exported file computes the
     same outputs as the model.
 
     Args:
         source: A run folder, a ``.pt`` file, or a model, which is not changed.
-        output: The file to write.
-        format: ``"onnx"`` (Open Neural Network Exchange), ``"pt2"`` (``torch.export``) or ``"nir"``. The default is
-            the suffix of ``output``.
+        output: The file to write. A ``.c`` file gets its header beside it.
+        format: ``"onnx"`` (Open Neural Network Exchange), ``"pt2"`` (``torch.export``), ``"nir"`` or ``"c"``. The
+            default is the suffix of ``output``.
         step: For ONNX, whether to export a single time step, with the state as further inputs and outputs.
         input: ``"static"`` for ``[B, ...]``, or ``"sequence"`` for ``[T, B, ...]`` and no encoder. The default is what
             the model was trained on.
@@ -106,11 +107,11 @@ def export(
     if input is not None:
         check_choice("input", input, INPUTS)
     source = source if isinstance(source, SavedRun) else _open(source, changes, trust)  # The command opens its own.
-    one_step = step or kind == "nir"
+    one_step = step or kind in ("nir", "c")
     if binary and one_step:
         raise InputError(
-            f"A binary form does not go with {'--step (step=True)' if step else 'NIR'}, in which every layer moves on "
-            f"at each step: {WAITS}. Export all steps, as onnx or pt2."
+            f"A binary form does not go with {'--step (step=True)' if step else kind.upper()}, in which every layer "
+            f"moves on at each step: {WAITS}. Export all steps, as onnx or pt2."
         )
     if missing := [name for name in FORMATS[kind] if importlib.util.find_spec(name) is None]:
         raise InputError(f'The format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
@@ -119,7 +120,8 @@ def export(
     if idle := changes.keys() & {"device", "precision", "backend"}:
         raise InputError(f"{min(idle)} has no effect: an export is made in float32 on the CPU. Drop it.")
     model, kept = (source.model, source.checkpoints) if isinstance(source, SavedRun) else (source, [])
-    check_outputs([(output, kind)], "Name another output", force=force, flag="--force (force=True)", inputs=kept)
+    outputs = [(path, kind) for path in ([output, c_files.header_of(output)] if kind == "c" else [output])]
+    check_outputs(outputs, "Name another output", force=force, flag="--force (force=True)", inputs=kept)
     if kind == "nir" and model.targets.mean and (model.targets.size or model.targets.shape):
         raise InputError("In NIR, snn can give only a vector of targets its units. Export as onnx or pt2.")
     sequence = input == "sequence" if input else _is_for_sequences(source)
@@ -129,11 +131,21 @@ def export(
     written = to_binary(model) if binary else model
     try:
         with torch.backends.opt_einsum.flags(enabled=False):  # Where it is installed, it would fix the batch size.
-            contents, agreement = _build_quickly(model, written, kind, one_step, sequence)
+            if kind == "c":
+                contents, agreement = build(model, written, kind, one_step, sequence, path=output)
+            else:
+                contents, agreement = _build_quickly(model, written, kind, one_step, sequence)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
+    signature = _signature(model, sequence, one_step, agreement.output_shape, batched=kind != "c")
+    if kind == "c":
+        write_output(header := c_files.header_of(output), contents.header, kind, force=force)
+        signature += (
+            f".\nWith {header.name}, it takes {contents.constants:,} bytes of flash besides its code, and "
+            f"{contents.state.itemsize:,} bytes of RAM"
+        )
+        contents = contents.source
     write_output(output, contents, kind, force=force)
-    signature = _signature(model, sequence, one_step, agreement.output_shape)
     if isinstance(written, BinaryForm):
         signature += f".\n{described(written).removesuffix('.')}"
     return Export(output, len(contents), signature, _summary(agreement, kind, model))
@@ -202,17 +214,19 @@ def _warn_of_unrolling(layers: int, model: Network) -> None:
         )
 
 
-def build(model: Network, written: Network, kind: str, one_step: bool, sequence: bool) -> tuple[bytes, Agreement]:
+def build(
+    model: Network, written: Network, kind: str, one_step: bool, sequence: bool, **options: Path
+) -> tuple[Any, Agreement]:
     """The file of ``written``, which is ``model`` or its binary form, if it agrees with ``model``."""
     with ExitStack() as undo, warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()  # The exporters print, log and warn about their own internals.
         warnings.simplefilter("ignore")
-        file = importlib.import_module(f"snn.interop.{kind}_file")
+        file = c_files if kind == "c" else importlib.import_module(f"snn.interop.{kind}_file")
         write, read = (file.write_step, file.read_step) if one_step and kind == "onnx" else (file.write, file.read)
         try:
-            contents = write(written, sequence, _metadata(written, sequence, one_step))
+            contents = write(written, sequence, _metadata(written, sequence, one_step), **options)
             padded = takes_lengths(model, sequence) and not one_step
             return contents, compare(model, read(contents, model, sequence), sequence, padded)
         except (InputError, MismatchError, MemoryError):
@@ -241,15 +255,16 @@ def _metadata(model: Network, sequence: bool, one_step: bool) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in values.items()}
 
 
-def _signature(model: Network, sequence: bool, one_step: bool, output_shape: tuple[int, ...]) -> str:
+def _signature(model: Network, sequence: bool, one_step: bool, output_shape: tuple[int, ...], batched: bool) -> str:
     """``output_shape`` is that of one sample at one step."""
     sample, outputs = (", ".join(map(str, shape)) for shape in (model.input_shape, output_shape))
     name, each_step = output_name(model, one_step), model.targets.each_step
     units = " in the targets' units" if model.targets.mean else ""
     if one_step:
         result = "each step has its own result" if each_step else "a sample's result is the mean over its own steps"
-        ports = f"input [B, {sample}] to {name} [B, {outputs}]{units}"
-        return f"one step, from {ports}.\nThe state starts at zero, and {result}"
+        batch, start = ("B, ", "at zero") if batched else ("", "with a reset")
+        ports = f"input [{batch}{sample}] to {name} [{batch}{outputs}]{units}"
+        return f"one step, from {ports}.\nThe state starts {start}, and {result}"
     steps, lengths = f"{model.timesteps}, ", " and lengths [B]" if takes_lengths(model, sequence) else ""
     return f"input [{steps * sequence}B, {sample}]{lengths} to {name} [{steps * each_step}B, {outputs}]{units}"
 

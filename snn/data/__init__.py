@@ -6,6 +6,7 @@ from snn.data.batches import Batches as Batches
 from snn.data.events import from_events
 from snn.data.images import from_samples
 from snn.data.readers import read_from as read_from
+from snn.data.sources.audio import LogMel as LogMel
 from snn.registry import PARTS, discover
 
 __all__ = ["from_arrays", "from_events", "from_samples"]

@@ -265,6 +265,11 @@ class Preprocess:
         """For spikes and events, whose zeros must stay zeros."""
         return cls((0.0,) * input_shape[0], (1.0,) * input_shape[0], pixels=False, axes=len(input_shape) - 1)
 
+    @property
+    def is_far(self) -> bool:
+        """A channel that lies far from 0, as Unix time does, must be centred before it is rounded to float32."""
+        return any(abs(centre) > FAR * spread for centre, spread in zip(self.mean, self.std, strict=True))
+
     def described(self) -> dict[str, object]:
         """For whoever feeds an exported model: the fields, with those about files only where they are set."""
         return {key: value for key, value in asdict(self).items() if value or key in ("pixels", "axes")}
@@ -279,9 +284,7 @@ class Preprocess:
     def on(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """The same function with its constants already on ``device``, so that a call copies nothing there."""
         mean, std = self.constants(device)
-        # A channel that lies far from 0, as Unix time does, must be centred before it is rounded to float32.
-        far = any(abs(centre) > FAR * spread for centre, spread in zip(self.mean, self.std, strict=True))
-        exact = torch.tensor(self.mean, dtype=torch.float64, device=device).view(mean.shape) if far else None
+        exact = torch.tensor(self.mean, dtype=torch.float64, device=device).view(mean.shape) if self.is_far else None
 
         def normalise(inputs: Tensor) -> Tensor:
             # Either mistake would pass in silence: the type by a wrong scale, one channel by broadcasting.

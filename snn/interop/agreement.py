@@ -19,6 +19,7 @@ from snn.layers.padding import masked, valid_steps
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.calls import layer_name, module_name
+from snn.quantization.layers import IntegerNetwork
 
 FOR_SEQUENCES = 'Add --input sequence (input="sequence"), and encode the input yourself.'
 
@@ -120,8 +121,9 @@ def compare(model: Network, run: Run, sequence: bool, padded: bool = False) -> A
                 agreement.fired[name] += int(output.count_nonzero())
             agreement.logit_error = max(agreement.logit_error, _compare_outputs(model, expected, logits, **lengths))
             agreement.output_shape = tuple(expected.shape[1 + model.targets.each_step :])
+    exact = isinstance(model, IntegerNetwork)  # It rounds nothing.
     for name, flipped in agreement.flipped.items():
-        if flipped > _SPARE_FLIPS + _FLIP_SHARE * agreement.compared[name]:
+        if flipped > (0 if exact else _SPARE_FLIPS + _FLIP_SHARE * agreement.compared[name]):
             raise MismatchError(f"{flipped:,} of {agreement.compared[name]:,} outputs of {name} differ")
     return agreement
 

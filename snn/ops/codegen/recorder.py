@@ -122,6 +122,8 @@ class Recorder(DispatchMode):
             drawn = self._drawn(name, func, args, kwargs)
             return self._write(self._tensor(args[0]), drawn) if in_place else drawn
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if name == "promote_types":
+            return func(*args)
         if tensors and not any(isinstance(t, StandIn) or t.requires_grad or not t.is_cpu for t in tensors):
             if schema(func).is_mutable:
                 raise Obstacle(f"changes a tensor that outlives the step, with {name}_")

@@ -225,14 +225,14 @@ def as_step(traced: Traced) -> reference.Step:
                 return places(x.shape, x.device)
             return x if kind == "x" else state[argument] if kind == "state" else values[traced.values[argument]]
 
-        results = evaluate(program.entries, [program.output, *program.next_state], leaf, _apply)
+        results = evaluate(program.entries, [program.output, *program.next_state], leaf, apply_to_tensors)
         output, *later = (result.expand_as(x) for result in results)
         return output, output, tuple(later)
 
     return step
 
 
-def _apply(primitive: str, x: Tensor, *others: Tensor) -> Tensor:
+def apply_to_tensors(primitive: str, x: Tensor, *others: Tensor) -> Tensor:
     if primitive == "where":
         return torch.where(x != 0, others[0], others[1])
     if primitive == "fma":

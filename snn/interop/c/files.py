@@ -1,0 +1,202 @@
+"""The source and the header of a network, and what it takes to check them."""
+
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn.data.dataset import Preprocess
+from snn.errors import InputError
+from snn.graph.nodes import Graph
+from snn.graph.tracing import trace
+from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, from_steps, tapped_layers
+from snn.interop.c.code import Code, Value, identifier, place, string
+from snn.interop.c.layers import Layers
+from snn.interop.c.native import Native
+from snn.layers.encoders import DirectEncoder
+from snn.models import Network
+from snn.neurons.calls import layer_name
+from snn.outputs import checksum
+
+_HEADER = """\
+/* A spiking network in C99, written by snn {version}. It allocates nothing, and needs only the maths library. */
+#ifndef SNN_{NET}_H
+#define SNN_{NET}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+{defines}
+
+/* All of the RAM for one stream. A layer's *_spikes are its outputs at the last step, with the channels last. */
+typedef struct {{
+{fields}
+}} {net}_state;
+
+{declarations}
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+_SOURCE = """\
+/* Written by snn {version}. With -ffp-contract=off and without -ffast-math, it rounds as it did when it was checked. */
+#include "{header}"
+
+#include <math.h>
+#include <string.h>
+
+#if {NET}_CHECKSUM != {checksum}
+#error "The header is that of another export."
+#endif
+
+{definitions}
+"""
+
+
+class Files(NamedTuple):
+    source: bytes
+    header: bytes
+    constants: int
+    """Their bytes."""
+    state: np.dtype
+    spikes: dict[str, tuple[str, tuple[int, ...]]]
+    """By layer, the field and the shape of its output."""
+
+
+def header_of(source: Path) -> Path:
+    if source.suffix != ".c" or re.search(r"""["'\\\x00-\x1f\ud800-\udfff]|\?\?""", source.name):
+        raise InputError(f"{source} cannot name C files: end it in .c, and leave out quotes, backslashes and ??.")
+    return source.with_suffix(".h")
+
+
+@torch.no_grad()
+def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) -> Files:
+    if not sequence and type(model.encoder) is not DirectEncoder:
+        raise InputError(f"snn has no C for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
+    net, graph = identifier(path.stem), trace(model, torch.zeros(2, *model.input_shape))
+    folded = model.targets.shape if len(graph[-1].shape) == 1 else ()  # A regression's outputs may have axes.
+    layers, outputs = Layers(code := Code(net), model.max_steps), folded or graph[-1].shape
+    functions = {
+        f"int {net}_step({net}_state *state, const float *input, float *output)": (
+            f"One time step. It returns 0, or 1 without a step if that would go beyond {net.upper()}_MAX_STEPS.",
+            _step(model, layers, graph, outputs),
+        ),
+        f"void {net}_reset({net}_state *state)": ("Call it before each sample's first step.", _reset(code)),
+    }
+    if isinstance(model.preprocess, Preprocess):
+        raw, body = _scale(model.preprocess, model.input_shape, code)
+        functions[f"void {net}_scale(const {raw} *raw, float *input)"] = "From the data's own units to an input.", body
+    definitions = [*code.tables, *(f"{signature}\n{{\n{body}\n}}" for signature, (_, body) in functions.items())]
+    declarations = [f"/* {about} */\n{signature};" for signature, (about, _) in functions.items()]
+    if names := [str(name) for name in model.classes or ()]:
+        array = f"const char *const {net}_classes[{len(names)}]"
+        definitions.insert(0, f"{array} = {{\n" + "".join(f"    {string(name)},\n" for name in names) + "};")
+        declarations.append(f"/* The names of the outputs, in UTF-8. */\nextern {array};")
+        code.table_bytes += sum(len(name.encode("utf-8", "replace")) + 5 for name in names)  # with a 0 and a pointer
+
+    facts: dict[str, object] = {"TIMESTEPS": model.timesteps, "MAX_STEPS": model.max_steps or 0}
+    for key, shape in (("INPUT", graph[0].shape), ("OUTPUT", outputs)):
+        facts |= {f"{key}S": math.prod(shape), f"{key}_SHAPE": f"{{{', '.join(map(str, shape))}}}"}
+    facts["CHECKSUM"] = digest = f"0x{checksum(''.join(definitions).encode())[:7]}"
+    state = code.layout()
+    parts = {
+        "net": net,
+        "NET": net.upper(),
+        "version": json.loads(metadata["snn_version"]),
+        "header": header_of(path).name,
+        "checksum": digest,
+        "defines": "\n".join(f"#define {net.upper()}_{key} {value}" for key, value in facts.items()),
+        "fields": "\n".join(_field(name, *code.fields[name]) for name in state.names or ()),
+        "declarations": "\n\n".join(declarations),
+        "definitions": "\n\n".join(definitions),
+    }
+    paths, spikes = {layer: name for name, layer in tapped_layers(model).items()}, {}
+    calls: Counter[str] = Counter()
+    for layer, field, shape in layers.spikes:
+        spikes[layer_name(name := paths[layer], calls[name])] = field, shape
+        calls[name] += 1
+    return Files(_SOURCE.format(**parts).encode(), _HEADER.format(**parts).encode(), code.table_bytes, state, spikes)
+
+
+def _field(name: str, kind: str, count: int) -> str:
+    return f"    {kind} {name}{f'[{count}]' * (name != 'step')};"
+
+
+def _step(model: Network, layers: Layers, graph: Graph, outputs: tuple[int, ...]) -> str:
+    code, shape = layers.code, model.input_shape
+    code.line("const int32_t t = state->step;")
+    if model.max_steps is not None:
+        code.line(f"if (t >= {model.max_steps}) return 1;")
+    y = layers.graph(graph, Value(f"input[{place(shape, channels_last=False)}]", shape))
+    text = y.text
+    if model.targets.mean:
+        std, mean = (values.expand(outputs).reshape(y.shape) for values in (model._target_std, model._target_mean))
+        text += f" * {code.by_element('target_std', std)} + {code.by_element('target_mean', mean)}"
+    code.line("")
+    with code.each(y.shape):
+        code.line(f"output[{place(y.shape, channels_last=False)}] = {text};")
+    code.line("state->step = t + (t < INT32_MAX);")
+    code.line("return 0;")
+    return code.take()
+
+
+def _reset(code: Code) -> str:
+    code.line("memset(state, 0, sizeof *state);")
+    for target, start in code.starts:
+        with code.each(start.shape):
+            code.line(f"{target} = {code.by_element('initial', start)};")
+    return code.take()
+
+
+def _raw_type(preprocess: Preprocess) -> torch.dtype:
+    return torch.uint8 if preprocess.pixels else torch.float64 if preprocess.is_far else torch.float32
+
+
+def _scale(preprocess: Preprocess, shape: tuple[int, ...], code: Code) -> tuple[str, str]:
+    """The type of a raw value, and the function's body."""
+    dtype, index = _raw_type(preprocess), place(shape, channels_last=False)
+    mean = torch.tensor(preprocess.mean, dtype=torch.promote_types(dtype, torch.float32))
+    mean, std = (v.view(-1, *[1] * preprocess.axes).expand(shape) for v in (mean, torch.tensor(preprocess.std)))
+    centred = f"raw[{index}]{' / 255.0f' * preprocess.pixels} - {code.by_element('input_mean', mean)}"
+    with code.each(shape):
+        code.line(f"input[{index}] = (float)({centred}) / {code.by_element('input_std', std)};")
+    return {torch.uint8: "uint8_t", torch.float32: "float", torch.float64: "double"}[dtype], code.take()
+
+
+def read(files: Files, model: Network, sequence: bool) -> Run:
+    engine = Native._of(files.header, files.source)
+    state, layers = engine._state.view(files.state)[0], files.spikes.items()
+    if isinstance(preprocess := model.preprocess, Preprocess):
+        raw = (255 * torch.rand(model.input_shape)).to(_raw_type(preprocess))
+        if not torch.allclose(engine._scale(raw), preprocess(raw), atol=1e-6):
+            raise MismatchError("it scales the input otherwise")
+
+    def run(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        x = x if sequence else x.expand(model.timesteps, *x.shape)
+        outputs = []
+        seen = {name: np.empty(x.shape[:2] + state[field].shape, np.float32) for name, (field, _) in layers}
+        for sample, steps in enumerate(x.unbind(1)):
+            engine.reset()
+            for step, frame in enumerate(steps):
+                outputs.append(engine.step(frame))
+                for name, (field, _) in layers:
+                    seen[name][step, sample] = state[field]
+        spikes = {
+            name: torch.from_numpy(seen[name]).unflatten(2, (*shape[1:], shape[0])).movedim(-1, 2).contiguous()
+            for name, (_, shape) in layers
+        }
+        return from_steps(model, torch.stack(outputs).unflatten(0, (-1, len(x))).transpose(0, 1)), spikes
+
+    return run
