@@ -48,7 +48,7 @@ class IntegerLIF(StepNeuron):
             learn_threshold=False,
             channels=channels,
             surrogate=surrogate,
-            min_threshold=-LARGEST_STATE,
+            min_threshold=-float(LARGEST_STATE),
             detach_reset=detach_reset,
             inclusive=inclusive,
             threshold_steps=steps,
