@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import snn
-from snn.cli import main
 from snn.errors import InputError
+from snn.report.runs import find_runs
 
 GIVEN = {"trainer__epochs": 0, "backend": "reference"}
 
@@ -23,7 +23,7 @@ def network(seed=0):
     return snn.Sequential(snn.OverTime(nn.Linear(6, 8), norm), snn.LIF(0.3), nn.Linear(8, 3))
 
 
-def test_a_module_is_scored_as_it_is_and_serves_every_command(fit, arrays, capsys):
+def test_a_module_is_scored_as_it_is(fit, arrays):
     net = network().requires_grad_(False)
     before, (x, y) = copy.deepcopy(net.state_dict()), arrays[1]
     run = fit(model=net, **GIVEN)
@@ -33,8 +33,8 @@ def test_a_module_is_scored_as_it_is_and_serves_every_command(fit, arrays, capsy
     logits = net(saved.preprocess(x).expand(4, -1, -1)).mean(0)
     assert run.results["test_loss"] == pytest.approx(nn.functional.cross_entropy(logits, y).item())
     assert (run.history, run.results["epochs"], run.results["val_accuracy"]) == ([], 0, None)
-    main(["report", "run"])
-    assert "1 finished run" in capsys.readouterr().out
+    (found,) = find_runs([Path("run")])
+    assert (found.status, found.reason) == ("finished", "")
 
 
 def test_other_weights_are_another_run_and_are_never_overwritten(fit):
@@ -47,7 +47,7 @@ def test_other_weights_are_another_run_and_are_never_overwritten(fit):
     assert fit(model=network(), **GIVEN).results == results
 
 
-def test_a_runs_weights_keep_their_scores_and_can_be_trained_further(fit):
+def test_a_runs_weights_keep_their_scores_and_get_no_new_readout(fit):
     first = fit("first", backend="reference").results
     fit("given", finetune="first", **GIVEN)
     given = json.loads(Path("given/results.json").read_text())

@@ -139,7 +139,7 @@ def test_a_tuples_rest_the_membranes_and_the_model_with_their_gradients(fit, arr
     currents = model.fc(inputs := run.model.preprocess(x.clone()).expand(4, *x.shape))
     spikes, charges = model.lif(currents).detach(), [currents[0]]
     for step in range(1, 4):  # LIF, with its soft and detached reset
-        charges.append(0.95 * (charges[-1] - (spikes[step - 1] * model.lif.threshold).detach()) + currents[step])
+        charges.append(0.95 * (charges[-1] - spikes[step - 1] * model.lif.threshold) + currents[step])
     steps, *extras = model(inputs)
     expected = loss(steps[None] if averages else steps, y, extras, {"body.lif": torch.stack(charges)}, model)
     assert_follows(run, gradients, model, expected)

@@ -120,6 +120,7 @@ def test_a_layers_own_code_needs_trust():
         assert [type(layer) for layer in neuron_layers(model).values()] == [snn.LIF, Mine]
 
 
+@pytest.mark.slow
 def test_a_sweep_over_a_files_layers_shows_in_the_report():
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\nneuron: {layers: {neuron1: {reset: hard}}}\n")

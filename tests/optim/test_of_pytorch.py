@@ -121,10 +121,10 @@ def test_a_run_resumes_exactly_from_within_an_epoch(keys):
     whole, resumed = [], []
     fit(keys, "whole", on_step=whole.append)
     with pytest.raises(ZeroDivisionError):
-        fit(keys, on_step=lambda values: 1 / (values["step"] - 9))
+        fit(keys, on_step=lambda values: 1 / (values["step"] - 11))
     fit(keys, on_step=resumed.append)
-    assert resumed == whole[8:]
-    assert whole[8]["learning_rate"] != whole[0]["learning_rate"]
+    assert resumed == whole[10:]
+    assert whole[10]["learning_rate"] != whole[0]["learning_rate"]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +145,6 @@ def test_a_scheduler_that_does_not_fit_is_refused(keys, reason):
 def test_the_command_takes_the_names_with_pytorchs_defaults():
     small = "model=mlp model.hidden=[4] backend=reference trainer.epochs=2 data.train_limit=64 data.test_limit=8"
     main(["train", *small.split(), "optimizer=RMSprop", "scheduler=StepLR", "scheduler.step_size=1", "run_dir=run"])
-    assert read_config(folder := Path("run"))["optimizer"]["weight_decay"] == 0
+    assert read_config(folder := Path("run"))["optimizer"]["alpha"] == 0.99
     assert [row["learning_rate"] for row in read_epochs(folder)] == pytest.approx([0.01, 0.001])
     assert snn.load("run").spec.config["scheduler"]["step_size"] == 1  # It needs no trust.
