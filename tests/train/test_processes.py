@@ -155,7 +155,7 @@ def loss(steps, labels, extras, membranes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", [["scheduler=OneCycleLR"], ["scheduler=plateau", "scheduler.patience=0"]])
-def test_a_restart_with_pytorchs_parts_and_a_head_that_only_the_loss_uses(tiny, folder, torchrun, schedule):
+def test_a_restart_with_pytorchs_parts_and_a_head_that_only_the_loss_uses(train, tiny, folder, torchrun, schedule):
     Path("headed.py").write_text(WITH_HEAD)
     keys = [key for key in tiny(*schedule, "trainer.epochs=5") if not key.startswith("model")]
     keys += ["+model._target_=headed.Net", "+loss._target_=headed.loss", "optimizer=Adamax", "optimizer.lr=0.5"]
