@@ -69,6 +69,12 @@ def _blank_rasters(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Only a loss of power could tell the difference."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def _few_updates(monkeypatch):
     """The tests' datasets are tiny, and would each be trained for hundreds of epochs."""
     monkeypatch.setattr("snn.config.follow.UPDATES", 0)

@@ -137,6 +137,14 @@ def chosen(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
 
+    def rounded(x, weight, *rest, real=F.conv2d):
+        """Without instructions for bfloat16, PyTorch's own takes seconds."""
+        if not torch.is_autocast_enabled("cpu"):
+            return real(x, weight, *rest)
+        with torch.autocast("cpu", enabled=False):
+            return real(x.bfloat16().float(), weight.bfloat16().float(), *rest).bfloat16()
+
+    monkeypatch.setattr(F, "conv2d", rounded)
     calls = []
     monkeypatch.setattr(launch, "convolve", lambda *args, real=launch.convolve: calls.append(None) or real(*args))
 

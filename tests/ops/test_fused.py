@@ -33,8 +33,15 @@ def scramble(lif):
     return lif
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("case", range(len(RULES)))
+# In the quick cases each rule meets a wide type and a narrow one, and each type meets every reset.
+CASES = [
+    pytest.param(case, dtype, marks=[pytest.mark.slow] * ((case + case // 2 + number + number // 2) % 2))
+    for case in range(len(RULES))
+    for number, dtype in enumerate(DTYPES)
+]
+
+
+@pytest.mark.parametrize(("case", "dtype"), CASES, ids=str)
 def test_equals_the_reference(kernels, case, dtype):
     reset, detach, relative = RULES[case]
     draw = random.Random(f"{case} {dtype}")

@@ -105,7 +105,8 @@ CARDS = {
 }
 
 
-@pytest.mark.parametrize("case", with_slow(CARDS, "sizes of 1 in TAB"))
+# Those "with fusions" compile for the same cards, "sm80 recurrent" is narrower, and the counts below cover BNTT.
+@pytest.mark.parametrize("case", with_slow(CARDS, "sm75", "sm100", "sm90 widest", "sm90 BNTT", "sizes of 1 in TAB"))
 def test_the_kernels_compile_without_spills(case):
     for kernel in build(*CARDS[case]):
         usage = machine_code.resources(kernel)

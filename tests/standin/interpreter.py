@@ -17,7 +17,7 @@ from tests.triton_interpreter import quicken_interpreter
 
 def interpret_triton(card: Card, compiles: bool) -> None:
     """With ``compiles``, each launch goes through Triton's compiler and launcher first, in the tiles of a real card."""
-    quicken_interpreter()
+    quicken_interpreter(compiles)
     original = InterpretedFunction.run
 
     def run(self: InterpretedFunction, *args: Any, **kwargs: Any) -> None:

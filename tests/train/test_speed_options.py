@@ -210,7 +210,8 @@ def test_a_step_reads_nothing_from_the_device(train, monkeypatch, device, option
 
     monkeypatch.setattr(TrainingStep, "run", step)
     extras = "trainer.clip_grad_norm=1 trainer.ema_decay=0.9 loss.rate_penalty=0.1 data.crop_padding=2 data.flip=true"
-    train(*VGG, *FEW, *options.split(), *extras.split(), "trainer.epochs=1", "trainer.log_every=2", f"device={device}")
+    brief = ("model.width=0.03", "trainer.epochs=1", "trainer.log_every=2")  # Most CPUs are slow in 16 bits.
+    train(*VGG, *FEW, *options.split(), *extras.split(), *brief, f"device={device}")
     assert guarded == [2, 3, 4, 5]
     with NoReading(), pytest.raises(AssertionError, match="waits"):
         torch.ones(()).item()
