@@ -133,7 +133,7 @@ def images():
         snn.OverTime(nn.Conv2d(2, 4, (3, 2), stride=(2, 1), padding=(2, 0), dilation=(2, 1))),
         snn.LIF(norm=snn.BNTT(4, 4), channels=4, threshold_steps=4),
         Residual(branch, snn.Sequential()),
-        snn.OverTime(nn.MaxPool2d(2, 1), nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False)),
+        snn.OverTime(nn.MaxPool2d(2, 1), nn.AvgPool2d(3, 1, 1), nn.AvgPool2d(3, 2, 1, True, False)),
         snn.Recurrent(snn.LIF(threshold=0.5), 4),
         snn.OverTime(nn.Flatten(), nn.Linear(48, 3)),
     )
@@ -274,7 +274,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 @pytest.mark.usefixtures("_unoptimised")
 def test_a_wrong_export_is_not_written(monkeypatch):
-    monkeypatch.setattr(c_layers, "_geometry", lambda *_: [(3, 1, 0, 1)])
+    monkeypatch.setattr(c_layers, "_per_axis", lambda *_: [2])
     with pytest.raises(RuntimeError, match="outputs of layer1 differ"):
         snn.export(chain((2, 5), snn.OverTime(nn.Conv1d(2, 3, 3, padding=1)), snn.LIF()), "net.c", input="sequence")
     assert not [*Path().iterdir()]
@@ -364,3 +364,17 @@ def test_a_quantised_weight_takes_a_byte():
     snn.export(quantized(temporal(), bits=4), "net.c", input="sequence")
     tables = re.findall(r"static const (\w+) \w+_weight\[(\d+)\]", Path("net.c").read_text())
     assert [(kind.lstrip("u"), int(size)) for kind, size in tables] == [("int8_t", n) for n in (60, 108, 81, 27)]
+
+
+@pytest.mark.slow
+def test_a_converted_network_with_paths():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.last = nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 3, padding=1), nn.Linear(8, 3)
+
+        def forward(self, x):
+            x = self.first(x).relu()
+            return self.last(torch.cat([x, (x + self.second(x)).relu()], 1).mean((2, 3)))
+
+    check(snn.convert(Block(), [torch.randn(32, 2, 6, 6)], timesteps=4).eval())

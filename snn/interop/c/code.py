@@ -68,8 +68,6 @@ class Code:
         self.table_bytes = 0
         self.fields: dict[str, tuple[str, int]] = {"step": ("int32_t", 1)}
         self.lines: list[str] = []
-        self.starts: list[tuple[str, Tensor]] = []
-        """The fields that do not begin at 0, with their values."""
         self._names = {f"{prefix}_{name}" for name in ("state", "reset", "scale", "step", "classes")}
         self._depth = 1
 
@@ -100,11 +98,6 @@ class Code:
     def field(self, name: str, kind: str, count: int) -> str:
         self.fields[name := self._unique(name)] = kind, count
         return f"state->{name}"
-
-    def layout(self) -> np.dtype:
-        """Of the state. The widest fields come first, so that none is padded."""
-        fields = [(name, TYPES[kind], (count,)) for name, (kind, count) in self.fields.items()]
-        return np.dtype(sorted(fields, key=lambda field: -np.dtype(field[1]).itemsize), align=True)
 
     def table(self, name: str, values: Tensor) -> str:
         """Integers take the narrowest type that holds them."""
@@ -147,7 +140,6 @@ class Code:
         Whatever depends on neither the input nor the state is computed here, and becomes a table.
         """
         program, first = parse(traced.program), len(self.lines)
-        # A tensor is hashed by its identity.
         written: dict[Tensor, str] = {}
 
         def text(term: Tensor | str) -> str:

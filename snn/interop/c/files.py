@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +14,12 @@ from snn.data.dataset import Preprocess
 from snn.errors import InputError
 from snn.graph.nodes import Graph
 from snn.graph.tracing import trace
-from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, from_steps, tapped_layers
-from snn.interop.c.code import Code, Value, identifier, place, string
+from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, from_steps, tapping
+from snn.interop.c.code import TYPES, Code, Value, identifier, place, string
 from snn.interop.c.layers import Layers
 from snn.interop.c.native import Native
 from snn.layers.encoders import DirectEncoder
 from snn.models import Network
-from snn.neurons.calls import layer_name
 from snn.outputs import checksum
 
 _HEADER = """\
@@ -71,8 +69,7 @@ class Files(NamedTuple):
     constants: int
     """Their bytes."""
     state: np.dtype
-    spikes: dict[str, tuple[str, tuple[int, ...]]]
-    """By layer, the field and the shape of its output."""
+    spikes: list[str]
 
 
 def header_of(source: Path) -> Path:
@@ -93,7 +90,7 @@ def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) 
             f"One time step. It returns 0, or 1 without a step if that would go beyond {net.upper()}_MAX_STEPS.",
             _step(model, layers, graph, outputs),
         ),
-        f"void {net}_reset({net}_state *state)": ("Call it before each sample's first step.", _reset(code)),
+        f"void {net}_reset({net}_state *state)": ("Call it before each sample's first step.", _reset(layers)),
     }
     if isinstance(model.preprocess, Preprocess):
         raw, body = _scale(model.preprocess, model.input_shape, code)
@@ -110,7 +107,8 @@ def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) 
     for key, shape in (("INPUT", graph[0].shape), ("OUTPUT", outputs)):
         facts |= {f"{key}S": math.prod(shape), f"{key}_SHAPE": f"{{{', '.join(map(str, shape))}}}"}
     facts["CHECKSUM"] = digest = f"0x{checksum(''.join(definitions).encode())[:7]}"
-    state = code.layout()
+    fields = sorted(code.fields.items(), key=lambda field: field[1][0] == "uint8_t")  # So that none is padded.
+    state = np.dtype([(name, TYPES[kind], (count,)) for name, (kind, count) in fields], align=True)
     parts = {
         "net": net,
         "NET": net.upper(),
@@ -118,20 +116,12 @@ def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) 
         "header": header_of(path).name,
         "checksum": digest,
         "defines": "\n".join(f"#define {net.upper()}_{key} {value}" for key, value in facts.items()),
-        "fields": "\n".join(_field(name, *code.fields[name]) for name in state.names or ()),
+        "fields": "\n".join(f"    {kind} {name}{f'[{n}]' * (name != 'step')};" for name, (kind, n) in fields),
         "declarations": "\n\n".join(declarations),
         "definitions": "\n\n".join(definitions),
     }
-    paths, spikes = {layer: name for name, layer in tapped_layers(model).items()}, {}
-    calls: Counter[str] = Counter()
-    for layer, field, shape in layers.spikes:
-        spikes[layer_name(name := paths[layer], calls[name])] = field, shape
-        calls[name] += 1
-    return Files(_SOURCE.format(**parts).encode(), _HEADER.format(**parts).encode(), code.table_bytes, state, spikes)
-
-
-def _field(name: str, kind: str, count: int) -> str:
-    return f"    {kind} {name}{f'[{count}]' * (name != 'step')};"
+    source, header = (template.format(**parts).encode() for template in (_SOURCE, _HEADER))
+    return Files(source, header, code.table_bytes, state, layers.spikes)
 
 
 def _step(model: Network, layers: Layers, graph: Graph, outputs: tuple[int, ...]) -> str:
@@ -152,9 +142,9 @@ def _step(model: Network, layers: Layers, graph: Graph, outputs: tuple[int, ...]
     return code.take()
 
 
-def _reset(code: Code) -> str:
-    code.line("memset(state, 0, sizeof *state);")
-    for target, start in code.starts:
+def _reset(layers: Layers) -> str:
+    (code := layers.code).line("memset(state, 0, sizeof *state);")
+    for target, start in layers.starts:
         with code.each(start.shape):
             code.line(f"{target} = {code.by_element('initial', start)};")
     return code.take()
@@ -176,27 +166,28 @@ def _scale(preprocess: Preprocess, shape: tuple[int, ...], code: Code) -> tuple[
 
 
 def read(files: Files, model: Network, sequence: bool) -> Run:
-    engine = Native._of(files.header, files.source)
-    state, layers = engine._state.view(files.state)[0], files.spikes.items()
+    (engine := Native.__new__(Native))._load(files.header, files.source)  # They are not on record yet.
+    state, first = engine._state.view(files.state)[0], torch.zeros(model.input_shape, dtype=torch.float32)
+    with torch.no_grad(), tapping(model) as calls:  # The graph has its neurons in the order of their calls.
+        model(first[None, None])
+    fields = dict(zip(calls, files.spikes, strict=True))
     if isinstance(preprocess := model.preprocess, Preprocess):
         raw = (255 * torch.rand(model.input_shape)).to(_raw_type(preprocess))
-        if not torch.allclose(engine._scale(raw), preprocess(raw), atol=1e-6):
+        engine._function("scale", 2)(raw.data_ptr(), first.data_ptr())
+        if not torch.allclose(first, preprocess(raw), atol=1e-6):
             raise MismatchError("it scales the input otherwise")
 
     def run(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         x = x if sequence else x.expand(model.timesteps, *x.shape)
-        outputs = []
-        seen = {name: np.empty(x.shape[:2] + state[field].shape, np.float32) for name, (field, _) in layers}
+        outputs, seen = [], {name: np.empty(x.shape[:2] + state[key].shape, np.float32) for name, key in fields.items()}
         for sample, steps in enumerate(x.unbind(1)):
             engine.reset()
             for step, frame in enumerate(steps):
                 outputs.append(engine.step(frame))
-                for name, (field, _) in layers:
-                    seen[name][step, sample] = state[field]
-        spikes = {
-            name: torch.from_numpy(seen[name]).unflatten(2, (*shape[1:], shape[0])).movedim(-1, 2).contiguous()
-            for name, (_, shape) in layers
-        }
-        return from_steps(model, torch.stack(outputs).unflatten(0, (-1, len(x))).transpose(0, 1)), spikes
+                for name, key in fields.items():
+                    seen[name][step, sample] = state[key]
+        maps = {name: torch.tensor(seen[name]).unflatten(2, y[0, 0].movedim(0, -1).shape) for name, y in calls.items()}
+        scores = torch.stack(outputs).unflatten(0, (-1, len(x))).transpose(0, 1).contiguous()
+        return from_steps(model, scores), {name: y.movedim(-1, 2).contiguous() for name, y in maps.items()}
 
     return run

@@ -12,19 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snn.errors import InputError
+from snn.graph import nodes
 from snn.graph.linear import Call
-from snn.graph.nodes import (
-    AveragePool,
-    ChannelAffine,
-    Graph,
-    MaxPool,
-    Merge,
-    Node,
-    Unknown,
-    Weighted,
-    is_affine,
-    small_integers,
-)
+from snn.graph.nodes import AveragePool, ChannelAffine, Graph, MaxPool, Merge, Node, Unknown, Weighted
 from snn.graph.tracing import trace
 from snn.interop.c.code import Code, Value, identifier, place
 from snn.layers.encoders import DeltaEncoder
@@ -54,8 +44,8 @@ class Layers:
 
     def __init__(self, code: Code, max_steps: int | None) -> None:
         self.code, self.steps = code, max_steps or 1
-        self.spikes: list[tuple[nn.Module, str, tuple[int, ...]]] = []
-        """Each call of a neuron layer, with the field and the shape of its output."""
+        self.spikes: list[str] = []  # The field for each call of a neuron layer.
+        self.starts: list[tuple[str, Tensor]] = []  # The states that do not begin at 0.
         self._live: dict[Node, Value] = {}
 
     def graph(self, graph: Graph, x: Value, prefix: str = "") -> Value:
@@ -87,7 +77,7 @@ class Layers:
         if isinstance(layer, IntegerInput):
             scale, limit = code.constant(name, torch.tensor(layer.scale)), layer.limit
             return Value(f"((int32_t)fminf(fmaxf(rintf({x.text} * {scale}), -{limit}), {limit}))", shape, whole=True)
-        if is_affine(layer) and not isinstance(layer, IntegerNorm):
+        if nodes.is_affine(layer) and not isinstance(layer, IntegerNorm):
             zeros = torch.zeros(layer.max_steps or layer.distinct_steps or 1, 1, layer.channels)
             return self._affine(name, x, *layer.coefficients(zeros, "reference", None)[1] or (None, None))
         if isinstance(layer, OverTime):  # A neuron's norm
@@ -191,8 +181,11 @@ class Layers:
         self, loops: ExitStack, layer: Any, kernel: Sequence[int], before: tuple[int, ...], after: tuple[int, ...]
     ) -> str:
         """Open a loop over the taps of ``layer`` that reach an output from ``p``, and return that output's pixel."""
+        given = (getattr(layer, "stride", None) or kernel, getattr(layer, "padding", 0), getattr(layer, "dilation", 1))
         pixel = ""
-        for axis, (size, stride, padding, dilation) in enumerate(_geometry(layer, kernel)):
+        for axis, size in enumerate(kernel):
+            stride, padding, dilation = (_per_axis(value, len(kernel))[axis] for value in given)
+            padding = {"valid": 0, "same": dilation * (size - 1) // 2}.get(padding, padding)
             own = f"p / {math.prod(before[axis + 2 :])} % {before[axis + 1]}" if math.prod(before[1:]) > 1 else "0"
             at, side = f"q{axis}", after[axis + 1]
             if isinstance(layer, Transposed):
@@ -206,10 +199,11 @@ class Layers:
         return pixel
 
     def _pool(self, name: str, layer: Any, x: Value, shape: tuple[int, ...]) -> Value | None:
-        """``None`` for an adaptive pool whose windows differ."""
+        """``None`` for an average or an adaptive pool whose windows differ."""
         code, sides = self.code, list(zip(x.shape[1:], shape[1:], strict=True))
         adaptive, largest = not hasattr(layer, "kernel_size"), isinstance(layer, MaxPool)
-        if adaptive and any(before % after for before, after in sides):
+        cut = not adaptive and not largest and (layer.ceil_mode or not layer.count_include_pad)
+        if cut or (adaptive and any(before % after for before, after in sides)):
             return None
         kernel = [before // after for before, after in sides] if adaptive else _per_axis(layer.kernel_size, len(sides))
         array, y = self._buffer(shape, x.whole, start=("INT32_MIN" if x.whole else "-INFINITY") if largest else "0")
@@ -218,14 +212,8 @@ class Layers:
             pixel = "0" if everywhere else self._window(loops, layer, kernel, x.shape, shape)
             code.line(f"{x.type} *const y = &{array}[{pixel} * {shape[0]} + c];")
             code.line(f"if (x > *y{'' if x.whole else ' || isnan(x)'}) *y = x;" if largest else "*y += x;")
-        if largest or x.whole:
-            return y
-        counts = torch.ones(())  # At the borders, a window has fewer pixels, and may have another divisor.
-        for (before, after), (size, stride, padding, _) in zip(sides, _geometry(layer, kernel), strict=True):
-            starts = torch.arange(after) * stride - padding
-            counts = counts[..., None] * ((starts + size).clamp_max(before) - starts.clamp_min(0))
-        divisors = (counts / layer(torch.ones(1, 1, *x.shape[1:], dtype=torch.float64))[0]).round().float()
-        return y._replace(text=f"({y.text} / {code.by_element(f'{name}_divisor', divisors.expand(shape))})")
+        divisor = 1 if largest else getattr(layer, "divisor_override", None) or math.prod(kernel)
+        return y if divisor == 1 else y._replace(text=f"({y.text} / {divisor}.0f)")
 
     def _measured(self, name: str, layer: nn.Module, shape: tuple[int, ...], inputs: Sequence[Value]) -> Value:
         """Any linear layer, as the list of what each element of an input adds to the output."""
@@ -258,7 +246,7 @@ class Layers:
         small = x.whole and neuron.spike_range == (0, 1)
         array = code.field(f"{name}_spikes", "uint8_t" if small else x.type, math.prod(x.shape))
         spikes = x._replace(text=f"{array}[{place(x.shape)}]")
-        self.spikes.append((layer, array.removeprefix("state->"), x.shape))
+        self.spikes.append(array.removeprefix("state->"))
         if isinstance(neuron, Activation):
             return self._elementwise(name, neuron.function, x, spikes)
         if isinstance(layer, Recurrent):
@@ -304,7 +292,7 @@ class Layers:
         for number, start in enumerate(initial):
             array = code.field(f"{name}_state{number if initial[1:] else ''}", x.type, start.numel())
             state.append(f"{array}[{place(x.shape)}]")
-            code.starts += [(state[-1], start)] * bool(start.any())
+            self.starts += [(state[-1], start)] * bool(start.any())
         with code.each(x.shape):
             code.line(f"{y.text} = {code.program(name, traced, values, x, state)};")
         return y
@@ -312,7 +300,7 @@ class Layers:
 
 def _stored_weight(weight: Tensor) -> tuple[Tensor, Tensor | None]:
     """Bytes and a scale for each output, if those give it back. A few floats may come near them by chance."""
-    found = small_integers(weight)
+    found = nodes.small_integers(weight)
     exact = found and torch.allclose(found[0].flatten(1) * found[1][:, None], weight.flatten(1).double(), 1e-6, 0)
     return found if found and exact else (weight, None)
 
@@ -321,15 +309,6 @@ def _usable(name: str, traced: tracing.Traced) -> tracing.Traced:
     if traced.obstacle or traced.draws:
         raise refusal(name, traced.obstacle or "it draws random numbers in eval mode, which no check could follow")
     return traced
-
-
-def _geometry(layer: Any, kernel: Sequence[int]) -> list[tuple[int, int, int, int]]:
-    """For each axis of a convolution or a pool: the size, the stride, the padding before it, and the dilation."""
-    given = (getattr(layer, "stride", None) or kernel, getattr(layer, "padding", 0), getattr(layer, "dilation", 1))
-    return [
-        (size, stride, {"valid": 0, "same": dilation * (size - 1) // 2}.get(padding, padding), dilation)
-        for size, stride, padding, dilation in zip(kernel, *(_per_axis(v, len(kernel)) for v in given), strict=True)
-    ]
 
 
 def _per_axis(value: Any, axes: int) -> list[Any]:

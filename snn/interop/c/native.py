@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -17,7 +18,16 @@ from snn.errors import InputError
 from snn.outputs import Record, checksum
 
 # None of them changes a value.
-_FLAGS = ("-std=c99", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-shared", "-fPIC")
+_FLAGS: tuple[str, ...] = (
+    "-std=c99",
+    "-O3",
+    "-ffp-contract=off",
+    "-fno-trapping-math",
+    "-fno-math-errno",
+    "-shared",
+    "-fPIC",
+)
+_FLAGS += ("-march=native",) * (platform.machine() == "x86_64")
 
 
 class Native:
@@ -27,10 +37,6 @@ class Native:
 
     Args:
         path: The ``.c`` file. It and its header must be as ``snn.export`` wrote them into that folder.
-
-    Attributes:
-        input_shape: The shape of one sample at one time step.
-        output_shape: The same for the output.
 
     Example:
         ```python
@@ -47,21 +53,17 @@ class Native:
             raise InputError(f"{source} is no .c file: give one that snn export --format c wrote.")
         self._load(*(_as_written(file) for file in (source.with_suffix(".h"), source)))
 
-    @classmethod
-    def _of(cls, header: bytes, source: bytes) -> "Native":
-        (engine := cls.__new__(cls))._load(header, source)
-        return engine
-
     def _load(self, header: bytes, source: bytes) -> None:
         (self._name,) = re.findall(r"} (\w+)_state;", text := header.decode())
         shapes = re.findall(r"PUT_SHAPE {(.*)}", text)
-        self.input_shape, self.output_shape = (tuple(map(int, shape.split(","))) for shape in shapes)
+        self._shape, outputs = (tuple(map(int, shape.split(","))) for shape in shapes)
         # One unit, so that no other file than those that were checked is read.
         size = f"const int64_t size_of_the_stream = sizeof({self._name}_state);\n".encode()
         self._library = _built(header + re.sub(rb'#include ".*', b"", source, count=1) + size)
         self._state = np.zeros(ctypes.c_int64.in_dll(self._library, "size_of_the_stream").value, np.uint8)
         self._address, self._step = self._state.ctypes.data, self._function("step", 3)
-        self._shapes = {(1,) * n + self.input_shape: (1,) * n + self.output_shape for n in range(3)}
+        like = torch.empty(outputs, dtype=torch.float32, device="cpu")
+        self._outputs = {(1,) * n + self._shape: like[(None,) * n] for n in range(3)}
         self.reset()
 
     def step(self, x: Tensor) -> Tensor:
@@ -74,9 +76,9 @@ class Native:
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 raise InputError(f"step takes a tensor of floats, but got {getattr(x, 'dtype', type(x))}: convert it.")
             x = x.to("cpu", torch.float32).contiguous()
-        if (shape := self._shapes.get(x.shape)) is None:
-            raise InputError(f"step takes one sample's step, {list(self.input_shape)}, but got {list(x.shape)}.")
-        y = x.new_empty(shape)
+        if (like := self._outputs.get(x.shape)) is None:
+            raise InputError(f"step takes one sample's step, {list(self._shape)}, but got {list(x.shape)}.")
+        y = torch.empty_like(like)
         if self._step(self._address, x.data_ptr(), y.data_ptr()):
             raise InputError("The model has no values for a further step: call reset() before each sample.")
         return y
@@ -85,22 +87,10 @@ class Native:
         """Go back to the state before the first step."""
         self._function("reset", 1)(self._address)
 
-    def _scale(self, raw: Tensor) -> Tensor:
-        x = raw.new_empty(self.input_shape, dtype=torch.float32)
-        self._function("scale", 2)(raw.data_ptr(), x.data_ptr())
-        return x
-
     def _function(self, name: str, pointers: int) -> "ctypes._NamedFuncPointer":
         function = getattr(self._library, f"{self._name}_{name}")
         function.argtypes = [ctypes.c_void_p] * pointers
         return function
-
-
-def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    if shutil.which(command[0]) is None:
-        raise InputError(f"The C compiler {command[0]} was not found. Install gcc or clang, or name yours in CC.")
-    return command
 
 
 def _as_written(path: Path) -> bytes:
@@ -114,9 +104,12 @@ def _as_written(path: Path) -> bytes:
 
 
 def _built(source: bytes) -> ctypes.CDLL:
+    command = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    if shutil.which(command[0]) is None:
+        raise InputError(f"The C compiler {command[0]} was not found. Install gcc or clang, or name yours in CC.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "net.c").write_bytes(source)
-        command = [*_compiler(), *_FLAGS, "net.c", "-o", "net.so", "-lm"]
+        command += [*_FLAGS, "net.c", "-o", "net.so", "-lm"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             reason = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr.strip())
