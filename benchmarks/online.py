@@ -27,7 +27,7 @@ def network() -> snn.models.Network:
     layers |= {"neuron2": snn.LIF(leak=LEAK), "fc3": nn.Linear(WIDTH, OUTPUTS)}
     model = snn.models.Network(layers, (INPUTS,), timesteps=8).eval().requires_grad_(False)
     for layer in (model.fc1, model.fc2):
-        layer.weight.mul_(3)  # About one neuron in seven then fires at a step.
+        layer.weight.mul_(3)  # About one neuron in five then fires at a step.
     return model
 
 

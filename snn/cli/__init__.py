@@ -19,7 +19,7 @@ _COMMANDS = {
     "report": ("writing:report", "turn the runs of a sweep into tables and figures"),
     "convert": ("writing:convert", "turn a run without spikes into a spiking one (ANN-to-SNN)"),
     "quantize": ("writing:quantize", "give a run weights of a few bits, or make it an integer network"),
-    "export": ("writing:export", "write a run's model as ONNX, torch.export or NIR"),
+    "export": ("writing:export", "write a run's model as ONNX, torch.export, NIR or C"),
     "doctor": ("doctor:main", "check this installation's kernels on each device"),
 }
 """Each with its function, which is imported only to run it, and its help."""

@@ -18,15 +18,7 @@ from snn.errors import InputError
 from snn.outputs import Record, checksum
 
 # None of them changes a value.
-_FLAGS: tuple[str, ...] = (
-    "-std=c99",
-    "-O3",
-    "-ffp-contract=off",
-    "-fno-trapping-math",
-    "-fno-math-errno",
-    "-shared",
-    "-fPIC",
-)
+_FLAGS: tuple[str, ...] = ("-std=c99", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno")
 _FLAGS += ("-march=native",) * (platform.machine() == "x86_64")
 
 
@@ -109,7 +101,7 @@ def _built(source: bytes) -> ctypes.CDLL:
         raise InputError(f"The C compiler {command[0]} was not found. Install gcc or clang, or name yours in CC.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "net.c").write_bytes(source)
-        command += [*_FLAGS, "net.c", "-o", "net.so", "-lm"]
+        command += [*_FLAGS, "-shared", "-fPIC", "net.c", "-o", "net.so", "-lm"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             reason = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr.strip())
