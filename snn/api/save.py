@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from snn.config.modules import probe
-from snn.config.objects import describe_object, read_given, storable_spec
-from snn.config.options import OBJECT, TARGET, as_node, kind_of
-from snn.config.resolve import changed, resolve
+from snn.config.objects import describe_object, storable_spec, with_data
+from snn.config.options import TARGET, as_node, kind_of
+from snn.config.resolve import changed
 from snn.config.schema import ARCHITECTURE, LAYERS, layer_keys
 from snn.data.dataset import Preprocess
 from snn.data.images import MODES
@@ -133,7 +133,7 @@ def save(
         spec = storable_spec(model)
     except InputError as error:
         raise InputError(f"No checkpoint builds this model again: {str(error).rstrip('.')}. {_OTHERWISE}") from None
-    outputs, values = spec.outputs or 0, _with_data(spec.config, spec.targets, {} if config is None else config)
+    outputs, values = spec.outputs or 0, with_data(spec.config, spec.targets, {} if config is None else config)
     if classes is None and "classes" not in spec.unknown:
         classes = spec.classes
     if preprocess is None and "preprocess" not in spec.unknown:
@@ -155,21 +155,6 @@ def save(
     buffer = io.BytesIO()
     torch.save(contents_of(spec, model), buffer)
     write_output(file, buffer.getvalue(), "model", force=force)
-
-
-def _with_data(values: dict[str, Any], targets: Targets, config: Mapping[str, Any]) -> dict[str, Any]:
-    """A whole config, from a model's own and from the keys that ``snn.save`` got."""
-    trained, given = "data" in values, read_given(config)
-    groups = ("data",) if trained else ("data", "task")
-    if others := [key for key in given.overrides if key.partition(".")[0] not in groups]:
-        raise InputError(f"config takes keys of {' and '.join(groups)} here, and not {others[0]}: the model has that.")
-    if not ("data" in given.choices or f"data.{TARGET}" in given.keys):
-        if trained:
-            return changed(values, given.keys, {}, trust=False).values
-        given.keys[f"data.{TARGET}"] = f"{OBJECT}.data"
-    given.choices.setdefault("task", targets.task if targets.task in PARTS["task"] else "classification")
-    checked = resolve(given.request(trust=False)).values
-    return values | {"data": checked["data"]} if trained else checked | {"precision": "fp32"} | values
 
 
 def _classes(names: Iterable[object], outputs: int) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snn.config.defaults import current_defaults
 from snn.errors import InputError, suggest
@@ -28,7 +28,7 @@ def user_path(text: str) -> Path:
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, *, changes: bool = True, force: bool = True) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, for its best epoch, or a .pt file")
+    parser.add_argument("run", metavar="RUN", help="a run folder, for its best epoch, a .pt file or a .nir file")
     if changes:
         parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as timesteps=2 or data=fashion_mnist")
     parser.add_argument("--trust", action="store_true", help="let the checkpoint import the code that it names")
@@ -48,10 +48,13 @@ def read_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> arg
 
 def open_from(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, SavedRun]:
     flags = read_flags(parser, arguments)
-    overrides = [read_override(change, sweeping=False) for change in flags.changes]
-    # The values are taken as they are, never through OmegaConf, so that nothing in a checkpoint is resolved.
-    changes = {override.key_or_group: override.value() for override in overrides}
-    return flags, open_run(flags.run, changes, trust=flags.trust).placed()
+    return flags, open_run(flags.run, read_changes(flags.changes), trust=flags.trust).placed()
+
+
+def read_changes(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values are taken as they are, never through OmegaConf, so that nothing in a checkpoint is resolved."""
+    overrides = [read_override(change, sweeping=False) for change in arguments]
+    return {override.key_or_group: override.value() for override in overrides}
 
 
 def read_override(argument: str, *, sweeping: bool) -> "Override":

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from snn.cli.arguments import add_run_arguments, new_parser, user_path
+from snn.cli.arguments import add_run_arguments, new_parser, read_changes, user_path
 from snn.config.modules import check_gives_targets
+from snn.config.resolve import IMPORTING
 from snn.data.arrays import as_floats
 from snn.data.images import MODES, open_image, read_image
 from snn.data.sources.audio import LogMel
@@ -54,9 +55,9 @@ class Sample:
 def main(arguments: Sequence[str]) -> None:
     flags = _parser().parse_intermixed_args(arguments)
     check_count("--top", flags.top)
-    ignore = f"{IGNORE}=true"  # as the other commands take it
-    changes = {"device": flags.device, IGNORE: ignore in flags.files}
-    flags.files = [name for name in flags.files if name != ignore]
+    keys = tuple(f"{key}=" for key in (IGNORE, *(f"model.{key}" for key in IMPORTING)))  # as other commands take them
+    changes = {"device": flags.device} | read_changes([name for name in flags.files if name.startswith(keys)])
+    flags.files = [name for name in flags.files if not name.startswith(keys)]
     run = open_run(flags.run, changes, trust=flags.trust).placed()
     check_gives_targets(run.model)
     names, targets, predictions = list(run.model.classes or ()), run.model.targets, []

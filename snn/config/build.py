@@ -258,6 +258,9 @@ def load_splits(
     whole = (saved or "timesteps" in config.request.followed) and has_own_length(config)
     dataset = config.request.dataset or read_dataset(config, None if whole else config.timesteps)
     dataset = read_for(dataset, trained, adapts=adapts)
+    told = config.request.source("timesteps") in (Source.GIVEN, Source.FILE)
+    if trained and "timesteps" in trained.unknown and not (told or (dataset.train.sequence and has_own_length(config))):
+        raise InputError("Neither the model nor the data says how many steps a sample has. Give that as timesteps.")
     if dataset.train.sequence and config.encoder.name != "direct" and not isinstance(config.encoder.build(), Stateful):
         raise InputError(
             f"encoder={config.encoder.name} turns a static input into a sequence, but data={config.dataset.name} "

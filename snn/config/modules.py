@@ -23,6 +23,7 @@ from snn.conversion.spiking import Joint, Paths, RateMaxPool
 from snn.errors import InputError
 from snn.graph.linear import Call
 from snn.graph.nodes import ChannelAffine, Merge
+from snn.interop.nir_layers import Delay, Late, Loop
 from snn.interop.porting import Gain
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.introspection import evaluating, written_in
@@ -33,6 +34,7 @@ from snn.models.container import Residual, Sequential
 from snn.models.network import Network, find_readout, output_of
 from snn.models.spec import Targets
 from snn.neurons.base import Activation, Neuron
+from snn.neurons.general import GeneralLIF, PixelLIF
 from snn.neurons.ported import SnnTorchLIF, UnscaledPLIF
 from snn.neurons.recurrent import Recurrent
 from snn.private import hook_tables
@@ -77,6 +79,7 @@ class GivenModel:
             )
         if isinstance(module, Network):
             module.input_shape = tuple(input_shape)  # One for any image size has this one in its checkpoints.
+            module.timesteps = timesteps if "timesteps" in module.spec.unknown else module.timesteps
             return module
         layers = {"body": module} | ({} if stepwise else {"one_step": OneStep()})
         return Network(layers, input_shape, timesteps, encoder)
@@ -90,8 +93,15 @@ class SavedLayers:
     outputs: int
 
     def __call__(
-        self, input_shape: Sequence[int], num_classes: int, timesteps: int, encoder: nn.Module, architecture: str = ""
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        timesteps: int,
+        encoder: nn.Module,
+        architecture: str = "",
+        **imported: Any,
     ) -> Network:
+        """``imported`` are the keys under which a NIR graph became these layers."""
         model = build_layers(self.layers)
         model.timesteps = timesteps
         if num_classes == self.outputs:
@@ -216,7 +226,7 @@ def describe_layers(model: Network) -> dict[str, Any]:
 def build_layers(layers: Mapping[str, Any]) -> Network:
     try:
         model = _built(layers)
-        model._any_layout = bool(layers["any_layout"])
+        model._any_layout, model.dt = bool(layers["any_layout"]), layers.get("dt")
     except Exception as error:  # A constructor refuses a damaged file's arguments in many ways.
         raise InputError(f"The model's layers cannot be built from their recorded arguments: {error!r}.") from None
     return model
@@ -227,6 +237,7 @@ def _classes() -> dict[str, type]:
     own += [Network, Sequential, Residual, OverTime, OneStep, Activation, Recurrent, QCFS]
     own += [Dropout, DelayedLinear, LeakyIntegrator, Paths, RateMaxPool, Call, ChannelAffine, Merge, Joint]
     own += [BatchFirst, EachStep, ChannelDropout, Gain, SnnTorchLIF, UnscaledPLIF]
+    own += [GeneralLIF, PixelLIF, Delay, Late, Loop]
     theirs = [kind for kind in vars(nn).values() if written_in(kind, *(f"torch.nn.modules.{m}" for m in _OF_PYTORCH))]
     kinds: list[Any] = [*own, *theirs, nn.Sequential]
     return {f"{'nn' if written_in(kind, 'torch.') else 'snn'}.{kind.__name__}": kind for kind in kinds}
@@ -260,7 +271,7 @@ def _node(value: Any, path: str) -> Any:
     elif isinstance(value, Network):  # Its attributes are open to change.
         keywords = {key: getattr(value, key, None) for key in parameters(Network)}
         keywords["layers"] = {key: getattr(value, key) for key in value._layer_names}
-        more = {"any_layout": value._any_layout}
+        more = {"any_layout": value._any_layout, "dt": value.dt}
     keywords = {key: item for key, item in keywords.items() if key not in (*_INCIDENTAL, "device", "dtype")}
     nodes = {key: _node(item, path if key == "layers" else f"{path}.{key}") for key, item in keywords.items()}
     return {"class": name, "args": args, "keywords": nodes} | more

@@ -89,7 +89,8 @@ class Given:
             raise InputError(f"model has weights in {others.pop()}: give model.float(), and choose with precision.")
         self.module = module
         if isinstance(module, Network):
-            if (steps := self.keys.setdefault("timesteps", module.timesteps)) != module.timesteps:
+            told = "timesteps" not in module.spec.unknown
+            if told and (steps := self.keys.setdefault("timesteps", module.timesteps)) != module.timesteps:
                 raise InputError(
                     f"model was built with timesteps={module.timesteps}, but the run has {steps}: build it so."
                 )
@@ -281,6 +282,21 @@ def storable_spec(model: Network) -> Spec:
         return spec
     # With another readout, the names and the units are no longer its own.
     return spec.replace(outputs=outputs, classes=None, targets=Targets(spec.targets.each_step))
+
+
+def with_data(values: dict[str, Any], targets: Targets, config: Mapping[str, Any]) -> dict[str, Any]:
+    """A whole config, from a model's own and from the keys that ``snn.save`` got."""
+    trained, given = "data" in values, read_given(config)
+    groups = ("data",) if trained else ("data", "task")
+    if others := [key for key in given.overrides if key.partition(".")[0] not in groups]:
+        raise InputError(f"config takes keys of {' and '.join(groups)} here, and not {others[0]}: the model has that.")
+    if not ("data" in given.choices or f"data.{TARGET}" in given.keys):
+        if trained:
+            return changed(values, given.keys, {}, trust=False).values
+        given.keys[f"data.{TARGET}"] = f"{OBJECT}.data"
+    given.choices.setdefault("task", targets.task if targets.task in PARTS["task"] else "classification")
+    checked = resolve(given.request(trust=False)).values
+    return values | {"data": checked["data"]} if trained else checked | {"precision": "fp32"} | values
 
 
 def parts_of(model: Network) -> Spec:

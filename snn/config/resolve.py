@@ -42,6 +42,8 @@ INHERITED = (*NETWORK, "task", "loss", "data")
 """The groups that may come from the run that ``finetune`` names."""
 _NEVER_INHERITED = {"split_at_random", "strict"}
 """Our keys that keep a run as its release made it. A new run needs neither: the old one's record keeps its splits."""
+IMPORTING = ("dt", "reset")
+"""The keys under ``model`` that say how a NIR graph is read."""
 IN_WEIGHTS = {name: name for name in ("threshold", "leak", "slope", "clip", "bits", "keep")} | {"tau": "leak_logit"}
 """The keys under ``neuron`` that a ``state_dict`` holds too, with their names there."""
 
@@ -212,7 +214,8 @@ def _with_layers(request: Request, own: Collection[str], pretrained: Spec) -> Re
         return request
     values = request.values
     if request.source(f"model.{TARGET}") is not Source.FILE:
-        refuse_idle([key.removesuffix(".name") for key in sorted(own)], NETWORK, "Leave that out.")
+        used = {f"model.{key}" for key in IMPORTING if values["model"].get(key) == pretrained.config["model"].get(key)}
+        refuse_idle([key.removesuffix(".name") for key in sorted({*own} - used)], NETWORK, "Leave that out.")
         own_steps = "timesteps" in {*request.sources, *request.followed}
         keys = ("model", "neuron", "norm", *(() if own_steps else ("timesteps",)))
         values = values | {key: pretrained.config[key] for key in keys}

@@ -33,7 +33,7 @@ _PAPER_LEAKS = {10: 0.95, 100: 0.99}  # BNTT's, by the number of classes.
 
 # By a pattern for the first bytes, or for an entry of a zip archive.
 _HEADS = {
-    rb"\x89HDF\r\n\x1a\n.*\0node\0": f"a NIR graph. {_EXPORT} in Norse, snnTorch or SpikingJelly.",
+    rb"\x89HDF\r\n\x1a\n.*\0node\0": "a NIR graph. Name it *.nir for a command, or give it to snn.from_nir.",
     rb"\x89HDF\r\n\x1a\n": f"an HDF5 file. {_RUN}",
     rb'.{4}\0{4}\{"': f"a safetensors file: weights without a config. {_WEIGHTS}",
     rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]": f"an ONNX model. {_EXPORT} in ONNX Runtime.",

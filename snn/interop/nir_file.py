@@ -1,22 +1,25 @@
-"""A model as a NIR graph or the reason why it has none, and a simulator of NIR's own equations to check it with."""
+"""A model as a NIR graph, or the reason why it has none. The export is checked by importing it again."""
 
 import importlib.metadata
 import io
-from itertools import pairwise, product
+from collections import Counter
+from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import nir
 import numpy as np
 import torch
-import torch.nn.functional as F
 from packaging.version import Version
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.graph.nodes import ChannelAffine, Graph, Node, as_affine, bias_of, fold, is_affine, leading_to
+from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, as_affine, is_affine, leading_to, synapse
 from snn.graph.tracing import trace
-from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapping
-from snn.interop.nir_synapses import lowered, refusal, squared, ungrouped
+from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapped_layers
+from snn.interop.nir_import import imported
+from snn.interop.nir_layers import Delay, Late, Loop, fold_over_sums, is_sum, scaling
+from snn.interop.nir_synapses import array, chain, lowered, refusal, written
 from snn.layers.encoders import DirectEncoder
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.over_time import Dropout
@@ -26,74 +29,163 @@ from snn.models import Network
 from snn.models.attention import Product
 from snn.models.container import Residual
 from snn.neurons.base import Neuron
-from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF
+from snn.neurons.calls import layer_name
+from snn.neurons.general import GeneralLIF, PixelLIF
+from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF, CubaLIF
 from snn.neurons.recurrent import Recurrent
 
 DT = 1e-4
-"""Seconds in a step. NIR's time is continuous, and snnTorch assumes this value."""
+"""Seconds in a step, unless the model has a ``dt``. NIR's time is continuous, and snnTorch assumes this value."""
 _OLDEST = "1.0.6"  # Before it, a neuron has no v_reset.
+_SLOWEST = 1e-9  # Of a step's decay, where a time constant must stand for none. Float32 loses it beside 1.
 
 _CURE = "Train with norm=tdbn or bn, as in experiment=deployable."
 _NO_NODE = {
-    LeakyIntegrator: "is a LeakyIntegrator, whose node no library runs. Train with model.readout_leak=0.",
     DelayedLinear: "has a delay for each connection, but NIR has one for each neuron. Train with model.max_delay=0.",
     ConvertedIF: "is a converted neuron, which resets by subtracting the threshold, but NIR's reset to a fixed value.",
     Product: "is a part of attention, and NIR has no node that multiplies spikes by spikes.",
-    Residual: "adds two paths, but snn writes only a chain of NIR nodes. Train a model without shortcuts.",
-    Recurrent: "is recurrent, but snn writes only a chain of NIR nodes. Train a model without feedback.",
 }
 
 
 @torch.no_grad()
 def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
-    """A chain from one step's input to that step's scores. Nodes have the names of the model's layers."""
+    """From one step's input to that step's scores. Nodes have the names of the model's layers."""
     if not sequence and type(model.encoder) is not DirectEncoder:
         raise refusal(f"NIR has no node for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
-    for kind, (name, layer) in product((Product, ConvertedIF, Residual, Recurrent), model.named_modules()):
+    for kind, (name, layer) in product((Product, ConvertedIF), model.named_modules()):
         if isinstance(layer, kind):
             raise _no_node(name, layer)
-    chain = trace(model, torch.zeros(1, *model.input_shape), opens=False)
+    dt, opened = model.dt or DT, _opened(model)
     # The wiring, then the synapses, the neurons and the norms: no cure for a later one would help with an earlier one.
-    in_order = sorted(chain[1:], key=lambda node: (node.is_norm, isinstance(node.layer, Neuron)))
-    parts, graph = {node: _lowered(node) for node in in_order}, chain[:1]
-    for part in (part for node in chain[1:] for part in parts[node]):
-        graph.append(Node(part.name, part.layer, part.shape, [graph[-1]]))
-    fold(graph)
-    nodes = {"input": nir.Input(np.array(model.input_shape))}
-    nodes |= {node.name: _written(node) for node in leading_to(graph, graph[-1])[1:]}
+    in_order = sorted(opened[1:], key=lambda node: (node.is_norm, isinstance(node.layer, Neuron)))
+    parts, graph = {node: _lowered(node, dt) for node in in_order}, opened[:1]
+    ends = {opened[0]: opened[0]} | {node: parts[node][-1] for node in opened[1:]}
+    for node in opened[1:]:
+        start, *own = parts[node]
+        start.inputs = [ends[source] for source in node.inputs]
+        graph += [start, *own]
+    fold_over_sums(graph)
     if model.targets.mean:
-        nodes["targets"] = nir.Affine(_array(model._target_std.diag()), _array(model._target_mean))
-    nodes["output"] = nir.Output(np.array(graph[-1].shape))
-    return nir.NIRGraph(nodes, list(pairwise(nodes)), metadata=metadata | {"dt": str(DT)})
+        units = synapse(model._target_std.diag(), model._target_mean)
+        graph[-1].inputs = [Node("targets", units, graph[-1].shape, graph[-1].inputs)]
+        graph[-1:-1] = graph[-1].inputs
+    nodes, edges = {"input": nir.Input(np.array(model.input_shape))}, []
+    _name(graph := [*(node for node in graph if not is_sum(node)), graph[-1]])
+    for node in graph[1:]:
+        own = nir.Output(np.array(node.shape)) if node is graph[-1] else getattr(node.layer, "written", None)
+        nodes[node.name] = own or written(node)
+        for source, count in Counter(_terms(node)).items():
+            name = source.name
+            if count > 1:  # No edge may be there twice.
+                name = f"{source.name}.{count}.{node.name}"
+                nodes[name] = nir.Scale(np.full(source.shape, count, np.float32))
+                edges.append((source.name, name))
+            edges.append((name, node.name))
+    return nir.NIRGraph(nodes, edges, metadata=metadata | {"dt": str(dt)})
 
 
-def _lowered(node: Node) -> Graph:
-    """A layer as those that NIR has, and as scales to fold into them."""
+def _terms(node: Node) -> list[Node]:
+    """Edges that meet are added, so a sum needs no node."""
+    return [term for source in node.inputs for term in (_terms(source) if is_sum(source) else [source])]
+
+
+def _name(graph: Graph) -> None:
+    """Make the names differ. The two ends keep theirs, and then the neurons, by which the check finds them."""
+    inner = sorted(graph[1:-1], key=lambda node: not isinstance(node.layer, Neuron | _Ready))
+    every = Node("", nn.Identity(), (), graph)
+    leading_to([graph[0], graph[-1], *inner, every], every)
+
+
+def _opened(model: Network) -> Graph:
+    """The model's layers, with those inside its residual blocks and its cycles, and a last node for the output."""
+    graph = [Node("input", nn.Identity(), model.input_shape)]
+
+    def add(name: str, layer: nn.Module, shape: tuple[int, ...], *inputs: Node, is_norm: bool = False) -> Node:
+        graph.append(Node(name.replace("/", "_"), layer, tuple(shape), list(inputs), is_norm))
+        return graph[-1]
+
+    def walk(stem: str, module: nn.Module, last: Node) -> Node:
+        alone = Network({"_": module}, last.shape, model.timesteps)
+        for node in trace(alone, torch.zeros(1, *last.shape), opens=False)[1:]:
+            name, layer = stem + node.name[1:], node.layer
+            if type(layer) is Residual:
+                ends = [walk(f"{name}_{key}", getattr(layer, key), last) for key in ("branch", "shortcut")]
+                last = add(f"{name}_sum", Merge(), node.shape, *ends)
+            elif isinstance(layer, Paths):
+                last = walk_paths(name, layer, last)
+            elif isinstance(layer, Recurrent):
+                last = close_cycle(name, layer, last)
+            else:
+                last = add(name, layer, node.shape, last, is_norm=node.is_norm)
+        return last
+
+    def walk_paths(stem: str, paths: Paths, first: Node) -> Node:
+        found, closing = [first], {}
+        for (key, layer), sources in zip(paths.named_children(), paths.sources, strict=True):
+            name = f"{stem}_{key}"
+            if isinstance(layer, Late):
+                found.append(add(name, layer, tuple(layer.shape)))
+                closing[found[-1]] = sources[0]
+            elif not isinstance(layer, Merge):
+                found.append(walk(name, layer, found[sources[0]]))
+            elif type(layer) is Merge and not layer.side_by_side:
+                found.append(add(name, layer, found[sources[0]].shape, *(found[source] for source in sources)))
+            else:
+                raise refusal(f"{name} joins two paths, which NIR does only by a sum.")
+        for late, source in closing.items():
+            late.inputs = [found[source]]
+        return found[-1]
+
+    def close_cycle(name: str, layer: Recurrent, first: Node) -> Node:
+        """The feedback's bias counts from the first step on, when the edge carries nothing. So the input gets it."""
+        back, shape = layer.feedback, first.shape
+        if isinstance(back, nn.Linear) and len(shape) > 1:  # It acts on the channels.
+            back = synapse(back.weight.view(*back.weight.shape, *[1] * len(shape[1:])), back.bias)
+        bias = back(torch.zeros(1, *shape)).reshape(shape[0], -1)[:, 0]
+        ones, late = torch.ones_like(bias), add(f"{name}_late", Late(shape), shape)
+        first = add(f"{name}_bias", ChannelAffine.of(ones, bias), shape, first) if bias.any() else first
+        neuron = add(name, layer, shape, add(f"{name}_sum", Merge(), shape, first, late))
+        shift = ChannelAffine.of(ones, getattr(layer.neuron, "late_bias", 0) - bias)
+        late.inputs = [add(f"{name}_shift", shift, shape, add(f"{name}_feedback", back, shape, neuron))]
+        return neuron
+
+    last = graph[0]
+    for name in model._layer_names:
+        last = walk(name, getattr(model, name), last)
+    add("output", Merge(), last.shape, last)
+    _name(graph)
+    return graph
+
+
+class _Ready(nn.Module):
+    """A node that is ``written`` already, and that nothing folds into."""
+
+    def __init__(self, written: Any) -> None:
+        super().__init__()
+        self.written = written
+
+
+def _lowered(node: Node, dt: float) -> Graph:
+    """A layer as those that NIR has, and as scales to fold into them. The first of them gets the node's inputs."""
     layer: Any = node.layer
     name, kind, shape = node.name, type(layer), node.inputs[0].shape
+    if isinstance(layer, Merge):
+        return [Node(name, layer, node.shape)]
     if node.is_norm:
-        return [Node(name, _affine(name.removesuffix("_norm"), layer), shape)]
-    if isinstance(layer, LIF):
-        _check_neuron(name, layer)
-        if layer.reset != "hard":
-            raise refusal(
-                f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. Train with "
-                "neuron.reset=hard, as experiment=deployable does."
-            )
-        # The threshold's size goes into the weights, since simulators take only one for a whole layer.
-        leak, size = _leak(layer), layer.effective_threshold().double().abs()
-        gain = (1 - leak if kind is PLIF else 1) / (size + (size == 0))
-        # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in.
-        scale = ChannelAffine.of((gain if leak == 1 else gain / (1 - leak)).expand(shape[0]))
-        return [Node(name, scale, shape), Node(name, layer, shape)]
-    if isinstance(layer, Neuron) or (has_state(layer) and kind is not Dropout):
+        return chain(shape, {name: _affine(name.removesuffix("_norm"), layer)})
+    if isinstance(layer, Neuron) or kind is LeakyIntegrator:
+        gain, neurons = _neurons(name, layer.neuron if isinstance(layer, Recurrent) else layer, shape, dt)
+        return chain(shape, {f"{name}_gain": scaling(gain), name: _Ready(neurons)})
+    if kind is Delay:
+        return chain(shape, {name: _Ready(nir.Delay(array(layer.steps * dt)))})
+    if has_state(layer) and kind is not Dropout:
         raise _no_node(name, layer)
-    return [] if kind is Dropout else lowered(name, layer, shape)
+    return chain(shape, {}) if kind is Dropout else lowered(name, layer, shape)
 
 
 def _no_node(name: str, layer: nn.Module) -> InputError:
     reason = f"is of the type {type(layer).__name__}, for which snn knows no exact NIR form."
-    reason += " Train with neuron=lif, if or plif and experiment=deployable." * isinstance(layer, Neuron)
+    reason += " Train with neuron=lif, if, plif or cuba_lif and experiment=deployable." * isinstance(layer, Neuron)
     return refusal(f"{name} {next((text for kind, text in _NO_NODE.items() if isinstance(layer, kind)), reason)}")
 
 
@@ -106,11 +198,9 @@ def _affine(name: str, norm: Any) -> ChannelAffine:
     return as_affine(norm, torch.empty(0, dtype=torch.float64))
 
 
-def _check_neuron(name: str, layer: nn.Module) -> None:
-    if not (isinstance(layer, LIF) and type(layer) in (LIF, IF, PLIF)):
+def _check_neuron(name: str, layer: Any) -> None:
+    if type(layer) not in (LIF, IF, PLIF, CubaLIF, GeneralLIF, PixelLIF):
         raise _no_node(name, layer)
-    if layer.leak.numel() > 1:
-        raise refusal(f"{name} has a leak for each channel, but snn writes one time constant for a NIR layer.")
     if layer._by_step():
         raise refusal(
             f"{name} has a {layer._by_step()[0]} for each step, but NIR's neurons are the same at every step. "
@@ -121,49 +211,40 @@ def _check_neuron(name: str, layer: nn.Module) -> None:
             f"{name} fires at a charge that equals its threshold, but NIR's neurons fire only above it. "
             "Add neuron.inclusive=false to export it so."
         )
-
-
-def _leak(layer: LIF) -> float:
-    return min(max(layer.leak.item(), 0.0), 1.0)
-
-
-def _written(node: Node) -> Any:
-    layer: Any = node.layer
-    (source,) = node.inputs
-    if isinstance(layer, ChannelAffine):
-        name = node.name.removesuffix("_norm")
+    if layer.reset != "hard":
         raise refusal(
-            f"{name} follows {source.name}, which has no weights to fold a norm or threshold into. Put a linear layer "
-            "or a convolution between them."
+            f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. Train with "
+            "neuron.reset=hard, as experiment=deployable does."
         )
-    if isinstance(layer, LIF):
-        ones, leak = np.ones(node.shape, np.float32), _leak(layer)
-        signs = ones * _array(layer.effective_threshold().sign()).reshape(-1, *[1] * (ones.ndim - 1))
-        if leak == 1:
-            return nir.IF(r=ones / DT, v_threshold=signs, v_reset=0 * ones)
-        return nir.LIF(tau=ones * (DT / (1 - leak)), r=ones, v_leak=0 * ones, v_threshold=signs, v_reset=0 * ones)
-    if isinstance(layer, nn.AvgPool2d):
-        return nir.AvgPool2d(*map(np.array, (layer.kernel_size, layer.stride, layer.padding)))
-    if isinstance(layer, nn.Flatten):
-        # From the end, because SpikingJelly counts these axes without the batch, and snnTorch with it.
-        return nir.Flatten(np.array(source.shape), start_dim=-len(source.shape), end_dim=-1)
-    if isinstance(layer, nn.Linear):
-        weight = _array(layer.weight)
-        return nir.Linear(weight) if layer.bias is None else nir.Affine(weight, _array(layer.bias))
-    flat = isinstance(layer, nn.Conv1d)
-    if (square := layer if flat else squared(layer, source.shape)) is None:
-        raise refusal(
-            f"{node.name} has a kernel of {layer.kernel_size}, but the nir package takes every kernel for square, and "
-            "no zeros around this one keep the size of its output. Train with sides that are both odd or both even."
-        )
-    layer = ungrouped(square)
-    given = (source.shape[1:], layer.stride, layer.padding, layer.dilation)
-    size, *geometry = (value[0] if flat and not isinstance(value, str) else value for value in given)
-    return (nir.Conv1d if flat else nir.Conv2d)(size, _array(layer.weight), *geometry, 1, _array(bias_of(layer)))
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().float().contiguous().numpy()
+def _neurons(name: str, layer: Any, shape: tuple[int, ...], dt: float) -> tuple[Tensor, Any]:
+    """The gain of each neuron's input, and the node whose Euler step is then the layer's step."""
+
+    def each(value: Tensor | float) -> Tensor:
+        values = torch.as_tensor(value, dtype=torch.float64)
+        whole = isinstance(layer, PixelLIF) and values.dim()
+        return values.view(shape) if whole else values.reshape(-1, *[1] * len(shape[1:])).expand(shape)
+
+    if fires := isinstance(layer, Neuron) and getattr(layer, "fires", True):
+        _check_neuron(name, layer)
+    leak = each(layer.leak if isinstance(layer, Neuron) else layer.effective_leak()).clamp(0, 1)
+    synaptic, drift, v_reset = (each(getattr(layer, key, 0.0)) for key in ("synaptic_leak", "drift", "v_reset"))
+    # The threshold's size goes into the weights, since simulators take only one for a whole layer.
+    threshold = each(layer.effective_threshold() if fires else 1.0)
+    size, rate = threshold.abs() + (threshold == 0), (1 - leak).clamp_min(_SLOWEST)
+    gain = (1 - leak if type(layer) is PLIF or getattr(layer, "unit_gain", False) else 1) / size
+    values = {"v_leak": drift / size / rate}
+    if synaptic.any():
+        kind, share = "CubaLI", (1 - synaptic).clamp_min(_SLOWEST)
+        values |= {"tau_syn": dt / share, "w_in": 1 / share, "tau_mem": dt / rate, "r": 1 / rate}
+    elif (leak < 1).any() or drift.any():
+        # An Euler step of tau * v' = r * x - v is v = leak * v + (1 - leak) * r * x. Norse ignores r, so it goes in.
+        kind, gain, values = "LI", gain / rate, values | {"tau": dt / rate, "r": each(1.0)}
+    else:
+        kind, values = "I", {"r": each(1 / dt)}
+    values |= {"v_threshold": threshold.sign(), "v_reset": v_reset / size} if fires else {}
+    return gain, getattr(nir, kind + "F" * fires)(**{key: array(value) for key, value in values.items()})
 
 
 def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
@@ -174,47 +255,24 @@ def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
     return buffer.getvalue()
 
 
+@torch.no_grad()
 def read(contents: bytes, model: Network, sequence: bool) -> Run:
-    graph = nir.read(io.BytesIO(contents))
-    following = dict(graph.edges)
-    with torch.no_grad(), tapping(model) as layers:  # The chain has its neurons in the order of their calls.
-        model(torch.zeros(1, 1, *model.input_shape))
+    network, twins = imported(io.BytesIO(contents))
+    network.use_reference()
+    opened, stepped = _opened(model), [loop for loop in model.modules() if isinstance(loop, Loop)]
+    own = {path: [node.name for node in opened if node.layer is layer] for path, layer in tapped_layers(model).items()}
 
     def run(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         x = x if sequence else x.expand(model.timesteps, *x.shape)
-        name, spikes = "input", []
-        while (name := following[name]) != "output":
-            node = graph.nodes[name]
-            if isinstance(node, nir.LIF | nir.IF):
-                spikes.append(x := _fire(node, x))
-            else:
-                x = torch.stack([_apply(node, step) for step in x])
-        return from_steps(model, x), dict(zip(layers, spikes, strict=True))
+        outputs: dict[nn.Module, list[Tensor]] = {twins[name]: [] for names in own.values() for name in names}
+        with ExitStack() as hooks:
+            for layer in outputs:
+                hooks.enter_context(layer.register_forward_hook(lambda layer, _, y: outputs[layer].append(y)))
+            steps, spikes = network(x, per_step=True), {}
+        for path, names in own.items():
+            size = 1 if any(model.get_submodule(path) in loop.modules() for loop in stepped) else len(x)
+            calls = [y for name in names for y in torch.cat(outputs[twins[name]]).split(size)]
+            spikes |= {layer_name(path, number): y for number, y in enumerate(calls)}
+        return from_steps(model, steps), spikes
 
     return run
-
-
-def _fire(node: Any, currents: Tensor) -> Tensor:
-    """Euler steps of the node's differential equation."""
-    r, threshold, reset = (torch.from_numpy(values) for values in (node.r, node.v_threshold, node.v_reset))
-    v, spikes = torch.zeros_like(currents[0]), []
-    for current in currents:
-        slope = r * current
-        if isinstance(node, nir.LIF):
-            slope = (torch.from_numpy(node.v_leak) - v + slope) / torch.from_numpy(node.tau)
-        v = v + DT * slope
-        spikes.append(v > threshold)
-        v = torch.where(spikes[-1], reset, v)
-    return torch.stack(spikes).float()
-
-
-def _apply(node: Any, x: Tensor) -> Tensor:
-    if isinstance(node, nir.Flatten):
-        return x.flatten(int(node.start_dim), int(node.end_dim))
-    if isinstance(node, nir.AvgPool2d):
-        return F.avg_pool2d(x, tuple(node.kernel_size), tuple(node.stride), tuple(node.padding))
-    weight, bias = torch.from_numpy(node.weight), None if isinstance(node, nir.Linear) else torch.from_numpy(node.bias)
-    if isinstance(node, nir.Conv1d | nir.Conv2d):
-        geometry = (np.asarray(value).tolist() for value in (node.stride, node.padding, node.dilation))
-        return (F.conv1d if isinstance(node, nir.Conv1d) else F.conv2d)(x, weight, bias, *geometry)
-    return F.linear(x, weight, bias)

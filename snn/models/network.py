@@ -50,6 +50,7 @@ class Network(Container):
         targets: Whether the model predicts at each step, and in regression the targets' mean and standard deviation.
         sequence: Whether the model was trained on sequences, or ``None`` where that is not known.
         padded: Whether those sequences were of unequal length.
+        dt: The seconds in one time step, if known. ``snn.from_nir`` sets it, and an export to NIR writes it.
 
     Shape:
         The input is a static batch ``[B, *input_shape]`` or a sequence ``[T, B, *input_shape]``. The output is
@@ -71,6 +72,7 @@ class Network(Container):
     targets: Targets = _of_spec("targets")
     sequence: bool | None = _of_spec("sequence")
     padded: bool = _of_spec("padded")
+    dt: float | None = None
     _any_layout = False
     _cut_axis: int | None = None
     _target_mean: Tensor
@@ -113,6 +115,8 @@ class Network(Container):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FACTS:
             name, value = "spec", self.spec.replace(**{name: value})
+        if name == "timesteps":  # It is then no placeholder.
+            self.spec = self.spec.replace(unknown=tuple(fact for fact in self.spec.unknown if fact != name))
         super().__setattr__(name, value)
         if name == "spec":
             like, targets = next(self.parameters(), torch.empty(0)), value.targets

@@ -48,7 +48,7 @@ class Spec:
         targets: What the outputs stand for.
         sequence: Whether the model was trained on sequences, or ``None`` where that is not known.
         padded: Whether those sequences were of unequal length.
-        unknown: Which of ``classes`` and ``preprocess`` are placeholders, since ``snn.save`` was not told them.
+        unknown: Which of ``classes``, ``preprocess`` and ``timesteps`` are placeholders, since nobody has told them.
         setup: What it was trained on: the device, the precision, and the checksums of the code and the data.
         learnt: Checksums of the samples that it was trained and validated on, which no later score counts as held out.
         objects: By group, your classes and functions that the config names. They are never saved.

@@ -58,7 +58,8 @@ def _changes(folder: Path, config: Config, saved: Checkpoint | None, *, code: bo
     now = provenance.of_module(config) | (provenance.of_code(config) if code else Provenance())
     if config.init_from is not None:
         with suppress(InputError):
-            now |= provenance.of_weights(f"init_from={config.init_from}", read_checkpoint(config.init_from))
+            source = read_checkpoint(config.init_from, config.values["model"])
+            now |= provenance.of_weights(f"init_from={config.init_from}", source)
     if config.teacher is not None:
         with suppress(InputError):
             teacher = read_checkpoint(config.teacher)

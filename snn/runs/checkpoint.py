@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from snn.config.objects import storable_spec, with_data
 from snn.data.dataset import Preprocess
 from snn.data.splits.marks import Learnt
 from snn.errors import InputError
 from snn.files import atomic_write
 from snn.interop.foreign import read_any_dict, refusal_of
+from snn.interop.nir_import import imported
 from snn.layers.introspection import prune_like
 from snn.layers.norms import StatisticsNorm
 from snn.limits import LAYER_NESTING, check_nesting
@@ -83,10 +85,23 @@ def find_checkpoint(source: str | os.PathLike[str]) -> Path:
     raise InputError(f"{path} {problem}: give a run folder or a .pt file.")
 
 
-def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Of any release. Nothing that it names is imported."""
+def is_nir(source: str | os.PathLike[str]) -> bool:
+    return Path(source).suffix.lower() == ".nir" and not Path(source).expanduser().is_dir()
+
+
+def _as_stored(path: Path, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A NIR graph as ``snn.save`` would store its network, with the ``keys`` that it was read under."""
+    reset = keys.get("reset", "hard")
+    model = imported(path, keys.get("dt"), reset, prefix="model.")[0]
+    spec = storable_spec(model)
+    config = spec.config | {"model": spec.config["model"] | {"dt": model.dt, "reset": reset}}
+    return contents_of(spec.replace(config=with_data(config, spec.targets, {})), model)
+
+
+def read_checkpoint(source: str | os.PathLike[str], model: Mapping[str, Any] | None = None) -> Checkpoint:
+    """Of any release. Nothing that it names is imported. A NIR graph is read as a config's ``model`` says."""
     path = find_checkpoint(source)
-    stored = read_any_dict(path)
+    stored = _as_stored(path, model or {}) if is_nir(path) else read_any_dict(path)
     if not isinstance(version := stored.get("format"), int):
         raise refusal_of(path, stored)
     if version > migrate.FORMAT:

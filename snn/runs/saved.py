@@ -19,7 +19,7 @@ from snn.config.matching import READING, normalisation, set_spec
 from snn.config.modules import GivenModel, SavedLayers, has_architecture
 from snn.config.objects import parts_of
 from snn.config.options import TARGET, Absent, Objects, as_node, is_absent, targets_in
-from snn.config.resolve import changed, given_state, refuse_idle, resolve
+from snn.config.resolve import IMPORTING, changed, given_state, refuse_idle, resolve
 from snn.config.schema import ARCHITECTURE, Config, differences, listed
 from snn.data.batches import Batches
 from snn.data.dataset import Preprocess, Split
@@ -34,6 +34,7 @@ from snn.runs.checkpoint import (
     LAST,
     Checkpoint,
     find_checkpoint,
+    is_nir,
     load_weights,
     prepare_for,
     read_checkpoint,
@@ -177,8 +178,11 @@ def open_run(
     ``changes`` maps dotted keys to values, or a group to the option or the node that replaces it. ``objects`` stand for
     the parts that the run names by ``_target_``, and a ``module`` gets the weights in place of a new model.
     """
-    checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
-    spec, changes, objects = checkpoint.spec, dict(changes or {}), dict(objects or {})
+    changes, objects = dict(changes or {}), dict(objects or {})
+    if not isinstance(checkpoint := source, Checkpoint):
+        keys = [key for key in IMPORTING if f"model.{key}" in changes and is_nir(checkpoint)]
+        checkpoint = read_checkpoint(checkpoint, {key: changes.pop(f"model.{key}") for key in keys})
+    spec = checkpoint.spec
     # The device and the back end that it was trained on need not exist here.
     values: dict[str, Any] = spec.config | {"device": "auto", "backend": "auto"}
     targets = targets_in(values)

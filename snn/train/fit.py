@@ -141,7 +141,7 @@ def _train(
 ) -> tuple[dict[str, Any], Network | None]:
     source = None
     if config.init_from is not None and saved is None:
-        source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from)))
+        source = processes.ask_leader(lambda: read_checkpoint(str(config.init_from), config.values["model"]))
     teacher = _load_teacher(config, processes, folder, saved)
     old = saved.spec if saved else starting_spec(config, source)
     dataset, splits, targets = _load_data(config, old, source, teacher, saved)

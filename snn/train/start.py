@@ -72,4 +72,4 @@ def _pretrained(request: Request) -> Spec | None:
                 raise InputError(f"finetune={error}") from None
             return None  # Only the first process need see those weights.
         path = own
-    return read_checkpoint(path).spec
+    return read_checkpoint(path, as_node("model", request.values.get("model", {}))).spec

@@ -139,11 +139,10 @@ def test_norse_runs_a_regression_in_its_units():
         torch.testing.assert_close(predictions, expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("delay_mlp", "fc1 has a delay"), ("mlp", "is a LeakyIntegrator")])
-def test_nir_refuses_delays_and_a_leaky_readout(family, reason):
+def test_nir_refuses_delays():
     pytest.importorskip("nir")
-    with pytest.raises(InputError, match=f"{reason}.*The formats onnx and pt2"):
-        export(small(family), "model.nir")
+    with pytest.raises(InputError, match=r"fc1 has a delay.*The formats onnx and pt2"):
+        export(small("delay_mlp"), "model.nir")
 
 
 @pytest.mark.parametrize(("each_step", "padded"), [(False, False), (True, True)])

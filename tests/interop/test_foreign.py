@@ -50,7 +50,7 @@ def saving(contents):
         (saving({"module.bntt1.0.running_mean": torch.zeros(1)}), "BNTT", "snn.from_bntt"),
         (saving(WEIGHTS), "plain state_dict", "load_state_dict"),
         (saving({"net": WEIGHTS, "best": np.float32(1)}), "another program's", "load_state_dict"),
-        (write_nir, "NIR graph", "Norse"),
+        (write_nir, "NIR graph", "snn.from_nir"),
         (write_hdf5, "HDF5", "run folder"),
         (write_onnx, "ONNX model", "ONNX Runtime"),
         (write_pt2, "pt2", "torch.export.load"),
