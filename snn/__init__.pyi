@@ -8,6 +8,7 @@ from .api.save import load, save
 from .conversion.binary import to_binary
 from .interop.c.native import Native
 from .interop.foreign import from_bntt, from_qkformer, from_spikformer
+from .interop.nir_import import from_nir
 from .interop.porting import from_snntorch, from_spikingjelly
 from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
 from .layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
@@ -72,6 +73,7 @@ __all__ = [
     "export",
     "fit",
     "from_bntt",
+    "from_nir",
     "from_qkformer",
     "from_snntorch",
     "from_spikformer",

@@ -24,7 +24,13 @@ NAMES = [
 ]
 SHOWN_ELSEWHERE = {"snn.Run", "snn.StepNeuron.step"}  # by the examples of snn.fit and of the class
 NEED_A_RUN = ("snn.fit", "snn.load", "snn.export", "snn.write_report")  # The first trains it.
-NEED_OTHERS = ("snn.from_bntt", "snn.from_qkformer", "snn.from_spikformer", "snn.synchronize_norms")  # files, processes
+NEED_OTHERS = (
+    "snn.from_bntt",
+    "snn.from_nir",
+    "snn.from_qkformer",
+    "snn.from_spikformer",
+    "snn.synchronize_norms",
+)  # files, processes
 NEED_OTHERS += ("snn.from_snntorch", "snn.from_spikingjelly")
 
 

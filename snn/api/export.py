@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 FORMATS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",), "c": ()}
 """With the packages that each needs."""
 INPUTS = ("static", "sequence")
-_RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "a simulator of NIR's equations", "c": "compiled C"}
+_RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "snn's import of NIR", "c": "compiled C"}
 _SECONDS = 0.5  # To export one step of one neuron layer, roughly.
 
 

@@ -118,7 +118,7 @@ def compare(model: Network, run: Run, sequence: bool, padded: bool = False) -> A
                 in_step = flips.cumsum(0) == flips
                 agreement.flipped[name] += int(flips[in_step].sum())
                 agreement.compared[name] += int(in_step.sum()) * output[0, 0].numel()
-                agreement.fired[name] += int(output.count_nonzero())
+                agreement.fired[module_name(name)] += int(output.count_nonzero())
             agreement.logit_error = max(agreement.logit_error, _compare_outputs(model, expected, logits, **lengths))
             agreement.output_shape = tuple(expected.shape[1 + model.targets.each_step :])
     exact = isinstance(model, IntegerNetwork)  # It rounds nothing.

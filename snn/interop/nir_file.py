@@ -72,8 +72,8 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     nodes, edges = {"input": nir.Input(np.array(model.input_shape))}, []
     _name(graph := [*(node for node in graph if not is_sum(node)), graph[-1]])
     for node in graph[1:]:
-        own = nir.Output(np.array(node.shape)) if node is graph[-1] else getattr(node.layer, "written", None)
-        nodes[node.name] = own or written(node)
+        ready = nir.Output(np.array(node.shape)) if node is graph[-1] else getattr(node.layer, "written", None)
+        nodes[node.name] = ready or written(node)
         for source, count in Counter(_terms(node)).items():
             name = source.name
             if count > 1:  # No edge may be there twice.
@@ -221,7 +221,7 @@ def _check_neuron(name: str, layer: Any) -> None:
 def _neurons(name: str, layer: Any, shape: tuple[int, ...], dt: float) -> tuple[Tensor, Any]:
     """The gain of each neuron's input, and the node whose Euler step is then the layer's step."""
 
-    def each(value: Tensor | float) -> Tensor:
+    def each(value: Any) -> Tensor:
         values = torch.as_tensor(value, dtype=torch.float64)
         whole = isinstance(layer, PixelLIF) and values.dim()
         return values.view(shape) if whole else values.reshape(-1, *[1] * len(shape[1:])).expand(shape)
@@ -268,7 +268,7 @@ def read(contents: bytes, model: Network, sequence: bool) -> Run:
         with ExitStack() as hooks:
             for layer in outputs:
                 hooks.enter_context(layer.register_forward_hook(lambda layer, _, y: outputs[layer].append(y)))
-            steps, spikes = network(x, per_step=True), {}
+            steps, spikes = network(x, per_step=True), dict[str, Tensor]()
         for path, names in own.items():
             size = 1 if any(model.get_submodule(path) in loop.modules() for loop in stepped) else len(x)
             calls = [y for name in names for y in torch.cat(outputs[twins[name]]).split(size)]

@@ -109,7 +109,7 @@ def _read(file: Any) -> Fields:
 
 def _flattened(graph: Fields, prefix: str) -> tuple[dict[str, Fields], list[tuple[str, str]]]:
     """The nodes and edges, with those of nested graphs. These keep their inputs and outputs, as ``Port``."""
-    nodes, edges, ports = {}, [], {}
+    nodes, edges, ports = {}, list[tuple[str, str]](), {}
     for name, node in graph["nodes"].items():
         if node["type"] != "NIRGraph":
             nodes[prefix + name] = {"type": "Port"} if prefix and node["type"] in ("Input", "Output") else node
@@ -117,13 +117,10 @@ def _flattened(graph: Fields, prefix: str) -> tuple[dict[str, Fields], list[tupl
         inner, links = _flattened(node, f"{prefix}{name}.")
         nodes, edges, ports[name] = nodes | inner, edges + links, node["nodes"]
 
-    named = {name for edge in graph["edges"] for name in edge}
-    missing, idle = (
-        [name for name in named if prefix + name not in nodes and name not in ports],
-        {*graph["nodes"]} - named,
-    )
+    named = {prefix + name for edge in graph["edges"] for name in edge if name not in ports}
+    missing, idle = named - nodes.keys(), {prefix + name for name in graph["nodes"] if name not in ports} - named
     if prefix and len(missing) == len(idle) == 1:  # A graph of the NIR paper has a node under its parent's name.
-        nodes[prefix + missing[0]] = nodes.pop(prefix + idle.pop())
+        nodes[missing.pop()] = nodes.pop(idle.pop())
 
     def end(name: str, kind: str) -> str:
         path = f"{prefix}{name}.{_only(ports[name], kind)}" if name in ports else prefix + name
@@ -266,7 +263,7 @@ def _neuron(node: Fields, shape: tuple[int, ...], dt: float, reset: str) -> dict
         values["v_reset"] = _tensor(node, "v_reset", shape)
     alike = all(by_channel(each) is not None for each in values.values())
     values = {key: (each.reshape(len(each), -1)[:, 0] if alike else each.flatten()) for key, each in values.items()}
-    options = _options(values["threshold"], values["leak"]) | {"reset": reset, "fires": fires}
+    options: Any = _options(values["threshold"], values["leak"]) | {"reset": reset, "fires": fires}
     layer = (GeneralLIF if alike else PixelLIF)(len(values["leak"]), **options)
     layer.load_state_dict({key: _reduced(each) if key in options else each for key, each in values.items()}, False)
     return {"_gain": scaling(gain if "L" in kind else gain * dt), "": layer}

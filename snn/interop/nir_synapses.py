@@ -46,9 +46,7 @@ def lowered(name: str, layer: nn.Module, shape: tuple[int, ...]) -> Graph:
         if not isinstance(part, nodes.Linear):
             work = part.description if isinstance(part, Unknown) else type(part).__name__
             raise refusal(f"{subject}, and NIR has no node for {work}. Keep to linear layers between the neurons.")
-    forms = {
-        node: node.layer if isinstance(node.layer, _WRITTEN) else _pool(node) or _plain(node) for node in graph[1:]
-    }
+    forms = {node: _pool(node) or _plain(node) for node in graph[1:]}
     odd = [node.layer for node, form in forms.items() if form is None]
     if len(graph[-1].shape) == 1 and (odd or any(map(is_sum, graph))):  # Whatever else gives a vector is one matrix.
         flat = Node(name, nn.Flatten(), (math.prod(shape),), graph[:1])
@@ -62,10 +60,10 @@ def lowered(name: str, layer: nn.Module, shape: tuple[int, ...]) -> Graph:
 
 
 def _plain(node: Node) -> nn.Module | None:
-    """Its layer if it is a sum or a scale for each neuron, or the ``Flatten`` that it amounts to."""
+    """Its layer if that can be written, as a scale for each neuron can, or the ``Flatten`` that it amounts to."""
     layer, shape = node.layer, node.inputs[0].shape
     name = layer.name if isinstance(layer, Call) and len(node.inputs) == 1 else ""
-    if is_sum(node) or (name.endswith(".mul") and node.shape == shape):
+    if isinstance(layer, _WRITTEN) or is_sum(node) or (name.endswith(".mul") and node.shape == shape):
         return layer
     spans = (nn.Flatten(first, first + len(shape) - len(node.shape)) for first in range(1, len(node.shape) + 1))
     flattens = name == "torch.reshape" and len(node.shape) < len(shape)

@@ -96,6 +96,16 @@ def test_what_has_no_exact_form_is_refused(trained, refusal, overrides, reason):
     assert not Path("model.nir").exists()
 
 
+def test_deployable_serves_a_recurrent_network(trained, capsys):
+    trained("experiment=deployable", "model=rsnn", "neuron.per_channel_leak=true", "neuron.learn_leak=true")
+    main(EXPORT)
+    assert "never fired" not in capsys.readouterr().out
+    images, model, again = torch.randn(4, 1, 28, 28), snn.load("run"), snn.from_nir("model.nir")
+    assert (again.classes, again.preprocess, again.timesteps) == (model.classes, model.preprocess, model.timesteps)
+    again.use_reference()
+    torch.testing.assert_close(again(images), model(images), atol=1e-4, rtol=1e-4)
+
+
 def test_a_poisson_run_exports_without_its_encoder(trained, refusal):
     trained("experiment=deployable", "encoder=poisson")
     assert "--input sequence" in refusal(main, EXPORT)
@@ -131,13 +141,12 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
         (snn.OverTime(nn.AvgPool2d(3, 1, 1, count_include_pad=False)), "windows of one size"),
         (snn.OverTime(nn.Upsample(scale_factor=2)), "no node for .*interpolate on feature maps"),
         (snn.OverTime(nn.GELU()), "no node for gelu"),
-        (snn.Recurrent(snn.LIF(reset="hard"), 1), "odd is recurrent"),
-        (snn.LIF(reset="hard", leak=torch.tensor([0.5, 0.9])), "odd has a leak for each channel"),
+        (snn.Recurrent(snn.LIF(), 1), "odd has neuron.reset=soft"),
+        (snn.Recurrent(snn.LIF(reset="hard"), 1, nn.Tanh()), "odd_feedback is of the type Tanh"),
         (snn.LIF(reset="hard", threshold_steps=2), "odd has a threshold for each step"),
         (snn.LIF(reset="hard", inclusive=True), "odd fires at a charge that equals its threshold"),
         (snn.SEAdLIF(1), "odd is of the type SEAdLIF.*neuron=lif"),
         (snn.ILIF(), "odd is of the type ILIF"),
-        (snn.LIF(reset="hard"), "odd follows input, which has no weights"),
         (snn.LIF(reset="hard", norm=snn.OverTime(nn.GroupNorm(1, 1))), "cannot fold"),
     ],
 )
@@ -196,7 +205,7 @@ def test_a_synapse_is_exported_by_what_it_computes(make, shape, tmp_path):
         torch.testing.assert_close(scores, expected)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("sew_resnet18", "adds two paths"), ("plif_net", "takes a maximum")])
+@pytest.mark.parametrize(("family", "reason"), [("sew_resnet18", "neuron.reset=soft"), ("plif_net", "takes a maximum")])
 def test_what_no_other_norm_or_reset_would_cure_is_said_first(family, reason):
     model = getattr(snn.models, family)(3, 8, width=0.02, neuron=snn.LIF, norm=snn.BNTT).eval()
     with pytest.raises(InputError, match=reason):
