@@ -3,6 +3,7 @@ from .analysis.backward_check import check_backward
 from .api.convert import convert
 from .api.export import export
 from .api.fit import Run, fit
+from .api.quantize import quantize
 from .api.report import write_report
 from .api.save import load, save
 from .conversion.binary import to_binary
@@ -83,6 +84,7 @@ __all__ = [
     "models",
     "narrow_delays",
     "plot",
+    "quantize",
     "recalibrate_norms",
     "record",
     "save",

@@ -93,7 +93,7 @@ def test_a_training_command_gives_its_values(page, words, configs, capsys):
             assert values[key] == OmegaConf.from_dotlist([f"value={value}"]).value, key
 
 
-@pytest.mark.parametrize("command", ["convert", "doctor", "eval", "export", "predict", "report"])
+@pytest.mark.parametrize("command", ["convert", "doctor", "eval", "export", "predict", "quantize", "report"])
 def test_a_command_has_the_flags_that_the_manual_shows(command, capsys):
     shown = {word for page in PAGES for words in page.commands(command) for word in words if word.startswith("--")}
     with pytest.raises(SystemExit):

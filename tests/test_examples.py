@@ -112,6 +112,15 @@ def multiplications(model, image):
     return counts
 
 
+@editions("quantization")
+def test_quantization(page):
+    names = page.run()
+    assert max(len(row.unique()) for row in names["small"].neuron1.feedback.weight) <= 15
+    assert names["small"].neuron1.feedback.parametrizations.weight.original.grad.any()
+    wanted = names["small"].eval()(names["x"])
+    assert (names["logits"] - wanted).norm() < 0.2 * wanted.norm()
+
+
 @editions("custom-backward")
 def test_custom_backward(page, capsys):
     page.run()

@@ -14,15 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.activations import QCFS
 from snn.config.options import default_arguments, parameters
 from snn.config.schema import ARCHITECTURE
 from snn.config.scratch import scratch_names
-from snn.conversion.spiking import Joint, Paths, RateMaxPool
+from snn.conversion.spiking import RateMaxPool
 from snn.errors import InputError
 from snn.graph.linear import Call
-from snn.graph.nodes import ChannelAffine, Merge
+from snn.graph.nodes import ChannelAffine, Joint, Merge, Paths
 from snn.interop.nir_layers import Delay, Late, Loop
 from snn.interop.porting import Gain
 from snn.layers.integrator import LeakyIntegrator
@@ -35,9 +36,12 @@ from snn.models.network import Network, find_readout, output_of
 from snn.models.spec import Targets
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.general import GeneralLIF, PixelLIF
+from snn.neurons.integer import IntegerLIF
 from snn.neurons.ported import SnnTorchLIF, UnscaledPLIF
 from snn.neurons.recurrent import Recurrent
 from snn.private import hook_tables
+from snn.quantization.layers import IntegerInput, IntegerIntegrator, IntegerNetwork, IntegerNorm
+from snn.quantization.weights import round_like
 from snn.registry import PARTS, Recorded, is_plain, plain
 
 _INCIDENTAL = ("training", "backend", "recompute", "gather")  # They say how a layer runs, and not what it computes.
@@ -238,6 +242,7 @@ def _classes() -> dict[str, type]:
     own += [Dropout, DelayedLinear, LeakyIntegrator, Paths, RateMaxPool, Call, ChannelAffine, Merge, Joint]
     own += [BatchFirst, EachStep, ChannelDropout, Gain, SnnTorchLIF, UnscaledPLIF]
     own += [GeneralLIF, PixelLIF, Delay, Late, Loop]
+    own += [IntegerNetwork, IntegerInput, IntegerNorm, IntegerLIF, IntegerIntegrator]
     theirs = [kind for kind in vars(nn).values() if written_in(kind, *(f"torch.nn.modules.{m}" for m in _OF_PYTORCH))]
     kinds: list[Any] = [*own, *theirs, nn.Sequential]
     return {f"{'nn' if written_in(kind, 'torch.') else 'snn'}.{kind.__name__}": kind for kind in kinds}
@@ -252,7 +257,8 @@ def _node(value: Any, path: str) -> Any:
         return value.detach().cpu()
     if is_plain(value):
         return value.item() if isinstance(value, np.generic) else value
-    name = next((name for name, kind in _classes().items() if kind is type(value)), None)
+    own = type_before_parametrizations(value) if isinstance(value, nn.Module) else type(value)
+    name = next((name for name, kind in _classes().items() if kind is own), None)
     if name is None:
         raise InputError(f"{path} is a {type(value).__name__}, which is no plain layer of snn's or PyTorch's")
     args: list[Any] = []
@@ -289,6 +295,7 @@ def _built(node: Any) -> Any:
 
 def check_same(model: nn.Module, rebuilt: nn.Module) -> None:
     """Refuse, with the first difference, unless ``rebuilt`` would compute as ``model`` does, given its weights."""
+    round_like(rebuilt, model.state_dict())
     ours, theirs = dict(_facts(model, rebuilt)), dict(_facts(rebuilt, rebuilt))
     for key in ours | theirs:
         if ours.get(key) != theirs.get(key):
@@ -299,7 +306,7 @@ def _facts(model: nn.Module, rebuilt: nn.Module) -> Iterator[tuple[str, Any]]:
     """An attribute that a user has attached to a layer, and that a new one lacks, is none of them."""
     new = dict(rebuilt.named_modules(remove_duplicate=False))
     for name, layer in model.named_modules(remove_duplicate=False):
-        yield name or "class", type(layer)
+        yield name or "class", type_before_parametrizations(layer)
         if "forward" in vars(layer):
             yield f"{name}.forward".removeprefix("."), "replaced"
         for key, value in vars(layer).items() if name in new and name else ():

@@ -111,12 +111,21 @@ def recipe(word, model, images):
     return page.run(block, model=model, images=images, copy=copy, nn=nn, snn=snn, torch=torch)
 
 
+class FourBits(nn.Module):
+    def forward(self, weight):
+        step = weight.detach().abs().max().clamp_min(1e-12) / 7
+        return (weight.detach() / step).round() * step + (weight - weight.detach())
+
+
 @pytest.mark.parametrize(("family", "backend"), [("rsnn", "cpu"), ("rsnn", "reference"), ("delay_mlp", "reference")])
-def test_the_manuals_parametrisation_rounds_the_feedback_too_and_keeps_the_kernel(family, backend):
+def test_a_users_parametrisation_rounds_the_feedback_too_and_keeps_the_kernel(family, backend):
     torch.manual_seed(0)
     model = getattr(snn.models, family)(6, (), 3, 8, hidden=[16], neuron=partial(snn.LIF, backend=backend))
     x = torch.randn(8, 4, 6)
-    rounded = recipe("FourBits", model, x)["rounded"]
+    rounded = copy.deepcopy(model)
+    for layer in [layer for layer in rounded.modules() if isinstance(layer, Synapse)]:
+        nn.utils.parametrize.register_parametrization(layer, "weight", FourBits())
+    rounded(x).sum().backward()
     assert rounded.neuron1.backend_for(torch.zeros(8, 4, 16)) == backend
     weights = {name: layer.weight for name, layer in model.named_modules() if isinstance(layer, Synapse)}
     assert family != "rsnn" or "neuron1.feedback" in weights
