@@ -139,6 +139,13 @@ class Gain(Recorded, nn.Module):
         return x * self.value  # type: ignore[operator]
 
 
+class _Wrapped(OverTime):
+    """Around one layer, whose attributes a user's ``forward`` may read."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("_") or name == "0" else getattr(self[0], name)
+
+
 class _Port:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -160,8 +167,12 @@ class _Port:
         else:
             parts, new = _ported(self.alike, layer, path), copy_of(layer, self.copies)
             new = new if has_hooks(layer) else _without_wrapper(new, kind, parts)
-        if hasattr(layer, "step_mode"):  # SpikingJelly's own models read it.
-            new.step_mode = layer.step_mode
+            for name, part in () if isinstance(layer, nn.Sequential) else parts.items():
+                if type(part) is OverTime and not isinstance(members(layer)[name], nn.Sequential):
+                    part.__class__ = _Wrapped
+        for name in ("step_mode", "v_threshold", "v_reset", "tau"):  # A forward may read them.
+            if hasattr(layer, name) and not hasattr(new, name) and not isinstance(getattr(layer, name), Tensor):
+                setattr(new, name, getattr(layer, name))
         new.training, self.copies[id(layer)] = layer.training, new
         return new
 
@@ -181,7 +192,7 @@ class _Port:
                 if _keeper(part):
                     self.stateful(part, name, False)  # It refuses.
             same = self.alike(layer, path)  # A batch norm takes the statistics of each step, and so may unknown code.
-            apart = (written_in(type(part), "torch.nn.") and not isinstance(part, TorchNorm) for part in same.modules())
+            apart = (written_in(type(p), "torch.nn.modules.") and not isinstance(p, TorchNorm) for p in same.modules())
             new = (OverTime if all(apart) else EachStep)(same)
         new.training = layer.training
         return new

@@ -92,7 +92,8 @@ class Block(nn.Module):
         self.in_a_list = [self.node]
 
     def forward(self, x):
-        return x + self.in_a_list[0](self.norm(self.conv(x)))
+        scale = self.node.v_threshold * self.conv.weight.mean() / self.conv.out_channels
+        return x + scale * self.in_a_list[0](self.norm(self.conv(x)))
 
 
 class Net(nn.Module):
