@@ -1,7 +1,9 @@
+import functools
 import gc
 import json
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -72,6 +74,14 @@ def _blank_rasters(monkeypatch):
 def _no_waiting_for_the_disk(monkeypatch):
     """Only a loss of power could tell the difference."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def _one_onnx_registry():
+    """PyTorch builds its table of operators anew for each export, which takes a third of a small one."""
+    registry = getattr(sys.modules.get("torch.onnx._internal.exporter._registration"), "ONNXRegistry", None)
+    if registry and not hasattr(registry.from_torchlib, "cache_info"):
+        registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
 
 
 @pytest.fixture(autouse=True)

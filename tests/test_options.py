@@ -8,8 +8,7 @@ import torch
 import yaml
 
 import snn
-from snn.cli import main
-from snn.config.defaults import CONFIGS
+from snn.config.defaults import CONFIGS, current_defaults
 from snn.registry import PARTS
 from tests.data.conftest import refused_hosts  # noqa: F401
 from tests.data.sources import (
@@ -114,14 +113,9 @@ def write_data(data, root, monkeypatch):
     return [f"data.root={root}"]
 
 
-@pytest.fixture
-def composed(capsys):
-    def config(*overrides):
-        capsys.readouterr()
-        main(["train", "--cfg", "job", *overrides])
-        return yaml.safe_load(capsys.readouterr().out)
-
-    return config
+def composed(*overrides):
+    """The config of these options. ``tests/runs/test_defaults.py`` shows that Hydra composes the same."""
+    return current_defaults().compose(dict(override.split("=") for override in overrides))
 
 
 @pytest.fixture
@@ -143,7 +137,7 @@ def train_everything(train, before_step, folder):
 
 
 @pytest.fixture
-def on_stripes(composed, tmp_path):
+def on_stripes(tmp_path):
     """Overrides for a narrow network with these options, on the least images that it takes."""
 
     def overrides(options):
@@ -177,7 +171,7 @@ def test_they_learn(options, train_everything, on_stripes, folder):
 
 
 @pytest.mark.parametrize("options", with_slow(ON_SEQUENCES + OF_SIGNALS, *OF_SIGNALS))
-def test_they_learn_from_sequences(options, composed, train_everything, folder, tmp_path):
+def test_they_learn_from_sequences(options, train_everything, folder, tmp_path):
     """The class, or the target, is whether the first feature is above 0: at each step, or in a whole sequence."""
     config = composed(*options.split())
     rng, task = np.random.default_rng(0), config["task"]["name"]
@@ -195,7 +189,7 @@ def test_they_learn_from_sequences(options, composed, train_everything, folder, 
 
 
 @pytest.mark.parametrize("option", WITH_FILES)
-def test_it_trains_on_its_own_files(option, composed, train_everything, tmp_path, monkeypatch):
+def test_it_trains_on_its_own_files(option, train_everything, tmp_path, monkeypatch):
     """A reader's few samples hold nothing to learn, but they must reach every parameter."""
     (root := tmp_path / "data").mkdir()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # For frames. The other tests share the compiled kernels.

@@ -34,6 +34,7 @@ def test_a_wrong_gradient_fails_and_is_named(capsys, monkeypatch, factor):
     monkeypatch.setattr(cpu, "scan_backward", wrong)
     monkeypatch.setattr("snn.neurons.direct._suits", lambda *_: False)  # A planned call would go round it.
     monkeypatch.setattr(doctor, "_train", lambda device: 1 / 0)
+    monkeypatch.setattr(doctor, "winograd_wins", lambda *_: False)  # Those checks have no neuron, and take a second.
     with pytest.raises(SystemExit, match="6 of the checks failed"):
         main(["doctor", "--device", "cpu"])
     text = capsys.readouterr().out

@@ -10,10 +10,12 @@ from snn.ops import rows
 from snn.ops.reference import avg_pool_2x2
 
 FUSIONS = [{"pool": "avg_pool2d"}, {"static": True}, {"pool": "avg_pool2d", "static": True}]
+CASES = [(*size, torch.float64) for size in ((1, 2, 2), (3, 4, 14), (1100, 4, 4))] + [(37, 2, 6, torch.bfloat16)]
+OTHER_TYPE = {torch.float64: torch.bfloat16, torch.bfloat16: torch.float64}
+CASES += [pytest.param(*size, OTHER_TYPE[dtype], marks=pytest.mark.slow) for *size, dtype in CASES]
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("channels", "height", "width"), [(1, 2, 2), (3, 4, 14), (37, 2, 6), (1100, 4, 4)])
+@pytest.mark.parametrize(("channels", "height", "width", "dtype"), CASES, ids=str)
 @pytest.mark.parametrize("fusion", FUSIONS, ids=str)
 def test_the_pool_and_the_static_input_in_the_kernel(kernels, fusion, channels, height, width, dtype):
     channels = min(channels, 70) if kernels.interpreted else channels  # more than a tile's, on either back end

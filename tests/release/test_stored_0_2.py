@@ -149,7 +149,8 @@ def test_a_half_done_sweep_is_completed_under_its_names(sweep, enter, stored):
         assert table == [("false", "2", "0 1"), ("true", "2", "0 1")]
 
 
-def test_a_report_over_an_old_sweep_has_the_same_table(enter):
+def test_a_report_over_an_old_sweep_has_the_same_table(enter, monkeypatch):
+    monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})  # The test above draws them.
     enter("finished")
     stale = rows("sweeps/short/report.csv")
     main(["report", "sweeps/short"])
