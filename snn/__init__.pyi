@@ -28,6 +28,7 @@ from .neurons.recording import record
 from .neurons.recurrent import Recurrent
 from .neurons.step import StepNeuron
 from .surrogate import spike
+from .tasks.base import Metric, Task
 
 __version__: str
 
@@ -54,6 +55,7 @@ __all__ = [
     "Izhikevich",
     "LatencyEncoder",
     "LeakyIntegrator",
+    "Metric",
     "Native",
     "Norm",
     "OverTime",
@@ -64,6 +66,7 @@ __all__ = [
     "Sequential",
     "Stateful",
     "StepNeuron",
+    "Task",
     "TdBN",
     "activations",
     "analysis",
