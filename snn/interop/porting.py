@@ -78,9 +78,10 @@ def from_snntorch(model: nn.Module) -> nn.Module:
 
 
 def check_needs_no_reset(model: nn.Module) -> None:
-    """An snnTorch neuron without ``init_hidden`` gets its state from the caller."""
+    """An snnTorch neuron without ``init_hidden`` gets its state from the caller, unless that is a plain chain."""
+    chained = {part for one in model.modules() if _is_chain(one) for part in one.children() if _kind(part) in _SNNTORCH}
     for name, layer in model.named_modules(prefix="model"):
-        if (library := _keeper(layer)) and getattr(layer, "init_hidden", True):
+        if (library := _keeper(layer)) and (layer in chained or getattr(layer, "init_hidden", True)):
             raise InputError(
                 f"{name} is {library}'s {type(layer).__name__}, whose state would run on from one batch into the "
                 f"next. Give snn.from_{library}(model), which has the same outputs and nothing to reset."
@@ -235,7 +236,7 @@ class _Port:
         if len(axes) > 1:
             raise InputError("it has thresholds or decays along several axes. Give one value, or one for each channel")
         zeros = {name: torch.zeros(value.squeeze().shape) for name, value in values.items()}
-        options = _firing(layer.spike_grad, layer.threshold) | {"learn_leak": _learns(layer.beta)}
+        options: Any = _firing(layer.spike_grad, layer.threshold) | {"learn_leak": _learns(layer.beta)}
         options["reset"] = {"subtract": "soft", "zero": "hard", "none": "none"}[layer.reset_mechanism]
         options |= {"leak": zeros["leak"], "channels": min(zeros["threshold"].shape, default=None)}
         same = kind == "Leaky" and options["reset"] != "soft" and layer.reset_delay and not axes  # at either timing

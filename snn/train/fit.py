@@ -22,6 +22,7 @@ from snn.data.batches import Batches
 from snn.data.dataset import Dataset, Origin, Split
 from snn.errors import InputError
 from snn.files import json_bytes, write_text
+from snn.interop.porting import check_needs_no_reset
 from snn.models import Network
 from snn.models.spec import Spec, Targets
 from snn.neurons.base import backend_in_use, neuron_layers
@@ -270,6 +271,7 @@ def _new_model(config: Config, dataset: Dataset, targets: Targets, source: Check
     """With the seed's weights, or with those of ``init_from``."""
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = build_model(config, dataset.input_shape, len(dataset.classes))
+    check_needs_no_reset(model)
     layers = None
     if ARCHITECTURE in config.values["model"]:
         with suppress(InputError):  # It has code of its own, so whoever loads it gives the module again.

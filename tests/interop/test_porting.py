@@ -279,7 +279,9 @@ def test_fit_refuses_a_model_that_needs_a_reset(fit):
     with pytest.raises(InputError, match=r"model.node is spikingjelly's LIFNode.*snn.from_spikingjelly\(model\)"):
         fit(Calling(neuron.LIFNode(step_mode="m")))
     with pytest.raises(InputError, match=r"snn.from_snntorch\(model\)"):
-        fit(Calling(snntorch.Leaky(0.5, init_hidden=True)))
+        fit(lambda: Calling(snntorch.Leaky(0.5, init_hidden=True)))
+    with pytest.raises(InputError, match="from_snntorch"):
+        fit(nn.Sequential(nn.Linear(3, 3), snntorch.Leaky(0.5)))
 
 
 def test_a_ported_chain_is_saved_with_its_layers(fit):
