@@ -13,7 +13,7 @@ class IntegerLIF(StepNeuron):
     """With ``D(v, d) = trunc(v · d / 4096)``, and with ``i``, ``h``, ``u`` and ``w`` saturating at ±2²³:
 
     ```
-    i = D(i, current_decay) + x
+    i = D(i, current_decay) + x + late_bias  with no late_bias at the first step
     h = D(u, decay) + i - w                  w counts here if there is a coupling,
     s = 1 if h + head_start - w > θ else 0   and here if there is none
     u = h - θ · s                            or another reset
@@ -37,6 +37,7 @@ class IntegerLIF(StepNeuron):
         coupling: Tensor | None = None,
         jump: Tensor | None = None,
         head_start: Tensor | None = None,
+        late_bias: Tensor | None = None,
         reset: Reset = "soft",
         surrogate: Surrogate = Triangle(),
         detach_reset: bool = True,
@@ -56,7 +57,8 @@ class IntegerLIF(StepNeuron):
         self.threshold, self.variables = threshold.clone(), 1 + (current_decay is not None) + (jump is not None)
         self.register_buffer("leak", self.leak, persistent=False)  # The decay stands for it.
         values = {"decay": decay, "current_decay": current_decay, "adaptation_decay": adaptation_decay, "jump": jump}
-        for name, value in (values | {"coupling": coupling, "head_start": head_start, "width": width}).items():
+        values |= {"coupling": coupling, "head_start": head_start, "late_bias": late_bias, "width": width}
+        for name, value in values.items():
             if value is not None:
                 self.declare(name, value, "TC"[2 - value.dim() :], learn=False)  # type: ignore[arg-type]
 
@@ -65,8 +67,8 @@ class IntegerLIF(StepNeuron):
     ) -> tuple[Tensor, Tensor, Variables]:
         kept, adaptation, later = decayed(state[0], values["decay"]), state[-1], []
         if "current_decay" in values:
-            x = saturated(decayed(state[1], values["current_decay"]) + x)
-            later.append(x)
+            current = decayed(x := saturated(state[1] + x), values["current_decay"])
+            later.append(saturated(current + values["late_bias"]) if "late_bias" in values else current)
         seen = charge = saturated((kept - adaptation if "coupling" in values else kept) + x)
         if "head_start" in values:
             seen = charge + values["head_start"]

@@ -32,6 +32,7 @@ from snn.layers.synapses import PlainSynapse, Synapse
 from snn.models import Network
 from snn.neurons.adaptive import ALIF, AdLIF, SEAdLIF, decay_of
 from snn.neurons.base import Neuron
+from snn.neurons.general import GeneralLIF
 from snn.neurons.integer import IntegerLIF
 from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF, CubaLIF
 from snn.neurons.recurrent import Recurrent
@@ -44,7 +45,7 @@ _BYTE = 127
 _WIDEST_INPUT = 1024  # of a synapse. A larger one is scaled to a byte, or it would leave no bits for the weights.
 _GROWTH = 2  # Fine-tuning may make a synapse's sums so much larger.
 _HEADROOM = 8  # A state has half the range of a current, and so saturates at four times its largest value on samples.
-_NEURONS = (IF, LIF, PLIF, CubaLIF, ALIF, AdLIF, SEAdLIF, ConvertedIF)
+_NEURONS = (IF, LIF, PLIF, CubaLIF, ALIF, AdLIF, SEAdLIF, ConvertedIF, GeneralLIF)
 _KNOWN = nodes.Linear | nodes.MaxPool | Synapse | Norm | Neuron | LeakyIntegrator | Dropout | DeltaEncoder
 
 
@@ -115,6 +116,10 @@ def _dynamics(node: Node) -> _Dynamics:
         gain -= own["leak"]
     elif isinstance(layer, CubaLIF):
         decays["current_decay"] = torch.tensor(layer.synaptic_leak)
+    elif isinstance(layer, GeneralLIF):
+        if not layer.fires or own["drift"].any() or own["v_reset"].any():
+            raise _refusal(node, "it never fires, or it leaks or resets to another potential than 0")
+        decays["current_decay"], potentials["late_bias"] = own["synaptic_leak"], own["late_bias"]
     elif isinstance(layer, ALIF):
         decays["adaptation_decay"], potentials["jump"] = torch.tensor([layer.adaptation_leak, layer.adaptation])
     elif isinstance(layer, ConvertedIF):

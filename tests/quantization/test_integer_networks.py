@@ -12,6 +12,7 @@ from snn.errors import InputError
 from snn.graph.tracing import trace
 from snn.models import Network
 from snn.models.container import Residual
+from snn.neurons.general import GeneralLIF
 from snn.neurons.integer import IntegerLIF
 from snn.neurons.lif import ConvertedIF
 from snn.ops.codegen.program import parse
@@ -66,7 +67,7 @@ def neurons(layer, rows):
         spikes.append([])
         for c in range(size):
             value = {name: at(getattr(layer, name), t, c) for name in ("threshold", *has) if name != "width"}.get
-            i[c] = divided(i[c] * value("current_decay", 0), 4096) + row[c] + back[c]
+            i[c] = divided(i[c] * value("current_decay", 0), 4096) + row[c] + back[c] + value("late_bias", 0) * (t > 0)
             i[c] = clipped(i[c]) if "current_decay" in has else i[c]
             h = clipped(divided(u[c] * value("decay"), 4096) + i[c] - w[c] * ("coupling" in has))
             over = h + value("head_start", 0) - w[c] * ("coupling" not in has) - value("threshold")
@@ -147,6 +148,13 @@ def converted(features, norm):
     return neuron
 
 
+def imported(features, norm):
+    neuron = GeneralLIF(features, norm=norm, reset="hard")
+    neuron.synaptic_leak.uniform_(0, 0.8)
+    neuron.late_bias.uniform_(-0.3, 0.3)
+    return neuron
+
+
 LEARNT_READOUT = {"learn_readout_leak": True, "readout_unit_gain": True}
 CASES = {
     "if": ("mlp", partial(snn.IF, reset="hard", inclusive=True), {"dropout": 0.2}),
@@ -158,6 +166,7 @@ CASES = {
     "adlif": ("rsnn", snn.AdLIF, {}),
     "se_adlif": ("rsnn", snn.SEAdLIF, LEARNT_READOUT),
     "converted": ("mlp", converted, {}),
+    "imported": ("rsnn", imported, {}),
 }
 
 
@@ -187,7 +196,7 @@ def test_the_kernels_are_exact_in_a_stream_and_under_autocast_where_the_state_sa
         assert torch.equal(torch.cat([first, rest]), small(x, per_step=True))
     variables = torch.cat([each.flatten() for each in torch.utils._pytree.tree_leaves(state)])
     assert integers(variables.min()) == -(2**23)
-    assert max(integers(variables)) == 2**23
+    assert max(integers(variables)) == 2**23 * round(0.99 * 4096) // 4096  # A current is kept as it has decayed.
 
 
 def test_a_decay_is_that_of_c():
