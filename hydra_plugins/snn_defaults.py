@@ -34,7 +34,10 @@ class SnnConfigs(ConfigSource):
         return bool(self.path) and Path(self.path, config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file() if self.path else _registered(config_path) is not None
+        if not self.path:
+            return _registered(config_path) is not None
+        file = self._file(config_path)  # Where the file system ignores case, optimizer=SGD is still not sgd.
+        return file.is_file() and file.name in (other.name for other in file.parent.iterdir())
 
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.path:

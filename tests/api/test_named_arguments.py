@@ -156,3 +156,17 @@ def test_a_tuples_rest_the_membranes_and_the_model_with_their_gradients(fit, arr
 def test_what_there_is_none_of_is_refused(fit, loss, rule, reason):
     with pytest.raises(InputError, match=reason):
         fit(loss=loss, rule=rule, backend="reference")
+
+
+@pytest.mark.parametrize("rule", ["bptt", "truncated"])
+def test_membranes_are_cut_as_the_spikes_are(fit, rule):
+    def loss(steps, labels, spikes, membranes, model):
+        fired, charges = spikes["body.1"], membranes["body.1"]
+        assert torch.equal(fired > 0, charges > model[1].threshold)
+        seen.append(fired.sum().item())
+        return steps.mean() + charges.mean()
+
+    (x, y), seen = signals.split("class", 24), []
+    keys = {"timesteps": 9, "rule": rule, "trainer.epochs": 1, "backend": "reference"}
+    fit(model=student(3, 2), data=snn.data.from_arrays(x, y, x, y), loss=loss, **keys)
+    assert len(seen) > 1 and sum(seen) > 0

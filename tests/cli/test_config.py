@@ -47,6 +47,7 @@ def no_data(monkeypatch):
         ("neuron.leak=1.5", "neuron.leak=1.5 is out of range: give a number in [0, 1]"),
         ("neuron.threshold=inf", "neuron.threshold=inf is out of range"),
         ("neuron.threshold=[1,0.001]", "neuron.threshold=0.001 is out of range"),
+        ("neuron=[if,lif]", "Name each layer that differs"),
         ("neuron.threshold=[1,2,3]", "has 3 values, but model=mlp has 2 neuron layers"),
         ("neuron.reset=Soft", "Did you mean soft?"),
         ("neuron.learn_threshold=maybe", "neuron.learn_threshold='maybe' is refused"),

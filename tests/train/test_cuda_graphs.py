@@ -26,6 +26,8 @@ CASES = {
     "accumulating": "optimizer=sgd trainer.accumulate=2 trainer.clip_grad_norm=1 loss.rate_penalty=0.1",
     "two epochs": "optimizer=sgd trainer.epochs=2 data.train_limit=12 surrogate.sharpness=[1,2]",
     "muon": "backend=triton model=vgg9_bntt model.width=0.03 data.train_limit=16",
+    "cycled momentum": "optimizer=sgd scheduler=OneCycleLR trainer.epochs=2",
+    "plateau": "optimizer=sgd scheduler=plateau scheduler.patience=0 trainer.epochs=3 data.train_limit=12",
     "fp16": "precision=fp16 data.train_limit=32",
 }
 
@@ -37,7 +39,7 @@ def replays(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("case", with_slow(CASES, "muon"))
+@pytest.mark.parametrize("case", with_slow(CASES, "muon", "cycled momentum", "plateau"))
 def test_they_train_as_plain_steps_do(train, folder, replays, case):
     train(*CUDA, *CASES[case].split(), run_dir="plain")
     assert not replays
