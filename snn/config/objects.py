@@ -156,15 +156,16 @@ def read_given(config: Mapping[str, Any], model: Any = None, data: Any = None) -
             built[group] = value
         elif value is not None:
             config[f"{group}.name"] = value
-    given, parts = Given(), {}
+    given, parts = Given(), dict[str, Any]()
     for key, value in flatten(config):
         key = key.lstrip("+")  # Nothing needs the command line's plus here.
         group = key.removesuffix(".name").removesuffix(f".{TARGET}")
         if key in given.overrides or group in parts:
             raise InputError(f"{key} is given twice: keep one.")
-        value = OF_PYTORCH.get((group, value), value) if isinstance(value, str) else value
         if group.startswith(f"{LAYERS}.") and callable(value):
             parts[group] = value
+        elif isinstance(value, str) and (group, value) in OF_PYTORCH:
+            parts[group] = OF_PYTORCH[group, value]
         elif group not in CHOICES or (key.endswith(TARGET) and isinstance(value, str | None)):
             given.keys[key] = _plain(key, value)
         elif isinstance(value, str) or group == "experiment" or value is None:

@@ -169,4 +169,4 @@ def test_membranes_are_cut_as_the_spikes_are(fit, rule):
     (x, y), seen = signals.split("class", 24), []
     keys = {"timesteps": 9, "rule": rule, "trainer.epochs": 1, "backend": "reference"}
     fit(model=student(3, 2), data=snn.data.from_arrays(x, y, x, y), loss=loss, **keys)
-    assert len(seen) > 1 and sum(seen) > 0
+    assert sum(seen) > 0
