@@ -35,6 +35,7 @@ class ClassLoss:
         if isinstance(self.class_weights, str):
             check_choice("class_weights", self.class_weights, ["balanced"])
         elif self.class_weights is not None:
+            object.__setattr__(self, "class_weights", tuple(map(float, self.class_weights)))  # It may be a tensor.
             for weight in self.class_weights:
                 check_range("class_weights", weight, 0)
 

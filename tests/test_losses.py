@@ -68,7 +68,7 @@ def test_a_class_weight_counts_as_so_many_copies_of_its_samples(kind, lengths):
 
 def test_weighted_losses_add_up_over_batches_and_over_a_mixed_samples_classes():
     steps, labels = torch.randn(2, 8, 3), torch.tensor([0, 0, 0, 0, 0, 1, 2, 2])
-    loss = losses.CrossEntropy(0.1, class_weights=(0.5, 3, 2))
+    loss = losses.CrossEntropy(0.1, class_weights=torch.tensor([0.5, 3, 2]))
     halves = loss(steps[:, :4], labels[:4]) + loss(steps[:, 4:], labels[4:])
     torch.testing.assert_close(halves / 2, loss(steps, labels))
     mixed = 0.3 * F.one_hot(labels) + 0.7 * F.one_hot(labels.flip(0))

@@ -121,7 +121,7 @@ def _title(name: str) -> str:
 
 def _layout(model: nn.Module, metrics: Sequence[Metric]) -> dict[str, dict[str, list[Any]]]:
     """The Custom Scalars tab, the only one that draws several tags of one run in a chart."""
-    names = ["loss", *(metric.name for metric in metrics)]
+    names = ["loss", *(metric.name for metric in metrics if not metric.score)]  # The others have no training curve.
     scores = {_title(name): ["Multiline", [f"^(train|val)/{name}$"]] for name in names}
     layers = {"Threshold": ["Multiline", ["^threshold/"]]} if thresholds(model) else {}
     layers |= (

@@ -48,6 +48,7 @@ def assert_same_end(ours, theirs):
     assert_holds(*logged, "metrics.csv")
     found, expected = read(Path(ours, "results.json")), read(theirs / "results.json")
     assert found.keys() >= expected.keys() - {"provenance"}
+    del found["metrics"][len(expected.get("metrics", ())) :]  # Newer ones follow the release's.
     circumstances = {"train_seconds", "versions", "hardware", "git_commit", "provenance", "warnings"}
     assert_holds(found, {key: expected[key] for key in expected.keys() - circumstances}, "results.json")
 
