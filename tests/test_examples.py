@@ -8,6 +8,7 @@ import json
 import math
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -256,6 +257,26 @@ def test_running_exports(page, train, monkeypatch):
     for block in page.blocks():
         names = page.run(block, **names)
         assert_close(torch.as_tensor(names.pop("logits")), expected, atol=1e-5, rtol=0)
+
+
+@editions("tutorial-microcontroller", "train", "quantize", "export")
+@pytest.mark.slow
+@pytest.mark.skipif(not all(map(shutil.which, ("arm-none-eabi-gcc", "qemu-system-arm", "make"))), reason="needs QEMU")
+def test_the_firmware_gives_pytorchs_spikes(page):
+    """The recipe's network at its full size, so the link also proves that it fits."""
+    pytest.importorskip("tests.data.sources.test_spoken_digits").write(Path("data"))
+    Path("examples").symlink_to(ROOT / "examples")
+    main(["train", *page.commands("train")[0], "trainer.epochs=1", "data.val_fraction=0", "device=cpu"])
+    for command in ("quantize", "export"):
+        main([command, *page.commands(command)[0]])
+    frames, comparison = page.blocks()
+    names = page.run(frames)
+    subprocess.run(page.blocks("bash")[1].split(), check=True, timeout=300)
+    names = page.run(comparison, **names)  # It compares the spikes.
+    model = names["model"]
+    assert all(spikes.any() for spikes in names["trace"].spikes.values())
+    logits = [model(model.preprocess(torch.from_numpy(frames))[:, None]) for frames in names["recordings"]]
+    assert names["predictions"] == [model.classes[each.argmax()] for each in logits]
 
 
 @editions("data")

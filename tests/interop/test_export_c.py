@@ -1,6 +1,7 @@
 """The export to C, built as a user would build it and compared with the model's own run."""
 
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -14,7 +15,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import snn
-from snn.api.quantize import quantize
 from snn.cli import main
 from snn.data.dataset import Preprocess
 from snn.errors import InputError
@@ -326,7 +326,7 @@ def test_the_command_counts_the_bytes(capsys):
 
 
 def quantized(model, **options):
-    return quantize(model, [2 * torch.randn(model.timesteps, 16, *model.input_shape)], **options).eval()
+    return snn.quantize(model, [2 * torch.randn(model.timesteps, 16, *model.input_shape)], **options).eval()
 
 
 def temporal(neuron=snn.CubaLIF):
@@ -378,3 +378,22 @@ def test_a_converted_network_with_paths():
             return self.last(torch.cat([x, (x + self.second(x)).relu()], 1).mean((2, 3)))
 
     check(snn.convert(Block(), [torch.randn(32, 2, 6, 6)], timesteps=4).eval())
+
+
+@pytest.mark.usefixtures("_unoptimised")
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(18))
+def test_windows_of_any_geometry(seed):
+    draw, axes = random.Random(seed), 1 + seed % 3
+
+    def sizes(low, high):
+        return tuple(draw.randint(low, high) for _ in range(axes))
+
+    def of(kind):
+        return getattr(nn, f"{kind}{axes}d")
+
+    options = {"stride": sizes(1, 2), "padding": sizes(0, 2), "dilation": sizes(1, 2), "groups": draw.choice([1, 2])}
+    synapse = of(draw.choice(["Conv", "ConvTranspose"]))(2, 4, sizes(1, 3), **options)
+    window = {"kernel_size": sizes(2, 3), "stride": sizes(1, 3), "padding": sizes(0, 1), "ceil_mode": seed % 4 == 0}
+    pool = of("MaxPool" if seed % 2 else "AvgPool")(**window)
+    check(chain((2, *sizes(9, 11)), snn.OverTime(synapse, pool), timesteps=2))
