@@ -7,12 +7,12 @@ BIN := .venv/bin
 train: .venv/.installed
 	$(BIN)/python scripts/train.py $(ARGS)
 
-# Most of the time goes to compiling, on one thread, and some to waiting for processes.
+# Most of the time goes to compiling, on one thread. Each worker repeats some of it, so there is at most one for a core.
 # The tests of parallel kernels set their own thread counts. Their threads would spin while they wait for a core.
 # Without bytecode, each process would compile snn again.
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+		$(BIN)/python -m pytest -n logical --maxprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -59,19 +59,26 @@ def test_the_choice_of_back_end_goes_to_its_documented_logger(caplog):
 
 
 def training_commands():
-    """Each once, by a page that has it. A sweep's first values stand for all, and folders' names make no difference."""
-    found = {}
+    """Each once, by a page that has it. A sweep's first values stand for all, and folders' names make no difference.
+
+    A release's command is slow if it only combines arguments that a quick one has.
+    """
+    found, seen = {}, set()
     for page in PAGES:
         for arguments in page.commands("train"):
             words = [word if "[" in word else word.partition(",")[0] for word in arguments]
             words = [word for word in words if word not in ("...", "OPTION", "experiment=")]  # the prose's placeholders
             key = frozenset(re.sub(r"_dir=.*", "", word) for word in words)
-            found.setdefault(key, pytest.param(page, words, id=f"{page.name}-{page.edition}"))
+            marks = [pytest.mark.slow] * (page.edition != "today" and key <= seen)
+            found.setdefault(key, pytest.param(page, words, id=f"{page.name}-{page.edition}", marks=marks))
+            seen |= key
     return [case for key, case in found.items() if "--help" not in key]
 
 
 @pytest.mark.parametrize(("page", "words"), training_commands())
-def test_a_training_command_gives_its_values(page, words, configs, capsys):
+def test_a_training_command_gives_its_values(page, words, configs, capsys, monkeypatch):
+    # Hydra would compose each cell twice: to check it, and to launch it.
+    monkeypatch.setattr("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal", lambda *_: None)
     line = " ".join(words)
     if launcher := re.search(r"hydra/launcher=([a-z]+)", line):
         pytest.importorskip(f"hydra_plugins.hydra_{launcher[1]}_launcher")
