@@ -17,7 +17,7 @@ from torch import Tensor
 from snn.ops.codegen.program import evaluate, parse
 from snn.ops.codegen.tracing import Traced, apply_to_tensors
 
-TYPES = {"float": np.float32, "uint8_t": np.uint8, "int8_t": np.int8, "int16_t": np.int16, "int32_t": np.int32}
+TYPES = {"float": "float32", "uint8_t": "uint8", "int8_t": "int8", "int16_t": "int16", "int32_t": "int32"}
 ROW = 12  # numbers on a line of a table
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}

@@ -100,10 +100,10 @@ def _built(source: bytes) -> ctypes.CDLL:
     if shutil.which(command[0]) is None:
         raise InputError(f"The C compiler {command[0]} was not found. Install gcc or clang, or name yours in CC.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "net.c").write_bytes(source)
-        command += [*_FLAGS, "-shared", "-fPIC", "net.c", "-o", "net.so", "-lm"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        (file := Path(folder, "net.c")).write_bytes(source)
+        command += [*_FLAGS, "-shared", "-fPIC", str(file), "-o", library := str(file.with_suffix(".so")), "-lm"]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             reason = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr.strip())
             raise RuntimeError(f"{command[0]} failed with the status {done.returncode}: {reason[:300]}")
-        return ctypes.CDLL(str(Path(folder, "net.so")))
+        return ctypes.CDLL(library)
