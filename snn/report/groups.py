@@ -176,7 +176,10 @@ class Sweep:
         self.metrics = tuple({metric.name: metric for metric in recorded}.values())
         # What picked every run's epoch ranks the groups, by its mean on the validation split and never by the test's.
         keys = {run.settings.get("trainer.select") for run in self.runs}
-        self.selected = next((m for m in (*self.metrics, LOSS) if keys == {f"val_{m.name}"}), self.metrics[0])
+        # Where a class is rare, accuracy would name a group that ignores it.
+        fair = [m for m in recorded if m.name == "balanced_accuracy" and m.shown]
+        fair = fair if fair and all(fair[0] in run.metrics for run in self.runs) else []
+        self.selected = [*(m for m in (*self.metrics, LOSS) if keys == {f"val_{m.name}"}), *fair, *self.metrics][0]
         self.shown_metrics = to_show(recorded, self.selected)
         scores = {group: group.values(f"val_{self.selected.name}") for group in self.groups}
         self.merits = {group: self.selected.merit(fmean(values)) for group, values in scores.items() if values}

@@ -55,3 +55,12 @@ def test_the_selected_metric_ranks_the_groups_and_a_score_may_be_undefined(make_
         make_run(results=scores | {"test_loss": 0.5}, timesteps=steps, trainer={"select": "val_loss"})
     assert [(row["best"], row["test_auc_n"]) for row in report()] == [("false", "0"), ("true", "0")]
     assert "lowest validation loss, 0.3000 over 1 seed. Its test loss is 0.5000." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("rare", "best"), [(True, ["false", "true"]), (False, ["true", "false"])])
+def test_where_a_class_is_rare_the_best_group_does_not_ignore_it(make_run, report, rare, best):
+    metrics = [{"name": "accuracy", "maximize": True}, {"name": "balanced_accuracy", "maximize": True, "shown": rare}]
+    for steps, accuracy, balanced in ((2, 0.95, 0.5), (4, 0.8, 0.8)):
+        scores = {"val_accuracy": accuracy, "val_balanced_accuracy": balanced, "test_balanced_accuracy": balanced}
+        make_run(results=scores | {"metrics": metrics}, timesteps=steps)
+    assert [row["best"] for row in report()] == best
