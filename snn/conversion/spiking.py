@@ -122,13 +122,13 @@ def _channels_through(node: Node) -> Tensor | None:
     return (highest[:, 0].long() - 1).clamp_min(0) if copied.all() else None
 
 
-def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
-    """The network has the type and the device of ``like``."""
+def assemble(graph: Graph, timesteps: int, like: Tensor, paths: Callable[..., Paths] = Paths) -> Network:
+    """The network has the type and the device of ``like``. ``paths`` builds each block that is no chain."""
     layers: dict[str, nn.Module] = {}
-    start = 0
+    start, edges = 0, [(graph.index(source), user) for user, node in enumerate(graph) for source in node.inputs]
     for end in range(1, len(graph)):
-        if any(source in graph[:end] for node in graph[end + 1 :] for source in node.inputs):
-            continue  # A path goes past this node.
+        if any(source < end < user or user <= end < source for source, user in edges):
+            continue  # A path goes past this node, or a cycle comes back.
         before, *block = graph[start : end + 1]
         alone, start = len(block) == 1 and not isinstance(block[0].layer, Merge), end
         name = _free(block[-1].name, layers)
@@ -136,7 +136,7 @@ def assemble(graph: Graph, timesteps: int, like: Tensor) -> Network:
         for node in block:
             inner[_free(node.name.removeprefix(f"{name.removesuffix('_add')}_"), inner)] = node.layer
         sources = [[[before, *block].index(source) for source in node.inputs] for node in block]
-        layers[name] = block[0].layer if alone else Paths(inner, sources)
+        layers[name] = block[0].layer if alone else paths(inner, sources)
     return network(layers, graph[0].shape, timesteps, None, None).to(like)  # type: ignore[arg-type]
 
 

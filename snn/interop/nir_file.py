@@ -14,7 +14,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, as_affine, is_affine, leading_to, synapse
+from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, as_affine, is_affine, leading_to, synapse, users
 from snn.graph.tracing import trace
 from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapped_layers
 from snn.interop.nir_import import imported
@@ -65,6 +65,9 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
         start.inputs = [ends[source] for source in node.inputs]
         graph += [start, *own]
     fold_over_sums(graph)
+    for node in (user for late in graph if isinstance(late.layer, Late) for user in users(graph, late)):
+        if list(map(is_sum, users(graph, node))) != [False]:  # A cycle needs one node to close at.
+            node.layer = ChannelAffine(node.shape[0])
     if model.targets.mean:
         units = synapse(model._target_std.diag(), model._target_mean)
         graph[-1].inputs = [Node("targets", units, graph[-1].shape, graph[-1].inputs)]

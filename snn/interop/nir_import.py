@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from snn.conversion.spiking import assemble
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice, check_positive
-from snn.graph.nodes import Graph, Merge, Node, bypass, plain, synapse, users
+from snn.graph.nodes import Graph, Merge, Node, Paths, bypass, plain, synapse, users
 from snn.interop.nir_layers import Delay, Late, Loop, by_channel, fold_over_sums, scaling, with_constant
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.over_time import OverTime
@@ -63,27 +63,31 @@ def imported(source: Any, dt: Any = None, reset: Any = "hard", prefix: str = "")
     """The network, and its layers by the names of their nodes. Errors put ``prefix`` before an argument's name."""
     check_choice(f"{prefix}reset", reset, ("hard", "soft"))
     where = Path(source).expanduser() if isinstance(source, str | os.PathLike) else "The graph"
-    with _reading(f"{where} is no sound NIR graph"):
+    if isinstance(where, Path) and not where.is_file():
+        raise InputError(f"{where} is no file: give the path of a .nir file.")
+    with _reading(f"{where} is damaged, or is no NIR graph", " Copy it again, or write it anew with nir.write."):
         fields = source.to_dict() if hasattr(source, "to_dict") else _read(where if isinstance(where, Path) else source)
         metadata = fields["metadata"] if isinstance(fields.get("metadata"), Mapping) else {}
         dt = float(metadata["dt"]) if dt is None and "dt" in metadata else dt
-        nodes, edges = _flattened(fields, "")
     if dt is None:
         raise InputError(
             f"{where} does not say how long a time step is. Give {prefix}dt in seconds, as it was exported: that is "
             f"{prefix}dt=1e-4 from snnTorch, 1e-3 from Norse by default, and 1 from Sinabs."
         )
     check_positive(f"{prefix}dt", dt)
-    with _reading(f"{where} cannot be imported"), torch.random.fork_rng(devices=[]):
-        graph = _on_sequences(_layers(nodes, edges, dt, reset))
-        model = assemble(_with_loops(graph), _STEPS, torch.empty(0)).eval()
+    with _reading(f"{where} cannot be imported"):
+        graph = _on_sequences(_layers(*_flattened(fields, ""), dt, reset))
+        layers = {node.name: node.layer for node in graph}
+        for node in graph:  # A module's name has no dot, and a # in it would count its calls.
+            node.name = node.name.replace(".", "_").replace("#", "_")
+        model = assemble(graph, _STEPS, torch.empty(0), _paths).eval()
         model.dt = float(dt)
         _describe(model, graph[-1].shape[0], metadata)
-    return model, {node.name: node.layer for node in graph}
+    return model, layers
 
 
 @contextmanager
-def _reading(subject: str) -> Iterator[None]:
+def _reading(subject: str, cure: str = "") -> Iterator[None]:
     """A damaged graph makes h5py, NumPy and PyTorch fail in many ways."""
     try:
         yield
@@ -91,7 +95,7 @@ def _reading(subject: str) -> Iterator[None]:
         raise InputError(f'A NIR graph needs {error.name}. In the clone, run: pip install ".[nir]"') from None
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OSError, MemoryError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:400]
-        raise InputError(f"{subject}: {reason.removesuffix('.')}.") from None
+        raise InputError(f"{subject}: {reason.removesuffix('.')}.{cure}") from None
 
 
 def _read(file: Any) -> Fields:
@@ -101,7 +105,7 @@ def _read(file: Any) -> Fields:
     def contents(item: Any) -> Any:
         if isinstance(item, h5py.Dataset):
             return (item.asstr() if h5py.check_string_dtype(item.dtype) else item)[()]
-        return {name: contents(inner) for name, inner in item.items()}
+        return {name: contents(item[name]) for name in item}
 
     with h5py.File(file, "r") as opened:
         return contents(opened)["node"]
@@ -330,27 +334,8 @@ def _on_sequences(graph: Graph) -> Graph:
     return graph[:-1] if graph[-1].inputs == graph[1:][-2:-1] else graph
 
 
-def _with_loops(graph: Graph) -> Graph:
-    """A copy in which each stretch with other cycles, between two nodes that no path goes past, is one ``Loop``."""
-    spans = [(graph.index(source), end) for end, node in enumerate(graph) for source in node.inputs]
-    twins, start = {graph[0]: Node("input", graph[0].layer, graph[0].shape)}, 0
-    for end in range(1, len(graph)):
-        if any(source < end < user or user <= end < source for source, user in spans):
-            continue
-        (before, *block), start = graph[start : end + 1], end
-        if any(isinstance(node.layer, Late) for node in block):
-            layers = {f"{_name(node)}_{number}": node.layer for number, node in enumerate(block, 1)}
-            loop = Loop(layers, [[[before, *block].index(source) for source in node.inputs] for node in block])
-            twins[block[-1]] = Node(f"{_name(block[-1])}_loop", loop, block[-1].shape, [twins[before]])
-        else:
-            for node in block:
-                twins[node] = Node(_name(node), node.layer, node.shape, [twins[source] for source in node.inputs])
-    return list(twins.values())
-
-
-def _name(node: Node) -> str:
-    """That of a module has no dot, and a ``#`` in it would count calls."""
-    return node.name.replace(".", "_").replace("#", "_")
+def _paths(layers: dict[str, nn.Module], sources: list[list[int]]) -> Paths:
+    return (Loop if any(isinstance(layer, Late) for layer in layers.values()) else Paths)(layers, sources)
 
 
 def _describe(model: Network, outputs: int, metadata: Mapping[str, Any]) -> None:

@@ -191,19 +191,48 @@ def plain(model):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_graph_runs_streams_and_is_saved_and_exported_as_its_equations_say(name, tmp_path):
+def test_a_graph_runs_and_streams_as_its_equations_say(name):
+    graph, late = GRAPHS[name]()
+    x, model = sequence(graph), plain(snn.from_nir(graph, DT))
+    expected, (first, state) = euler(graph, x, DT, late), snn.scan(model, x[:5])
+    assert expected.std(0).max() > 0.01
+    assert_close(torch.cat([first, snn.scan(model, x[5:], state)[0]]), expected, atol=1e-4, rtol=1e-4)
+
+
+QUICK = ("each its own", "maps", "recurrent", "long cycle")
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in GRAPHS if n not in QUICK)])
+def test_a_file_is_saved_and_exported_again(name, tmp_path):
     graph, late = GRAPHS[name]()
     x, model = sequence(graph), plain(snn.from_nir(stored(graph, tmp_path / "a.nir"), DT))
     expected = euler(graph, x, DT, late)
-    assert expected.std(0).max() > 0.01
-    first, state = snn.scan(model, x[:5])
-    assert_close(torch.cat([first, snn.scan(model, x[5:], state)[0]]), expected, atol=1e-4, rtol=1e-4)
     snn.save(model, tmp_path / "a.pt")
     again = plain(snn.load(tmp_path / "a.pt"))
     again.timesteps = 3
     twice = plain(snn.from_nir(snn.export(again, tmp_path / "b.nir").path))
     assert twice.dt == DT
     assert_close(twice(x, per_step=True), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [6, 161, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 161))])
+def test_any_wiring(seed, tmp_path):
+    """Each edge back leads to a node that all paths from the input pass, so it alone closes its cycle."""
+    torch.manual_seed(seed)
+    draw, names, nodes = np.random.default_rng(seed), [f"n{n}" for n in range(8)], {}
+    for name in names:
+        kind = draw.choice(["IF", "LIF", "CubaLIF", "LI", "Scale", "Delay", *["Affine"] * 5])
+        others = {"Affine": affine(3, 3), "Scale": nir.Scale(between(0.5, 1, 3)), "Delay": nir.Delay(np.full(3, DT))}
+        nodes[name] = others.get(kind) or neuron(kind, 3, vary=EVERY[: draw.integers(8)])
+    skips = {(a, a + draw.integers(2, 4)) for a in draw.integers(0, 5, draw.integers(3))}
+    passed = [n for n in range(8) if not any(a < n < b for a, b in skips)]
+    late = {(names[draw.integers(to, 8)], names[to]) for to in draw.choice(passed, draw.integers(3))}
+    edges = [f"input {' '.join(names)} output", *(f"n{a} n{b}" for a, b in skips), *map(" ".join, late)]
+    graph = graph_of([3], ",".join(edges), **nodes)
+    x, model = sequence(graph), plain(snn.from_nir(graph, DT))
+    model.timesteps = 3
+    for network in (model, plain(snn.from_nir(snn.export(model, tmp_path / "a.nir").path))):
+        assert_close(network(x, per_step=True), euler(graph, x, DT, late), atol=1e-3, rtol=1e-3)
 
 
 def test_the_kernels_run_it_and_give_the_reference_gradients():
@@ -220,6 +249,12 @@ def test_usual_nodes_become_usual_layers():
     nodes = [node for kind in ("IF", "LIF", "CubaLIF", "LI") for node in (affine(4, 4), neuron(kind, 4))]
     kinds = [type(layer) for layer in snn.from_nir(chain([4], *nodes), DT).children()]
     assert kinds[2::2] == [snn.IF, snn.LIF, snn.CubaLIF, snn.LeakyIntegrator]
+
+
+def test_an_import_draws_no_random_number():
+    graph, before = recurrent(), torch.get_rng_state()
+    snn.from_nir(graph, DT)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_soft_reset_subtracts():
@@ -292,8 +327,10 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
         file["labels"] = [1]
     for contents in (path.read_bytes(), whole[: len(whole) // 2], b"", b"<html>"):
         path.write_bytes(contents)
-        with pytest.raises(InputError, match=r"a\.nir is no sound NIR graph"):
+        with pytest.raises(InputError, match=r"a\.nir is damaged, or is no NIR graph"):
             snn.from_nir(path, DT)
+    with pytest.raises(InputError, match="is no file"):
+        snn.from_nir(tmp_path / "b.nir", DT)
 
 
 @pytest.fixture
