@@ -47,7 +47,7 @@ PAGES = [*TODAY.values(), *RELEASED]
 TESTED = set()
 
 
-def editions(name, *commands):
+def editions(name, *commands, slow=()):
     """Give a test each ``page`` of this name whose Python or ``commands`` are not all in a later one."""
     TESTED.add(name)
     pages, seen = [], []
@@ -58,4 +58,5 @@ def editions(name, *commands):
             pages.append(page)
             seen.append(code)
     assert pages, name
-    return pytest.mark.parametrize("page", pages, ids=[page.edition for page in pages])
+    cases = [pytest.param(page, marks=pytest.mark.slow) if page.edition in slow else page for page in pages]
+    return pytest.mark.parametrize("page", cases, ids=[page.edition for page in pages])

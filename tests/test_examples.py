@@ -382,7 +382,7 @@ def table():
     return list(csv.DictReader(Path("checkpoints/paper/report.csv").read_text("utf-8-sig").splitlines()))
 
 
-@editions("tutorial-neuron", "train", "report")
+@editions("tutorial-neuron", "train", "report", slow=["v0.2.0"])  # That one only adds cell_names=short.
 @pytest.mark.usefixtures("_no_figures")
 def test_from_a_new_neuron_to_a_table(page):
     neuron, figure = page.blocks()
