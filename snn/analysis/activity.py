@@ -74,7 +74,8 @@ class Activity(Result):
         membranes = {name: layer for name, layer in layers if layer.membranes}
         thresholds = {name: layer.thresholds for name, layer in layers if layer.thresholds}
         rows = 2 + sum(map(bool, (membranes, thresholds, self.bntt_scales))) // 2
-        figure = new_figure(9, rows * max(3.4, 1.5 + 0.17 * len(layers)))
+        room = 0.08 * max(0, max(map(len, self.layers), default=0) - 20)  # for long names, in each column
+        figure = new_figure(9 + 2 * room, room + rows * max(3.4, 1.5 + 0.17 * len(layers)))
         figure.set_layout_engine("constrained", h_pad=0.12, w_pad=0.12)
         panels = (figure.add_subplot(rows, 2, number) for number in itertools.count(1))
 
