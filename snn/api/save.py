@@ -189,5 +189,5 @@ def _targets(model: Network, own: Targets, task: Mapping[str, Any], outputs: int
     each_step = name == "per_step" or bool(task.get("per_step"))
     if name == "regression":
         return Targets(each_step, (0.0,) * outputs, (1.0,) * outputs, size)
-    kind = name if name in ("multilabel", "segmentation") else ""
+    kind: Any = name if name in ("multilabel", "segmentation") else ""
     return Targets(each_step, size=size if name == "segmentation" else (), kind=kind)

@@ -53,7 +53,7 @@ class Segmentation(Task):
         counted = [values[values != ignore] for values in found]
         if not all(map(len, counted)):
             raise InputError("A split has no pixel whose label counts. Check y, and task.ignore.")
-        *numbers, classes = encode_labels(*counted, dataset.names)
+        *numbers, classes = encode_labels(counted[0], counted[1], dataset.names)
         if len(classes) > 2**15:
             raise InputError(f"The masks have {len(classes):,} values. For images, give task=regression.")
         labels = []
