@@ -24,6 +24,7 @@ from snn.models.attention import ElementwiseProduct, MatrixProduct, Product
 from snn.neurons.base import Neuron
 from snn.neurons.recording import kind_of
 from snn.private import convolution_of
+from snn.quantization.layers import IntegerInput
 
 
 def sum_rows(spikes: Tensor) -> Tensor:
@@ -91,6 +92,8 @@ class Operations(SpikeFinder):
         self._tallies: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))
         self._work: dict[str, _Work] = {}
         self._real: set[str] = set()  # After neurons the wiring settles that for good. The data may change.
+        # Its whole numbers are quantised values, and no counts of spikes.
+        self._quantized = any(isinstance(layer, IntegerInput) and layer.scale != 1 for layer in model.modules())
         self._fan_outs: dict[tuple[nn.Module, torch.Size, torch.device], Tensor] = {}
         self._counts: dict[nn.Module, Tensor] = {}  # In a binary form, a synapse's input before it is made binary.
         self._hidden: set[str] = set()  # The modules that are counted as a whole.
@@ -202,10 +205,11 @@ class Operations(SpikeFinder):
         """A call that makes ``dense`` products of ``x``, or ``count`` accumulates. One input of it has so many axes."""
         rounding = 1e-3 if x.dtype in (torch.float16, torch.bfloat16) else 1e-5
         work = self._work.setdefault(name, _Work(self.static and not self._in_neuron, rounding))
-        counts = None if count is None or work.real or name in self._real else self.signals.counts(x)
+        signal = self.signals.of.get(x)
+        real = work.real or name in self._real or (self._quantized and signal is not None and not signal.spikes)
+        counts = None if count is None or real else self.signals.counts(x)
         work.calls, work.rows, work.dense = work.calls + 1, work.rows + x.shape[:-axes].numel(), work.dense + dense
         work.in_neuron = self._in_neuron > 0 and name not in self._hidden
-        signal = self.signals.of.get(x)
         if counts is not None and (signal is None or signal.source >= 0) and not self._activations:
             self._spiked = self.spiked or bool(counts.any())  # However they were made.
         work.early = work.early and signal is not None and not signal.late

@@ -258,6 +258,15 @@ def test_fine_tuning_follows_the_real_gradient_and_no_weight_makes_a_sum_inexact
     assert_exact(small.eval(), torch.full((4, 1, INPUTS), 1e3))
 
 
+@pytest.mark.parametrize("spikes", [False, True])
+def test_a_rounded_input_costs_multiplications_and_spikes_do_not(spikes):
+    x = events(4) if spikes else torch.randn(STEPS, 4, INPUTS)
+    small = snn.quantize(build("mlp", snn.LIF), [x], integer=True)
+    cost = snn.analysis.measure_cost(small, [(x, torch.zeros(4, dtype=torch.long))])
+    assert cost.multiply_accumulates == (0 if spikes else STEPS * INPUTS * WIDTH)
+    assert cost.accumulates > 0
+
+
 class Own(snn.LIF):
     pass
 
