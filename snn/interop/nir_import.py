@@ -72,7 +72,7 @@ def imported(source: Any, dt: Any = None, reset: Any = "hard", prefix: str = "")
     if dt is None:
         raise InputError(
             f"{where} does not say how long a time step is. Give {prefix}dt in seconds, as it was exported: that is "
-            f"{prefix}dt=1e-4 from snnTorch, 1e-3 from Norse by default, and 1 from Sinabs."
+            f"{prefix}dt=1e-4 from snnTorch, and 1 from Sinabs."
         )
     check_positive(f"{prefix}dt", dt)
     with _reading(f"{where} cannot be imported"):
