@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -90,7 +91,10 @@ def test_a_training_command_gives_its_values(page, words, configs, capsys, monke
         main(["train", "--cfg", "job", *(word for word in words if word != "-m")])
         values = dict(flatten(yaml.safe_load(capsys.readouterr().out)))
     else:
-        if source := re.search(r"finetune=(\S+)", line):
+        if source := re.search(r"finetune=(\S+\.nir)", line):
+            nir = pytest.importorskip("nir")
+            nir.write(source[1], nir.NIRGraph.from_list(nir.Linear(np.eye(2))))
+        elif source := re.search(r"finetune=(\S+)", line):
             shutil.copytree(FIRST / "unfinished" / "run", source[1])
         main(["train", *words])
         (config,) = configs

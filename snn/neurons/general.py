@@ -33,7 +33,7 @@ class GeneralLIF(StepNeuron):
         for name in self.VALUES:
             self.declare(name, torch.zeros(features), axes="C", learn=False)
 
-    def step(  # type: ignore[override]
+    def step(
         self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor, **own: Tensor
     ) -> tuple[Tensor, Tensor, Variables]:
         current = state[1] + x
@@ -48,6 +48,6 @@ class GeneralLIF(StepNeuron):
 class PixelLIF(GeneralLIF):
     """The same with values for each neuron of a feature map, which it runs as one long vector."""
 
-    def forward(self, x: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
         check_sequence(self, x)
         return super().forward(x.flatten(2), **options).view(x.shape)
