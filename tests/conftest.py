@@ -5,7 +5,9 @@ import logging
 import os
 import sys
 import tempfile
+import typing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,11 +79,14 @@ def _no_waiting_for_the_disk(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _one_onnx_registry():
-    """PyTorch builds its table of operators anew for each export, which takes a third of a small one."""
+def _exporters_remember():
+    """A third of a small export goes to ONNX's table of operators, or to the types of each node in a pt2 file."""
     registry = getattr(sys.modules.get("torch.onnx._internal.exporter._registration"), "ONNXRegistry", None)
     if registry and not hasattr(registry.from_torchlib, "cache_info"):
         registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
+    if getattr(reader := sys.modules.get("torch._export.serde.serialize"), "typing", None) is typing:
+        hints = functools.cache(lambda kind: typing.get_type_hints(kind, vars(sys.modules[kind.__module__])))
+        reader.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": lambda kind, **_: hints(kind)})
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,7 @@ def test_all_analyses_agree_with_the_runs_own_score(results, capsys):
 
 
 def test_files_are_written_only_on_request_and_changed_keys_get_their_own_folder(results, monkeypatch):
-    monkeypatch.setattr("snn.plot.style.save_figure", lambda figure, stem, force: None)
+    monkeypatch.setattr("snn.analysis.result.save_figure", lambda figure, stem, force: None)
     main(["eval", "run"])
     main(["eval", "run", "--cost", "timesteps=2"])
     main(["eval", "run", "--cost", "--output", "else/where"])

@@ -19,7 +19,7 @@ def read(path):
 
 
 def test_the_commands(train, refusal, capsys, monkeypatch):
-    monkeypatch.setattr("snn.plot.style.save_figure", lambda figure, stem, force: None)
+    monkeypatch.setattr("snn.analysis.result.save_figure", lambda figure, stem, force: None)
     results = train("neuron=ilif", "timesteps=1", "backend=reference", "trainer.epochs=1", "model.hidden=[200,100]")
     capsys.readouterr()
     main(["eval", "run", "--binary", "--all", "--json", "scores.json"])
