@@ -23,7 +23,7 @@ from snn.graph.nodes import ChannelAffine, Graph, Joint, Merge, Node, bias_of, u
 from snn.graph.tracing import trace
 from snn.layers.encoders import DeltaEncoder
 from snn.layers.integrator import LeakyIntegrator
-from snn.layers.introspection import has_hooks
+from snn.layers.introspection import has_hooks, written_in
 from snn.layers.norms import Norm
 from snn.layers.over_time import Dropout, OverTime
 from snn.layers.passes import asking, watching
@@ -66,14 +66,13 @@ class _Dynamics(NamedTuple):
 
 def integer_network(model: Network, inputs: Sequence[Tensor], top: int) -> IntegerNetwork:
     """``model`` is a copy in eval mode, in float32 and on the CPU, which this takes apart."""
+    if not written_in(type(model).forward, "snn.") or any(map(has_hooks, model.modules())):
+        raise InputError("The model has a hook or a forward of its own, which an integer network would lose.")
     graph = trace(model, like := torch.zeros(2, *model.input_shape))
     for node in graph[1:]:
-        if (
-            not isinstance(node.layer, _KNOWN)
-            or has_hooks(node.layer)
-            or (node.is_norm and not nodes.is_affine(node.layer))
-        ):
-            raise _refusal(node, "it has a hook" * has_hooks(node.layer))
+        known = isinstance(node.layer, _KNOWN) and written_in(type(node.layer).forward, "snn.", "torch.")
+        if not known or (node.is_norm and not nodes.is_affine(node.layer)):
+            raise _refusal(node)
         if isinstance(node.layer, Norm) and node.layer.distinct_steps is None:
             node.layer = nodes.as_affine(node.layer, like)
         elif isinstance(node.layer, Neuron):
@@ -104,12 +103,12 @@ def _dynamics(node: Node) -> _Dynamics:
     if type(layer) is LeakyIntegrator:
         leak = layer.effective_leak()
         return _Dynamics({"decay": leak}, {}, ChannelAffine.of(gain - leak * layer.unit_gain), None)
-    if type(layer) not in _NEURONS or not layer._is_built_in() or "*" in layer._axes().values():
+    if type(layer) not in _NEURONS or not layer._is_built_in() or layer.norm or "*" in layer._axes().values():
         raise _refusal(node, type(layer).__name__)
     if not isinstance(feedback, PlainSynapse | None) or getattr(feedback, "padding_mode", "zeros") != "zeros":
         raise _refusal(node, f"feedback through {type(feedback).__name__}")
     steps = torch.zeros(len(layer.threshold) if layer._threshold_by_step else 1, 1, *node.shape)
-    own = {name: layer._table(name, axes, steps, 0).tensor for name, axes in layer._axes().items()}
+    own: Any = {name: layer._table(name, axes, steps, 0).tensor for name, axes in layer._axes().items()}
     threshold = own["threshold"].view(len(steps), -1) * gain if layer._threshold_by_step else own["threshold"]
     decays, potentials = {"decay": own.get("leak")}, {"threshold": threshold}
     if isinstance(layer, PLIF):
@@ -157,7 +156,7 @@ class _Builder:
             return y
 
         def call(node: Node, *inputs: Tensor) -> Tensor:
-            with asking(**watching({node.layer: partial(note, node)})):
+            with asking(**watching({node.layer: partial(note, node)})):  # type: ignore[dict-item]
                 return note(node, (node.layer if has_state(node.layer) else Joint(node.layer))(*inputs))
 
         deque(nodes.evaluate(self.graph, note(self.graph[0], x), call), maxlen=0)
@@ -289,7 +288,7 @@ def _sum_pool(node: Node) -> tuple[nn.Module, int]:
     count = getattr(layer, "divisor_override", None) or math.prod(kernel)
     if len(sizes) > 1:
         return getattr(nn, f"AvgPool{len(sizes)}d")(kernel, stride, padding, divisor_override=1), count
-    pool = nn.AvgPool2d((1, *kernel), (1, *stride), (0, *padding), divisor_override=1)  # That of lines has no divisor.
+    pool = nn.AvgPool2d((1, kernel[0]), (1, stride[0]), (0, padding[0]), divisor_override=1)  # AvgPool1d has none.
     return nn.Sequential(nn.Unflatten(2, (1, -1)), pool, nn.Flatten(2)), count
 
 

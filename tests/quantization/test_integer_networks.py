@@ -287,6 +287,13 @@ def test_a_layer_without_an_integer_form_is_named(layer, words):
         snn.quantize(model, [events(2, 2)], integer=True)
 
 
+def test_a_hook_is_not_lost():
+    model = build("mlp", snn.LIF)
+    model.fc1.register_forward_hook(lambda layer, args, y: 2 * y)
+    with pytest.raises(InputError, match="has a hook"):
+        snn.quantize(model, [events()], integer=True)
+
+
 @pytest.mark.parametrize(
     ("batches", "words"),
     [((), "empty"), ([0 * events()], "only zeros"), (events(), "is a Tensor"), ([torch.ones(2, 5)], r"\[B, 6\]")],
