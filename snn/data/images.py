@@ -151,7 +151,7 @@ def from_samples(
 
     Args:
         train: The training pairs. An image is a file's path or a PIL image, and a label is a class or the
-            task's target. A mask or an image as the target is a ``Path`` or a PIL image, and is resized with its input.
+            task's target. A mask or an image as the target is a path or a PIL image, and is resized with its input.
         test: The test pairs. Without them, ``test_fraction`` of each class is held out from ``train``.
         val: The validation pairs. Without them, ``data.val_fraction`` of ``train`` is held out.
         groups: For each sample its subject, scene or the like, as for ``from_arrays``.
@@ -241,7 +241,8 @@ def _scan(source: Any, split: str, shape: Callable[[], tuple[int, int, int]]) ->
 
 def _target(label: Any, shape: tuple[int, int, int]) -> Any:
     """One that is a picture gets the inputs' size. Its values may be classes, so none are blended."""
-    if not isinstance(label, Image.Image | os.PathLike):
+    names_a_file = isinstance(label, str) and re.search(r"(?i)\.(png|jpe?g|tiff?|bmp|gif)$", label)
+    if not (isinstance(label, Image.Image | os.PathLike) or (names_a_file and Path(label).is_file())):
         return label
     with nullcontext(label) if isinstance(label, Image.Image) else open_image(Path(label)) as image:
         return np.asarray((ImageOps.exif_transpose(image) or image).resize(shape[:0:-1], Image.Resampling.NEAREST))

@@ -253,8 +253,8 @@ def given(dataset: Dataset) -> list[np.ndarray]:
 def as_numbers(y: np.ndarray) -> Tensor:
     try:
         numbers = torch.from_numpy(y.astype(np.float64)).float()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"This task needs numbers ({error}): give task=classification or per_step.") from None
+    except (TypeError, ValueError):
+        raise InputError("This task needs numbers, but y holds names: give task=classification or per_step.") from None
     if numbers.isinf().any():
         raise InputError("y holds a value that is infinite in float32: fill in or drop those samples.")
     return numbers

@@ -200,6 +200,9 @@ def test_a_dataset_of_pictures_has_its_masks_resized_and_may_not_move_them():
     pairs = [(Image.fromarray(x[0]), Image.fromarray(y)) for x, y in zip(IMAGES, MASKS, strict=True)]
     larger = snn.data.from_samples(pairs, pairs, image_size=(12, 16))
     np.testing.assert_array_equal(larger.test.y, MASKS.repeat(2, 1).repeat(2, 2))
+    pairs[0][1].save("mask.png")
+    files = [(pairs[0][0], "mask.png"), (pairs[0][0], Path("mask.png"))]
+    np.testing.assert_array_equal(snn.data.from_samples(files, files).test.y, MASKS[[0, 0]])
     tagged = [(x, y) for (x, _), y in zip(pairs, TAGS, strict=True)]
     np.testing.assert_array_equal(Multilabel(None, None).read(snn.data.from_samples(tagged, tagged)).test.labels, TAGS)
 
