@@ -209,11 +209,6 @@ def _check_neuron(name: str, layer: Any) -> None:
             f"{name} has a {layer._by_step()[0]} for each step, but NIR's neurons are the same at every step. "
             "Train without neuron.per_step_threshold."
         )
-    if layer.inclusive:
-        raise refusal(
-            f"{name} fires at a charge that equals its threshold, but NIR's neurons fire only above it. "
-            "Add neuron.inclusive=false to export it so."
-        )
     if layer.reset != "hard":
         raise refusal(
             f"{name} has neuron.reset={layer.reset}, but NIR's neurons reset to a fixed value. Train with "
@@ -246,7 +241,8 @@ def _neurons(name: str, layer: Any, shape: tuple[int, ...], dt: float) -> tuple[
         kind, gain, values = "LI", gain / rate, values | {"tau": dt / rate, "r": each(1.0)}
     else:
         kind, values = "I", {"r": each(1 / dt)}
-    values |= {"v_threshold": threshold.sign(), "v_reset": v_reset / size} if fires else {}
+    if fires:  # NIR's neurons fire only above the threshold, so an inclusive one goes a rounding lower.
+        values |= {"v_threshold": threshold.sign() - layer.inclusive * 2**-23, "v_reset": v_reset / size}
     return gain, getattr(nir, kind + "F" * fires)(**{key: array(value) for key, value in values.items()})
 
 

@@ -3,13 +3,14 @@
 import copy
 import inspect
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from snn import surrogate
 from snn.errors import InputError
@@ -21,10 +22,12 @@ from snn.neurons.base import Neuron, neuron_layers
 from snn.neurons.lif import IF, LIF, PLIF
 from snn.neurons.ported import Borrowed, SnnTorchLIF, UnscaledPLIF
 from snn.neurons.recurrent import Recurrent
-from snn.private import TorchNorm, members
+from snn.neurons.step import StepNeuron
+from snn.private import TorchNorm, hook_tables, in_func_transform, members
 from snn.registry import Recorded
 
 _JELLY, _SNNTORCH = ("IFNode", "LIFNode", "ParametricLIFNode"), ("Leaky", "Synaptic", "RLeaky", "RSynaptic")
+_ON_SEQUENCES = (TorchNorm, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DROPOUTS = {"Dropout": Dropout, "Dropout2d": ChannelDropout}
 _SURROGATES: dict[str, Any] = {
     **dict.fromkeys(("Sigmoid", "sigmoid"), surrogate.Sigmoid),
@@ -36,17 +39,13 @@ _SURROGATES: dict[str, Any] = {
     "Erf": lambda alpha: surrogate.Gaussian(0.5**0.5 / alpha),
     "Rect": lambda alpha: surrogate.Rectangle(1 / alpha),
 }
-_FOR_ONE_STEP = {
-    "spikingjelly": 'Call functional.set_step_mode(model, "m"), and let each forward take [T, B, ...] with no loop',
-    "snntorch": "List the model's layers in an nn.Sequential, and give that to from_snntorch",
-}
 
 
 def from_spikingjelly(model: nn.Module) -> nn.Module:
     """Port a SpikingJelly model to fused neurons: a copy with the same outputs and gradients, and nothing to reset.
 
-    The model is in multi-step mode, with any ``forward``, or is an ``nn.Sequential`` in single-step mode. The copy
-    takes ``[T, B, ...]``. A layer with a state that has no counterpart raises an ``InputError``, which names it.
+    The model is in either step mode, with any ``forward`` that has no loop over time. The copy takes ``[T, B, ...]``.
+    A layer with a state that has no counterpart raises an ``InputError``, which names it.
 
     Example:
         ```python
@@ -55,11 +54,7 @@ def from_spikingjelly(model: nn.Module) -> nn.Module:
         ```
     """
     port = _Port(model)
-    ported = (port.stepwise if _takes_one_step(model) else port.alike)(model, "model")
-    parts = [part for _, part in ported.named_modules(remove_duplicate=False)]
-    if len(set(parts)) < len(parts) or not all(written_in(type(part), "snn.", "torch.") for part in parts):
-        _FirstPass(ported)
-    return ported
+    return _guarded((port.stepwise if _takes_one_step(model) else port.alike)(model, "model"))
 
 
 def from_snntorch(model: nn.Module) -> nn.Module:
@@ -74,7 +69,24 @@ def from_snntorch(model: nn.Module) -> nn.Module:
         spikes = snn.from_snntorch(theirs)(torch.randn(4, 8, 20))
         ```
     """
-    return _Port(model).stepwise(model, "model")
+    return _guarded(_Port(model).stepwise(model, "model"))
+
+
+def _guarded(ported: nn.Module) -> nn.Module:
+    """Code of a user's may reset a layer, or call it twice."""
+    parts = [part for _, part in ported.named_modules(remove_duplicate=False)]
+    if not all(written_in(type(part), "snn.", "torch.") for part in parts):
+        for part in (part for part in parts if isinstance(part, StepNeuron | Dropout)):
+            vars(part)["reset"] = _Reset(getattr(part, "reset", ""))
+    elif len(set(parts)) == len(parts):
+        return ported
+    _FirstPass(ported)
+    return ported
+
+
+class _Reset(str):
+    def __call__(self) -> None:
+        """Our neurons' ``reset`` names its kind, and SpikingJelly's clears the state, of which nothing is left here."""
 
 
 def check_needs_no_reset(model: nn.Module) -> None:
@@ -96,12 +108,16 @@ def _keeper(layer: nn.Module) -> str:
 
 def _kind(layer: nn.Module) -> str:
     """The name of a library's class, also for a subclass that only has other arguments."""
-    for kind in type(layer).__mro__:
+    for kind in () if _is_patched(layer) else type(layer).__mro__:
         if written_in(kind, "spikingjelly.", "snntorch."):
             return kind.__name__
         if any(name == "__call__" or not name.startswith(("__", "extra_repr")) for name in vars(kind)):
             break
     return ""
+
+
+def _is_patched(layer: nn.Module) -> bool:
+    return any(inspect.isfunction(getattr(type(layer), name, None)) for name in vars(layer))
 
 
 def _is_multi_step(layer: nn.Module) -> bool:
@@ -110,12 +126,20 @@ def _is_multi_step(layer: nn.Module) -> bool:
 
 def _is_chain(layer: nn.Module) -> bool:
     single = _kind(layer) == "StepModeContainer" and not _is_multi_step(layer)
-    return single or type(layer).forward is nn.Sequential.forward
+    return single or (type(layer).forward is nn.Sequential.forward and not _is_patched(layer))
 
 
 def _takes_one_step(layer: Any) -> bool:
-    single = _kind(layer) in _JELLY and not _is_multi_step(layer)
-    return single or (_is_chain(layer) and any(map(_takes_one_step, layer)))
+    sequences = _is_multi_step(layer) and _kind(layer)
+    return not sequences and (_kind(layer) in _JELLY or any(map(_takes_one_step, layer.children())))
+
+
+def _needs_each_step(layer: nn.Module) -> bool:
+    """Whether it may mix samples or count its calls, so that the steps cannot pass it as one batch."""
+    along_batch = 0 in (getattr(layer, "dim", 1), getattr(layer, "start_dim", 1))
+    hooked = any(not isinstance(hook, BasePruningMethod) for table in hook_tables(layer) for hook in table.values())
+    known = written_in(type(layer), "torch.nn.modules.") and not _is_patched(layer) and not hooked
+    return not known or along_batch or isinstance(layer, TorchNorm | nn.RNNBase | nn.MultiheadAttention)
 
 
 def _ported(port: Callable[[Any, str], nn.Module], layer: nn.Module, path: str) -> OrderedDict[str, nn.Module]:
@@ -144,7 +168,58 @@ class _Wrapped(OverTime):
     """Around one layer, whose attributes a user's ``forward`` may read."""
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("_") or name == "0" else getattr(self[0], name)
+        if name[0] in "_0":
+            return nn.Module.__getattr__(self, name)
+        return getattr(self[0][0] if isinstance(self[0], OverTime | EachStep) else self[0], name)
+
+
+class _WholeSequence(torch.autograd.Function):
+    """Leaves ``vmap`` for one call, which autograd follows as it does any other."""
+
+    @staticmethod
+    def forward(x: Tensor, layer: nn.Module) -> Tensor:
+        raise InputError(f"{layer} takes only what the ported model computes from its input: call that as a whole.")
+
+    @staticmethod
+    def setup_context(*_: Any, **__: Any) -> None: ...
+
+    @staticmethod
+    def vmap(_: Any, axes: Any, x: Tensor, layer: nn.Module) -> Any:
+        return layer(x.movedim(axes[0], 0)), 0
+
+
+class _InStep(nn.Sequential):
+    """Inside ``_AllSteps``, a layer of sequences that seems to take one step."""
+
+    __getattr__ = _Wrapped.__getattr__
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _WholeSequence.apply(input, self[0])
+
+    def reset(self) -> None:
+        if in_func_transform():
+            raise InputError("forward resets a layer at each step. Drop that, and any loop over time.")
+
+
+class _AllSteps(nn.Sequential):
+    """Runs a ``forward`` of one step on all steps at once. Under ``vmap``, each of its operations sees only one."""
+
+    def forward(self, input: Tensor) -> Any:
+        if torch.compiler.is_exporting():
+            raise InputError("A ported forward of one step has no export. Port an nn.Sequential, or multi-step mode.")
+        before = [(m, dict(vars(m))) for m in self.modules() if not written_in(type(m), "snn.", "torch.")]
+        try:
+            output = torch.vmap(self[0], randomness="different")(input)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            cure = "Give [T, B, ...] to a forward that takes one step, has no loop over time and runs under torch.vmap"
+            raise InputError(f"The ported model failed on {list(input.shape)}: {error}\n{cure}.") from error
+        for layer, old in before:
+            for name, value in vars(layer).items():
+                if value is not old.get(name) and not hasattr(layer, f"{name}_orig"):  # as of a pruned weight
+                    raise _refusal(layer, name, "forward sets it, so it may be a state. Drop it, or use snn.Stateful")
+        return output
 
 
 class _Port:
@@ -152,6 +227,8 @@ class _Port:
         if not isinstance(model, nn.Module):
             raise InputError(f"Give a built model to port, an nn.Module, and not a {type(model).__name__}.")
         self.like, self.width = next(model.parameters(), torch.empty(0)), 0
+        parts = (part for part in model.modules() if _kind(part) != "RecurrentOneToOne")  # It has its neuron's V.
+        self.owners = Counter(id(value) for part in parts for value in members(part).values())
         self.copies: dict[int, Any] = {}  # The memo of deepcopy, which puts each new layer wherever the old one stood.
 
     def alike(self, layer: Any, path: str) -> nn.Module:
@@ -171,6 +248,9 @@ class _Port:
             for name, part in () if isinstance(layer, nn.Sequential) else parts.items():
                 if type(part) is OverTime and not isinstance(members(layer)[name], nn.Sequential):
                     part.__class__ = _Wrapped
+        return self.stand_in(new, layer)
+
+    def stand_in(self, new: nn.Module, layer: nn.Module) -> nn.Module:
         for name in ("step_mode", "v_threshold", "v_reset", "tau"):  # A forward may read them.
             if hasattr(layer, name) and not hasattr(new, name) and not isinstance(getattr(layer, name), Tensor):
                 setattr(new, name, getattr(layer, name))
@@ -187,14 +267,17 @@ class _Port:
             if id(layer) in self.copies:
                 raise _refusal(layer, path, "it stands at two places, which share its state. Give each its own")
             new = self.copies[id(layer)] = self.stateful(layer, path, True)
+        elif any(map(_keeper, layer.modules())):
+            for name, part in list(layer.named_modules(prefix=path))[1:]:
+                if getattr(part, "output", False) is True or not getattr(part, "init_hidden", True):
+                    self.stateful(part, name, False)  # Its caller handles the state, so this refuses.
+                if _keeper(part) or _is_multi_step(part) or isinstance(part, _ON_SEQUENCES):
+                    self.stand_in(_InStep(self.stepwise(part, name)), part)
+            new = _AllSteps(copy_of(layer, self.copies))
         else:
             self.width = getattr(layer, "out_features", getattr(layer, "out_channels", self.width))
-            for name, part in layer.named_modules(prefix=path):
-                if _keeper(part):
-                    self.stateful(part, name, False)  # It refuses.
-            same = self.alike(layer, path)  # A batch norm takes the statistics of each step, and so may unknown code.
-            apart = (written_in(type(p), "torch.nn.modules.") and not isinstance(p, TorchNorm) for p in same.modules())
-            new = (OverTime if all(apart) else EachStep)(same)
+            same = self.alike(layer, path)
+            new = (EachStep if any(map(_needs_each_step, same.modules())) else OverTime)(same)
         new.training = layer.training
         return new
 
@@ -203,9 +286,11 @@ class _Port:
         if kind not in known:
             raise _refusal(layer, path, f"it has a state, and is no {', '.join(known)}. Write it as an snn.StepNeuron")
         if not sequences:
-            raise _refusal(layer, path, f"other code calls it one step at a time. {_FOR_ONE_STEP[_keeper(layer)]}")
+            raise _refusal(layer, path, "other code runs it one step at a time. List the layers in an nn.Sequential")
         if has_hooks(layer):
             raise _refusal(layer, path, "it has a hook, such as a monitor's. Remove that, and use snn.record")
+        if any(_learns(value) and self.owners[id(value)] > 1 for value in members(layer).values()):
+            raise _refusal(layer, path, "it shares a parameter with another layer. Tie the two after porting")
         try:
             build = self.jelly if kind in _JELLY else self.snntorch
             return (_DROPOUTS[kind](layer.p) if kind in _DROPOUTS else build(layer, kind)).train(layer.training)
@@ -218,6 +303,8 @@ class _Port:
         numbers = (node.v_threshold, getattr(node, "w", None), *fixed)
         if any(map(_learns, fixed)) or any(isinstance(value, Tensor) and value.numel() > 1 for value in numbers):
             raise InputError("it has a vector for a number, or learns v_reset or tau. Put an snn.PLIF in its place")
+        if (torch.as_tensor(node._memories_rv["v"]) != (node.v_reset or 0)).any():
+            raise InputError('it does not start at v_reset. Call node.set_reset_value("v", node.v_reset or 0.0)')
         options = _firing(node.surrogate_function, node.v_threshold) | {"detach_reset": node.detach_reset}
         options["reset"], threshold = "soft" if node.v_reset is None else "hard", node.v_threshold - (node.v_reset or 0)
         if kind == "IFNode":
@@ -231,6 +318,8 @@ class _Port:
     def snntorch(self, layer: Any, kind: str) -> nn.Module:
         if layer.inhibition or layer.state_quant:
             raise InputError(f"it has {'inhibition' if layer.inhibition else 'state_quant'}. Write an snn.StepNeuron")
+        if not layer.reset_mechanism.startswith(layer.state_function.__name__[6:].replace("int", "none")):
+            raise InputError("its reset_mechanism was changed later, which snnTorch ignores. Build it anew")
         values = {"threshold": layer.threshold, "leak": layer.beta} | ({"alpha": layer.alpha} if "Syn" in kind else {})
         axes = {v.dim() - axis for v in values.values() for axis, size in enumerate(v.shape) if size > 1}
         if len(axes) > 1:
@@ -301,6 +390,7 @@ class _FirstPass:
 
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[tuple[str, Any]] = []
+        self.by_shape = not any(isinstance(part, _AllSteps) for part in model.modules())  # Else each step starts anew.
         self.hooks = [model.register_forward_pre_hook(self.begin), model.register_forward_hook(self.end)]
         self.hooks += [one.register_forward_pre_hook(Observer(self.see, n)) for n, one in neuron_layers(model).items()]
 
@@ -308,13 +398,15 @@ class _FirstPass:
         self.calls.clear()
 
     def see(self, name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self.calls += [(name, x.shape[1:]) for x in args]
+        self.calls += [(name, self.by_shape and x.shape[1:]) for x in args]
 
-    def end(self, *_: object) -> None:
+    def end(self, model: nn.Module, *_: object) -> None:
+        if any("v" in vars(part) for part in model.modules() if isinstance(part, Neuron | _InStep)):
+            raise InputError("The model sets a neuron's v, which the ported one lacks. Give snn.scan a state instead.")
         if twice := [call[0] for call in self.calls if self.calls.count(call) > 1]:
             raise InputError(
-                f"The model calls {twice[0]} twice in one pass. SpikingJelly's neuron would go on from its state, and "
-                "the ported one starts anew. Give each call a neuron of its own, and all steps at once."
+                f"The model calls {twice[0]} twice in one pass. The original neuron would go on from its state, and "
+                "the ported one starts anew. Drop any loop over time from forward, and give each call its own neuron."
             )
         for hook in () if torch.compiler.is_compiling() else self.hooks:
             hook.remove()

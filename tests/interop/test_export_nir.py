@@ -144,7 +144,6 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
         (snn.Recurrent(snn.LIF(), 1), "odd has neuron.reset=soft"),
         (snn.Recurrent(snn.LIF(reset="hard"), 1, nn.Tanh()), "odd_feedback is of the type Tanh"),
         (snn.LIF(reset="hard", threshold_steps=2), "odd has a threshold for each step"),
-        (snn.LIF(reset="hard", inclusive=True), "odd fires at a charge that equals its threshold"),
         (snn.SEAdLIF(1), "odd is of the type SEAdLIF.*neuron=lif"),
         (snn.ILIF(), "odd is of the type ILIF"),
         (snn.LIF(reset="hard", norm=snn.OverTime(nn.GroupNorm(1, 1))), "cannot fold"),
@@ -153,6 +152,14 @@ def test_any_leak_and_a_global_pool_export_without_a_norm(leak, kind):
 def test_a_layer_of_the_users_own_is_refused_by_name(layer, reason):
     with pytest.raises(InputError, match=reason):
         nir_file.write(snn.models.Network({"odd": layer}, (1, 4, 4), 2).eval(), False, {})
+
+
+@pytest.mark.parametrize("inclusive", [False, True])
+def test_a_potential_at_the_threshold_fires_as_in_the_model(inclusive, tmp_path):
+    model = snn.models.Network({"lif": snn.IF(reset="hard", inclusive=inclusive)}, (2,), 4).eval()
+    (tmp_path / "tie.nir").write_bytes(nir_file.write(model, False, {}))
+    imported, x = snn.load(tmp_path / "tie.nir"), torch.tensor([[0.5, 0.4999]])
+    assert imported(x.expand(4, 1, 2), per_step=True).sum((0, 1)).tolist() == [1 + inclusive, 1]
 
 
 class Renamed(nn.Linear):

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import snn
@@ -143,6 +144,52 @@ def test_a_spikingjelly_model_with_its_own_forward(backend):
     assert not any(part.training for part in snn.from_spikingjelly(theirs).modules())
 
 
+class OneStep(nn.Module):
+    """Its code counts on a step's axes, and mixes the samples of a step."""
+
+    def __init__(self, node=neuron.ParametricLIFNode):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(2, 4, 1), layer.BatchNorm2d(4), node(), layer.MaxPool2d(2))
+        self.norm, self.node, self.drop, self.last = nn.BatchNorm1d(4), node(), layer.Dropout(0.0), nn.Linear(16, 3)
+        prune.l1_unstructured(self.stem[1], "weight", 0)
+
+    def forward(self, x):
+        y = self.stem(x / x.std()).view(len(x), self.norm.num_features, -1)
+        y = y + self.node(3 * self.norm(y).transpose(0, 2)).transpose(0, 2)
+        return self.last(self.drop(y).reshape(-1, self.last.in_features))
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("around", [lambda net: net, nn.Sequential, layer.MultiStepContainer])
+def test_a_forward_of_one_step(around, backend):
+    theirs, x = around(OneStep()).double(), torch.randn(4, 4, 2, 4, 4, dtype=torch.float64)
+    run, ours = theirs if around is layer.MultiStepContainer else in_a_loop(theirs), snn.from_spikingjelly(theirs)
+    compare(theirs, run, ours, x, backend)
+    functional.reset_net(theirs.eval())
+    assert_close(ours(x), run(x))
+    assert not any(part.training for part in snn.from_spikingjelly(theirs).modules())
+
+
+def test_an_snntorch_forward_of_one_step():
+    theirs = Calling(snntorch.Leaky(0.8, 0.3, init_hidden=True)).double()
+    ours = snn.from_snntorch(theirs)
+    in_float64(theirs.node)
+    compare(theirs, in_a_loop(theirs), ours, torch.randn(6, 4, 3, dtype=torch.float64), tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(lambda: nn.Softmax(0), lambda: nn.Flatten(0), lambda: nn.TransformerEncoderLayer(4, 1, 4, 0.0)),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    ],
+)
+def test_a_layer_that_mixes_samples_or_counts_calls_sees_one_step(build):
+    theirs, x = nn.Sequential(neuron.IFNode(), build()), torch.rand(3, 5, 2, 4)
+    (ours := snn.from_spikingjelly(theirs)).use_reference()
+    assert_close(ours(x), in_a_loop(theirs)(x))
+
+
 @pytest.mark.parametrize(("kind", "shared"), [(layer.Dropout, (0,)), (layer.Dropout2d, (0, 3, 4))])
 def test_dropout_has_one_mask_for_a_sequence(kind, shared):
     ours, x = snn.from_spikingjelly(kind(0.25, step_mode="m")), torch.ones(3, 40, 50, 2, 2)
@@ -208,6 +255,16 @@ class Squared(neuron.LIFNode):
         return super().single_step_functional_forward((inputs[0] ** 2,), states)
 
 
+def changed(module, **values):
+    for name, value in values.items():
+        setattr(module, name, value)
+    return module
+
+
+def tied(first, second, name):
+    return nn.Sequential(first, changed(second, **{name: getattr(first, name)}))
+
+
 def hooked():
     (node := neuron.IFNode(step_mode="m")).register_forward_hook(lambda *_: None)
     return node
@@ -219,7 +276,9 @@ def hooked():
         (lambda: Calling(neuron.QIFNode(step_mode="m")), r"model.node \(QIFNode\).*StepNeuron"),
         (lambda: Calling(Squared(step_mode="m")), r"model.node \(Squared\)"),
         (lambda: Calling(layer.SynapseFilter(step_mode="m")), "SynapseFilter"),
-        (lambda: Calling(neuron.LIFNode()), "model.node.*set_step_mode"),
+        (lambda: changed(neuron.IFNode(), v_reset=-0.5), "start at v_reset"),
+        (lambda: changed(neuron.IFNode(), single_step_forward=torch.relu), "StepNeuron"),
+        (lambda: tied(neuron.ParametricLIFNode(), neuron.ParametricLIFNode(), "w"), "shares a parameter"),
         (lambda: layer.SeqToANNContainer(neuron.LIFNode()), "one step at a time"),
         (lambda: nn.Sequential(layer.Flatten(step_mode="m"), neuron.LIFNode()), "model.0.*multi-step"),
         (lambda: neuron.LIFNode(surrogate_function=surrogate.ATan(spiking=False)), "no step function"),
@@ -240,6 +299,9 @@ def test_what_spikingjelly_model_is_refused(build, words):
         (lambda: nn.Sequential(snntorch.Lapicque(0.5)), r"model.0 \(Lapicque\)"),
         (lambda: Calling(snntorch.Leaky(0.5)), "model.node.*nn.Sequential"),
         (lambda: nn.Sequential(*[snntorch.Leaky(0.5)] * 2), "two places"),
+        (lambda: Calling(snntorch.Leaky(0.5, init_hidden=True, output=True)), "model.node.*nn.Sequential"),
+        (lambda: changed(snntorch.Leaky(0.5), reset_mechanism="zero"), "changed later"),
+        (lambda: tied(*(snntorch.Leaky(0.5, learn_beta=True) for _ in "ab"), "beta"), "shares a parameter"),
         (lambda: snntorch.Leaky(0.5, state_quant=torch.round), "state_quant"),
         (lambda: snntorch.Leaky(0.5, surrogate_disable=True), "surrogate"),
         (lambda: snntorch.Leaky(torch.rand(2, 3, 3)), "several axes"),
@@ -258,13 +320,49 @@ def test_a_vector_that_snntorch_lays_along_the_width_is_refused():
 
 def test_a_neuron_that_would_go_on_from_an_earlier_call_is_refused():
     x, node = torch.ones(2, 1, 3), neuron.IFNode(step_mode="m")
-    for theirs in (Calling(node, times=2), nn.Sequential(node, node)):
+    for theirs in (Calling(node, times=2), nn.Sequential(node, node), Calling(neuron.IFNode(), times=2)):
         with torch.no_grad(), pytest.raises(InputError, match="twice in one pass"):
             copy.deepcopy(snn.from_spikingjelly(theirs))(x)
     ours = snn.from_spikingjelly(Calling(node))
     with torch.no_grad():
         ours.node(x), ours(x)
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in ours.modules())
+
+
+class Resetting(Calling):
+    def forward(self, x):
+        self.node.reset()
+        return super().forward(x)
+
+
+def test_a_forward_may_reset_its_neuron():
+    theirs, x = Resetting(neuron.IFNode(0.2, step_mode="m")).double(), torch.randn(5, 4, 3, dtype=torch.float64)
+    compare(theirs, theirs, copy.deepcopy(snn.from_spikingjelly(theirs)), x)
+
+
+@pytest.mark.parametrize("mode", "sm")
+def test_a_potential_that_is_set_by_hand_is_refused(mode):
+    (ours := snn.from_spikingjelly(Calling(neuron.IFNode(step_mode=mode)))).eval()
+    (ours if mode == "m" else ours[0]).node.v = 0.5
+    with torch.no_grad(), pytest.raises(InputError, match="sets a neuron's v"):
+        ours(torch.ones(2, 1, 3))
+
+
+class Feeding(Calling):
+    last = 0
+
+    def forward(self, x):
+        self.last = super().forward(x + self.last)
+        return self.last
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "words"),
+    [(Feeding, 3, r"last \(Feeding\).*state"), (Calling, 2, "no loop over time"), (Resetting, 3, "at each step")],
+)
+def test_what_forward_of_one_step_is_refused(kind, width, words):
+    with torch.no_grad(), pytest.raises(InputError, match=words):
+        snn.from_spikingjelly(kind(neuron.IFNode()))(torch.ones(2, 1, width))
 
 
 @pytest.fixture
