@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -131,10 +132,8 @@ def export(
     written = to_binary(model) if binary else model
     try:
         with torch.backends.opt_einsum.flags(enabled=False):  # Where it is installed, it would fix the batch size.
-            if kind == "c":
-                contents, agreement = build(model, written, kind, one_step, sequence, path=output)
-            else:
-                contents, agreement = _build_quickly(model, written, kind, one_step, sequence)
+            built: Any = partial(build, path=output) if kind == "c" else _build_quickly
+            contents, agreement = built(model, written, kind, one_step, sequence)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
     signature = _signature(model, sequence, one_step, agreement.output_shape, batched=kind != "c")
@@ -228,7 +227,7 @@ def build(
         try:
             contents = write(written, sequence, _metadata(written, sequence, one_step), **options)
             padded = takes_lengths(model, sequence) and not one_step
-            return contents, compare(model, read(contents, model, sequence), sequence, padded)
+            return contents, compare(model, read(contents, model, sequence), sequence, padded, kind == "c")
         except (InputError, MismatchError, MemoryError):
             raise
         except Exception as error:  # A user's own layer can fail the exporters in many ways.

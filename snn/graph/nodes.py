@@ -91,9 +91,9 @@ MaxPool = (
 class Unknown(nn.Module):
     """A call that has no layer. It is refused only if the output depends on it."""
 
-    def __init__(self, operation: str, description: str) -> None:
+    def __init__(self, operation: str, description: str, caller: nn.Module | None = None) -> None:
         super().__init__()
-        self.operation, self.description = operation, description
+        self.operation, self.description, self.caller = operation, description, caller
 
 
 class ChannelAffine(Recorded, nn.Module):

@@ -146,7 +146,8 @@ class _Recorder(Follower):
             if layers is None:
                 found = linear_layer(func, args, kwargs, inputs, y, number, self.batch)
                 found = found or " with those arguments" * (name in READERS | MERGERS)
-                layers = [Unknown(name, self._spell(name) + found) if isinstance(found, str) else found]
+                caller = self.places[-1][1]
+                layers = [Unknown(name, self._spell(name) + found, caller) if isinstance(found, str) else found]
             self._add(name, layers, sources, y)
         return result
 

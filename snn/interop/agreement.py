@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from snn.layers.encoders import PoissonEncoder
 from snn.layers.padding import masked, valid_steps
+from snn.layers.synapses import DelayedLinear
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.calls import layer_name, module_name
@@ -97,12 +98,17 @@ class Agreement:
 
 
 @torch.no_grad()
-def compare(model: Network, run: Run, sequence: bool, padded: bool = False) -> Agreement:
-    """Run both on random inputs, and raise ``MismatchError`` where rounding cannot explain a difference."""
-    agreement, steps = Agreement(), [model.timesteps] if sequence else []
+def compare(model: Network, run: Run, sequence: bool, padded: bool = False, streams: bool = False) -> Agreement:
+    """Run both on random inputs, and raise ``MismatchError`` where rounding cannot explain a difference.
+
+    An export that ``streams`` also gets a longer sequence, which reaches each step's values and outlasts all delays.
+    """
+    delays = sum(layer.max_delay for layer in model.modules() if isinstance(layer, DelayedLinear))
+    agreement, longer = Agreement(), model.max_steps or 2 * model.timesteps + delays
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for batch in BATCH_SIZES:
+            steps = [longer if streams and batch == 1 else model.timesteps] if sequence else []
             # From faint to strong, so that every layer gets to fire, whatever data it was trained on.
             gains = 2 ** torch.empty(batch, *[1] * len(model.input_shape)).uniform_(-2, 3)
             x = gains * (torch.randn(*steps, batch, *model.input_shape) + torch.randn_like(gains) / 2)

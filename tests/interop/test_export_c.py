@@ -93,17 +93,19 @@ def chain(shape, *layers, timesteps=4):
 
 
 class Wavy(snn.StepNeuron):
-    """It takes each primitive, the step's index, and a tensor that it has not declared."""
+    """It takes each primitive, the step's index, and tensors that it has not declared."""
 
     variables = 2
 
     def __init__(self, **options):
         super().__init__(**options)
         self.gain = nn.Parameter(torch.linspace(0.5, 1.5, 6))
+        self.register_buffer("inverted", torch.arange(6) % 2 == 0)
 
     def step(self, x, state, threshold, leak, t):
         u, w = state
         wave = x.sin() + u.cos() * x.erf() - (x.abs() + 1).sqrt().log() + (-u.abs()).exp() + torch.fmod(t, 3) / 4
+        wave = torch.where(self.inverted, -wave, wave)
         charge = leak * u + self.gain.exp2() * wave + (x.abs() + 1).log2() - (w >= 0.5) * 0.1
         spikes = self.fire(charge, threshold)
         return spikes, charge, (self.discharge(charge, spikes, threshold), u)
@@ -154,7 +156,7 @@ class Odd(nn.Module):
 
 def odd():
     """It ends in a feature map."""
-    feedback = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.Sigmoid())
+    feedback = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.LeakyReLU(0.3, inplace=True), nn.Sigmoid())
     return chain((2, 4, 3), snn.OverTime(Odd()), snn.Recurrent(Ternary(), 4, feedback), nn.Tanh(), nn.Linear(6, 2))
 
 
@@ -243,6 +245,8 @@ def test_native_streams_a_regression_and_checks_each_call():
     for wrong, reason in ((x[0], "call reset"), (x, r"got \[4, 1, 2\]"), (x[0].long(), "int64"), ([0.0, 1.0], "list")):
         with pytest.raises(InputError, match=reason):
             engine.step(wrong)
+    with pytest.raises(InputError, match="got ndarray"):
+        engine.step(x[0].numpy())
 
 
 @pytest.mark.usefixtures("_unoptimised")
@@ -280,6 +284,24 @@ def test_a_wrong_export_is_not_written(monkeypatch):
     assert not [*Path().iterdir()]
 
 
+@pytest.mark.usefixtures("_unoptimised")
+def test_the_check_outlasts_the_delays(monkeypatch):
+    late = snn.DelayedLinear(2, 3, max_delay=9, learn_delays=False)
+    late.delay.fill_(9)
+    monkeypatch.setattr(c_layers, "_stored_weight", lambda weight: (-weight, None))
+    with pytest.raises(RuntimeError, match="logits differ"):
+        snn.export(chain((2,), late, timesteps=2), "net.c", input="sequence")
+
+
+@pytest.mark.usefixtures("_unoptimised")
+def test_channels_share_the_tables_of_an_upsampling():
+    def tables(channels):
+        check(chain((channels, 3, 4), snn.OverTime(nn.Upsample((7, 5), mode="bilinear"), nn.ConstantPad2d(1, 0.5))))
+        return re.findall(r"static const .*", Path("net.c").read_text())
+
+    assert tables(1) == tables(5)
+
+
 class Noisy(snn.LIF):
     def step(self, x, state, threshold, leak):
         return super().step(x + torch.randn_like(x), state, threshold, leak)
@@ -295,6 +317,21 @@ class Primed(snn.LIF):
         return (x,)
 
 
+class PrimedWhenStrong(snn.LIF):
+    def initial_state(self, x):
+        return ((x - 100).relu(),)
+
+
+class Clipped(snn.LIF):
+    def forward(self, x, **options):
+        return super().forward(x.clamp(-100, 100), **options)
+
+
+def hooked():
+    (layer := snn.Sequential(snn.LIF())).register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(-100, 100))
+    return layer
+
+
 class Previous(snn.Stateful):
     def scan(self, x, state=None):
         return x.roll(1, 0), None
@@ -307,6 +344,9 @@ class Previous(snn.Stateful):
         (Noisy, "draws random numbers"),
         (Unfused, "uses cumsum"),
         (Primed, "initial state depends"),
+        (PrimedWhenStrong, "initial state depends"),
+        (Clipped, "a forward of its own"),
+        (hooked, "a hook"),
         (Previous, "cannot follow the state of Previous"),
         (lambda: snn.OverTime(nn.LayerNorm(3)), "no C for layer_norm"),
     ],
@@ -357,6 +397,16 @@ def temporal(neuron=snn.CubaLIF):
 def test_an_integer_network_is_exact(make):
     assert "\n0 of " in check(quantized(make(), integer=True), exact=True).check
     assert "const float" not in Path("net.c").read_text().replace("const float *", "")
+
+
+@pytest.mark.usefixtures("_unoptimised")
+def test_an_integer_network_makes_no_step_on_nan():
+    snn.export(model := quantized(small(), integer=True), "net.c", input="sequence")
+    engine, x = snn.Native("net.c"), torch.tensor([[1, -2], [torch.inf, 1e30], [0.5, -torch.inf], [2, 1]])[:, None]
+    for frame, expected in zip(x, model(x, per_step=True), strict=True):
+        with pytest.raises(InputError, match="NaN"):
+            engine.step(torch.tensor([1.0, torch.nan]))
+        assert torch.equal(engine.step(frame), expected)
 
 
 @pytest.mark.usefixtures("_unoptimised")

@@ -20,8 +20,7 @@ from snn.ops.codegen.tracing import Traced, apply_to_tensors
 TYPES = {"float": "float32", "uint8_t": "uint8", "int8_t": "int8", "int16_t": "int16", "int32_t": "int32"}
 ROW = 12  # numbers on a line of a table
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 class Value(NamedTuple):
@@ -104,9 +103,8 @@ class Code:
         if values.is_floating_point():
             kind = "double" if values.dtype == torch.float64 else "float"
         else:
-            ranges = {kind: np.iinfo(dtype) for kind, dtype in TYPES.items() if kind != "float"}
-            low, high = int(values.min()), int(values.max())
-            kind = next(kind for kind, held in ranges.items() if held.min <= low and high <= held.max)
+            given = values.numpy()
+            kind = next(kind for kind, held in TYPES.items() if kind != "float" and (given.astype(held) == given).all())
         items, name = literals(values), self._unique(name)
         rows = "".join(f"    {', '.join(items[start : start + ROW])},\n" for start in range(0, len(items), ROW))
         self.tables.append(f"static const {kind} {name}[{len(items)}] = {{\n{rows}}};")
@@ -140,6 +138,7 @@ class Code:
         Whatever depends on neither the input nor the state is computed here, and becomes a table.
         """
         program, first = parse(traced.program), len(self.lines)
+        values = {key: v if isinstance(v, str) else v.float() for key, v in values.items()}  # The program's one type
         written: dict[Tensor, str] = {}
 
         def text(term: Tensor | str) -> str:
@@ -168,7 +167,7 @@ class Code:
                 return terms[0]
             if primitive == "ne" and x.whole and terms[0] is terms[1]:  # The test for NaN
                 return "0"
-            return variable(_expression(primitive, [*map(text, terms)], x.whole))
+            return variable(_expression(primitive, [*map(text, terms)]))
 
         output, *later = map(text, evaluate(program.entries, [program.output, *program.next_state], leaf, apply))
         for target, result in zip(state, later, strict=True):
@@ -184,11 +183,9 @@ class Code:
         return name
 
 
-def _expression(primitive: str, operands: Sequence[str], whole: bool) -> str:
+def _expression(primitive: str, operands: Sequence[str]) -> str:
     if primitive in _OPERATORS:
         return f" {_OPERATORS[primitive]} ".join(operands)
-    if primitive in _COMPARISONS:
-        return f" {_COMPARISONS[primitive]} ".join(operands) + ("" if whole else " ? 1.0f : 0.0f")
     if primitive == "where":
         return "{} != 0 ? {} : {}".format(*operands)
     if primitive == "neg":

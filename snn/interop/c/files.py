@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
 
 from snn.data.dataset import Preprocess
 from snn.errors import InputError
@@ -16,11 +17,15 @@ from snn.graph.nodes import Graph
 from snn.graph.tracing import trace
 from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, from_steps, tapping
 from snn.interop.c.code import TYPES, Code, Value, identifier, place, string
-from snn.interop.c.layers import Layers
+from snn.interop.c.layers import Layers, refusal
 from snn.interop.c.native import Native
 from snn.layers.encoders import DirectEncoder
+from snn.layers.introspection import Observer, has_hooks
+from snn.layers.over_time import OverTime
+from snn.layers.state import Stateful
 from snn.models import Network
 from snn.outputs import checksum
+from snn.quantization.layers import IntegerNetwork
 
 _HEADER = """\
 /* A spiking network in C99, written by snn {version}. It allocates nothing, and needs only the maths library. */
@@ -82,12 +87,16 @@ def header_of(source: Path) -> Path:
 def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) -> Files:
     if not sequence and type(model.encoder) is not DirectEncoder:
         raise InputError(f"snn has no C for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
+    for name, layer in model.named_modules():  # The graph knows our layers by their classes, and does not call them.
+        own = not type(layer).forward.__module__.startswith("snn.") or has_hooks(layer, (Observer, BasePruningMethod))
+        if own and isinstance(layer, Stateful | OverTime | DirectEncoder):
+            raise refusal(name or "The model", "it has a hook or a forward of its own, which the C would leave out")
     net, graph = identifier(path.stem), trace(model, torch.zeros(2, *model.input_shape))
     folded = model.targets.shape if len(graph[-1].shape) == 1 else ()  # A regression's outputs may have axes.
     layers, outputs = Layers(code := Code(net), model.max_steps), folded or graph[-1].shape
     functions = {
         f"int {net}_step({net}_state *state, const float *input, float *output)": (
-            f"One time step. It returns 0, or 1 without a step if that would go beyond {net.upper()}_MAX_STEPS.",
+            f"Returns 0 after a step, 1 if {net.upper()}_MAX_STEPS are used up, and 2 if an integer network gets NaN.",
             _step(model, layers, graph, outputs),
         ),
         f"void {net}_reset({net}_state *state)": ("Call it before each sample's first step.", _reset(layers)),
@@ -129,6 +138,9 @@ def _step(model: Network, layers: Layers, graph: Graph, outputs: tuple[int, ...]
     code.line("const int32_t t = state->step;")
     if model.max_steps is not None:
         code.line(f"if (t >= {model.max_steps}) return 1;")
+    if isinstance(model, IntegerNetwork):  # It could not pass a NaN on.
+        with code.loop("i", math.prod(shape)):
+            code.line("if (isnan(input[i])) return 2;")
     y = layers.graph(graph, Value(f"input[{place(shape, channels_last=False)}]", shape))
     text = y.text
     if model.targets.mean:

@@ -82,8 +82,9 @@ class Layers:
             return self._affine(name, x, *layer.coefficients(zeros, "reference", None)[1] or (None, None))
         if isinstance(layer, OverTime):  # A neuron's norm
             return self.graph(trace(nn.Sequential(*layer), torch.zeros(2, *shape)), x, name)
-        if isinstance(layer, Unknown):
+        if isinstance(layer, Unknown) and type(layer.caller).__module__ != nn.Tanh.__module__:  # No activation
             raise refusal(name, f"snn has no C for {layer.description}")
+        layer = layer.caller if isinstance(layer, Unknown) else layer
         code.line("")
         code.line(f"/* {name}: {list(x.shape)} to {list(shape)} */")
         if isinstance(layer, IntegerNorm):
@@ -216,26 +217,27 @@ class Layers:
         return y if divisor == 1 else y._replace(text=f"({y.text} / {divisor}.0f)")
 
     def _measured(self, name: str, layer: nn.Module, shape: tuple[int, ...], inputs: Sequence[Value]) -> Value:
-        """Any linear layer, as the list of what each element of an input adds to the output."""
+        """Any linear layer, as the list of what each input adds to the output. Channels share one, if they can."""
 
         def outputs(flat: Tensor) -> Tensor:
             parts = zip(flat.float().split(sizes, 1), inputs, strict=True)
-            maps = (part.view(-1, *x.shape[1:], x.shape[0]).movedim(-1, 1).contiguous() for part, x in parts)
+            maps = (part.view(len(flat), *x.shape[1:], -1).movedim(-1, 1).contiguous() for part, x in parts)
             return layer(*maps).movedim(1, -1).flatten(1)
 
-        code, sizes, whole = self.code, [math.prod(x.shape) for x in inputs], inputs[0].whole
+        sharing = shape[0] if len(inputs) == 1 and _treats_channels_alike(layer, inputs[0].shape) else 1
+        code, sizes, whole = self.code, [math.prod(x.shape) // sharing for x in inputs], inputs[0].whole
         bias, (array, y) = outputs(torch.zeros(1, sum(sizes))), self._buffer(shape, whole, start="0")
         units = (F.one_hot(ones, sum(sizes)) for ones in torch.arange(sum(sizes)).split(_ROWS))
         matrix = torch.cat([(outputs(unit) - bias).to_sparse() for unit in units]).coalesce()
         sources, targets = matrix.indices()
         firsts = code.table(f"{name}_first", torch.searchsorted(sources, torch.arange(sum(sizes) + 1)))
-        target = code.table(f"{name}_target", targets)
+        target = f"{code.table(f'{name}_target', targets)}[k]" + f" * {sharing} + c" * (sharing > 1)
         weight = code.constant(f"{name}_weight", matrix.values()[:, None], whole, row="k")
         for start, x in zip(itertools.accumulate(sizes, initial=0), inputs, strict=False):
-            source = f"{place(x.shape)} + {start}"
+            source = f"({place(x.shape)}) / {sharing} + {start}"
             with self._events(x), code.loop("k", f"{firsts}[{source} + 1]", f"{firsts}[{source}]"):
-                code.line(f"{array}[{target}[k]] += x * {weight};")
-        shift = code.constant(f"{name}_bias", bias.view(-1, shape[0]), whole, row="p")
+                code.line(f"{array}[{target}] += x * {weight};")
+        shift = code.constant(f"{name}_bias", bias.view(-1, shape[0] // sharing), whole, row="p")
         return y._replace(text=f"({y.text} + {shift})")
 
     def _neurons(self, name: str, layer: Neuron, x: Value) -> Value:
@@ -257,21 +259,21 @@ class Layers:
         tables = {key: neuron._table(key, axes[key], torch.zeros(self.steps), 0) for key in axes}
         tables |= neuron._other_tables(Plan(traced=traced), zeros)
         values: dict[str, Any] = {key: t[:, None] if own == "T" else t for key, (t, own) in tables.items()}
-        initial, other = (neuron._first_state(like, None, None) for like in (zeros, zeros + 1))
-        if not all(map(torch.equal, initial, other)):
+        initial, *others = (neuron._first_state(zeros + level, None, None) for level in (0, 1, 1e30, -1e30))
+        if not all(all(map(torch.equal, initial, other)) for other in others):
             raise refusal(name, "its initial state depends on the input, or on chance")
         return self._step(name, traced, values | {INDEX: f"({x.type})t"}, x, [v[0] for v in initial], spikes)
 
     def _elementwise(self, name: str, layer: Any, x: Value, y: Value | None = None) -> Value:
         """What the compiler can trace, though it is no neuron."""
-        values = {"leak": layer.effective_leak().float()} if isinstance(layer, LeakyIntegrator) else {}
+        values = {"leak": layer.effective_leak()} if isinstance(layer, LeakyIntegrator) else {}
         variables = int(isinstance(layer, LeakyIntegrator | DeltaEncoder))
         if has_state(layer) and not variables:
             raise refusal(name, f"snn cannot follow the state of {type(layer).__name__}")
 
         def step(inputs: tracing.Inputs, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
             def attribute(path: str, tensor: Tensor) -> Tensor:
-                values[path] = tensor.flatten().float()
+                values[path] = tensor.flatten()
                 return inputs.attribute(path, tensor)
 
             if isinstance(layer, LeakyIntegrator):
@@ -303,6 +305,15 @@ def _stored_weight(weight: Tensor) -> tuple[Tensor, Tensor | None]:
     found = nodes.small_integers(weight)
     exact = found and torch.allclose(found[0].flatten(1) * found[1][:, None], weight.flatten(1).double(), 1e-6, 0)
     return found if found and exact else (weight, None)
+
+
+def _treats_channels_alike(layer: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Whether it does to each channel what it would do to a sample that has only that one."""
+    try:
+        together, apart = layer(x := torch.randn(1, *shape)), layer(x.transpose(0, 1)).transpose(0, 1)
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return together.shape == apart.shape and bool((together - apart).norm() <= 1e-6 * together.norm())
 
 
 def _usable(name: str, traced: tracing.Traced) -> tracing.Traced:

@@ -66,13 +66,15 @@ class Native:
         """
         if not isinstance(x, Tensor) or x.dtype is not torch.float32 or not x.is_cpu or not x.is_contiguous():
             if not isinstance(x, Tensor) or not x.is_floating_point():
-                raise InputError(f"step takes a tensor of floats, but got {getattr(x, 'dtype', type(x))}: convert it.")
+                kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+                raise InputError(f"step takes a tensor of floats, but got {kind}: convert it.")
             x = x.to("cpu", torch.float32).contiguous()
         if (like := self._outputs.get(x.shape)) is None:
             raise InputError(f"step takes one sample's step, {list(self._shape)}, but got {list(x.shape)}.")
         y = torch.empty_like(like)
-        if self._step(self._address, x.data_ptr(), y.data_ptr()):
-            raise InputError("The model has no values for a further step: call reset() before each sample.")
+        if status := self._step(self._address, x.data_ptr(), y.data_ptr()):
+            ended = "The model has no values for a further step: call reset() before each sample."
+            raise InputError(ended if status == 1 else "An integer network cannot take NaN: replace it in the input.")
         return y
 
     def reset(self) -> None:
