@@ -147,7 +147,7 @@ def export(
     write_output(output, contents, kind, force=force)
     if isinstance(written, BinaryForm):
         signature += f".\n{described(written).removesuffix('.')}"
-    return Export(output, len(contents), signature, _summary(agreement, kind, model))
+    return Export(output, len(contents), signature, _summary(agreement, kind, model, sequence))
 
 
 def _open(source: Any, changes: Mapping[str, Any], trust: bool) -> SavedRun | Network:
@@ -268,14 +268,14 @@ def _signature(model: Network, sequence: bool, one_step: bool, output_shape: tup
     return f"input [{steps * sequence}B, {sample}]{lengths} to {name} [{steps * each_step}B, {outputs}]{units}"
 
 
-def _summary(agreement: Agreement, kind: str, model: Network) -> str:
+def _summary(agreement: Agreement, kind: str, model: Network, sequence: bool) -> str:
     lines = [
         f"Ran it in {_RUNTIMES[kind]} beside the model, layer by layer, on {sum(BATCH_SIZES)} random inputs in batches "
         f"of {min(BATCH_SIZES)} to {max(BATCH_SIZES)}.",
         f"{agreement.flipped.total():,} of {agreement.compared.total():,} neuron outputs differ, and from the same "
         f"spikes the {output_name(model)} differ by {agreement.logit_error:.1e} at most.",
     ]
-    if isinstance(model.encoder, PoissonEncoder):
+    if isinstance(model.encoder, PoissonEncoder) and not sequence:
         lines.append("Like the model, the file draws new Poisson spikes at each call. Their rates agree.")
     if silent := [name for name, count in agreement.fired.items() if not count]:
         lines.append(f"warning: {', '.join(silent)} never fired, so the weights around them are unchecked.")

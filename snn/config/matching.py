@@ -180,12 +180,12 @@ def normalisation(dataset: Dataset, model: Spec) -> Preprocess | None:
         return None
     if old.features and new.features and None in places(old.features, new.features):
         return None
-    unit = 1
+    unit, untold = 1, "classes" in model.unknown and old == Preprocess.unchanged(model.input_shape)  # as a NIR graph is
     if old.pixels and not new.pixels:  # They must be as torchvision's ToTensor leaves them.
         x: Tensor = materialize(dataset.train.inputs[evenly_spaced(len(dataset.train), 256)])
         if not (x.is_floating_point() and x.min() >= 0 and x.max() <= 1):
             return None
-    elif new.pixels and not old.pixels:  # The floats that it has had were pixels, if their moments allow that.
+    elif new.pixels and not (old.pixels or untold):  # The floats that it has had were pixels, if their moments fit.
         moments = list(zip(old.mean, old.std, strict=True))
         unit = next((top for top in (1, 255) if all(std**2 <= 1.001 * mean * (top - mean) for mean, std in moments)), 0)
         if not unit:

@@ -68,10 +68,6 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     for node in (user for late in graph if isinstance(late.layer, Late) for user in users(graph, late)):
         if list(map(is_sum, users(graph, node))) != [False]:  # A cycle needs one node to close at.
             node.layer = ChannelAffine(node.shape[0])
-    if model.targets.mean:
-        units = synapse(model._target_std.diag(), model._target_mean)
-        graph[-1].inputs = [Node("targets", units, graph[-1].shape, graph[-1].inputs)]
-        graph[-1:-1] = graph[-1].inputs
     nodes, edges = {"input": nir.Input(np.array(model.input_shape))}, []
     _name(graph := [*(node for node in graph if not is_sum(node)), graph[-1]])
     for node in graph[1:]:
@@ -155,6 +151,8 @@ def _opened(model: Network) -> Graph:
     last = graph[0]
     for name in model._layer_names:
         last = walk(name, getattr(model, name), last)
+    if model.targets.mean:
+        last = add("targets", synapse(model._target_std.diag(), model._target_mean), last.shape, last)
     add("output", Merge(), last.shape, last)
     _name(graph)
     return graph

@@ -1,6 +1,8 @@
 """``snn.from_nir``: a NIR graph as a network of our own layers, which takes Euler steps of the graph's equations."""
 
 import json
+import logging
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,8 +16,8 @@ from torch import Tensor, nn
 from snn.conversion.spiking import assemble
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice, check_positive
-from snn.graph.nodes import Graph, Merge, Node, Paths, bypass, plain, synapse, users
-from snn.interop.nir_layers import Delay, Late, Loop, by_channel, fold_over_sums, scaling, with_constant
+from snn.graph.nodes import Graph, Merge, Node, Paths, bias_of, bypass, plain, synapse, users
+from snn.interop.nir_layers import Delay, Late, Loop, by_channel, fold_over_sums, is_sum, scaling, with_constant
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.over_time import OverTime
 from snn.layers.state import has_state
@@ -27,11 +29,12 @@ from snn.neurons.general import GeneralLIF, PixelLIF
 from snn.neurons.lif import IF, LIF, SURROGATE, CubaLIF
 from snn.neurons.recurrent import Recurrent
 
-Fields = dict[str, Any]
-"""A node as a file has it. A graph is a node too."""
-
+Fields = dict[str, Any]  # A node as a file has it. A graph is a node too.
 _NEURONS = ("I", "IF", "LI", "LIF", "CubaLI", "CubaLIF", "Threshold")
+_TOLD = ("task", "each_step", "classes", "preprocess", "input", "timesteps")
 _STEPS = 32  # for a static input, where the file does not say
+_MOST_INPUTS, _MOST_COMPRESSION = 1 << 25, 2000  # Gzip reaches 1,032 to 1.
+_log = logging.getLogger(__name__)
 
 
 def from_nir(source: Any, dt: float | None = None, reset: str = "hard") -> Network:
@@ -70,10 +73,7 @@ def imported(source: Any, dt: Any = None, reset: Any = "hard", prefix: str = "")
         metadata = fields["metadata"] if isinstance(fields.get("metadata"), Mapping) else {}
         dt = float(metadata["dt"]) if dt is None and "dt" in metadata else dt
     if dt is None:
-        raise InputError(
-            f"{where} does not say how long a time step is. Give {prefix}dt in seconds, as it was exported: that is "
-            f"{prefix}dt=1e-4 from snnTorch, and 1 from Sinabs."
-        )
+        raise InputError(f"{where} has no time step. Give {prefix}dt in seconds: 1e-4 from snnTorch, 1 from Sinabs.")
     check_positive(f"{prefix}dt", dt)
     with _reading(f"{where} cannot be imported"):
         graph = _on_sequences(_layers(*_flattened(fields, ""), dt, reset))
@@ -82,7 +82,7 @@ def imported(source: Any, dt: Any = None, reset: Any = "hard", prefix: str = "")
             node.name = node.name.replace(".", "_").replace("#", "_")
         model = assemble(graph, _STEPS, torch.empty(0), _paths).eval()
         model.dt = float(dt)
-        _describe(model, graph[-1].shape[0], metadata)
+        _describe(model, metadata, *graph[-1].shape)
     return model, layers
 
 
@@ -93,7 +93,7 @@ def _reading(subject: str, cure: str = "") -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise InputError(f'A NIR graph needs {error.name}. In the clone, run: pip install ".[nir]"') from None
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OSError, MemoryError) as error:
+    except Exception as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:400]
         raise InputError(f"{subject}: {reason.removesuffix('.')}.{cure}") from None
 
@@ -102,13 +102,18 @@ def _read(file: Any) -> Fields:
     """Not by ``nir.read``, which refuses a nested graph whose recorded shapes are wrong, as other tools' often are."""
     import h5py
 
-    def contents(item: Any) -> Any:
-        if isinstance(item, h5py.Dataset):
-            return (item.asstr() if h5py.check_string_dtype(item.dtype) else item)[()]
-        return {name: contents(item[name]) for name in item}
+    def contents(group: Any, name: str) -> Any:
+        linked = isinstance(group.get(name, getlink=True), h5py.SoftLink | h5py.ExternalLink)
+        if linked or h5py.h5o.get_info((item := group[name]).id).rc > 1:  # One may lead to any file, or in a circle.
+            raise InputError(f"its {name} is a link")
+        if isinstance(item, h5py.Group):
+            return {key: contents(item, key) for key in item}
+        if item.external or item.nbytes > _MOST_COMPRESSION * item.id.get_storage_size():
+            raise InputError(f"the values of {item.name} are not in the file")
+        return (item.asstr() if h5py.check_string_dtype(item.dtype) else item)[()]
 
     with h5py.File(file, "r") as opened:
-        return contents(opened)["node"]
+        return contents(opened, "node")
 
 
 def _flattened(graph: Fields, prefix: str) -> tuple[dict[str, Fields], list[tuple[str, str]]]:
@@ -151,6 +156,8 @@ def _ordered(nodes: dict[str, Fields], edges: list[tuple[str, str]]) -> dict[str
 
     first, last = _only(nodes, "Input"), _only(nodes, "Output")
     links = [(end, to) for source, to in edges if nodes[to]["type"] != "Port" for end in through_ports(source)]
+    if any(to == first or source == last for source, to in links):
+        raise InputError("an edge leads into its input, or out of its output")
     paths = nx.DiGraph(links)
     paths.add_nodes_from([first, last])
     paths = paths.subgraph({first, last, *nx.ancestors(paths, last)}).copy()
@@ -161,7 +168,9 @@ def _ordered(nodes: dict[str, Fields], edges: list[tuple[str, str]]) -> dict[str
     while cycles := [part for part in nx.strongly_connected_components(paths) if paths.subgraph(part).edges]:
         for part in cycles:
             nearest, looping = min(map(depth.get, part)), looping | part
-            paths.remove_edges_from([edge for edge in paths.subgraph(part).edges if depth[edge[1]] == nearest])
+            paths.remove_edges_from(late := [edge for edge in paths.subgraph(part).edges if depth[edge[1]] == nearest])
+            if len({to for source, to in links if to in part and source not in part}) > 1:
+                _log.warning("A cycle with several entries can close at any. Here %s carry the step before.", late)
     order = nx.lexicographical_topological_sort(paths, lambda name: name not in looping)
     return {name: [(end, not paths.has_edge(end, to)) for end, to in links if to == name] for name in order}
 
@@ -170,7 +179,7 @@ def _layers(nodes: dict[str, Fields], edges: list[tuple[str, str]], dt: float, r
     """In float64, with each neuron's gain in the weights before it."""
     (first, _), *rest = _ordered(nodes, edges).items()
     graph = [Node(first, nn.Identity(), tuple(map(int, np.atleast_1d(nodes[first]["shape"]))))]
-    if min(graph[0].shape) < 1:
+    if min(graph[0].shape) < 1 or math.prod(graph[0].shape) > _MOST_INPUTS:
         raise InputError(f"its input has the shape {list(graph[0].shape)}")
     outputs, closing = {first: graph[0]}, {}
     for name, sources in rest:
@@ -191,29 +200,27 @@ def _layers(nodes: dict[str, Fields], edges: list[tuple[str, str]], dt: float, r
         outputs[name] = inputs[0]
     for late, source in closing.items():
         late.inputs = [outputs[source]]
-    for node in (node for node in graph if isinstance(node.layer, Merge)):
-        if others := [term.shape for term in node.inputs if term.shape != node.shape]:
-            name = node.name.rpartition("_")[0]
-            raise InputError(f"the edges into {name} have the shapes {list(node.shape)} and {list(others[0])}")
+    for node, term in ((total, each) for total in graph if is_sum(total) for each in total.inputs):
+        if term.shape != node.shape:
+            raise InputError(f"the edges of {node.name} have the shapes {list(node.shape)} and {list(term.shape)}")
     fold_over_sums(graph)
     return graph
 
 
-def _tensor(node: Fields, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
+def _tensor(node: Fields, key: str, shape: tuple[int, ...] = ()) -> Tensor:
     """With a ``shape``, a value for each neuron."""
     values = torch.from_numpy(np.array(node[key], np.float64))
     if not values.float().isfinite().all():
         raise InputError(f"its {key} holds NaN or infinity")
-    if shape is not None and values.numel() not in (1, np.prod(shape)):
+    if shape and values.squeeze().shape not in ((), (math.prod(shape),), tuple(n for n in shape if n > 1)):
         raise InputError(f"its {key} has the shape {list(values.shape)}")
-    return values if shape is None else values.flatten().expand(int(np.prod(shape))).reshape(shape)
+    return values.flatten().expand(math.prod(shape)).reshape(shape) if shape else values
 
 
 def _of_node(node: Fields, shape: tuple[int, ...], dt: float, reset: str) -> dict[str, nn.Module]:
     """Its layers, by what they add to its name."""
-    kind = node["type"]
     layer: nn.Module
-    bias = None if node.get("bias") is None else _tensor(node, "bias")
+    kind, bias = node["type"], None if node.get("bias") is None else _tensor(node, "bias")
     if kind in _NEURONS:
         return _neuron(node, shape, dt, reset)
     if kind in ("Linear", "Affine") and (len(shape), np.ndim(node["weight"])) != (1, 2):  # on the last axis
@@ -246,8 +253,7 @@ def _of_node(node: Fields, shape: tuple[int, ...], dt: float, reset: str) -> dic
 
 def _neuron(node: Fields, shape: tuple[int, ...], dt: float, reset: str) -> dict[str, nn.Module]:
     """Each kind is a ``GeneralLIF`` after a gain. A threshold alone is one that keeps nothing."""
-    kind = node["type"]
-    if kind == "Threshold":
+    if (kind := node["type"]) == "Threshold":
         node, kind, reset = {"tau": dt, "r": 1, "v_leak": 0, "v_threshold": node["threshold"]}, "LIF", "hard"
     node, fires = {"w_in": 1, "v_reset": 0} | node, kind.endswith("F")
 
@@ -266,7 +272,7 @@ def _neuron(node: Fields, shape: tuple[int, ...], dt: float, reset: str) -> dict
     if fires and reset == "hard":
         values["v_reset"] = _tensor(node, "v_reset", shape)
     alike = all(by_channel(each) is not None for each in values.values())
-    values = {key: (each.reshape(len(each), -1)[:, 0] if alike else each.flatten()) for key, each in values.items()}
+    values = {key: each.float().reshape(shape[0] if alike else each.numel(), -1)[:, 0] for key, each in values.items()}
     options: Any = _options(values["threshold"], values["leak"]) | {"reset": reset, "fires": fires}
     layer = (GeneralLIF if alike else PixelLIF)(len(values["leak"]), **options)
     layer.load_state_dict({key: _reduced(each) if key in options else each for key, each in values.items()}, False)
@@ -280,13 +286,10 @@ def _reduced(values: Tensor) -> Tensor:
 
 def _options(threshold: Tensor, leak: Tensor) -> dict[str, Any]:
     """For neurons that take these values unchanged, and that pass on a gradient as converted ones do."""
-    side, leak = float((threshold > 0).all()) - float((threshold < 0).all()), _reduced(leak.float())
-    return {
-        "threshold": side,
-        "leak": leak if leak.dim() else leak.item(),
-        "channels": len(threshold) if _reduced(threshold).dim() else None,
-        **{"min_threshold": 1e-30, "learn_threshold": False, "detach_reset": False, "surrogate": SURROGATE},
-    }
+    side, leak = float((threshold > 0).all()) - float((threshold < 0).all()), _reduced(leak)
+    channels = len(threshold) if _reduced(threshold).dim() else None
+    fixed = {"min_threshold": 1e-30, "learn_threshold": False, "detach_reset": False, "surrogate": SURROGATE}
+    return {"threshold": side, "leak": leak if leak.dim() else leak.item(), "channels": channels, **fixed}
 
 
 def _plainest(layer: Any) -> nn.Module:
@@ -297,10 +300,8 @@ def _plainest(layer: Any) -> nn.Module:
     if not layer.fires:
         return layer if synaptic or layer.leak.dim() else LeakyIntegrator(layer.leak.item())
     options = _options(layer.threshold, layer.leak) | {"reset": layer.reset}
-    if synaptic:
-        usual: Any = CubaLIF(synaptic_leak=synaptic.item(), **options)
-    else:
-        usual = LIF(**options) if (layer.leak < 1).any() else IF(**{k: v for k, v in options.items() if k != "leak"})
+    leaks = {"leak": options.pop("leak")} | ({"synaptic_leak": synaptic.item()} if synaptic else {})
+    usual = (CubaLIF if synaptic else LIF)(**options, **leaks) if synaptic or (layer.leak < 1).any() else IF(**options)
     usual.threshold.copy_(layer.threshold)
     return usual
 
@@ -316,17 +317,15 @@ def _on_sequences(graph: Graph) -> Graph:
         layer, neuron = back.layer, back.inputs[0]
         direct = neuron.inputs == [total] and users(graph, total) == [neuron] and users(graph, back) == [late]
         if direct and isinstance(layer, PlainSynapse) and type(neuron.layer) is GeneralLIF and neuron not in feedback:
-            if layer.bias is not None:  # At the first step the edge carries nothing, and so no bias either.
-                neuron.layer.get_buffer("late_bias").copy_(layer.bias)
+            neuron.layer.get_buffer("late_bias").copy_(bias_of(layer))  # At first the edge carries no bias either.
             layer.bias, feedback[neuron] = None, layer
             graph = [node for node in graph if node not in (late, back)]
             total.inputs.remove(late)
             if len(total.inputs) == 1:
                 bypass(graph, total)
     for node in graph[1:]:
-        if isinstance(node.layer, GeneralLIF):
-            plainest = _plainest(node.layer)
-            node.layer = node.layer if node in feedback and isinstance(plainest, LeakyIntegrator) else plainest
+        if isinstance(node.layer, GeneralLIF) and (node.layer.fires or node not in feedback):
+            node.layer = _plainest(node.layer)
         elif not (has_state(node.layer) or isinstance(node.layer, Merge)):
             node.layer = OverTime(node.layer)
         if node in feedback:
@@ -338,16 +337,16 @@ def _paths(layers: dict[str, nn.Module], sources: list[list[int]]) -> Paths:
     return (Loop if any(isinstance(layer, Late) for layer in layers.values()) else Paths)(layers, sources)
 
 
-def _describe(model: Network, outputs: int, metadata: Mapping[str, Any]) -> None:
+def _describe(model: Network, metadata: Mapping[str, Any], outputs: int, *size: int) -> None:
     """Our own exports say what the network takes and gives. Any other takes sequences as they are."""
-    shape, classes = model.input_shape, tuple(map(str, range(outputs)))
-    facts: dict[str, Any] = {"outputs": outputs, "classes": classes, "preprocess": Preprocess.unchanged(shape)}
-    model.spec = model.spec.replace(**facts, sequence=True, unknown=("classes", "timesteps"))
+    model.classes, model.preprocess = tuple(map(str, range(outputs))), Preprocess.unchanged(model.input_shape)
+    model.spec = model.spec.replace(outputs=outputs, sequence=True, unknown=("classes", "timesteps"))
     if "snn_version" in metadata:
-        told = {key: json.loads(text) for key, text in metadata.items() if key != "dt"}
-        units = ((0.0,) * outputs, (1.0,) * outputs) if told.get("task") == "regression" else ()  # The graph has them.
+        told = {key: json.loads(metadata.get(key, "null")) for key in _TOLD}
+        units, size = outputs * (told["task"] == "regression"), size * (told["task"] == "segmentation")
+        kind = told["task"] if told["task"] in ("multilabel", "segmentation", "own") else ""
         model.timesteps, model.sequence = told["timesteps"], told["input"] == "sequence"
-        model.targets = Targets(bool(told.get("each_step")), *units)
+        model.targets = Targets(bool(told["each_step"]), (0.0,) * units, (1.0,) * units, size, kind=kind)
         if told["classes"] is not None:
             model.classes = tuple(told["classes"])
         if told["preprocess"] is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.graph.linear import Call
-from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, bypass, fold, fold_backward, users
+from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, bypass, fold, users
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.state import Carry, State, Stateful, join, scan, split_state
 from snn.models.fusions import Flow
@@ -87,9 +87,7 @@ def is_sum(node: Node) -> bool:
 
 def fold_over_sums(graph: Graph) -> None:
     """``fold``, where a scale after a sum goes to each of its terms, and a shift to the first."""
-    for node in [node for node in graph[1:] if isinstance(node.layer, nn.Identity)]:
-        bypass(graph, node)
-    fold_backward(graph)
+    fold(graph)
     for node in graph[1:]:
         affine, total = node.layer, node.inputs[0]
         if isinstance(affine, ChannelAffine) and is_sum(total) and users(graph, total) == [node]:
@@ -98,5 +96,5 @@ def fold_over_sums(graph: Graph) -> None:
                 total.inputs[number] = Node(node.name, part, node.shape, [term])
                 graph.insert(graph.index(term) + 1, total.inputs[number])
             bypass(graph, node)
-            return fold_over_sums(graph)
-    return fold(graph)
+            fold_over_sums(graph)
+            return

@@ -139,6 +139,8 @@ class SavedRun:
         if test.each_step != self.model.targets.each_step:
             wanted = "step" if self.model.targets.each_step else "sample"
             raise InputError(f"{self.path} predicts for each {wanted}, and data={name} has no such targets.")
+        if is_nir(self.path) and spec.sequence and not test.sequence and "timesteps" not in self.unknown:
+            raise InputError(f"{self.path} takes encoded sequences, but data={name} is static. Evaluate its run.")
         asked = self.config.request.overrides.keys()
         other = asked & {"data", "data.root", "data.dataset", "data.bin_ms"} and "timesteps" not in asked
         if dataset.uncut_steps and other and test.fingerprint() != self.checkpoint.spec.setup.get("data", [None])[-1]:

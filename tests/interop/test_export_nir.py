@@ -106,11 +106,12 @@ def test_deployable_serves_a_recurrent_network(trained, capsys):
     torch.testing.assert_close(again(images), model(images), atol=1e-4, rtol=1e-4)
 
 
-def test_a_poisson_run_exports_without_its_encoder(trained, refusal):
+def test_a_poisson_run_exports_without_its_encoder(trained, refusal, capsys):
     trained("experiment=deployable", "encoder=poisson")
     assert "--input sequence" in refusal(main, EXPORT)
     main([*EXPORT, "--input", "sequence"])
     assert json.loads(nir.read("model.nir").metadata["input"]) == "sequence"
+    assert "draws new Poisson" not in capsys.readouterr().out
 
 
 def test_plif_neurons_and_dropout_export(trained, capsys):

@@ -11,7 +11,9 @@ from torch.testing import assert_close
 
 import snn
 from snn.cli import main
+from snn.data.dataset import Preprocess
 from snn.errors import InputError
+from snn.models.spec import Targets
 from snn.neurons.base import neuron_layers
 
 nir = pytest.importorskip("nir")
@@ -136,6 +138,10 @@ GRAPHS = {
             *(affine(6, 6), neuron("CubaLIF", 6, vary=EVERY, v_leak=0.2, v_reset=-0.3)),
             *(affine(6, 3), neuron("LI", 3, vary=EVERY, v_leak=0.1)),
         ),
+        (),
+    ),
+    "time constants that float32 cannot tell apart": lambda: (
+        chain([4], affine(4, 2), neuron("LIF", 2, tau=np.float32([10, 10.00001]), r=1e4)),
         (),
     ),
     "thresholds of any sign": lambda: (
@@ -281,10 +287,14 @@ def test_nesting_names_and_order_mean_nothing(tmp_path):
     assert_close(model(x, per_step=True), euler(flat, x, DT, [("w", "a")]))
 
 
-def test_a_cycle_with_two_entries_closes_at_both():
+def test_a_cycle_with_two_entries_closes_at_both_and_says_so(caplog):
+    snn.from_nir(GRAPHS["cycle in a cycle"]()[0], DT)
+    assert not caplog.text
     graph = two_layers("input fc a ab b ba a output, fc b", ba=affine(5, 5))
     x = sequence(graph)
     assert_close(plain(snn.from_nir(graph, DT))(x, per_step=True), euler(graph, x, DT, [("ab", "b"), ("ba", "a")]))
+    assert "several entries" in caplog.text
+    assert "('ab', 'b')" in caplog.text
 
 
 def test_norse_agrees_on_a_recurrent_graph():
@@ -304,6 +314,10 @@ def test_norse_agrees_on_a_recurrent_graph():
         (lambda: chain([4], neuron("IF", 4, v_threshold=np.nan)), "v_threshold holds NaN"),
         (lambda: chain([4], nir.Delay(np.full(4, -1.0))), "negative"),
         (lambda: chain([4], nir.Delay(np.full(4, 1e6))), "over the limit"),
+        (lambda: chain([2, 3], neuron("LIF", 3, 2)), r"n0 .* has the shape \[3, 2\]"),
+        (lambda: chain([30_000, 30_000], flatten()), r"input has the shape \[30000, 30000\]"),
+        (lambda: graph_of([4], "input a input, a output", a=affine(4, 4)), "edge leads into its input"),
+        (lambda: graph_of([4], "input a output a", a=affine(4, 4)), "or out of its output"),
         (lambda: graph_of([4], "input ghost output"), "names ghost"),
         (lambda: graph_of([4], "input a, b output", a=affine(4, 4), b=affine(4, 4)), "no path leads from its input"),
         (lambda: graph_of([4], "input a output, input output", a=affine(4, 1)), r"shapes \[1\] and \[4\]"),
@@ -331,6 +345,59 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
             snn.from_nir(path, DT)
     with pytest.raises(InputError, match="is no file"):
         snn.from_nir(tmp_path / "b.nir", DT)
+
+
+@pytest.mark.parametrize("fault", ["other file", "soft link", "circle", "raw file", "virtual", "huge"])
+def test_only_values_that_are_in_the_file_are_read(fault, tmp_path):
+    h5py, name = pytest.importorskip("h5py"), "node/nodes/fc/bias"
+    path, other = (str(stored(recurrent(), tmp_path / file)) for file in ("a.nir", "b.nir"))
+    with h5py.File(path, "r+") as file:
+        del file[name]
+        if fault == "raw file":
+            file.create_dataset(name, (6,), "u1", external=[(other, 0, 6)])
+        elif fault == "virtual":
+            (layout := h5py.VirtualLayout((6,), "f4"))[:] = h5py.VirtualSource(other, name, (6,))
+            file.create_virtual_dataset(name, layout)
+        elif fault == "huge":
+            file.create_dataset(name, (10**6, 10**6), "f4", chunks=True)
+        else:
+            links = {"other file": h5py.ExternalLink(other, name), "soft link": h5py.SoftLink("/node")}
+            file[name] = links.get(fault, file["node"])
+    with pytest.raises(InputError, match=r"a\.nir is damaged.*(is a link|bias are not in the file)"):
+        snn.from_nir(path, DT)
+
+
+def test_values_for_each_pixel_are_refused_in_c(tmp_path):
+    model = snn.from_nir(chain([2, 3], neuron("LIF", 2, 3, vary=EVERY)), DT)
+    with pytest.raises(InputError, match="n0 cannot be written in C: its neurons have values for each pixel"):
+        snn.export(model, tmp_path / "a.c")
+
+
+@pytest.mark.parametrize(
+    ("targets", "shape"), [(Targets(kind="multilabel"), [2]), (Targets(size=(3, 3), kind="segmentation"), [2, 3, 3])]
+)
+def test_an_export_comes_back_with_its_task(targets, shape, tmp_path):
+    model = snn.models.Network({"a": lif()}, shape, 2)
+    model.targets = targets
+    graph = nir.read(snn.export(model, tmp_path / "a.nir", input="static").path)
+    graph.metadata["note"] = "of another tool"
+    assert snn.from_nir(graph).targets == targets
+
+
+def test_images_are_only_divided_by_255(tmp_path, monkeypatch, refusal):
+    monkeypatch.chdir(tmp_path)
+    x, readout = torch.randint(256, (48, 1, 4, 4), dtype=torch.uint8), affine(16, 2)
+    graph = chain([1, 4, 4], flatten(), readout)
+    readout.bias -= euler(graph, x[None] / 255, DT)[0].mean(0).numpy()
+    x, y = x.numpy(), euler(graph, x[None] / 255, DT)[0].argmax(1).numpy()
+    np.savez("data.npz", x_train=x[:16], y_train=y[:16], x_test=x[16:], y_test=y[16:])
+    data = ["data=arrays", "data.root=data.npz", "data.layout=NCHW", "timesteps=2"]
+    main(["eval", stored(graph), *data, *KEYS, "--json", "scores.json"])
+    assert json.loads(Path("scores.json").read_text())["test_accuracy"] == 1
+    main(["train", "finetune=a.nir", *data, *KEYS, "trainer.epochs=0", "run_dir=run"])
+    assert snn.load("run").preprocess == Preprocess((0.0,), (1.0,), pixels=True)
+    snn.export("run", "b.nir", input="sequence")  # The file lacks the encoder, whichever that was.
+    assert "takes encoded sequences" in refusal(main, ["eval", "b.nir", *data])
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from snn.layers.synapses import DelayedLinear, Transposed
 from snn.neurons.base import Activation, Neuron
 from snn.neurons.compiled import with_tensors
 from snn.neurons.declared import INDEX
+from snn.neurons.general import PixelLIF
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
 from snn.ops.codegen import tracing
@@ -244,6 +245,8 @@ class Layers:
         neuron = layer.neuron if isinstance(layer, Recurrent) else layer
         if not isinstance(neuron, StepNeuron | Activation):
             raise refusal(name, f"{type(neuron).__name__} is no snn.StepNeuron, which goes step by step")
+        if isinstance(neuron, PixelLIF):
+            raise refusal(name, "its neurons have values for each pixel, where C takes one for each channel")
         code, zeros = self.code, torch.zeros(1, 2, *x.shape)
         small = x.whole and neuron.spike_range == (0, 1)
         array = code.field(f"{name}_spikes", "uint8_t" if small else x.type, math.prod(x.shape))
