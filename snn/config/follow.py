@@ -13,7 +13,7 @@ from snn.config.build import build_neuron, has_own_length, load_splits, read_dat
 from snn.config.defaults import Defaults
 from snn.config.options import TARGET, as_node, parameters
 from snn.config.resolve import resolve
-from snn.config.schema import Config, Request, has_own_data
+from snn.config.schema import Config, Request, has_own_data, layer_keys
 from snn.data.dataset import Dataset
 from snn.data.images import refuse_dim
 from snn.errors import InputError
@@ -82,7 +82,7 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
         followed["model"] = "unet" if size else _model(config, dataset, image)
     if size and size != tuple(image) and "model.output_size" in left and not inherits:
         followed["model.output_size"] = list(size)
-    followed |= _of_model(followed.get("model", left.name("model")), left)
+    followed = _of_model(followed.get("model", left.name("model")), left) | followed
     # A norm for each step needs samples that are alike at that step, and all there.
     unaligned = dataset.train.sequence and (len(dataset.input_shape) == 1 or dataset.train.lengths is not None)
     if unaligned and "norm" in left and request.module is None and followed.get("norm", left.name("norm")) == "bntt":
@@ -144,6 +144,11 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     groups -= set() if "neuron" in groups else {"surrogate"}
     brought = left.defaults.models.get(str(name), {})
     followed = {key: value for key, value in brought.items() if key.partition(".")[0] in groups}
+    # One step is what an activation needs only if no layer has spiking neurons in its place.
+    layers = layer_keys(as_node("neuron", left.request.values.get("neuron", {}))).values()
+    files = (left.defaults.files.get(f"neuron={k.get('name')}", ()) for k in layers if k.keys() & {"name", TARGET})
+    if "timesteps" in left and "finetune" in left and any("timesteps" not in file for file in files):
+        followed["timesteps"] = left.defaults.compose(left.request.choices | {"neuron": "lif"})["timesteps"]
     # A soft reset damps the gradient that the feedback amplifies. If it is detached, long sequences overflow.
     own = left.defaults.declared.get(f"neuron={left.name('neuron')}")
     recurrent = name == "rsnn" or left.name("neuron") == "rlif"

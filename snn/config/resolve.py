@@ -19,17 +19,7 @@ from snn.config.options import (
     parameters,
     takes_any_key,
 )
-from snn.config.schema import (
-    LAYERS,
-    Config,
-    Request,
-    Source,
-    differences,
-    flatten,
-    layer_keys,
-    parse_config,
-    shared_keys,
-)
+from snn.config.schema import Config, Request, Source, differences, flatten, layer_keys, parse_config, shared_keys
 from snn.errors import InputError, UnknownKey
 from snn.layers.batch_norms import TdBN
 from snn.models.spec import Spec
@@ -81,7 +71,7 @@ def resolve(request: Request, defaults: Defaults | None = None, pretrained: Spec
         request = _inherit(request, own, pretrained)
     if pretrained and pretrained.layers:
         request = _with_layers(request, own, pretrained)
-    request = dataclasses.replace(request, values=defaults.complete(_without_idle_defaults(request)))
+    request = dataclasses.replace(request, values=defaults.complete(_without_idle_defaults(request, defaults)))
     try:
         config = parse_config(request)
     except UnknownKey as error:
@@ -237,7 +227,7 @@ def _option(node: Mapping[str, Any]) -> Any:
     return str(node.get("name")) if node.get(TARGET) is None else ("own", str(node[TARGET]).rpartition(".")[2])
 
 
-def _without_idle_defaults(request: Request) -> dict[str, Any]:
+def _without_idle_defaults(request: Request, defaults: Defaults) -> dict[str, Any]:
     """A part of the user's gets the keys of the option that it replaces, but no default that it has no use for."""
     values = dict(request.values)
     for group in GROUPS:
@@ -245,6 +235,8 @@ def _without_idle_defaults(request: Request) -> dict[str, Any]:
             function = function_of(group, node, request.objects, trust=request.trusts(group))
             used = {"name", TARGET, *shared_keys(group), *parameters(function)}
             used |= {key for key, value in node.items() if value is not None and takes_any_key(function)}
+            if group in ("optimizer", "scheduler") and hasattr(function, "_stands_for"):  # PyTorch's keep their own.
+                used -= {key for key, value in defaults.compose({})[group].items() if node.get(key) == value}
             used |= {key for key in node if f"{group}.{key}" in request.sources or isinstance(node[key], Mapping)}
             followed = {key: request.followed.get(f"{group}.{key}") for key in parameters(function)}
             values[group] = {key: value for key, value in followed.items() if value is not None}
@@ -255,7 +247,7 @@ def _without_idle_defaults(request: Request) -> dict[str, Any]:
 def _explained(error: UnknownKey, request: Request, defaults: Defaults) -> InputError:
     """By where the key came from."""
     named, group = str(error.key), str(error.key).partition(".")[0]
-    if named.startswith(f"{LAYERS}."):
+    if named.count(".") > 1:  # It is a layer's.
         return error
     key = next((key for key in request.sources if f"{key}.".startswith(f"{named}.")), None)
     if key is None and "experiment" in request.choices:  # Its keys stay when the user chooses another option.

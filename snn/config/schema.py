@@ -330,7 +330,7 @@ def _lists(neuron: Any, node: Mapping[str, Any]) -> dict[str, list[Any]]:
 def _layer_neurons(layers: dict[str, Any], base: Part, lists: Collection[str], request: Request) -> dict[str, Part]:
     """Each gets those of its keys that were set for all layers, and its entry in ``layers`` is spelt out."""
     usual, neurons = plain(default_arguments(base.function)), {}
-    typed = {key for key, source in request.sources.items() if source is not Source.RUN}
+    typed = {key for key, source in request.sources.items() if source is not Source.RUN} | request.followed.keys()
     common = {k: v for k, v in base.options.items() if plain(v) != usual.get(k) or f"neuron.{k}" in typed}
     for name, keys in layers.items():
         group = f"{LAYERS}.{name}"
@@ -341,6 +341,7 @@ def _layer_neurons(layers: dict[str, Any], base: Part, lists: Collection[str], r
             function = function_of(group, keys, request.objects, trust=request.trusts(group))
             node = {key: default for key, (_, default) in SHARED_KEYS["neuron"].items()}
             node |= {} if TARGET in keys else default_arguments(function, SUPPLIED["neuron"])
+            node |= {"detach_reset": False} if keys.get("name") == "rlif" else {}  # as in any recurrent layer
             node |= suited(function, common | base.shared) | keys
             part = neurons[name] = read_part(group, node, request.objects, request.trusts(group))
             layers[name] = keys | {k: v for k, v in (part.shared | part.options).items() if k in keys or k not in lists}

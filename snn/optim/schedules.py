@@ -4,7 +4,6 @@ Ours are pure functions of the step. ``open_ended`` says that the factor does no
 can be extended.
 """
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -101,24 +100,24 @@ class TorchSchedule:
     """
 
     def __init__(self, kind: Callable[..., Any], interval: Literal["epoch", "update"] | None = None, **keys: Any):
-        self._kind, self._interval, self._keys = kind, interval, keys
-        if interval is None and "total_steps" in inspect.signature(kind).parameters:
-            self._interval = "update"
+        self._kind, self._keys = kind, keys
         self._blanks = [key for key in FROM_THE_RUN if keys.get(key, ...) is None]
         if keys.get("epochs") and "total_steps" in self._blanks:  # OneCycleLR's other way to be told its length
             self._blanks.remove("total_steps")
         self.open_ended = not {*self._blanks} & {*_LENGTHS}
-        if isinstance(self._scheduler(0.1, 100, "min"), ReduceLROnPlateau) and self._interval == "update":
+        trial = self._scheduler(0.1, 100, "min")
+        cycles = "total_steps" in keys or isinstance(trial, OneCycleLR | CyclicLR)
+        self._by_update = interval == "update" if interval else cycles
+        if isinstance(trial, ReduceLROnPlateau) and self._by_update:
             raise InputError("scheduler.interval=update is refused: only an epoch has a score. Leave it out.")
 
     def factors(
         self, optimizer: Optimizer, rates: Sequence[float], steps: int, epochs: int, mode: str, scores: Iterator[float]
     ) -> Iterator[float]:
         """For each update, with so many ``steps`` in an epoch. It also sets a momentum that the scheduler cycles."""
-        rate = next(filter(None, rates), 1.0)
-        scheduler = self._scheduler(rate, steps * epochs if self._interval == "update" else epochs, mode)
-        by_update = self._interval == "update" if self._interval else isinstance(scheduler, OneCycleLR | CyclicLR)
-        if getattr(scheduler, "total_steps", math.inf) < (needed := epochs * (steps if by_update else 1)):
+        rate, needed = next(filter(None, rates), 1.0), epochs * (steps if self._by_update else 1)
+        scheduler = self._scheduler(rate, needed, mode)
+        if getattr(scheduler, "total_steps", math.inf) < needed:
             raise InputError(f"The scheduler ends after {scheduler.total_steps} of {needed} steps. Give it no length.")
         if (watches := isinstance(scheduler, ReduceLROnPlateau)) and scheduler.mode != mode:
             raise InputError(f"The scheduler's mode is {scheduler.mode}, but trainer.select's metric needs {mode}.")
@@ -128,7 +127,7 @@ class TorchSchedule:
                 group |= {"momentum": own["momentum"]} if "momentum" in group else {}
                 group |= {"betas": (own["momentum"], *group["betas"][1:])} if "betas" in group else {}
             yield own["lr"] / rate
-            if by_update or step % steps == 0:
+            if self._by_update or step % steps == 0:
                 scheduler.step(*[next(scores)] if watches else [])
 
     def _scheduler(self, rate: float, length: int, mode: str) -> Any:

@@ -149,7 +149,7 @@ def _spread(
 ) -> Tensor | None:
     """A threshold or leak over the axes that it gains. The configs tell steps from channels, which may be as many."""
     path, _, name = key.rpartition(".")
-    if old.dim() == 0 and (key.endswith("threshold") or (now["per_channel_leak"] and name in ("leak", "leak_logit"))):
+    if old.dim() == 0 and (key.endswith("threshold") or name in ("leak", "leak_logit")):
         return old.expand(new.shape)
     if name != "threshold" or not isinstance(model.get_submodule(path), Neuron):
         return old

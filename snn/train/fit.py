@@ -105,6 +105,8 @@ def train(config: Config, **callbacks: Callback) -> tuple[Path, dict[str, Any], 
                 stack.enter_context(_recording(folder, config, defaults.following(config.request.followed), claim))
             with explaining_out_of_memory(config):
                 results, changed = _train(config, device, processes, folder, saved, callbacks)
+            # Last, as it says that the run is finished. The other processes wait, since snn.fit goes on to read it.
+            processes.ask_leader(partial(write_output, folder / folders.RESULTS, json_bytes(results), RUN))
         log_conclusion(config, folder, results)
         return folder, results, changed
 
@@ -194,9 +196,8 @@ def _train(
         config = with_fixed_values(config, model)
     model.spec = model.spec.replace(config=config.values, setup=setup)
     if not config.trainer.epochs:
-        # Weights with no record of their samples may have learnt from all that came with the training split.
-        held_out = splits[1] and ((old and old.learnt) or Origin.of(splits[1]).validates.all())
-        return _score_as_given(model, config, val if held_out else None, test, processes, folder), None
+        val = val if len(model.spec.learnt.validated) else None
+        return _score_as_given(model, config, val, test, processes, folder), None
 
     teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
     step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
@@ -221,7 +222,6 @@ def _train(
         results = _score_best_epoch(loop, test)
     if processes.leads:
         folders.write_epochs(folder, progress.epochs)
-        write_output(folder / folders.RESULTS, json_bytes(results), RUN)  # Last, as it says that the run is finished.
     return results, model if loop.changed else None
 
 
@@ -255,6 +255,15 @@ def _load_data(
     for key in ("select", "patience"):
         if val is None and getattr(config.trainer, key):
             raise InputError(f"trainer.{key} needs a validation split. Give data.val_fraction=0.1, or leave it out.")
+    if not config.trainer.epochs:  # Weights with no record may have learnt from all that came with the training split.
+        if not (old and "data" in old.setup) and (dataset.test_fraction or config.data.folds):
+            raise InputError(
+                "trainer.epochs=0 would draw its test split from samples that these weights may have learnt from. "
+                "Give data with a test split of its own, such as (train, test), and no data.folds."
+            )
+        if val and not ((old and old.learnt and len(old.learnt.validated)) or Origin.of(val).validates.all()):
+            learnt = dataclasses.replace(dataset.learnt, validated=dataset.learnt.validated[:0])  # nor in a later run
+            dataset = dataclasses.replace(dataset, learnt=learnt)
     targets = config.bare_task.describe(train)
     targets = targets if old is None else with_units(targets, dataset.classes, old)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
@@ -297,10 +306,9 @@ def _new_model(config: Config, dataset: Dataset, targets: Targets, source: Check
 def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     """Load its weights into the model, and return the run's results, which TensorBoard gets too."""
     config, task, progress, processes = loop.config, loop.step.task, loop.progress, loop.processes
-    setup = loop.step.model.spec.setup
     model, best = loop.step.model, loop.folder / BEST
     load_weights(model, processes.ask_leader(lambda: read_checkpoint(best).state_dict), best)
-    results = results_of(model, task, test, setup, progress, processes)
+    results = results_of(model, task, test, model.spec.setup, progress, processes)
     results[folders.STOPPED] = loop.cut_short or len(progress.epochs) < config.trainer.epochs
     if loop.board is not None:
         scores = {key: results[key] for key in (*score_keys(task.metrics), "firing_rate", "energy_pj")}
@@ -320,7 +328,6 @@ def _score_as_given(
     if processes.leads:
         write_checkpoint(folder / BEST, contents_of(model.spec, model))
         folders.write_config(folder, config.values)
-        write_output(folder / folders.RESULTS, json_bytes(results), RUN)
     return results
 
 

@@ -154,7 +154,7 @@ class Loop:
         with bar, closing(batches):  # Closing ends the thread that reads ahead.
             for step in range(done + 1, self._steps + 1):
                 count = min(settings.accumulate, self.train.steps - (step - 1) * settings.accumulate)
-                factor = next(self._factors)
+                factor = float(next(self._factors))  # A user's schedule may give a tensor.
                 progress.step += 1
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
                 # A graph serves all steps.

@@ -55,3 +55,12 @@ def test_a_runs_weights_keep_their_scores_and_get_no_new_readout(fit):
         assert given[key] == first[key]
     with pytest.raises(InputError, match="does not know"):
         fit("more", finetune="first", data=((torch.randn(40, 6), torch.arange(40) % 4),) * 2, **GIVEN)
+
+
+def test_weights_with_no_record_are_never_scored_on_what_came_for_training(fit, arrays):
+    fit(model=(net := network()), **GIVEN)
+    for number, source in enumerate(({"model": net}, {"finetune": "run"})):  # That run has held nothing out from them.
+        assert fit(f"again{number}", **source, **GIVEN).results["val_loss"] is None
+    for keys in ({"data": arrays[0]}, {"data": arrays[0], "data__folds": 2, "data__fold": 0}):
+        with pytest.raises(InputError, match="may have learnt from"):
+            fit("drawn", model=network(), **keys, **GIVEN)

@@ -17,6 +17,7 @@ from snn.registry import PARTS
 from snn.report.groups import Sweep
 from snn.report.runs import find_runs
 from snn.runs.saved import open_run
+from snn.train.start import configure
 
 MLP = {"model": "mlp", "model.hidden": [4, 4], "backend": "reference"}
 QUICK = {"trainer.epochs": 1, "data.train_limit": 64, "data.test_limit": 8, "backend": "reference"}
@@ -108,8 +109,21 @@ def test_a_checkpoint_keeps_the_layers_and_a_given_value_wins():
     more = snn.fit(QUICK | {"finetune": "run", "neuron.layers.neuron1.leak": 0.5, "trainer.epochs": 0}).model
     assert (more.neuron1.reset, more.neuron1.leak.item()) == ("hard", 0.5)
     torch.testing.assert_close(more.neuron2.state_dict(), model.neuron2.state_dict())
+    wider = snn.fit(QUICK | {"finetune": "run", "neuron.layers.neuron1.per_channel_leak": True, "trainer.epochs": 0})
+    assert wider.model.neuron1.leak.tolist() == [model.neuron1.leak.item()] * 4
     with pytest.raises(InputError, match=r"trained with neuron\.layers\.neuron1\.reset=hard"):
         snn.fit(MLP | QUICK | {"init_from": "run"})
+
+
+def test_the_defaults_follow_a_layers_neuron():
+    def configured(name, keys):
+        return configure(read_given(MLP | keys | {"neuron.layers.neuron2": name}).request(trust=False))
+
+    kinds = (snn.LIF, Mine, torch.nn.ReLU)
+    assert [configured(kind, {"neuron": "relu"}).timesteps for kind in kinds] == [4, 4, 1]
+    for keys, detached in (({}, False), ({"neuron.detach_reset": True}, True)):
+        model = build_model(configured(PARTS["neuron"]["rlif"], keys), (3, 4, 4), 2)
+        assert (model.neuron1.detach_reset, model.neuron2.neuron.detach_reset) == (True, detached)
 
 
 def test_a_layers_own_code_needs_trust():

@@ -148,3 +148,14 @@ def test_the_command_takes_the_names_with_pytorchs_defaults():
     assert read_config(folder := Path("run"))["optimizer"]["alpha"] == 0.99
     assert [row["learning_rate"] for row in read_epochs(folder)] == pytest.approx([0.01, 0.001])
     assert snn.load("run").spec.config["scheduler"]["step_size"] == 1  # It needs no trust.
+
+
+def test_a_target_has_pytorchs_defaults_and_not_those_of_the_option_that_it_replaces():
+    for given, decay in (({}, 0), ({"optimizer.weight_decay": 0.05}, 0.05)):
+        optimizer = configured({"optimizer._target_": "torch.optim.Adam"} | given).optimizer.build(model=linear())
+        assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["weight_decay"]) == (1e-3, decay)
+
+
+def test_a_schedule_may_give_a_tensor():
+    run = fit({"scheduler": partial(lr.LambdaLR, lr_lambda=lambda n: torch.tensor(0.5) ** n), "trainer.epochs": 2})
+    assert [row["learning_rate"] for row in run.history] == pytest.approx([2e-3, 1e-3])

@@ -166,6 +166,31 @@ def test_a_restart_with_pytorchs_parts_and_a_head_that_only_the_loss_uses(train,
     assert len({row["learning_rate"] for row in folder("run").epochs()}) > 1
 
 
+FROM_PYTHON = """
+import json, os, time, snn, torch
+from snn.train import fit
+
+write, rank = fit.write_output, os.environ["RANK"]
+fit.write_output = lambda *arguments: (time.sleep(0.3), write(*arguments))  # The first process ends last.
+torch.manual_seed(0)
+net, data, steps = torch.nn.Linear(3, 2), ((torch.randn(40, 3), torch.arange(40) % 2),) * 2, []
+keys = {"data.batch_size": 10, "trainer.epochs": 3, "run_dir": "run"}
+run = snn.fit(keys, model=net, data=data, on_step=lambda v: steps.append(v) or (rank, v["step"]) == ("1", 2))
+given = snn.fit(keys | {"trainer.epochs": 0, "run_dir": "given"}, model=net, data=data)
+open(f"{rank}.json", "w").write(json.dumps([steps, run.results, given.results]))
+"""
+
+
+@pytest.mark.slow
+def test_from_python_one_process_stops_all_and_each_gets_the_results(torchrun, monkeypatch):
+    monkeypatch.setitem(globals(), "SCRIPT", FROM_PYTHON)
+    torchrun([])
+    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    steps, stopped, given = first
+    assert (len(steps), stopped["stopped_early"], given["test_loss"]) == (2, True, stopped["test_loss"])
+
+
 def test_processes_may_not_all_take_one_card(train, refusal, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert "Give device=cuda," in refusal(train, "device=cuda:1")
