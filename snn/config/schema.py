@@ -272,7 +272,11 @@ def parse_config(request: Request) -> Config:
     top = check_options("", Config, top, ["dataset", "values", "request", "neuron_lists", "layer_neurons"], groups)
     nodes = {group: dict(as_node(group, values.get(group))) for group in groups}
     function = function_of("neuron", nodes["neuron"], request.objects, trust=request.trusts("neuron"))
-    layers, lists = layer_keys(nodes["neuron"]), _lists(function, nodes["neuron"])
+    kinds = {name: p.annotation for name, p in parameters(function).items() if p.annotation is not p.empty}
+    kinds |= shared_keys("neuron") | {"threshold": float}
+    layers, lists = layer_keys(nodes["neuron"]), _lists(kinds, nodes["neuron"])
+    for name, keys in (item for item in layers.items() if not item[1].keys() & {"name", TARGET}):
+        keys |= {key: convert(f"{LAYERS}.{name}.{key}", keys[key], kinds[key]) for key in keys if key in kinds}
     if "layers" not in parameters(function):
         nodes["neuron"].pop("layers", None)
     nodes["neuron"] |= {key: each[0] for key, each in lists.items()}
@@ -315,10 +319,9 @@ def layer_keys(neuron: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return layers
 
 
-def _lists(neuron: Any, node: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _lists(kinds: Mapping[str, Any], node: Mapping[str, Any]) -> dict[str, list[Any]]:
     """A list has a value for each layer if its key's type takes no list."""
-    kinds = {name: p.annotation for name, p in parameters(neuron).items() if p.annotation is not p.empty}
-    kinds, lists = kinds | shared_keys("neuron") | {"threshold": float}, {}
+    lists = {}
     for key in (key for key in node if key in kinds and node[key] and isinstance(node[key], list)):
         try:
             convert(key, node[key], kinds[key])

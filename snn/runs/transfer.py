@@ -128,8 +128,7 @@ def _check_signs(old: Any, new: Any, path: Path) -> None:
 
 def _given_anew(model: Network, before: Mapping[str, Any], config: Config) -> set[str]:
     """The declared values whose config key, of the same name, has been changed."""
-    changes = differences(before, config.values)
-    changed = {key for key, (old, _) in changes.items() if old is not None}
+    changed = {key for key, (old, _) in differences(before, config.values).items() if old is not None}
     return {key for key in declared_values(model) if f"neuron.{key.rpartition('.')[2]}" in changed}
 
 

@@ -196,7 +196,6 @@ def _train(
         config = with_fixed_values(config, model)
     model.spec = model.spec.replace(config=config.values, setup=setup)
     if not config.trainer.epochs:
-        val = val if len(model.spec.learnt.validated) else None
         return _score_as_given(model, config, val, test, processes, folder), None
 
     teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
@@ -219,10 +218,7 @@ def _train(
             board = stack.enter_context(closing(Board(folder, _events(saved), progress.step, model, step.task.metrics)))
         loop = Loop(config, step, train, val, processes, folder, board, progress, **callbacks)
         loop.fit()
-        results = _score_best_epoch(loop, test)
-    if processes.leads:
-        folders.write_epochs(folder, progress.epochs)
-    return results, model if loop.changed else None
+        return _score_best_epoch(loop, test), model if loop.changed else None
 
 
 def _load_teacher(config: Config, processes: Processes, folder: Path, saved: Checkpoint | None) -> SavedRun | None:
@@ -262,8 +258,8 @@ def _load_data(
                 "Give data with a test split of its own, such as (train, test), and no data.folds."
             )
         if val and not ((old and old.learnt and len(old.learnt.validated)) or Origin.of(val).validates.all()):
-            learnt = dataclasses.replace(dataset.learnt, validated=dataset.learnt.validated[:0])  # nor in a later run
-            dataset = dataclasses.replace(dataset, learnt=learnt)
+            learnt = dataclasses.replace(dataset.learnt, validated=dataset.learnt.validated[:0])
+            dataset = dataclasses.replace(dataset, learnt=learnt)  # No later run counts them as held out either.
     targets = config.bare_task.describe(train)
     targets = targets if old is None else with_units(targets, dataset.classes, old)
     config.data.augment(len(dataset.classes)).check(dataset.train, dataset.preprocess)
@@ -313,6 +309,7 @@ def _score_best_epoch(loop: Loop, test: Batches) -> dict[str, Any]:
     if loop.board is not None:
         scores = {key: results[key] for key in (*score_keys(task.metrics), "firing_rate", "energy_pj")}
         loop.board.conclude(config.values, {key: v for key, v in scores.items() if v is not None}, progress.step)
+        folders.write_epochs(loop.folder, progress.epochs)
     return results
 
 
@@ -322,7 +319,7 @@ def _score_as_given(
     """A run of no epochs: its checkpoint and its results."""
     task, setup = build_task(config, model), model.spec.setup
     results = results_of(model, task, test, setup, Progress(), processes) | {folders.STOPPED: False}
-    if val:
+    if val and len(model.spec.learnt.validated):
         means = evaluate(model, task, val, setup["precision"], processes).means
         results |= {f"val_{name}": mean for name, mean in means.items() if f"val_{name}" in results}
     if processes.leads:

@@ -151,9 +151,6 @@ class TrainingStep:
     def watching(self) -> Iterator[None]:
         """Around the whole run, since new hooks would have a compiled model compile again."""
 
-        def keep(name: str, layer: nn.Module, args: object, spikes: Tensor) -> None:
-            self._keep("spikes", name, spikes)
-
         def keep_extras(layer: nn.Module, args: object, outputs: Any) -> None:
             if self._extras is not None and isinstance(outputs, tuple):
                 self._extras = outputs[1:]
@@ -166,7 +163,7 @@ class TrainingStep:
                 hooks.callback(gather_with, self.model, None)
             if "spikes" in self.task.named:  # No container fuses across these hooks, so no pool comes before them.
                 for name, layer in neuron_layers(self.model).items():
-                    hooks.enter_context(layer.register_forward_hook(functools.partial(keep, name)))
+                    hooks.enter_context(layer.register_forward_hook(functools.partial(self._keep, "spikes", name)))
             if "extras" in self.task.named:
                 hooks.enter_context(_own(self.model).register_forward_hook(keep_extras))
                 hooks.enter_context(self.model.register_forward_hook(give_extras))
@@ -270,9 +267,9 @@ class TrainingStep:
         for layers in self._kept.values():
             layers.clear()
 
-    def _keep(self, key: str, module: str, values: Tensor) -> None:
+    def _keep(self, key: str, module: str, *hooked: Any) -> None:
         if self.readings.listening and self._keeps:  # and not in evaluation
-            self._kept[key][self.readings.calls.latest(module)].append(values)
+            self._kept[key][self.readings.calls.latest(module)].append(hooked[-1])  # A hook gets the output last.
 
     def _asking(self) -> AbstractContextManager[Any]:
         """Around a pass, whose outputs go through the function that it gives."""

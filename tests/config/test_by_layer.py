@@ -70,6 +70,11 @@ def test_a_name_reaches_that_layer_of_every_model(name):
     assert changed == [chosen]
 
 
+def test_a_layers_values_are_recorded_in_their_types():
+    model = built(MLP | {"neuron.layers.neuron1": {"threshold": "0.75", "learn_leak": "no"}})
+    assert model.spec.config["neuron"]["layers"] == {"neuron1": {"threshold": 0.75, "learn_leak": False}}
+
+
 def test_the_narrowest_name_wins():
     config = {"model": "sew_resnet18", "neuron": "lif", "model.width": 0.1}
     chosen = next(name for name in neuron_layers(built(config)) if name.count(".") > 1)

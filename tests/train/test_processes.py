@@ -182,7 +182,8 @@ open(f"{rank}.json", "w").write(json.dumps([steps, run.results, given.results]))
 
 
 @pytest.mark.slow
-def test_from_python_one_process_stops_all_and_each_gets_the_results(torchrun, monkeypatch):
+def test_from_python_one_process_stops_all_and_each_gets_the_results(torchrun, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(globals(), "SCRIPT", FROM_PYTHON)
     torchrun([])
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
