@@ -193,7 +193,8 @@ def _inherit(request: Request, own: Collection[str], pretrained: Spec) -> Reques
     if "timesteps" not in {*own, *request.followed}:
         values["timesteps"] = old.get("timesteps")
     if len(pretrained.input_shape) == 3 and pretrained.preprocess.pixels and "image_shape" not in own:
-        values |= _image_size(as_node("data", values.get("data")), list(pretrained.input_shape))
+        begun = old if old.get("finetune") == values["finetune"] else {}  # It stands in for a source that is gone.
+        values |= _image_size(as_node("data", values.get("data")), list(pretrained.input_shape), begun)
     return dataclasses.replace(request, values=values, sources=sources)
 
 
@@ -213,13 +214,13 @@ def _with_layers(request: Request, own: Collection[str], pretrained: Spec) -> Re
     return dataclasses.replace(request, values=values, objects={**request.objects, "model": layers})
 
 
-def _image_size(data: Mapping[str, Any], shape: list[int]) -> dict[str, Any]:
-    """A reader of files makes that size from the originals, and any other data is resized."""
+def _image_size(data: Mapping[str, Any], shape: list[int], begun: Mapping[str, Any]) -> dict[str, Any]:
+    """A reader of files makes that size from the originals, and any other data is resized. A run keeps its own."""
     reader = PARTS["data"].get(str(data.get("name"))) if data.get(TARGET) is None else None
     if reader is None or not {"channels", "image_size"} <= parameters(reader).keys():
-        return {"image_shape": shape}
-    sizes = {"channels": shape[0], "image_size": shape[1:]}
-    return {"data": dict(data) | {key: size for key, size in sizes.items() if data.get(key) is None}}
+        return {"image_shape": begun.get("image_shape", shape)}
+    sizes, kept = {"channels": shape[0], "image_size": shape[1:]}, begun.get("data", {})
+    return {"data": dict(data) | {key: kept.get(key, size) for key, size in sizes.items() if data.get(key) is None}}
 
 
 def _option(node: Mapping[str, Any]) -> Any:

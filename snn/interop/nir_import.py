@@ -118,13 +118,13 @@ def _read(file: Any) -> Fields:
 
 def _flattened(graph: Fields, prefix: str) -> tuple[dict[str, Fields], list[tuple[str, str]]]:
     """The nodes and edges, with those of nested graphs. These keep their inputs and outputs, as ``Port``."""
-    nodes, edges, ports = {}, list[tuple[str, str]](), {}
+    nodes, edges, ports = dict[str, Fields](), list[tuple[str, str]](), {}
     for name, node in graph["nodes"].items():
-        if node["type"] != "NIRGraph":
+        if node["type"] == "NIRGraph":
+            inner, links = _flattened(node, f"{prefix}{name}.")
+            nodes, edges, ports[name] = nodes | inner, edges + links, node["nodes"]
+        else:
             nodes[prefix + name] = {"type": "Port"} if prefix and node["type"] in ("Input", "Output") else node
-            continue
-        inner, links = _flattened(node, f"{prefix}{name}.")
-        nodes, edges, ports[name] = nodes | inner, edges + links, node["nodes"]
 
     named = {prefix + name for edge in graph["edges"] for name in edge if name not in ports}
     missing, idle = named - nodes.keys(), {prefix + name for name in graph["nodes"] if name not in ports} - named
@@ -150,12 +150,11 @@ def _ordered(nodes: dict[str, Fields], edges: list[tuple[str, str]]) -> dict[str
     """For each node that the output needs, in the order of a step: its sources, and whether each closes a cycle."""
     import networkx as nx
 
-    def through_ports(name: str) -> list[str]:
-        is_port = nodes[name]["type"] == "Port"
-        return [end for source, to in edges if to == name for end in through_ports(source)] if is_port else [name]
+    def origins(name: str) -> list[str]:
+        return [o for a, b in edges if b == name for o in origins(a)] if nodes[name]["type"] == "Port" else [name]
 
     first, last = _only(nodes, "Input"), _only(nodes, "Output")
-    links = [(end, to) for source, to in edges if nodes[to]["type"] != "Port" for end in through_ports(source)]
+    links = [(end, to) for source, to in edges if nodes[to]["type"] != "Port" for end in origins(source)]
     if any(to == first or source == last for source, to in links):
         raise InputError("an edge leads into its input, or out of its output")
     paths = nx.DiGraph(links)
@@ -300,7 +299,7 @@ def _plainest(layer: Any) -> nn.Module:
     if not layer.fires:
         return layer if synaptic or layer.leak.dim() else LeakyIntegrator(layer.leak.item())
     options = _options(layer.threshold, layer.leak) | {"reset": layer.reset}
-    leaks = {"leak": options.pop("leak")} | ({"synaptic_leak": synaptic.item()} if synaptic else {})
+    leaks: Any = {"leak": options.pop("leak")} | ({"synaptic_leak": synaptic.item()} if synaptic else {})
     usual = (CubaLIF if synaptic else LIF)(**options, **leaks) if synaptic or (layer.leak < 1).any() else IF(**options)
     usual.threshold.copy_(layer.threshold)
     return usual
@@ -343,8 +342,8 @@ def _describe(model: Network, metadata: Mapping[str, Any], outputs: int, *size: 
     model.spec = model.spec.replace(outputs=outputs, sequence=True, unknown=("classes", "timesteps"))
     if "snn_version" in metadata:
         told = {key: json.loads(metadata.get(key, "null")) for key in _TOLD}
-        units, size = outputs * (told["task"] == "regression"), size * (told["task"] == "segmentation")
-        kind = told["task"] if told["task"] in ("multilabel", "segmentation", "own") else ""
+        kind: Any = told["task"] if told["task"] in ("multilabel", "segmentation", "own") else ""
+        units, size = outputs * (told["task"] == "regression"), size * (kind == "segmentation")  # The graph has units.
         model.timesteps, model.sequence = told["timesteps"], told["input"] == "sequence"
         model.targets = Targets(bool(told["each_step"]), (0.0,) * units, (1.0,) * units, size, kind=kind)
         if told["classes"] is not None:

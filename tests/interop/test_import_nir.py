@@ -394,7 +394,9 @@ def test_images_are_only_divided_by_255(tmp_path, monkeypatch, refusal):
     data = ["data=arrays", "data.root=data.npz", "data.layout=NCHW", "timesteps=2"]
     main(["eval", stored(graph), *data, *KEYS, "--json", "scores.json"])
     assert json.loads(Path("scores.json").read_text())["test_accuracy"] == 1
-    main(["train", "finetune=a.nir", *data, *KEYS, "trainer.epochs=0", "run_dir=run"])
+    main(train := ["train", "finetune=a.nir", *data, *KEYS, "trainer.epochs=1", "optimizer=sgd", "run_dir=run"])
+    Path("a.nir").unlink()
+    main(train)  # A run that has begun needs the file no more.
     assert snn.load("run").preprocess == Preprocess((0.0,), (1.0,), pixels=True)
     snn.export("run", "b.nir", input="sequence")  # The file lacks the encoder, whichever that was.
     assert "takes encoded sequences" in refusal(main, ["eval", "b.nir", *data])
