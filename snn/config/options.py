@@ -23,7 +23,7 @@ from snn.neurons.base import Neuron
 from snn.neurons.declared import constructor_parameters, declared
 from snn.optim.optimizers import with_groups
 from snn.optim.schedules import FROM_THE_RUN, TorchSchedule
-from snn.registry import PARTS, discover, plain
+from snn.registry import PARTS, SUPPLIED, discover, plain
 from snn.surrogate import Triangle
 from snn.tasks.base import LOSS_ARGUMENTS, NAMES
 
@@ -146,10 +146,9 @@ def function_of(group: str, node: Mapping[str, Any], objects: Objects, *, trust:
     name, target, options = node.get("name"), node.get(TARGET), PARTS[kind_of(group)]
     if target is not None:
         function = objects[group] if group in objects else _import_target(group, target, trust)
-        first = [p.name for p in _required(function)[:1]]
-        if group == "optimizer" and first == ["params"]:
+        if group == "optimizer" and _takes_first(function, "params", (*node, *SUPPLIED[group])):
             return _optimizer_of(function)
-        if group == "scheduler" and first == ["optimizer"]:
+        if group == "scheduler" and _takes_first(function, "optimizer", node):
             return _scheduler_of(function)
         is_loss = group == "loss" and inspect.isfunction(getattr(function, "func", function))
         return _factory_of(function) if is_loss and _takes_outputs(function, node) else function
@@ -276,6 +275,13 @@ def _takes_outputs(function: Callable[..., Any], keys: Collection[str]) -> bool:
     return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in keys for p in _required(function)[:2]) == 2
 
 
+def _takes_first(function: Callable[..., Any], name: str, keys: Collection[str]) -> bool:
+    """Whether its first argument is ``name``. A lambda's only one may have any name that is not among the ``keys``."""
+    names = [p.name for p in _required(function)]
+    is_lambda = getattr(function, "__name__", "") == "<lambda>"
+    return names[:1] == [name] or (is_lambda and len(names) == 1 and names[0] not in keys)
+
+
 def _required(function: Callable[..., Any]) -> list[inspect.Parameter]:
     named = (p for p in parameters(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return [p for p in named if p.default is p.empty]
@@ -291,13 +297,13 @@ def _factory_of(loss: Callable[..., Any]) -> Callable[..., Any]:
 def _optimizer_of(kind: Callable[..., Any]) -> Callable[..., Any]:
     """For a class of ``torch.optim``, or its like. The keys are its arguments, and those of our parameter groups."""
     ours, theirs = ([*parameters(function).values()] for function in (with_groups, kind))
-    return _with_keys(with_groups, kind, (p for p in (*ours[1:-1], *theirs) if p.name != "params"))
+    return _with_keys(with_groups, kind, (*ours[1:-1], *theirs[1:]))
 
 
 @functools.cache
 def _scheduler_of(kind: Callable[..., Any]) -> Callable[..., Any]:
     """For a scheduler of PyTorch's, or its like. The keys are its arguments, and how often it steps."""
-    keys = {name: p for name, p in parameters(kind).items() if name not in ("optimizer", "last_epoch")}
+    keys = {name: p for name, p in [*parameters(kind).items()][1:] if name != "last_epoch"}
     # These two have defaults that know nothing of the run.
     blind = getattr(kind, "func", kind) in (lr_scheduler.PolynomialLR, lr_scheduler.ReduceLROnPlateau)
     for name, p in keys.items():

@@ -38,6 +38,7 @@ def entropy(steps, labels):
         ({"optimizer": torch.optim.Rprop, "optimizer.lr": 0.02}, partial(torch.optim.Rprop, lr=0.02)),
         ({"optimizer": (sgd := partial(torch.optim.SGD, lr=0.5, momentum=0.5, weight_decay=0.1))}, sgd),
         ({"optimizer": lambda params: torch.optim.RMSprop(params, 0.03)}, partial(torch.optim.RMSprop, lr=0.03)),
+        ({"optimizer": lambda p: torch.optim.RMSprop(p, 0.03)}, partial(torch.optim.RMSprop, lr=0.03)),
     ],
 )
 def test_an_optimiser_of_pytorchs_steps_as_in_a_plain_loop(fit, config, kind):

@@ -79,6 +79,7 @@ SCHEDULERS = [  # In five epochs of three updates, with a plain loop's scheduler
     ({"scheduler": "PolynomialLR", "scheduler.interval": "update"}, partial(lr.PolynomialLR, total_iters=15), 1),
     ({"scheduler": "LinearLR", "scheduler.interval": "update"}, lr.LinearLR, 1),
     ({"scheduler": "MultiStepLR", "scheduler.milestones": [1, 3]}, partial(lr.MultiStepLR, milestones=[1, 3]), 3),
+    ({"scheduler": lambda opt: lr.StepLR(opt, 2, 0.5)}, partial(lr.StepLR, step_size=2, gamma=0.5), 3),
     ({"scheduler": partial(lr.LambdaLR, lr_lambda=lambda n: 0.5**n)}, partial(lr.ExponentialLR, gamma=0.5), 3),
     ({"scheduler": warm_then_cosine}, warm_then_cosine, 3),
 ]
