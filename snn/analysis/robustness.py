@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from snn.analysis.result import Result
 from snn.analysis.running import LabelledBatches, check_suitable, is_static, labelled, on_device, predicted_class
@@ -24,6 +23,7 @@ from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
+from snn.quantization.weights import plain_copy
 from snn.seeds import derive_seed, fork_rng
 
 if TYPE_CHECKING:
@@ -273,17 +273,6 @@ def quantize(weight: Tensor, bits: int) -> Tensor:
 
 def with_quantized_weights(model: nn.Module, inputs: Tensor, bits: int) -> Tensor:
     """The logits when the weights of all convolutions and linear layers, delayed ones too, have ``bits`` bits."""
-    paths = {module: name for name, module in model.named_modules()}
-    weights = {}
-    with ExitStack() as undo:
-        for layer in synapses(model).values():
-            if parametrize.is_parametrized(layer, "weight"):
-                computed = layer.get_submodule("parametrizations.weight")
-                undo.enter_context(computed.register_forward_hook(lambda _, args, weight: quantize(weight, bits)))
-            elif hasattr(layer, "weight_mask"):  # Pruning makes the weight anew in each call, and leaves it there.
-                pruned = layer.get_parameter("weight_orig") * layer.get_buffer("weight_mask")
-                weights[f"{paths[layer]}.weight_orig"] = quantize(pruned, bits)
-                undo.callback(setattr, layer, "weight", layer.weight)
-            else:
-                weights[f"{paths[layer]}.weight"] = quantize(layer.weight, bits)
-        return torch.func.functional_call(model, weights, (inputs,))
+    for layer in synapses(model := plain_copy(model)).values():
+        layer.weight.data = quantize(layer.weight.data, bits)
+    return model(inputs)

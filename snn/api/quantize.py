@@ -14,13 +14,15 @@ from snn.config.build import build_task
 from snn.conversion.procedure import SAMPLES, inputs_in
 from snn.data.augment import Augment
 from snn.errors import InputError
-from snn.layers.introspection import PARALLEL, unwrapped
+from snn.layers.introspection import PARALLEL, copy_of, unwrapped
+from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.quantization.integer import integer_network
 from snn.quantization.layers import IntegerNetwork
-from snn.quantization.weights import QUANTIZATION, plain_copy, round_weights
+from snn.quantization.weights import QUANTIZATION, plain_copy, with_rounded_weights
 from snn.runs.saved import SavedRun
 from snn.seeds import fork_rng
+from snn.train.calibration import calibrate
 from snn.train.distributed import Processes
 from snn.train.evaluation import evaluate, seed_noise
 from snn.train.fit import results_of
@@ -30,17 +32,13 @@ _log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def quantize(model: nn.Module, batches: Iterable[Any] = (), bits: int = 8, *, integer: bool = False) -> Any:
     """Quantise a model's weights to a few bits, and if asked its state too: post-training quantisation (PTQ).
 
-    Each linear layer, convolution, delayed synapse and recurrent feedback gets a scale for each output channel:
-
-    ```
-    weight = scale · level        level = -(2^(bits-1) - 1), ..., 2^(bits-1) - 1
-    ```
-
-    The result keeps its real weights, and rounds them in every call. So training it further is quantisation-aware
-    training (QAT), with a straight-through estimator.
+    Each linear layer, convolution, delayed synapse and recurrent feedback gets a scale for each output channel, times
+    a whole number up to ``±(2^(bits-1) - 1)``. The result keeps its real weights, and rounds them in every call. So
+    training it further is quantisation-aware training (QAT), with a straight-through estimator.
 
     Args:
         model: Any module, or with ``integer`` a ``Network``. It is not changed.
@@ -73,31 +71,36 @@ def quantize(model: nn.Module, batches: Iterable[Any] = (), bits: int = 8, *, in
         raise InputError("The model is an integer network already. Quantise the one that it was made from.")
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise InputError("The model has weights that are not finite, and so cannot be quantised.")
-    small = plain_copy(model).eval()
     if not integer:
-        round_weights(small, top)
-        return small.eval()
-    if not isinstance(small, Network):
+        return with_rounded_weights(model, top).eval()
+    if not isinstance(model, Network):
         raise InputError(f"model is a {type(model).__name__}: for integer=True, put its layers in snn.models.Network.")
-    inputs = [x.cpu().float() for x in inputs_in(batches, SAMPLES, axis=-1 - len(small.input_shape))]
+    inputs = [x.cpu().float() for x in inputs_in(batches, SAMPLES, axis=-1 - len(model.input_shape))]
     with fork_rng(cpu := torch.device("cpu")):
         seed_noise(cpu, 0, "calibration")  # An encoder may draw.
-        return integer_network(small.cpu().float(), inputs, top).to(next(model.parameters()).device)
+        small = integer_network(copy_of(plain := plain_copy(model).eval().cpu().float()), inputs, top)
+        found, wanted = small(x := plain._encoded(inputs[0])), plain(x)
+    if (error := (found - wanted).norm() / wanted.norm()) > 0.3:  # A few flipped spikes move them by less.
+        _log.warning("The integers' outputs are %.0f%% off. Standardise the inputs, or use more bits.", 100 * error)
+    return small.to(next(model.parameters()).device)
 
 
 def quantize_run(run: SavedRun, folder: Path, bits: int, integer: bool) -> str:
     """Quantise on the run's training split, score on its test split, and write a run folder. Returns both scores."""
     check_folder(folder, run, QUANTIZATION)
     train, test = map(run.batches, run.splits())
-    small = quantize(run.model, train.train(run.config.seed, 0, Augment()), bits, integer=integer)
+    small = run.model if integer and bits > 3 else quantize(run.model, bits=bits)
+    pairs = zip(synapses(small).values(), synapses(run.model).values(), strict=True)
+    if bits <= 3 and not all(torch.allclose(new.weight, old.weight) for new, old in pairs):  # The statistics are stale.
+        calibrate(small, train, 2, run.precision, run.config)
+    if integer:
+        small = quantize(small, train.train(run.config.seed, 0, Augment()), bits, integer=True)
     config, model = reopened(run, small, folder)
     _log.info("Scoring both networks on %s test samples.", f"{test.samples:,}")
-    task, processes = build_task(config, model), Processes()
-    before = evaluate(run.model, build_task(run.config, run.model), test, run.precision, processes).means
-    results = results_of(model, task, test, model.spec.setup, Progress(), processes)
+    before = evaluate(run.model, build_task(run.config, run.model), test, run.precision, Processes()).means
+    results = results_of(model, task := build_task(config, model), test, model.spec.setup, Progress(), Processes())
     metric, form = task.metrics[0], f"{bits}-bit" + " integer" * integer
-    scores = {"before": before[metric.name], form: results[f"test_{metric.name}"]}
     record = {"source": str(run.path), "form": form, f"source_test_{metric.name}": before[metric.name]}
     write_run(folder, run, model, results, QUANTIZATION, record)
-    shown = (f"{score:.2%} {name}" if metric.fraction else f"{score:.4g} {name}" for name, score in scores.items())
-    return f"Test {metric.name}: {', '.join(shown)}"
+    style, key = ".2%" if metric.fraction else ".4g", metric.name
+    return f"Test {key}: {before[key]:{style}} before, {results[f'test_{key}']:{style}} {form}"

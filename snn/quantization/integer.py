@@ -191,7 +191,9 @@ class _Builder:
         if node in self.dynamics:
             return self._stateful(node, self._in_units(source, self._state_unit(node, reach)))
         if isinstance(layer, ChannelAffine | Norm):
-            scale, shift = _tables(layer)
+            like = torch.zeros(getattr(layer, "distinct_steps", 1), 1, node.shape[0])
+            tables: Any = layer.coefficients(like, "reference", None)[1] if isinstance(layer, Norm) else None
+            scale, shift = tables or (layer.scale, layer.shift)
             reach = (reach * scale.abs() + shift.abs()).max().item()
             return self._scaled(node, source, scale, shift, self._unit(node, reach), reach)
         if isinstance(layer, Merge):
@@ -240,11 +242,10 @@ class _Builder:
         layer, wanted = with_weights(layer, weight, bias if bias.any() else None), best_scale(weight, self.top)
         near = torch.stack([(wanted / weight_unit).floor(), (wanted / weight_unit).ceil()]).clamp(1, EXACT)
         step, limit = closest(weight, near * weight_unit, self.top), growth * weight.flatten(1).abs().sum(1).max()
-        whole = Whole(weight, self.top).hold(step, (step / weight_unit).round(), limit / weight_unit)
+        whole = Whole(weight, self.top, step, (step / weight_unit).round(), limit / weight_unit)
         register_parametrization(layer, "weight", whole)
         if layer.bias is not None:
-            whole = Whole(bias, math.floor(growth * bias.abs().max() / unit)).hold(unit, 1, EXACT)
-            register_parametrization(layer, "bias", whole)
+            register_parametrization(layer, "bias", Whole(bias, int(growth * bias.abs().max() / unit), unit, 1, EXACT))
         return layer
 
     def _stateful(self, node: Node, source: _Twin) -> _Twin:
@@ -264,12 +265,6 @@ class _Builder:
 
 def _reach(layer: Synapse, inputs: float) -> float:
     return _GROWTH * (inputs * layer.weight.flatten(1).abs().sum(1).max() + bias_of(layer).abs().max()).item()
-
-
-def _tables(layer: ChannelAffine | Norm) -> Any:
-    if isinstance(layer, ChannelAffine):
-        return layer.scale, layer.shift
-    return layer.coefficients(torch.zeros(layer.distinct_steps or 1, 1, layer.channels), "reference", None)[1]
 
 
 def _sum_pool(node: Node) -> tuple[nn.Module, int]:

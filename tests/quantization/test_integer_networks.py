@@ -287,6 +287,17 @@ def test_a_layer_without_an_integer_form_is_named(layer, words):
         snn.quantize(model, [events(2, 2)], integer=True)
 
 
+def test_autocast_changes_nothing_and_a_collapse_is_told(caplog):
+    model, x = build("mlp", snn.LIF), torch.randn(8, 16, INPUTS)
+    small = snn.quantize(model, [x], integer=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(snn.quantize(model, [x], integer=True).state_dict(), small.state_dict())
+    assert "off" not in caplog.text
+    x[-1, 0, 0] = 1e3  # All other inputs then round to 0.
+    snn.quantize(model, [x[:, 1:], x], integer=True)
+    assert "% off" in caplog.text
+
+
 def test_a_hook_is_not_lost():
     model = build("mlp", snn.LIF)
     model.fc1.register_forward_hook(lambda layer, args, y: 2 * y)

@@ -70,6 +70,30 @@ def test_masks_and_parametrisations_are_taken_in_and_the_model_keeps_its_own():
     assert torch.equal(model(x), before)
 
 
+def test_pruned_weights_stay_zero_and_frozen_ones_frozen(tmp_path):
+    layers = {"fc": nn.Linear(6, 9), "lif": snn.LIF(0.3, backend="reference"), "out": nn.Linear(9, 3)}
+    mask = prune.l1_unstructured(layers["out"], "weight", 0.5).weight_mask
+    layers["fc"].requires_grad_(False)
+    small = snn.quantize(snn.quantize(snn.models.Network(layers, (6,), 4)), bits=4)
+    assert not any(parameter.requires_grad for parameter in small.fc.parameters())
+    snn.save(small, tmp_path / "a.pt", preprocess=(0, 1))
+    for model in (small, snn.load(tmp_path / "a.pt")):
+        model.out.parametrizations.weight.original.data.fill_(1)
+        assert torch.equal(model.out.weight != 0, mask.bool())
+
+
+def test_half_precision_has_room_for_the_scale_of_a_channel_of_zeros():
+    layer = nn.Linear(90, 3)
+    layer.weight.data *= torch.tensor([[0], [1e-3], [1]])
+    for small in (snn.quantize(layer).half(), snn.quantize(layer.half())):
+        assert ((small.weight - layer.weight).float().norm(dim=1) <= 0.01 * layer.weight.float().norm(dim=1)).all()
+
+
+def test_matrices_that_stay_in_floating_point_are_named(caplog):
+    snn.quantize(nn.ModuleList([nn.MultiheadAttention(4, 2), snn.BNTT(4, 3), snn.DelayedLinear(2, 2)]))
+    assert "not quantised: 0.in_proj_weight." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -78,6 +102,7 @@ def test_masks_and_parametrisations_are_taken_in_and_the_model_keeps_its_own():
         ((nn.Linear(2, 2), 4), "bits="),
         ((snn.LIF(),), "nothing to quantise"),
         (("runs/a",), "snn.load"),
+        ((nn.Sequential(nn.utils.spectral_norm(nn.Linear(2, 2))),), "A hook makes the weight of 0"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, words):
@@ -107,10 +132,13 @@ def test_the_command_makes_runs_that_are_scored_fine_tuned_and_reported(tmp_path
     torch.manual_seed(0)
     x = torch.randn(100, 5, 4)
     np.savez("data.npz", x_train=x, y_train=x.mean((1, 2)).gt(0).long())
-    train("runs/a", "data=arrays", "data.root=data.npz", "data.layout=NTF", "model=rsnn", "model.hidden=[8]")
+    train("runs/a", "data=arrays", "data.root=data.npz", "data.layout=NTF", "model=rsnn", "model.hidden=[8]", "norm=bn")
     main(["quantize", "runs/a", "--bits", "2"])
     assert f"{results('runs/a-2bit')['test_accuracy']:.2%} 2-bit" in capsys.readouterr().out
+    assert not torch.equal(*(snn.load(run).neuron1.norm.running_var for run in ("runs/a", "runs/a-2bit")))
     train("tuned", "finetune=runs/a-2bit")
+    main(["quantize", "tuned", "--bits", "2"])  # Weights that stay as they are keep their statistics.
+    assert torch.equal(*(snn.load(run).neuron1.norm.running_var for run in ("tuned", "tuned-2bit")))
     main(["quantize", "tuned", "--bits", "2", "--integer"])
     train("whole", "finetune=tuned-2bit-integer")
     for folder in ("runs/a-2bit", "tuned", "tuned-2bit-integer", "whole"):
