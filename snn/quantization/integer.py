@@ -191,9 +191,9 @@ class _Builder:
         if node in self.dynamics:
             return self._stateful(node, self._in_units(source, self._state_unit(node, reach)))
         if isinstance(layer, ChannelAffine | Norm):
-            like = torch.zeros(getattr(layer, "distinct_steps", 1), 1, node.shape[0])
-            tables: Any = layer.coefficients(like, "reference", None)[1] if isinstance(layer, Norm) else None
-            scale, shift = tables or (layer.scale, layer.shift)
+            own: Any = layer
+            like = torch.zeros(getattr(own, "distinct_steps", 1), 1, node.shape[0])
+            scale, shift = own.coefficients(like, "reference", None)[1] if node.is_norm else (own.scale, own.shift)
             reach = (reach * scale.abs() + shift.abs()).max().item()
             return self._scaled(node, source, scale, shift, self._unit(node, reach), reach)
         if isinstance(layer, Merge):

@@ -77,7 +77,10 @@ def test_pruned_weights_stay_zero_and_frozen_ones_frozen(tmp_path):
     small = snn.quantize(snn.quantize(snn.models.Network(layers, (6,), 4)), bits=4)
     assert not any(parameter.requires_grad for parameter in small.fc.parameters())
     snn.save(small, tmp_path / "a.pt", preprocess=(0, 1))
-    for model in (small, snn.load(tmp_path / "a.pt")):
+    np.savez(tmp_path / "a.npz", x_train=torch.randn(20, 6), y_train=torch.arange(20) % 3)
+    keys = {"data": "arrays", "data.root": str(tmp_path / "a.npz"), "backend": "reference", "trainer.epochs": 1}
+    snn.fit(keys | {"run_dir": str(tmp_path / "run")}, model=small)
+    for model in (snn.load(tmp_path / "run"), snn.load(tmp_path / "a.pt")):
         model.out.parametrizations.weight.original.data.fill_(1)
         assert torch.equal(model.out.weight != 0, mask.bool())
 
