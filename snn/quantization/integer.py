@@ -192,8 +192,8 @@ class _Builder:
             return self._stateful(node, self._in_units(source, self._state_unit(node, reach)))
         if isinstance(layer, ChannelAffine | Norm):
             own: Any = layer
-            like = torch.zeros(getattr(own, "distinct_steps", 1), 1, node.shape[0])
-            scale, shift = own.coefficients(like, "reference", None)[1] if node.is_norm else (own.scale, own.shift)
+            by_step, like = isinstance(own, Norm), torch.zeros(getattr(own, "distinct_steps", 1), 1, node.shape[0])
+            scale, shift = own.coefficients(like, "reference", None)[1] if by_step else (own.scale, own.shift)
             reach = (reach * scale.abs() + shift.abs()).max().item()
             return self._scaled(node, source, scale, shift, self._unit(node, reach), reach)
         if isinstance(layer, Merge):

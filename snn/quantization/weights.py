@@ -51,7 +51,7 @@ class Rounded(_Levels):
         rows = weight.detach().movedim(axis, 0).to(working_dtype(weight))
         share = best_scale(rows, top).view(self.shape).to(rows) / self._size(weight)
         self.register_buffer("share", share.where(rows.flatten(1).any(1).view(self.shape), 2 / top))
-        self.register_buffer("weight_mask", None if mask is None else mask.bool().byte())
+        self.register_buffer("weight_mask", None if mask is None else mask != 0)
 
     def forward(self, weight: Tensor) -> Tensor:
         weight = weight if self.weight_mask is None else weight * self.weight_mask

@@ -287,7 +287,7 @@ class Loop:
                 raise Stopped(128 + number)
 
     def _check_weights(self) -> None:
-        state = self.step.model.state_dict()
+        state = {key: t for key, t in self.step.model.state_dict().items() if t.is_floating_point() or t.is_complex()}
         peaks = [(key, tensor.abs().amax().float()) for key, tensor in state.items() if tensor.numel()]
         self._refuse(first_not_finite(peaks))
 

@@ -245,6 +245,14 @@ def test_convolutions_pools_and_residual_sums():
     small(100 * x)
 
 
+def test_a_norm_with_no_synapse_to_fold_into():
+    torch.manual_seed(0)
+    layers = {"norm": snn.BatchNorm(INPUTS), "lif": snn.LIF(), "fc": nn.Linear(INPUTS, 3)}
+    model, x = unsettled(Network(layers, (INPUTS,), STEPS)), events()
+    assert_exact(small := snn.quantize(model, [x], integer=True), x)
+    assert (small(x) - model(x)).norm() < 0.03 * model(x).norm()
+
+
 def test_fine_tuning_follows_the_real_gradient_and_no_weight_makes_a_sum_inexact():
     model, x = build("rsnn", snn.ALIF, norm=None, init_gain=2), events()
     small = snn.quantize(model, [x], integer=True)
