@@ -1,6 +1,7 @@
 """The layers of an integer network, beside its synapses and neurons. Its whole numbers travel as float32."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +22,18 @@ class IntegerNetwork(Network):
     def _steps(self, x: Tensor, carry: Carry | None = None) -> Tensor:
         if torch.compiler.is_compiling() and not torch.is_autocast_enabled(x.device.type):
             return super()._steps(x, carry)
-        if torch.get_float32_matmul_precision() != "highest":
-            raise InputError('An integer network needs 24 bits: call torch.set_float32_matmul_precision("highest").')
+        backends: Any = torch.backends
+        products = (backends.cuda.matmul,) if x.is_cuda else (backends.mkldnn.matmul, backends.mkldnn.conv)
+        if any(flags.fp32_precision not in ("none", "ieee") for flags in products):
+            raise InputError(
+                'An integer network needs all 24 bits of float32. Call torch.set_float32_matmul_precision("highest"), '
+                'and leave every fp32_precision at "ieee".'
+            )
         with torch.autocast(x.device.type, enabled=False), ExitStack() as direct:
             # Either library may convolve by Winograd's algorithm, which rounds.
-            direct.enter_context((torch.backends.cudnn if x.is_cuda else torch.backends.nnpack).flags(enabled=False))
+            direct.enter_context(backends.nnpack.flags(enabled=False))
+            direct.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
+            backends.cudnn.enabled = False  # Its flags() fails once any fp32_precision has been set.
             return super()._steps(x, carry)
 
 
