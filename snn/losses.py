@@ -20,18 +20,14 @@ __all__ = ["TET", "BinaryCrossEntropy", "CrossEntropy", "MaxCrossEntropy", "Rate
 
 
 @dataclass(frozen=True)
-class ClassLoss:
-    """The base of the losses whose targets are classes.
-
-    ``class_weights`` multiply each sample's loss, as if it were drawn so much more often. PyTorch's ``weight`` also
+class Weighted:
+    """``class_weights`` multiply each sample's loss, as if it were drawn so much more often. PyTorch's ``weight`` also
     divides by the batch's sum of weights, whereby accumulation and several processes would change the gradient.
     """
 
-    label_smoothing: float = 0.0
     class_weights: tuple[float, ...] | str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_range("label_smoothing", self.label_smoothing, 0, 1)
         if isinstance(self.class_weights, str):
             check_choice("class_weights", self.class_weights, ["balanced"])
         elif self.class_weights is not None:
@@ -51,16 +47,30 @@ class ClassLoss:
             )
         return tuple((weights * counts.sum() / (weights @ counts)).tolist())
 
-    def _weighted(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The labels, and each sample's weight. Of a mixed sample, each class's share is weighted."""
+    def _weights_like(self, labels: Tensor) -> Tensor:
         if isinstance(self.class_weights, str):
             raise InputError("class_weights=balanced needs the training labels. Outside training, give the numbers.")
         if (weights := vars(self).get("_weights")) is None or weights.device != labels.device:
             # Kept, since a CUDA graph cannot hold a copy from the host.
             weights = vars(self)["_weights"] = torch.as_tensor(self.class_weights, device=labels.device).float()
+        return weights
+
+
+@dataclass(frozen=True)
+class ClassLoss(Weighted):
+    """The base of the losses whose targets are classes."""
+
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("label_smoothing", self.label_smoothing, 0, 1)
+
+    def _weighted(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The labels, and each sample's weight. Of a mixed sample, each class's share is weighted."""
         if not labels.is_floating_point():
-            return labels, weights[labels]
-        total = (shares := labels * weights).sum(1)
+            return labels, self._weights_like(labels)[labels]
+        total = (shares := labels * self._weights_like(labels)).sum(1)
         return shares / total.clamp_min(1e-30)[:, None], total
 
     def _cross_entropy(self, scores: Tensor, labels: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -213,12 +223,14 @@ class SquaredError:
 
 
 @register("loss", "binary_cross_entropy")
-class BinaryCrossEntropy:
+class BinaryCrossEntropy(Weighted):
     """Binary cross-entropy of the logits' mean over time, for multi-label classification.
 
     ```
     loss = mean binary_cross_entropy(sigmoid(mean_t z[t]), y)
     ```
+
+    ``class_weights`` are PyTorch's ``pos_weight``: how much more each label counts where it holds.
 
     Example:
         ```python
@@ -229,7 +241,16 @@ class BinaryCrossEntropy:
 
     def __call__(self, steps: Tensor, labels: Tensor, lengths: Tensor | None = None) -> Tensor:
         each = F.binary_cross_entropy_with_logits(mean_over_steps(steps, lengths), labels, reduction="none")
+        each = each if self.class_weights is None else each * (1 + labels * (self._weights_like(labels) - 1))
         return _mean_over_samples(each.flatten(1).mean(1), lengths)
+
+    def weights_for(self, labels: Tensor, classes: int) -> tuple[float, ...]:
+        if self.class_weights == "balanced":
+            held, lacking = ((labels == value).flatten(0, -2).sum(0).clamp_min(1) for value in (1, 0))
+            return tuple((lacking / held).tolist())
+        if len(weights := self.class_weights or ()) != classes:
+            raise InputError(f"loss.class_weights has {len(weights)} weights: give one for each of {classes} labels.")
+        return tuple(map(float, weights))
 
 
 def _mean_over_samples(losses: Tensor, lengths: Tensor | None) -> Tensor:

@@ -115,6 +115,8 @@ def unsuitable(analysis: str, model: nn.Module) -> str | None:
     """A sentence that says why, or ``None`` where the analysis serves the model and its task."""
     if isinstance(model, BinaryForm) and analysis in _BINARY_REASONS:
         return f"The {analysis} analysis does not serve a binary form: {_BINARY_REASONS[analysis]}."
+    if analysis == "latency" and targets_of(model).own_read_out:
+        return "The latency analysis follows the mean over the steps, but this task has its own read_out."
     task = targets_of(model).task
     if analysis not in _REASONS or task in _OF_CLASSES[: 1 if analysis == "latency" else None]:
         return None

@@ -257,15 +257,17 @@ def _metadata(model: Network, sequence: bool, one_step: bool) -> dict[str, str]:
 def _signature(model: Network, sequence: bool, one_step: bool, output_shape: tuple[int, ...], batched: bool) -> str:
     """``output_shape`` is that of one sample at one step."""
     sample, outputs = (", ".join(map(str, shape)) for shape in (model.input_shape, output_shape))
-    name, each_step = output_name(model, one_step), model.targets.each_step
+    name, each_step, own = output_name(model, one_step), model.targets.each_step, model.targets.own_read_out
     units = " in the targets' units" if model.targets.mean else ""
     if one_step:
         result = "each step has its own result" if each_step else "a sample's result is the mean over its own steps"
+        result = "the result is your task's read_out of the steps" if own else result
         batch, start = ("B, ", "at zero") if batched else ("", "with a reset")
         ports = f"input [{batch}{sample}] to {name} [{batch}{outputs}]{units}"
         return f"one step, from {ports}.\nThe state starts {start}, and {result}"
     steps, lengths = f"{model.timesteps}, ", " and lengths [B]" if takes_lengths(model, sequence) else ""
-    return f"input [{steps * sequence}B, {sample}]{lengths} to {name} [{steps * each_step}B, {outputs}]{units}"
+    given = f"{steps * each_step}B, {outputs}".removesuffix(", ")
+    return f"input [{steps * sequence}B, {sample}]{lengths} to {name} [{given}]{units}"
 
 
 def _summary(agreement: Agreement, kind: str, model: Network, sequence: bool) -> str:

@@ -61,6 +61,8 @@ def main(arguments: Sequence[str]) -> None:
     run = open_run(flags.run, changes, trust=flags.trust).placed()
     check_gives_targets(run.model)
     names, targets, predictions = list(run.model.classes or ()), run.model.targets, []
+    if targets.own_read_out:
+        run.config.task.require()
     if not (suffixes := _suffixes(targets, len(names))) and flags.output:
         raise InputError("--output is for masks, images and arrays. Write these predictions with --json FILE.")
     inputs = [*run.checkpoints, *(Path(name).expanduser() for name in flags.files)]
@@ -129,6 +131,8 @@ def _answer(outputs: Tensor, names: list[str], targets: Targets, top: int) -> An
     if targets.task == "segmentation":
         shares = _ranked(names, outputs.argmax(0).flatten().bincount(minlength=len(names)) / outputs[0].numel())
         return _percentages([pair for pair in shares.items() if pair[1]][:top]), {"shares": shares}
+    if targets.own_read_out and not targets.size and outputs.shape[targets.each_step :] != (len(names),):
+        return _values(outputs[..., None] if outputs.dim() < 2 else outputs.flatten()[:, None], ["prediction"])
     if targets.size or targets.shape:
         text = f"{list(outputs.shape)} values from {outputs.min():.6g} to {outputs.max():.6g}"
         return text, {} if targets.size else {"predicted": outputs.tolist()}

@@ -24,7 +24,7 @@ from snn.layers.norms import Norm
 from snn.layers.state import Stateful
 from snn.learning.base import LearningRule
 from snn.limits import PARAMETERS, check_total
-from snn.losses import ClassLoss
+from snn.losses import Weighted
 from snn.models import Network
 from snn.models.spec import Spec
 from snn.neurons.base import PSN, Activation, backend_in_use, neuron_layers
@@ -146,12 +146,16 @@ def build_neuron(part: Part, norm: Any, timesteps: int, surrogate: Surrogate, ba
 
 
 def build_task(config: Config, model: Network) -> Task:
-    return config.task.build(loss=config.loss.build(), model=model)
+    """The ``model`` then predicts as the task does."""
+    task = config.task.build(loss=config.loss.build(), model=model)
+    own = None if task.read_out.__module__.startswith("snn.") else task.read_out
+    model.spec = model.spec.replace(targets=dataclasses.replace(model.targets, own_read_out=bool(own)), read_out=own)
+    return task
 
 
 def with_class_weights(config: Config, train: Split, classes: int) -> Config:
     """For the training step. The run records what the user gave, so that its folds stay one group."""
-    if not isinstance(loss := config.loss.build(), ClassLoss) or loss.class_weights is None:
+    if not isinstance(loss := config.loss.build(), Weighted) or loss.class_weights is None:
         return config
     loss = dataclasses.replace(loss, class_weights=loss.weights_for(train.labels, classes))
     return dataclasses.replace(config, loss=dataclasses.replace(config.loss, function=lambda: loss, options={}))

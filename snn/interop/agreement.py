@@ -42,11 +42,6 @@ def output_name(model: Network, one_step: bool = False) -> str:
     return "predictions" if model.targets.task in ("regression", "own") else "scores" if one_step else "logits"
 
 
-def from_steps(model: Network, steps: Tensor) -> Tensor:
-    """The model's output, from those of a file of one step."""
-    return steps if model.targets.each_step else steps.mean(0)
-
-
 ENCODER = "encoder"
 
 Run = Callable[..., tuple[Tensor, dict[str, Tensor]]]
@@ -139,7 +134,7 @@ def _compare_outputs(model: Network, ours: Tensor, theirs: Tensor, lengths: Tens
     name, targets = f"the {output_name(model)}", model.targets
     ours, theirs = (ours, theirs) if targets.each_step else (ours[None], theirs[None])
     differing = _differing(name, ours, theirs)
-    if targets.mean:
+    if targets.mean and not targets.own_read_out:
         scores = model._standardized(ours)
         if lengths is not None and targets.each_step:
             scores = masked(scores, valid_steps(lengths, len(scores)))
@@ -160,7 +155,7 @@ def _differing(name: str, ours: Tensor, theirs: Tensor) -> Tensor:
     """A mask ``[T, B, N]``. The tolerance is for layers whose outputs are no spikes."""
     if ours.shape != theirs.shape:
         raise MismatchError(f"the shape of {name} is {list(theirs.shape)}, not {list(ours.shape)}")
-    ours, theirs = ours.flatten(2), theirs.flatten(2)
+    ours, theirs = ours[..., None].flatten(2), theirs[..., None].flatten(2)
     if not (ours.isfinite().all() and theirs.isfinite().all()):
         raise MismatchError(f"{name} came out as NaN or infinite, so the checkpoint may hold a NaN")
     return (ours - theirs).abs() > _tolerance(ours)

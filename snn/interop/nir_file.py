@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from snn.errors import InputError
 from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, as_affine, is_affine, leading_to, synapse, users
 from snn.graph.tracing import trace
-from snn.interop.agreement import FOR_SEQUENCES, Run, from_steps, tapped_layers
+from snn.interop.agreement import FOR_SEQUENCES, Run, tapped_layers
 from snn.interop.nir_import import imported
 from snn.interop.nir_layers import Delay, Late, Loop, fold_over_sums, is_sum, scaling
 from snn.interop.nir_synapses import array, chain, lowered, refusal, written
@@ -270,6 +270,6 @@ def read(contents: bytes, model: Network, sequence: bool) -> Run:
             size = 1 if any(model.get_submodule(path) in loop.modules() for loop in stepped) else len(x)
             calls = [y for name in names for y in torch.cat(outputs[twins[name]]).split(size)]
             spikes |= {layer_name(path, number): y for number, y in enumerate(calls)}
-        return from_steps(model, steps), spikes
+        return model._read_out(steps), spikes
 
     return run

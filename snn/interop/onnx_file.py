@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError
-from snn.interop.agreement import FOR_SEQUENCES, Run, example, from_steps, output_name, tapping
+from snn.interop.agreement import FOR_SEQUENCES, Run, example, output_name, tapping
 from snn.layers.encoders import DirectEncoder, PoissonEncoder
 from snn.layers.padding import mean_over_steps, with_lengths
 from snn.models import Network
@@ -24,7 +24,7 @@ _SPIKES = ".spikes"  # Ends the name of a tapped layer's output inside the graph
 def write(model: Network, sequence: bool, metadata: dict[str, str]) -> bytes:
     def all_steps(x: Tensor, lengths: Tensor | None) -> Tensor:
         padded = with_lengths(lengths)
-        if model.targets.each_step or not model.targets.mean:
+        if model.targets.each_step or model.targets.own_read_out or not model.targets.mean:
             return model(x, **padded)
         # ONNX Runtime adds the steps one by one, and would lose their digits to a large offset.
         return mean_over_steps(model(x, True, **padded) - model._target_mean, lengths) + model._target_mean
@@ -125,7 +125,7 @@ def read_step(contents: bytes, model: Network, sequence: bool) -> Run:
         for piece in pieces:
             steps.append(_call(session, {"input": piece, **state}))
             state = {name: steps[-1][f"next_{name}"] for name in state}
-        return from_steps(model, torch.stack([step[output_name(model, True)] for step in steps])), _spikes(steps)
+        return model._read_out(torch.stack([step[output_name(model, True)] for step in steps])), _spikes(steps)
 
     return run
 

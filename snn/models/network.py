@@ -146,16 +146,23 @@ class Network(Container):
             lengths: The lengths ``[B]`` of sequences that are padded at their ends. The padding enters no norm's
                 statistics and no mean, and its own outputs are 0.
         """
-        per_step = per_step or carry is not None or self.targets.each_step
+        per_step = per_step or carry is not None
         if self._cut_axis is not None:
-            check_cut(self, self._cut_axis, int(not self._is_static(x)), int(per_step))
+            check_cut(self, self._cut_axis, int(not self._is_static(x)), int(per_step or self.targets.each_step))
         if lengths is None:
             steps = self._steps(x, carry)
         elif self._is_static(x):
             raise InputError(f"lengths is for sequences [T, B, ...], but {list(x.shape)} is a static batch.")
         else:
             steps = run_padded(self, self._steps, x, lengths := checked_lengths(lengths, x), carry)
-        return steps if per_step else mean_over_steps(steps, lengths)
+        return steps if per_step else self._read_out(steps, lengths)
+
+    def _read_out(self, steps: Tensor, lengths: Tensor | None = None) -> Tensor:
+        if not self.targets.own_read_out:
+            return steps if self.targets.each_step else mean_over_steps(steps, lengths)
+        if self.spec.read_out is None:
+            raise InputError("The model predicts by its task's read_out: load it with snn.load(RUN, task=YourTask).")
+        return self.spec.read_out(steps, lengths)
 
     def scan(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Run a piece of a sequence after the steps that gave ``state``: ``[T, B, classes]`` and the next state."""

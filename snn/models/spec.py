@@ -18,6 +18,7 @@ class Targets:
         shape: The axes into which a regression's outputs are folded, such as horizons and variables.
         span: The least and the greatest value of a regression's maps in training, which a picture of one spans.
         kind: The task, where the other fields do not tell it.
+        own_read_out: Whether a user's task makes the predictions from the steps in its own way.
     """
 
     each_step: bool = False
@@ -27,6 +28,7 @@ class Targets:
     shape: tuple[int, ...] = ()
     span: tuple[float, ...] = ()
     kind: Literal["", "multilabel", "segmentation", "own"] = ""
+    own_read_out: bool = False
 
     @property
     def task(self) -> str:
@@ -52,6 +54,7 @@ class Spec:
         setup: What it was trained on: the device, the precision, and the checksums of the code and the data.
         learnt: Checksums of the samples that it was trained and validated on, which no later score counts as held out.
         objects: By group, your classes and functions that the config names. They are never saved.
+        read_out: Your task's, where the targets have their ``own_read_out``. It is not saved either.
     """
 
     input_shape: tuple[int, ...]
@@ -67,6 +70,7 @@ class Spec:
     setup: dict[str, Any] = field(default_factory=dict, repr=False)
     learnt: Any = field(default=None, repr=False, compare=False)
     objects: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False, compare=False)
+    read_out: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
 
     @property
     def takes_sequences(self) -> bool | None:
@@ -83,7 +87,7 @@ class Spec:
         return dataclasses.replace(self, **known | facts)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"objects": {}}  # A lambda cannot be pickled.
+        return vars(self) | {"objects": {}, "read_out": None}  # A lambda cannot be pickled.
 
     def __deepcopy__(self, memo: object) -> "Spec":
         return self

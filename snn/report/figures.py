@@ -49,10 +49,11 @@ def draw_figures(sweep: Sweep) -> list[Plot]:
     palette = _Palette(sweep)
     caption = f"Points are means over {sweep.units}, and bars one standard deviation either side."
     caption += " A number names a group." if len(sweep.groups) > _COLOURED and not sweep.named else ""
+    score = words.capitalize() if (words := sweep.selected.words).islower() else words
     return [
         Plot("Learning curves", _BANDS.format(sweep.units), _learning_curves(palette, sweep)),
         *_neuron_figures(palette, sweep),
-        Plot(f"{sweep.metrics[0].name.capitalize()} against energy", caption, _score_against_energy(palette, sweep)),
+        Plot(f"{score} against energy", caption, _score_against_energy(palette, sweep)),
     ]
 
 
@@ -125,8 +126,7 @@ def _series(sweep: Sweep, curve: Callable[[Run], np.ndarray]) -> Series:
 
 
 def _learning_curves(palette: _Palette, sweep: Sweep) -> Figure | None:
-    metric = sweep.metrics[0]
-    quantity, scale = _axis(metric)
+    quantity, scale = _axis(metric := sweep.selected)
     panels = {
         "Training loss": _series(sweep, lambda run: run.curve("train_loss")),
         f"Training {quantity}": _series(sweep, lambda run: scale * run.curve(f"train_{metric.name}")),
@@ -203,16 +203,17 @@ def _layer_panels(sweep: Sweep, tag: str, quantities: int) -> dict[str, Series]:
 
 
 def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
-    metric = sweep.metrics[0]
-    key, (quantity, scale) = f"test_{metric.name}", _axis(metric)
-    groups = [group for group in sweep.groups if group.values("energy_pj") and group.values(key)]
+    quantity, scale = _axis(metric := sweep.selected)
+    key = f"test_{metric.name}"
+    scored = {g: [run for run in g.runs if {"energy_pj", key} <= run.scores.keys()] for g in sweep.groups}
+    groups = [group for group, runs in scored.items() if runs]
     if not groups:
         return None
     unit, factor = energy_scale(sweep)
     figure = palette.figure(3.2, groups, lines=False)
     axes, means = figure.subplots(), {}
     for group in groups:
-        units = by_unit([run for run in group.runs if "energy_pj" in run.scores])
+        units = by_unit(scored[group])
         means_of_units = [np.mean([(run.scores["energy_pj"], run.scores[key]) for run in each], 0) for each in units]
         points = np.array(means_of_units) * (factor, scale)
         x, y = means[group] = tuple(points.mean(axis=0))

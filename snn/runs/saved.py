@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from snn import hardware
-from snn.config.build import build_model, evaluation_size, load_splits
+from snn.config.build import build_model, build_task, evaluation_size, load_splits
 from snn.config.defaults import current_defaults
 from snn.config.matching import READING, normalisation, set_spec
 from snn.config.modules import GivenModel, SavedLayers, has_architecture
@@ -214,12 +214,15 @@ def open_run(
         else:
             model = _around(module, spec, config)
     if module is not None:
-        return SavedRun(checkpoint, config, _load_into(model, module, checkpoint).eval())
-    layers = spec.layers if isinstance(config.model.function, SavedLayers) else None
-    as_trained = {key: spec.config[key] for key in ("device", "backend")}
-    model.spec = spec.replace(config=config.values | as_trained, layers=layers, objects=model.spec.objects)
-    prepare_for(model, checkpoint.state_dict)
-    transfer(model, config, checkpoint, given_state(config, changes), trains=False)
+        _load_into(model, module, checkpoint)
+    else:
+        layers = spec.layers if isinstance(config.model.function, SavedLayers) else None
+        as_trained = {key: spec.config[key] for key in ("device", "backend")}
+        model.spec = spec.replace(config=config.values | as_trained, layers=layers, objects=model.spec.objects)
+        prepare_for(model, checkpoint.state_dict)
+        transfer(model, config, checkpoint, given_state(config, changes), trains=False)
+    if spec.targets.own_read_out and not config.task.is_absent:
+        build_task(config, model)
     return SavedRun(checkpoint, config, model.eval())
 
 
@@ -239,7 +242,7 @@ def _around(module: nn.Module, spec: Spec, config: Config) -> Network:
     return model.to(next(module.parameters(), torch.empty(0)).device)
 
 
-def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Network:
+def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> None:
     """A checkpoint's weights in the user's ``module``, which is changed only if all of them fit."""
     spec, weights, path = checkpoint.spec, checkpoint.state_dict, checkpoint.path
     target = module if weights.keys() == module.state_dict().keys() else model  # as of a shipped family's run
@@ -258,7 +261,6 @@ def _load_into(model: Network, module: nn.Module, checkpoint: Checkpoint) -> Net
     network = {key: node for key, node in parts.config.items() if key in NETWORK}
     model.spec = spec.replace(config=spec.config | network, objects=parts.objects)
     set_spec(module, model.spec)
-    return model
 
 
 def _parts(module: nn.Module, spec: Spec) -> Spec:

@@ -51,7 +51,7 @@ class Metric:
 
     @property
     def words(self) -> str:
-        return {"f1": "F1", "auc": "AUC", "miou": "mIoU"}.get(self.name, self.name.replace("_", " "))
+        return " ".join({"f1": "F1", "auc": "AUC", "miou": "mIoU"}.get(word, word) for word in self.name.split("_"))
 
     def merit(self, value: float) -> float:
         """``value`` with the sign that makes more better."""
@@ -111,6 +111,7 @@ class Task:
     """The first one chooses the best epoch, and is what a sweeper gets, unless ``trainer.select`` names another."""
     unsuited: ClassVar[dict[type, str]] = {}
     """The kinds of loss that it refuses, each with its message."""
+    _kind: ClassVar[Any] = ""
 
     def __init__(self, loss: Callable[..., Tensor]) -> None:
         """``loss`` is the config's."""
@@ -149,7 +150,7 @@ class Task:
     def describe(self, train: Split) -> Targets:
         """What the outputs of a model stand for that is trained on ``train``."""
         size = tuple(train.labels.shape[-2:]) if train.maps else ()
-        return Targets(train.each_step, size=size, kind="own" if self.outputs else "")
+        return Targets(train.each_step, size=size, kind="own" if self.outputs else self._kind)
 
     def targets(self, labels: Tensor) -> Tensor:
         """What the model is to give, from a batch's labels as the data holds them."""
@@ -188,7 +189,7 @@ class Task:
         return None if (known := self.known(targets)) is None else known.sum()
 
     def read_out(self, steps: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The predictions, from the steps."""
+        """The predictions, from the steps. The trained model, ``snn predict`` and an export give them too."""
         return mean_over_steps(steps, lengths)
 
     def predict(self, model: nn.Module, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:

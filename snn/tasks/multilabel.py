@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snn.data.dataset import Dataset, Split, task_for
+from snn.data.dataset import Dataset, task_for
 from snn.errors import InputError
 from snn.losses import ClassLoss, SquaredError
-from snn.models.spec import Targets
 from snn.registry import register
 from snn.tasks.base import Metric, given
 from snn.tasks.classification import scikit
@@ -41,6 +40,7 @@ class Multilabel(Numbers):
     unsuited: ClassVar = dict.fromkeys(
         (ClassLoss, SquaredError), "task=multilabel needs loss=binary_cross_entropy, or your own."
     )
+    _kind, _vectors = "multilabel", True
 
     def read(self, dataset: Dataset) -> Dataset:
         read = super().read(dataset)
@@ -50,9 +50,6 @@ class Multilabel(Numbers):
                 shown = labels[self._known(labels)].numpy() if split.each_step else y
                 raise InputError(f"task=multilabel needs a 0 or a 1 for each label, as y [N, K]. {task_for(shown)}")
         return read
-
-    def describe(self, train: Split) -> Targets:
-        return Targets(train.each_step, kind="multilabel")
 
     def distilled(self, outputs: Tensor) -> Tensor:
         return F.pad(outputs[..., None], (0, 1))  # Each label is a choice between two classes.
@@ -78,6 +75,3 @@ class Multilabel(Numbers):
 
     def _known(self, targets: Tensor) -> Tensor:
         return ~targets.isnan().all(-1)
-
-    def _is_whole(self, y: np.ndarray, image: tuple[int, ...]) -> bool:
-        return y.ndim == 2

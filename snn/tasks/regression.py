@@ -42,6 +42,8 @@ class Numbers(Task):
         warmup_steps: With one for each step, so many at the start of each sequence are left out, as NaN is.
     """
 
+    _vectors = False  # Whether a y of [N, T] is one for each sample, unless something says otherwise.
+
     def __init__(
         self, loss: Callable[..., Tensor], model: Network, per_step: bool | None = None, warmup_steps: int = 0
     ) -> None:
@@ -52,13 +54,14 @@ class Numbers(Task):
     def read(self, dataset: Dataset) -> Dataset:
         values, stepwise, note, image = given(dataset), is_by_step(dataset), "", dataset.input_shape
         each_row = self._per_step or (self._per_step is None and dataset.series)
+        named = dataset.columns or dataset.names or ()
         if self._per_step and not stepwise:
             raise InputError(
                 f"task.per_step=true needs sequences with a target for each step, but y is {list(values[0].shape)}. "
                 f"Give y as [N, T] or [N, T, K] for inputs {list(dataset.train.inputs.shape)}, "
                 "or as one [T_i] or [T_i, K] for each sequence."
             )
-        if stepwise and not self._per_step and self._is_whole(values[0], image):
+        if stepwise and not self._per_step and self._is_whole(values[0], image, len(named)):
             stepwise = False
         elif stepwise and not each_row and values[0].ndim < 4 and (single := one_for_each_sequence(dataset)):
             values, stepwise, note = single, False, "Each sequence has one value of y, which is its target."
@@ -67,8 +70,9 @@ class Numbers(Task):
             if dataset.train.lengths is not None:
                 raise InputError("task.per_step=false needs one target for each sequence, but y changes along some.")
             stepwise = False
-        elif stepwise and values[0].ndim == 2 and self._per_step is None:
-            note = f"y {list(values[0].shape)} is read as a target for each step, not as one vector (task.per_step)."
+        elif stepwise and values[0].ndim > 1 and self._per_step is None and not dataset.columns:
+            whole = "vector" if values[0].ndim == 2 else "array, such as of horizons"
+            note = f"y {list(values[0].shape)} is read as a target for each step, not as one {whole} (task.per_step)."
         labels = self._each_step(dataset) if stepwise else self._each_sample(values)
         labels = [_laid_out(each, 1 + stepwise, image) for each in labels]
         shape, tested = (list(each.shape[1 + stepwise :]) for each in labels)
@@ -77,7 +81,7 @@ class Numbers(Task):
         maps = replace(dataset.train, labels=labels[0], each_step=stepwise).maps
         if not (maps or stepwise) and any(each.isnan().any() for each in labels):
             raise InputError("y holds NaN: fill in or drop those samples.")
-        names = _names(dataset.columns or dataset.names, shape[:1] if maps else shape)
+        names = _names(named, shape[:1] if maps else shape)
         return relabelled(dataset, labels, names, stepwise, note)
 
     def known(self, targets: Tensor) -> Tensor | None:
@@ -89,9 +93,12 @@ class Numbers(Task):
     def count(self, tallies: Sequence[float], samples: int) -> float:
         return max(1, tallies[0])
 
-    def _is_whole(self, y: np.ndarray, image: tuple[int, ...]) -> bool:
-        """Whether ``y`` is as long as the sequences only by chance."""
-        return (y.ndim == 2 and self._per_step is False) or (len(image) == 3 and y.shape[1:] == image[1:])
+    def _is_whole(self, y: np.ndarray, image: tuple[int, ...], names: int) -> bool:
+        """Whether ``y`` is as long as the sequences only by chance. The number of its ``names`` may tell."""
+        if y.ndim > 1 and names == y[0].size > y[0, 0].size:
+            return True
+        vector = y.ndim == 2 and names != 1 and (self._per_step is False or self._vectors)
+        return vector or (len(image) == 3 and y.shape[1:] == image[1:])
 
     def _each_step(self, dataset: Dataset) -> list[Tensor]:
         shapes = [y[0].shape[1:] or (1,) for y in given(dataset)]

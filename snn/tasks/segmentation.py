@@ -9,16 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snn.data.arrays import encode_labels
-from snn.data.dataset import Dataset, Split, task_for
+from snn.data.dataset import Dataset, task_for
 from snn.errors import InputError
 from snn.layers.padding import IGNORED
 from snn.losses import ClassLoss
-from snn.models.spec import Targets
 from snn.registry import register
 from snn.tasks.base import Metric, Task, given, relabelled
 from snn.tasks.classification import Classification
 
-_VOID = 255
+_VOID, _FAR = 255, 25
 
 
 @register("task", "segmentation")
@@ -28,7 +27,7 @@ class Segmentation(Task):
 
     Args:
         ignore: The label of the pixels to leave out, beside negative ones and NaN. By default it is 255, unless the
-            labels are evenly spaced shades, such as 0 and 255.
+            labels are shades: evenly spaced, or all 25 or more apart.
     """
 
     metrics = (
@@ -36,7 +35,7 @@ class Segmentation(Task):
         Metric("accuracy", maximize=True, fraction=True),
         Metric("f1", maximize=True, fraction=True, shown=False),
     )
-    unsuited = Classification.unsuited
+    unsuited, _kind = Classification.unsuited, "segmentation"
 
     def __init__(self, loss: Callable[..., Tensor], ignore: int | None = None) -> None:
         super().__init__(loss)
@@ -49,7 +48,7 @@ class Segmentation(Task):
         found = [values[values >= 0] for values in map(np.unique, masks)]
         gaps, ignore = np.diff(np.union1d(*found)), self._ignore
         if ignore is None:
-            ignore = _VOID if len(gaps) and np.ptp(gaps) > 1 else IGNORED
+            ignore = _VOID if len(gaps) and np.ptp(gaps) > 1 and gaps.min() < _FAR else IGNORED
         counted = [values[values != ignore] for values in found]
         if not all(map(len, counted)):
             raise InputError("A split has no pixel whose label counts. Check y, and task.ignore.")
@@ -63,9 +62,6 @@ class Segmentation(Task):
         share = (labels[0] < 0).sum().item() / labels[0].numel()
         note = f"{share:.1%} of the training pixels have no label, and are left out (task.ignore)." if share else ""
         return relabelled(dataset, labels, classes, note=note)
-
-    def describe(self, train: Split) -> Targets:
-        return Targets(size=tuple(train.labels.shape[1:]), kind="segmentation")
 
     def targets(self, labels: Tensor) -> Tensor:
         return labels.long()

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from snn.config.schema import Config
 from snn.errors import InputError
@@ -36,29 +36,29 @@ _ROUNDING = 1e-6  # for the scalars: a forward pass that rounded otherwise would
 
 @dataclass(frozen=True)
 class _Result:
-    """A nest of scalars, with its tensors in one vector, so that a single copy saves them from the next replay."""
+    """A nest, with its tensors in one vector, so that a single copy saves them from the next replay."""
 
     numbers: Tensor
     others: list[Any]
-    """The nest's leaves, with the type ``Tensor`` in each tensor's place."""
+    """The nest's leaves, with its shape in each tensor's place."""
     nest: TreeSpec
 
     @classmethod
     def of(cls, value: Any) -> "_Result":
         leaves, nest = tree_flatten(value)
-        numbers = torch.stack([leaf.double().reshape(()) for leaf in leaves if isinstance(leaf, Tensor)])
-        return cls(numbers, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], nest)
+        numbers = torch.cat([leaf.double().flatten() for leaf in leaves if isinstance(leaf, Tensor)])
+        return cls(numbers, [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves], nest)
 
     def copy(self) -> Any:
-        numbers = iter(self.numbers.clone().unbind())
-        return tree_unflatten([next(numbers) if leaf is Tensor else leaf for leaf in self.others], self.nest)
+        parts = iter(self.numbers.clone().split([leaf.numel() for leaf in self.others if type(leaf) is Size]))
+        return tree_unflatten([next(parts).view(x) if type(x) is Size else x for x in self.others], self.nest)
 
 
 @dataclass
 class Replay(Generic[T]):
-    """Calls ``function``, which changes the tensors of ``state`` in place and returns a nest of scalars.
+    """Calls ``function``, which changes the tensors of ``state`` in place and returns a nest of sums.
 
-    The scalars come back in float64. ``tolerance`` is the share by which a replay's change of the state may differ
+    Its tensors come back in float64. ``tolerance`` is the share by which a replay's change of the state may differ
     from a plain call's. That is refused at first, but once a graph has matched, a run goes on with plain calls.
     """
 

@@ -75,6 +75,8 @@ def _check_task(teacher: Network, student: Network) -> None:
         shape = targets.size or targets.shape
         return f"task={targets.task}{stepwise}{f' on targets of {list(shape)}' * bool(shape)}"
 
+    if teacher.targets.own_read_out:
+        raise InputError("has a task with its own read_out, but distillation compares means. Give another teacher.")
     if spelt(teacher) != spelt(student):
         raise InputError(f"was trained for {spelt(teacher)}, but this run has {spelt(student)}. Give one of that task.")
 

@@ -43,6 +43,15 @@ def test_figures_show_means_and_standard_deviations(make_run, drawn):
     assert "µJ" in energy.get_xlabel()
 
 
+def test_figures_show_the_metric_that_ranks_the_groups(make_run, drawn):
+    run = make_run(results={"test_loss": 0.75, "val_loss": 0.5}, trainer={"select": "val_loss"})
+    (run / "metrics.csv").write_text("epoch,train_loss,val_loss,val_accuracy\n1,2,0.5,0.25\n")
+    figures = drawn()
+    validation, energy = figures["learning-curves"].axes[-1], figures["loss-against-energy"].axes[0]
+    assert (validation.get_ylabel(), validation.lines[0].get_ydata().tolist()) == ("Validation loss", [0.5])
+    assert (energy.get_ylabel(), energy.lines[0].get_ydata().tolist()) == ("Test loss", [0.75])
+
+
 def test_a_loss_alone_gets_its_panel(make_run, drawn):
     (make_run() / "metrics.csv").write_text("epoch,train_loss\n1,0.5\n")
     assert [axes.get_ylabel() for axes in drawn()["learning-curves"].axes] == ["Training loss"]

@@ -64,6 +64,7 @@ def scored(task, predictions, targets):
         ([0, 3, 7, 255], {}, [0, 1, 2, NONE], "0 3 7"),
         ([0, 255, 0, 255], {}, [0, 1, 0, 1], "0 255"),
         ([0, 128, 255, 0], {}, [0, 1, 2, 0], "0 128 255"),
+        ([0, 85, 255, 0], {}, [0, 1, 2, 0], "0 85 255"),  # as in data that lacks the class 170
         ([-1, 0, 1, np.nan], {}, [NONE, 0, 1, NONE], "0 1"),
         ([0, 1, 2, 255], {"ignore": 0}, [NONE, 0, 1, 2], "1 2 255"),
         ([True, False, False, True], {}, [1, 0, 0, 1], "0 1"),
@@ -139,6 +140,37 @@ def test_a_regression_of_any_shape(x, shape, keys, labels, outputs):
     expected = {"mse": metrics.mean_squared_error(held, said), "r2": metrics.r2_score(held, said), "loss": loss}
     assert scored(task, task.read_out(steps), targets) == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert task.loss(steps, targets) == pytest.approx(loss * held.numel() / targets.numel(), rel=1e-3)
+
+
+@pytest.mark.parametrize("weights", ["balanced", (1, 5, 0.5)])
+def test_the_weights_of_labels_are_pytorchs_pos_weight(weights):
+    y = np.where(SEQUENCES > 1.5, np.nan, SEQUENCES > 0.5)
+    targets, steps = with_targets(Multilabel, None, SEQUENCES, y)[1], torch.randn(5, 24, 3)
+    held, logits = (each[~targets.isnan().any(-1)] for each in (targets, steps))
+    numbers = BinaryCrossEntropy(class_weights=weights).weights_for(targets, 3)
+    task = with_targets(Multilabel, BinaryCrossEntropy(class_weights=numbers), SEQUENCES, y)[0]
+    wanted = (1 - held).sum(0) / held.sum(0) if weights == "balanced" else torch.tensor(weights)
+    expected = F.binary_cross_entropy_with_logits(logits, held, pos_weight=wanted).item()
+    assert task.loss(steps, targets) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(InputError, match="one for each of 3 labels"):
+        BinaryCrossEntropy(class_weights=(1, 2)).weights_for(targets, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "names", "each_step"),
+    [
+        (Regression, (5, 2), 0, True),
+        (Regression, (5, 2), 2, True),
+        (Regression, (5, 2), 10, False),
+        (Regression, (5,), 5, False),
+        (Multilabel, (5,), 0, False),
+        (Multilabel, (5,), 1, True),
+    ],
+)
+def test_names_tell_what_a_y_as_long_as_its_sequences_is(kind, shape, names, each_step):
+    y = RNG.integers(2, size=(24, *shape)).astype(float)
+    dataset = read(kind(None, None), SEQUENCES, y, classes=[f"n{index}" for index in range(names)] or None)
+    assert (dataset.train.each_step, "read as a target for each step" in dataset.note) == (each_step, each_step)
 
 
 @pytest.mark.parametrize("task", [Segmentation(None), Regression(None, None)], ids=["mask", "image"])
@@ -274,6 +306,7 @@ def test_several_labels_from_a_tables_columns():
     rows = [f"{row},{x[0]:.3f},{int(a)},{int(b)}" for row, (a, b, _) in enumerate(TAGS) for x in SEQUENCES[row]]
     Path("table.csv").write_text("\n".join(["id,x,wet,hot", *rows]))
     table = "data=csv data.root=table.csv data.sequence=id data.target=[wet,hot] task=multilabel"
+    table += " loss.class_weights=balanced"
     main(["train", *table.split(), "model.width=0.1", "trainer.epochs=1", "backend=reference", "run_dir=run"])
     main(["predict", "run", "table.csv", "--json", "out.json"])
     model, first = snn.load("run"), json.loads(Path("out.json").read_text())[0]

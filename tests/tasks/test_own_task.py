@@ -3,13 +3,16 @@
 import csv
 import json
 import math
+import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import snn
+from snn.analysis.running import unsuitable
 from snn.cli import main
 from snn.errors import InputError
 from snn.tasks.base import Metric, Task
@@ -61,6 +64,33 @@ def test_the_run_folder_and_eval_give_its_metrics(train, folder, capsys):
     text = capsys.readouterr().out + Path("run/results.json").read_text() + Path("run/metrics.csv").read_text()
     assert text.count("Test rmse") == 2
     assert "accuracy" not in text
+
+
+class LastStep(Classification):
+    def read_out(self, steps, lengths=None):
+        return steps[-1]
+
+
+@pytest.mark.parametrize("task", [pytest.param(LabelAsNumber, marks=pytest.mark.slow), LastStep])
+def test_its_read_out_is_that_of_the_model_of_predict_and_of_an_export(train, task):
+    train(f"+task._target_={__name__}.{task.__name__}", "trainer.epochs=1", "timesteps=2")
+    model, images = snn.load("run", task=task), snn.data.DATASETS["fashion_sample"](Path()).test.inputs[:2]
+    steps = model(x := model.preprocess(images), per_step=True).detach()
+    expected = steps[-1] if task is LastStep else steps[-1, :, 0]
+    assert not torch.allclose(steps[-1], steps.mean(0))
+    assert torch.equal(model(x), expected)
+    np.save("x.npy", images)
+    main(["predict", "run", "x.npy", "--trust", "--json", "out.json"])
+    first = json.loads(Path("out.json").read_text())[0]
+    if task is LastStep:
+        assert max(first["probabilities"].values()) == pytest.approx(expected[0].softmax(0).max().item(), abs=1e-5)
+        assert "own read_out" in unsuitable("latency", model)
+        with pytest.raises(InputError, match="task=YourTask"):  # With no code for it, there is no answer.
+            pickle.loads(pickle.dumps(model))(x)
+    else:
+        assert first["predicted"] == pytest.approx({"prediction": expected[0].item()}, abs=1e-5)
+        snn.export(model, "model.pt2")
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(x), expected)
 
 
 def test_it_resumes_in_the_middle_of_an_epoch(train, folder, before_step):

@@ -3,6 +3,7 @@
 import itertools
 import signal
 
+import numpy as np
 import pytest
 import torch
 
@@ -123,3 +124,17 @@ def test_they_serve_padded_sequences_and_each_task(train, folder, replays, task,
     torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
     for key in ("test_loss", "firing_rate", "energy_pj"):
         assert results[key] == pytest.approx(expected[key], rel=1e-3)
+
+
+@pytest.mark.parametrize("task", with_slow(["multilabel", "segmentation"], "segmentation"))
+def test_they_serve_tallies_that_are_arrays_and_class_weights(train, folder, replays, task):
+    x = np.random.default_rng(0).integers(256, size=(24, 1, 6, 6), dtype=np.uint8)
+    np.savez("data.npz", x=x, y=x[:, 0] // 100 if task == "segmentation" else x[:, 0, 0] > 100)
+    given = (*CUDA, "data=arrays", "data.root=data.npz", f"task={task}", "loss.class_weights=balanced", "optimizer=sgd")
+    given += ("model=unet", "model.depth=1") * (task == "segmentation")
+    train(*given, run_dir="plain")
+    train(*given, "cuda_graphs=true")
+    assert len(replays) > len(set(replays)) >= 2
+    (ours,), (expected,) = folder("run").epochs(), folder("plain").epochs()
+    for key in ("train_loss", "train_f1", "train_accuracy"):
+        assert ours[key] == pytest.approx(expected[key], rel=1e-3)

@@ -15,7 +15,7 @@ from snn.data.dataset import Preprocess
 from snn.errors import InputError
 from snn.graph.nodes import Graph
 from snn.graph.tracing import trace
-from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, from_steps, tapping
+from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, tapping
 from snn.interop.c.code import TYPES, Code, Value, identifier, place, string
 from snn.interop.c.layers import Layers, refusal
 from snn.interop.c.native import Native
@@ -200,6 +200,6 @@ def read(files: Files, model: Network, sequence: bool) -> Run:
                     seen[name][step, sample] = state[key]
         maps = {name: torch.tensor(seen[name]).unflatten(2, y[0, 0].movedim(0, -1).shape) for name, y in calls.items()}
         scores = torch.stack(outputs).unflatten(0, (-1, len(x))).transpose(0, 1).contiguous()
-        return from_steps(model, scores), {name: y.movedim(-1, 2).contiguous() for name, y in maps.items()}
+        return model._read_out(scores), {name: y.movedim(-1, 2).contiguous() for name, y in maps.items()}
 
     return run
