@@ -205,15 +205,13 @@ def _layer_panels(sweep: Sweep, tag: str, quantities: int) -> dict[str, Series]:
 def _score_against_energy(palette: _Palette, sweep: Sweep) -> Figure | None:
     quantity, scale = _axis(metric := sweep.selected)
     key = f"test_{metric.name}"
-    scored = {g: [run for run in g.runs if {"energy_pj", key} <= run.scores.keys()] for g in sweep.groups}
-    groups = [group for group, runs in scored.items() if runs]
+    groups = {g: runs for g in sweep.groups if (runs := [r for r in g.runs if {"energy_pj", key} <= r.scores.keys()])}
     if not groups:
         return None
     unit, factor = energy_scale(sweep)
     figure = palette.figure(3.2, groups, lines=False)
     axes, means = figure.subplots(), {}
-    for group in groups:
-        units = by_unit(scored[group])
+    for group, units in zip(groups, map(by_unit, groups.values()), strict=True):
         means_of_units = [np.mean([(run.scores["energy_pj"], run.scores[key]) for run in each], 0) for each in units]
         points = np.array(means_of_units) * (factor, scale)
         x, y = means[group] = tuple(points.mean(axis=0))

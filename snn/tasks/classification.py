@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -35,11 +36,6 @@ def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
     return scikit("recall_score", labels, predicted, labels=np.unique(labels), average="macro")
 
 
-def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
-    """The mean over the classes that have a sample or a prediction."""
-    return scikit("f1_score", labels, predicted, average="macro")
-
-
 def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
     """The mean area under the ROC curve of each class that has a sample, against the rest."""
     from scipy.stats import rankdata  # scikit-learn's whole curve takes milliseconds for each class.
@@ -67,7 +63,7 @@ class Classification(Task):
     metrics = (
         Metric("accuracy", maximize=True, fraction=True),
         Metric("balanced_accuracy", True, True, balanced_accuracy, argmax=True, shown=is_imbalanced),
-        Metric("f1", True, True, macro_f1, argmax=True, shown=False),
+        Metric("f1", True, True, partial(scikit, "f1_score", average="macro"), argmax=True, shown=False),
         Metric("auc", True, True, macro_auc, shown=False),
     )
     unsuited: ClassVar = {

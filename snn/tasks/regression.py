@@ -95,10 +95,9 @@ class Numbers(Task):
 
     def _is_whole(self, y: np.ndarray, image: tuple[int, ...], names: int) -> bool:
         """Whether ``y`` is as long as the sequences only by chance. The number of its ``names`` may tell."""
-        if y.ndim > 1 and names == y[0].size > y[0, 0].size:
-            return True
+        named = y.ndim > 1 and names == y[0].size > np.size(y[0, 0])
         vector = y.ndim == 2 and names != 1 and (self._per_step is False or self._vectors)
-        return vector or (len(image) == 3 and y.shape[1:] == image[1:])
+        return named or vector or (len(image) == 3 and y.shape[1:] == image[1:])
 
     def _each_step(self, dataset: Dataset) -> list[Tensor]:
         shapes = [y[0].shape[1:] or (1,) for y in given(dataset)]
