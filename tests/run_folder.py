@@ -20,7 +20,7 @@ class Folder:
 
     def epochs(self):
         with (self.path / "metrics.csv").open() as file:
-            return [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)]
+            return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
 
     def summaries(self):
         """Every value in the raw event files, also those that TensorBoard would hide."""

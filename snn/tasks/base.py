@@ -36,6 +36,11 @@ class Metric:
         argmax: Whether ``score`` gets the predicted classes, and not all outputs.
         shown: Whether the console and the report's table have it unasked. With ``score``, it may be a function of
             the split's targets.
+
+    Example:
+        ```python
+        mae = snn.Metric("mae", maximize=False, score=lambda y, predicted: abs(y - predicted).mean())
+        ```
     """
 
     name: str
@@ -103,6 +108,12 @@ class Task:
     ``steps`` is the model's output at every step, ``[T, B, outputs]``, and ``lengths`` are a padded batch's, or
     ``None``. Where the targets are images, the outputs are maps ``[T, B, outputs, H, W]``. The further arguments of a
     subclass's ``__init__`` are keys under ``task``.
+
+    Example:
+        ```python
+        class ByErrors(snn.Task):
+            metrics = (snn.Metric("errors", maximize=False, score=lambda y, said: (y != said).sum(), argmax=True),)
+        ```
     """
 
     outputs: Sequence[str] = ()
