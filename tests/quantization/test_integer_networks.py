@@ -322,13 +322,15 @@ def test_bad_batches_are_refused(batches, words):
         snn.quantize(build("mlp", snn.LIF), batches, integer=True)
 
 
-def test_products_of_fewer_bits_are_refused(monkeypatch):
+def test_products_of_fewer_bits_are_refused(request):
+    for flags in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
     x = torch.randn(8, 16, INPUTS)
     small = snn.quantize(build("mlp", snn.LIF), [x], integer=True)
     exact = small(x)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # The CPU does not read it.
+    torch.backends.cuda.matmul.fp32_precision = "tf32"  # The CPU does not read it.
     assert torch.equal(small(x), exact)
     assert torch.backends.cudnn.enabled
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     with pytest.raises(InputError, match="24 bits"):
         small(x)
