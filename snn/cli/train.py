@@ -131,7 +131,7 @@ def _for_hydra(overrides: Sequence[Override], folders: Collection[Path]) -> list
     under other defaults.
     """
     lines, given = [str(override.input_line) for override in overrides], {o.key_or_group for o in overrides}
-    if any(re.match(r"neuron=.*\[", line) for line in lines):  # Hydra would merge those options into one neuron.
+    if any(re.match(r"neuron=(?!glob).*\[", line) for line in lines):  # Hydra would merge them into one neuron.
         raise InputError(f"neuron is a list. Name each layer that differs, as in {LAYERS}.neuron2.name=plif.")
     groups = config_files.groups_with_own_parts(folders, lines) | set(INHERITED if "finetune" in given else ())
     defaults = current_defaults()
