@@ -343,6 +343,7 @@ def test_the_notebook_is_the_page():
 
 
 @editions("tutorial-forecasting")
+@pytest.mark.slow
 def test_the_forecast_beats_the_linear_model_in_jupyter(page, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(block) for block in page.blocks()])

@@ -18,6 +18,7 @@ from snn.errors import InputError
 from snn.interop.agreement import Agreement
 from snn.outputs import RECORD, may_replace, write_output
 from tests.conftest import TINY
+from tests.marks import with_slow
 
 RELEASED = Path(__file__).with_name("outputs_0_1_0")
 FIGURE = "report-learning-curves"
@@ -96,7 +97,7 @@ def test_json_of_another_kind_is_kept(refused):
     assert "a.png is not a folder" in refused("eval run --json a.png/scores.json")
 
 
-@pytest.mark.parametrize("kind", ["pt2", "nir", "onnx"])
+@pytest.mark.parametrize("kind", with_slow(["pt2", "nir", "onnx"], "pt2", "onnx"))
 def test_an_export_replaces_only_an_export(refused, kind, monkeypatch):
     pytest.importorskip({"onnx": "onnxscript", "pt2": "torch"}.get(kind, kind))
     command = f"export run --format {kind} --output"

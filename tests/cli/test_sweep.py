@@ -142,6 +142,7 @@ def test_a_cell_touches_no_gpu_before_it_holds_one(train, monkeypatch):
     sweep(train, "seed=0,1", "devices=[2,7]", "device=auto")
 
 
+@pytest.mark.slow
 def test_the_joblib_launcher_gives_the_same_results(train, tiny):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     options = tiny("-m", "trainer.epochs=1", "seed=0,1", "backend=reference")
@@ -172,6 +173,7 @@ class Loss(CrossEntropy):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.slow
 def test_submitit_requeues_into_the_same_folder(train):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     Path("preempting.py").write_text(PREEMPTING)

@@ -17,7 +17,7 @@ RULES = ["truncated", "sltt", "ottt", "rate"]
 ONE_UPDATE = ("optimizer=sgd", "optimizer.lr=1", "scheduler=constant", "trainer.epochs=1", "data.train_limit=40")
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", with_slow(RULES, "truncated", "sltt"))
 def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, rule):
     options = f"rule={rule} encoder=poisson model.dropout=0.2 trainer.accumulate=2 precision=bf16 norm=tdbn".split()
     options += ["trainer.epochs=2", "timesteps=5", "data.train_limit=60", "data.test_limit=8"]

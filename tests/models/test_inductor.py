@@ -18,6 +18,7 @@ def training_step(model, run, x):
 
 
 @pytest.mark.skipif(not shutil.which(COMPILER), reason=f"Inductor needs a C++ compiler, and {COMPILER} is not found")
+@pytest.mark.slow
 def test_a_convolutional_model_trains_as_it_does_eagerly(build, images, monkeypatch):
     # Vectorising is Inductor's own affair. Its headers, and a trial of each instruction set, take most of the time.
     monkeypatch.setattr(config.cpp, "vec_isa_ok", False)

@@ -227,6 +227,7 @@ def task(environment, commands):
         main(["train", *words])
 
 
+@pytest.mark.slow
 def test_tasks_with_one_command_are_one_run_and_others_stay_apart(tiny, start, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tasks, port = [], free_port()
@@ -241,6 +242,7 @@ def test_tasks_with_one_command_are_one_run_and_others_stay_apart(tiny, start, t
     assert [processes("apart0"), processes("apart1")] == [1, 1]
 
 
+@pytest.mark.slow
 def test_the_manuals_batch_script_saves_and_requeues_at_the_time_limit(tiny, tmp_path, monkeypatch, folder):
     monkeypatch.chdir(tmp_path)
     page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
