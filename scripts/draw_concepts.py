@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/concepts.md: ``python scripts/draw_concepts.py [DATA_ROOT]``, where CIFAR-10 is kept."""
+"""Draw the pictures of docs/index.md: ``python scripts/draw_concepts.py [DATA_ROOT]``, where CIFAR-10 is kept."""
 
 import io
 import sys

@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,10 +36,38 @@ class Page:
         return names
 
 
-TODAY = {
-    path.stem: Page(path.stem, "today", path.read_text("utf-8"))
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Where a page has several examples that run apart: the heading at which each begins, and its name in the tests and in
+# the releases. A part runs to the next such heading. Parts of one name are joined.
+PARTS = {
+    "index": {"Concepts": "concepts"},
+    "tutorial-spoken-digits": {"Keyword spotting on a microcontroller": "tutorial-microcontroller"},
+    "tutorial-time-series": {
+        "Labelling each time step of an electrocardiogram": "tutorial-ecg",
+        "Forecasting a time series": "tutorial-forecasting",
+    },
+    "python": {"Using PyTorch's tools": "pytorch-tools"},
+    "models": {"Learnable synaptic delays": "methods", "Spiking transformers": "transformers"},
+    "extending": {"Checking a custom backward pass": "custom-backward"},
+    "sweeps": {"Reports": "reports"},
+    "tensorboard": {"Plot spikes, membrane potentials and thresholds": "plotting"},
+    "conversion": {"A matched ANN baseline": "ann-baseline", "Integer training, spiking inference": "integer-spikes"},
+    "export": {"Quantisation": "quantization"},
 }
+
+
+def read_today():
+    texts = defaultdict(str)
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        name, headings = path.stem, dict(PARTS.get(path.stem, {}))
+        for line in path.read_text("utf-8").splitlines(keepends=True):
+            if line.startswith("##"):
+                name = headings.pop(line.lstrip("#").strip(), name)
+            texts[name] += line
+        assert not headings, f"{path.name} lacks these headings"
+    return {name: Page(name, "today", text) for name, text in texts.items()}
+
+
+TODAY = read_today()
 RELEASED = [
     Page(path.stem, path.parents[1].name, path.read_text("utf-8"))
     for path in sorted(ROOT.glob("tests/release/*/examples/*.txt"), reverse=True)

@@ -107,6 +107,6 @@ def test_the_limit_itself_and_a_key_of_the_users_pass(configs):
 
 
 def test_the_manual_states_each_limit():
-    rows = (Path(__file__).parents[2] / "docs/files.md").read_text("utf-8").splitlines()
+    rows = (Path(__file__).parents[2] / "docs/runs.md").read_text("utf-8").splitlines()
     for key, limit in limits.SIZES.items():
         assert any(f"`{key}`" in row and f"| {limit:,} |" in row for row in rows), key

@@ -30,6 +30,7 @@ from PIL import Image
 import snn
 from snn.cli import main
 from snn.train.step import TrainingStep
+from tests.manual import TODAY
 
 ROOT = Path(snn.__file__).parents[1]
 # Two epochs of three steps each. Tiny networks have few membranes, so that none is within a rounding of its threshold.
@@ -215,12 +216,12 @@ def pack(scratch, release):
 def record_manual(release):
     """Each page's code blocks, and the commands in its prose. As ``.txt``, no formatter touches them."""
     (release / "examples").mkdir()
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        text = page.read_text("utf-8")
+    for page in TODAY.values():
+        text = page.text
         blocks = re.findall(r"^```(?:python|py|yaml|bash|sh|console)\n.*?^```\n", text, re.DOTALL | re.MULTILINE)
         blocks += [f"```bash\n{line}\n```\n" for line in re.findall(r"`(snn [a-z]+ [^`\n]+)`", text)]
-        if blocks and page.stem not in ("architecture", "changelog", "contributing"):
-            (release / "examples" / f"{page.stem}.txt").write_text("\n".join(blocks), "utf-8")
+        if blocks and page.name not in ("architecture", "changelog", "contributing"):
+            (release / "examples" / f"{page.name}.txt").write_text("\n".join(blocks), "utf-8")
     modules = [snn, snn.activations, snn.analysis, snn.losses, snn.models, snn.plot, snn.surrogate]
     names = [f"{module.__name__}:{name}" for module in modules for name in module.__all__]
     (release / "api.txt").write_text("".join(f"{name}\n" for name in sorted(names + OTHER_NAMES.split())))

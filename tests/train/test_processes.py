@@ -245,7 +245,7 @@ def test_tasks_with_one_command_are_one_run_and_others_stay_apart(tiny, start, t
 @pytest.mark.slow
 def test_the_manuals_batch_script_saves_and_requeues_at_the_time_limit(tiny, tmp_path, monkeypatch, folder):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "sweeps.md").read_text()
     script = re.search(r"```bash\n(#!/bin/bash.*?)```", page, re.DOTALL)[1]
     script = script.replace("--nproc-per-node 4", "--nproc-per-node 2 --local-addr 127.0.0.1")
     script = script.replace("data=cifar10", " ".join(tiny("trainer.epochs=100000")))
