@@ -167,6 +167,8 @@ def build_rule(config: Config, model: Network) -> LearningRule:
     if not isinstance(rule, LearningRule):  # One of the user's needs only __call__.
         return rule
     try:
+        if rule.writes and (config.compile or config.cuda_graphs):
+            raise InputError("it changes weights itself, which a graph would miss. Drop compile and cuda_graphs.")
         if config.compile and not rule.compiles:
             raise InputError("it changes the layers' gradients as it runs, which compile=true would miss. Choose one.")
         if rule.steps_in_memory and isinstance(getattr(model, "one_step", None), OneStep):

@@ -1,6 +1,6 @@
 """What a learning rule is, what the trainer gives it, and the default: backpropagation through time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Protocol
@@ -47,7 +47,13 @@ class Learner(Protocol):
         """The same for all of a batch's ``targets``, and weighted by these steps' share of the ``total``."""
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradients of ``loss``. The batch's loss, as logged, is the sum of all that came here."""
+        """Add the gradients of ``loss``. The batch's loss, as logged, is the sum of all that came here.
+
+        A rule that never calls this has the task's loss of its outputs logged.
+        """
+
+    def average(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each by its mean over the processes."""
 
 
 class LearningRule:
@@ -57,6 +63,8 @@ class LearningRule:
     """How many steps it holds at once, if not all. Under a built-in rule, evaluation and the logs hold no more."""
     compiles = True
     """Whether ``torch.compile`` can follow what it does to the model."""
+    writes = False
+    """Whether it changes weights itself. It keeps those from the optimiser by freezing them in ``prepare``."""
 
     def prepare(self, model: Network) -> None:
         """Called once before training. It raises an ``InputError`` for a model that the rule cannot train."""
@@ -64,6 +72,9 @@ class LearningRule:
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
         """Add one batch's gradients to the parameters. Returns the output at every step, for the task's metrics."""
         raise NotImplementedError
+
+    def update(self, learner: Learner, factor: float) -> None:
+        """If it ``writes``: called once for each update, after its batches, with the schedule's factor on the rates."""
 
 
 @register("rule", "bptt")

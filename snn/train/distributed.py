@@ -4,7 +4,7 @@ import functools
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -53,6 +53,11 @@ class Processes:
         dist.all_reduce(total)
         return weight * self.count / total.clamp_min(1)
 
+    def average(self, tensors: Iterable[torch.Tensor]) -> None:
+        """In place."""
+        for tensor in tensors if self.count > 1 else ():
+            dist.all_reduce(tensor.detach().div_(self.count))
+
     def ask_leader(self, action: Callable[[], T]) -> T:
         """Run ``action`` in the first process, and give every process its result or its refusal."""
         answer: list[Any] = [None]
@@ -72,6 +77,10 @@ class Processes:
             return model
         if sync_norm:
             synchronize_norms(model)
+        if not any(parameter.requires_grad for parameter in model.parameters()):  # DDP refuses such a model.
+            for tensor in (*model.parameters(), *model.buffers()):
+                dist.broadcast(tensor, 0)
+            return model
         # Any parameter may get no gradient. Looking for those also keeps DDP from regrouping its buckets after its
         # first step, whereby a resumed run would sum in another order.
         warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")

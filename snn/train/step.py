@@ -47,8 +47,11 @@ class Update:
         self._model, self._clip, self._decay = model, config.trainer.clip_grad_norm, config.trainer.ema_decay
         self.scored = model if self._decay is None else copy_of(model)
         """The model that is validated and saved: the one that trains, or the average of its weights."""
-        self.optimizer: torch.optim.Optimizer = config.optimizer.build(model=model, precision=precision)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self.descends = any(parameter.requires_grad for parameter in model.parameters())
+        """Whether the rule has left the optimiser any parameter. If not, the rate is the schedule's factor."""
+        idle = torch.optim.SGD([{"params": []}], lr=1.0)
+        self.optimizer = config.optimizer.build(model=model, precision=precision) if self.descends else idle
+        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16" and self.descends)
         self.gradient_norms: dict[str, Tensor] = {}
         """Of the latest update, before clipping, by parameter."""
         self._parameters = dict(model.named_parameters())
@@ -62,7 +65,7 @@ class Update:
         """Make update ``number`` from the gradients that the parameters hold, at ``factor`` times the rates."""
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
-        self.gradient_norms = self._descend()
+        self.gradient_norms = self._descend() if self.descends else {}
         if self._decay is not None:
             update_average(self.scored, self._model, self._decay, number)
 
@@ -115,8 +118,8 @@ class TrainingStep:
     def __post_init__(self) -> None:
         model, config = self.model, self.config
         self.task = build_task(config, model)
-        self.update = self._update_type(model, config, self.device, self.precision)
         self._rule, self._penalty = build_rule(config, model), config.loss.shared["rate_penalty"]
+        self.update = self._update_type(model, config, self.device, self.precision)
         self.readings = Readings(keeping=self._penalty > 0, listening=False)
         self._graphs = config.compile and config.cuda_graphs
         self._parallel = self.processes.parallelize(model, config.trainer.sync_norm)
@@ -182,6 +185,8 @@ class TrainingStep:
             self._checks += [*measured.peaks, ("the loss", measured.loss)]
             self._sums.append((measured.loss, measured.tallies, count_samples(self.model, inputs)))
         self.readings.listening = False
+        if getattr(self._rule, "writes", False):
+            self._rule.update(self, factor)
         self.update.apply(number, factor)
         if not self.update.scaler.is_enabled():  # Under fp16 an overflow only makes the scaler skip the step.
             self._check_gradients()
@@ -257,9 +262,13 @@ class TrainingStep:
         return self._completed(loss, targets, share)
 
     def backward(self, loss: Tensor) -> None:
-        self.update.scaler.scale(self._share(loss)).backward()
+        if self.update.descends:
+            self.update.scaler.scale(self._share(loss)).backward()
         self._losses.append(loss.detach())
         self._forget_spikes()
+
+    def average(self, tensors: Iterable[Tensor]) -> None:
+        self.processes.average(tensors)
 
     def _forget_spikes(self, logged_rate: Tensor | None = None) -> None:
         """The next loss gets only those that come after this."""
@@ -338,7 +347,7 @@ class TrainingStep:
         targets, self._losses = self.task.targets(labels), list[Tensor]()
         steps = self._rule(self, inputs, targets).detach()
         peaks = tree_map_only(Tensor, Tensor.clone, readings.peaks) if self._graphs else readings.peaks
-        loss = functools.reduce(torch.add, self._losses)
+        loss = functools.reduce(torch.add, self._losses or [self.loss(steps, targets, 0).detach()])
         tallies = self.task.tally(self.task.read_out(steps, lengths), targets)
         return Measured(loss, tallies, [*peaks, ("the logits", peak(steps))], readings.counts)
 
