@@ -40,7 +40,6 @@ class Page:
 # the releases. A part runs to the next such heading. Parts of one name are joined.
 PARTS = {
     "index": {"Concepts": "concepts"},
-    "tutorial-spoken-digits": {"Keyword spotting on a microcontroller": "tutorial-microcontroller"},
     "tutorial-time-series": {
         "Labelling each time step of an electrocardiogram": "tutorial-ecg",
         "Forecasting a time series": "tutorial-forecasting",

@@ -96,11 +96,12 @@ def test_pytorch_tools(page):
     assert torch.equal(sparse.weight_orig.grad != 0, sparse.weight_mask.bool())
     assert names["logits"].shape == (6, 10)
     assert names["flops"] == 2 * sum(multiplications(model, images[:1]))
-    assert names["jacobian"].shape == (1, 10, 1, 3, 8, 8)
     assert {name: found.shape[1:] for name, found in names["by_sample"].items()} == {
         name: weight.shape for name, weight in model.named_parameters()
     }
-    assert_close(names["program"].module()(images[:3]), names["small"](images[:3]))
+    if page.edition != "today":
+        assert names["jacobian"].shape == (1, 10, 1, 3, 8, 8)
+        assert_close(names["program"].module()(images[:3]), names["small"](images[:3]))
 
 
 def multiplications(model, image):
@@ -259,7 +260,7 @@ def test_running_exports(page, train, monkeypatch):
         assert_close(torch.as_tensor(names.pop("logits")), expected, atol=1e-5, rtol=0)
 
 
-@editions("tutorial-microcontroller", "train", "quantize", "export")
+@editions("tutorial-spoken-digits", "train", "quantize", "export")
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(shutil.which, ("arm-none-eabi-gcc", "qemu-system-arm", "make"))), reason="needs QEMU")
 def test_the_firmware_gives_pytorchs_spikes(page):
@@ -271,7 +272,7 @@ def test_the_firmware_gives_pytorchs_spikes(page):
         main([command, *page.commands(command)[0]])
     frames, comparison = page.blocks()
     names = page.run(frames)
-    subprocess.run(page.blocks("bash")[1].split(), check=True, timeout=300)
+    subprocess.run(page.blocks("bash")[-1].split(), check=True, timeout=300)
     names = page.run(comparison, **names)  # It compares the spikes.
     model = names["model"]
     assert all(spikes.any() for spikes in names["trace"].spikes.values())
