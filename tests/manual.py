@@ -49,7 +49,11 @@ PARTS = {
     "extending": {"Checking a custom backward pass": "custom-backward"},
     "sweeps": {"Reports": "reports"},
     "tensorboard": {"Plot spikes, membrane potentials and thresholds": "plotting"},
-    "conversion": {"A matched ANN baseline": "ann-baseline", "Integer training, spiking inference": "integer-spikes"},
+    "conversion": {
+        "A matched ANN baseline": "ann-baseline",
+        "ANN-to-SNN conversion": "conversion",
+        "Integer training, spiking inference": "integer-spikes",
+    },
     "export": {"Quantisation": "quantization"},
 }
 

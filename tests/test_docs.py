@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 
 import snn
 from snn.cli import main
-from snn.config.defaults import CONFIGS
+from snn.config.defaults import CONFIGS, current_defaults
 from snn.config.schema import flatten
 from snn.errors import InputError
 from tests.manual import PAGES, ROOT, TODAY
@@ -154,6 +154,20 @@ def is_documented(key):
     if group:
         return name in documented(group + dot)
     return any(span.partition("=")[0] == key for span in code(TEXT))
+
+
+def test_the_table_of_each_datasets_defaults_is_that_of_the_configs():
+    table = TODAY["data"].text.partition("### Each dataset's defaults")[2].partition("\n#")[0]
+    rows = [[cell.strip() for cell in row.split("|")[1:-1]] for row in table.splitlines() if row.startswith("| `")]
+    shown = {name: cells for names, *cells in rows[1:] for name in code(names)}
+    assert shown.keys() == {path.stem for path in CONFIGS.glob("data/*.yaml")}
+    for name, (model, steps, epochs, batch, augmentation) in shown.items():
+        values = dict(flatten(current_defaults().compose({"data": name})))
+        assert model in ("Varies", f"`{values['model.name']}`"), name
+        assert steps in ("Varies", f"{values['timesteps']:,}"), name
+        assert (int(re.match(r"\d+", epochs)[0]), int(batch)) == (values["trainer.epochs"], values["data.batch_size"])
+        crop = f"Crop {values['data.crop_padding']}" if values["data.crop_padding"] else ""
+        assert augmentation == crop + ", flip" * values["data.flip"], name
 
 
 def test_the_architecture_names_files_that_exist():
