@@ -165,12 +165,22 @@ class Gain(Recorded, nn.Module):
 
 
 class _Wrapped(OverTime):
-    """Around one layer, whose attributes a user's ``forward`` may read."""
+    """Around one layer, whose attributes a user's code may read and set."""
 
     def __getattr__(self, name: str) -> Any:
         if name[0] in "_0":
             return nn.Module.__getattr__(self, name)
-        return getattr(self[0][0] if isinstance(self[0], OverTime | EachStep) else self[0], name)
+        return getattr(_inner(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] in "_0" or name == "training" or hasattr(type(self), name):
+            nn.Module.__setattr__(self, name, value)
+        else:
+            setattr(_inner(self), name, value)
+
+
+def _inner(wrapper: nn.Sequential) -> nn.Module:
+    return wrapper[0][0] if isinstance(wrapper[0], OverTime | EachStep) else wrapper[0]
 
 
 class _WholeSequence(torch.autograd.Function):
@@ -191,7 +201,7 @@ class _WholeSequence(torch.autograd.Function):
 class _InStep(nn.Sequential):
     """Inside ``_AllSteps``, a layer of sequences that seems to take one step."""
 
-    __getattr__ = _Wrapped.__getattr__
+    __getattr__, __setattr__ = _Wrapped.__getattr__, _Wrapped.__setattr__  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
         return _WholeSequence.apply(input, self[0])
@@ -253,7 +263,7 @@ class _Port:
     def stand_in(self, new: nn.Module, layer: nn.Module) -> nn.Module:
         for name in ("step_mode", "v_threshold", "v_reset", "tau"):  # A forward may read them.
             if hasattr(layer, name) and not hasattr(new, name) and not isinstance(getattr(layer, name), Tensor):
-                setattr(new, name, getattr(layer, name))
+                vars(new)[name] = getattr(layer, name)
         new.training, self.copies[id(layer)] = layer.training, new
         return new
 
@@ -293,9 +303,12 @@ class _Port:
             raise _refusal(layer, path, "it shares a parameter with another layer. Tie the two after porting")
         try:
             build = self.jelly if kind in _JELLY else self.snntorch
-            return (_DROPOUTS[kind](layer.p) if kind in _DROPOUTS else build(layer, kind)).train(layer.training)
+            new = _DROPOUTS[kind](layer.p) if kind in _DROPOUTS else build(layer, kind)
         except InputError as error:
             raise _refusal(layer, path, str(error).rstrip(".")) from None
+        if isinstance(new, Neuron):
+            new._foreign = " ".join(name for name in dir(layer) if name[0] != "_" and not hasattr(new, name))
+        return new.train(layer.training)
 
     def jelly(self, node: Any, kind: str) -> nn.Module:
         """Measured from ``v_reset``, where it starts and to which it decays, the membrane potential resets to 0."""
@@ -400,9 +413,7 @@ class _FirstPass:
     def see(self, name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         self.calls += [(name, self.by_shape and x.shape[1:]) for x in args]
 
-    def end(self, model: nn.Module, *_: object) -> None:
-        if any("v" in vars(part) for part in model.modules() if isinstance(part, Neuron | _InStep)):
-            raise InputError("The model sets a neuron's v, which the ported one lacks. Give snn.scan a state instead.")
+    def end(self, *_: object) -> None:
         if twice := [call[0] for call in self.calls if self.calls.count(call) > 1]:
             raise InputError(
                 f"The model calls {twice[0]} twice in one pass. The original neuron would go on from its state, and "

@@ -14,7 +14,7 @@ from snn.layers.passes import watchers_of
 from snn.layers.state import Carry, Streaming, call, initial_value, join, parameter_or_buffer
 from snn.ops.backend import is_eager
 from snn.ops.reference import UNBOUNDED, Affine, Bounds, bounded
-from snn.registry import register
+from snn.registry import is_plain, register
 from snn.surrogate import Surrogate, Triangle, check_surrogate, spike, working_dtype
 
 
@@ -33,6 +33,9 @@ class Neuron(Streaming):
     spike_range: tuple[int, int] | None = None
     """The least and the greatest output, if all are whole numbers. Backward then keeps them in few bits."""
 
+    _foreign = ""
+    """Of a ported neuron: the attributes that only the original reads. A list would be checked at each call."""
+
     def __init__(self, norm: nn.Module | None) -> None:
         super().__init__()
         check_norm(norm)
@@ -41,6 +44,11 @@ class Neuron(Streaming):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "norm":
             check_norm(value)
+        if name in self._foreign.split() and not (is_plain(value) and vars(self).get(name, ...) == value):
+            raise InputError(
+                f"This sets a neuron's {name}, which the ported one does not read. Set it before you port, or change "
+                "threshold, leak or surrogate. For a state, use snn.scan."
+            )
         super().__setattr__(name, value)
 
     def effective_threshold(self) -> Tensor | None:

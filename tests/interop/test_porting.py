@@ -343,9 +343,8 @@ def test_a_forward_may_reset_its_neuron():
 @pytest.mark.parametrize("mode", "sm")
 def test_a_potential_that_is_set_by_hand_is_refused(mode):
     (ours := snn.from_spikingjelly(Calling(neuron.IFNode(step_mode=mode)))).eval()
-    (ours if mode == "m" else ours[0]).node.v = 0.5
-    with torch.no_grad(), pytest.raises(InputError, match="sets a neuron's v"):
-        ours(torch.ones(2, 1, 3))
+    with pytest.raises(InputError, match="sets a neuron's v"):
+        (ours if mode == "m" else ours[0]).node.v = 0.5
 
 
 class Feeding(Calling):
@@ -393,3 +392,30 @@ def test_a_ported_chain_is_saved_with_its_layers(fit):
     run.model.use_reference()
     assert run.model(x).std(0).all()
     assert torch.equal(loaded(x), run.model(x))
+
+
+class Pair(nn.Module):
+    def __init__(self, mode):
+        super().__init__()
+        self.conv, self.node = layer.Conv2d(1, 2, 1, step_mode=mode), neuron.LIFNode(step_mode=mode)
+
+    def forward(self, x):
+        return self.node(self.conv(x))
+
+
+@pytest.mark.parametrize("mode", "sm")
+def test_an_attribute_that_is_set_after_porting_acts_or_is_refused(mode):
+    ours = snn.from_spikingjelly(Pair(mode))
+    conv, node = (getattr(ours if mode == "m" else ours[0], name) for name in ("conv", "node"))
+    for name, value in {
+        "v_threshold": 0.5,
+        "tau": 4.0,
+        "v_reset": None,
+        "surrogate_function": surrogate.ATan(),
+    }.items():
+        with pytest.raises(InputError, match=f"{name}, which the ported one does not read"):
+            setattr(node, name, value)
+    conv.bias = nn.Parameter(torch.full((2,), 100.0))
+    assert ours(torch.zeros(3, 2, 1, 4, 4)).all()
+    with pytest.raises(InputError, match="beta, which"):
+        snn.from_snntorch(snntorch.Leaky(0.5)).beta = torch.tensor(0.9)
