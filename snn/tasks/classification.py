@@ -2,9 +2,8 @@
 
 import logging
 import math
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
@@ -23,31 +22,44 @@ from snn.tasks.base import Metric, Task, by_step, check_known, given, is_by_step
 _log = logging.getLogger(__name__)
 
 
-def scikit(name: str, *arguments: np.ndarray, **options: object) -> float:
-    import sklearn.metrics  # Slow to import, and only scoring needs it.
-
-    with warnings.catch_warnings(), sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
-        warnings.filterwarnings("ignore", "The number of unique classes")  # It takes many classes for a regression.
-        return float(getattr(sklearn.metrics, name)(*arguments, **options))
+def _by_class(labels: np.ndarray, predicted: np.ndarray) -> list[np.ndarray]:
+    """The samples that have each class, that are given it, and both."""
+    classes = max(labels.max(), predicted.max()) + 1
+    return [np.bincount(each, minlength=classes) for each in (labels, predicted, labels[labels == predicted])]
 
 
 def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
     """The mean recall of the classes that have a sample."""
-    return scikit("recall_score", labels, predicted, labels=np.unique(labels), average="macro")
+    held, _, both = _by_class(labels, predicted)
+    return float(np.mean(both[held > 0] / held[held > 0]))
+
+
+def macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
+    return mean_f1(*_by_class(labels, predicted))
+
+
+def mean_f1(held: np.ndarray, said: np.ndarray, both: np.ndarray) -> float:
+    """Over the classes that occur or are predicted."""
+    met = held + said > 0
+    return float((2 * both[met] / (held + said)[met]).sum() / max(1, met.sum()))
+
+
+def mean_auc(columns: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:
+    """The mean area under the ROC curve, of each mask of samples and their scores, unless it has all or none."""
+    areas = []
+    for held, scores in columns:
+        if held.any() != held.all():  # It is the share of pairs that are in the right order, where a tie counts half.
+            others = np.sort(scores[~held])
+            areas.append(np.mean([others.searchsorted(scores[held], side) for side in ("left", "right")]) / len(others))
+    return fmean(areas) if areas else math.nan
 
 
 def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
-    """The mean area under the ROC curve of each class that has a sample, against the rest."""
-    from scipy.stats import rankdata  # scikit-learn's whole curve takes milliseconds for each class.
-
-    present, counts = np.unique(labels, return_counts=True)
-    if len(present) < 2:
-        return math.nan
+    """Of each class against the rest."""
     # Logarithms of the probabilities in float64, since in float32 all confident predictions would tie at 1.
     parts = torch.from_numpy(logits).split(max(1, 2**20 // logits.shape[1]))
     total = torch.cat([part.double().logsumexp(1) for part in parts]).numpy()
-    ranks = np.array([rankdata(logits[:, label] - total)[labels == label].mean() for label in present])
-    return float(np.mean((ranks - (counts + 1) / 2) / (len(labels) - counts)))  # Mann and Whitney's U
+    return mean_auc((labels == label, logits[:, label] - total) for label in np.unique(labels))
 
 
 def is_imbalanced(labels: np.ndarray) -> bool:
@@ -63,7 +75,7 @@ class Classification(Task):
     metrics = (
         Metric("accuracy", maximize=True, fraction=True),
         Metric("balanced_accuracy", True, True, balanced_accuracy, argmax=True, shown=is_imbalanced),
-        Metric("f1", True, True, partial(scikit, "f1_score", average="macro"), argmax=True, shown=False),
+        Metric("f1", True, True, macro_f1, argmax=True, shown=False),
         Metric("auc", True, True, macro_auc, shown=False),
     )
     unsuited: ClassVar = {

@@ -1,8 +1,6 @@
 """Labels of which any number may hold at once."""
 
-import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,14 +13,13 @@ from snn.errors import InputError
 from snn.losses import ClassLoss, SquaredError
 from snn.registry import register
 from snn.tasks.base import Metric, given
-from snn.tasks.classification import scikit
+from snn.tasks.classification import mean_auc, mean_f1
 from snn.tasks.regression import Numbers
 
 
 def macro_auc(labels: np.ndarray, logits: np.ndarray) -> float:
     """The mean area under the ROC curve of each label that holds for some samples, and not for all."""
-    areas = [scikit("roc_auc_score", y, z) for y, z in zip(labels.T, logits.T, strict=True) if y.any() != y.all()]
-    return fmean(areas) if areas else math.nan
+    return mean_auc(zip(labels.T == 1, logits.T, strict=True))
 
 
 @register("task", "multilabel")
@@ -66,9 +63,8 @@ class Multilabel(Numbers):
 
     def scores(self, tallies: Sequence[Any], samples: int) -> dict[str, float]:
         both, said, held = tallies[2]
-        f1 = 2 * both[said + held > 0] / (said + held)[said + held > 0]
         return {
-            "f1": f1.sum() / max(1, len(f1)),
+            "f1": mean_f1(held, said, both),
             "accuracy": tallies[1] / self.count(tallies, samples),
             "micro_f1": 2 * both.sum() / max(1, said.sum() + held.sum()),
         }

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import cohen_kappa_score, mean_absolute_error
+from sklearn.metrics import cohen_kappa_score, f1_score, mean_absolute_error, recall_score, roc_auc_score
 
 import snn
 from snn.cli import main
@@ -18,6 +18,7 @@ from snn.cli import train as command
 from snn.losses import CrossEntropy
 from snn.tasks.base import Metric, Task
 from snn.tasks.classification import Classification, PerStep
+from snn.tasks.multilabel import Multilabel
 from snn.train.evaluation import Scoring
 from snn.train.progress import Progress, Totals
 
@@ -168,3 +169,18 @@ def test_tallies_that_are_arrays_are_saved_as_plain_data():
 )
 def test_refusals(train, refusal, keys, message):
     assert re.search(message, refusal(train, *keys.split()))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_scores_are_those_of_scikit_learn_with_ties_and_absent_classes(seed):
+    draw = np.random.default_rng(seed)
+    labels, logits = draw.choice([0, 1, 1, 3], 60), draw.normal(size=(8, 5)).astype(np.float32)[draw.choice(8, 60)]
+    said, chances = logits.argmax(1), torch.from_numpy(logits).double().softmax(1).numpy()
+    wanted = [
+        recall_score(labels, said, labels=[0, 1, 3], average="macro"),
+        f1_score(labels, said, average="macro"),
+        np.mean([roc_auc_score(labels == label, chances[:, label]) for label in (0, 1, 3)]),
+    ]
+    assert [m.score(labels, said if m.argmax else logits) for m in Classification.metrics[1:]] == pytest.approx(wanted)
+    tags = (draw.random((60, 5)) < [0.3, 0.5, 0.7, 0, 1]).astype(np.float32)
+    assert Multilabel.metrics[-1].score(tags, logits) == pytest.approx(roc_auc_score(tags[:, :3], logits[:, :3]))

@@ -31,7 +31,7 @@ def start():
     """Start ``function(*arguments)`` in a new process, which finds the imports done. None outlives the test."""
     context, processes = multiprocessing.get_context("forkserver"), []
     libraries = ["torch._dynamo", "torch.distributed.run", "matplotlib.backends.backend_agg", "matplotlib.figure"]
-    context.set_forkserver_preload(["snn.cli.train", "snn.train.fit", "pytest", "sklearn.metrics", *libraries])
+    context.set_forkserver_preload(["snn.cli.train", "snn.train.fit", "pytest", *libraries])
 
     def run(function, *arguments):
         processes.append(context.Process(target=function, args=arguments))
