@@ -32,7 +32,7 @@ class Defaults:
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By model, the neuron, norm and surrogate that it brings. Where there are none, no default follows anything."""
     followed: dict[str, Any] | None = None
-    """What one run's data and model put over the files, but for an experiment's. See ``follow.py``."""
+    """What one run's data and model put over the files. See ``follow.py``."""
 
     def following(self, followed: dict[str, Any] | None) -> "Defaults":
         return replace(self, followed=followed)
@@ -50,7 +50,7 @@ class Defaults:
         files = {group: self.files.get(f"{group}={fixed[group]}", {}) for group in order}
         experiment = files.pop("experiment")
         values: dict[str, Any] = {}
-        for keys in (self.files[_ALL], *files.values(), followed, experiment):
+        for keys in (self.files[_ALL], *files.values(), experiment, followed):
             for key, value in keys.items():
                 if key not in CHOICES:
                     assign(values, key, copy.deepcopy(value))

@@ -11,10 +11,10 @@ import torch
 
 from snn.config.build import build_neuron, has_own_length, load_splits, read_dataset, validate_config
 from snn.config.defaults import Defaults
-from snn.config.options import TARGET, as_node, parameters
+from snn.config.options import TARGET, as_node, default_arguments, function_of, parameters
 from snn.config.resolve import resolve
 from snn.config.schema import Config, Request, has_own_data, layer_keys
-from snn.data.dataset import Dataset
+from snn.data.dataset import Dataset, evenly_spaced
 from snn.data.images import refuse_dim
 from snn.errors import InputError
 from snn.layers.norms import Norm
@@ -59,13 +59,13 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
     # Until the model is known, the keys that the user gives it cannot be checked.
     unknown = {group: defaults.compose({})[group] for group in ("model", "norm") if picks and group in left}
     sketch = dataclasses.replace(request, values=request.values | unknown)
-    config = resolve(sketch, defaults.following(_of_model(left.name("model"), left)), pretrained)
+    followed = _of_optimizer(left)
+    config = resolve(sketch, defaults.following(_of_model(left.name("model"), left) | followed), pretrained)
     if not _varies(config.values) or (inherits and "data" in left and "data.root" in left):
         return config
     if not picks:
         validate_config(config)
 
-    followed: dict[str, Any] = {}
     whole, steps = "timesteps" in left and has_own_length(config), config.timesteps
     if "timesteps" in left and not inherits:  # One step is what an activation needs only of a static input.
         steps = defaults.compose(request.choices | {"neuron": "lif"})["timesteps"]
@@ -111,10 +111,11 @@ def _epochs(config: Config, dataset: Dataset) -> int:
 
 
 def _size_of_maps(config: Config, dataset: Dataset) -> tuple[int, ...]:
-    """If the task takes the targets for maps. Where it refuses them, it will say so when the splits are made."""
+    """If the task takes some targets for maps. Where it refuses them, it will say so when the splits are made."""
     if len(dataset.input_shape) == 3 and (y := dataset.train.y) is not None and (y.ndim > 2 or y.dtype == object):
+        few = dataset.train.select(evenly_spaced(len(dataset.train), 64))
         with suppress(InputError):
-            train = config.bare_task.read(dataclasses.replace(dataset, test=dataset.train.select(slice(1 << 10)))).train
+            train = config.bare_task.read(dataclasses.replace(dataset, train=few, test=few)).train
             return tuple(train.labels.shape[-2:]) if train.maps else ()
     return ()
 
@@ -131,6 +132,21 @@ def _model(config: Config, dataset: Dataset, sides: tuple[int, ...]) -> str:
 
 def _recurs(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, Neuron) and kind.streams and not issubclass(kind, Activation)
+
+
+def _of_optimizer(left: _Left) -> dict[str, Any]:
+    """An experiment's rate and decay are for its optimiser. What suits AdamW or Muon would ruin a run with SGD."""
+    request, keys = left.request, [key for key in ("lr", "weight_decay") if f"optimizer.{key}" in left.experiment]
+    if not keys:
+        return {}
+    node = as_node("optimizer", request.values.get("optimizer", {}))
+    tuned = left.defaults.compose({"experiment": request.choices["experiment"]})["optimizer"]["name"]
+    names = {tuned, str(node.get(TARGET) or node.get("name")).rpartition(".")[2].lower()}
+    if names in ({tuned}, {"adamw", "muon"}):
+        return {}
+    own = default_arguments(function_of("optimizer", node, request.objects, trust=request.trusts("optimizer")))
+    own |= left.defaults.files.get(f"optimizer={request.choices.get('optimizer')}", {})
+    return {f"optimizer.{key}": own.get(f"optimizer.{key}", own[key]) for key in keys if key in own}
 
 
 def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
@@ -152,7 +168,8 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     # A soft reset damps the gradient that the feedback amplifies. If it is detached, long sequences overflow.
     own = left.defaults.declared.get(f"neuron={left.name('neuron')}")
     recurrent = name == "rsnn" or left.name("neuron") == "rlif"
-    if recurrent and "neuron" not in left.experiment and (own is None or "neuron.reset" in own):
+    decided = left.experiment.keys() & {"neuron", "neuron.detach_reset"}
+    if recurrent and not decided and (own is None or "neuron.reset" in own):
         followed["neuron.detach_reset"] = False
     # A real number follows its inputs from step to step, which slow neurons and a slow readout would smear.
     tuned = any(key.startswith(("neuron.", "model.readout_", "model.learn_readout")) for key in left.request.sources)

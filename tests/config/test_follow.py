@@ -9,6 +9,7 @@ import torch
 import snn
 from snn.cli import main
 from snn.config.build import build_model
+from snn.config.defaults import current_defaults
 from snn.config.follow import UPDATES
 from snn.config.modules import check_same
 from snn.config.objects import read_given
@@ -229,3 +230,27 @@ def test_nothing_follows_in_a_run_or_sweep_of_format_1():
     assert (config.neuron.name, config.norm.name, config.surrogate.name) == ("lif", "bntt", "triangle")
     config = configured({"data": "qtdb"}, old)
     assert (config.task.name, config.neuron.options["detach_reset"]) == ("classification", True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "wanted"),
+    [
+        ({}, (2e-3, 0.1)),
+        ({"optimizer": "adamw"}, (2e-3, 0.1)),
+        ({"optimizer": "sgd"}, (0.1, 1e-4)),
+        ({"optimizer": "sgd", "optimizer.weight_decay": 0.1}, (0.1, 0.1)),
+        ({"optimizer": torch.optim.Adamax}, (2e-3, 0)),
+        ({"experiment": "spoken_digits", "optimizer": "sgd", "data": "fashion_sample"}, (0.1, 1e-4)),
+        ({"experiment": "spoken_digits", "optimizer": "muon", "data": "fashion_sample"}, (5e-3, 0.05)),
+    ],
+)
+def test_an_experiments_rate_and_decay_reach_only_the_like_of_its_optimiser(keys, wanted):
+    keys = {"experiment": "cifar10"} | keys
+    config = configured(keys)
+    assert (config.optimizer.options["lr"], config.optimizer.options["weight_decay"]) == wanted
+    assert configured(keys, current_defaults().following(config.request.followed)).values == config.values
+
+
+def test_a_released_run_keeps_its_experiments_decay():
+    config = configured({"experiment": "cifar10", "optimizer": "sgd"}, migrate.old_defaults().over(current_defaults()))
+    assert config.optimizer.options["weight_decay"] == 0.1
