@@ -6,12 +6,12 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from snn.conversion.binary import WAITS, BinaryForm, described, to_binary
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
-from snn.interop.c import files as c_files
+from snn.interop.c.files import header_of
 from snn.interop.looping import MOST_UNROLLED, looped
 from snn.layers.encoders import PoissonEncoder
 from snn.layers.introspection import copy_of, unwrapped
@@ -33,10 +33,24 @@ from snn.runs.saved import SavedRun, open_run
 
 _log = logging.getLogger(__name__)
 
-FORMATS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "pt2": (), "nir": ("nir",), "c": ()}
-"""With the packages that each needs."""
+
+class Format(NamedTuple):
+    module: str
+    """In ``snn.interop``. It has ``write`` and ``read``."""
+    runtime: str
+    packages: tuple[str, ...] = ()
+    one_step: bool = False
+    streams: bool = False
+    """Whether it runs one sample at a time, for any number of steps."""
+
+
+FORMATS = {
+    "onnx": Format("onnx_file", "ONNX Runtime", ("onnx", "onnxscript", "onnxruntime")),
+    "pt2": Format("pt2_file", "PyTorch"),
+    "nir": Format("nir_file", "snn's import of NIR", ("nir",), one_step=True),
+    "c": Format("c.files", "compiled C", one_step=True, streams=True),
+}
 INPUTS = ("static", "sequence")
-_RUNTIMES = {"onnx": "ONNX Runtime", "pt2": "PyTorch", "nir": "snn's import of NIR", "c": "compiled C"}
 _SECONDS = 0.5  # To export one step of one neuron layer, roughly.
 
 
@@ -108,20 +122,21 @@ def export(
     if input is not None:
         check_choice("input", input, INPUTS)
     source = source if isinstance(source, SavedRun) else _open(source, changes, trust)  # The command opens its own.
-    one_step = step or kind in ("nir", "c")
+    one_step = step or FORMATS[kind].one_step
     if binary and one_step:
         raise InputError(
             f"A binary form does not go with {'--step (step=True)' if step else kind.upper()}, in which every layer "
             f"moves on at each step: {WAITS}. Export all steps, as onnx or pt2."
         )
-    if missing := [name for name in FORMATS[kind] if importlib.util.find_spec(name) is None]:
+    if missing := [name for name in FORMATS[kind].packages if importlib.util.find_spec(name) is None]:
         raise InputError(f'The format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
     if step and kind != "onnx":
         raise InputError(f"--step (step=True) does not go with the format {kind}: drop it, or export as onnx.")
     if idle := changes.keys() & {"device", "precision", "backend"}:
         raise InputError(f"{min(idle)} has no effect: an export is made in float32 on the CPU. Drop it.")
     model, kept = (source.model, source.checkpoints) if isinstance(source, SavedRun) else (source, [])
-    outputs = [(path, kind) for path in ([output, c_files.header_of(output)] if kind == "c" else [output])]
+    headers = [header_of(output)] if kind == "c" else []
+    outputs = [(path, kind) for path in (output, *headers)]
     check_outputs(outputs, "Name another output", force=force, flag="--force (force=True)", inputs=kept)
     if kind == "nir" and model.targets.mean and (model.targets.size or model.targets.shape):
         raise InputError("In NIR, snn can give only a vector of targets its units. Export as onnx or pt2.")
@@ -132,13 +147,13 @@ def export(
     written = to_binary(model) if binary else model
     try:
         with torch.backends.opt_einsum.flags(enabled=False):  # Where it is installed, it would fix the batch size.
-            built: Any = partial(build, path=output) if kind == "c" else _build_quickly
-            contents, agreement = built(model, written, kind, one_step, sequence)
+            built = partial(build, model, written, kind, one_step, sequence, *headers)
+            contents, agreement = built() if one_step or model.timesteps <= MOST_UNROLLED else _in_loops(built, model)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
-    signature = _signature(model, sequence, one_step, agreement.output_shape, batched=kind != "c")
-    if kind == "c":
-        write_output(header := c_files.header_of(output), contents.header, kind, force=force)
+    signature = _signature(model, sequence, one_step, agreement.output_shape, batched=not FORMATS[kind].streams)
+    for header in headers:
+        write_output(header, contents.header, kind, force=force)
         signature += (
             f".\nWith {header.name}, it takes {contents.constants:,} bytes of flash besides its code, and "
             f"{contents.state.itemsize:,} bytes of RAM"
@@ -185,23 +200,19 @@ def _is_for_sequences(source: SavedRun | Network) -> bool:
     return bool(told)
 
 
-def _build_quickly(
-    model: Network, written: Network, kind: str, one_step: bool, sequence: bool
-) -> tuple[bytes, Agreement]:
+def _in_loops(built: Callable[[], tuple[Any, Agreement]], model: Network) -> tuple[Any, Agreement]:
     """Many steps go into loops, if the exporter can follow the layers there. Otherwise each is written out."""
-    if one_step or model.timesteps <= MOST_UNROLLED:
-        return build(model, written, kind, one_step, sequence)
     layers = [layer for layer in neuron_layers(model).values() if layer.streams]
     _warn_of_unrolling(sum(isinstance(layer, Recurrent) and not layer._runs_all_steps() for layer in layers), model)
     try:
         with asking(run_steps=looped):
-            return build(model, written, kind, one_step, sequence)
+            return built()
     except MismatchError as error:
         if error.__cause__ is None:  # It was built, and it is wrong.
             raise
         _log.debug("The steps do not go into a loop: %s.", error)
     _warn_of_unrolling(len(layers), model)
-    return build(model, written, kind, one_step, sequence)
+    return built()
 
 
 def _warn_of_unrolling(layers: int, model: Network) -> None:
@@ -214,7 +225,7 @@ def _warn_of_unrolling(layers: int, model: Network) -> None:
 
 
 def build(
-    model: Network, written: Network, kind: str, one_step: bool, sequence: bool, **options: Path
+    model: Network, written: Network, kind: str, one_step: bool, sequence: bool, *headers: Path
 ) -> tuple[Any, Agreement]:
     """The file of ``written``, which is ``model`` or its binary form, if it agrees with ``model``."""
     with ExitStack() as undo, warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
@@ -222,12 +233,12 @@ def build(
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()  # The exporters print, log and warn about their own internals.
         warnings.simplefilter("ignore")
-        file = c_files if kind == "c" else importlib.import_module(f"snn.interop.{kind}_file")
+        file = importlib.import_module(f"snn.interop.{FORMATS[kind].module}")
         write, read = (file.write_step, file.read_step) if one_step and kind == "onnx" else (file.write, file.read)
         try:
-            contents = write(written, sequence, _metadata(written, sequence, one_step), **options)
+            contents = write(written, sequence, _metadata(written, sequence, one_step), *headers)
             padded = takes_lengths(model, sequence) and not one_step
-            return contents, compare(model, read(contents, model, sequence), sequence, padded, kind == "c")
+            return contents, compare(model, read(contents, model, sequence), sequence, padded, FORMATS[kind].streams)
         except (InputError, MismatchError, MemoryError):
             raise
         except Exception as error:  # A user's own layer can fail the exporters in many ways.
@@ -272,8 +283,8 @@ def _signature(model: Network, sequence: bool, one_step: bool, output_shape: tup
 
 def _summary(agreement: Agreement, kind: str, model: Network, sequence: bool) -> str:
     lines = [
-        f"Ran it in {_RUNTIMES[kind]} beside the model, layer by layer, on {sum(BATCH_SIZES)} random inputs in batches "
-        f"of {min(BATCH_SIZES)} to {max(BATCH_SIZES)}.",
+        f"Ran it in {FORMATS[kind].runtime} beside the model, layer by layer, on {sum(BATCH_SIZES)} random inputs in "
+        f"batches of {min(BATCH_SIZES)} to {max(BATCH_SIZES)}.",
         f"{agreement.flipped.total():,} of {agreement.compared.total():,} neuron outputs differ, and from the same "
         f"spikes the {output_name(model)} differ by {agreement.logit_error:.1e} at most.",
     ]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.activations import QCFS
@@ -21,9 +22,11 @@ from snn.errors import InputError
 from snn.graph.calls import OPERATORS, Follower, Place, Role, follow, name_of, role_of, tensors_in
 from snn.graph.linear import is_merged, linear_layer, reshaping, sample_shape
 from snn.graph.nodes import ChannelAffine, Graph, Merge, Node, Paths, Unknown, leading_to, plain, synapse, transposed
-from snn.layers.introspection import evaluating
+from snn.layers.encoders import DirectEncoder
+from snn.layers.introspection import Observer, evaluating, has_hooks, written_in
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
+from snn.layers.state import Stateful
 from snn.models import Network
 from snn.models.container import Residual, Sequential
 from snn.neurons.base import Neuron
@@ -92,6 +95,17 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
         for name in model._layer_names:
             output = walk(name, getattr(model, name), output, by_step=False)
     return leading_to(graph, output)
+
+
+def untraced(model: Network) -> str | None:
+    """The name of a layer whose hook or own ``forward`` the graph leaves out, since it knows that one by its class."""
+    for name, layer in model.named_modules():
+        ours = isinstance(layer, Stateful | OverTime | DirectEncoder)
+        by_class = ours or type(layer) in (nn.Sequential, nn.Identity, nn.Flatten)
+        hooked = by_class and has_hooks(layer, (Observer, BasePruningMethod))
+        if hooked or (ours and not written_in(type(layer).forward, "snn.")):
+            return name or "The model"
+    return None
 
 
 def _record(module: nn.Module, name: str, x: Tensor, source: Node, graph: Graph) -> Node:

@@ -20,7 +20,7 @@ from snn.errors import InputError
 from snn.graph import nodes
 from snn.graph.linear import Call
 from snn.graph.nodes import ChannelAffine, Graph, Joint, Merge, Node, bias_of, users, with_weights
-from snn.graph.tracing import trace
+from snn.graph.tracing import trace, untraced
 from snn.layers.encoders import DeltaEncoder
 from snn.layers.integrator import LeakyIntegrator
 from snn.layers.introspection import has_hooks, written_in
@@ -66,8 +66,10 @@ class _Dynamics(NamedTuple):
 
 def integer_network(model: Network, inputs: Sequence[Tensor], top: int) -> IntegerNetwork:
     """``model`` is a copy in eval mode, in float32 and on the CPU, which this takes apart."""
-    if not written_in(type(model).forward, "snn.") or any(map(has_hooks, model.modules())):
-        raise InputError("The model has a hook or a forward of its own, which an integer network would lose.")
+    if name := untraced(model):
+        raise InputError(f"{name} has a hook or a forward of its own, which an integer network would lose.")
+    if any(parameter.dim() > 1 for parameter in model.encoder.parameters()):
+        raise InputError("The encoder has weights, which would stay in floating point. Make them the first layer.")
     graph = trace(model, like := torch.zeros(2, *model.input_shape))
     for node in graph[1:]:
         known = isinstance(node.layer, _KNOWN) and written_in(type(node.layer).forward, "snn.", "torch.")
@@ -107,6 +109,8 @@ def _dynamics(node: Node) -> _Dynamics:
         raise _refusal(node, type(layer).__name__)
     if not isinstance(feedback, PlainSynapse | None) or getattr(feedback, "padding_mode", "zeros") != "zeros":
         raise _refusal(node, f"feedback through {type(feedback).__name__}")
+    if feedback is not None and has_hooks(feedback):
+        raise _refusal(node, "its feedback has a hook")
     steps = torch.zeros(len(layer.threshold) if layer._threshold_by_step else 1, 1, *node.shape)
     own: Any = {name: layer._table(name, axes, steps, 0).tensor for name, axes in layer._axes().items()}
     threshold = own["threshold"].view(len(steps), -1) * gain if layer._threshold_by_step else own["threshold"]

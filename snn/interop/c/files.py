@@ -9,20 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.prune import BasePruningMethod
 
 from snn.data.dataset import Preprocess
 from snn.errors import InputError
 from snn.graph.nodes import Graph
-from snn.graph.tracing import trace
+from snn.graph.tracing import trace, untraced
 from snn.interop.agreement import FOR_SEQUENCES, MismatchError, Run, tapping
 from snn.interop.c.code import TYPES, Code, Value, identifier, place, string
 from snn.interop.c.layers import Layers, refusal
 from snn.interop.c.native import Native
 from snn.layers.encoders import DirectEncoder
-from snn.layers.introspection import Observer, has_hooks
-from snn.layers.over_time import OverTime
-from snn.layers.state import Stateful
 from snn.models import Network
 from snn.outputs import checksum
 from snn.quantization.layers import IntegerNetwork
@@ -84,14 +80,12 @@ def header_of(source: Path) -> Path:
 
 
 @torch.no_grad()
-def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) -> Files:
+def write(model: Network, sequence: bool, metadata: dict[str, str], header_path: Path) -> Files:
     if not sequence and type(model.encoder) is not DirectEncoder:
         raise InputError(f"snn has no C for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
-    for name, layer in model.named_modules():  # The graph knows our layers by their classes, and does not call them.
-        own = not type(layer).forward.__module__.startswith("snn.") or has_hooks(layer, (Observer, BasePruningMethod))
-        if own and isinstance(layer, Stateful | OverTime | DirectEncoder):
-            raise refusal(name or "The model", "it has a hook or a forward of its own, which the C would leave out")
-    net, graph = identifier(path.stem), trace(model, torch.zeros(2, *model.input_shape))
+    if name := untraced(model):
+        raise refusal(name, "it has a hook or a forward of its own, which the C would leave out")
+    net, graph = identifier(header_path.stem), trace(model, torch.zeros(2, *model.input_shape))
     folded = model.targets.shape if len(graph[-1].shape) == 1 else ()  # A regression's outputs may have axes.
     layers, outputs = Layers(code := Code(net), model.max_steps), folded or graph[-1].shape
     functions = {
@@ -122,7 +116,7 @@ def write(model: Network, sequence: bool, metadata: dict[str, str], path: Path) 
         "net": net,
         "NET": net.upper(),
         "version": json.loads(metadata["snn_version"]),
-        "header": header_of(path).name,
+        "header": header_path.name,
         "checksum": digest,
         "defines": "\n".join(f"#define {net.upper()}_{key} {value}" for key, value in facts.items()),
         "fields": "\n".join(f"    {kind} {name}{f'[{n}]' * (name != 'step')};" for name, (kind, n) in fields),
