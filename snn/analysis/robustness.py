@@ -23,7 +23,7 @@ from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
-from snn.quantization.weights import plain_copy
+from snn.quantization.weights import peaks, plain_copy, rounded
 from snn.seeds import derive_seed, fork_rng
 
 if TYPE_CHECKING:
@@ -266,9 +266,8 @@ def with_dropped_spikes(model: nn.Module, inputs: Tensor, probability: float, ge
 
 def quantize(weight: Tensor, bits: int) -> Tensor:
     """Round to ``2**bits - 1`` even levels around zero, which reach each output channel's largest weight."""
-    peak = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True)
-    step = torch.where(peak > 0, peak / (2 ** (bits - 1) - 1), 1)
-    return (weight / step).round() * step
+    top = 2 ** (bits - 1) - 1
+    return rounded(weight, peaks(weight) / top, top)
 
 
 def with_quantized_weights(model: nn.Module, inputs: Tensor, bits: int) -> Tensor:

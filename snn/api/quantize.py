@@ -18,7 +18,7 @@ from snn.layers.introspection import PARALLEL, copy_of, unwrapped
 from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.quantization.integer import integer_network
-from snn.quantization.layers import IntegerNetwork
+from snn.quantization.layers import IntegerInput, IntegerNetwork
 from snn.quantization.weights import QUANTIZATION, plain_copy, with_rounded_weights
 from snn.runs.saved import SavedRun
 from snn.seeds import fork_rng
@@ -81,7 +81,13 @@ def quantize(model: nn.Module, batches: Iterable[Any] = (), bits: int = 8, *, in
         small = integer_network(copy_of(plain := plain_copy(model).eval().cpu().float()), inputs, top)
         found, wanted = small(x := plain._encoded(inputs[0])), plain(x)
     if (error := (found - wanted).norm() / wanted.norm()) > 0.3:  # A few flipped spikes move them by less.
-        _log.warning("The integers' outputs are %.0f%% off. Standardise the inputs, or use more bits.", 100 * error)
+        first = getattr(small, small._layer_names[0])
+        if isinstance(first, IntegerInput) and 2 * first(x).count_nonzero() < x.count_nonzero():
+            raise InputError(
+                f"Beside the largest input in batches, most round to 0 in 8 bits, and the outputs are {error:.0%} off. "
+                "Standardise each feature, and clip outliers."
+            )
+        _log.warning("The integers' outputs are %.0f%% off. Fine-tune the result, or use more bits.", 100 * error)
     return small.to(next(model.parameters()).device)
 
 

@@ -87,15 +87,25 @@ def best_scale(weight: Tensor, top: float) -> Tensor:
     """For each output. Up to 4 bits it pays to clip the largest weights. Those that fit already stay as they are."""
     if (found := small_integers(weight)) is not None and found[0].abs().max() <= top:
         return found[1]
+    shares = torch.logspace(0, -0.8, 32 if top < 8 else 1, dtype=torch.float64, device=weight.device)
+    return closest(weight, shares[:, None] * peaks(weight) / top, top)
+
+
+def peaks(weight: Tensor) -> Tensor:
+    """Each output's largest magnitude in float64, or where that is 0 one that serves as a scale."""
     peak = weight.flatten(1).abs().amax(1).double()
-    shares = torch.logspace(0, -0.8, 32 if top < 8 else 1, dtype=peak.dtype, device=peak.device)
-    return closest(weight, shares[:, None] * peak.where(peak > 0, peak.max()) / top, top)
+    return peak.where(peak > 0, peak.max().item() or 1.0)
+
+
+def rounded(weight: Tensor, scale: Tensor, top: float) -> Tensor:
+    """To whole numbers up to ``top``, times each output's ``scale``."""
+    scale = scale.to(weight).view(-1, *[1] * (weight.dim() - 1))
+    return (weight / scale).round().clamp(-top, top) * scale
 
 
 def closest(weight: Tensor, scales: Tensor, top: float) -> Tensor:
     """Of several ``scales`` for each output, ``[N, outputs]``, that with the least squared error."""
-    rows = weight.flatten(1)
-    errors = [((rows / s).round().clamp(-top, top) * s - rows).square().sum(1) for s in scales.to(rows)[..., None]]
+    errors = [(rounded(weight, scale, top) - weight).flatten(1).square().sum(1) for scale in scales]
     return scales.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 

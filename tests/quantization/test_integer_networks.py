@@ -301,15 +301,28 @@ def test_autocast_changes_nothing_and_a_collapse_is_told(caplog):
     with torch.autocast("cpu"):
         torch.testing.assert_close(snn.quantize(model, [x], integer=True).state_dict(), small.state_dict())
     assert "off" not in caplog.text
-    x[-1, 0, 0] = 1e3  # All other inputs then round to 0.
-    snn.quantize(model, [x[:, 1:], x], integer=True)
+    snn.quantize(model, [x], bits=2, integer=True)
     assert "% off" in caplog.text
+    x[-1, 0, 0] = 1e3
+    with pytest.raises(InputError, match=r"most round to 0 .*% off"):
+        snn.quantize(model, [x[:, 1:], x], integer=True)
 
 
-def test_a_hook_is_not_lost():
-    model = build("mlp", snn.LIF)
-    model.fc1.register_forward_hook(lambda layer, args, y: 2 * y)
+@pytest.mark.parametrize("path", ["fc1", "neuron1", "neuron1.feedback"])
+def test_a_hook_is_not_lost(path):
+    model = build("rsnn", snn.LIF)
+    model.get_submodule(path).register_forward_hook(lambda layer, args, y: 2 * y)
     with pytest.raises(InputError, match="has a hook"):
+        snn.quantize(model, [events()], integer=True)
+
+
+def test_no_matrix_stays_in_floating_point():
+    model = build("mlp", snn.LIF)
+    model.encoder.mixing = nn.Parameter(torch.eye(INPUTS))
+    with pytest.raises(InputError, match="encoder has weights"):
+        snn.quantize(model, [events()], integer=True)
+    model = snn.models.Network({"fc": snn.OverTime(nn.GRUCell(INPUTS, 3)), "lif": snn.LIF()}, (INPUTS,), 4)
+    with pytest.raises(InputError, match="has no integer form"):
         snn.quantize(model, [events()], integer=True)
 
 
