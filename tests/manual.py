@@ -45,7 +45,7 @@ PARTS = {
         "Forecasting a time series": "tutorial-forecasting",
     },
     "python": {"Using PyTorch's tools": "pytorch-tools"},
-    "models": {"Learnable synaptic delays": "methods", "Spiking transformers": "transformers"},
+    "models": {"Spiking transformers": "transformers"},
     "extending": {"Checking a custom backward pass": "custom-backward"},
     "sweeps": {"Reports": "reports"},
     "tensorboard": {"Plot spikes, membrane potentials and thresholds": "plotting"},

@@ -88,6 +88,9 @@ def check_backward(
     and then on the CPU to compare. It also finds values that look learnable but are no ``nn.Parameter``, such as a
     threshold kept as a float. It does not compare with finite differences, which a surrogate gradient would fail.
 
+    Compiled modules run eagerly, and Functions written in C++ are not listed. A module that draws from a global random
+    generator is not compared across devices; draws from its own ``torch.Generator`` show up as differences.
+
     Args:
         module: Any module. The passes run on copies, so it, the inputs and the global random state are left unchanged.
         *inputs: Its arguments, in the shapes that it takes: ``[T, B, C, ...]`` for a layer of neurons.
