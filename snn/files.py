@@ -34,6 +34,15 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """For a file that the user has named."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
+
+
 def patiently(change: Callable[..., object], *paths: Path) -> object:
     """Move or delete a file. On Windows that must wait for whoever has it open, as a virus scanner has a new one."""
     for pause in (0.02, 0.1, 0.4, 1.5, 3, 0):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from snn.analysis.products import CONTRACTIONS, factors_of, fan_out, total_with
 from snn.analysis.running import is_static
 from snn.analysis.signals import magnitudes
 from snn.analysis.spikes import SpikeFinder, following, is_users
@@ -23,8 +22,11 @@ from snn.layers.synapses import Transposed
 from snn.models.attention import ElementwiseProduct, MatrixProduct, Product
 from snn.neurons.base import Neuron
 from snn.neurons.recording import kind_of
-from snn.private import convolution_of
+from snn.private import convolution_of, tree_flatten, tree_unflatten
 from snn.quantization.layers import IntegerInput
+
+WITH_BIAS = ("addmm", "addbmm", "baddbmm", "addmv", "addr")
+CONTRACTIONS = (*OPERATORS[Role.CONTRACTION], *WITH_BIAS, "tensordot", "mv", "dot", "inner", "outer", "sparse_mm")
 
 
 def sum_rows(spikes: Tensor) -> Tensor:
@@ -291,3 +293,39 @@ def count_operations(model: nn.Module) -> Iterator[Operations]:
         for layer in operations.names if isinstance(model, BinaryForm) else ():
             hooks.enter_context(layer.register_forward_pre_hook(operations._see_counts, prepend=True))
         yield hooks.enter_context(following(operations))
+
+
+def fan_out(func: Callable[..., Tensor], shape: torch.Size, weight: Tensor, transposed: bool = False) -> Tensor:
+    """For each position of one input of ``shape``, the weights that it meets in ``func(x, weight)``, on the CPU."""
+    present = weight.detach().to_dense().ne(0)
+    if weight.dim() < 3:
+        return present.reshape(-1, shape[-1]).sum(0).cpu()
+    # One output channel stands for all of its group.
+    groups = present if transposed else present.unflatten(0, (shape[0] // weight.shape[1], -1))
+    kernel = groups.sum(1, keepdim=transposed).cpu()
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(1, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
+        (uses,) = torch.autograd.grad(func(x, kernel.double()).sum(), x)  # The gradient counts each input's uses.
+    return uses[0].round().long()
+
+
+def factors_of(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Of one of the ``CONTRACTIONS``."""
+    return tensors_in((args, kwargs))[name_of(func) in WITH_BIAS :]
+
+
+def total_with(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], factors: list[Tensor]) -> int:
+    """The sum of the call's result, with these ``factors`` in the places of its own and no bias.
+
+    On ones it counts the multiplications, and on counts of spikes the accumulates, under any stride, padding, dilation
+    or broadcasting. It is done in float64, which autocast leaves alone.
+    """
+    kwargs = {key: value for key, value in kwargs.items() if key not in ("alpha", "beta", "out")}
+    leaves, structure = tree_flatten((args, kwargs))
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    if name_of(func) in WITH_BIAS:
+        factors = [torch.zeros_like(leaves[places[0]]), *factors]
+    for place, factor in zip(places, factors, strict=True):
+        leaves[place] = factor.double()
+    args, kwargs = tree_unflatten(leaves, structure)
+    return round(float(func(*args, **kwargs).sum()))

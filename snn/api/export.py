@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import snn
 from snn.conversion.binary import WAITS, BinaryForm, described, to_binary
@@ -21,17 +22,21 @@ from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
 from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
 from snn.interop.c.files import header_of
-from snn.interop.looping import MOST_UNROLLED, looped
 from snn.layers.encoders import PoissonEncoder
 from snn.layers.introspection import copy_of, unwrapped
 from snn.layers.passes import asking
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.recurrent import Recurrent
+from snn.ops import reference
+from snn.ops.reference import Step, Table, Variables
 from snn.outputs import check_outputs, write_output
+from snn.private import graph_loop
 from snn.runs.saved import SavedRun, open_run
 
 _log = logging.getLogger(__name__)
+_MOST_UNROLLED = 16
+"""So many steps take only seconds to write out, and then need no runtime that has loops."""
 
 
 class Format(NamedTuple):
@@ -148,7 +153,7 @@ def export(
     try:
         with torch.backends.opt_einsum.flags(enabled=False):  # Where it is installed, it would fix the batch size.
             built = partial(build, model, written, kind, one_step, sequence, *headers)
-            contents, agreement = built() if one_step or model.timesteps <= MOST_UNROLLED else _in_loops(built, model)
+            contents, agreement = built() if one_step or model.timesteps <= _MOST_UNROLLED else _in_loops(built, model)
     except MismatchError as error:
         raise MismatchError(f"The export fails its check: {error}. {output} was not written.") from error.__cause__
     signature = _signature(model, sequence, one_step, agreement.output_shape, batched=not FORMATS[kind].streams)
@@ -205,7 +210,7 @@ def _in_loops(built: Callable[[], tuple[Any, Agreement]], model: Network) -> tup
     layers = [layer for layer in neuron_layers(model).values() if layer.streams]
     _warn_of_unrolling(sum(isinstance(layer, Recurrent) and not layer._runs_all_steps() for layer in layers), model)
     try:
-        with asking(run_steps=looped):
+        with asking(run_steps=_looped):
             return built()
     except MismatchError as error:
         if error.__cause__ is None:  # It was built, and it is wrong.
@@ -213,6 +218,28 @@ def _in_loops(built: Callable[[], tuple[Any, Agreement]], model: Network) -> tup
         _log.debug("The steps do not go into a loop: %s.", error)
     _warn_of_unrolling(len(layers), model)
     return built()
+
+
+def _looped(
+    step: Step, x: Tensor, state: Variables, tables: Mapping[str, Table]
+) -> tuple[Any, list[Tensor], Variables]:
+    """As ``reference.scan``, but in an export the outputs are one tensor, and there are no charges."""
+    if not torch.compiler.is_exporting() or len(x) <= _MOST_UNROLLED:
+        return reference.scan(step, x, state, tables)
+    shaped = reference.broadcasting(tables, x)
+    timed = {name: shaped.pop(name) for name, table in tables.items() if "T" in table.axes}
+
+    def body(before: list[Tensor], rows: tuple[Tensor, dict[str, Tensor]]) -> tuple[list[Tensor], Tensor]:
+        output, _, after = step(rows[0], tuple(before), shaped | rows[1])
+        return [*map(_own, after)], _own(output.to(x.dtype))
+
+    last, outputs = graph_loop(body, [*map(_own, state)], (x, timed))
+    return outputs, [], tuple(last)
+
+
+def _own(x: Tensor) -> Tensor:
+    """The loop's tensors must share no memory, and keep their strides from step to step."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _warn_of_unrolling(layers: int, model: Network) -> None:

@@ -23,7 +23,7 @@ from snn.data.images import MODES, open_image, read_image
 from snn.data.sources.audio import LogMel
 from snn.data.table import INPUT_KEYS, Table, carried, windows
 from snn.errors import InputError, NotFiniteError, check_count
-from snn.files import json_bytes
+from snn.files import json_bytes, reading
 from snn.hardware import algorithms, autocast
 from snn.models.spec import Targets
 from snn.outputs import check_outputs, printing_beside, write_output
@@ -286,16 +286,14 @@ def _from_array(run: SavedRun, path: Path, name: str) -> list[Sample]:
 
 
 def _load(path: Path) -> np.ndarray:
-    try:
-        with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
+        try:
             x = np.lib.format.read_array(file, allow_pickle=False)
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
-    except (ValueError, EOFError, MemoryError) as error:
-        raise InputError(
-            f"{path} is damaged, is no .npy file, or holds pickled Python objects, which could run code ({error}). "
-            "Write numbers with numpy.save, and sequences of unequal length each to its own file."
-        ) from None
+        except (ValueError, EOFError, MemoryError) as error:
+            raise InputError(
+                f"{path} is damaged, is no .npy file, or holds pickled Python objects, which could run code ({error}). "
+                "Write numbers with numpy.save, and sequences of unequal length each to its own file."
+            ) from None
     if x.dtype.kind not in "biuf" or x.size == 0:
         raise InputError(f"{path} is {x.dtype} {list(x.shape)}: give real numbers, and no empty axis.")
     if not max(-float(x.min()), float(x.max())) <= float(np.finfo(np.float32).max):

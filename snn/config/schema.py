@@ -25,7 +25,7 @@ from snn.config.options import (
 )
 from snn.data import FOUND_BY_PATH
 from snn.data.dataset import Dataset
-from snn.data.splits.settings import DataSettings
+from snn.data.splits.roles import DataSettings
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.limits import check_size
 from snn.ops.backend import Backend

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from snn.errors import InputError, suggest
+from snn.files import reading
 
 Series = Any  # of pandas, which takes too long to import for every command
 Row = tuple[str, ...]  # The garbage collector would visit a list for each row again and again.
@@ -214,8 +215,9 @@ def clean(text: str) -> str:
 def _text(path: Path, encoding: str) -> str:
     """Under the default ``encoding``, a file may also be in UTF-16 or UTF-32, which its first bytes show."""
     cure = "Save it as CSV UTF-8, or name its encoding, as in data.encoding=cp1252."
-    try:
+    with reading(path):
         content = path.read_bytes()
+    try:
         encoding = json.detect_encoding(content) if encoding == "utf-8" else encoding
         text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeError as error:
@@ -223,8 +225,6 @@ def _text(path: Path, encoding: str) -> str:
         raise InputError(f"{path} is not text in {encoding}{line}. {cure}") from None
     except LookupError:
         raise InputError(f"data.encoding={encoding} is no encoding: give one such as utf-8, cp1252, utf-16.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
     if "\0" in text:
         raise InputError(f"{path} is not text in {encoding}, since it holds zero bytes. {cure}")
     return clean(text.replace("\ufeff", ""))

@@ -12,6 +12,7 @@ import numpy as np
 
 from snn.data.download import require
 from snn.errors import InputError
+from snn.files import reading
 
 INSTALL = 'pip install ".[audio]"'
 
@@ -33,10 +34,8 @@ Piece = tuple[np.ndarray, int]
 def read_wave(path: Path, sample_rate: int) -> np.ndarray:
     """The mean of the file's channels at ``sample_rate``, with full scale as 1."""
     soxr = require("soxr", INSTALL)
-    try:
+    with reading(path):
         content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
     pieces = [piece for part in _parts(content) for piece in _decode(path, part)]
     waves = [wave if rate == sample_rate else soxr.resample(wave, rate, sample_rate) for wave, rate in pieces]
     if not any(map(len, waves)):

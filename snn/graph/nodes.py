@@ -289,6 +289,15 @@ def bias_of(layer: Weighted | DelayedLinear) -> Tensor:
     return layer.weight.new_zeros(outputs) if layer.bias is None else layer.bias
 
 
+def windows(layer: Any, before: Sequence[int], after: Sequence[int]) -> list[list[int]] | None:
+    """The size, stride and padding of a pool between these shapes ``[C, ...]``. An adaptive one may have none."""
+    if hasattr(layer, "kernel_size"):
+        given = (layer.kernel_size, layer.stride or layer.kernel_size, layer.padding)
+        return [torch.tensor(value).expand(len(before) - 1).tolist() for value in given]
+    size, rests = map(list, zip(*map(divmod, before[1:], after[1:]), strict=True))
+    return None if any(rests) else [size, size, rests]
+
+
 def small_integers(weight: Tensor) -> tuple[Tensor, Tensor] | None:
     """The int8 levels of a quantised weight, and in float64 the scale of each output. Other weights have none."""
     rows = weight.detach().flatten(1).double()

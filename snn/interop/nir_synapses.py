@@ -103,14 +103,9 @@ def _pool(node: Node) -> nn.Module | None:
     channels, *sides = node.inputs[0].shape
     if not isinstance(layer, nodes.AveragePool) or len(sides) > 2:
         return None
-    if isinstance(layer, nodes.AdaptiveAveragePool):
-        if any(side % count for side, count in zip(sides, node.shape[1:], strict=True)):
-            return None
-        size = stride = [side // count for side, count in zip(sides, node.shape[1:], strict=True)]
-        padding = [0] * len(sides)
-    else:
-        given = (layer.kernel_size, layer.stride or layer.kernel_size, layer.padding)
-        size, stride, padding = (torch.tensor(value).expand(len(sides)).tolist() for value in given)
+    if (windows := nodes.windows(layer, node.inputs[0].shape, node.shape)) is None:
+        return None
+    size, stride, padding = windows
     divisor = getattr(layer, "divisor_override", None) or math.prod(size)
     conv = synapse(torch.full((channels, 1, *size), 1 / divisor), None, stride, padding, groups=channels)
     ones = torch.ones(1, channels, *sides)

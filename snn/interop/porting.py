@@ -201,7 +201,7 @@ class _WholeSequence(torch.autograd.Function):
 class _InStep(nn.Sequential):
     """Inside ``_AllSteps``, a layer of sequences that seems to take one step."""
 
-    __getattr__, __setattr__ = _Wrapped.__getattr__, _Wrapped.__setattr__  # type: ignore[assignment]
+    __getattr__, __setattr__ = _Wrapped.__getattr__, _Wrapped.__setattr__
 
     def forward(self, input: Tensor) -> Tensor:
         return _WholeSequence.apply(input, self[0])

@@ -1,17 +1,24 @@
 """PyTorch's convolutions, batch norms and max pools by faster means, where each layer has to answer for itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snn.layers.folding import Folded, is_large, is_norm, may_replace
-from snn.layers.pools import pool_of
+from snn.layers.introspection import has_hooks
 from snn.layers.synapses import run_linear
 from snn.ops.convolution import convolve, winograd_wins
 from snn.ops.images import has_kernels, in_planes, max_pool, rescale
 from snn.private import convolution_of
+
+_POOLS = {
+    nn.AvgPool1d: "avg_pool1d",
+    nn.AvgPool2d: "avg_pool2d",
+    nn.MaxPool1d: "max_pool1d",
+    nn.MaxPool2d: "max_pool2d",
+}
 
 
 def run_alone(layers: Iterable[nn.Module], x: Tensor, repeats: int = 1) -> Tensor:
@@ -78,6 +85,17 @@ def suits_winograd(conv: Any, x: Tensor, stride: int = 1) -> bool:
 def _is_usual(conv: Any, stride: int) -> bool:
     padded = conv.padding_mode == "zeros" and conv.padding in (tuple(size // 2 for size in conv.kernel_size), "same")
     return padded and conv.groups == max(conv.dilation) == 1 and min(conv.stride) == max(conv.stride) == stride
+
+
+def pool_of(layer: nn.Module, sizes: Sequence[int]) -> str:
+    """The name of the function that ``layer`` is on images of these ``sizes``, if its size and stride are 2."""
+    name = _POOLS.get(type(layer), "")
+    if not name.endswith(f"{len(sizes)}d") or has_hooks(layer):
+        return ""
+    settings = {"kernel_size": 2, "stride": 2, "padding": 0, "dilation": 1}
+    usual = all(getattr(layer, key, n) in (n, (n,) * len(sizes), [n] * len(sizes)) for key, n in settings.items())
+    plain = not getattr(layer, "return_indices", False) and getattr(layer, "divisor_override", None) is None
+    return name if usual and plain and not (layer.ceil_mode and any(size % 2 for size in sizes)) else ""
 
 
 def suits_max_pool(layer: nn.Module, x: Tensor) -> bool:

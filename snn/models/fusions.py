@@ -18,6 +18,7 @@ from snn.layers.image_layers import (
     convolve_one_row,
     crashes_channels_last,
     gives_much,
+    pool_of,
     suits_max_pool,
     suits_one_row,
     suits_winograd,
@@ -25,7 +26,6 @@ from snn.layers.image_layers import (
 from snn.layers.introspection import Counting, Observer, has_hooks
 from snn.layers.over_time import OverTime, as_batch
 from snn.layers.passes import this_pass
-from snn.layers.pools import pool_of
 from snn.layers.rewiring import Rewiring
 from snn.layers.state import Carry, Streaming, call
 from snn.layers.synapses import Synapse, skips_zeros

@@ -21,8 +21,8 @@ from snn.private import is_bare, own_parameters
 
 _MOST = 1 << 14  # elements
 
-Synapse = tuple[Tensor, Tensor | None]
-Link = tuple[Direct, list[Tensor], list[Tensor], Synapse]
+WeightAndBias = tuple[Tensor, Tensor | None]
+Link = tuple[Direct, list[Tensor], list[Tensor], WeightAndBias]
 """A neuron's plan, its values and their copies within the bounds, and the linear layer after it."""
 
 
@@ -64,7 +64,7 @@ def _is_neuron(layer: Any) -> bool:
     return getattr(kind, "forward", None) is StepNeuron.forward and kind.scan is Streaming.scan and is_bare(layer)
 
 
-def _synapse(layer: Any, x: Tensor) -> Synapse | None:
+def _synapse(layer: Any, x: Tensor) -> WeightAndBias | None:
     """The weight and the bias, if a call of the layer is ``linear`` of them and no more."""
     if type(layer) is OverTime and len(layer) == 1 and x.is_contiguous() and not layer.recompute and is_bare(layer):
         (layer,) = layer
@@ -74,7 +74,7 @@ def _synapse(layer: Any, x: Tensor) -> Synapse | None:
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else None
 
 
-def _has_usual_gradient(synapse: Synapse) -> bool:
+def _has_usual_gradient(synapse: WeightAndBias) -> bool:
     """Otherwise PyTorch would take other products than ``_Chain`` does."""
     weight, bias = synapse
     if type(weight) is not nn.Parameter or weight.layout != torch.strided or weight.stride() != (weight.shape[-1], 1):
@@ -82,7 +82,7 @@ def _has_usual_gradient(synapse: Synapse) -> bool:
     return weight.shape[1] > 1 and (bias is None or (type(bias) is nn.Parameter and bias.shape == weight.shape[:1]))
 
 
-def _links(layers: Sequence[Any], start: int, x: Tensor, last: Synapse, modes: Modes) -> list[Link]:
+def _links(layers: Sequence[Any], start: int, x: Tensor, last: WeightAndBias, modes: Modes) -> list[Link]:
     links: list[Link] = []
     if not (_is_plain(x) and _has_usual_gradient(last) and last[0].requires_grad):  # So all later layers pass one on.
         return links
@@ -97,7 +97,7 @@ def _links(layers: Sequence[Any], start: int, x: Tensor, last: Synapse, modes: M
     return links
 
 
-def _inputs(links: list[Link], first: Synapse, x: Tensor) -> list[Any]:
+def _inputs(links: list[Link], first: WeightAndBias, x: Tensor) -> list[Any]:
     """Last to first, the order in which the gradients of a shared tensor add up."""
     return [*(tensor for _, values, _, synapse in reversed(links) for tensor in (*synapse, *values)), *first, x]
 
@@ -132,7 +132,7 @@ class _Chain(torch.autograd.Function):
         return None, *grads, grad.mm(weight) if needs[-1] else None
 
 
-def _replayed(links: list[Link], first: Synapse, saved: list[Tensor], needs: Sequence[bool], grad: Tensor) -> Any:
+def _replayed(links: list[Link], first: WeightAndBias, saved: list[Tensor], needs: Sequence[bool], grad: Tensor) -> Any:
     """By plain operations, which can be differentiated twice. Each current is the one that forward saw."""
 
     def chain(*inputs: Any) -> tuple[Tensor]:

@@ -36,7 +36,7 @@ from snn.neurons.general import GeneralLIF
 from snn.neurons.integer import IntegerLIF
 from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF, CubaLIF
 from snn.neurons.recurrent import Recurrent
-from snn.ops.codegen.integers import EXACT
+from snn.ops.codegen.recorder import EXACT
 from snn.ops.fixed_point import ONE
 from snn.quantization.layers import IntegerInput, IntegerIntegrator, IntegerNetwork, IntegerNorm
 from snn.quantization.weights import Whole, best_scale, closest
@@ -274,19 +274,13 @@ def _reach(layer: Synapse, inputs: float) -> float:
 def _sum_pool(node: Node) -> tuple[nn.Module, int]:
     """The layer that adds up what an average pool averages, and how many values that is."""
     layer: Any = node.layer
-    sizes = node.inputs[0].shape[1:]
-    if isinstance(layer, nodes.AdaptiveAveragePool):
-        kernel, rests = zip(*map(divmod, sizes, node.shape[1:]), strict=True)
-        stride, padding, even = kernel, rests, not any(rests)
-    else:
-        given = (layer.kernel_size, layer.stride or layer.kernel_size, layer.padding)
-        kernel, stride, padding = (tuple(torch.tensor(each).expand(len(sizes)).tolist()) for each in given)
-        even = not layer.ceil_mode and (layer.count_include_pad or not any(padding))
-    if not even:
+    windows = nodes.windows(layer, node.inputs[0].shape, node.shape)
+    if not windows or getattr(layer, "ceil_mode", False) or (any(windows[2]) and not layer.count_include_pad):
         raise _refusal(node, "an average over windows of several sizes")
+    kernel, stride, padding = map(tuple, windows)
     count = getattr(layer, "divisor_override", None) or math.prod(kernel)
-    if len(sizes) > 1:
-        return getattr(nn, f"AvgPool{len(sizes)}d")(kernel, stride, padding, divisor_override=1), count
+    if len(kernel) > 1:
+        return getattr(nn, f"AvgPool{len(kernel)}d")(kernel, stride, padding, divisor_override=1), count
     pool = nn.AvgPool2d((1, kernel[0]), (1, stride[0]), (0, padding[0]), divisor_override=1)  # AvgPool1d has none.
     return nn.Sequential(nn.Unflatten(2, (1, -1)), pool, nn.Flatten(2)), count
 

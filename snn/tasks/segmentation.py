@@ -15,7 +15,7 @@ from snn.layers.padding import IGNORED
 from snn.losses import ClassLoss
 from snn.registry import register
 from snn.tasks.base import Metric, Task, given, relabelled
-from snn.tasks.classification import Classification
+from snn.tasks.classification import Classification, mean_f1
 
 _VOID, _FAR = 255, 25
 
@@ -92,9 +92,8 @@ class Segmentation(Task):
 
     def scores(self, tallies: Sequence[Any], samples: int) -> dict[str, float]:
         held, said, both = np.array(tallies)[:, tallies[0] + tallies[1] > 0]
-        iou, f1, classes = both / (held + said - both), 2 * both / (held + said), max(1, len(both))
-        accuracy = both.sum() / self.count(tallies, samples)
-        return {"miou": iou.sum() / classes, "accuracy": accuracy, "f1": f1.sum() / classes}
+        miou = (both / (held + said - both)).sum() / max(1, len(both))
+        return {"miou": miou, "accuracy": both.sum() / self.count(tallies, samples), "f1": mean_f1(held, said, both)}
 
     def count(self, tallies: Sequence[Any], samples: int) -> float:
         return max(1, float(np.sum(tallies[0])))

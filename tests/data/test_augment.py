@@ -6,7 +6,7 @@ from torchvision.transforms import v2
 from snn.data import Augment, Batches
 from snn.data.augment import cut_mix, cut_out, rand_augment
 from snn.data.dataset import Preprocess, Split
-from snn.data.splits.settings import DataSettings
+from snn.data.splits.roles import DataSettings
 from snn.errors import InputError
 
 IMAGES = torch.randint(1, 256, (24, 3, 8, 10), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

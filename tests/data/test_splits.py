@@ -17,7 +17,7 @@ from snn.data.dataset import Dataset, Preprocess, Split
 from snn.data.readers import as_dataset
 from snn.data.splits.drawing import draw_unordered
 from snn.data.splits.making import assembled, make_splits
-from snn.data.splits.settings import DataSettings
+from snn.data.splits.roles import DataSettings
 from snn.errors import InputError
 
 

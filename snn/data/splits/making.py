@@ -15,8 +15,7 @@ from snn.data.ragged import in_rows
 from snn.data.splits import marks
 from snn.data.splits.drawing import Mask, Pool
 from snn.data.splits.marks import Learnt
-from snn.data.splits.roles import Plan, Role, drawn_test
-from snn.data.splits.settings import DataSettings
+from snn.data.splits.roles import DataSettings, Plan, Role, drawn_test
 from snn.errors import InputError, check_range
 
 SPLITS = ("train", "val", "test")

@@ -1,20 +1,50 @@
 """Which samples are trained on, validated on and tested on, given the data's own splits and what earlier runs saw."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 import torch
 
+from snn.data.augment import AugmentKeys
 from snn.data.dataset import Dataset, Origin
 from snn.data.splits import marks
 from snn.data.splits.drawing import Mask, Pool, draw_unordered, permutation
 from snn.data.splits.marks import Learnt
-from snn.data.splits.settings import DataSettings
-from snn.errors import InputError
+from snn.errors import InputError, check_count, check_range
 from snn.seeds import derive_seed
 
 _FEWEST_UNSEEN = 10  # A score on fewer, where more were asked for, would mean nothing.
+
+
+@dataclass(frozen=True)
+class DataSettings(AugmentKeys):
+    """The keys under ``data`` that all datasets share."""
+
+    root: str = "data"
+    batch_size: int = 64
+    val_fraction: float | None = None
+    split_seed: int = 0
+    split_at_random: bool = False
+    group: str | None = None
+    folds: int | None = None
+    fold: int | None = None
+    train_limit: int | None = None
+    test_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_range("val_fraction", self.val_fraction or 0, 0, 0.99)
+        if (self.folds is None) != (self.fold is None):
+            raise InputError("data.folds and data.fold go together, as in -m data.folds=3 data.fold=0,1,2.")
+        if self.folds is not None and self.fold is not None:
+            check_range("folds", self.folds, 2, 10_000)
+            check_range("fold", self.fold, 0, self.folds - 1)
+        for name in ("train_limit", "test_limit"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        super().__post_init__()
 
 
 class Role(IntEnum):

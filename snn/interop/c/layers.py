@@ -202,12 +202,11 @@ class Layers:
 
     def _pool(self, name: str, layer: Any, x: Value, shape: tuple[int, ...]) -> Value | None:
         """``None`` for an average or an adaptive pool whose windows differ."""
-        code, sides = self.code, list(zip(x.shape[1:], shape[1:], strict=True))
-        adaptive, largest = not hasattr(layer, "kernel_size"), isinstance(layer, MaxPool)
+        code, adaptive, largest = self.code, not hasattr(layer, "kernel_size"), isinstance(layer, MaxPool)
         cut = not adaptive and not largest and (layer.ceil_mode or not layer.count_include_pad)
-        if cut or (adaptive and any(before % after for before, after in sides)):
+        if cut or (windows := nodes.windows(layer, x.shape, shape)) is None:
             return None
-        kernel = [before // after for before, after in sides] if adaptive else _per_axis(layer.kernel_size, len(sides))
+        kernel = windows[0]
         array, y = self._buffer(shape, x.whole, start=("INT32_MIN" if x.whole else "-INFINITY") if largest else "0")
         with self._events(x, skips=not largest) as loops:
             everywhere = adaptive and math.prod(shape[1:]) == 1

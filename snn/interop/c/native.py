@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import InputError
+from snn.files import reading
 from snn.outputs import Record, checksum
 
 # None of them changes a value.
@@ -88,10 +89,8 @@ class Native:
 
 
 def _as_written(path: Path) -> bytes:
-    try:
+    with reading(path):
         contents, path = path.read_bytes(), path.resolve()
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}): check the path.") from None
     if not Record(path.parent, "c").has(path.name, checksum(contents)):
         raise InputError(f"{path} is edited, or not on record as what snn export wrote there. Export it again.")
     return contents

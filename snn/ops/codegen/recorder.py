@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -12,13 +12,16 @@ from torch import Tensor
 
 from snn.errors import InputError
 from snn.ops.codegen.formulas import FORMULAS, trunc, where
-from snn.ops.codegen.integers import EXACT, TRUNCATED, size_of_number, size_of_result
 from snn.ops.codegen.noise import DRAWS, draw, read_call
 from snn.ops.codegen.program import COMPARISONS, Graph, Node, Number, Operand
 from snn.private import DispatchMode, schema, without_data
 
 Varies = Literal["nowhere", "channels", "everywhere"]
 Shape = tuple[int, ...]
+EXACT = 2**24
+"""The kernels hold integers as floats, so an operation on integers is fused only where it is sure to stay below."""
+_TRUNCATED = 2.0**63
+"""The size of an integer that was cast from a float."""
 
 
 class Obstacle(Exception):
@@ -36,7 +39,7 @@ class Contents:
     refusal: str = ""
     """Why no operation may take it."""
     size: float = math.inf
-    """Of integers, as ``integers.py`` defines it."""
+    """A bound on the magnitude of integers. It is infinite if the kernel may hold a rounded value."""
 
 
 class StandIn(Tensor):
@@ -74,6 +77,9 @@ def is_vector(shape: tuple[int, ...]) -> bool:
 
 
 _INEXACT = "computes with integers that may exceed 2**24; clamp them, or use floats"
+_COMPARING = {"lt", "le", "gt", "ge", "eq", "ne"}
+_CHOOSING = {"where", "masked_fill", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu", "abs", "neg"}
+_CHOOSING |= {"floor", "ceil", "trunc", "round"}
 _ALIASES = {"alias", "detach"}
 _VIEWS = {"view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice", "select"}
 _ZEROS = ("zeros", "_efficientzerotensor", "empty", "empty_strided")
@@ -163,7 +169,7 @@ class Recorder(DispatchMode):
         along_channels = name.endswith("_like") and getattr(args[0], "varies", None) == "channels"
         varies: Varies = "channels" if along_channels else "nowhere"
         node = trunc(node) if _is_integer(dtype) else node
-        return self._result(node, varies, tuple(shape), dtype, size_of_number(fill))
+        return self._result(node, varies, tuple(shape), dtype, _size_of_number(fill))
 
     def _drawn(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> StandIn:
         if (kind := name.removesuffix("_like")) not in DRAWS or self.in_backward or kwargs.get("generator"):
@@ -186,7 +192,7 @@ class Recorder(DispatchMode):
         if tensor.numel() != 1 or tensor.requires_grad or not tensor.is_cpu or tensor.is_complex():
             raise Obstacle("reads a tensor that is no attribute of the neuron")
         number = Number(tensor.item())
-        return self._result(number, "nowhere", tensor.shape, tensor.dtype, size_of_number(number))
+        return self._result(number, "nowhere", tensor.shape, tensor.dtype, _size_of_number(number))
 
     def _elementwise(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> StandIn:
         if name.startswith("bitwise_") and args[0].dtype == torch.bool:
@@ -256,7 +262,7 @@ class Recorder(DispatchMode):
         node, size = tensor.contents.node, _size(tensor)
         self._check_precision(dtype)
         if _is_integer(dtype) and tensor.is_floating_point():
-            node, size = trunc(node), TRUNCATED
+            node, size = trunc(node), _TRUNCATED
         elif _is_integer(dtype) and dtype.itemsize < tensor.dtype.itemsize and size >= EXACT:
             raise Obstacle(_INEXACT)
         result = self._result(node, tensor.varies, tensor.shape, dtype, size)
@@ -272,7 +278,7 @@ class Recorder(DispatchMode):
                 return value
             node = self.graph.lift(_operand(value))
             node = trunc(node) if _is_integer(target.dtype) else node
-            return self._result(node, "nowhere", (), target.dtype, size_of_number(value))
+            return self._result(node, "nowhere", (), target.dtype, _size_of_number(value))
         return self._masked(*args) if name == "index_put" else self._elementwise(name, func, args, kwargs)
 
     def _masked(self, target: StandIn, indices: list[Tensor], value: StandIn, accumulate: bool = False) -> StandIn:
@@ -317,7 +323,7 @@ def _operand(value: Any) -> Node | Any:
 def _size(value: StandIn | int) -> float:
     if isinstance(value, StandIn):
         return 1 if value.dtype == torch.bool else value.contents.size
-    return size_of_number(value)
+    return _size_of_number(value)
 
 
 def _size_of_result(name: str, operands: list[Any], dtype: torch.dtype) -> float:
@@ -325,10 +331,31 @@ def _size_of_result(name: str, operands: list[Any], dtype: torch.dtype) -> float
     tensors = [value for value in operands if isinstance(value, StandIn)]
     if dtype.is_floating_point or any(map(Tensor.is_floating_point, tensors)) or float in map(type, operands):
         return math.inf
-    size = size_of_result(name, [_size(value) for value in operands if isinstance(value, StandIn | int)])
+    size = _exact_size(name, [_size(value) for value in operands if isinstance(value, StandIn | int)])
     if size is None:
         raise Obstacle(_INEXACT)
     return size
+
+
+def _size_of_number(number: float) -> float:
+    return abs(number) if abs(number) < EXACT else math.inf
+
+
+def _exact_size(name: str, sizes: Sequence[float]) -> float | None:
+    """From the ``sizes`` of the operands, or ``None`` where the kernel's result may be another than PyTorch's."""
+    if name in _COMPARING:  # Rounding takes no large value across a small one.
+        return 1 if min(sizes) < EXACT or max(sizes) < math.inf else None
+    if name.startswith(("logical_", "is")) or name in ("sign", "sgn"):
+        return 1
+    if name in _CHOOSING:
+        return max(sizes[1:] if name == "clamp" and len(sizes) == 3 else sizes)
+    if name in ("remainder", "fmod"):
+        size = sizes[1] if sizes[0] < math.inf else math.inf
+    elif name in ("add", "sub", "rsub"):
+        size = (sizes[0] + sizes[1]) * max(sizes[2], 1)
+    else:
+        size = {"mul": math.prod(sizes), "div": max(sizes), "floor_divide": max(sizes)}.get(name, math.inf)
+    return size if size < EXACT else None
 
 
 def _is_integer(dtype: torch.dtype) -> bool:

@@ -15,7 +15,7 @@ from snn.config.build import load_splits
 from snn.data import DATASETS, Batches, from_arrays, ragged
 from snn.data.dataset import materialize
 from snn.data.splits.making import make_splits
-from snn.data.splits.settings import DataSettings
+from snn.data.splits.roles import DataSettings
 from snn.errors import InputError
 from snn.losses import CrossEntropy, SquaredError
 from snn.runs.saved import open_run
