@@ -19,6 +19,7 @@ from .layers.over_time import BatchFirst, Dropout, OverTime
 from .layers.state import Stateful, scan
 from .layers.statistics import recalibrate_norms, synchronize_norms
 from .layers.synapses import DelayedLinear, narrow_delays
+from .learning.eprop import eprop
 from .models.container import Sequential
 from .neurons.adaptive import ALIF, AdLIF, SEAdLIF
 from .neurons.base import PSN, Activation
@@ -73,6 +74,7 @@ __all__ = [
     "check_backward",
     "convert",
     "data",
+    "eprop",
     "errors",
     "export",
     "fit",

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from snn.layers.checks import check_tensor
 from snn.layers.introspection import has_hooks, written_in
+from snn.layers.passes import this_pass
 from snn.neurons.base import ThresholdNeuron
 from snn.neurons.declared import INDEX, Declaration
 from snn.ops.backend import Backend, choose_backend, may_fuse
@@ -114,7 +115,7 @@ class CompiledNeuron(ThresholdNeuron):
         shape = (2,) * (x.dim() - 1) if self._is_built_in() else _settled(tuple(x.shape[1:]))
         if torch.compiler.is_compiling():  # Reading the settings here makes it compile anew when they change.
             paths, complete = self._settings()
-            _settled([type(self.surrogate), [_at_path(self, path) for path in paths]])
+            _settled([type(self.surrogate), this_pass().local, [_at_path(self, path) for path in paths]])
             if not complete:  # Another layer of this class may differ in the rest, and must not reuse the graph.
                 _settled(self._trace_cache.serial)
             self._watch(shape, working_dtype(x), torch.is_grad_enabled())
@@ -147,7 +148,7 @@ class CompiledNeuron(ThresholdNeuron):
     @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         watch = self._watch_that_holds()
-        key = (shape, dtype, differentiable, torch.get_default_dtype(), bool(has_global_hooks()))
+        key = (shape, dtype, differentiable, torch.get_default_dtype(), bool(has_global_hooks()), this_pass().local)
         if watch is not None and key in watch.results:
             return watch.results[key]
         axes, name, found = self._axes(), f"{type(self).__name__}.step", []

@@ -10,6 +10,7 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from snn.layers.folding import may_replace
 from snn.layers.introspection import Observer, has_hooks
+from snn.layers.passes import this_pass
 from snn.neurons.compiled import contents_of, with_tensors
 from snn.ops import reference
 from snn.ops.codegen.program import with_gain
@@ -56,7 +57,7 @@ class Feedback(NamedTuple):
         """As ``snn.ops.scan.scan``. The last variable of the state is the spikes."""
         if self.linear is None:
             return self._step_by_step(plan, step, x, state, tables, affine)
-        weight, bias = self.linear
+        (weight, bias), plan = self.linear, plan._replace(detached=this_pass().local)
         if bias is not None:
             ones = x.new_ones(x.shape[0], x.shape[2], dtype=working_dtype(x))
             affine = (ones, ones * bias.to(ones)) if affine is None else (affine[0], affine[1] + bias.to(ones))
@@ -64,9 +65,10 @@ class Feedback(NamedTuple):
             return scan(plan, step, x, state, tables, variables=len(state), final=True, affine=affine, matrix=weight)
 
         def with_own(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-            return reference.with_feedback(step, values[_GAIN].mul)(x, state, values)
+            return reference.with_feedback(step, values[_GAIN].mul, plan.detached)(x, state, values)
 
-        traced = plan.traced._replace(program=_with_gain(plan.traced.program), values=(*plan.traced.values, _GAIN))
+        program = _with_gain(plan.traced.program, plan.detached)
+        traced = plan.traced._replace(program=program, values=(*plan.traced.values, _GAIN))
         plan, tables = plan._replace(traced=traced), {**tables, _GAIN: Table(weight, "C")}
         return scan(plan, with_own, x, state, tables, variables=len(state), final=True, affine=affine)
 
@@ -90,8 +92,8 @@ class Feedback(NamedTuple):
 
 
 @constant_result
-def _with_gain(program: str) -> str:
-    return with_gain(program)
+def _with_gain(program: str, detached: bool) -> str:
+    return with_gain(program, detached)
 
 
 def linear_form(module: Any, spikes: Tensor, plan: Plan, steps: int) -> Linear | None:

@@ -163,5 +163,5 @@ class Izhikevich(StepNeuron):
         charge = v + self.dt * (0.04 * v.square() + 5 * v + 140 - w + self.input_gain * x)
         w = w + self.dt * self.a * (self.b * v - w)
         spikes = self.fire(charge - _START, threshold - _START)
-        fired = spikes.detach() if self.detach_reset else spikes
+        fired = self._in_reset(spikes)
         return spikes, charge, (self.discharge(charge, spikes, threshold) + self.c * fired, w + self.d * fired)

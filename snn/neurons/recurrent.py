@@ -15,7 +15,7 @@ from snn.layers.image_layers import suits_winograd
 from snn.layers.introspection import Observer, has_hooks
 from snn.layers.norms import Norm
 from snn.layers.over_time import OverTime
-from snn.layers.passes import asking, watchers_of, watching
+from snn.layers.passes import asking, this_pass, watchers_of, watching
 from snn.layers.state import Carry, has_state, join, split
 from snn.neurons.base import Activation, Logged, Neuron
 from snn.neurons.direct import SMALL
@@ -108,6 +108,7 @@ class Recurrent(Neuron):
         x = x if x.is_floating_point() else x.to(self._weight_type(x))
         fired = torch.zeros_like(x[0], dtype=working_dtype(x)) if fired is None else fired
         check_state(fired, x)
+        fired = fired.detach() if this_pass().local else fired
         plan, inner = self._plan(x), Carry(state)
         charges: list[Tensor] = []
         with asking(**watching({self.neuron: charges.append})) if watchers_of(self) else nullcontext():
@@ -168,6 +169,7 @@ class Recurrent(Neuron):
 
     def _fed_back(self, dtype: torch.dtype, spikes: Tensor, fused: bool = False) -> Tensor:
         layer: Any = self.feedback
+        spikes = spikes.detach() if this_pass().local else spikes
         spikes, plain_conv = spikes.to(dtype), fused and type(layer) is nn.Conv2d and layer.stride == (1, 1)
         if hasattr(layer, "in_features"):  # A quantised linear layer is no nn.Linear.
             currents = over_channels(layer, spikes)

@@ -189,10 +189,13 @@ class StepNeuron(CompiledNeuron, ABC):
             assert snn.LIF(reset="soft").discharge(h, s, torch.tensor(1.0)).tolist() == [0.5, 0.25]
             ```
         """
-        fired = spikes.detach() if self.detach_reset else spikes
+        fired = self._in_reset(spikes)
         if self.reset == "soft":
             return charge - threshold * fired
         return charge * (1 - fired) if self.reset == "hard" else charge
+
+    def _in_reset(self, spikes: Tensor) -> Tensor:
+        return spikes.detach() if self.detach_reset or this_pass().local else spikes
 
     def forward(
         self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None, folded: Folded | None = None

@@ -82,11 +82,11 @@ def replayed(replay: Replay, inputs: Tensors, needs: Sequence[bool], upstream: T
     return gradients(results, upstream, leaves, needs, create_graph=again)
 
 
-def with_feedback(step: Step, feedback: Callable[[Tensor], Tensor]) -> Step:
+def with_feedback(step: Step, feedback: Callable[[Tensor], Tensor], detached: bool = False) -> Step:
     """``step`` with its last output as one more variable, whose ``feedback`` joins the input."""
 
     def recurrent(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
-        output, charge, own = step(x + feedback(state[-1]), state[:-1], values)
+        output, charge, own = step(x + feedback(state[-1].detach() if detached else state[-1]), state[:-1], values)
         return output, charge, (*own, output.to(x.dtype))
 
     return recurrent

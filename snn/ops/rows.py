@@ -33,6 +33,8 @@ class Plan(NamedTuple):
     """The input is one step, expanded. Give every step the mean of their gradients, as their sum is all that counts."""
     unpooled: list[Callable[[], Tensor]] | None = None
     """If given, the call adds a function that computes its spikes again without the pool, for a hook to count."""
+    detached: bool = False
+    """Whether the feedback passes a gradient only to its weights, and none to the spikes."""
 
     @property
     def window(self) -> int:

@@ -86,7 +86,7 @@ def scan_stacked(
         given = {name: Table(value, tables[name].axes) for name, value in zip(names, values, strict=False)}
         feedback = partial(reference.over_channels, lambda spikes: spikes @ weight.T)
         feedback = partial(torch.conv2d, weight=weight, padding="same") if filters else feedback
-        whole = reference.with_feedback(step, feedback) if weight.numel() else step
+        whole = reference.with_feedback(step, feedback, plan.detached) if weight.numel() else step
         first = from_rows(initial, (variables, *shape[1:])).unbind() if variables else ()
         outputs, _, last = reference.scan(whole, currents, first, {**tables, **given})
         outputs = [plan.apply_pool(output) for output in outputs]
@@ -97,7 +97,7 @@ def scan_stacked(
     initial = (
         x.new_empty(0, *rows.shape[1:], dtype=working) if state is None else to_rows(state, channels, backend, planar)
     )
-    program = _composed(plan.traced.program, affine is not None, matrix is not None, filters)
+    program = _composed(plan.traced.program, affine is not None, matrix is not None, filters, plan.detached)
     settings = _Settings(
         program, [*plan.traced.numbers, *(map(float, shape[3:]) if filters else ())], backend, pool, final
     )
@@ -111,9 +111,9 @@ def scan_stacked(
 
 
 @constant_result
-def _composed(program: str, affine: bool, recurrent: bool, filters: tuple[int, ...]) -> str:
+def _composed(program: str, affine: bool, recurrent: bool, filters: tuple[int, ...], detached: bool) -> str:
     """The norm covers the input and not the feedback."""
-    program = with_feedback(program, filters) if recurrent else program
+    program = with_feedback(program, filters, detached) if recurrent else program
     return with_affine(program) if affine else program
 
 

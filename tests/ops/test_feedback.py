@@ -2,6 +2,8 @@
 
 import copy
 import random
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -96,19 +98,20 @@ BETWEEN = {
 }
 
 
-def plain(layer, x):
+def plain(layer, x, local=False):
     """In PyTorch alone."""
     neuron, u, steps = layer.neuron, 0, [torch.zeros_like(x[0])]
     linear = isinstance(layer.feedback, nn.Linear)
     for current in x if layer.norm is None else layer.norm(x):
-        fed = layer.feedback(steps[-1].movedim(1, -1)).movedim(-1, 1) if linear else layer.feedback(steps[-1])
+        last = steps[-1].detach() if local else steps[-1]
+        fed = layer.feedback(last.movedim(1, -1)).movedim(-1, 1) if linear else layer.feedback(last)
         h = neuron.leak * u + (current + fed)
         steps.append(snn.spike(h - neuron.threshold))
         u = h - neuron.threshold * steps[-1].detach()
     return torch.stack(steps[1:])
 
 
-def assert_plain(kernels, make, shape, run=lambda layer, x: layer(x), twice=False, norm=False):
+def assert_plain(kernels, make, shape, run=lambda layer, x: layer(x), twice=False, norm=False, local=False):
     def results(function):
         torch.manual_seed(0)
         random.seed(0)
@@ -116,13 +119,14 @@ def assert_plain(kernels, make, shape, run=lambda layer, x: layer(x), twice=Fals
         layer = snn.Recurrent(neuron, shape[2], feedback=make().double()).to(kernels.device, torch.float64)
         x = torch.randn(shape, dtype=torch.float64).to(kernels.device).requires_grad_()
         assert layer.backend_for(x) == kernels.backend
-        spikes, leaves = function(layer, x), [x, *layer.parameters()]
+        with snn.eprop(layer) if local and function is run else nullcontext():
+            spikes, leaves = function(layer, x), [x, *layer.parameters()]
         upstream = torch.arange(spikes.numel()).sin().view(spikes.shape).to(x)
         grads = torch.autograd.grad(spikes, leaves, upstream, create_graph=twice, materialize_grads=True)
         again = torch.autograd.grad(grads[0].square().sum(), leaves, materialize_grads=True) if twice else ()
         return spikes, grads, again, list(layer.buffers())
 
-    torch.testing.assert_close(results(run), results(plain), rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(results(run), results(partial(plain, local=local)), rtol=1e-9, atol=1e-9)
 
 
 @pytest.fixture(autouse=True)
@@ -207,6 +211,16 @@ WAYS = {
 def test_streams_norms_second_gradients_and_checkpoints(cpu_kernels, name, way):
     cases = INSIDE | BETWEEN | {"convolution": (lambda: pruned(nn.Conv2d(3, 3, 3, padding=1)), IMAGES)}
     assert_plain(cpu_kernels, *cases[name], **WAYS[way])
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("way", with_slow(WAYS, "twice, with a norm", "checkpoint"))
+@pytest.mark.parametrize("name", with_slow(["wrapped", "one-to-one", "bent", "convolution"], "convolution"))
+def test_under_eprop_only_the_feedbacks_weights_get_a_gradient_from_it(kernels, name, way):
+    if kernels.interpreted and (name, way) != ("wrapped", "streamed"):
+        pytest.skip("too slow in the interpreter")
+    cases = INSIDE | BETWEEN | {"convolution": (lambda: nn.Conv2d(3, 3, 3, padding=1), IMAGES)}
+    assert_plain(kernels, *cases[name], **WAYS[way], local=True)
 
 
 @pytest.mark.usefixtures("one_thread")

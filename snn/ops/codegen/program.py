@@ -132,6 +132,8 @@ class Program(NamedTuple):
     """Whether the last state variable is the output, and is multiplied by a matrix before the next step reads it."""
     filters: tuple[int, ...] = ()
     """If that product is a convolution: its channels, height and width. The image's size is the last two numbers."""
+    detached: bool = False
+    """Whether no gradient goes back through that product to the output."""
 
     def text(self) -> str:
         return json.dumps(self)
@@ -178,19 +180,21 @@ def with_affine(text: str, axes: str = "TC") -> str:
 
 
 @functools.lru_cache(1024)
-def with_feedback(text: str, filters: tuple[int, ...] = ()) -> str:
+def with_feedback(text: str, filters: tuple[int, ...] = (), detached: bool = False) -> str:
     """The step on ``x`` plus a product of its own last output."""
     program, graph = parse(text), Graph()
     last = len(program.next_state)
 
     def leaf(kind: str, argument: Any) -> Node:
-        added = {"x": "state", "grad_output": "grad_next"}.get(kind)
+        added = {"x": "state", "grad_output": None if detached else "grad_next"}.get(kind)
         return graph.leaf(kind, argument) + graph.leaf(added, last) if added else graph.leaf(kind, argument)
 
     program = _rewritten(program, graph, leaf)
     grads = () if program.grad_x is None else (*program.grad_state, program.grad_x)
     state = (*program.next_state, program.output)
-    return program._replace(next_state=state, grad_state=grads, recurrent=True, filters=filters).text()
+    return program._replace(
+        next_state=state, grad_state=grads, recurrent=True, filters=filters, detached=detached
+    ).text()
 
 
 @functools.lru_cache(1024)
@@ -237,9 +241,9 @@ def _jumps(entries: Sequence[Entry], roots: list[int]) -> list[int]:
 
 
 @functools.lru_cache(1024)
-def with_gain(text: str) -> str:
+def with_gain(text: str, detached: bool) -> str:
     """The step on ``x`` plus its own last output times a gain, which is the last value and has the axis ``C``."""
-    program, graph = parse(with_feedback(text)), Graph()
+    program, graph = parse(with_feedback(text, detached=detached)), Graph()
     last = len(program.next_state) - 1
     fired, gain = graph.leaf("state", last), graph.leaf("value", len(program.axes))
     program = _rewritten(program, graph, lambda *leaf: fired * gain if leaf == ("state", last) else graph.leaf(*leaf))

@@ -217,7 +217,8 @@ class _Backward(_Scan):
             last, currents = self.variables - 1, self._plane(self._carried, self.variables)
             sums = code.array("grad_outgoing") + code.part * self._feedback.weights
             self._feedback.add_gradient(self._plane(slot, last), currents, sums)
-            self._feedback.carry_back(currents, code.array("incoming"), self._plane(self._carried, last))
+            if not program.detached:
+                self._feedback.carry_back(currents, code.array("incoming"), self._plane(self._carried, last))
 
     def _incoming(
         self, upstream: Array, window: list[Place], compute: Callable[..., list[Vector]], x: Array, slot: Array

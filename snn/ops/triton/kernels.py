@@ -189,7 +189,7 @@ def scan_backward(
     incoming, previous, grad_feedback, fixed_sums, timed_sums, scratch, slots, segment, x_step, step, T, N, C,
     M, H, W, out_step, GROUP: tl.constexpr, LARGEST: tl.constexpr,
     S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
-    STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, FIXED: tl.constexpr, TIMED: tl.constexpr,
+    STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, DETACHED: tl.constexpr, FIXED: tl.constexpr, TIMED: tl.constexpr,
     RUN: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
@@ -252,7 +252,8 @@ def scan_backward(
                     tl.store(grad_x + tl.cast(t, tl.int64) * step + offsets, grad, mask)
                 if RECURRENT:
                     tl.store(grad_feedback + tl.cast(t, tl.int64) * step + offsets, later[S - 1], mask)
-                    later = _mixed(later, incoming, exchange, channel, C, BN, BC)
+                    if not DETACHED:
+                        later = _mixed(later, incoming, exchange, channel, C, BN, BC)
                 totals = _added(totals, fixed, mask)
                 for i in tl.static_range(TIMED):
                     # Several threads may hold a sum. A load and a store would race; an atomic is done by one of them.

@@ -129,7 +129,7 @@ def scan_backward_in_parts(
     factors = matrix.new_empty(2, steps + 1, *x.shape[1:]).unbind() if program.recurrent else (matrix, matrix)
     flags = (program.recurrent, initial.shape[0], grads[1].shape[0], grads[2].shape[0] < steps, grads[3].shape[0])
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
-    args += (*sizes, variables, *flags, len(fixed), len(timed), tuning.run)
+    args += (*sizes, variables, *flags, program.detached, len(fixed), len(timed), tuning.run)
     launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args, tuning=tuning)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
