@@ -34,6 +34,7 @@ ON_IMAGES = [
     "rule=ottt norm=none loss=mse encoder=poisson scheduler=constant",
     "rule=rate norm=bn optimizer=sgd_bntt",
     "model=rsnn rule=truncated neuron=cuba_lif surrogate=fast_sigmoid",
+    "model=rsnn rule=eprop",
 ]
 ON_SEQUENCES = ["task=per_step", "task=regression loss=squared_error"]
 BRIEFLY = [  # Each pair of a neuron and a surrogate is a kernel to compile.

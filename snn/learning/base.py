@@ -1,7 +1,7 @@
 """What a learning rule is, what the trainer gives it, and the default: backpropagation through time."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -68,6 +68,10 @@ class LearningRule:
 
     def prepare(self, model: Network) -> None:
         """Called once before training. It raises an ``InputError`` for a model that the rule cannot train."""
+
+    def attached(self, model: Network, seed: int) -> AbstractContextManager[object]:
+        """Around the whole run, for the rule's hooks."""
+        return nullcontext()
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
         """Add one batch's gradients to the parameters. Returns the output at every step, for the task's metrics."""

@@ -23,7 +23,7 @@ from snn.layers.padding import masked, valid_steps, with_lengths
 from snn.layers.passes import asking, watching
 from snn.layers.state import State
 from snn.layers.statistics import gather_with
-from snn.learning.base import lengths_within, scan_piece
+from snn.learning.base import LearningRule, lengths_within, scan_piece
 from snn.losses import distillation_loss
 from snn.models import Network
 from snn.neurons.base import neuron_layers
@@ -162,6 +162,8 @@ class TrainingStep:
             return steps if self._extras is None else (steps, self._extras)  # DDP must see all that the loss uses.
 
         with ExitStack() as hooks, watch(self.model, self.readings):
+            if isinstance(self._rule, LearningRule):
+                hooks.enter_context(self._rule.attached(self.model, self.config.seed))
             if self.config.trainer.sync_norm:  # The model outlives the processes' group.
                 hooks.callback(gather_with, self.model, None)
             if "spikes" in self.task.named:  # No container fuses across these hooks, so no pool comes before them.

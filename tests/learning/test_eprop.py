@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn.errors import InputError
+from snn.layers.introspection import has_hooks
 from snn.seeds import seeded_generator
+from tests.marks import with_slow
 
 T, B, INPUTS, NEURONS, OUTPUTS = 40, 3, 4, 6, 2
 ALPHA, RHO, KAPPA, THRESHOLD, SLOPE, SEED = 0.875, 0.95, 0.75, 0.5, 4.0, 7
@@ -80,10 +82,8 @@ def test_the_gradient_is_that_of_the_online_equations_and_not_bptts(beta, backen
     bptt, symmetric, random, after = (gradients(model, feedback) for feedback in (None, "symmetric", "random", None))
     torch.testing.assert_close(symmetric, online(model, beta), **EXACT)
     torch.testing.assert_close(random, online(model, beta, "random"), **EXACT)
-    for other in (bptt, random):
-        assert all(
-            (ours - theirs).norm() > 0.1 * ours.norm() for ours, theirs in zip(symmetric[:2], other, strict=False)
-        )
+    for ours, *others in zip(symmetric[:2], bptt, random, strict=False):
+        assert all((ours - other).norm() > 0.1 * ours.norm() for other in others)
     torch.testing.assert_close(after, bptt, rtol=0, atol=0)  # Nothing stays behind.
 
 
@@ -154,9 +154,37 @@ def test_in_a_deeper_network_only_feedback_and_resets_are_cut():
 
 def test_random_feedback_is_refused_where_the_last_synapse_is_no_readout():
     model = snn.Sequential(nn.Linear(4, 3), snn.Recurrent(snn.LIF(backend="reference"), 3))
-    with pytest.raises(InputError, match="random feedback through 1.feedback.*readout_name"):
-        with snn.eprop(model, "random"):
-            model(X.float())
-    with pytest.raises(InputError, match="one nn.Linear, which 2 is not"):
-        with snn.eprop(model.append(nn.Conv1d(3, 3, 1)), "random"):
-            pass
+    with pytest.raises(InputError, match=r"through 1\.feedback.*readout_name"), snn.eprop(model, "random"):
+        model(X.float())
+    model.append(nn.Conv1d(3, 3, 1))
+    with pytest.raises(InputError, match="which 2 is not"), snn.eprop(model, "random"):
+        pass
+
+
+class Own(nn.Module):
+    """Its readout is not its last synapse."""
+
+    readout_name = "out"
+
+    def __init__(self, parts):
+        super().__init__()
+        self.integrator, self.out, self.hidden, self.into = parts.integrator, parts.out, parts.hidden, parts.into
+
+    def forward(self, x):
+        return self.integrator(self.out(self.hidden(self.into(x))))
+
+
+def squares(steps, labels):
+    return loss_of(steps, 0)
+
+
+@pytest.mark.parametrize("feedback", with_slow(["random", "symmetric"], "symmetric"))
+def test_the_trainer_takes_that_gradient_for_a_users_network(feedback, tmp_path):
+    model, x, y, grads = Own(network(0.3).float()), X.float().transpose(0, 1), torch.arange(B) % OUTPUTS, []
+    config = {"rule": "eprop", "rule.feedback": feedback, "seed": SEED, "loss": squares, "precision": "fp32"}
+    config |= {"trainer.epochs": 1, "data.val_fraction": 0, "data.batch_size": B, "run_dir": str(tmp_path / "run")}
+    data = snn.data.from_arrays(x, y, x, y, layout="NTF")
+    run = snn.fit(config, model=model, data=data, on_step=lambda _: grads.extend(taken(model)))
+    expected = online(network(0.3), 0.3, feedback, run.model.preprocess(X.float()).double(), 0 * TARGETS)
+    torch.testing.assert_close(grads, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
+    assert not has_hooks(model.out)

@@ -14,10 +14,11 @@ from snn.neurons.step import StepNeuron
 from tests.marks import with_slow
 
 RULES = ["truncated", "sltt", "ottt", "rate"]
+EPROP = "eprop model=rsnn rule.feedback=random"
 ONE_UPDATE = ("optimizer=sgd", "optimizer.lr=1", "scheduler=constant", "trainer.epochs=1", "data.train_limit=40")
 
 
-@pytest.mark.parametrize("rule", with_slow(RULES, "truncated", "sltt"))
+@pytest.mark.parametrize("rule", with_slow([*RULES, EPROP], "truncated", "sltt", EPROP))
 def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, rule):
     options = f"rule={rule} encoder=poisson model.dropout=0.2 trainer.accumulate=2 precision=bf16 norm=tdbn".split()
     options += ["trainer.epochs=2", "timesteps=5", "data.train_limit=60", "data.test_limit=8"]
@@ -122,6 +123,8 @@ def test_a_report_shows_that_only_bptts_memory_grows(train, monkeypatch, rule):
         ("rule=rate model.readout_leak=0.5", "integrator, a LeakyIntegrator"),
         ("rule=rate encoder=latency", "codes by timing"),
         ("rule=rate norm=tebn", "a TEBN"),
+        ("rule=eprop", "needs an snn.Recurrent layer"),
+        ("rule=eprop model=rsnn rule.feedback=adaptive", "symmetric"),
     ],
 )
 def test_what_a_rule_cannot_train_is_refused(train, refusal, options, reason):

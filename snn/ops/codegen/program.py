@@ -191,10 +191,8 @@ def with_feedback(text: str, filters: tuple[int, ...] = (), detached: bool = Fal
 
     program = _rewritten(program, graph, leaf)
     grads = () if program.grad_x is None else (*program.grad_state, program.grad_x)
-    state = (*program.next_state, program.output)
-    return program._replace(
-        next_state=state, grad_state=grads, recurrent=True, filters=filters, detached=detached
-    ).text()
+    program = program._replace(next_state=(*program.next_state, program.output), grad_state=grads)
+    return program._replace(recurrent=True, filters=filters, detached=detached).text()
 
 
 @functools.lru_cache(1024)
