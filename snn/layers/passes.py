@@ -34,8 +34,8 @@ class Pass(NamedTuple):
     """Whether the caller will not write to a stream's state before backward, which then needs no copy of it."""
     run_steps: Callable[..., Any] | None = None
     """An export's own ``reference.scan``, which may give the outputs as one tensor."""
-    local: bool = False
-    """Whether spikes are detached in every reset and in ``Recurrent``'s feedback, which gives e-prop's gradient."""
+    eprop: str = ""
+    """Under e-prop, how the error goes back. Spikes are then detached in resets and in ``Recurrent``'s feedback."""
 
 
 class _Thread(threading.local):

@@ -29,24 +29,24 @@ class EProp(LearningRule):
 
     def __init__(self, feedback: Feedback = "symmetric") -> None:
         check_choice("feedback", feedback, get_args(Feedback))
-        self._random = feedback == "random"
+        self._feedback = feedback
 
     def prepare(self, model: nn.Module) -> None:
         # A loop of the user's own would keep its gradient, and so be trained by BPTT under this name.
         if not any(isinstance(layer, Recurrent) for layer in model.modules()):
             raise InputError("e-prop needs an snn.Recurrent layer, and the model has none. model=rsnn has one.")
-        if self._random:
+        if self._feedback == "random":
             _readout(model)
 
     def attached(self, model: nn.Module, seed: int) -> AbstractContextManager[object]:
-        if not self._random:
+        if self._feedback != "random":
             return nullcontext()
         name, readout = _readout(model)
         drawn = torch.randn(readout.weight.shape, generator=seeded_generator(seed, "feedback"), dtype=torch.float32)
         matrix = (drawn / readout.in_features**0.5).to(readout.weight)
 
         def send_back(layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-            if not (this_pass().local and torch.is_grad_enabled()):
+            if this_pass().eprop != "random" or not torch.is_grad_enabled():
                 return output
             if not (x := args[0]).requires_grad:
                 raise InputError(f"No layer would get random feedback through {name}. {_NAME_IT}")
@@ -55,7 +55,7 @@ class EProp(LearningRule):
         return readout.register_forward_hook(send_back, prepend=True)
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
-        with asking(local=True) as lasting:
+        with asking(eprop=self._feedback) as lasting:
             steps = lasting(learner.forward(inputs))
         learner.backward(learner.loss(steps, targets))
         return steps
@@ -78,7 +78,7 @@ def eprop(model: nn.Module, feedback: Feedback = "symmetric", seed: int = 0) -> 
         ```
     """
     (rule := EProp(feedback)).prepare(model)
-    with rule.attached(model, seed), asking(local=True) as lasting:
+    with rule.attached(model, seed), asking(eprop=feedback) as lasting:
         ours = this_pass()  # A block further inside, such as snn.record's, writes this with its own requests.
         with model.register_forward_hook(lambda _, args, out: lasting(out) if this_pass() is ours else out):
             yield

@@ -115,7 +115,7 @@ class CompiledNeuron(ThresholdNeuron):
         shape = (2,) * (x.dim() - 1) if self._is_built_in() else _settled(tuple(x.shape[1:]))
         if torch.compiler.is_compiling():  # Reading the settings here makes it compile anew when they change.
             paths, complete = self._settings()
-            _settled([type(self.surrogate), this_pass().local, [_at_path(self, path) for path in paths]])
+            _settled([type(self.surrogate), this_pass().eprop, [_at_path(self, path) for path in paths]])
             if not complete:  # Another layer of this class may differ in the rest, and must not reuse the graph.
                 _settled(self._trace_cache.serial)
             self._watch(shape, working_dtype(x), torch.is_grad_enabled())
@@ -148,7 +148,7 @@ class CompiledNeuron(ThresholdNeuron):
     @constant_result
     def _trace(self, shape: tuple[int, ...], dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
         watch = self._watch_that_holds()
-        key = (shape, dtype, differentiable, torch.get_default_dtype(), bool(has_global_hooks()), this_pass().local)
+        key = (shape, dtype, differentiable, torch.get_default_dtype(), bool(has_global_hooks()), this_pass().eprop)
         if watch is not None and key in watch.results:
             return watch.results[key]
         axes, name, found = self._axes(), f"{type(self).__name__}.step", []

@@ -26,7 +26,7 @@ from snn.surrogate import working_dtype
 SMALL = 1 << 16
 """Under so many elements a kernel takes one thread, and less time than planning it."""
 
-Modes = tuple[bool, torch.dtype, bool, bool]
+Modes = tuple[bool, torch.dtype, bool, str]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
@@ -38,7 +38,7 @@ def modes_of(x: Tensor) -> Modes | None:
     # A checkpoint must save the same tensors twice, though only one of its passes may run under a dispatch mode.
     if asked.watchers or asked.run_neuron or (learns and in_callers_hooks()) or x.layout != torch.strided:
         return None
-    return learns, torch.get_default_dtype(), not has_global_hooks(), asked.local
+    return learns, torch.get_default_dtype(), not has_global_hooks(), asked.eprop
 
 
 def plan_of(neuron: Any, shape: Any, strides: Any, dtype: torch.dtype, modes: Modes) -> "Direct | None":

@@ -57,7 +57,7 @@ class Feedback(NamedTuple):
         """As ``snn.ops.scan.scan``. The last variable of the state is the spikes."""
         if self.linear is None:
             return self._step_by_step(plan, step, x, state, tables, affine)
-        (weight, bias), plan = self.linear, plan._replace(detached=this_pass().local)
+        (weight, bias), plan = self.linear, plan._replace(detached=bool(this_pass().eprop))
         if bias is not None:
             ones = x.new_ones(x.shape[0], x.shape[2], dtype=working_dtype(x))
             affine = (ones, ones * bias.to(ones)) if affine is None else (affine[0], affine[1] + bias.to(ones))

@@ -108,7 +108,7 @@ class Recurrent(Neuron):
         x = x if x.is_floating_point() else x.to(self._weight_type(x))
         fired = torch.zeros_like(x[0], dtype=working_dtype(x)) if fired is None else fired
         check_state(fired, x)
-        fired = fired.detach() if this_pass().local else fired
+        fired = fired.detach() if this_pass().eprop else fired
         plan, inner = self._plan(x), Carry(state)
         charges: list[Tensor] = []
         with asking(**watching({self.neuron: charges.append})) if watchers_of(self) else nullcontext():
@@ -169,7 +169,7 @@ class Recurrent(Neuron):
 
     def _fed_back(self, dtype: torch.dtype, spikes: Tensor, fused: bool = False) -> Tensor:
         layer: Any = self.feedback
-        spikes = spikes.detach() if this_pass().local else spikes
+        spikes = spikes.detach() if this_pass().eprop else spikes
         spikes, plain_conv = spikes.to(dtype), fused and type(layer) is nn.Conv2d and layer.stride == (1, 1)
         if hasattr(layer, "in_features"):  # A quantised linear layer is no nn.Linear.
             currents = over_channels(layer, spikes)

@@ -195,7 +195,7 @@ class StepNeuron(CompiledNeuron, ABC):
         return charge * (1 - fired) if self.reset == "hard" else charge
 
     def _in_reset(self, spikes: Tensor) -> Tensor:
-        return spikes.detach() if self.detach_reset or this_pass().local else spikes
+        return spikes.detach() if self.detach_reset or this_pass().eprop else spikes
 
     def forward(
         self, x: Tensor, *, carry: Carry | None = None, plan: Plan | None = None, folded: Folded | None = None

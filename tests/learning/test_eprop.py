@@ -68,8 +68,8 @@ def taken(model):
     return grads
 
 
-def gradients(model, feedback=None):
-    with nullcontext() if feedback is None else snn.eprop(model, feedback, SEED):
+def gradients(model, feedback=None, seed=SEED):
+    with nullcontext() if feedback is None else snn.eprop(model, feedback, seed):
         loss_of(model(X, per_step=True)).backward()
     return taken(model)
 
@@ -103,6 +103,13 @@ def test_a_stream_gives_the_same():
         first, state = model.scan(X[:15])
         loss_of(torch.cat([first, model.scan(X[15:], state)[0]])).backward()
     torch.testing.assert_close(taken(model), online(model, feedback="random"), **EXACT)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_follows_each_change_of_the_rule():
+    compiled = torch.compile(model := network(), backend="aot_eager")
+    for feedback, seed in [(None, 0), ("symmetric", 0), ("random", 0), ("random", 1), (None, 0)]:
+        torch.testing.assert_close(gradients(compiled, feedback, seed), gradients(model, feedback, seed), **EXACT)
 
 
 class Checkpointed(nn.Module):
