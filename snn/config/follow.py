@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from snn.config.build import build_neuron, has_own_length, load_splits, read_dataset, validate_config
-from snn.config.defaults import Defaults
+from snn.config.defaults import Defaults, current_defaults
 from snn.config.options import TARGET, as_node, default_arguments, function_of, parameters
 from snn.config.resolve import resolve
 from snn.config.schema import Config, Request, has_own_data, layer_keys
@@ -88,6 +88,15 @@ def follow(request: Request, defaults: Defaults, pretrained: Spec | None) -> Con
     if unaligned and "norm" in left and request.module is None and followed.get("norm", left.name("norm")) == "bntt":
         followed["norm"] = "bn"
     return resolve(dataclasses.replace(request, dataset=dataset), defaults.following(followed), pretrained)
+
+
+def usual_values(options: Mapping[str, str]) -> dict[str, Any]:
+    """The config of a command that gives only these groups' options, before its data is read."""
+    defaults = current_defaults()
+    choices = {group: name for group, name in options.items() if name in defaults.options(group)}
+    followed = _of_model(choices.get("model"), _Left(Request(defaults.compose(choices), choices=choices), defaults))
+    own = {group: {TARGET: name} for group, name in options.items() if group not in choices}
+    return defaults.complete(defaults.following(followed).compose(choices) | own)
 
 
 def _varies(values: Mapping[str, Any]) -> bool:

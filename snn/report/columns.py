@@ -104,7 +104,7 @@ def _costs(sweep: Sweep) -> dict[str, Quantity]:
         "synops": count(SYNOPS, "SynOps", synops),
         "macs": count("multiply_accumulates", "MACs", macs, exact=True),
         "energy": Quantity("energy_pj", "Energy", *energy, "Energy is an estimate for one sample."),
-        "energy_without_spikes": Quantity("energy_without_spikes_pj", "Non-spiking", *energy, without),
+        "energy_without_spikes": Quantity("energy_without_spikes_pj", "Non-spiking", *energy, without, exact=True),
         "time": resource("train_seconds", "Time", "s", 1, "Time is that of all training steps."),
         "memory": resource("step_bytes", "Memory", "MB", 1e-6, memory, _MEASURE),
     }

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from snn.config.follow import usual_values
+from snn.config.schema import read_settings
 from snn.report.columns import SEEDS, Columns, Quantity
 from snn.report.groups import CODE, CONFIDENCE, DATA, OPTIONS, Estimate, Group, Sweep, collect, implied, label, mention
 from snn.report.runs import CONDITIONS, FOLD, OF_COST, OF_SPEED, OF_SPIKES, RESOURCES, SETUP, Run
@@ -39,9 +41,7 @@ class Document:
 def compose(title: str, sweep: Sweep, columns: Columns, notes: Sequence[str]) -> Document:
     summary = f"{_count(len(sweep.runs), 'finished run')} in {_count(len(sweep.groups), 'group')}; "
     summary += f"{len(sweep.left_out)} left out."
-    main = [*OPTIONS, "timesteps", "trainer.epochs"]
-    shared = [key for key in main if len({group.settings.get(key) for group in sweep.groups}) == 1]
-    if common := shared and label(sweep.groups[0].settings, shared):
+    if common := sweep.groups and _in_common(sweep.groups):
         summary += f" In common: {common}."
 
     # A table travels with its caption, and without the warnings.
@@ -56,6 +56,16 @@ def compose(title: str, sweep: Sweep, columns: Columns, notes: Sequence[str]) ->
         "Other settings that differ": list(_other_settings(sweep, columns)),
     }
     return Document(title, summary, tables, {heading: items for heading, items in lists.items() if items})
+
+
+def _in_common(groups: Sequence[Group]) -> str:
+    """What a command must give to repeat the runs: the options, and each value that those would not bring."""
+    each = [g.settings | ({FOLD: ",".join(g.folds)} if g.folds else {}) | {"seed": ",".join(g.seeds)} for g in groups]
+    options = {frozenset((key, settings[key]) for key in OPTIONS if key in settings) for settings in each}
+    usual = [read_settings(usual_values(dict(chosen))) for chosen in options]
+    unusual = (key for key, value in each[0].items() if any(settings.get(key) != value for settings in usual))
+    keys = dict.fromkeys([*OPTIONS, "timesteps", "trainer.epochs", *unusual])
+    return label(each[0], (key for key in keys if len({settings.get(key) for settings in each}) == 1))
 
 
 def _count(number: int, noun: str) -> str:

@@ -18,7 +18,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from snn.plot.style import integer_ticks, paper_style, printable, series_style
 from snn.report.columns import energy_scale
 from snn.report.groups import Group, Sweep, by_unit, label
-from snn.report.runs import THRESHOLD, Run
+from snn.report.runs import CHANGE, FIRING, THRESHOLD, Run
 from snn.tasks.base import Metric
 
 _WIDTH = 7.0  # inches: the text of a two-column paper
@@ -36,7 +36,7 @@ class Plot:
     caption: str
     figure: Figure | None
     """None if no finished run has its data."""
-    expected: bool = True
+    expected: bool = False
     """Whether its absence needs a note."""
 
     @property
@@ -51,9 +51,9 @@ def draw_figures(sweep: Sweep) -> list[Plot]:
     caption += " A number names a group." if len(sweep.groups) > _COLOURED and not sweep.named else ""
     score = words.capitalize() if (words := sweep.selected.words).islower() else words
     return [
-        Plot("Learning curves", _BANDS.format(sweep.units), _learning_curves(palette, sweep)),
+        Plot("Learning curves", _BANDS.format(sweep.units), _learning_curves(palette, sweep), expected=True),
         *_neuron_figures(palette, sweep),
-        Plot(f"{score} against energy", caption, _score_against_energy(palette, sweep)),
+        Plot(f"{score} against energy", caption, _score_against_energy(palette, sweep), expected=True),
     ]
 
 
@@ -91,11 +91,11 @@ class _Palette:
         text = group.full_name or f"{group.number}: {label(short, self._keys) or 'all runs'}"
         return textwrap.fill(_drawable(text), 90, max_lines=3, placeholder=" …")
 
-    def bands(self, axes: Axes, series: Series, ticks: int = 5) -> None:
+    def bands(self, axes: Axes, series: Series, ticks: int = 5, first: int = 1) -> None:
         grey = []
         for group, runs in series.items():
             length = min(map(len, runs))
-            values, x = np.array([run[:length] for run in runs]), np.arange(1, length + 1)
+            values, x = np.array([run[:length] for run in runs]), first + np.arange(length)
             mean, style = values.mean(axis=0), self.styles.get(group)
             if style is None:
                 grey.append(np.column_stack([x, mean]))
@@ -144,19 +144,24 @@ def _learning_curves(palette: _Palette, sweep: Sweep) -> Figure | None:
 def _neuron_figures(palette: _Palette, sweep: Sweep) -> Iterator[Plot]:
     idle = any(layers for run in sweep.runs for layers in run.without_gradient.values())
     bands = _BANDS.format(sweep.units) + (" What got no gradient is left out." if idle else "")
-    tags = {"Threshold": THRESHOLD}
+    # Older runs did not record where they began, and fixed thresholds move only by the rounding of their mean.
+    known = all(run.initial_means for run in sweep.runs if run.thresholds)
+    moved = any((abs(run.by_depth(CHANGE)) > 1e-5).any() for run in sweep.runs)
+    tags, changes = {"Threshold": THRESHOLD}, {"Threshold minus initial": CHANGE} if known and moved else {}
     caption = f"The thresholds at the epoch that was tested, averaged over each layer's channels. {bands}"
-    yield Plot("Thresholds by depth", caption, _by_depth(palette, sweep, tags))
-    caption = f"Each layer's mean threshold at the end of each epoch. {bands}"
-    yield Plot("Thresholds by epoch", caption, _by_epoch(palette, sweep, tags))
+    yield Plot("Thresholds by depth", caption, _by_depth(palette, sweep, tags | changes))
+    caption = f"Each layer's mean threshold{', minus its initial value,' * bool(changes)} after each epoch. {bands}"
+    yield Plot("Thresholds by epoch", caption, _by_epoch(palette, sweep, changes or tags))
+    caption = f"Each layer's spikes for a neuron and time step, on the test set. {_BANDS.format(sweep.units)}"
+    yield Plot("Firing rates by depth", caption, _by_depth(palette, sweep, {"Firing rate (%)": FIRING}))
 
     names = list(dict.fromkeys(name for run in sweep.runs for name in run.neuron_parameters))
     bands += f" Only the first {_PANELS} parameters are shown." if names[_PANELS:] else ""
     tags = {printable(name): f"parameter/{name}" for name in names[:_PANELS]}
     caption = f"The neurons' other parameters at the epoch that was tested, averaged within each layer. {bands}"
-    yield Plot("Neuron parameters by depth", caption, _by_depth(palette, sweep, tags), expected=False)
+    yield Plot("Neuron parameters by depth", caption, _by_depth(palette, sweep, tags))
     caption = f"Each layer's mean of the neurons' other parameters at the end of each epoch. {bands}"
-    yield Plot("Neuron parameters by epoch", caption, _by_epoch(palette, sweep, tags), expected=False)
+    yield Plot("Neuron parameters by epoch", caption, _by_epoch(palette, sweep, tags))
 
 
 def _by_depth(palette: _Palette, sweep: Sweep, tags: Mapping[str, str]) -> Figure | None:
@@ -186,7 +191,7 @@ def _by_epoch(palette: _Palette, sweep: Sweep, tags: Mapping[str, str]) -> Figur
         for number, (title, series) in enumerate(panels.items()):
             axes = figure.add_subplot(rows, columns, cell + number + 1, sharey=first)
             first, leftmost = first or axes, number % columns == 0
-            palette.bands(axes, series)
+            palette.bands(axes, series, first=0 if tags[name] == CHANGE else 1)
             axes.set(title=title, xlabel="Epoch", ylabel=name if leftmost else "")
             axes.tick_params(labelleft=leftmost)
         cell += columns * math.ceil(len(panels) / columns)

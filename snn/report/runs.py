@@ -50,7 +50,7 @@ OF_COST = (*COSTS[1:], SYNOPS)
 """The scores that come from counting operations."""
 OF_SPIKES = ("firing_rate", SYNOPS)
 """The scores that mean nothing without spikes."""
-THRESHOLD = "threshold"
+THRESHOLD, CHANGE, FIRING = "threshold", "threshold_change", "firing_percent"
 FOLDS, FOLD = "data.folds", "data.fold"
 
 _Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
@@ -84,6 +84,7 @@ class Run(BaseModel):
     metrics: tuple[Metric, ...] = ()
     thresholds: dict[str, _Mean] = {}
     neuron_parameters: dict[str, dict[str, _Mean]] = {}
+    initial_means: dict[str, _Number] = {}
     without_gradient: dict[str, list[str]] = {}
     firing_rates: dict[str, float] = {}
     cost_left_out: dict[str, list[str]] = {}
@@ -103,10 +104,14 @@ class Run(BaseModel):
         return self.curves.get(column, np.empty(0))
 
     def layers(self, tag: str) -> dict[str, float]:
-        """Each layer's mean of ``threshold`` or ``parameter/NAME``, from input to output.
+        """Each layer's mean of ``THRESHOLD``, its ``CHANGE``, ``FIRING`` or ``parameter/NAME``, from input to output.
 
         It is NaN in a layer that lacks the parameter, and where it got no gradient and would pass for a learnt value.
         """
+        if tag == FIRING:
+            return {layer: 100 * rate for layer, rate in self.firing_rates.items() if self.spiking}
+        if tag == CHANGE:
+            return {k: v - self.initial_means.get(f"threshold/{k}", np.nan) for k, v in self.layers(THRESHOLD).items()}
         name, means = tag.removeprefix("parameter/"), self.thresholds if tag == THRESHOLD else {}
         if tag != THRESHOLD and name in self.neuron_parameters:
             means = dict.fromkeys(self.firing_rates, math.nan) | self.neuron_parameters[name]
@@ -118,8 +123,9 @@ class Run(BaseModel):
 
     def by_epoch(self, tag: str, depth: int) -> np.ndarray:
         """The curve of one of the ``layers``. It is empty where the mean is NaN, or the run is not so deep."""
-        columns = {at: layer for at, (layer, mean) in enumerate(self.layers(tag).items()) if not math.isnan(mean)}
-        return self.curve(f"{tag}/{columns[depth]}") if depth in columns else np.empty(0)
+        known = {at: layer for at, (layer, mean) in enumerate(self.layers(tag).items()) if not math.isnan(mean)}
+        curve = self.curve(column := f"{THRESHOLD if tag == CHANGE else tag}/{known[depth]}" if depth in known else "")
+        return np.r_[0, curve - self.initial_means[column]] if tag == CHANGE and len(curve) else curve  # from epoch 0
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:

@@ -1,11 +1,10 @@
 """A run's curves and pictures, as TensorBoard's events."""
 
-import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,23 +22,14 @@ from snn.plot.style import new_figure, paper_style
 from snn.runs.ownership import event_files, is_lost_attempt, record_events
 from snn.tasks.base import Metric
 from snn.train.monitor import thresholds
+from snn.train.start import FOLDERS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _writes(method: _Method) -> _Method:
-    """The writer's thread meets a full disk, and whichever call comes next raises that."""
-
-    @functools.wraps(method)
-    def named(board: "Board", *args: Any) -> Any:
-        with writing(board._path):
-            return method(board, *args)
-
-    return cast(_Method, named)
+_GROUPS = ("data", "model", "neuron", "norm", "optimizer")
+_FIRST = {f"{group}.{key}": group.capitalize() for group in _GROUPS for key in ("name", "_target_")}
 
 
 class Board:
@@ -57,61 +47,57 @@ class Board:
             if is_lost_attempt(path, step):
                 patiently(os.unlink, path)
         # A TensorBoard that is open has read the lost steps already, and purge_step takes them back.
-        self._path = folder / "events.out.tfevents.*"
+        self._path = folder / "events.out.tfevents.*"  # Any call may raise the error that the writer's thread has met.
         with writing(self._path):
             self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, filename_suffix=f".{step}")
+            self.writer.add_custom_scalars(_layout(model, metrics))
         for path in event_files(folder) - before:
             if path.match(f"*.{os.getpid()}.*.{step}"):
                 record_events(path)
                 self._files.add(path)
                 self._path = path
         self._metric, self._rasters = metrics[0].name, RasterImages()
-        with writing(self._path):
-            self.writer.add_custom_scalars(_layout(model, metrics))
 
     def scores(self, split: str, values: Mapping[str, float], step: int) -> None:
-        """``split`` is ``train`` or ``val``.
-
-        TensorBoard opens on the two groups of tags that sort first. So the loss and the first metric are written
-        again under a capital, as in ``Loss/train``, which sorts before every other tag.
-        """
+        """Of ``train`` or ``val``. TensorBoard opens on the tags that sort first, so two get copies with a capital."""
         self.scalars({f"{split}/{name}": value for name, value in values.items()}, step)
         self.scalars({f"{_title(key)}/{split}": values[key] for key in ("loss", self._metric) if key in values}, step)
 
-    @_writes
     def scalars(self, values: Mapping[str, float], step: int) -> None:
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, step)
+        with writing(self._path):
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, step)
 
-    @_writes
     def pictures(self, rasters: Mapping[str, Tensor], histograms: Mapping[str, Tensor], step: int) -> None:
-        for tag, spikes in rasters.items():
-            self.writer.add_image(tag, self._rasters.draw(spikes), step, dataformats="HWC")
-        for tag, values in histograms.items():
-            self.writer.add_histogram(tag, values, step, bins="sqrt")
+        with writing(self._path):
+            for tag, spikes in rasters.items():
+                self.writer.add_image(tag, self._rasters.draw(spikes), step, dataformats="HWC")
+            for tag, values in histograms.items():
+                self.writer.add_histogram(tag, values, step, bins="sqrt")
 
-    @_writes
     def conclude(self, config: Mapping[str, Any], scores: Mapping[str, float], step: int) -> None:
         """The config and the final scores, for the HParams tab. ``add_hparams`` would make them a second run."""
-        # The first summary is a schema, and TensorBoard would take one run's for all. With none, it joins their keys.
-        _, *session = hparams({key: _hyperparameter(value) for key, value in flatten(config)}, {})
-        assert self.writer.file_writer is not None
-        for summary in session:
-            self.writer.file_writer.add_summary(summary, step)
+        # It shows five keys: those that differ, as the folders always would, and then those that sort first.
+        keys = {_FIRST.get(key, key): _hyperparameter(value) for key, value in flatten(config) if key not in FOLDERS}
         text = "".join(f"    {line}\n" for line in yaml.safe_dump(config, sort_keys=False).splitlines())
-        self.writer.add_text("config", text, step)  # Indented, Markdown shows it as it is.
+        with writing(self._path):
+            # The first is a schema, and TensorBoard would take one run's for all. With none, it joins their keys.
+            for summary in hparams(keys, {})[1:]:
+                self.writer.file_writer.add_summary(summary, step)  # type: ignore[attr-defined]
+            self.writer.add_text("config", text, step)  # Indented, Markdown shows it as it is.
         self.scalars({f"final/{key}": value for key, value in scores.items()}, step)
-        # HParams shows the five tags that sort first: the four with a capital, and this one.
-        self.scalars({f"best/{key}": value for key, value in scores.items() if key == f"test_{self._metric}"}, step)
+        # Its five scores are the tags that sort first. A space does so there, and yet leaves the curves on top.
+        tags = {f"{split}_{self._metric}": f"{_title(self._metric)} (best epoch)/{split}" for split in ("val", "test")}
+        self.scalars({tag: scores[key] for key, tag in tags.items() if key in scores}, step)
 
-    @_writes
     def sizes(self) -> dict[str, int]:
-        self.writer.flush()
-        return {path.name: path.stat().st_size for path in sorted(self._files) if path.exists()}
+        with writing(self._path):
+            self.writer.flush()
+            return {path.name: path.stat().st_size for path in sorted(self._files) if path.exists()}
 
-    @_writes
     def close(self) -> None:
-        self.writer.close()
+        with writing(self._path):
+            self.writer.close()
 
 
 def _title(name: str) -> str:
@@ -123,18 +109,14 @@ def _layout(model: nn.Module, metrics: Sequence[Metric]) -> dict[str, dict[str, 
     """The Custom Scalars tab, the only one that draws several tags of one run in a chart."""
     names = ["loss", *(metric.name for metric in metrics if not metric.score)]  # The others have no training curve.
     scores = {_title(name): ["Multiline", [f"^(train|val)/{name}$"]] for name in names}
-    layers = {"Threshold": ["Multiline", ["^threshold/"]]} if thresholds(model) else {}
-    layers |= (
-        {"Firing rate": ["Multiline", ["^firing_rate/"]]} if neuron_layers(model) or may_hide_neurons(model) else {}
-    )
+    found = {"threshold": thresholds(model), "firing_rate": neuron_layers(model) or may_hide_neurons(model)}
+    layers = {_title(tag).replace("_", " "): ["Multiline", [f"^{tag}/"]] for tag in found if found[tag]}
     return {"Training and validation": scores} | ({"Layers": layers} if layers else {})
 
 
 def _hyperparameter(value: object) -> float | str:
     """TensorBoard cannot sort a word among numbers. It shows an infinity as an empty cell, and keeps its column."""
-    if value is None:
-        return -math.inf
-    return value if isinstance(value, int | float | str) else str(value)
+    return -math.inf if value is None else value if isinstance(value, int | float | str) else str(value)
 
 
 _COLUMNS = 256

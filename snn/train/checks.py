@@ -20,6 +20,7 @@ from snn.errors import InputError
 from snn.hardware import autocast, choose_precision
 from snn.models import Network
 from snn.neurons.base import neuron_layers
+from snn.neurons.calls import module_name
 from snn.neurons.recording import kind_of
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
@@ -54,6 +55,7 @@ class NeuronCheck:
 
     def __init__(self, model: nn.Module, progress: Progress) -> None:
         self._layers, self._progress = neuron_layers(model), progress
+        self._activations = {name for name, layer in self._layers.items() if kind_of(layer) == "activations"}
         keys = {id(parameter): key for key, parameter in model.named_parameters()}
         known = progress.without_gradient
         self._waiting = {
@@ -65,10 +67,16 @@ class NeuronCheck:
         """The key of each parameter that has had no gradient yet. As a rule the first step empties it."""
         self._norms: dict[str, list[Tensor]] = defaultdict(list)
 
+    def telling(self, means: Mapping[str, float], rates: Mapping[str, float]) -> list[dict[str, float]]:
+        """By layer: the thresholds that have left their initial values, and the firing rates but of activations."""
+        first, tags = self._progress.initial_means, {name: f"threshold/{name}" for name in self._layers}
+        moved = {name: means[tag] for name, tag in tags.items() if tag in means and means[tag] != first.get(tag)}
+        return [moved, {name: rate for name, rate in rates.items() if module_name(name) not in self._activations}]
+
     def warn_of_firing(self, fired: Mapping[str, int], places: Mapping[str, int]) -> None:
         """By layer: its outputs that were not 0, and all of them."""
-        for name, layer in self._layers.items():
-            if name in places and kind_of(layer) != "activations" and fired[name] in (0, places[name]):
+        for name in self._layers:
+            if name in places and name not in self._activations and fired[name] in (0, places[name]):
                 self._progress.warn(name + (_ALWAYS if fired[name] else _NEVER))
 
     def see(self, norms: Mapping[str, Tensor]) -> None:

@@ -383,6 +383,7 @@ def results_of(
         **({} if progress.step_bytes is None else {"step_bytes": progress.step_bytes}),
         "thresholds": {name: value.tolist() for name, value in thresholds(model).items()},
         "neuron_parameters": parameter_values(model),
+        "initial_means": progress.initial_means,
         "without_gradient": progress.without_gradient or {},
         **{key: value for key, value in setup.items() if key != "data"},
         "warnings": progress.warnings,

@@ -34,8 +34,8 @@ from snn.train.calibration import batches_to_join, calibrate
 from snn.train.checks import NeuronCheck, not_finite_advice, peak_tensors
 from snn.train.distributed import Processes
 from snn.train.evaluation import Score, evaluate, seed_noise, seeded
-from snn.train.monitor import by_layer, first_not_finite, parameter_means, threshold_means
-from snn.train.progress import Progress, Totals, progress_bar
+from snn.train.monitor import by_layer, first_not_finite, neuron_means
+from snn.train.progress import Progress, Totals, log_layers, log_step, progress_bar
 from snn.train.step import TrainingStep
 
 _log = logging.getLogger(__name__)
@@ -110,6 +110,8 @@ class Loop:
     def fit(self) -> None:
         with Signals() as signals, ExitStack() as hooks:
             hooks.enter_context(self.step.watching())
+            if not self.progress.step:
+                self.progress.initial_means = neuron_means(self.step.model)
             self._save()  # A new run can now be resumed, and one that was killed between two files is made whole.
             stops, progress = False, self.progress
             patience = self.config.trainer.patience or math.inf
@@ -229,11 +231,13 @@ class Loop:
             layers = by_layer(self.step.model, update.gradient_norms) | _prefixed("firing_rate/", rates)
             self.board.scores("train", values, progress.step)
             self.board.scalars(layers, progress.step)
-        unit = "sequences" if self.step.model.sequence else "images"
-        line = f"{spell_scores(to_show([LOSS, *task.metrics], LOSS), means, decimals=1)}, {speed:.0f} {unit}/s"
-        bar.set_postfix_str(line, refresh=False)
-        if bar.disable:
-            _log.info("%s, step %d/%d: %s", self._title(), (progress.step - 1) % self._steps + 1, self._steps, line)
+            learnt, spiking = self._neurons.telling(layers, rates)
+            parts = [spell_scores(to_show([LOSS, *task.metrics], LOSS), means, decimals=1)]
+            if spiking:
+                parts += [f"firing {sum(spikes[name] for name in spiking) / sum(places[name] for name in spiking):.1%}"]
+            parts += [f"threshold {sum(learnt.values()) / len(learnt):#.3g}"] if learnt else []
+            parts += [f"{speed:.0f} {'sequences' if self.step.model.sequence else 'images'}/s"]
+            log_step(bar, self._title(), f"{(progress.step - 1) % self._steps + 1}/{self._steps}", parts)
         return rates
 
     def _end_epoch(self, rates: dict[str, float]) -> None:
@@ -257,12 +261,13 @@ class Loop:
             share = self.train.evaluation_size / self.train.batch_size
             self.board.pictures(*snapshot(model, inputs, lengths, share), progress.step)
         row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
-        progress.epochs.append(row | threshold_means(model) | _prefixed("firing_rate/", rates) | parameter_means(model))
+        progress.epochs.append(row | neuron_means(model) | _prefixed("firing_rate/", rates))
         progress.select(self.config.selected)
         progress.sums = progress.logged = Totals()
         progress.step = len(progress.epochs) * self._steps  # If it was cut short, its other batches are skipped.
         self._save()
         _log.info("%s, %.0f s", line, seconds)
+        log_layers(*self._neurons.telling(progress.epochs[-1], rates))
 
     def _validate(self) -> Score | None:
         """Fit the statistics to the weights, also where there is no validation split."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -151,29 +151,19 @@ def thresholds(model: nn.Module) -> dict[str, Tensor]:
     return {name: value.detach() for name, value in values.items() if value is not None}
 
 
-def threshold_means(model: nn.Module) -> dict[str, float]:
-    """Under their tags in TensorBoard, which are also their columns in the CSV."""
-    return _means({f"threshold/{layer}": value for layer, value in thresholds(model).items()})
-
-
-def parameter_means(model: nn.Module) -> dict[str, float]:
-    """The same for the neurons' other parameters."""
-    parameters = neuron_parameters(model).items()
-    return _means({f"parameter/{name}/{layer}": v for name, layers in parameters for layer, v in layers.items()})
-
-
-def _means(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+def neuron_means(model: nn.Module) -> dict[str, float]:
+    """Of thresholds and other parameters, under their tags in TensorBoard, which are also their columns in the CSV."""
+    named = {"threshold": thresholds(model)} | {f"parameter/{name}": v for name, v in neuron_parameters(model).items()}
+    tensors = {f"{name}/{layer}": value for name, layers in named.items() for layer, value in layers.items()}
     return dict(zip(tensors, fetch([tensor.mean() for tensor in tensors.values()]), strict=True))
 
 
 def parameter_values(model: nn.Module) -> dict[str, dict[str, float | list[float]]]:
     """For ``results.json``, by name and layer: a number, a vector's list, or the mean of anything larger."""
-
-    def plain(value: Tensor) -> float | list[float]:
-        return (value if value.dim() < 2 else value.mean()).tolist()
-
-    parameters = neuron_parameters(model).items()
-    return {name: {layer: plain(v.squeeze()) for layer, v in layers.items()} for name, layers in parameters}
+    return {
+        name: {layer: (v.squeeze() if v.squeeze().dim() < 2 else v.mean()).tolist() for layer, v in layers.items()}
+        for name, layers in neuron_parameters(model).items()
+    }
 
 
 def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
@@ -185,5 +175,5 @@ def by_layer(model: nn.Module, norms: dict[str, Tensor]) -> dict[str, float]:
         owner = owner if owner == "body.0" else owner.removesuffix(".0")  # That is a user's first layer.
         squares[owner.removesuffix(".norm").removesuffix(".function")] += norm**2
     values = {f"gradient_norm/{name}": math.sqrt(square) for name, square in squares.items()}
-    values |= threshold_means(model) | parameter_means(model)
+    values |= neuron_means(model)
     return {tag: value for tag, value in values.items() if math.isfinite(value)}

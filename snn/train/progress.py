@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from snn.runs.ownership import record_log
 from snn.tasks.base import Metric, Task, spell_scores, to_show
 
 _log = logging.getLogger(__name__)
+_COLUMNS, _BAR = 100, "{l_bar}{bar}| {remaining} left{postfix}"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Progress:
     """By a trainable neuron parameter's name, the layers where it has had no gradient. ``None`` before any look."""
     step_bytes: int | None = None
     """What an update adds at its peak, once that is measured."""
+    initial_means: dict[str, float] = field(default_factory=dict)
+    """The ``neuron_means`` before the first update."""
 
     def warn(self, text: str) -> None:
         """Once in a run, in its log and in its results."""
@@ -146,7 +149,28 @@ def progress_bar(title: str, done: int, steps: int, enabled: bool) -> tqdm:
     """As text, in a terminal or in Jupyter, which needs no widget for that and would colour standard error red."""
     notebook = written_in(type(sys.stdout), "ipykernel")
     stream, shown = sys.stdout if notebook else sys.stderr, enabled and (notebook or sys.stderr.isatty())
-    return _Bar(desc=title, initial=done, total=steps, unit="step", leave=False, file=stream, disable=not shown)
+    return _Bar(desc=title, initial=done, total=steps, bar_format=_BAR, leave=False, file=stream, disable=not shown)
+
+
+def log_step(bar: tqdm, title: str, step: str, parts: Sequence[str]) -> None:
+    """As many ``parts`` as fit, after the 24 columns that a progress bar needs, or else in a line of the log."""
+    room = _COLUMNS - len(f"{title}, step {step}") if bar.disable else (bar.ncols or _COLUMNS) - len(title) - 24
+    line = ", ".join(parts[: max(1, sum(end <= room for end in accumulate(len(part) + 2 for part in parts)))])
+    bar.set_postfix_str(line, refresh=False)
+    if bar.disable:
+        _log.info("%s, step %s: %s", title, step, line)
+
+
+def log_layers(thresholds: Mapping[str, float], rates: Mapping[str, float]) -> None:
+    """A column for each layer from the input on, or for as many evenly spaced ones as fit, under their numbers."""
+    layers, forms = list({**rates, **thresholds}), (("threshold", thresholds, "#.3g"), ("firing", rates, ".1%"))
+    rows = {f"{name} by layer": {key: format(of[key], form) for key in of} for name, of, form in forms if of}
+    width = 1 + max((len(cell) for cells in rows.values() for cell in cells.values()), default=0)
+    if layers[(most := max(1, (min(_COLUMNS, shutil.get_terminal_size((_COLUMNS, 0))[0]) - 20) // width)) :]:
+        rows = {f"layer, of {len(layers)}": {layer: str(at) for at, layer in enumerate(layers, 1)}} | rows
+        layers = [layers[round(at)] for at in np.linspace(0, len(layers) - 1, most)]
+    for name, cells in rows.items():
+        _log.info("  %-18s%s", name, "".join(cells.get(layer, "-").rjust(width) for layer in layers))
 
 
 @contextmanager

@@ -43,6 +43,30 @@ def test_figures_show_means_and_standard_deviations(make_run, drawn):
     assert "µJ" in energy.get_xlabel()
 
 
+START = {"initial_means": {"threshold/neuron1": 1.0, "threshold/neuron2": 2.0}}
+
+
+def test_thresholds_show_their_change_and_firing_rates_their_layer(make_run, drawn):
+    make_run(results=START | {"firing_rates": {"neuron1": 0.25, "neuron2": 0.5}})
+    make_run(
+        results={"thresholds": {}, "firing_rates": {"neuron1": 0.75}, "neuron_updates": 0}, neuron={"name": "relu"}
+    )
+    figures = drawn()
+    value, change = (axes.lines[0].get_ydata().tolist() for axes in figures["thresholds-by-depth"].axes)
+    assert (value, change) == ([0.75, 1.5], [-0.25, -0.5])
+    assert figures["thresholds-by-epoch"].axes[1].lines[0].get_xydata().tolist() == [[0, 0], [1, -0.75], [2, -0.5]]
+    assert [line.get_ydata().tolist() for line in figures["firing-rates-by-depth"].axes[0].lines] == [[25, 50]]
+
+
+@pytest.mark.parametrize("runs", [[START, {}], [START | {"thresholds": {"neuron1": 1 + 1e-7, "neuron2": 2.0}}]])
+def test_no_change_is_drawn_of_fixed_thresholds_or_beside_a_run_that_has_no_record(make_run, drawn, runs):
+    for seed, results in enumerate(runs):
+        make_run(seed, results=results)
+    figures = drawn()
+    assert [axes.get_ylabel() for axes in figures["thresholds-by-depth"].axes] == ["Threshold"]
+    assert figures["thresholds-by-epoch"].axes[1].lines[0].get_xydata().tolist() == [[1, 1.25], [2, 1.5]]
+
+
 def test_figures_show_the_metric_that_ranks_the_groups(make_run, drawn):
     run = make_run(results={"test_loss": 0.75, "val_loss": 0.5}, trainer={"select": "val_loss"})
     (run / "metrics.csv").write_text("epoch,train_loss,val_loss,val_accuracy\n1,2,0.5,0.25\n")
@@ -87,6 +111,7 @@ def test_from_a_real_sweep_to_every_file(tiny, tmp_path, monkeypatch, capsys):
     assert f"{(one + two) / 2:.2f} ± {abs(one - two) / 2**0.5:.2f}" in printed
     assert "The curves leave out" not in printed
     figures = ["learning-curves", "thresholds-by-depth", "thresholds-by-epoch", "accuracy-against-energy"]
+    figures.append("firing-rates-by-depth")
     names = {f"report.{kind}" for kind in ("md", "csv", "tex", "html")}
     names |= {f"report-{figure}.{kind}" for figure in figures for kind in ("pdf", "png")}
     assert names <= {path.name for path in Path("paper/tables").iterdir()}

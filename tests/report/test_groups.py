@@ -1,8 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from snn.cli import main
+from snn.config.schema import read_settings
+from snn.runs.folder import read_config
 
 SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.9}
 
@@ -149,3 +152,24 @@ def test_a_run_from_before_a_shared_key_groups_with_one_at_its_default(make_run,
     make_run(0, loss={"name": "tet"})
     make_run(1, loss={"name": "tet", "rate_penalty": 0.0})
     assert [row["n"] for row in report()] == ["2"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "experiment=thresholds model=mlp optimizer.betas=[0.8,0.9]",
+        "model=resnet19 model.width=0.02",  # It brings a neuron of its own.
+        "model=rsnn neuron.detach_reset=true",  # The usual value, but not in this model.
+    ],
+)
+def test_what_is_in_common_repeats_the_run(train, report, capsys, monkeypatch, keys):
+    train(*keys.split(), "trainer.epochs=1", "data.train_limit=20", "backend=reference", "seed=3", run_dir="sweep/a")
+    capsys.readouterr()
+    report()
+    common = re.search(r"In common: (.*)\.\n", capsys.readouterr().out)[1].split(", ")
+    assert {"data.train_limit=20", "seed=3"} <= set(common)
+    assert "trainer.accumulate=1" not in common
+    again = []
+    monkeypatch.setattr("snn.cli.train._run", again.append)
+    main(["train", *common])
+    assert read_settings(again[0].values) == read_settings(read_config(Path("sweep/a")))

@@ -64,13 +64,14 @@ def tensorboard(folder):
 def test_it_opens_on_loss_and_accuracy_and_a_run_stays_one_run(sweep, folder):
     board = tensorboard(sweep)
     assert sorted(board.runs) == list(CELLS)
-    # It opens the first two groups of tags, and HParams shows the first five.
-    assert board.tags[:5] == ["Accuracy/train", "Accuracy/val", "Loss/train", "Loss/val", "best/test_accuracy"]
+    # The charts begin with the first group that has no space in it, and HParams shows the first five tags.
+    best = ["Accuracy (best epoch)/test", "Accuracy (best epoch)/val"]
+    assert board.tags[:6] == [*best, "Accuracy/train", "Accuracy/val", "Loss/train", "Loss/val"]
     curves = folder(sweep / "b").curves()
     for split in ("train", "val"):
         assert curves[f"Loss/{split}"] == curves[f"{split}/loss"]
         assert curves[f"Accuracy/{split}"] == curves[f"{split}/accuracy"]
-    assert curves["best/test_accuracy"] == curves["final/test_accuracy"]
+    assert [curves[tag] for tag in best] == [curves["final/test_accuracy"], curves["final/val_accuracy"]]
 
 
 def test_training_and_validation_share_a_chart_and_so_do_the_layers(sweep):
@@ -86,7 +87,7 @@ def test_training_and_validation_share_a_chart_and_so_do_the_layers(sweep):
 def test_a_regression_opens_on_its_own_score(tmp_path):
     fit(tmp_path, {"task": "regression"}, torch.linspace(0, 1, 16)[:, None])
     board = tensorboard(tmp_path)
-    assert board.tags[:5] == ["Loss/train", "Loss/val", "MSE/train", "MSE/val", "best/test_mse"]
+    assert board.tags[:5] == ["Loss/train", "Loss/val", "MSE (best epoch)/test", "MSE (best epoch)/val", "MSE/train"]
     assert (board.charts["MSE"], board.charts["R2"]) == (["train/mse", "val/mse"], ["train/r2", "val/r2"])
 
 
@@ -95,9 +96,12 @@ def test_hparams_has_every_key_of_every_cell_and_those_that_differ_first(sweep):
     columns = get_experiment.Handler(RequestContext(), tensorboard(sweep).hparams, "", request).run().hparam_infos
     keys = [{key for key, _ in flatten(read_config(sweep / name))} for name in CELLS]
     assert all(own < set.union(*keys) for own in keys)
-    assert {column.name for column in columns} == set.union(*keys)
+    first = {"Data", "Model", "Neuron", "Norm", "Optimizer"}
+    hidden = {"run_dir", "sweep_dir", "data._target_", *(f"{name.lower()}.name" for name in first)}
+    assert {column.name for column in columns} == set.union(*keys) - hidden | first
+    assert [column.name for column in columns if not column.differs][:3] == ["Data", "Model", "Norm"]
     differing = {column.name for column in columns if column.differs}
-    assert {"neuron.name", "optimizer.name", "trainer.clip_grad_norm", "model.bias"} <= differing
+    assert {"Neuron", "Optimizer", "trainer.clip_grad_norm", "model.bias"} <= differing
     assert "trainer.ema_decay" not in differing  # null in all
 
 

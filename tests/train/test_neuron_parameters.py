@@ -96,7 +96,7 @@ def test_a_run_from_before_the_columns_resumes_and_is_reported(train, figures, b
         train("neuron=plif")
     saved = torch.load("run/last.pt")
     progress = saved["training"]["progress"]
-    del progress["without_gradient"]
+    del progress["without_gradient"], progress["initial_means"]
     progress["epochs"] = [{key: v for key, v in progress["epochs"][0].items() if not key.startswith("parameter/")}]
     torch.save(saved, "run/last.pt")
     assert train("neuron=plif")["without_gradient"] == {}
