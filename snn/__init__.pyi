@@ -12,7 +12,7 @@ from .interop.foreign import from_bntt, from_qkformer, from_spikformer
 from .interop.nir_import import from_nir
 from .interop.porting import from_snntorch, from_spikingjelly
 from .layers.batch_norms import BNTT, TAB, TEBN, BatchNorm, TdBN
-from .layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, PoissonEncoder
+from .layers.encoders import DeltaEncoder, DirectEncoder, LatencyEncoder, NormalizedPoissonEncoder, PoissonEncoder
 from .layers.integrator import LeakyIntegrator
 from .layers.norms import Norm
 from .layers.over_time import BatchFirst, Dropout, OverTime
@@ -23,6 +23,7 @@ from .learning.eprop import eprop
 from .models.container import Sequential
 from .neurons.adaptive import ALIF, AdLIF, SEAdLIF
 from .neurons.base import PSN, Activation
+from .neurons.competitive import Competitive
 from .neurons.lif import IF, ILIF, LIF, PLIF, CubaLIF
 from .neurons.oscillating import BRF, Izhikevich
 from .neurons.recording import record
@@ -48,6 +49,7 @@ __all__ = [
     "AdLIF",
     "BatchFirst",
     "BatchNorm",
+    "Competitive",
     "CubaLIF",
     "DelayedLinear",
     "DeltaEncoder",
@@ -59,6 +61,7 @@ __all__ = [
     "Metric",
     "Native",
     "Norm",
+    "NormalizedPoissonEncoder",
     "OverTime",
     "PoissonEncoder",
     "Recurrent",

@@ -21,6 +21,7 @@ from snn.graph.calls import OPERATORS, Place, Role, name_of, role_of, tensors_in
 from snn.layers.synapses import Transposed
 from snn.models.attention import ElementwiseProduct, MatrixProduct, Product
 from snn.neurons.base import Neuron
+from snn.neurons.competitive import Competitive
 from snn.neurons.recording import kind_of
 from snn.private import convolution_of, tree_flatten, tree_unflatten
 from snn.quantization.layers import IntegerInput
@@ -153,7 +154,8 @@ class Operations(SpikeFinder):
                         self._activations[place.path] += x.numel()
                     else:
                         binary = isinstance(self.model, BinaryForm)
-                        self.updates += x.numel() * (most_spikes(place.path, layer) if binary else 1)
+                        size = x.shape[:2].numel() * len(layer.fired) if isinstance(layer, Competitive) else x.numel()
+                        self.updates += size * (most_spikes(place.path, layer) if binary else 1)
                     before = self._neuron_steps[place.path]
                     self._neuron_steps[place.path] = before + 1 if len(x) == 1 else len(x)
         super().enter(place)

@@ -35,6 +35,7 @@ from snn.models.container import Residual, Sequential
 from snn.models.network import Network, find_readout, output_of
 from snn.models.spec import Targets
 from snn.neurons.base import Activation, Neuron
+from snn.neurons.competitive import Competitive
 from snn.neurons.general import GeneralLIF, PixelLIF
 from snn.neurons.integer import IntegerLIF
 from snn.neurons.ported import SnnTorchLIF, UnscaledPLIF
@@ -238,7 +239,7 @@ def build_layers(layers: Mapping[str, Any]) -> Network:
 
 def _classes() -> dict[str, type]:
     own = [kind for group in ("neuron", "norm", "encoder", "surrogate") for kind in PARTS[group].values()]
-    own += [Network, Sequential, Residual, OverTime, OneStep, Activation, Recurrent, QCFS]
+    own += [Network, Sequential, Residual, OverTime, OneStep, Activation, Recurrent, Competitive, QCFS]
     own += [Dropout, DelayedLinear, LeakyIntegrator, Paths, RateMaxPool, Call, ChannelAffine, Merge, Joint]
     own += [BatchFirst, EachStep, ChannelDropout, Gain, SnnTorchLIF, UnscaledPLIF]
     own += [GeneralLIF, PixelLIF, Delay, Late, Loop]

@@ -68,6 +68,49 @@ class PoissonEncoder(_Rescaled):
         return torch.where(x.isnan(), x, x.sign()) * (self.rescale * noise <= x.abs())
 
 
+@register("encoder", "normalized_poisson")
+class NormalizedPoissonEncoder(nn.Module):
+    """Poisson rate coding with spikes of 0 or 1, in which dim and bright images drive a layer alike.
+
+    ```
+    d = x - min(x)        y[t] = 1 with the probability min(1, gain · d / ‖d‖₂), else 0
+    ```
+
+    Each sample has its own minimum and norm. A draw takes one byte from PyTorch's random generator, so the
+    probabilities are multiples of 1/256, up to 255/256.
+
+    Args:
+        gain: The Euclidean norm of a sample's firing probabilities.
+
+    Shape:
+        ``encoder(x, timesteps)`` maps ``[B, ...]`` to ``[T, B, ...]``.
+
+    Example:
+        ```python
+        spikes = snn.NormalizedPoissonEncoder()(torch.rand(8, 1, 28, 28), timesteps=32)  # [32, 8, 1, 28, 28]
+        ```
+    """
+
+    def __init__(self, gain: float = 5.0) -> None:
+        super().__init__()
+        check_positive("gain", gain)
+        self.gain = gain
+
+    def forward(self, x: Tensor, timesteps: int) -> Tensor:
+        check_real(self, x)
+        rows, size = x.detach().reshape(len(x), x.shape[1:].numel()).to(working_dtype(x)), timesteps * x.numel()
+        rates = self.gain * nn.functional.normalize(rows - rows.amin(1, keepdim=True))
+        words = torch.randint(-(1 << 63), (1 << 63) - 1, (-(-size // 8),), device=x.device)
+        noise = words.view(torch.uint8)[:size].view(timesteps, *rows.shape)
+        levels = (256 * rates).round().clamp_max(255).to(torch.uint8)
+        # Arithmetic on bytes is several times as fast as a comparison. The last term passes a NaN on.
+        spikes = levels.maximum(noise).sub_(noise).clamp_max_(1).to(rates.dtype).add_(rates - rates)
+        return spikes.view(timesteps, *x.shape).to(x.dtype if x.is_floating_point() else rates.dtype)
+
+    def extra_repr(self) -> str:
+        return f"gain={self.gain}"
+
+
 @register("encoder", "latency")
 class LatencyEncoder(_Rescaled):
     """Latency (time-to-first-spike) coding: each input fires once, and larger ones fire earlier.

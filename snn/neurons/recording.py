@@ -18,6 +18,7 @@ from snn.layers.padding import valid_steps
 from snn.layers.passes import asking, is_recomputing, watching
 from snn.neurons.base import PSN, Activation, Neuron, neuron_layers
 from snn.neurons.calls import Calls, module_name
+from snn.neurons.competitive import Competitive
 from snn.neurons.lif import FusedQCFS
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
@@ -32,7 +33,7 @@ def declared_range(layer: Neuron) -> tuple[int, int] | None:
         return None
     if isinstance(layer, Recurrent) and type(layer).forward is Recurrent.forward:
         return declared_range(layer.neuron)
-    return layer.spike_range if type(layer).forward is StepNeuron.forward or type(layer) is PSN else None
+    return layer.spike_range if type(layer).forward is StepNeuron.forward or type(layer) in (PSN, Competitive) else None
 
 
 def kind_of(layer: Neuron) -> Kind:

@@ -53,7 +53,7 @@ def _kernel(dtype: torch.dtype, transposed: bool) -> Kernel:
         code.integer, ("rows", "columns", "terms", "across", "lists", "depth", "stride", "room")
     )
     x, dense, start, out = map(code.array, ("x", "dense", "start", "out"))
-    wide, found = _VECTORS * code.lanes, _Lists(code, lists, room)
+    wide, found = _VECTORS * code.lanes, Lists(code, lists, room, code.index(_VECTORS * code.lanes))
     tile = code.array("tile") + code.part * depth * wide
     down, band, strip = code.parts // across, code.part // across, code.part % across
     top, bottom = rows * band // down, rows * (band + 1) // down
@@ -91,11 +91,11 @@ def _kernel(dtype: torch.dtype, transposed: bool) -> Kernel:
     return code.compile()
 
 
-class _Lists:
+class Lists:
     """For each row of a block of the result, the terms that are not zero: their values and their places in a tile."""
 
-    def __init__(self, code: Emitter, lists: Index, room: Index) -> None:
-        self.code, self.room = code, room
+    def __init__(self, code: Emitter, lists: Index, room: Index, pitch: Index) -> None:
+        self.code, self.room, self.pitch = code, room, pitch  # The last is from one row of a tile to the next.
         self.places = code.array("places", torch.int32) + code.part * lists * room
         self.values = code.array("values") + code.part * lists * room
         self.counts = code.array("counts", torch.int32) + code.part * lists
@@ -119,7 +119,7 @@ class _Lists:
                     own, term = (place, row) if transposed else (row, place)
                     count = _read(self.counts + own)
                     (self.counts + own).store(_as_lane(count + 1))
-                    (self.places + own * self.room + count).store(_as_lane(term * (_VECTORS * code.lanes)))
+                    (self.places + own * self.room + count).store(_as_lane(term * self.pitch))
                     (self.values + own * self.room + count).store((line + place).load(1))
 
     def added(self, own: Index, tile: Array, start: ir.Value) -> ir.Value:

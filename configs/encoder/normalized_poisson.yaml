@@ -1,0 +1,2 @@
+defaults: [/registered_encoder_normalized_poisson]
+name: normalized_poisson

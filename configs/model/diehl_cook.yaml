@@ -1,0 +1,2 @@
+defaults: [/registered_model_diehl_cook]
+name: diehl_cook

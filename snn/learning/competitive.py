@@ -1,0 +1,31 @@
+"""Unsupervised training of a competitive layer, beside which the labels only name its neurons."""
+
+from torch import Tensor, distributed
+
+from snn.errors import InputError
+from snn.layers.introspection import Observer
+from snn.learning.base import Learner, LearningRule
+from snn.models import Network
+from snn.models.competitive import Vote
+from snn.registry import register
+
+
+@register("rule", "competitive")
+class Unsupervised(LearningRule):
+    """The layer learns by itself, in its forward pass. Its spikes on the training samples then label its neurons."""
+
+    writes = True
+
+    def prepare(self, model: Network) -> None:
+        if not isinstance(vote := getattr(model, "vote", None), Vote) or model.targets.task != "classification":
+            raise InputError("it trains model=diehl_cook, on task=classification. Start from experiment=stdp_mnist.")
+        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+            raise InputError("it learns from one sample after another, which processes cannot share. Start only one.")
+        self._layer, self._vote = model.get_submodule("neuron1"), vote.requires_grad_(False)
+
+    def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
+        spikes: list[Tensor] = []
+        with self._layer.register_forward_hook(Observer(lambda *call: spikes.append(call[2]))):
+            votes = learner.forward(inputs)
+        self._vote.label(spikes[0], targets)
+        return votes
