@@ -24,7 +24,8 @@ from tests.data.sources import (
 )
 from tests.marks import with_slow
 
-OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml"))
+WITHOUT_GRADIENTS = {"experiment=stdp_mnist", "model=diehl_cook", "rule=competitive"}  # in tests/learning
+OPTIONS = sorted({f"{path.parent.name}={path.stem}" for path in CONFIGS.glob("*/*.yaml")} - WITHOUT_GRADIENTS)
 ON_IMAGES = [
     "model=vgg9_bntt neuron=lif norm=bntt surrogate=triangle optimizer=muon scheduler=onecycle loss=cross_entropy",
     "model=sew_resnet18 neuron=if norm=tab surrogate=arctan loss=tet scheduler=cosine",
@@ -203,7 +204,7 @@ def test_it_trains_on_its_own_files(option, train_everything, tmp_path, monkeypa
 
 
 def test_every_built_in_part_has_a_config_file():
-    assert {f"{group}={name}" for group, table in PARTS.items() for name in table} <= set(OPTIONS)
+    assert {f"{group}={name}" for group, table in PARTS.items() for name in table} <= {*OPTIONS, *WITHOUT_GRADIENTS}
 
 
 @pytest.mark.parametrize(

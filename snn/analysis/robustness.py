@@ -22,6 +22,7 @@ from snn.layers.introspection import evaluating
 from snn.layers.synapses import synapses
 from snn.models import Network
 from snn.neurons.base import neuron_layers
+from snn.neurons.competitive import Competitive
 from snn.plot.style import REFERENCE, integer_ticks, new_figure, paper_style, series_style
 from snn.quantization.weights import peaks, plain_copy, rounded
 from snn.seeds import derive_seed, fork_rng
@@ -152,6 +153,9 @@ def measure_robustness(
     if (noise or epsilons) and input_range is None and not getattr(model.preprocess, "pixels", True):
         noise = epsilons = ()
         notes.append("No noise or attacks: the inputs are no pixels, so give their valid range as the input range.")
+    if epsilons and any(isinstance(layer, Competitive) for layer in model.modules()):
+        epsilons = ()
+        notes.append("No attacks: they need a gradient, and none passes a Competitive layer.")
     samples = scored = clean = without_gradient = 0
     correct = {name: Counter[float]() for name in ("noise", "fgsm", "pgd", "drops", "bits")}
     with evaluating(model):

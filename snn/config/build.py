@@ -200,7 +200,11 @@ def validate_config(config: Config) -> None:
             "the weights: finetune=RUN, or a module to snn.fit."
         )
     config.selected  # noqa: B018
-    config.rule.build()
+    idle = getattr(config.rule.build(), "idle_groups", ())
+    if not (config.model.is_own or config.request.module is not None or config.model.takes("neuron")):
+        idle += ("neuron", "norm", "surrogate")
+    if given := [key for key in config.request.overrides if key.partition(".")[0] in idle]:
+        raise InputError(f"{given[0]} has no effect on model={config.model.name}, whose settings are keys of model.")
     config.scheduler.build()
     config.optimizer.build(model=nn.Linear(1, 1))
     if not config.model.is_own and config.request.module is None:  # A user's need not take this shape.

@@ -30,6 +30,7 @@ from snn.layers.state import Stateful
 from snn.models import Network
 from snn.models.container import Residual, Sequential
 from snn.neurons.base import Neuron
+from snn.neurons.competitive import Competitive
 from snn.private import members, tree_map_only
 
 Layers = list[nn.Module] | None
@@ -46,6 +47,8 @@ def trace(model: nn.Module, x: Tensor, *, opens: bool = True) -> Graph:
         opens: Whether to look into a network's residual blocks, and into the layers inside ``OverTime``. If not, each
             is one node, and the graph is a chain of the model's own modules.
     """
+    if any(isinstance(layer, Competitive) for layer in model.modules()):
+        raise InputError("A Competitive layer has no form in NIR, C, integers or a conversion. Export as onnx or pt2.")
     graph = [Node("input", nn.Identity(), tuple(x.shape[1:]))]
 
     def add(name: str, layer: nn.Module, shape: tuple[int, ...], *inputs: Node, is_norm: bool = False) -> Node:

@@ -15,6 +15,7 @@ class Unsupervised(LearningRule):
     """The layer learns by itself, in its forward pass. Its spikes on the training samples then label its neurons."""
 
     writes = True
+    idle_groups = ("optimizer", "scheduler")
 
     def prepare(self, model: Network) -> None:
         if not isinstance(vote := getattr(model, "vote", None), Vote) or model.targets.task != "classification":
