@@ -7,11 +7,11 @@ defaults:
   - override /scheduler: constant
   - override /rule: competitive
 
-timesteps: 32
+timesteps: 12
 precision: fp32
 data:
   batch_size: 100
   crop_padding: 0
   flip: false
 trainer:
-  epochs: 3
+  epochs: 4

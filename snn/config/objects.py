@@ -33,6 +33,7 @@ from snn.layers.norms import Norm
 from snn.models import Network
 from snn.models.spec import Spec, Targets
 from snn.neurons.base import Activation, neuron_layers
+from snn.neurons.competitive import Competitive
 from snn.neurons.recurrent import Recurrent
 from snn.registry import NETWORK, PARTS, SUPPLIED, is_plain, plain
 
@@ -308,7 +309,7 @@ def parts_of(model: Network) -> Spec:
     layers: dict[str, list[Any]] = {
         "encoder": [getattr(model, "coding", model.encoder)],
         "norm": [*(norm for norm in model.modules() if isinstance(norm, Norm) and type(norm) is not Norm), Norm(1)],
-        "neuron": list(neuron_layers(model).values()),
+        "neuron": [layer for layer in neuron_layers(model).values() if not isinstance(layer, Competitive)],
         "surrogate": [layer.surrogate for layer in model.modules() if hasattr(layer, "surrogate")],
     }
     parts = {group: _described(group, each[0]) for group, each in layers.items() if each and group not in spec.config}

@@ -87,7 +87,7 @@ class NormalizedPoissonEncoder(nn.Module):
 
     Example:
         ```python
-        spikes = snn.NormalizedPoissonEncoder()(torch.rand(8, 1, 28, 28), timesteps=32)  # [32, 8, 1, 28, 28]
+        spikes = snn.NormalizedPoissonEncoder()(torch.rand(8, 1, 28, 28), timesteps=12)  # [12, 8, 1, 28, 28]
         ```
     """
 

@@ -41,7 +41,8 @@ def assert_round_trip(model, **parts):
 
 @pytest.mark.parametrize("name", [name for name in PARTS["model"] if name not in ("vgg16", "vgg11_bntt")])
 def test_every_family(name):
-    assert_round_trip(PARTS["model"][name](2, 8, 3, timesteps=2, width=0.04 if "resnet" in name else 0.1))
+    size = {"neurons": 5} if name == "diehl_cook" else {"width": 0.04 if "resnet" in name else 0.1}
+    assert_round_trip(PARTS["model"][name](2, 8, 3, timesteps=2, **size))
 
 
 def test_every_neuron_norm_surrogate_and_encoder():

@@ -58,7 +58,7 @@ def test_the_model_is_the_one_that_a_list_of_neurons_builds():
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", PARTS["model"])
+@pytest.mark.parametrize("name", [name for name in PARTS["model"] if name != "diehl_cook"])  # It takes no neuron.
 def test_a_name_reaches_that_layer_of_every_model(name):
     config = {"model": name, "neuron": "lif", "norm": "none", "backend": "reference"}
     config |= {"model.depth": 3} if "former" in name else {}

@@ -132,8 +132,10 @@ def test_a_small_dataset_gets_500_updates_in_at_most_200_epochs(count, keys, epo
 
 @pytest.mark.parametrize("name", PARTS["model"])
 def test_a_model_is_the_same_in_a_command_and_in_python(name):
-    ours = build_model(configured({"model": name, "model.width": 0.02}), (1, 8, 8), 2)
-    theirs = getattr(snn.models, name)(1, 8, 2, width=0.02)
+    key, size = ("neurons", 5) if name == "diehl_cook" else ("width", 0.02)
+    recipe = {"experiment": "stdp_mnist"} if name == "diehl_cook" else {}
+    ours = build_model(configured(recipe | {"model": name, f"model.{key}": size}), (1, 8, 8), 2)
+    theirs = getattr(snn.models, name)(1, 8, 2, **{key: size})
     check_same(ours, theirs)
     assert repr(ours) == repr(theirs)
 

@@ -30,7 +30,7 @@ def run(tmp_path_factory):
 def test_it_learns_and_counts_its_cost(run, tmp_path):
     results = json.loads((run / "results.json").read_text())
     assert results["test_accuracy"] > 0.55
-    assert (results["neuron_updates"], results["multiply_accumulates"]) == (32 * 30, 0)
+    assert (results["neuron_updates"], results["multiply_accumulates"]) == (12 * 30, 0)
     main(["eval", str(run), "--json", str(tmp_path / "scores.json")])
     assert json.loads((tmp_path / "scores.json").read_text())["test_accuracy"] == results["test_accuracy"]
     x = (torch.rand(32, 1, 1, 28, 28) < 0.1).float()

@@ -135,8 +135,9 @@ def test_a_compiled_run_is_one_graph_and_logs_the_same(train, folder, graphs):
 # These are slow to trace. Their only layers that no other model has are attention's, which tests/models compiles.
 DEEP = ("spikformer", "qkformer", "spike_driven_transformer", "resnet19")
 FOR_MAPS = ("unet",)  # It cannot classify.
+EAGER = ("diehl_cook",)  # Its rule refuses compile=true.
 TRACED = [
-    *(f"model={name}" for name in PARTS["model"] if name not in DEEP + FOR_MAPS),
+    *(f"model={name}" for name in PARTS["model"] if name not in DEEP + FOR_MAPS + EAGER),
     "neuron=plif norm=tab encoder=poisson",
 ]
 LARGE = [f"model={name}" for name in ("vgg11_bntt", "vgg16", "plif_net", "fast_cnn", "sew_resnet18", "ms_resnet18")]
