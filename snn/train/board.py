@@ -16,7 +16,9 @@ from torch.utils.tensorboard.summary import hparams
 from snn.analysis.spikes import may_hide_neurons
 from snn.config.schema import flatten
 from snn.files import patiently, writing
+from snn.models import Network
 from snn.neurons.base import neuron_layers
+from snn.neurons.competitive import Competitive
 from snn.plot.layers import raster
 from snn.plot.style import new_figure, paper_style
 from snn.runs.ownership import event_files, is_lost_attempt, record_events
@@ -74,6 +76,14 @@ class Board:
                 self.writer.add_image(tag, self._rasters.draw(spikes), step, dataformats="HWC")
             for tag, values in histograms.items():
                 self.writer.add_histogram(tag, values, step, bins="sqrt")
+
+    def receptive_fields(self, model: Network, step: int) -> None:
+        """Of each competitive layer that has a weight for each pixel."""
+        for name, layer in neuron_layers(model).items() if len(shape := model.input_shape) == 3 else ():
+            if isinstance(layer, Competitive) and layer.synapse.in_features == math.prod(shape):
+                with writing(self._path):
+                    picture = layer.receptive_fields(*shape)
+                    self.writer.add_image(f"receptive_fields/{name}", picture, step, dataformats="HWC")
 
     def conclude(self, config: Mapping[str, Any], scores: Mapping[str, float], step: int) -> None:
         """The config and the final scores, for the HParams tab. ``add_hparams`` would make them a second run."""

@@ -209,7 +209,7 @@ def _train(
         f"({train.samples:,} to train on): T={config.timesteps}, {device}, {setup['precision']}, "
         f"{setup['backend']} back end. Run folder: {folder}"
     )
-    log_recipe(config, train.steps)
+    log_recipe(config, train.steps, step.update.descends)
     with ExitStack() as stack:
         board = None
         if processes.leads:

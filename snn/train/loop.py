@@ -260,6 +260,7 @@ class Loop:
             inputs, _, lengths = unpack(next(seeded(self.val or self.train)))
             share = self.train.evaluation_size / self.train.batch_size
             self.board.pictures(*snapshot(model, inputs, lengths, share), progress.step)
+            self.board.receptive_fields(model, progress.step)
         row |= {"learning_rate": self.step.update.learning_rate, "seconds": seconds}
         progress.epochs.append(row | neuron_means(model) | _prefixed("firing_rate/", rates))
         progress.select(self.config.selected)

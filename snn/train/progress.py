@@ -203,18 +203,21 @@ def log_outputs(names: Sequence[str], kind: str, most: int = 20) -> None:
     _log.info("%d %s: %s", len(names), kind, printable(", ".join([*names[:most], *(["..."] if names[most:] else [])])))
 
 
-def log_recipe(config: Config, batches: int) -> None:
+def log_recipe(config: Config, batches: int, descends: bool) -> None:
     """What a reader of its score must know, and which of that nobody chose."""
     parts = [f"{config.encoder.name} coding"]
-    if ARCHITECTURE not in config.values["model"]:  # A model that was built already has layers of its own.
+    if ARCHITECTURE not in config.values["model"] and config.model.takes("neuron"):  # Others have their own layers.
         surrogate = [f"{config.surrogate.name} surrogate"] * config.neuron.takes("surrogate")
         others = "".join(f" ({part.name} in {name})" for name, part in config.layer_neurons.items())
         parts[:0] = f"{config.neuron.name} neurons{others}", *surrogate, f"norm {config.norm.name}"
     smoothing, rate = config.loss.options.get("label_smoothing"), config.optimizer.options.get("lr")
     trainer = config.trainer
+    descent = (
+        f"{config.loss.name}{f', label smoothing {smoothing:g}' if smoothing else ''}; "
+        f"{config.optimizer.name}{'' if rate is None else f' at {rate}'}, {config.scheduler.name} schedule"
+    )
     _log.info(
-        f"Recipe: {', '.join(parts)}; {config.loss.name}{f', label smoothing {smoothing:g}' if smoothing else ''}; "
-        f"{config.optimizer.name}{'' if rate is None else f' at {rate}'}, {config.scheduler.name} schedule, "
+        f"Recipe: {', '.join(parts)}; {descent if descends else f'rule {config.rule.name}, with no gradient'}, "
         f"{trainer.epochs * math.ceil(batches / trainer.accumulate):,} updates in {trainer.epochs} epoch(s) "
         f"at batch size {config.data.batch_size}."
     )

@@ -1,11 +1,14 @@
 """Diehl and Cook's network as a run."""
 
+import io
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 import snn
@@ -37,6 +40,13 @@ def test_it_learns_and_counts_its_cost(run, tmp_path):
     with snn.record(model := snn.load(run)) as trace:
         cost = snn.analysis.measure_cost(model, [(x, torch.zeros(1, dtype=torch.int64))])
     assert cost.accumulates == 30 * x.sum() + trace.spikes["neuron1"].sum()
+
+
+def test_tensorboard_shows_the_receptive_fields_after_each_epoch(run):
+    images = EventAccumulator(str(run)).Reload().Images("receptive_fields/neuron1")
+    shown = np.asarray(Image.open(io.BytesIO(images[-1].encoded_image_string))) / 255
+    assert len(images) == 2
+    assert abs(shown - snn.load(run / "last.pt").neuron1.receptive_fields(28, 28).numpy()).max() < 0.005
 
 
 def test_a_resumed_run_is_the_same_to_the_last_bit(run, tmp_path, before_step, folder):
