@@ -20,17 +20,9 @@ import snn
 from snn.conversion.binary import WAITS, BinaryForm, described, to_binary
 from snn.data.dataset import Preprocess
 from snn.errors import InputError, check_choice
-from snn.interop.agreement import (
-    BATCH_SIZES,
-    FOR_SEQUENCES,
-    Agreement,
-    MismatchError,
-    compare,
-    output_name,
-    takes_lengths,
-)
+from snn.interop.agreement import BATCH_SIZES, Agreement, MismatchError, compare, output_name, takes_lengths
 from snn.interop.c.files import header_of
-from snn.layers.encoders import NormalizedPoissonEncoder, PoissonEncoder
+from snn.layers.encoders import PoissonEncoder
 from snn.layers.introspection import copy_of, unwrapped
 from snn.layers.passes import asking
 from snn.models import Network
@@ -154,8 +146,6 @@ def export(
     if kind == "nir" and model.targets.mean and (model.targets.size or model.targets.shape):
         raise InputError("In NIR, snn can give only a vector of targets its units. Export as onnx or pt2.")
     sequence = input == "sequence" if input else _is_for_sequences(source)
-    if isinstance(model.encoder, NormalizedPoissonEncoder) and not sequence:
-        raise InputError(f"No format has the draws of a NormalizedPoissonEncoder. {FOR_SEQUENCES}")
 
     model = copy_of(model).cpu().float().eval().requires_grad_(False)
     model.use_reference()  # The kernels round in their own way, which would blur the check.

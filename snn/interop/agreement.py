@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snn.layers.encoders import PoissonEncoder
+from snn.errors import InputError
+from snn.layers.encoders import NormalizedPoissonEncoder, PoissonEncoder
 from snn.layers.padding import masked, valid_steps
 from snn.layers.synapses import DelayedLinear
 from snn.models import Network
@@ -32,6 +33,8 @@ def takes_lengths(model: Network, sequence: bool) -> bool:
 
 def example(model: Network, sequence: bool, batch: object) -> tuple[Tensor, dict[str, Tensor], tuple[Any, ...]]:
     """To trace a file of all steps with: an input, keyword arguments, and for each the axis that is the ``batch``."""
+    if isinstance(model.encoder, NormalizedPoissonEncoder) and not sequence:
+        raise InputError(f"No file can make the draws of a NormalizedPoissonEncoder. {FOR_SEQUENCES}")
     x = torch.zeros(*([model.timesteps] if sequence else []), 2, *model.input_shape)
     if takes_lengths(model, sequence):
         return x, {"lengths": torch.tensor([model.timesteps, 1])}, ({1: batch}, {0: batch})

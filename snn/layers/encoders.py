@@ -72,18 +72,8 @@ class PoissonEncoder(_Rescaled):
 class NormalizedPoissonEncoder(nn.Module):
     """Poisson rate coding with spikes of 0 or 1, in which dim and bright images drive a layer alike.
 
-    ```
-    d = x - min(x)        y[t] = 1 with the probability min(1, gain · d / ‖d‖₂), else 0
-    ```
-
-    Each sample has its own minimum and norm. A draw takes one byte from PyTorch's random generator, so the
-    probabilities are multiples of 1/256, up to 255/256.
-
-    Args:
-        gain: The Euclidean norm of a sample's firing probabilities.
-
-    Shape:
-        ``encoder(x, timesteps)`` maps ``[B, ...]`` to ``[T, B, ...]``.
+    A sample's firing probabilities are ``gain · d / ‖d‖₂``, for ``d = x - min(x)``. A draw takes one random byte, so
+    they are multiples of 1/256, up to 255/256. ``encoder(x, timesteps)`` maps ``[B, ...]`` to ``[T, B, ...]``.
 
     Example:
         ```python

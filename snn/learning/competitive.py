@@ -1,6 +1,6 @@
 """Unsupervised training of a competitive layer, beside which the labels only name its neurons."""
 
-from torch import Tensor, distributed
+from torch import Tensor
 
 from snn.errors import InputError
 from snn.layers.introspection import Observer
@@ -14,14 +14,11 @@ from snn.registry import register
 class Unsupervised(LearningRule):
     """The layer learns by itself, in its forward pass. Its spikes on the training samples then label its neurons."""
 
-    writes = True
-    idle_groups = ("optimizer", "scheduler")
+    writes, idle_groups = True, ("optimizer", "scheduler")
 
     def prepare(self, model: Network) -> None:
         if not isinstance(vote := getattr(model, "vote", None), Vote) or model.targets.task != "classification":
             raise InputError("it trains model=diehl_cook, on task=classification. Start from experiment=stdp_mnist.")
-        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-            raise InputError("it learns from one sample after another, which processes cannot share. Start only one.")
         self._layer, self._vote = model.get_submodule("neuron1"), vote.requires_grad_(False)
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:

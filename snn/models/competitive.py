@@ -61,12 +61,8 @@ def diehl_cook(
 ) -> Network:
     """Build the unsupervised network of Diehl and Cook (2015): Poisson inputs, one ``snn.Competitive``, and a vote.
 
-    ``rule=competitive`` trains it, and labels each neuron with the class that it answers most. The class whose neurons
-    have the highest mean spike count wins. The default encoder is ``snn.NormalizedPoissonEncoder``. The first four
-    arguments are those of ``mlp``, and the others those of ``snn.Competitive``.
-
-    Shape:
-        The model maps a static batch ``[B, ...]``, or spikes ``[T, B, ...]``, to votes ``[B, num_classes]``.
+    ``rule=competitive`` trains it, and labels its neurons. The class whose neurons have the highest mean spike count
+    wins. The arguments are those of ``mlp`` and ``snn.Competitive``.
 
     Example:
         ```python
@@ -74,8 +70,6 @@ def diehl_cook(
         ```
     """
     shape = sample_shape(in_channels, image_size)
-    dynamics = {"leak": leak, "inhibition": inhibition, "trace_leak": trace_leak}
-    learning = {"rate": rate, "adaptation": adaptation, "anneal": anneal}
-    layer = Competitive(math.prod(shape), neurons, threshold, backend="auto", **dynamics, **learning)
+    layer = Competitive(math.prod(shape), neurons, threshold, leak, inhibition, trace_leak, rate, adaptation, anneal)
     layers = {"flatten": OverTime(nn.Flatten()), "neuron1": layer, "vote": Vote(neurons, num_classes, timesteps)}
     return Network(layers, shape, timesteps, NormalizedPoissonEncoder() if encoder is None else encoder)

@@ -12,54 +12,37 @@ from snn.layers.passes import is_recomputing, watchers_of
 from snn.layers.state import Carry
 from snn.neurons.base import Logged, Neuron
 from snn.ops.backend import Backend, choose_backend, needs_plain_operations
-from snn.ops.competitive import Constants, Tensors, reference
 from snn.private import never_compiled
 from snn.surrogate import working_dtype
+
+_CONSTANTS = ("leak", "inhibition", "trace_leak", "rate", "adaptation", "anneal")  # in the kernel's order
 
 
 class Competitive(Neuron):
     """A winner-take-all layer that learns by spike-timing-dependent plasticity (STDP), after Diehl and Cook (2015).
 
-    It holds its weights ``W`` in ``synapse``. At each step, only the neuron ``j`` that lies furthest above its
-    threshold fires, and lateral inhibition sets the others back:
+    Only the neuron ``j`` that lies furthest above its threshold ``θ`` fires at a step, and inhibits the others. In
+    training mode each spike changes the layer at once, and a batch's samples take turns. No gradient passes.
+    It maps spikes ``[T, B, in_features]`` to ``[T, B, neurons]``, and has ``thresholds`` in its ``state_dict``.
 
     ```
-    trace = trace_leak · trace + x[t]        h = leak · v + W · x[t]
-    if j fires:  v = h - inhibition · h[j],  v[j] = 0        else:  v = h
+    each step:     trace = trace_leak · trace + x[t]      v = leak · v + W · x[t]
+    each spike:    v -= inhibition · v[j]                 v[j] = 0
+    in training:   p = anneal / (anneal + fired[j])       fired[j] += 1
+                   W[j] += p · rate · trace               W[j] /= ‖W[j]‖₂
+                   θ[j] += p · adaptation                 θ -= p · adaptation / neurons
     ```
-
-    In training mode each spike changes the layer at once, and a batch's samples take turns. Eval mode changes nothing.
-
-    ```
-    p = anneal / (anneal + fired[j])         fired[j] += 1
-    W[j] += p · rate · trace                 W[j] /= ‖W[j]‖₂
-    θ[j] += p · adaptation                   θ -= p · adaptation / neurons
-    ```
-
-    ``thresholds`` and ``fired`` are in the ``state_dict``. No gradient passes the layer. Its kernel runs on the CPU,
-    whatever the input's device.
 
     Args:
-        in_features: The number of inputs.
-        neurons: The number of neurons.
-        threshold: The mean of the adaptive thresholds θ. A step with k input spikes adds up to √k to a potential.
-            A layer that never fires never learns.
-        leak: The share of its membrane potential that a neuron keeps from one step to the next.
-        inhibition: The share of the winner's potential that the other neurons lose.
-        trace_leak: The same as ``leak``, for the trace of each input's spikes.
-        rate: The learning rate at a neuron's first spike.
+        threshold: The mean of the adaptive thresholds. A step with k input spikes adds up to √k to a potential.
+        inhibition: The lateral inhibition, as the share of the winner's potential that the others lose.
         adaptation: The rise of a threshold at a neuron's first spike. This homeostasis keeps all neurons in use.
-        anneal: The number of a neuron's spikes after which both have halved. A huge one keeps them constant.
-        backend: ``"reference"`` runs plain PyTorch, on the input's device.
-
-    Shape:
-        The input spikes are ``[T, B, in_features]``, and the output spikes ``[T, B, neurons]``.
+        anneal: A neuron's spikes after which that and its learning ``rate`` have halved. A huge one keeps them.
+        backend: The kernel runs on the CPU, for an input on any device. ``"reference"`` is plain PyTorch.
 
     Example:
         ```python
-        layer = snn.Competitive(64, 10)
-        spikes = layer(torch.rand(30, 8, 64) < 0.2)  # [30, 8, 10]
-        assert layer.fired.sum() == spikes.sum() > 0
+        spikes = snn.Competitive(64, 10)(torch.rand(30, 8, 64) < 0.2)  # [30, 8, 10]
         ```
     """
 
@@ -72,7 +55,6 @@ class Competitive(Neuron):
         in_features: int,
         neurons: int,
         threshold: float = 12.0,
-        *,
         leak: float = 0.99,
         inhibition: float = 1.0,
         trace_leak: float = 0.9,
@@ -86,12 +68,10 @@ class Competitive(Neuron):
         check_count("neurons", neurons)
         check_positive("threshold", threshold)
         check_positive("anneal", anneal)
-        for name, value in (("leak", leak), ("trace_leak", trace_leak)):
-            check_range(name, value, 0, 1)
-        for name, value in (("inhibition", inhibition), ("rate", rate), ("adaptation", adaptation)):
-            check_range(name, value, 0)
         self.leak, self.inhibition, self.trace_leak = leak, inhibition, trace_leak
         self.rate, self.adaptation, self.anneal = rate, adaptation, anneal
+        for name in _CONSTANTS:
+            check_range(name, getattr(self, name), 0, 1 if "leak" in name else math.inf)
         self.synapse, self.backend = nn.Linear(in_features, neurons, bias=False), backend
         weight = torch.rand(in_features, neurons)  # The kernel reads an input's weights side by side.
         self.synapse.weight = nn.Parameter((weight / weight.norm(dim=0)).T, requires_grad=False)
@@ -105,10 +85,7 @@ class Competitive(Neuron):
         return {}
 
     def receptive_fields(self, *shape: int) -> Tensor:
-        """Return each neuron's weights as a tile of ``shape``, ``(H, W)`` or ``(C, H, W)``, in one picture.
-
-        The picture is ``[height, width, 3]`` on the CPU. White is 0, and black is a tile's largest weight.
-        """
+        """Return a picture ``[height, width, 3]`` with each neuron's weights as a tile of ``H, W`` or ``C, H, W``."""
         if len(shape) not in (2, 3) or math.prod(shape) != self.synapse.in_features:
             raise InputError(f"{shape} is no image of {self.synapse.in_features} inputs: give H, W or C, H, W.")
         tiles = self.synapse.weight.detach().float().cpu().reshape(len(self.fired), -1, *shape[-2:])
@@ -119,7 +96,6 @@ class Competitive(Neuron):
         return 1 - grid.permute(0, 3, 1, 4, 2).reshape(-1, across * shape[-1], 3)
 
     def backend_for(self, x: Tensor) -> str:
-        """Return the back end that runs this layer on ``x``: ``"cpu"`` or ``"reference"``."""
         plain = watchers_of(self) or needs_plain_operations(x)
         return choose_backend("reference" if plain else self.backend, x.new_empty(min(1, x.numel()), device="cpu"))
 
@@ -129,7 +105,9 @@ class Competitive(Neuron):
         if x.dim() > 3:
             raise InputError(f"Competitive expects three axes, but got the shape {list(x.shape)}. Give x.flatten(2).")
         if self.training and (is_recomputing() or not isinstance(self.synapse.weight, nn.Parameter)):
-            raise InputError("Competitive writes its weights, so it cannot train while it is recomputed or pruned.")
+            raise InputError("Competitive writes its weights, so it cannot train if recomputed, pruned or quantised.")
+        if self.training and torch.distributed.is_available() and torch.distributed.is_initialized():
+            raise InputError("Competitive takes its samples in turn, which processes cannot share. Drop torchrun.")
         x = x.detach() if x.is_floating_point() else x.to(self.thresholds.dtype)
         if has_hooks(self.synapse):  # An analysis counts what the kernel adds up.
             self.synapse(x.to(self.thresholds.dtype))
@@ -139,21 +117,41 @@ class Competitive(Neuron):
         for start, old in zip(state, carry.state, strict=True) if carry and carry.state else ():
             check_state(old, start[None])
             start.copy_(old)
-        inputs, *tensors = (t.to("cpu" if fused else x.device, dtype).contiguous() for t in (x, *kept, *state))
-        given, constants = Tensors(*tensors), Constants(*(getattr(self, name) for name in Constants._fields))
+        given = [t.to("cpu" if fused else x.device, dtype).contiguous() for t in (x, *kept, *state)]
         if fused:
             from snn.ops.cpu.competitive import compete
 
-            spikes = compete(inputs, given, constants, self.training)
+            spikes = compete(given, [getattr(self, name) for name in _CONSTANTS], self.training)
         else:
             with torch.autocast(x.device.type, enabled=False):
-                spikes, charges = reference(inputs, given, constants, self.training)
+                spikes, charges = self._reference(*given)
             self._show_membranes(charges)
-        for own, changed in zip(kept, given, strict=False) if self.training else ():
+        for own, changed in zip(kept, given[1:], strict=False) if self.training else ():
             own.copy_(changed)
         if carry is not None:
-            carry.state = given.potentials.to(x.device), given.traces.to(x.device)
+            carry.state = tuple(each.to(x.device) for each in given[-2:])
         return spikes.to(x)
 
+    def _reference(self, x: Tensor, *tensors: Tensor) -> list[Tensor]:
+        """The spikes, and the potentials before the reset. It changes the ``tensors`` in place, as the kernel does."""
+        weight, thresholds, fired, v, trace = tensors
+        if self.training and len(v) > 1:
+            turns = [self._reference(x[:, [n]], *tensors[:3], v[n, None], trace[n, None]) for n in range(len(v))]
+            return [torch.cat(each, 1) for each in zip(*turns, strict=True)]
+        outputs, charges = [], []
+        for step in x:
+            trace.copy_(self.trace_leak * trace + step)
+            charges.append(charge := self.leak * v + step @ weight)
+            excess, winner = (charge - thresholds).max(1, keepdim=True)
+            spikes = ((torch.arange(len(fired), device=x.device) == winner) & (excess > 0)).to(x.dtype)
+            outputs.append(spikes + (charge - charge))  # A potential that is not finite shows in the spikes.
+            v.copy_((1 - spikes) * (charge - self.inhibition * (spikes * charge).sum(1, keepdim=True)))
+            if self.training and excess > 0:
+                plasticity, own = self.anneal / (self.anneal + fired[int(winner)]), weight[:, int(winner)]
+                own.copy_(nn.functional.normalize(own + plasticity * self.rate * trace[0], dim=0))
+                thresholds += plasticity * self.adaptation * (spikes[0] - 1 / len(fired))
+                fired += spikes[0]
+        return [torch.stack(outputs), torch.stack(charges)]
+
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)}" for name in Constants._fields)
+        return ", ".join(f"{name}={getattr(self, name)}" for name in _CONSTANTS)

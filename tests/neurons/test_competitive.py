@@ -113,7 +113,7 @@ def test_receptive_fields_lie_in_rows_of_tiles():
         layer.receptive_fields(28, 28)
 
 
-def test_refusals():
+def test_refusals(monkeypatch):
     layer = snn.Competitive(8, 3)
     for shape in ((4, 2, 7), (4, 2, 8, 8), (2, 8)):
         with pytest.raises(InputError, match="expects"):
@@ -122,6 +122,9 @@ def test_refusals():
         layer.scan(torch.ones(4, 2, 8), layer.scan(torch.ones(4, 1, 8))[1])
     with pytest.raises(InputError, match="anneal=0"):
         snn.Competitive(8, 3, anneal=0)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="torchrun"):  # noqa: PT012
+        patch.setattr(torch.distributed, "is_initialized", lambda: True)
+        layer(torch.ones(4, 2, 8))
     prune.identity(layer.synapse, "weight")
     with pytest.raises(InputError, match="pruned"):
         layer(torch.ones(4, 2, 8))

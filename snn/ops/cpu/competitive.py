@@ -6,23 +6,23 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from snn.ops.competitive import Constants, Tensors
 from snn.ops.cpu.emitter import Emitter, Index, Vector
 from snn.ops.cpu.native import Kernel, count_parts
 from snn.ops.cpu.sparse import Lists
 
 _PART = 1 << 23  # products, with the zeros, that are worth a thread
+_GIVEN = ("x", "weight", "threshold", "fired", "potentials", "traces")
 
 
-def compete(x: Tensor, given: Tensors, constants: Constants, learns: bool) -> Tensor:
-    """As the reference. All tensors are contiguous, and of one type."""
-    (steps, batch, inputs), neurons = x.shape, len(given.threshold)
+def compete(given: list[Tensor], constants: list[float], learns: bool) -> Tensor:
+    """As ``Competitive._reference``. All tensors are contiguous and of one type, and the weights ``[in, out]``."""
+    (steps, batch, inputs), neurons = (x := given[0]).shape, given[1].shape[1]
     parts = 1 if learns else min(batch, count_parts(x.numel() * neurons, _PART))
-    room, spikes = inputs + 16, x.new_empty(steps, batch, neurons)  # Two threads share no line of the cache.
+    room, spikes = inputs + 16, x.new_empty(steps, batch, neurons)
     lists = {name: x.new_empty(parts, room, dtype=torch.int32) for name in ("places", "counts")}
-    tensors = {"x": x, "spikes": spikes, "values": x.new_empty(parts, room), "constants": x.new_tensor(constants)}
+    tensors = {"spikes": spikes, "values": x.new_empty(parts, room), "constants": x.new_tensor(constants)}
     sizes = {"steps": steps, "batch": batch, "inputs": inputs, "neurons": neurons, "room": room}
-    _kernel(x.dtype, learns)(parts, {**given._asdict(), **lists, **tensors, **sizes})
+    _kernel(x.dtype, learns)(parts, {**dict(zip(_GIVEN, given, strict=True)), **lists, **tensors, **sizes})
     return spikes
 
 
@@ -31,11 +31,11 @@ def _kernel(dtype: torch.dtype, learns: bool) -> Kernel:
     code = Emitter(dtype)
     b, number = code.builder, code.constant
     steps, batch, inputs, neurons, room = map(code.integer, ("steps", "batch", "inputs", "neurons", "room"))
-    weight, threshold, fired, potentials, traces = map(code.array, Tensors._fields)
-    x, spikes, constants = map(code.array, ("x", "spikes", "constants"))
+    x, weight, threshold, fired, potentials, traces = map(code.array, _GIVEN)
+    spikes, constants = code.array("spikes"), code.array("constants")
     leak, inhibition, trace_leak, rate, adaptation, anneal = ((constants + n).load(1) for n in range(6))
     events = Lists(code, code.index(1), room, neurons)
-    events.counts += code.part * (room - 1)
+    events.counts += code.part * (room - 1)  # Two threads share no line of the cache.
 
     def times(factor: Vector, values: Vector) -> Vector:
         return b.fmul(code.spread(factor, values.type.count), values)
