@@ -90,7 +90,7 @@ class Competitive(Neuron):
             raise InputError(f"{shape} is no image of {self.synapse.in_features} inputs: give H, W or C, H, W.")
         tiles = self.synapse.weight.detach().float().cpu().reshape(len(self.fired), -1, *shape[-2:])
         tiles = tiles if tiles.shape[1] == 3 else tiles.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-        tiles = nn.functional.normalize(tiles.clamp_min(0), math.inf, (1, 2, 3))
+        tiles = nn.functional.normalize(tiles.clamp_min(0).flatten(1), math.inf).view(tiles.shape)
         across = math.ceil(math.sqrt(len(tiles)))
         grid = nn.functional.pad(tiles, (0, 0, 0, 0, 0, 0, 0, -len(tiles) % across)).unflatten(0, (-1, across))
         return 1 - grid.permute(0, 3, 1, 4, 2).reshape(-1, across * shape[-1], 3)
