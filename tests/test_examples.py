@@ -59,6 +59,13 @@ def test_the_readme(page, capsys):
     assert capsys.readouterr().out == f"{names['net'][1].threshold.grad!r}\n"
 
 
+@editions("learning-rules")
+def test_stdp_selects_the_inputs_that_fire_together(page):
+    together, alone = page.run()["synapse"].weight.view(2, 10)
+    assert together.min() > 0.29
+    assert alone.max() < 0.1
+
+
 @editions("concepts")
 def test_concepts(page):
     names = page.run()

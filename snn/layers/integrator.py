@@ -104,6 +104,12 @@ class LeakyIntegrator(Streaming):
         return ", ".join([f"leak={self.leak}", *(f"{name}={value}" for name, value in options.items() if value)])
 
 
+class LatestSpike(LeakyIntegrator):
+    """A trace that an input other than 0 sets, and does not add to."""
+
+    kind = "latest"
+
+
 def check_leak(name: str, leak: float, learn: bool, unit_gain: bool) -> None:
     check_range(name, leak, 0, 1)
     if learn and not math.exp(-1 / _TAUS[0]) <= leak <= math.exp(-1 / _TAUS[1]):
@@ -128,7 +134,11 @@ def _in_integers(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tupl
     return membrane, membrane, (membrane,)
 
 
-STEPS = {"sum": _integrate, "average": _average, "integer": _in_integers}
+def _latest(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+    return _integrate(x, (torch.where(x == 0, state[0], 0.0),), values)
+
+
+STEPS = {"sum": _integrate, "average": _average, "integer": _in_integers, "latest": _latest}
 
 
 @constant_result

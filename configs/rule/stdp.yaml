@@ -1,0 +1,2 @@
+defaults: [/registered_rule_stdp]
+name: stdp
