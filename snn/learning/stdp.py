@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from snn.errors import InputError, check_positive, check_range
 from snn.layers.integrator import LatestSpike, LeakyIntegrator
@@ -179,8 +180,8 @@ def _correlate(layer: Any, inputs: Tensor, outputs: Tensor) -> Tensor:
     with torch.autocast(inputs.device.type, enabled=False):
         if isinstance(layer, nn.Linear):
             return outputs.flatten(0, -2).T @ inputs.flatten(0, -2)
-        given = inputs.flatten(0, 1), layer.weight.shape, outputs.flatten(0, 1), layer.stride
-        return getattr(nn.grad, f"conv{len(layer.stride)}d_weight")(*given, 0, layer.dilation, layer.groups)
+        given = inputs.flatten(0, 1), layer.weight.shape, outputs.flatten(0, 1), layer.stride, 0
+        return (conv1d_weight, conv2d_weight, conv3d_weight)[inputs.dim() - 4](*given, layer.dilation, layer.groups)
 
 
 class _Link(NamedTuple):
@@ -257,11 +258,16 @@ class STDPRule(STDP, LearningRule):
         if model.targets.task != "classification" if self.reward else self.tau_eligibility:
             raise InputError("a reward, which tau_eligibility needs, takes rule.reward=true and task=classification.")
         self._links, self._sums, self._batches = {name: links[name] for name in names}, dict[str, Tensor](), 0
+        self._frozen = ExitStack()
         for name in self._links:
             self._sums[name] = torch.zeros_like(every[name].weight)
             self.apply(every[name], self._sums[name])
+            self._frozen.callback(every[name].weight.requires_grad_, every[name].weight.requires_grad)
             every[name].weight.requires_grad_(False)
         _log.info("STDP trains %s, and gradients train whatever else is not frozen.", ", ".join(self._links))
+
+    def attached(self, model: Network, seed: int) -> ExitStack:
+        return self._frozen  # The weights thaw at its end, so that a new rule finds them again.
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
         waiting, pairs = dict[str, Tensor](), defaultdict[str, list[tuple[Tensor, Tensor]]](list)
