@@ -110,7 +110,7 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
     runs |= {rule: (*runs["tdbn"], f"rule={rule}", "timesteps=5") for rule in ("truncated", "ottt", "rate")}
     runs["eprop"] = (*runs["tdbn"], "model=rsnn", "rule=eprop", "rule.feedback=random")
     runs["stdp"] = (*runs["tdbn"], "rule=stdp", "rule.a_plus=0.5")
-    runs["no gradients"] = (*runs["stdp"], "rule.layers=[fc2]", "trainer.train_only=[fc2]")
+    runs["unsupervised"] = (*runs["stdp"], "rule.layers=[fc2]", "trainer.train_only=[fc2]")
     output = torchrun([tiny(*options, f"run_dir={name}") for name, options in runs.items()])
     assert output.count("Test accuracy") == 11
     for name in runs.keys() - {"apart"}:
