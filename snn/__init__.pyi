@@ -20,6 +20,7 @@ from .layers.state import Stateful, scan
 from .layers.statistics import recalibrate_norms, synchronize_norms
 from .layers.synapses import DelayedLinear, narrow_delays
 from .learning.eprop import eprop
+from .learning.stdp import STDP
 from .models.container import Sequential
 from .neurons.adaptive import ALIF, AdLIF, SEAdLIF
 from .neurons.base import PSN, Activation
@@ -43,6 +44,7 @@ __all__ = [
     "LIF",
     "PLIF",
     "PSN",
+    "STDP",
     "TAB",
     "TEBN",
     "Activation",

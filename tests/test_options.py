@@ -36,6 +36,7 @@ ON_IMAGES = [
     "rule=rate norm=bn optimizer=sgd_bntt",
     "model=rsnn rule=truncated neuron=cuba_lif surrogate=fast_sigmoid",
     "model=rsnn rule=eprop",
+    "model=mlp rule=stdp",
 ]
 ON_SEQUENCES = ["task=per_step", "task=regression loss=squared_error"]
 BRIEFLY = [  # Each pair of a neuron and a surrogate is a kernel to compile.
