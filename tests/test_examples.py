@@ -221,6 +221,15 @@ def test_the_binary_form(page):
     assert page.run()["binary"].binary_steps == 4
 
 
+@editions("tutorial-stdp")
+def test_each_competing_neuron_finds_one_pattern(page):
+    names = page.run()
+    winners = names["counts"].argmax(1)
+    assert sorted(winners.tolist()) == [0, 1, 2, 3]
+    assert torch.cosine_similarity(names["layer"].synapse.weight[winners], names["rates"]).min() > 0.9
+    assert names["picture"].shape == (16, 16, 3)
+
+
 @editions("plotting")
 def test_plotting(page):
     names = page.run()
