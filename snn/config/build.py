@@ -164,6 +164,8 @@ def with_class_weights(config: Config, train: Split, classes: int) -> Config:
 def build_rule(config: Config, model: Network) -> LearningRule:
     """Ready to train ``model``, or refused."""
     rule = config.rule.build()
+    if not getattr(rule, "writes", False) and not any(p.requires_grad for p in model.parameters()):
+        raise InputError("model has no parameter to train. Thaw one, or give trainer.epochs=0 to score it.")
     if not isinstance(rule, LearningRule):  # One of the user's needs only __call__.
         return rule
     try:

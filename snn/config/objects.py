@@ -84,8 +84,6 @@ class Given:
         check_needs_no_reset(module)
         built = [group for group in NETWORK if group != "encoder" or isinstance(module, Network)]
         refuse_idle(self.overrides, built, 'Leave that out, or give a function that builds the model as "model".')
-        if self.keys.get("trainer.epochs") != 0 and not any(p.requires_grad for p in module.parameters()):
-            raise InputError(f"model, a {type(module).__name__}, has no parameter to train.")
         if others := {p.dtype for p in module.parameters() if p.is_floating_point()} - {torch.float32}:
             raise InputError(f"model has weights in {others.pop()}: give model.float(), and choose with precision.")
         self.module = module

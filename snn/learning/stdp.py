@@ -22,6 +22,7 @@ from snn.layers.synapses import PlainSynapse, synapses
 from snn.learning.base import Learner, LearningRule
 from snn.models import Network
 from snn.neurons.base import neuron_layers
+from snn.neurons.calls import Calls, module_name
 from snn.neurons.recording import kind_of
 from snn.neurons.recurrent import Recurrent
 from snn.registry import register
@@ -185,8 +186,9 @@ def _correlate(layer: Any, inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 class _Link(NamedTuple):
+    """From a synapse to one layer of neurons, which is one call of their module."""
+
     synapse: Any
-    neuron: nn.Module
     gets_spikes: bool = True
     batch_first: bool = False
 
@@ -197,40 +199,42 @@ class _Link(NamedTuple):
         return x.reshape(batch, steps, *rest).transpose(0, 1) if self.batch_first else x.reshape(steps, batch, *rest)
 
 
-def _find_links(model: Network) -> dict[str, _Link]:
-    """The synapses with a spiking neuron for each output. A trial's gradients show where an output goes."""
-    links, waiting, fired = dict[str, _Link](), dict[str, tuple[Tensor, Any, bool]](), set[str]()
+def _find_links(model: Network) -> dict[tuple[str, str], _Link]:
+    """By the names of synapse and layer, where each output has a spiking neuron. A trial's gradients show that."""
+    links, latest = dict[tuple[str, str], _Link](), dict[str, tuple[Tensor, Any, bool]]()
+    calls, fired, unlinked, unfit = Calls(), set[str](), set[str](), set[str]()
 
     def cut(name: str, synapse: nn.Module, args: Any, output: Tensor) -> Tensor:
-        waiting[name] = output.detach().requires_grad_(), synapse, bool(fired) or not args[0].frac().any()
-        return waiting[name][0].clone()
+        (unfit if name in unlinked else unlinked).add(name)  # Training keeps only its latest input.
+        latest[name] = output.detach().requires_grad_(), synapse, bool(fired) or not args[0].frac().any()
+        return latest[name][0].clone()
 
     def join(place: str, neuron: Any, args: Any, spikes: Tensor) -> Tensor:
-        x, spiking = args[0], kind_of(neuron) != "activations"
+        x, spiking, layer = args[0], kind_of(neuron) != "activations", calls.latest(place)
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
         noise = noise * (noise.abs() > 0.7)  # Half of the places get none, whatever a norm spreads.
-        for name, (output, synapse, gets_spikes) in list(waiting.items()) if x.requires_grad else ():
+        for name, (output, synapse, gets_spikes) in latest.items() if x.requires_grad and spiking else ():
             (grad,) = torch.autograd.grad(x, output, noise, retain_graph=True, allow_unused=True)
-            if grad is None:
-                continue
-            del waiting[name]
             axes = slice(1 - synapse.weight.dim(), None)
-            fits = spiking and grad.numel() == x.numel() and grad.shape[axes] == x.shape[axes]
-            for link in (_Link(synapse, neuron, gets_spikes, swapped) for swapped in (True, False) if fits):
-                if link.sequence(grad, x)[noise == 0].norm() <= 0.4 * grad.norm():
-                    links[name] = link
+            if grad is not None and grad.numel() == x.numel() and grad.shape[axes] == x.shape[axes]:
+                for link in (_Link(synapse, gets_spikes, swapped) for swapped in (True, False)):
+                    if link.sequence(grad, x)[noise == 0].norm() <= 0.4 * grad.norm():
+                        links[name, layer] = link
+                        unlinked.discard(name)
         if isinstance(neuron, Recurrent) and isinstance(neuron.feedback, PlainSynapse):
-            links[f"{place}.feedback"] = _Link(neuron, neuron)
+            links[f"{place}.feedback", layer] = _Link(neuron)
         fired.add(place)
         return spikes.detach()
 
-    with ExitStack() as hooks, evaluating(model), torch.enable_grad():
-        plain = {name: layer for name, layer in synapses(model).items() if isinstance(layer, PlainSynapse)}
-        for hook, layers in ((cut, plain), (join, neuron_layers(model))):
-            for name, layer in layers.items():
-                hooks.enter_context(layer.register_forward_hook(partial(hook, name)))
+    with ExitStack() as hooks, evaluating(model), torch.enable_grad(), calls.one_pass():
+        for name, synapse in synapses(model).items():
+            if isinstance(synapse, PlainSynapse):
+                hooks.enter_context(synapse.register_forward_hook(partial(cut, name)))
+        for name, neuron in neuron_layers(model).items():
+            hooks.enter_context(calls.hook(name, neuron, lambda *_: None))
+            hooks.enter_context(neuron.register_forward_hook(partial(join, name)))
         model(torch.rand(*[model.timesteps] * bool(model.sequence), 2, *model.input_shape).to(next(model.parameters())))
-    return links
+    return {key: link for key, link in links.items() if key[0] not in unfit or isinstance(link.synapse, Recurrent)}
 
 
 @register("rule", "stdp")
@@ -247,56 +251,68 @@ class STDPRule(STDP, LearningRule):
 
     def prepare(self, model: Network) -> None:
         links, every = _find_links(model), synapses(model)
-        names = [name for name, link in links.items() if link.gets_spikes and every[name].weight.requires_grad]
-        named = (links if p == "all" else [n for n in every if f".{p}." in f".{n}."] or [p] for p in self.layers)
+        found = {name: link for (name, _), link in links.items()}
+        names = [name for name, link in found.items() if link.gets_spikes and every[name].weight.requires_grad]
+        named = (found if p == "all" else [n for n in every if f".{p}." in f".{n}."] or [p] for p in self.layers)
         names = [name for each in named for name in each] or names[-1:]
-        cure = f"Give rule.layers among [{','.join(links)}]." if links else "Give rule=bptt."
-        if wrong := names - links.keys():
-            raise InputError(f"{min(wrong)} is no synapse with a spiking neuron for each of its outputs. {cure}")
-        if not names:
-            raise InputError(f"no synapse that trains leads from spikes straight to spiking neurons. {cure}")
+        if (wrong := names - found.keys()) or not names:
+            cause = "no synapse that trains leads from spikes straight to spiking neurons"
+            cause = f"{min(wrong)} is no synapse with a spiking neuron for each of its outputs" if wrong else cause
+            cure = f"rule.layers among [{','.join(found)}]" if found else "rule=bptt"
+            raise InputError(f"{cause}. Give {cure}, or call the neurons after each use, before any pool.")
         if model.targets.task != "classification" if self.reward else self.tau_eligibility:
             raise InputError("a reward, which tau_eligibility needs, takes rule.reward=true and task=classification.")
-        self._links, self._sums, self._batches = {name: links[name] for name in names}, dict[str, Tensor](), 0
-        self._frozen = ExitStack()
-        for name in self._links:
-            self._sums[name] = torch.zeros_like(every[name].weight)
-            self.apply(every[name], self._sums[name])
-            self._frozen.callback(every[name].weight.requires_grad_, every[name].weight.requires_grad)
-            every[name].weight.requires_grad_(False)
-        _log.info("STDP trains %s, and gradients train whatever else is not frozen.", ", ".join(self._links))
+        self._links = {key: link for key, link in links.items() if key[0] in names}
+        self._sums = {every[name]: torch.zeros_like(every[name].weight) for name in names}
+        self._frozen, self._batches = ExitStack(), 0
+        for synapse, zeros in self._sums.items():
+            self.apply(synapse, zeros)
+            self._frozen.callback(synapse.weight.requires_grad_, synapse.weight.requires_grad)
+            synapse.weight.requires_grad_(False)
+        _log.info("STDP trains %s, and gradients train whatever else is not frozen.", ", ".join(dict.fromkeys(names)))
 
     def attached(self, model: Network, seed: int) -> ExitStack:
         return self._frozen  # The weights thaw at its end, so that a new rule finds them again.
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
-        waiting, pairs = dict[str, Tensor](), defaultdict[str, list[tuple[Tensor, Tensor]]](list)
+        calls, latest = Calls(), dict[nn.Module, Tensor]()
+        pres, posts = defaultdict[tuple[str, str], list[Tensor]](list), defaultdict[str, list[Tensor]](list)
 
-        def see(name: str, link: _Link, layer: nn.Module, args: Any, output: Tensor) -> None:
-            if layer is not link.neuron:
-                waiting[name] = args[0].detach().clone()
-            elif (layer is link.synapse or name in waiting) and not is_recomputing():
-                post = output.detach().clone()
-                pairs[name].append((post if layer is link.synapse else link.sequence(waiting.pop(name), post), post))
+        def keep(synapse: nn.Module, args: Any, output: Tensor) -> None:
+            latest[synapse] = args[0].detach().clone()
 
-        with ExitStack() as hooks:  # also around backward, since they decide what a checkpointed pass fuses
-            for name, link in self._links.items():
-                for layer in {link.synapse, link.neuron}:
-                    hooks.enter_context(layer.register_forward_hook(partial(see, name, link)))
+        def see(layer: str, neuron: nn.Module, options: Any, output: Tensor) -> None:
+            if is_recomputing():
+                return
+            posts[layer].append(post := output.detach().clone())
+            for key, link in self._links.items():
+                if key[1] == layer and (link.synapse is neuron or link.synapse in latest):
+                    pres[key].append(post if link.synapse is neuron else link.sequence(latest[link.synapse], post))
+
+        with ExitStack() as hooks, calls.one_pass():  # also around backward: hooks decide what a checkpoint fuses
+            for synapse in {link.synapse for link in self._links.values()} & self._sums.keys():
+                hooks.enter_context(synapse.register_forward_hook(keep))
+            for name in {module_name(layer) for _, layer in self._links}:
+                hooks.enter_context(calls.hook(name, learner.model.get_submodule(name), see))
             steps, lengths = learner.forward(inputs), learner.lengths
             learner.backward(learner.loss(steps, targets))
-        reward = 2 * (mean_over_steps(steps, lengths).argmax(1) == targets) - 1 if self.reward else 1
+        truth = targets.argmax(1) if self.reward and targets.dim() > 1 else targets  # of a mixed image
+        reward = 2 * (mean_over_steps(steps, lengths).argmax(1) == truth) - 1 if self.reward else 1
         length = len(inputs) if learner.model.sequence else learner.model.timesteps
-        for name, calls in pairs.items():  # A user's forward may go step by step, or use a synapse twice.
-            for pre, post in zip(*(torch.cat(side).split(length) for side in zip(*calls, strict=True)), strict=True):
-                gain = reward / (len(post) if lengths is None else lengths) * len(self._sums[name]) / post[0].numel()
-                self._sums[name] += self.change(self._links[name].synapse, pre, post, reward=gain, lengths=lengths)
+        for (name, layer), pieces in pres.items():  # A user's forward may go step by step, and skip the first ones.
+            synapse, pre, post = self._links[name, layer].synapse, torch.cat(pieces), torch.cat(posts[layer])
+            if len(post) != length and (len(post) == 1 or lengths is not None):
+                raise InputError(f"STDP sees {len(post)} of {length} steps in {layer}. Pass its state on as it is.")
+            pre = torch.cat([pre.new_zeros(len(post) - len(pre), *pre.shape[1:]), pre])
+            total = self._sums[_weighted(synapse)]
+            gain = reward / (len(post) if lengths is None else lengths) * len(total) / post[0].numel()
+            total += self.change(synapse, pre, post, reward=gain, lengths=lengths)
         self._batches += 1
         return steps
 
     def update(self, learner: Learner, factor: float) -> None:
         learner.average(self._sums.values())
-        for name, total in self._sums.items():
-            self.apply(self._links[name].synapse, total * factor / self._batches)
+        for synapse, total in self._sums.items():
+            self.apply(synapse, total * factor / self._batches)
             total.zero_()
         self._batches = 0

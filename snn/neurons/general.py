@@ -42,7 +42,8 @@ class GeneralLIF(StepNeuron):
         if not self.fires:
             return charge, charge, (charge, kept)
         spikes = self.fire(charge, threshold)
-        return spikes, charge, (self.discharge(charge, spikes, threshold) + own["v_reset"] * spikes, kept)
+        membrane = self.discharge(charge, spikes, threshold) + own["v_reset"] * self._in_reset(spikes)
+        return spikes, charge, (membrane, kept)
 
 
 class PixelLIF(GeneralLIF):

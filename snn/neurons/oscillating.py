@@ -6,6 +6,7 @@ from typing_extensions import Unpack
 
 from snn.errors import InputError, check_positive, check_range
 from snn.layers.norms import Norm
+from snn.layers.passes import this_pass
 from snn.neurons.declared import FiringOptions, Range, check_ends, uniform
 from snn.neurons.step import StepNeuron
 from snn.ops.reference import Variables
@@ -164,4 +165,5 @@ class Izhikevich(StepNeuron):
         w = w + self.dt * self.a * (self.b * v - w)
         spikes = self.fire(charge - _START, threshold - _START)
         fired = self._in_reset(spikes)
-        return spikes, charge, (self.discharge(charge, spikes, threshold) + self.c * fired, w + self.d * fired)
+        w = w + self.d * (spikes if this_pass().eprop else fired)  # E-prop keeps an adaptation's gradient.
+        return spikes, charge, (self.discharge(charge, spikes, threshold) + self.c * fired, w)
