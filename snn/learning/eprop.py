@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import InputError, check_choice
+from snn.layers.introspection import written_in
 from snn.layers.passes import asking, this_pass
 from snn.layers.synapses import Synapse
 from snn.learning.base import Learner, LearningRule
@@ -92,4 +93,10 @@ def _readout(model: nn.Module) -> tuple[str, nn.Linear]:
     synapses = [layer for layer in model.get_submodule(name).modules() if isinstance(layer, Synapse)]
     if len(synapses) != 1 or not isinstance(synapses[0], nn.Linear):
         raise InputError(f"random feedback needs a readout of one nn.Linear, which {name} is not. {_NAME_IT}")
+    # Under a forward of the user's, the last one that was registered need not be the last that runs.
+    layers = list(model.modules())
+    fed = any(getattr(x, "in_features", None) == synapses[0].out_features for x in layers if x is not synapses[0])
+    own = not all(written_in(type(x).forward, "snn.", "torch.") for x in layers)
+    if fed and own and not any(getattr(x, "readout_name", None) for x in layers):
+        raise InputError(f"random feedback needs the readout, and {name} may be a hidden layer. {_NAME_IT}")
     return name, synapses[0]

@@ -233,7 +233,8 @@ def _find_links(model: Network) -> dict[tuple[str, str], _Link]:
         for name, neuron in neuron_layers(model).items():
             hooks.enter_context(calls.hook(name, neuron, lambda *_: None))
             hooks.enter_context(neuron.register_forward_hook(partial(join, name)))
-        model(torch.rand(*[model.timesteps] * bool(model.sequence), 2, *model.input_shape).to(next(model.parameters())))
+        trial = torch.rand(*[model.timesteps] * bool(model.sequence), 2, *model.input_shape)
+        model(trial.to(next(model.parameters(), trial)))
     return {key: link for key, link in links.items() if key[0] not in unfit or isinstance(link.synapse, Recurrent)}
 
 
@@ -256,7 +257,7 @@ class STDPRule(STDP, LearningRule):
         named = (found if p == "all" else [n for n in every if f".{p}." in f".{n}."] or [p] for p in self.layers)
         names = [name for each in named for name in each] or names[-1:]
         if (wrong := names - found.keys()) or not names:
-            cause = "no synapse that trains leads from spikes straight to spiking neurons"
+            cause = "no synapse that is not frozen leads from spikes straight to spiking neurons"
             cause = f"{min(wrong)} is no synapse with a spiking neuron for each of its outputs" if wrong else cause
             cure = f"rule.layers among [{','.join(found)}]" if found else "rule=bptt"
             raise InputError(f"{cause}. Give {cure}, or call the neurons after each use, before any pool.")
@@ -301,8 +302,8 @@ class STDPRule(STDP, LearningRule):
         length = len(inputs) if learner.model.sequence else learner.model.timesteps
         for (name, layer), pieces in pres.items():  # A user's forward may go step by step, and skip the first ones.
             synapse, pre, post = self._links[name, layer].synapse, torch.cat(pieces), torch.cat(posts[layer])
-            if len(post) != length and (len(post) == 1 or lengths is not None):
-                raise InputError(f"STDP sees {len(post)} of {length} steps in {layer}. Pass its state on as it is.")
+            if len(post) == 1 < length:
+                raise InputError(f"STDP sees one of {length} steps in {layer}. Give scan the state that it returned.")
             pre = torch.cat([pre.new_zeros(len(post) - len(pre), *pre.shape[1:]), pre])
             total = self._sums[_weighted(synapse)]
             gain = reward / (len(post) if lengths is None else lengths) * len(total) / post[0].numel()

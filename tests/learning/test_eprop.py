@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import snn
 from snn.errors import InputError
 from snn.layers.introspection import has_hooks
+from snn.neurons.general import GeneralLIF
 from snn.seeds import seeded_generator
 from tests.marks import with_slow
 
@@ -159,6 +160,30 @@ def test_in_a_deeper_network_only_feedback_and_resets_are_cut():
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected, **EXACT)
 
 
+class ByHand(snn.Izhikevich):
+    def step(self, x, state, threshold, leak):
+        v, w = state
+        h = v + self.dt * (0.04 * v**2 + 5 * v + 140 - w + self.input_gain * x)
+        s = self.fire(h + 70, threshold + 70)
+        return s, h, (torch.where(s > 0, self.c, h), w + self.dt * self.a * (self.b * v - w) + self.d * s)
+
+
+class GeneralByHand(GeneralLIF):
+    def step(self, x, state, threshold, leak, **own):
+        s = self.fire(h := leak * state[0] + x, threshold)
+        return s, h, (torch.where(s > 0, own["v_reset"], h), state[1])
+
+
+@pytest.mark.parametrize("kinds", [(snn.Izhikevich, ByHand), (GeneralLIF, GeneralByHand)])
+def test_all_of_a_reset_is_detached_and_none_of_an_adaptation(kinds):
+    models = [network(), network()]
+    for model, kind in zip(models, kinds, strict=True):
+        neuron = kind(NEURONS, 0.5, reset="hard") if GeneralLIF in kinds else kind()
+        neuron.backend, model.hidden.neuron = "reference", neuron.double()
+        getattr(neuron, "v_reset", torch.empty(0)).fill_(-0.4)
+    torch.testing.assert_close(*(gradients(model, "symmetric") for model in models))
+
+
 def test_random_feedback_is_refused_where_the_last_synapse_is_no_readout():
     model = snn.Sequential(nn.Linear(4, 3), snn.Recurrent(snn.LIF(backend="reference"), 3))
     with pytest.raises(InputError, match=r"through 1\.feedback.*readout_name"), snn.eprop(model, "random"):
@@ -179,6 +204,13 @@ class Own(nn.Module):
 
     def forward(self, x):
         return self.integrator(self.out(self.hidden(self.into(x))))
+
+
+def test_random_feedback_is_refused_where_the_last_synapse_may_be_a_hidden_one():
+    model = Own(network())
+    model.readout_name = None
+    with pytest.raises(InputError, match=r"into may be a hidden layer.*readout_name"), snn.eprop(model, "random"):
+        pass
 
 
 def squares(steps, labels):

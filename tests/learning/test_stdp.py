@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn.utils import prune
 import snn
 from snn.errors import InputError
 from snn.learning.stdp import STDPRule
+from snn.private import tree_map_only
 
 equal = lambda ours, theirs: torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-10)  # noqa: E731
 
@@ -217,6 +219,94 @@ def test_an_update_of_a_users_network_is_the_mean_change_whatever_the_optimiser_
     assert torch.equal(model.body.out.weight, net.out.weight) == everything
 
 
+class Wired(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.a, self.b, self.wiring = nn.Linear(6, 6), nn.Linear(6, 6), wiring
+        self.one, self.two = snn.LIF(0.2, backend="reference"), snn.LIF(0.05, backend="reference")
+
+    def forward(self, x):
+        """It leaves the pairs of ``a``'s input and the spikes that follow from it."""
+        self.pairs = getattr(self, self.wiring)(x)
+        return sum(post for _, post in self.pairs)[..., :2]
+
+    def twice(self, x):
+        return [(x, first := self.one(self.a(x))), (first, self.two(self.a(first)))]
+
+    def forked(self, x):
+        return [(x, self.one(current := self.a(x))), (x, self.two(current))]
+
+    def crossed(self, x):
+        current = self.a(x)
+        self.one(self.b(x))
+        return [(x, self.one(current))]
+
+    def looped(self, x, detach=False):
+        state, steps = None, []
+        for step in x:
+            fired, state = self.one.scan((self.b(step) + (self.a(steps[-1][0]) if steps else 0))[None], state)
+            steps, state = [*steps, fired], tree_map_only(torch.Tensor, torch.Tensor.detach, state) if detach else state
+        return [(torch.cat([0 * x[:1], *steps[:-1]]), torch.cat(steps))]
+
+    def detached(self, x):
+        return self.looped(x, detach=True)
+
+    def early(self, x):
+        currents = [self.a(x), self.a(1 - x)]
+        return [(x, self.one(current)) for current in currents]
+
+
+@pytest.mark.parametrize("wiring", ["twice", "forked", "crossed", "looped"])
+def test_each_use_of_a_synapse_learns_from_the_neurons_that_it_feeds(wiring, tmp_path):
+    torch.manual_seed(0)
+    net, expected = Wired(wiring), 0
+    samples = [spikes(6 if wiring == "looped" else length, 6).float() for length in (6, 3, 4, 6)]
+    config = {"rule.layers": ["a"]} | ({"data.layout": "NTF"} if wiring == "looped" else {})
+    model = one_update(net, samples, torch.arange(4) % 2, tmp_path, config)
+    for x in samples:
+        net(x[:, None])
+        expected += sum(snn.STDP(**KEYS).change(net.a, *pair) for pair in net.pairs) / len(x) / 4
+    assert expected.abs().max() > 1e-3
+    torch.testing.assert_close(model.body.a.weight, net.a.weight + expected)
+
+
+@pytest.mark.parametrize(("wiring", "reason"), [("early", "after each use"), ("detached", "sees one of 4 steps")])
+def test_uses_that_cannot_be_followed_are_refused(wiring, reason, tmp_path):
+    config = {"rule.layers": ["a"], "data.layout": "NTF"}
+    with pytest.raises(InputError, match=reason):
+        one_update(Wired(wiring), spikes(4, 4, 6).float(), torch.arange(4) % 2, tmp_path, config)
+
+
+def test_a_reward_alone_teaches_a_frozen_module_an_association(tmp_path):
+    torch.manual_seed(0)
+    net, y = snn.Sequential(nn.Linear(20, 4, bias=False), snn.Recurrent(snn.LIF(), 4)), torch.arange(160) % 4
+    net.requires_grad_(False)[0].weight.uniform_(0.1, 0.3)
+    net[1].feedback.weight.copy_(5 * (torch.eye(4) - 1))  # The neurons compete, so the reward goes to the winner.
+    x = (torch.rand(160, 30, 20) < 0.02 + 0.3 * (torch.arange(20) // 5 == y[:, None, None])).float()
+    config = {"trainer.epochs": 3, "data.batch_size": 8, "data.layout": "NTF", "data.val_fraction": 0}
+    data = (x[:120], y[:120]), (x[120:], y[120:])
+    with pytest.raises(InputError, match="no parameter to train"):
+        snn.fit(config | {"run_dir": str(tmp_path / "bptt")}, model=net, data=data)
+    assert (net(x.transpose(0, 1)).mean(0).argmax(1) == y).float().mean() < 0.4
+    config |= {"rule": "stdp", "rule.layers": ["0"], "rule.reward": True, "run_dir": str(tmp_path / "stdp")}
+    config |= {"rule.a_plus": 1, "rule.a_minus": 0, "rule.tau_pre": 2, "rule.bounds": [0.1, 0.6]}
+    assert snn.fit(config, model=net, data=data).results["test_accuracy"] > 0.8
+    assert "rule stdp, with no gradient" in next((tmp_path / "stdp").glob("*.log")).read_text()
+
+
+def test_a_mixed_image_is_rewarded_for_its_larger_share():
+    layers = {"a": nn.Linear(6, 3), "b": snn.LIF(0.1, backend="reference")}
+    model, x = snn.models.Network(layers, (6,), 4), spikes(4, 5, 6).float()
+    answers, learner = model(x).argmax(1), Mock(model=model, lengths=None, forward=lambda x: model(x, True))
+    labels = (answers + torch.tensor([0, 1, 0, 0, 1])) % 3
+    expected = snn.STDP(**KEYS).change(model.a, x, model(x, True), reward=torch.tensor([1, -1, 1, 1, -1])) / 20
+    expected += model.a.weight.detach()
+    (rule := STDPRule(**KEYS, layers=["a"], reward=True)).prepare(model)
+    rule(learner, x, 0.1 + 0.7 * torch.eye(3)[labels])
+    rule.update(learner, 1)
+    torch.testing.assert_close(model.a.weight, expected)
+
+
 def test_it_goes_on_after_a_callback_has_pruned_another_layer(tmp_path):
     torch.manual_seed(0)
     net, data, seen = Own(), ([spikes(3 + n % 2, 6).float() for n in range(8)], torch.arange(8) % 2), []
@@ -249,6 +339,8 @@ def test_by_default_it_takes_the_last_synapse_from_spikes_to_neurons():
     assert prepared(layers()[:2], (6,), snn.PoissonEncoder()) == ["a.weight"]
     with pytest.raises(InputError, match=r"Give rule.layers among \[a\]"):
         prepared(layers()[:2], (6,))
+    with pytest.raises(InputError, match="Give rule=bptt"):
+        prepared([nn.Identity()], (6,))
     assert prepared(layers(), (6,), layers=["a", "e"]) == ["a.weight", "e.feedback.weight"]
 
 
@@ -274,7 +366,7 @@ class Turned(nn.Module):
 
 @pytest.mark.parametrize("between", [snn.OverTime(nn.MaxPool2d(2)), Turned(), nn.Linear(6, 6)])
 def test_a_synapse_whose_outputs_have_no_neurons_of_their_own_is_refused(between):
-    with pytest.raises(InputError, match="a is no synapse with a spiking neuron"):
+    with pytest.raises(InputError, match=r"a is no synapse with a spiking neuron.*before any pool"):
         prepared([snn.OverTime(nn.Conv2d(1, 4, 3)), between, snn.LIF()], (1, 8, 8), layers=["a"])
 
 
