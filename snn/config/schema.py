@@ -261,7 +261,7 @@ class Config:
         """Whether more epochs leave the earlier ones as they were, so that a run can be extended."""
         model = self.model.options
         narrows = model.get("max_delay") and model.get("learn_delays") and 0 < model.get("anneal_epochs", 0) < 1
-        anneals = narrows or self.surrogate.shared["sharpness"]
+        anneals = narrows or self.surrogate.shared["sharpness"] or not getattr(self.rule.function, "open_ended", True)
         return getattr(self.scheduler.build(), "open_ended", False) and not anneals
 
 

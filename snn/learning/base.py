@@ -63,6 +63,8 @@ class LearningRule:
     """How many steps it holds at once, if not all. Under a built-in rule, evaluation and the logs hold no more."""
     compiles = True
     """Whether ``torch.compile`` can follow what it does to the model."""
+    open_ended = True
+    """Whether more epochs leave the earlier ones as they were."""
     writes = False
     """Whether it changes weights itself. It keeps those from the optimiser by freezing them in ``prepare``."""
 
@@ -72,6 +74,9 @@ class LearningRule:
     def attached(self, model: Network, seed: int) -> AbstractContextManager[object]:
         """Around the whole run, for the rule's hooks."""
         return nullcontext()
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        """Called with the number of finished epochs, also where a run resumes within one."""
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
         """Add one batch's gradients to the parameters. Returns the output at every step, for the task's metrics."""

@@ -43,11 +43,7 @@ class RateBased(LearningRule):
 
     def prepare(self, model: Network) -> None:
         check_streams(model)
-        if model.targets.each_step:
-            raise InputError("it learns from means over time, but each step has a target. Give rule=truncated or sltt.")
-        for name, layer in model.named_modules():
-            if obstacle := _obstacle(layer):
-                raise refusal(name, layer, *obstacle)
+        check_has_rates(model)
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
         model, state, outputs = learner.model, None, []
@@ -67,6 +63,15 @@ class RateBased(LearningRule):
         steps = torch.cat(outputs) + (mean - mean.detach())
         learner.backward(learner.loss(steps, targets, 0))
         return steps
+
+
+def check_has_rates(model: Network) -> None:
+    """Refuse a model for whose steps one step on their means cannot stand."""
+    if model.targets.each_step:
+        raise InputError("it learns from means over time, but each step has a target. Give rule=truncated or sltt.")
+    for name, layer in model.named_modules():
+        if obstacle := _obstacle(layer):
+            raise refusal(name, layer, *obstacle)
 
 
 def _obstacle(layer: nn.Module) -> tuple[str, str] | None:
@@ -125,7 +130,7 @@ def _sum_spikes(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan, last: bo
     tables, count = _tables(layer, stream.traced, x, stream.steps), len(parse(stream.traced.program).next_state)
     plan, step = plan._replace(traced=stream.traced), as_step(stream.traced)
     final = 2 + len(stream.learning) if last else count
-    spikes, variables = _scan(plan, step, x, stream.variables, count, tables, affine, final)
+    spikes, variables = run_step(plan, step, x, stream.variables, count, tables, affine, final)
     if (valid := this_pass().valid_steps) is not None:
         valid = valid.view(-1, *(1,) * (x.dim() - 2))
         if stream.steps:  # Every sample has a first step.
@@ -143,13 +148,13 @@ def _give_rates(layer: StepNeuron, x: Tensor, carry: Carry, plan: Plan) -> Tenso
     own, of_norm = split(carry, 2)
     assert own is not None
     stream, (x, affine) = own.state, layer._normalize(x, plan.backend, of_norm)
-    every_step = _tables(layer, stream.traced, x.expand(stream.steps, *x.shape[1:]), 0)
-    tables = {name: _over_steps(every_step[name]) for name in stream.learning}
+    means = mean_tables(layer, stream.traced, x, stream.steps)
+    tables = {name: means[name] for name in stream.learning}
     axes, sums = tuple((name, table.axes) for name, table in tables.items()), stream.variables
     if stream.lengths is not None:
         sums = sums * stream.steps / stream.lengths
     plan, step = plan._replace(traced=_traced(axes, stream.steps, sums.dtype)), partial(_rate, stream.steps)
-    return _scan(plan, step, x, sums, len(sums), tables, affine, final=0)[0]
+    return run_step(plan, step, x, sums, len(sums), tables, affine, final=0)[0]
 
 
 def _begin(layer: StepNeuron, x: Tensor) -> _Stream:
@@ -173,8 +178,10 @@ def _tables(layer: StepNeuron, traced: Traced, x: Tensor, start: int) -> dict[st
     return declared | layer._other_tables(Plan(traced=traced), x)
 
 
-def _over_steps(table: Table) -> Table:
-    return Table(table.tensor.mean(0), table.axes[1:]) if "T" in table.axes else table
+def mean_tables(layer: StepNeuron, traced: Traced, x: Tensor, steps: int) -> dict[str, Table]:
+    """The layer's values, as their means over so many ``steps``."""
+    tables = _tables(layer, traced, x.expand(steps, *x.shape[1:]), 0)
+    return {name: Table(t.tensor.mean(0), t.axes[1:]) if "T" in t.axes else t for name, t in tables.items()}
 
 
 def _rate(steps: int, x: Tensor, sums: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
@@ -189,7 +196,7 @@ def _traced(axes: tuple[tuple[str, str], ...], steps: int, dtype: torch.dtype) -
     return trace_function(partial(_rate, steps), "rule=rate", dict(axes), dtype, variables=2 + len(axes))
 
 
-def _scan(
+def run_step(
     plan: Plan,
     step: Step,
     x: Tensor,
@@ -235,5 +242,10 @@ def _give_means(norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry) -> 
     x, mean, inverse = norm._standardize(x, slice(0, 1), backend, apart=True, tracks=False)
     var = inverse.pow(-2)
     mean, var = means / weight + (mean - mean.detach()), variances / weight + (var - var.detach())
+    return x, folded_mean(norm, steps, mean, var.rsqrt())
+
+
+def folded_mean(norm: StatisticsNorm, steps: int, mean: Tensor, inverse: Tensor) -> Affine:
+    """The scale and the shift of one step that stands for so many ``steps``."""
     values = [value if value.dim() == 1 else value[:steps].mean(0) for value in norm._weight_and_bias()]
-    return x, fold_statistics(values, mean, var.rsqrt())
+    return fold_statistics(values, mean, inverse)

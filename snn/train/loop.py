@@ -151,6 +151,7 @@ class Loop:
         batches = self._batches(epoch, done * settings.accumulate)
         bar = progress_bar(self._title(), done, self._steps, self.processes.leads)
         anneal(self.step.model, self.config, epoch)
+        self.step.begin_epoch(epoch)
         self.step.model.train()
         self._clock = time.monotonic()
         with bar, closing(batches):  # Closing ends the thread that reads ahead.

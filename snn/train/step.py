@@ -198,6 +198,10 @@ class TrainingStep:
         numbers = fetch([*(loss for loss, *_ in self._sums[-count:]), *self.update.gradient_norms.values()])
         return [sum(numbers[:count]) / count, math.hypot(*numbers[count:])]
 
+    def begin_epoch(self, epoch: int) -> None:
+        if isinstance(self._rule, LearningRule):
+            self._rule.begin_epoch(epoch, self.config.trainer.epochs)
+
     def end_epoch(self) -> None:
         """Until now nothing else has used the model."""
 

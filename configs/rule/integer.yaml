@@ -1,0 +1,2 @@
+defaults: [/registered_rule_integer]
+name: integer
