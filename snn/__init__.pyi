@@ -25,7 +25,7 @@ from .models.container import Sequential
 from .neurons.adaptive import ALIF, AdLIF, SEAdLIF
 from .neurons.base import PSN, Activation
 from .neurons.competitive import Competitive
-from .neurons.lif import IF, ILIF, LIF, PLIF, CubaLIF
+from .neurons.lif import IF, ILIF, LIF, PLIF, CubaLIF, PrechargedIF
 from .neurons.oscillating import BRF, Izhikevich
 from .neurons.recording import record
 from .neurons.recurrent import Recurrent
@@ -66,6 +66,7 @@ __all__ = [
     "NormalizedPoissonEncoder",
     "OverTime",
     "PoissonEncoder",
+    "PrechargedIF",
     "Recurrent",
     "Run",
     "SEAdLIF",

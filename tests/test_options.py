@@ -62,7 +62,7 @@ SHALLOW = {
 }
 """What keeps the transformers quick."""
 FUSED = ("lif", "if", "plif", "rlif", "alif", "cuba_lif", "adlif", "se_adlif", "brf", "izhikevich", "ilif")
-FUSED += ("qcfs", "converted")
+FUSED += ("qcfs", "converted", "precharged_if")
 
 
 def write_arrays(path, *shape):

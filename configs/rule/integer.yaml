@@ -1,2 +1,6 @@
-defaults: [/registered_rule_integer]
-name: integer
+# @package _global_
+defaults:
+  - /registered_rule_integer
+  - override /neuron: precharged_if
+rule:
+  name: integer

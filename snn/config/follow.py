@@ -162,8 +162,9 @@ def _of_model(name: str | None, left: _Left) -> dict[str, Any]:
     """The parts that the model has in Python. A surrogate comes with its neuron, as it does there."""
     if left.request.module is not None:
         return {}
-    # An experiment's keys are for the parts that it was tuned with, and neuron=converted has its own norm.
-    theirs = {*left.experiment, *left.defaults.files.get(f"neuron={left.name('neuron')}", ())} - {"neuron.name"}
+    # An experiment's keys are for the parts that it was tuned with, and a neuron or a rule may bring parts too.
+    chosen = (left.defaults.files.get(f"{group}={left.name(group)}", ()) for group in ("neuron", "rule"))
+    theirs = set(left.experiment).union(*chosen) - {"neuron.name"}
     groups = {group for group in ("neuron", "norm", "surrogate") if group in left}
     groups -= {key.partition(".")[0] for key in theirs}
     groups -= set() if "neuron" in groups else {"surrogate"}

@@ -31,7 +31,7 @@ from snn.models.container import Residual
 from snn.neurons.base import Neuron
 from snn.neurons.calls import layer_name
 from snn.neurons.general import GeneralLIF, PixelLIF
-from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF, CubaLIF
+from snn.neurons.lif import IF, LIF, PLIF, CubaLIF, PrechargedIF
 from snn.neurons.recurrent import Recurrent
 
 DT = 1e-4
@@ -42,7 +42,7 @@ _SLOWEST = 1e-9  # Of a step's decay, where a time constant must stand for none.
 _CURE = "Train with norm=tdbn or bn, as in experiment=deployable."
 _NO_NODE = {
     DelayedLinear: "has a delay for each connection, but NIR has one for each neuron. Train with model.max_delay=0.",
-    ConvertedIF: "is a converted neuron, which resets by subtracting the threshold, but NIR's reset to a fixed value.",
+    PrechargedIF: "starts half charged and resets by subtracting the threshold, but NIR's reset to a fixed value.",
     Product: "is a part of attention, and NIR has no node that multiplies spikes by spikes.",
 }
 
@@ -52,7 +52,7 @@ def to_graph(model: Network, sequence: bool, metadata: dict[str, str]) -> Any:
     """From one step's input to that step's scores. Nodes have the names of the model's layers."""
     if not sequence and type(model.encoder) is not DirectEncoder:
         raise refusal(f"NIR has no node for the encoder {type(model.encoder).__name__}. {FOR_SEQUENCES}")
-    for kind, (name, layer) in product((Product, ConvertedIF), model.named_modules()):
+    for kind, (name, layer) in product((Product, PrechargedIF), model.named_modules()):
         if isinstance(layer, kind):
             raise _no_node(name, layer)
     dt, opened = model.dt or DT, _opened(model)

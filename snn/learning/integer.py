@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from snn.activations import clip_floor_shift
 from snn.errors import InputError, check_range
 from snn.layers.norms import StatisticsNorm
 from snn.layers.passes import asking
@@ -13,7 +14,7 @@ from snn.learning.base import BPTT, Learner, refusal
 from snn.learning.rate import check_has_rates, folded_mean, mean_tables, run_step
 from snn.models import Network
 from snn.neurons.base import Activation, neuron_layers
-from snn.neurons.lif import IF, LIF
+from snn.neurons.lif import PrechargedIF
 from snn.ops.codegen.tracing import Traced, trace_function
 from snn.ops.reference import Affine, Step, Variables
 from snn.ops.rows import Plan
@@ -23,13 +24,11 @@ from snn.surrogate import working_dtype
 
 @register("rule", "integer")
 class IntegerPretraining(BPTT):
-    """Args:
-    share: The share of the epochs that run at one step. The last epoch never does.
-    """
+    """For a ``share`` of the epochs, one step stands for all: each neuron gives its rate under a constant current."""
 
     compiles = open_ended = False
 
-    def __init__(self, share: float = 0.8) -> None:
+    def __init__(self, share: float = 0.9) -> None:
         check_range("share", share, 0, 1)
         self._share, self._pretrains = share, False
 
@@ -38,9 +37,8 @@ class IntegerPretraining(BPTT):
             raise InputError("it takes each input for constant, but the data has sequences. Give rule=bptt.")
         check_has_rates(model)
         for name, layer in neuron_layers(model).items():
-            counts = type(layer) in (LIF, IF) and layer.reset != "none" and bool((layer.threshold > 0).all())
-            if not (counts or isinstance(layer, Activation)):
-                raise refusal(name, layer, "has no known count", "lif or if with a reset and a positive threshold")
+            if not (type(layer) is PrechargedIF or isinstance(layer, Activation)):
+                raise refusal(name, layer, "does not round its input to a count of spikes", "neuron=precharged_if")
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         self._pretrains = epoch < min(round(self._share * epochs), epochs - 1)
@@ -50,19 +48,18 @@ class IntegerPretraining(BPTT):
             return super().__call__(learner, inputs, targets)
         sequence = learner.model._encoded(inputs)
         mean = sequence[:1] if sequence.stride(0) == 0 else sequence.mean(0, keepdim=True)
-        requests = {"run_neuron": partial(_count, len(sequence)), "run_norm": partial(_normalize, len(sequence))}
-        with asking(**requests) as lasting:
+        steps = len(sequence)
+        with asking(run_neuron=partial(_count, steps), run_norm=partial(_normalize, steps)) as lasting:
             step = lasting(learner.forward(mean))
         learner.backward(learner.loss(step, targets))
         return step
 
 
-def _count(steps: int, layer: LIF, x: Tensor, carry: Carry | None, plan: Plan) -> Tensor:
+def _count(steps: int, layer: PrechargedIF, x: Tensor, carry: Carry | None, plan: Plan) -> Tensor:
     x, affine = layer._normalize(x, plan.backend, None)
-    tables = mean_tables(layer, plan.traced, x, steps)
-    axes = tuple((name, table.axes) for name, table in tables.items())
-    step, traced = _traced(steps, layer.reset, layer.inclusive, axes, working_dtype(x))
-    return run_step(plan._replace(traced=traced), step, x, None, 1, tables, affine, final=0)[0]
+    threshold = mean_tables(layer, plan.traced, x, steps)["threshold"]
+    step, traced = _traced(steps, threshold.axes, working_dtype(x))
+    return run_step(plan._replace(traced=traced), step, x, None, 1, {"threshold": threshold}, affine, final=0)[0]
 
 
 def _normalize(steps: int, norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine]:
@@ -70,24 +67,10 @@ def _normalize(steps: int, norm: StatisticsNorm, x: Tensor, backend: str, carry:
     return x, folded_mean(norm, steps, mean, inverse)
 
 
-def _rate(
-    steps: int, reset: str, inclusive: bool, x: Tensor, state: Variables, values: dict[str, Tensor]
-) -> tuple[Tensor, Tensor, Variables]:
-    """The firing rate under the constant current ``x``, with a straight-through gradient."""
-    level, leak = x / values["threshold"], values["leak"].detach()
-    membrane = count = torch.zeros_like(level)
-    for _ in range(steps):
-        membrane = leak * membrane + level.detach()
-        spikes = (membrane >= 1 if inclusive else membrane > 1).to(x.dtype)
-        membrane, count = membrane - spikes if reset == "soft" else membrane * (1 - spikes), count + spikes
-    # From half a stair below the first spike to half a stair above the last.
-    inside = level.where((level >= 0.5 / steps) & (level <= 1 + 0.5 / steps), 0)
-    return count / steps + (inside - inside.detach()), x, state
-
-
 @lru_cache(256)
-def _traced(
-    steps: int, reset: str, inclusive: bool, axes: tuple[tuple[str, str], ...], dtype: torch.dtype
-) -> tuple[Step, Traced]:
-    step = partial(_rate, steps, reset, inclusive)
-    return step, trace_function(step, "rule=integer", dict(axes), dtype, variables=1)
+def _traced(steps: int, axes: str, dtype: torch.dtype) -> tuple[Step, Traced]:
+    def rate(x: Tensor, state: Variables, values: dict[str, Tensor]) -> tuple[Tensor, Tensor, Variables]:
+        level = x / values["threshold"]
+        return clip_floor_shift(level, torch.ones_like(level), steps), x, state
+
+    return rate, trace_function(rate, "rule=integer", {"threshold": axes}, dtype, variables=1)

@@ -101,6 +101,43 @@ class IF(LIF):
         self.register_buffer("leak", self.leak, persistent=False)  # No checkpoint may make it leak.
 
 
+@register("neuron", "precharged_if")
+class PrechargedIF(IF):
+    """A layer of integrate-and-fire neurons whose membrane potential starts at half the threshold.
+
+    ```
+    h[t] = u[t-1] + x[t]          u starts at θ / 2
+    s[t] = 1 if h[t] > θ else 0
+    u[t] = h[t] - θ · s[t]
+    ```
+
+    Under a constant current, the spike count over T steps is ``T · x / θ``, rounded and held between 0 and T (Bu et
+    al., 2022). An ``snn.IF`` rounds down and fires later, an error that grows from layer to layer when T is small.
+    The symbols and the arguments are those of ``snn.LIF``.
+
+    Shape:
+        The input currents and the output spikes are ``[T, B, C, ...]``.
+
+    Example:
+        ```python
+        spikes = snn.PrechargedIF(threshold=1.0)(torch.full((4, 1, 1), 0.4))  # [4, 1, 1]
+        assert spikes.flatten().tolist() == [0, 1, 0, 1]
+        ```
+    """
+
+    spike_range = (0, 1)
+
+    def __init__(self, threshold: float = 2.5, **options: Unpack[ResetOptions]) -> None:
+        check_positive("threshold", float(threshold))
+        super().__init__(threshold, **options)
+
+    def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
+        gained = state[0] + x  # The state counts from θ / 2, so that it starts at 0 like any other.
+        charge = gained + 0.5 * threshold
+        spikes = self.fire(charge, threshold)
+        return spikes, charge, (self.discharge(gained, spikes, threshold),)
+
+
 @register("neuron", "plif")
 class PLIF(LIF):
     """A layer of parametric leaky integrate-and-fire (PLIF) neurons, which learn their time constant.
@@ -298,7 +335,7 @@ SURROGATE = Triangle(scale=1.0)
 
 
 @register("neuron", "converted")
-class ConvertedIF(IF):
+class ConvertedIF(PrechargedIF):
     """Integrate-and-fire neurons in the place of a ReLU: currents ``[T, B, C, ...]`` in, spikes of 0 and 1 out.
 
     ```
@@ -330,6 +367,7 @@ class ConvertedIF(IF):
         inclusive: bool = True,
     ) -> None:
         super().__init__(
+            1.0,
             learn_threshold=learn_threshold,
             channels=channels,
             surrogate=surrogate,
@@ -344,7 +382,4 @@ class ConvertedIF(IF):
     def step(  # type: ignore[override]
         self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor, bias: Tensor
     ) -> tuple[Tensor, Tensor, Variables]:
-        gained = state[0] + x + bias  # The state counts from θ / 2, so that it starts at 0 like any other.
-        charge = gained + 0.5 * threshold
-        spikes = self.fire(charge, threshold)
-        return spikes, charge, (self.discharge(gained, spikes, threshold),)
+        return super().step(bias, (state[0] + x,), threshold, leak)  # In this order, which decides the rounding.

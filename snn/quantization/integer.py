@@ -34,7 +34,7 @@ from snn.neurons.adaptive import ALIF, AdLIF, SEAdLIF, decay_of
 from snn.neurons.base import Neuron
 from snn.neurons.general import GeneralLIF
 from snn.neurons.integer import IntegerLIF
-from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF, CubaLIF
+from snn.neurons.lif import IF, LIF, PLIF, ConvertedIF, CubaLIF, PrechargedIF
 from snn.neurons.recurrent import Recurrent
 from snn.ops.codegen.recorder import EXACT
 from snn.ops.fixed_point import ONE
@@ -45,7 +45,7 @@ _BYTE = 127
 _WIDEST_INPUT = 1024  # of a synapse. A larger one is scaled to a byte, or it would leave no bits for the weights.
 _GROWTH = 2  # Fine-tuning may make a synapse's sums so much larger.
 _HEADROOM = 8  # A state has half the range of a current, and so saturates at four times its largest value on samples.
-_NEURONS = (IF, LIF, PLIF, CubaLIF, ALIF, AdLIF, SEAdLIF, ConvertedIF, GeneralLIF)
+_NEURONS = (IF, LIF, PLIF, CubaLIF, ALIF, AdLIF, SEAdLIF, PrechargedIF, ConvertedIF, GeneralLIF)
 _KNOWN = nodes.Linear | nodes.MaxPool | Synapse | Norm | Neuron | LeakyIntegrator | Dropout | DeltaEncoder
 
 
@@ -125,7 +125,7 @@ def _dynamics(node: Node) -> _Dynamics:
         decays["current_decay"], potentials["late_bias"] = own["synaptic_leak"], own["late_bias"]
     elif isinstance(layer, ALIF):
         decays["adaptation_decay"], potentials["jump"] = torch.tensor([layer.adaptation_leak, layer.adaptation])
-    elif isinstance(layer, ConvertedIF):
+    elif isinstance(layer, PrechargedIF):
         potentials["head_start"] = threshold / 2
     elif isinstance(layer, AdLIF | SEAdLIF):  # The adaptation is kept as it acts on the membrane, times 1 - alpha.
         if isinstance(layer, AdLIF):  # It reads the membrane before the reset, which is u + θ · s.

@@ -1,0 +1,2 @@
+defaults: [/registered_neuron_precharged_if]
+name: precharged_if
