@@ -69,6 +69,17 @@ class Cosine:
         return (step + 1) / rise if step < rise else _anneal(1, 0, (step - rise) / (total - rise))
 
 
+@register("scheduler", "linear")
+@dataclass(frozen=True)
+class Linear(Cosine):
+    """A linear rise over the share ``warmup`` of the run, then a linear fall to 0."""
+
+    def __call__(self, step: int, steps_per_epoch: int, epochs: int) -> float:
+        total = steps_per_epoch * epochs
+        rise = int(self.warmup * total)
+        return (step + 1) / rise if step < rise else (total - step) / (total - rise)
+
+
 @register("scheduler", "onecycle")
 @dataclass(frozen=True)
 class OneCycle(Cosine):

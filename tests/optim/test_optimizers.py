@@ -51,10 +51,16 @@ def test_cosine_warms_up_in_a_line():
     )
 
 
+def test_linear_rises_and_falls_in_a_line():
+    assert [schedules.Linear(0.25)(step, 4, 2) for step in range(8)] == pytest.approx(
+        [1 / 2, 1, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]
+    )
+
+
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])
 @pytest.mark.parametrize("warmup", [0, 0.3, 1])
 def test_the_shortest_runs_have_a_rate(steps, warmup):
-    for schedule in (schedules.OneCycle(warmup), schedules.Cosine(warmup)):
+    for schedule in (schedules.OneCycle(warmup), schedules.Cosine(warmup), schedules.Linear(warmup)):
         assert all(0 < schedule(step, steps, 1) <= 1 for step in range(steps))
 
 

@@ -1,0 +1,2 @@
+defaults: [/registered_scheduler_linear]
+name: linear
