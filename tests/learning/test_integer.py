@@ -71,7 +71,7 @@ def test_the_last_epochs_run_all_steps(share, epochs, steps):
 
 @pytest.mark.parametrize("stop", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, stop):
-    options = "rule=integer trainer.epochs=2 data.train_limit=48 data.batch_size=12 data.test_limit=8".split()
+    options = ["rule=integer", "trainer.epochs=2", "data.train_limit=48", "data.batch_size=12", "data.test_limit=8"]
     train(*options, run_dir="alone")
     before_step(stop, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
@@ -81,7 +81,7 @@ def test_a_stopped_run_ends_as_one_left_alone(train, folder, before_step, stop):
 
 
 def test_a_run_cannot_be_extended_since_its_last_epoch_is_another_kind(train, capsys):
-    options = "rule=integer scheduler=constant data.train_limit=24 data.test_limit=8".split()
+    options = ["rule=integer", "scheduler=constant", "data.train_limit=24", "data.test_limit=8"]
     train(*options, "trainer.epochs=1")
     with pytest.raises(SystemExit):
         train(*options, "trainer.epochs=2")
