@@ -21,7 +21,7 @@ Watcher = Callable[[Tensor], None]
 
 class Pass(NamedTuple):
     valid_steps: Tensor | None = None
-    """``[T, B]``, false at the padding. Only the norms need to know, since no step sees a later one."""
+    """``[T, B]``, false at the padding. Only what learns as it runs needs to know: no step sees a later one."""
     watchers: tuple[tuple[int, Watcher], ...] = ()
     """Each gets the membrane potentials of the layer of that ``id``, ``[T, B, ...]``, before the reset."""
     run_neuron: Callable[..., Tensor] | None = None

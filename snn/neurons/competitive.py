@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from snn.errors import InputError, check_count, check_positive, check_range
 from snn.layers.checks import check_sequence, check_state
 from snn.layers.introspection import has_hooks
-from snn.layers.passes import is_recomputing, watchers_of
+from snn.layers.padding import masked
+from snn.layers.passes import is_recomputing, this_pass, watchers_of
 from snn.layers.state import Carry
 from snn.neurons.base import Logged, Neuron
 from snn.ops.backend import Backend, choose_backend, needs_plain_operations
@@ -112,12 +113,17 @@ class Competitive(Neuron):
         if has_hooks(self.synapse):  # An analysis counts what the kernel adds up.
             self.synapse(x.to(self.thresholds.dtype))
         kept = self.synapse.weight.detach().T, self.thresholds, self.fired
+        if not (x.shape[2], *kept[1].shape) == (x.shape[2], *kept[2].shape) == kept[0].shape:  # The kernel trusts them.
+            raise InputError("Competitive needs a weight [neurons, in_features], and thresholds and fired [neurons].")
         fused, dtype = self.backend_for(x) == "cpu", working_dtype(self.thresholds)
         state = [x.new_zeros(x.shape[1], size, dtype=dtype) for size in kept[0].shape[::-1]]
         for start, old in zip(state, carry.state, strict=True) if carry and carry.state else ():
             check_state(old, start[None])
             start.copy_(old)
-        given = [t.to("cpu" if fused else x.device, dtype).contiguous() for t in (x, *kept, *state)]
+        valid = x.new_ones(*x.shape[:2], 1)
+        if self.training and (mask := this_pass().valid_steps) is not None:  # Padding teaches nothing.
+            valid = masked(valid, mask)
+        given = [t.to("cpu" if fused else x.device, dtype).contiguous() for t in (x, valid, *kept, *state)]
         if fused:
             from snn.ops.cpu.competitive import compete
 
@@ -126,27 +132,28 @@ class Competitive(Neuron):
             with torch.autocast(x.device.type, enabled=False):
                 spikes, charges = self._reference(*given)
             self._show_membranes(charges)
-        for own, changed in zip(kept, given[1:], strict=False) if self.training else ():
+        for own, changed in zip(kept, given[2:], strict=False) if self.training else ():
             own.copy_(changed)
         if carry is not None:
             carry.state = tuple(each.to(x.device) for each in given[-2:])
         return spikes.to(x)
 
-    def _reference(self, x: Tensor, *tensors: Tensor) -> list[Tensor]:
+    def _reference(self, x: Tensor, valid: Tensor, *tensors: Tensor) -> list[Tensor]:
         """The spikes, and the potentials before the reset. It changes the ``tensors`` in place, as the kernel does."""
         weight, thresholds, fired, v, trace = tensors
         if self.training and len(v) > 1:
-            turns = [self._reference(x[:, [n]], *tensors[:3], v[n, None], trace[n, None]) for n in range(len(v))]
+            samples = zip(x.split(1, 1), valid.split(1, 1), v.split(1), trace.split(1), strict=True)
+            turns = [self._reference(*sample[:2], *tensors[:3], *sample[2:]) for sample in samples]
             return [torch.cat(each, 1) for each in zip(*turns, strict=True)]
         outputs, charges = [], []
-        for step in x:
+        for step, counts in zip(x, valid, strict=True):
             trace.copy_(self.trace_leak * trace + step)
             charges.append(charge := self.leak * v + step @ weight)
             excess, winner = (charge - thresholds).max(1, keepdim=True)
-            spikes = ((torch.arange(len(fired), device=x.device) == winner) & (excess > 0)).to(x.dtype)
+            spikes = ((torch.arange(len(fired), device=x.device) == winner) & (excess > 0)) * counts
             outputs.append(spikes + (charge - charge))  # A potential that is not finite shows in the spikes.
             v.copy_((1 - spikes) * (charge - self.inhibition * (spikes * charge).sum(1, keepdim=True)))
-            if self.training and excess > 0:
+            if self.training and spikes.any():
                 plasticity, own = self.anneal / (self.anneal + fired[int(winner)]), weight[:, int(winner)]
                 own.copy_(nn.functional.normalize(own + plasticity * self.rate * trace[0], dim=0))
                 thresholds += plasticity * self.adaptation * (spikes[0] - 1 / len(fired))

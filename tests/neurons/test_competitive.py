@@ -95,6 +95,36 @@ def test_a_nan_shows_in_the_spikes_and_spares_the_weights(backend):
     assert layer.synapse.weight.isfinite().all()
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_padding_teaches_nothing(backend):
+    x, lengths = (torch.rand(9, 4, 13) < 0.6).float(), [9, 3, 5, 2]
+    padded = snn.Sequential(snn.Competitive(13, 7, 1.0, inhibition=0.1, backend=backend))
+    alone = copy.deepcopy(padded)
+    padded(x, lengths=torch.tensor(lengths))
+    for n, length in enumerate(lengths):
+        alone(x[:length, [n]])
+    assert_close(padded.state_dict(), alone.state_dict())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_empty_batch_and_a_neuron_that_fires_on_nothing(backend):
+    layer = snn.Competitive(8, 3, backend=backend)
+    assert layer(torch.ones(4, 0, 8)).shape == (4, 0, 3)
+    layer.synapse.weight.zero_()
+    layer.thresholds.fill_(-1)
+    assert layer(torch.zeros(2, 1, 8)).sum() == 2
+    assert not layer.synapse.weight.any()
+
+
+@pytest.mark.parametrize(("name", "shape"), [("thresholds", ()), ("fired", (2,)), ("synapse.weight", (8, 3))])
+def test_a_tensor_of_another_shape_never_reaches_the_kernel(name, shape):
+    layer = snn.Competitive(8, 3)
+    tensor = layer.state_dict(keep_vars=True)[name]
+    tensor.data = tensor.new_ones(shape)
+    with pytest.raises(InputError, match="needs a weight"):
+        layer(torch.ones(4, 2, 8))
+
+
 def test_it_learns_in_another_layout_and_under_a_readout_that_gradients_train():
     layer, x = snn.Competitive(20, 5, 3.0), (torch.rand(10, 3, 20) < 0.4).float()
     other = copy.deepcopy(layer)

@@ -11,12 +11,12 @@ from snn.ops.cpu.native import Kernel, count_parts
 from snn.ops.cpu.sparse import Lists
 
 _PART = 1 << 23  # products, with the zeros, that are worth a thread
-_GIVEN = ("x", "weight", "threshold", "fired", "potentials", "traces")
+_GIVEN = ("x", "valid", "weight", "threshold", "fired", "potentials", "traces")
 
 
 def compete(given: list[Tensor], constants: list[float], learns: bool) -> Tensor:
     """As ``Competitive._reference``. All tensors are contiguous and of one type, and the weights ``[in, out]``."""
-    (steps, batch, inputs), neurons = (x := given[0]).shape, given[1].shape[1]
+    (steps, batch, inputs), neurons = (x := given[0]).shape, given[2].shape[1]
     parts = 1 if learns else min(batch, count_parts(x.numel() * neurons, _PART))
     room, spikes = inputs + 16, x.new_empty(steps, batch, neurons)
     lists = {name: x.new_empty(parts, room, dtype=torch.int32) for name in ("places", "counts")}
@@ -31,7 +31,7 @@ def _kernel(dtype: torch.dtype, learns: bool) -> Kernel:
     code = Emitter(dtype)
     b, number = code.builder, code.constant
     steps, batch, inputs, neurons, room = map(code.integer, ("steps", "batch", "inputs", "neurons", "room"))
-    x, weight, threshold, fired, potentials, traces = map(code.array, _GIVEN)
+    x, valid, weight, threshold, fired, potentials, traces = map(code.array, _GIVEN)
     spikes, constants = code.array("spikes"), code.array("constants")
     leak, inhibition, trace_leak, rate, adaptation, anneal = ((constants + n).load(1) for n in range(6))
     events = Lists(code, code.index(1), room, neurons)
@@ -45,7 +45,7 @@ def _kernel(dtype: torch.dtype, learns: bool) -> Kernel:
         return b.icmp_unsigned("!=", b.bitcast(b.fcmp_ordered(">", first, second), bits), bits(0))
 
     def learn() -> None:
-        count, squares = (fired + winner).load(1), code.variable(number(0.0, 1))
+        count, squares = (fired + winner).load(1), code.variable(number(1e-24, 1))  # Zeros stay zeros.
         plasticity = b.fdiv(anneal, b.fadd(anneal, count))
         (fired + winner).add(number(1.0, 1))
         with code.loop(0, inputs) as n:
@@ -70,7 +70,7 @@ def _kernel(dtype: torch.dtype, learns: bool) -> Kernel:
             (v + n).store(charge := events.added(code.index(0), weight + n, times(leak, (v + n).load(lanes))))
             (spikes + row * neurons + n).store(b.fsub(charge, charge))
             b.store(b.or_(b.load(fires), any_above(charge, (threshold + n).load(lanes))), fires)
-        with b.if_then(b.load(fires)):
+        with b.if_then(b.and_(b.load(fires), any_above((valid + row).load(1), number(0.0, 1)))):
             most, place = code.variable(number(0.0, 1)), code.variable(code.index(0).value)
             with code.loop(0, neurons) as n:
                 excess = b.fsub((v + n).load(1), (threshold + n).load(1))
