@@ -26,10 +26,11 @@ from snn.learning.base import LearningRule
 from snn.limits import PARAMETERS, check_total
 from snn.losses import Weighted
 from snn.models import Network
+from snn.models.competitive import Vote
 from snn.models.spec import Spec
 from snn.neurons.base import PSN, Activation, backend_in_use, neuron_layers
 from snn.neurons.lif import ConvertedIF
-from snn.registry import NETWORK
+from snn.registry import NETWORK, PARTS
 from snn.surrogate import Surrogate
 from snn.tasks.base import Task
 
@@ -163,7 +164,9 @@ def with_class_weights(config: Config, train: Split, classes: int) -> Config:
 
 def build_rule(config: Config, model: Network) -> LearningRule:
     """Ready to train ``model``, or refused."""
-    rule = config.rule.build()
+    rule, name = config.rule.build(), config.rule.name
+    if isinstance(getattr(model, "vote", None), Vote) and name != "competitive" and not config.rule.is_own:
+        raise InputError(f"rule={name} cannot train diehl_cook. Give experiment=stdp_mnist, or rule=competitive.")
     if not getattr(rule, "writes", False) and not any(p.requires_grad for p in model.parameters()):
         raise InputError("model has no parameter to train. Thaw one, or give trainer.epochs=0 to score it.")
     if not isinstance(rule, LearningRule):  # One of the user's needs only __call__.
@@ -177,7 +180,7 @@ def build_rule(config: Config, model: Network) -> LearningRule:
             raise InputError("it needs each step's outputs, but model returns [B, K]. Return [T, B, K].")
         rule.prepare(model)
     except InputError as error:
-        raise InputError(f"rule={config.rule.name} does not go with this run: {error}") from None
+        raise InputError(f"rule={name} does not go with this run: {error}") from None
     return rule
 
 
@@ -202,10 +205,8 @@ def validate_config(config: Config) -> None:
             "the weights: finetune=RUN, or a module to snn.fit."
         )
     config.selected  # noqa: B018
-    idle = getattr(config.rule.build(), "idle_groups", ())
-    if not (config.model.is_own or config.request.module is not None or config.model.takes("neuron")):
-        idle += ("neuron", "norm", "surrogate")
-    if given := [key for key in config.request.overrides if key.partition(".")[0] in idle]:
+    config.rule.build()
+    if given := idle_among(config.request.overrides, config.model.name, config.rule.name):
         raise InputError(f"{given[0]} has no effect on model={config.model.name}, whose settings are keys of model.")
     config.scheduler.build()
     config.optimizer.build(model=nn.Linear(1, 1))
@@ -220,6 +221,14 @@ def validate_config(config: Config) -> None:
         device = choose_device(config.device)
         if not config.devices:  # Such a cell holds no GPU yet, and the default one may be somebody else's.
             backend_in_use(model, device)
+
+
+def idle_among(keys: Collection[str], model: str, rule: str) -> list[str]:
+    """The ``keys`` that a run of these options never reads."""
+    idle = getattr(PARTS["rule"].get(rule), "idle", ())
+    if model in PARTS["model"] and "neuron" not in parameters(PARTS["model"][model]):
+        idle += ("neuron", "norm", "surrogate")
+    return [key for key in keys if key in idle or key.partition(".")[0] in idle]
 
 
 def select(option: str, patterns: Collection[str], keys: Collection[str]) -> set[str]:

@@ -94,6 +94,7 @@ def given_state(config: Config, keys: Collection[str]) -> list[str]:
     names = {f"neuron.{key}": name for key, name in IN_WEIGHTS.items()}
     if config.norm.function is TdBN:
         names |= {"norm.alpha": "gain", "norm.threshold": "gain"}
+    names |= {"model.threshold": "thresholds"} if config.model.name == "diehl_cook" else {}
     return [state for key, state in names.items() if key in keys]
 
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from snn.errors import InputError
+from snn.layers.encoders import DirectEncoder
 from snn.layers.introspection import Observer
 from snn.learning.base import Learner, LearningRule
 from snn.models import Network
@@ -14,11 +15,14 @@ from snn.registry import register
 class Unsupervised(LearningRule):
     """The layer learns by itself, in its forward pass. Its spikes on the training samples then label its neurons."""
 
-    writes, idle_groups = True, ("optimizer", "scheduler")
+    writes = True
+    idle = ("optimizer", "scheduler", "teacher", "loss.rate_penalty", "trainer.clip_grad_norm", "trainer.train_only")
 
     def prepare(self, model: Network) -> None:
         if not isinstance(vote := getattr(model, "vote", None), Vote) or model.targets.task != "classification":
             raise InputError("it trains model=diehl_cook, on task=classification. Start from experiment=stdp_mnist.")
+        if isinstance(model.encoder, DirectEncoder) and model.preprocess.pixels:
+            raise InputError("it needs spikes, which encoder=direct does not make. Start from experiment=stdp_mnist.")
         self._layer, self._vote = model.get_submodule("neuron1"), vote.requires_grad_(False)
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:

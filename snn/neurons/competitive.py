@@ -37,7 +37,7 @@ class Competitive(Neuron):
     Args:
         threshold: The mean of the adaptive thresholds. A step with k input spikes adds up to √k to a potential.
         inhibition: The lateral inhibition, as the share of the winner's potential that the others lose.
-        adaptation: The rise of a threshold at a neuron's first spike. This homeostasis keeps all neurons in use.
+        adaptation: The rise of a threshold at a neuron's first spike. Raise this homeostasis if some never fire.
         anneal: A neuron's spikes after which that and its learning ``rate`` have halved. A huge one keeps them.
         backend: The kernel runs on the CPU, for an input on any device. ``"reference"`` is plain PyTorch.
 

@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
+from snn.config.build import idle_among
 from snn.config.options import OBJECT
 from snn.config.schema import Settings, flatten, read_settings, spell
 from snn.errors import InputError
 from snn.neurons.base import Neuron
 from snn.neurons.lif import FusedQCFS
 from snn.quantization.weights import QUANTIZATION
-from snn.registry import PARTS
+from snn.registry import GROUPS, PARTS
 from snn.runs.checkpoint import LAST
 from snn.runs.folder import CONFIG, ERROR, RESULTS, read_config, read_epochs, read_error, read_results, recorded_metrics
 from snn.runs.provenance import Provenance
@@ -200,7 +201,9 @@ def _read(folder: Path) -> Run:
             config = read_config(folder)
             if type(seed := config.get("seed")) is not int:
                 raise InputError(f"{CONFIG} has seed={seed!r}, which is no whole number. Restore the file.")
-            run.settings, run.seed = read_settings(config), seed
+            settings, run.seed = read_settings(config), seed
+            idle = idle_among(GROUPS, settings.get("model", ""), settings.get("rule", ""))
+            run.settings = {key: value for key, value in settings.items() if key.partition(".")[0] not in idle}
             folds, fold = run.settings.get(FOLDS, "null"), run.settings.pop(FOLD, "null")
             if (folds, fold) != ("null", "null"):
                 if not (folds.isdecimal() and fold.isdecimal() and int(fold) < int(folds) <= 10_000):

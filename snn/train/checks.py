@@ -21,6 +21,7 @@ from snn.hardware import autocast, choose_precision
 from snn.models import Network
 from snn.neurons.base import neuron_layers
 from snn.neurons.calls import module_name
+from snn.neurons.competitive import Competitive
 from snn.neurons.recording import kind_of
 from snn.neurons.recurrent import Recurrent
 from snn.neurons.step import StepNeuron
@@ -75,9 +76,10 @@ class NeuronCheck:
 
     def warn_of_firing(self, fired: Mapping[str, int], places: Mapping[str, int]) -> None:
         """By layer: its outputs that were not 0, and all of them."""
-        for name in self._layers:
+        for name, layer in self._layers.items():
             if name in places and name not in self._activations and fired[name] in (0, places[name]):
-                self._progress.warn(name + (_ALWAYS if fired[name] else _NEVER))
+                never = " never fires. Try a lower model.threshold." if isinstance(layer, Competitive) else _NEVER
+                self._progress.warn(name + (_ALWAYS if fired[name] else never))
 
     def see(self, norms: Mapping[str, Tensor]) -> None:
         """An update's gradient norms, which stay on the device."""

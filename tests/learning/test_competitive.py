@@ -72,6 +72,7 @@ def test_labels_reach_only_the_vote_and_only_those_of_the_training_split(tmp_pat
 
     usual, other = weights("a", y[:40], y[40:]), weights("b", rng.permutation(y[:40]), y[40:])
     assert_close(usual, weights("c", y[:40], rng.permutation(y[40:])), rtol=0, atol=0)
+    assert usual["neuron1.fired"].all()
     assert {key.partition(".")[0] for key in usual if not torch.equal(usual[key], other[key])} == {"vote"}
 
 
@@ -105,12 +106,34 @@ def test_what_has_no_such_layer_refuses_it(run, tmp_path):
     [
         ("optimizer.lr=0.1", "optimizer.lr has no effect"),
         ("neuron.threshold=2", "neuron.threshold has no effect"),
+        ("trainer.train_only=[vote]", "trainer.train_only has no effect"),
+        ("loss.rate_penalty=1", "loss.rate_penalty has no effect"),
+        ("encoder=direct", "it needs spikes"),
         ("model.leak=2", "model.leak=2.0 is out of range"),
         ("compile=true", "changes weights itself"),
     ],
 )
 def test_a_key_that_cannot_act_is_refused(override, reason, refusal, tmp_path):
     assert reason in refusal(train, tmp_path / "run", override)
+
+
+def test_gradients_never_train_the_vote(run, refusal, tmp_path):
+    for start in ("model=diehl_cook", f"finetune={run}"):
+        assert "rule=bptt cannot train diehl_cook" in refusal(main, ["train", start, f"run_dir={tmp_path / 'run'}"])
+
+
+def test_a_given_threshold_wins_over_the_old_ones_and_silence_names_it(run, tmp_path):
+    train(tmp_path / "run", f"finetune={run}", "model.threshold=1000")
+    assert snn.load(tmp_path / "run").neuron1.thresholds.unique().tolist() == [1000]
+    assert "never fires. Try a lower model.threshold." in (tmp_path / "run" / "train.log").read_text()
+
+
+def test_what_a_report_lists_repeats_the_run(run, tmp_path, capsys, folder):
+    main(["report", str(run)])
+    common = capsys.readouterr().out.partition("In common: ")[2].partition(".\n")[0].split(", ")
+    assert not {key.partition("=")[0] for key in common} & {"neuron", "norm", "surrogate", "optimizer", "scheduler"}
+    main(["train", *common, f"run_dir={tmp_path / 'run'}"])
+    assert_close(folder(tmp_path / "run").weights(), folder(run).weights(), rtol=0, atol=0)
 
 
 def test_the_rule_refuses_another_model(train, refusal):
