@@ -21,7 +21,7 @@ class Unsupervised(LearningRule):
     def prepare(self, model: Network) -> None:
         if not isinstance(vote := getattr(model, "vote", None), Vote) or model.targets.task != "classification":
             raise InputError("it trains model=diehl_cook, on task=classification. Start from experiment=stdp_mnist.")
-        if isinstance(model.encoder, DirectEncoder) and model.preprocess.pixels:
+        if isinstance(model.encoder, DirectEncoder) and getattr(model.preprocess, "pixels", False):
             raise InputError("it needs spikes, which encoder=direct does not make. Start from experiment=stdp_mnist.")
         self._layer, self._vote = model.get_submodule("neuron1"), vote.requires_grad_(False)
 
