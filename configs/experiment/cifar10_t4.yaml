@@ -13,11 +13,11 @@ neuron:
 surrogate:
   scale: 1.0
 rule:
-  share: 0.92
+  share: 0.93
 data:
   batch_size: 256
   cutout: 8
-  val_fraction: 0.02
+  val_fraction: 0.03
 optimizer:
   lr: 0.005
   conv_lr_factor: 4.0
@@ -26,5 +26,4 @@ optimizer:
 scheduler:
   warmup: 0.02
 trainer:
-  epochs: 50
-  select: val_loss
+  epochs: 55
