@@ -2,14 +2,13 @@
 # VGG9-BNTT with a latency of 4 steps, by integer pre-training: the figure in docs/results.md.
 defaults:
   - override /data: cifar10
+  - override /neuron: precharged_if
   - override /optimizer: muon
   - override /scheduler: linear
   - override /rule: integer
 
 model:
   width: 0.75
-neuron:
-  detach_reset: false
 surrogate:
   scale: 1.0
 rule:

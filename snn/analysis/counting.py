@@ -40,7 +40,7 @@ def sum_rows(spikes: Tensor) -> Tensor:
 
 def count_spikes(spikes: Tensor) -> Tensor:
     """The sum of the whole numbers ``[T, B, ...]``, as an int64 on the same device."""
-    return sum_rows(spikes.flatten(0, 1)).long().sum()
+    return sum_rows(spikes.flatten(0, 1)).round().long().sum()  # A learning rule may give rates.
 
 
 def by_module(omissions: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

@@ -174,6 +174,8 @@ def build_rule(config: Config, model: Network) -> LearningRule:
     try:
         if rule.writes and (config.compile or config.cuda_graphs):
             raise InputError("it changes weights itself, which a graph would miss. Drop compile and cuda_graphs.")
+        if config.trainer.patience and not rule.open_ended:
+            raise InputError("it needs its last epochs, which trainer.patience may skip. Leave that out.")
         if config.compile and not rule.compiles:
             raise InputError("it changes the layers' gradients as it runs, which compile=true would miss. Choose one.")
         if rule.steps_in_memory and isinstance(getattr(model, "one_step", None), OneStep):

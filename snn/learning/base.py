@@ -61,6 +61,8 @@ class LearningRule:
 
     steps_in_memory: int | None = None
     """How many steps it holds at once, if not all. Under a built-in rule, evaluation and the logs hold no more."""
+    steps_in_one = 1
+    """How many of the model's steps each of this epoch's stands for."""
     compiles = True
     """Whether ``torch.compile`` can follow what it does to the model."""
     open_ended = True

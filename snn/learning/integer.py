@@ -10,7 +10,7 @@ from snn.errors import InputError, check_range
 from snn.layers.norms import StatisticsNorm
 from snn.layers.passes import asking
 from snn.layers.state import Carry
-from snn.learning.base import BPTT, Learner, refusal
+from snn.learning.base import BPTT, Learner, check_streams, refusal
 from snn.learning.rate import check_has_rates, folded_mean, mean_tables, run_step
 from snn.models import Network
 from snn.neurons.base import Activation, neuron_layers
@@ -30,25 +30,26 @@ class IntegerPretraining(BPTT):
 
     def __init__(self, share: float = 0.9) -> None:
         check_range("share", share, 0, 1)
-        self._share, self._pretrains = share, False
+        self._share = share
 
     def prepare(self, model: Network) -> None:
         if model.sequence:
             raise InputError("it takes each input for constant, but the data has sequences. Give rule=bptt.")
+        check_streams(model)  # Otherwise a layer may mix the steps, or count on their number.
         check_has_rates(model)
+        self._steps = model.timesteps
         for name, layer in neuron_layers(model).items():
             if not (type(layer) is PrechargedIF or isinstance(layer, Activation)):
                 raise refusal(name, layer, "does not round its input to a count of spikes", "neuron=precharged_if")
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
-        self._pretrains = epoch < min(round(self._share * epochs), epochs - 1)
+        self.steps_in_one = self._steps if epoch < min(round(self._share * epochs), epochs - 1) else 1
 
     def __call__(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
-        if not self._pretrains:
+        if (steps := self.steps_in_one) == 1:
             return super().__call__(learner, inputs, targets)
         sequence = learner.model._encoded(inputs)
         mean = sequence[:1] if sequence.stride(0) == 0 else sequence.mean(0, keepdim=True)
-        steps = len(sequence)
         with asking(run_neuron=partial(_count, steps), run_norm=partial(_normalize, steps)) as lasting:
             step = lasting(learner.forward(mean))
         learner.backward(learner.loss(step, targets))
@@ -64,6 +65,9 @@ def _count(steps: int, layer: PrechargedIF, x: Tensor, carry: Carry | None, plan
 
 def _normalize(steps: int, norm: StatisticsNorm, x: Tensor, backend: str, carry: Carry | None) -> tuple[Tensor, Affine]:
     x, mean, inverse = norm._standardize(x, slice(0, 1), backend)
+    if norm.training and norm.momentum != 0 and not norm.pools:  # Validation runs all steps.
+        for rows in (norm.running_mean, norm.running_var):
+            rows[1:steps] = rows[0]
     return x, folded_mean(norm, steps, mean, inverse)
 
 

@@ -16,7 +16,7 @@ from snn.layers.synapses import DelayedLinear, Synapse
 from snn.models.container import Sequential
 from snn.models.network import Network
 from snn.neurons.base import LEAK, Activation, neuron_layers
-from snn.neurons.lif import LIF
+from snn.neurons.lif import LIF, PrechargedIF
 
 NeuronFactory = Callable[..., nn.Module]
 """Called as ``neuron(norm=norm)``. It also gets ``features`` and ``timesteps`` if it has no default for them."""
@@ -104,7 +104,7 @@ class Parts:
                 before = module
             elif module in spiking:
                 if before is not None and type(module.norm) is Norm:
-                    before.weight.mul_(2)
+                    before.weight.mul_(2 * module.threshold.mean() if type(module) is PrechargedIF else 2)
                 before = None
             elif isinstance(module, Norm) and type(module) is not Norm:
                 before = None

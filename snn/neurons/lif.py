@@ -10,7 +10,7 @@ from snn.activations import QCFS_LEVELS, QCFS_THRESHOLD, clip_floor_shift
 from snn.errors import check_count, check_positive, check_range
 from snn.layers.state import initial_value, parameter_or_buffer
 from snn.neurons.base import Logged, Reset
-from snn.neurons.declared import IntegerOptions, LayerOptions, NeuronOptions, ResetOptions
+from snn.neurons.declared import FiringOptions, IntegerOptions, LayerOptions, NeuronOptions, ResetOptions
 from snn.neurons.step import StepNeuron
 from snn.ops.backend import Backend
 from snn.ops.reference import Variables
@@ -113,7 +113,7 @@ class PrechargedIF(IF):
 
     Under a constant current, the spike count over T steps is ``T · x / θ``, rounded and held between 0 and T (Bu et
     al., 2022). An ``snn.IF`` rounds down and fires later, an error that grows from layer to layer when T is small.
-    The symbols and the arguments are those of ``snn.LIF``.
+    The symbols and the arguments are those of ``snn.LIF``, but for the leak and the reset.
 
     Shape:
         The input currents and the output spikes are ``[T, B, C, ...]``.
@@ -127,9 +127,16 @@ class PrechargedIF(IF):
 
     spike_range = (0, 1)
 
-    def __init__(self, threshold: float = 2.5, **options: Unpack[ResetOptions]) -> None:
+    def __init__(
+        self,
+        threshold: float = 2.5,
+        *,
+        learn_threshold: bool = True,
+        detach_reset: bool = False,  # Otherwise, with no leak, each layer's gradient would grow with T.
+        **options: Unpack[FiringOptions],
+    ) -> None:
         check_positive("threshold", float(threshold))
-        super().__init__(threshold, **options)
+        super().__init__(threshold, learn_threshold=learn_threshold, detach_reset=detach_reset, **options)
 
     def step(self, x: Tensor, state: Variables, threshold: Tensor, leak: Tensor) -> tuple[Tensor, Tensor, Variables]:
         gained = state[0] + x  # The state counts from θ / 2, so that it starts at 0 like any other.
@@ -373,7 +380,6 @@ class ConvertedIF(PrechargedIF):
             surrogate=surrogate,
             backend=backend,
             min_threshold=1e-12,  # Thresholds are in the ANN's units, however small.
-            detach_reset=False,  # Otherwise, with no leak, each layer's gradient would grow with T.
             inclusive=inclusive,
         )
         check_count("features", features)

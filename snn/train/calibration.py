@@ -33,7 +33,7 @@ def batches_to_join(step: TrainingStep, train: Batches) -> int:
     pooled = step.model.sequence and all(norm.running_mean.dim() == 1 for norm in tracking_norms(step.model))
     fewest = min(_FEWEST, _STEPS / step.config.timesteps) if pooled else _FEWEST
     wanted = min(max(share, math.ceil(fewest / size)), math.ceil(_MOST / size))
-    outputs = fetch([places for _, _, places, _ in step.readings.counts])
+    outputs = [step.steps_in_one * n for n in fetch([places for _, _, places, _ in step.readings.counts])]
     inputs = size * step.config.timesteps * math.prod(step.model.input_shape)
     (largest,) = step.processes.largest(int(max([*outputs, inputs])))
     # Two batches without a graph need no more memory than one with it. Only snn's neurons tell a layer's size.

@@ -164,7 +164,8 @@ class Loop:
                 self.step.readings.counting = logs or self.config.compile or self.config.cuda_graphs
                 update = partial(self.step.run, itertools.islice(batches, count), count, progress.step, factor)
                 # The first update also makes the optimiser's state, so the second's memory counts.
-                if settings.measure_memory and (progress.step_bytes is None or progress.step == 2):
+                measures = settings.measure_memory and self.step.steps_in_one == 1
+                if measures and (progress.step_bytes is None or progress.step == 2):
                     self.step.model.zero_grad()  # Freeing the last gradients would hide as much of the peak.
                     progress.step_bytes = peak_tensors(update, self.train.device)
                 else:

@@ -35,7 +35,7 @@ from snn.train.progress import Totals
 from snn.train.teacher import Teacher
 
 _NEEDED = {
-    "membranes": "a layer of snn's spiking neurons, and another rule than rate",
+    "membranes": "a layer of snn's spiking neurons, and another rule than rate or integer",
     "extras": "a model that returns a tuple, and rule=bptt",
 }
 
@@ -197,6 +197,10 @@ class TrainingStep:
         """The loss and the gradient's norm of the update just made, of ``count`` batches. This waits for the device."""
         numbers = fetch([*(loss for loss, *_ in self._sums[-count:]), *self.update.gradient_norms.values()])
         return [sum(numbers[:count]) / count, math.hypot(*numbers[count:])]
+
+    @property
+    def steps_in_one(self) -> int:
+        return getattr(self._rule, "steps_in_one", 1)
 
     def begin_epoch(self, epoch: int) -> None:
         if isinstance(self._rule, LearningRule):

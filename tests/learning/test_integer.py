@@ -2,6 +2,7 @@
 
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn import functional
 import snn
 from snn.errors import InputError
 from snn.learning.integer import IntegerPretraining
+from snn.train import calibration, loop
 
 
 class Learner:
@@ -63,6 +65,7 @@ def test_one_step_has_the_rates_of_one_layer_and_the_gradients_of_a_quantised_ne
 def test_the_last_epochs_run_all_steps(share, epochs, steps):
     model, rule = snn.models.mlp(1, 2, 3, neuron=snn.PrechargedIF, width=0.1), IntegerPretraining(share)
     x, y, ran = torch.randn(6, 1, 2, 2), torch.arange(6) % 3, []
+    rule.prepare(model)
     for epoch in range(epochs):
         rule.begin_epoch(epoch, epochs)
         ran.append(len(rule(Learner(model), x, y)))
@@ -95,3 +98,42 @@ def test_other_neurons_and_sequences_are_refused():
     model.sequence = True
     with pytest.raises(InputError, match="sequences"):
         IntegerPretraining().prepare(model)
+
+
+def test_a_layer_that_may_mix_the_steps_is_refused():
+    class Summed(nn.Module):
+        def forward(self, x):
+            return x.cumsum(0)
+
+    with pytest.raises(InputError, match="forward of its own"):
+        IntegerPretraining().prepare(snn.models.Network({"fc": nn.Linear(3, 2), "sum": Summed()}, (3,), 4))
+
+
+def test_early_stopping_is_refused(train, capsys):
+    with pytest.raises(SystemExit):
+        train("rule=integer", "trainer.patience=2")
+    assert "trainer.patience may skip" in capsys.readouterr().err
+
+
+def test_each_step_gets_the_running_statistics():
+    model, x = snn.models.mlp(1, 2, 3, neuron=snn.PrechargedIF, width=0.1), torch.randn(6, 1, 2, 2) + 3
+    pretrain(model, x, torch.arange(6) % 3)
+    torch.testing.assert_close(model.neuron1.norm.running_mean, 0.1 * model.fc1(x.flatten(1)[None])[0].mean(0).expand(4, -1))
+
+
+def test_the_memory_and_the_calibration_are_those_of_all_steps(train, monkeypatch):
+    joined = []
+    monkeypatch.setattr(calibration, "_VALUES", 8000)
+    monkeypatch.setattr(loop, "batches_to_join", lambda *args: joined.append(calibration.batches_to_join(*args)) or 1)
+    options = ["rule=integer", "trainer.epochs=2", "data.train_limit=48", "data.test_limit=8", "data.batch_size=4"]
+    options += ["trainer.measure_memory=true", "timesteps=16", "data=arrays", "data.root=x.npz"]
+    np.savez("x.npz", x=np.random.default_rng(0).normal(size=(60, 3)), y=np.arange(60) % 2)
+    ours, bptt = (train(*options, f"rule.share={share}", run_dir=str(share))["step_bytes"] for share in (1, 0))
+    assert ours == pytest.approx(bptt, rel=0.1)  # It is measured at a first call, which also plans.
+    assert len(set(joined)) == 1
+
+
+def test_without_a_norm_the_spikes_reach_the_last_layer():
+    torch.manual_seed(0)
+    model = snn.models.vgg9_bntt(image_size=16, width=0.125, neuron=snn.PrechargedIF, norm=None)
+    assert model(torch.randn(4, 3, 16, 16)).std(0).min() > 0
