@@ -134,7 +134,7 @@ def export(
             f"moves on at each step: {WAITS}. Export all steps, as onnx or pt2."
         )
     if missing := [name for name in FORMATS[kind].packages if importlib.util.find_spec(name) is None]:
-        raise InputError(f'The format {kind} needs {", ".join(missing)}. In the clone, run: pip install ".[{kind}]"')
+        raise InputError(f'The format {kind} needs {", ".join(missing)}. In the clone, run: pip install -e ".[{kind}]"')
     if step and kind != "onnx":
         raise InputError(f"--step (step=True) does not go with the format {kind}: drop it, or export as onnx.")
     if idle := changes.keys() & {"device", "precision", "backend"}:

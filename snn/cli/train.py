@@ -284,7 +284,7 @@ def _explain(error: Any, folders: list[Path], given: Sequence[str]) -> InputErro
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         if group == "hydra/launcher" and name in _LAUNCHERS:
-            return InputError(f'That launcher is an extra. In a clone of snn: pip install ".[{_LAUNCHERS[name]}]"')
+            return InputError(f'That launcher is an extra. In a clone of snn: pip install -e ".[{_LAUNCHERS[name]}]"')
         hint = suggest(name, error.options or option_files(group, folders))
         unknown = InputError(f"{group or '--config-name'}={name} is not an option. {hint}")
         return config_files.misnamed(folders, name) or unknown

@@ -14,7 +14,7 @@ from snn.data.download import require
 from snn.errors import InputError
 from snn.files import reading
 
-INSTALL = 'pip install ".[audio]"'
+INSTALL = 'pip install -e ".[audio]"'
 
 # FFmpeg also knows playlists, which would have it open other files and addresses.
 CONTAINERS = "aac,ac3,aiff,amr,ape,asf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav,wv"

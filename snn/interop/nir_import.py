@@ -92,7 +92,7 @@ def _reading(subject: str, cure: str = "") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise InputError(f'A NIR graph needs {error.name}. In the clone, run: pip install ".[nir]"') from None
+        raise InputError(f'A NIR graph needs {error.name}. In the clone, run: pip install -e ".[nir]"') from None
     except Exception as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:400]
         raise InputError(f"{subject}: {reason.removesuffix('.')}.{cure}") from None

@@ -174,4 +174,4 @@ def test_mistakes_name_their_cure(trained, refusal, monkeypatch):
     assert "the run's checkpoint" in refusal(export, "pt2", output="run/last.pt")
     for package, extra in (("onnxscript", "onnx"), ("nir", "nir")):
         monkeypatch.setitem(sys.modules, package, None)
-        assert f'pip install ".[{extra}]"' in refusal(export, extra)
+        assert f'pip install -e ".[{extra}]"' in refusal(export, extra)

@@ -125,7 +125,7 @@ def load_tonic(
     bin_ms: float | None = None,
 ) -> Dataset:
     """``dataset`` is a class of ``tonic.datasets``, and ``options`` are further arguments to it."""
-    cls = find_class(require("tonic.datasets", 'pip install ".[events]"'), dataset, UNSUITED_IN_TONIC)
+    cls = find_class(require("tonic.datasets", 'pip install -e ".[events]"'), dataset, UNSUITED_IN_TONIC)
     if cls.__name__ == "CIFAR10DVS":  # Tonic would find this out only after a long download.
         require("aedat", "pip install aedat")
     if root.name == cls.__name__ and not (root / root.name).is_dir():
