@@ -118,7 +118,9 @@ def test_early_stopping_is_refused(train, capsys):
 def test_each_step_gets_the_running_statistics():
     model, x = snn.models.mlp(1, 2, 3, neuron=snn.PrechargedIF, width=0.1), torch.randn(6, 1, 2, 2) + 3
     pretrain(model, x, torch.arange(6) % 3)
-    torch.testing.assert_close(model.neuron1.norm.running_mean, 0.1 * model.fc1(x.flatten(1)[None])[0].mean(0).expand(4, -1))
+    torch.testing.assert_close(
+        model.neuron1.norm.running_mean, 0.1 * model.fc1(x.flatten(1)[None])[0].mean(0).expand(4, -1)
+    )
 
 
 def test_the_memory_and_the_calibration_are_those_of_all_steps(train, monkeypatch):

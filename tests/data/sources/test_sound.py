@@ -105,5 +105,5 @@ def test_keys_that_cannot_work(keys, cause):
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "soxr", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[audio\]"'):
+    with pytest.raises(InputError, match=r'pip install -e "\.\[audio\]"'):
         LOG_MEL.read([tmp_path / "a.wav"], 100)

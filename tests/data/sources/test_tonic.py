@@ -75,7 +75,7 @@ def test_cifar10_dvs_needs_its_decoder_and_gets_a_test_split(tmp_path, tonic, mo
 
 def test_missing_tonic_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tonic.datasets", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[events\]"'):
+    with pytest.raises(InputError, match=r'pip install -e "\.\[events\]"'):
         load_tonic(tmp_path, 3, "SHD")
 
 
