@@ -39,9 +39,11 @@ class Pass(NamedTuple):
 
 
 class _Thread(threading.local):
-    asked = Pass()
-    node: object = None
-    """The node whose backward was running when that was asked."""
+    def __init__(self) -> None:
+        # On the instance: had the compiler read a default of the class, it would miss the first request.
+        self.asked = Pass()
+        self.node: object = None
+        """The node whose backward was running when that was asked."""
 
 
 _THREAD = _Thread()
