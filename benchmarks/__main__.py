@@ -44,6 +44,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--tuned-malloc", choices=["nobody", "peers", "all"], default="nobody", help="who gets that of the commands")
     add("--limit", type=float, default=120, help="the seconds in which a peer must have compiled")
     add("--cpu-time", action="store_true", help="each process's own, for one thread on a machine that is busy")
+    add("--graphs", action="store_true", help="replay each contender's step as a CUDA graph")
     add("--tiny", action="store_true", help="sizes that only show whether everything runs")
     add("--output", type=Path, default=Path("checkpoints/benchmark"))
     return parser.parse_args(arguments)
@@ -99,11 +100,13 @@ def measure(flags: argparse.Namespace) -> list[Race]:
     device, races = hardware.choose_device(flags.device), saved(path := flags.output / "benchmark.json")
     if flags.cpu_time and device.type != "cpu":
         raise InputError(f"--cpu-time would leave out the work of {device}: give --device cpu, or omit it.")
+    if flags.graphs and device.type != "cuda":
+        raise InputError(f"--graphs needs a CUDA device, but this is {device}: give --device cuda, or omit it.")
     for advice in filter(None, (hardware.precision_advice(precision, device) for precision in flags.precision)):
         print(f"warning: {advice}", file=sys.stderr)
     flags.output.mkdir(parents=True, exist_ok=True)
     for seed, kind, precision in itertools.product(flags.seeds, flags.kinds, flags.precision):
-        case = Case(kind, seed, precision, str(device), flags.batch, flags.tiny)
+        case = Case(kind, seed, precision, str(device), flags.batch, flags.tiny, flags.graphs)
         result = race(case, contenders(case, flags), flags.rounds, flags.limit, setting(flags, device))
         print(tables.details(result), end="\n\n", flush=True)
         races = [*(one for one in races if one.case != case), result]

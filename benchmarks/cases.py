@@ -45,6 +45,8 @@ class Case:
     batch: int | None = None
     """In place of the one that is drawn."""
     tiny: bool = False
+    graphs: bool = False
+    """Whether each contender's step is replayed as a CUDA graph, so that the card waits for no Python."""
 
     def takes(self, name: str) -> bool:
         """A library takes part where it has the neuron and can run the rule. Otherwise it would be the loop again."""

@@ -28,7 +28,7 @@ def megabytes(size: int | None) -> str:
 
 
 def label(race: Race) -> str:
-    return f"{race.case.kind}, seed {race.case.seed}, {race.case.precision}"
+    return f"{race.case.kind}, seed {race.case.seed}, {race.case.precision}" + ", graphs" * race.case.graphs
 
 
 def outcomes(races: Sequence[Race]) -> list[Outcome]:
@@ -45,7 +45,7 @@ def summary(races: Sequence[Race]) -> str:
     for speed_up, race, fastest in outcomes(races):
         ours, case = race.rows[0], race.case
         least = min((row.tensors for row in race.rows if row.is_peer and row.tensors), default=None)
-        sizes = race.sizes + ("" if case.precision == "fp32" else f", {case.precision}")
+        sizes = race.sizes + ("" if case.precision == "fp32" else f", {case.precision}") + ", graphs" * case.graphs
         name = fastest.name + "".join(f" (without {row.name})" for row in race.rows if row.is_peer and row.error)
         times = [str(speed_up), number(1e3 * ours.seconds)]
         lines.append([TITLES[case.kind], sizes, name, *times, megabytes(ours.tensors), megabytes(least)])

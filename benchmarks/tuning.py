@@ -23,6 +23,7 @@ CHOICES = {
     "warps": (2, 4, 8),
     "backward_warps": (1, 2, 4),
     "run": (2, 4, 8),
+    "stages": (1, 2, 4, 8),
     "registers": (None, 96, 255),
     "programs": (1024, 2048, 4096),
 }

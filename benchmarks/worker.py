@@ -16,6 +16,7 @@ import torch
 from benchmarks.cases import Case
 
 TURN = 0.1  # seconds, at least
+QUEUED = 10  # replays at most, since a turn's worth of calls would keep the card busy for seconds
 PAUSE = 0.02  # seconds for the last contender's threads to stop spinning
 
 # Importing takes seconds, and there are some hundred workers. A module that is not installed is passed over.
@@ -60,6 +61,9 @@ class Worker:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # Triton launches on the current card.
             torch.backends.cudnn.benchmark = True
+        self.graphs = case.graphs
+        if self.graphs:  # The default stream cannot capture, and autograd keeps to the one that it first met.
+            torch.cuda.set_stream(torch.cuda.Stream())
         self.step, self.sizes = prepare(contender.name, case)
         self.peak = lambda: None if contender.name == "JAX" else peak_tensors(self.step, self.device)
 
@@ -68,6 +72,10 @@ class Worker:
         self.step()
         gc.freeze()
         peak = self.peak()
+        if self.graphs:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+                self.step()
+            self.captured, self.step = self.step, graph.replay  # The function keeps the graph's tensors alive.
         self._end()
         return self.sizes, peak
 
@@ -80,6 +88,8 @@ class Worker:
         while not steps or now(torch.device("cpu"), self.cpu_time) - start < TURN:
             self.step()
             steps += 1
+            if self.graphs and steps % QUEUED == 0:
+                torch.cuda.synchronize()
         self.last = (self._end() - start) / steps
         return self.last
 

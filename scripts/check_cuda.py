@@ -57,7 +57,7 @@ def stages(folder: Path, data: Path, rehearsal: bool, precision: str = "bf16") -
 
     def tests(*words: str) -> list[str]:
         plugin = ["-p", "tests.standin.plugin", "-k", _FEW_TESTS] if rehearsal else []
-        workers = str(min(os.cpu_count() or 1, 4))  # Most of the time goes to compiling kernels.
+        workers = str(min(os.cpu_count() or 1, 8))  # Most of the time goes to compiling kernels.
         return ["pytest", *plugin, "-q", "--tb=short", "--disable-warnings", "-m", "gpu", "-n", workers, *words]
 
     def benchmark(name: str, kinds: Sequence[str], flags: str, limit: float = LIMIT) -> Stage:
@@ -72,7 +72,7 @@ def stages(folder: Path, data: Path, rehearsal: bool, precision: str = "bf16") -
     return [
         benchmark("headline", HEADLINE, "--peers SpikingJelly", limit=300),
         Stage("doctor", module("snn", "doctor", "--device", "cpu" if rehearsal else "cuda")),
-        Stage("main-job", train("main-job", "model=vgg9_bntt")),
+        Stage("main-job", train("main-job", "model=vgg9_bntt", "cuda_graphs=false")),
         Stage("tuning", module("benchmarks.tuning", "--precision", precision, *["--tiny"] * rehearsal)),
         Stage("kernel-tests", tests("tests/ops")),
         Stage("other-tests", tests("tests", "--ignore=tests/ops", f"--ignore={graphs}")),

@@ -33,10 +33,11 @@ def test_the_file_is_small_and_comes_from_the_recipe(configs):
     saved = dict(flatten(torch.load(WEIGHTS, weights_only=True)["config"]))
     main(["train", "experiment=cifar10", f"run_dir={saved['run_dir']}"])
     recipe = dict(flatten(configs[0].values))
-    # These now follow the data: the same 5%, and statistics that are recalibrated.
+    # These now follow the data: the same 5%, and statistics that are recalibrated. A CPU has no graphs.
     assert {key: recipe[key] for key in saved} == saved | {
         "data.val_fraction": None,
         "trainer.calibration_batches": None,
+        "cuda_graphs": "auto",
     }
 
 
@@ -45,7 +46,7 @@ def test_the_best_file_is_small_and_comes_from_its_recipe(configs):
     saved = torch.load(T4, weights_only=True)["config"]
     main(["train", "experiment=cifar10_t4", f"run_dir={saved['run_dir']}"])
     recipe, saved = dict(flatten(configs[0].values)), dict(flatten(saved))
-    assert {key: recipe[key] for key in saved} == saved
+    assert {key: recipe[key] for key in saved} == saved | {"cuda_graphs": "auto"}
 
 
 @pytest.mark.parametrize("path", LOGITS, ids=lambda path: path.stem)

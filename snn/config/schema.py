@@ -187,7 +187,7 @@ class Config:
     backend: Backend = "auto"
     recompute: bool = False
     compile: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool | Literal["auto"] = "auto"
     deterministic: bool = False
     run_dir: str | None = None
     sweep_dir: str | None = None
@@ -219,7 +219,7 @@ class Config:
             raise InputError(f"data={self.dataset.name} has no groups to choose from: leave data.group out.")
         if self.data.folds and self.dataset.options.get("test_speaker"):
             raise InputError("data.test_speaker and data.folds both choose the test split. Give one of them.")
-        if self.cuda_graphs and self.trainer.measure_memory:
+        if self.cuda_graphs is True and self.trainer.measure_memory:
             raise InputError("trainer.measure_memory cannot see inside a graph's replay. Leave out cuda_graphs=true.")
         if self.compile and self.recompute:
             raise InputError("compile=true does not go with recompute=true: the compiler plans memory. Choose one.")

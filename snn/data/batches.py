@@ -62,6 +62,11 @@ class Batches:
             self._split = replace(self._given, inputs=inputs.to(self.device), labels=split.labels.to(self.device))
         self._preprocess, self._normalise = preprocess, preprocess.on(self.device)
 
+    @property
+    def alike(self) -> bool:
+        """Whether all training batches have one shape."""
+        return self._lengths is None or self._one_shape
+
     def train(self, seed: int, epoch: int, augment: Augment, start: int = 0) -> Iterator[Batch]:
         """This process's share of each batch from number ``start`` on. An incomplete last batch is dropped.
 

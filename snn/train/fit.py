@@ -52,7 +52,7 @@ from snn.train.calibration import shape_statistics
 from snn.train.checks import check_before_building, check_memory, explaining_out_of_memory
 from snn.train.distributed import Processes, join
 from snn.train.evaluation import evaluate, final_scores
-from snn.train.graphs import CapturedStep
+from snn.train.graphs import CapturedStep, captures
 from snn.train.loop import Callback, Loop
 from snn.train.monitor import count_parameters, parameter_values, thresholds
 from snn.train.pretrained import find_scales, starting_spec
@@ -75,7 +75,7 @@ def train(config: Config, **callbacks: Callback) -> tuple[Path, dict[str, Any], 
     """
     with ExitStack() as stack:
         device = hardware.choose_device(config.device)
-        if config.cuda_graphs and device.type != "cuda":
+        if config.cuda_graphs is True and device.type != "cuda":
             raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
         stack.enter_context(hardware.algorithms(device, config.deterministic))
         known = folders.known_folder(config, job := _identity(config.request))
@@ -163,7 +163,7 @@ def _train(
         device=device,
         rank=processes.rank,
         world_size=processes.count,
-        one_shape=config.compile or config.cuda_graphs or config.trainer.sync_norm,
+        one_shape=config.compile or config.cuda_graphs is True or config.trainer.sync_norm,
     )
     train, val, test = batched(splits[0]), None if splits[1] is None else batched(splits[1]), batched(splits[2])
     progress = Progress()
@@ -199,7 +199,7 @@ def _train(
         return _score_as_given(model, config, val, test, processes, folder), None
 
     teaching = Teacher(teacher, model, config, device, setup["precision"]) if teacher else None
-    step_type = CapturedStep if config.cuda_graphs and not config.compile else TrainingStep
+    step_type = CapturedStep if captures(config, train, callbacks.get("on_step") is not None) else TrainingStep
     own = with_class_weights(config, splits[0], len(dataset.classes))
     step = step_type(model, own, device, setup["precision"], processes, teaching if config.distill.weight else None)
     if saved and saved.training:

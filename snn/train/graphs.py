@@ -18,6 +18,7 @@ import torch
 from torch import Size, Tensor
 
 from snn.config.schema import Config
+from snn.data import Batches
 from snn.errors import InputError
 from snn.models import Network
 from snn.optim.muon import Muon
@@ -32,6 +33,22 @@ Tensors = Mapping[str, Sequence[Tensor]]
 """Each group is compared as one vector, and named in a refusal."""
 
 _ROUNDING = 1e-6  # for the scalars: a forward pass that rounded otherwise would flip spikes, and differ by far more
+_FEWEST_BATCHES = 10  # in an epoch: capturing and checking take as long as several plain steps
+
+
+def captures(config: Config, train: Batches, on_step: bool) -> bool:
+    """Whether to replay graphs of the step. Only ``true`` does so with the user's code, which may change in Python."""
+    if config.compile or train.device.type != "cuda":
+        return False
+    if config.cuda_graphs != "auto":
+        return config.cuda_graphs
+    fixed = train.alike and train.world_size == 1 and not getattr(config.rule.function, "writes", False)
+    if not fixed or config.trainer.measure_memory or train.steps < _FEWEST_BATCHES:
+        return False
+    if on_step or config.request.module is not None or any(part is not config.dataset for part in config.own_parts):
+        _log.info("If your code does the same in every step, cuda_graphs=true may train several times as fast.")
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -59,7 +76,7 @@ class Replay(Generic[T]):
     """Calls ``function``, which changes the tensors of ``state`` in place and returns a nest of sums.
 
     Its tensors come back in float64. ``tolerance`` is the share by which a replay's change of the state may differ
-    from a plain call's. That is refused at first, but once a graph has matched, a run goes on with plain calls.
+    from a plain call's. Where a graph cannot serve, plain calls do, unless it ``insists`` and none has matched yet.
     """
 
     name: str
@@ -67,6 +84,7 @@ class Replay(Generic[T]):
     state: Callable[[], Tensors]
     device: torch.device
     tolerance: float
+    insists: bool
 
     def __post_init__(self) -> None:
         self._stream = torch.cuda.Stream(self.device)
@@ -94,34 +112,42 @@ class Replay(Generic[T]):
         return result.copy()
 
     def release(self) -> None:
-        """Give up the graph and its memory. The next call captures anew."""
-        self._captured, self._suspended = None, False
+        """Give up the graph and its memory. The next call captures anew, unless the very first has failed."""
+        self._captured, self._suspended = None, self._suspended and not self._has_matched
 
     def _capture_and_check(self, inputs: Sequence[Tensor | None]) -> _Result:
         """The plain call comes first. What it advances in Python is then another value in the graph, and so shows."""
         state = tree_map(Tensor.detach, self.state())
         before, draws = tree_map(Tensor.clone, state), torch.cuda.get_rng_state(self.device)
-        # A wait inside a capture would leave CUDA's generator and allocator in disorder, so it is found out here.
-        with self._refusing() as undo:
-            undo.callback(_set_sync_mode, torch.cuda.get_sync_debug_mode())
-            _set_sync_mode("error")
-            plain = _Result.of(self.function(*inputs))
+
+        def rewind() -> None:
+            _put_back(state, before)
+            torch.cuda.set_rng_state(draws, self.device)
+
+        try:  # A wait inside a capture would leave CUDA's generator and allocator in disorder, so it is found out here.
+            with _no_waiting():
+                plain = _Result.of(self.function(*inputs))
+        except RuntimeError as error:
+            self._suspend(error)
+        if self._suspended:  # Only now is the failed call's memory free.
+            rewind()
+            return _Result.of(self.function(*inputs))
         for name, tensors in self.state().items():
             if list(map(Tensor.data_ptr, tensors)) != list(map(Tensor.data_ptr, state.get(name, ()))):
-                raise self._refusal(f"new tensors take the place of {name}, where a graph needs a change in place")
+                self._suspend(f"new tensors take the place of {name}, where a graph needs a change in place")
+                return plain
         if not all(tensor.isfinite().all() for tensor in (plain.numbers, *state["the gradients"])):
             return plain  # An overflow, as in fp16's first steps, would prove nothing.
         expected, graph = tree_map(Tensor.clone, state), torch.cuda.CUDAGraph()
         places = [None if tensor is None else tensor.clone() for tensor in inputs]
-        with self._refusing() as undo:
-            if gc.isenabled():  # It may free an old graph or a Triton kernel, and CUDA would then end the capture.
-                undo.callback(gc.enable)
-                gc.disable()
-            # In the default mode, so would any other thread's call of CUDA.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        try:
+            # In the default mode, any other thread's call of CUDA would end the capture.
+            with _no_collecting(), torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 result = _Result.of(self.function(*places))
-        _put_back(state, before)
-        torch.cuda.set_rng_state(draws, self.device)
+        except RuntimeError as error:
+            self._suspend(error)
+            return plain
+        rewind()
         graph.replay()
         # Measured against the call's change, which is small beside a weight.
         limits = {name: self.tolerance * _distance(expected[name], before[name]) for name in state}
@@ -132,33 +158,51 @@ class Replay(Generic[T]):
         if not differing:
             self._captured, self._has_matched = (graph, places, result), True
             return result
-        cause = f"its first replay differs from a plain step in {', '.join(differing)}"
-        if not self._has_matched:
-            raise self._refusal(
-                f"{cause}. A graph repeats what Python counted or drew at its capture, so keep what changes in a "
-                "buffer, and draw on the device"
-            )
-        _log.warning("In this epoch %s runs without a CUDA graph: %s.", self.name, cause)
+        self._suspend(
+            f"its first replay differs from a plain step in {', '.join(differing)}. A graph repeats what Python "
+            "counted or drew at its capture, so keep what changes in a buffer, and draw on the device"
+        )
         _put_back(state, expected)
-        self._suspended = True
         return plain
 
-    @contextmanager
-    def _refusing(self) -> Iterator[ExitStack]:
-        try:
-            with ExitStack() as undo:
-                yield undo
-        except RuntimeError as error:
-            first = error.__context__ or error  # Ending a capture that has failed raises again.
-            if isinstance(first, torch.OutOfMemoryError):
+    def _suspend(self, cause: str | RuntimeError) -> None:
+        refuses = self.insists and not self._has_matched
+        if isinstance(cause, RuntimeError):
+            first = cause.__context__ or cause  # Ending a capture that has failed raises again.
+            cause = str(first).partition("\n")[0].partition(". ")[0].rstrip(".")
+            if not isinstance(first, torch.OutOfMemoryError):
+                cause += ". A step must not read from the device, or copy from the host"
+            elif refuses:
                 raise first from None
-            cause = str(first).partition("\n")[0].rstrip(".")
-            raise self._refusal(f"{cause}. A step must not read from the device, or copy from the host") from error
+        if refuses:
+            raise self._refusal(cause)
+        span = "In this epoch" if self._has_matched else "From now on"
+        level = logging.WARNING if self.insists else logging.INFO
+        _log.log(level, "%s %s runs without a CUDA graph: %s.", span, self.name, cause)
+        self._suspended = True
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(
             f"cuda_graphs=true cannot capture {self.name}: {cause}. Leave it out, and give another run_dir."
         )
+
+
+@contextmanager
+def _no_collecting() -> Iterator[None]:
+    """The collector may free an old graph or a Triton kernel, and CUDA would then end the capture."""
+    with ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(_set_sync_mode, torch.cuda.get_sync_debug_mode())
+        _set_sync_mode("error")
+        yield
 
 
 def _set_sync_mode(mode: int | str) -> None:
@@ -188,7 +232,8 @@ class CapturedUpdate(Update):
     def __init__(self, model: Network, config: Config, device: torch.device, precision: str) -> None:
         super().__init__(model, config, device, precision)
         self._device_rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in self.rates]
-        self.replay = Replay("the update", self._descend_at_device_rates, self._state, device, _TOLERANCES["fp32"])
+        checks = _TOLERANCES["fp32"], config.cuda_graphs is True
+        self.replay = Replay("the update", self._descend_at_device_rates, self._state, device, *checks)
         # Any other may count its steps, or use its rate, in Python.
         known = type(self.optimizer) in (Muon, torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
         cycles = config.scheduler.is_own and isinstance(config.scheduler.build(), TorchSchedule)
@@ -235,7 +280,12 @@ class CapturedStep(TrainingStep):
             )
         super().__post_init__()
         self._divisor = torch.ones((), device=self.device)
-        self._replay = Replay("the model's step", super()._learn, self._state, self.device, _TOLERANCES[self.precision])
+        checks = _TOLERANCES[self.precision], self.config.cuda_graphs is True
+        self._replay = Replay("the model's step", super()._learn, self._state, self.device, *checks)
+
+    @property
+    def repeats(self) -> bool:
+        return True
 
     def end_epoch(self) -> None:
         self._replay.release()

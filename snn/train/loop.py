@@ -160,8 +160,7 @@ class Loop:
                 factor = float(next(self._factors))  # A user's schedule may give a tensor.
                 progress.step += 1
                 logs = progress.step % settings.log_every == 0 or progress.step == 1 or step == self._steps
-                # A graph serves all steps.
-                self.step.readings.counting = logs or self.config.compile or self.config.cuda_graphs
+                self.step.readings.counting = logs or self.step.repeats
                 update = partial(self.step.run, itertools.islice(batches, count), count, progress.step, factor)
                 # The first update also makes the optimiser's state, so the second's memory counts.
                 measures = settings.measure_memory and self.step.steps_in_one == 1

@@ -1,11 +1,13 @@
 """Autocast, torch.compile and torch.export."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import snn
 
@@ -179,3 +181,24 @@ def test_a_training_step_on_a_card(build, images, compile_it):
     model, reference = build(backend="triton").double().cuda(), build(backend="reference").double()
     ours = training_step(model, compiled(model, []) if compile_it else model, images.double().cuda())
     torch.testing.assert_close(ours, training_step(reference, reference, images.double()), check_device=False)
+
+
+@pytest.mark.gpu
+def test_pytorchs_graphed_callables_train_a_network_as_plain_calls_do():
+    plain = snn.Sequential(
+        snn.OverTime(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16)),
+        snn.LIF(),
+        snn.OverTime(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16 * 4 * 4, 32)),
+        snn.Recurrent(snn.LIF(0.2), 32),
+        snn.OverTime(nn.Linear(32, 10)),
+    ).to("cuda", torch.float64)
+    batches = torch.randn(3, 4, 8, 3, 8, 8, device="cuda", dtype=torch.float64)
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(plain), (batches[0].clone(),))
+    for net in (plain, graphed):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.5)
+        for x in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(net(x).mean(0), torch.arange(8, device="cuda")).backward()
+            optimizer.step()
+    assert plain[1].threshold != 1
+    torch.testing.assert_close(dict(graphed.named_parameters()), dict(plain.named_parameters()))

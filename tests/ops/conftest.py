@@ -72,11 +72,14 @@ class Kernels:
             torch.testing.assert_close(ours[key], value, rtol=0, atol=atol, msg=lambda text, key=key: f"{key}: {text}")
 
     def assert_exact(self, layer, x, *, cut=None):
-        """Any layer in float64: the reference's spikes, and its gradients to 1e-10. ``cut`` streams it in two parts."""
+        """Any layer in float64: the reference's spikes, and its gradients to 1e-10. ``cut`` streams it in two parts.
 
-        def run(name):
-            twin = copy.deepcopy(layer).to(self.device, torch.float64)
-            leaf = x.to(self.device, torch.float64, copy=True).requires_grad_()
+        The reference runs on the CPU, for the reason in ``test_formulas.py``.
+        """
+
+        def run(name, device):
+            twin = copy.deepcopy(layer).to(device, torch.float64)
+            leaf = x.to(device, torch.float64, copy=True).requires_grad_()
             twin.backend = name
             assert twin.backend_for(leaf) == name
             if cut is None:
@@ -87,9 +90,9 @@ class Kernels:
             upstream = torch.arange(spikes.numel()).sin().view(spikes.shape).to(spikes)
             leaves = {"x": leaf, **dict(twin.named_parameters())}
             grads = torch.autograd.grad(spikes, list(leaves.values()), upstream, materialize_grads=True)
-            return spikes.detach(), dict(zip(leaves, grads, strict=True))
+            return spikes.detach().cpu(), {key: grad.cpu() for key, grad in zip(leaves, grads, strict=True)}
 
-        (spikes, grads), (expected, expected_grads) = run(self.backend), run("reference")
+        (spikes, grads), (expected, expected_grads) = run(self.backend, self.device), run("reference", "cpu")
         assert expected.unique().numel() > 1
         assert expected_grads["x"].any()
         whole = torch.equal(expected, expected.round())

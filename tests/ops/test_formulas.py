@@ -1,4 +1,8 @@
-"""Each operation in the kernels against PyTorch's own, and so its gradient."""
+"""Each operation in the kernels against PyTorch's own, and so its gradient.
+
+Where it must be exact, that is the CPU's. On CUDA, PyTorch's hardsigmoid has a 1/6 in float32 whatever the type, and
+its floor division by a number multiplies by the reciprocal.
+"""
 
 import pytest
 import torch
@@ -55,8 +59,9 @@ def test_it_equals_pytorch(kernels, group, dtype, tolerance):
         names, layer = list(uses), Picks(list(uses.values()), kernels.backend)
         found = results(layer, x[..., None].expand(-1, -1, CHANNELS))
         ours = {(names[n % len(names)], n): tuple(tensor[..., n] for tensor in found) for n in range(CHANNELS)}
-    expected = {name: results(Uses(use, "reference"), x) for name, use in uses.items()}
-    torch.testing.assert_close(ours, {key: expected[key[0]] for key in ours}, rtol=tolerance, atol=10 * tolerance)
+    expected = {name: results(Uses(use, "reference"), x.cpu()) for name, use in uses.items()}
+    expected = {key: expected[key[0]] for key in ours}
+    torch.testing.assert_close(ours, expected, rtol=tolerance, atol=10 * tolerance, check_device=False)
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "exp2", "log2", "sqrt", "sigmoid", "tanh", "atan"])
@@ -105,7 +110,7 @@ def test_results_just_under_the_largest_float(kernels):
 def assert_same_on_counts(kernels, use, dtype):
     x = torch.arange(1, 100).expand(2, -1).to(kernels.device, dtype)
     with torch.no_grad():
-        assert torch.equal(Uses(use, kernels.backend).to(x)(x)[1], use(*x))
+        assert torch.equal(Uses(use, kernels.backend).to(x)(x)[1].cpu(), use(*x.cpu()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

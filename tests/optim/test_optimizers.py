@@ -131,8 +131,9 @@ def test_muons_batches_on_a_card_equal_its_single_matrices(waste, monkeypatch):
         for model, optimizer in zip(models, steppers, strict=True):
             generator = torch.Generator().manual_seed(step)
             for layer, scale in zip(model, scales, strict=True):
-                for parameter in layer.parameters():
-                    parameter.grad = (scale * torch.randn(parameter.shape, generator=generator)).to(parameter)
+                # The bias is left to PyTorch's AdamW, where the square of a huge gradient overflows.
+                for parameter, size in ((layer.weight, scale), (layer.bias, 1)):
+                    parameter.grad = (size * torch.randn(parameter.shape, generator=generator)).to(parameter)
             optimizer.found_inf = parameter.new_tensor(step == 1)
             optimizer.step()
         torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-5, check_device=False)

@@ -42,6 +42,8 @@ def step_cost(card: Card, overrides: Sequence[str]) -> Cost:
     from snn.cli import main  # only once the stand-in is there
     from snn.train.step import TrainingStep
 
+    if "cuda_graphs=true" not in overrides:
+        overrides = [*overrides, "cuda_graphs=false"]
     cost, original = Cost(), TrainingStep.run
 
     def run(step: TrainingStep, batches: Any, count: int, number: int, factor: float) -> None:

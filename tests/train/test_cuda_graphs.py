@@ -1,4 +1,4 @@
-"""``cuda_graphs=true`` against plain steps."""
+"""CUDA graphs against plain steps."""
 
 import itertools
 import signal
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import snn
 from tests.marks import with_slow
 from tests.tasks import signals
 
@@ -96,6 +97,49 @@ def test_a_step_that_a_graph_cannot_repeat_is_refused(train, before_step, refusa
     message = refusal(train, *CUDA, "cuda_graphs=true", "precision=bf16")
     assert reason in message
     assert "Leave it out" in message
+
+
+TEN_BATCHES = (*CUDA, "data.train_limit=20", "data.batch_size=2", "optimizer=sgd", "encoder=poisson")
+
+
+def test_they_are_the_default(train, folder, replays):
+    train(*TEN_BATCHES, "cuda_graphs=false", run_dir="plain")
+    assert not replays
+    train(*TEN_BATCHES)
+    assert len(replays) == 2 * 9  # two graphs, from the second step on
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
+
+
+class Own(snn.LIF):
+    pass
+
+
+@pytest.mark.parametrize(
+    "override", ["data.train_limit=18", "trainer.measure_memory=true", f"+neuron._target_={__name__}.Own"]
+)
+def test_the_default_takes_plain_steps_where_a_graph_may_not_pay_or_be_right(train, replays, override):
+    train(*TEN_BATCHES, override)
+    assert not replays
+
+
+def runs_out_of_memory():
+    def hook(layer, args, output):
+        if torch.cuda.is_current_stream_capturing():
+            if torch.cuda.get_device_name() == "Stand-in":
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4 TiB.")
+            output.new_empty(1 << 40)
+
+    return hook
+
+
+@pytest.mark.parametrize("hook", with_slow([reads_from_the_device, runs_out_of_memory], runs_out_of_memory))
+def test_the_default_goes_on_with_plain_steps_where_a_graph_fails(train, folder, before_step, capsys, hook):
+    for name, graphs in (("plain", "false"), ("run", "auto")):
+        before_step(1, lambda training: training.model.fc2[0].register_forward_hook(hook()))
+        train(*TEN_BATCHES, "trainer.epochs=2", f"cuda_graphs={graphs}", run_dir=name)
+    printed = capsys.readouterr()
+    assert (printed.out + printed.err).count("From now on the model's step runs without a CUDA graph") == 1
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
 
 
 def test_a_later_epoch_that_a_graph_cannot_repeat_takes_plain_steps(train, folder, before_step, capsys):

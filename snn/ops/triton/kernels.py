@@ -41,7 +41,11 @@ def own_channels(C, BC: tl.constexpr):
 @inlined
 def tile(index, channel, N, C, BN: tl.constexpr):
     row = tl.cast(index, tl.int64) * BN + tl.arange(0, BN)
-    return row[:, None] * C + channel[None, :], (row < N)[:, None] & (channel < C)[None, :]
+    if channel.shape[0] == 1:  # Triton would not see that the rows are neighbours, and load each by itself.
+        offsets, mask = row[:, None], (row < N)[:, None]
+    else:
+        offsets, mask = row[:, None] * C + channel[None, :], (row < N)[:, None] & (channel < C)[None, :]
+    return offsets, mask
 
 
 @inlined
@@ -156,7 +160,7 @@ def scan(
     x, initial, outgoing, tables, heads, tails, outputs, final, scratch, x_step, step, T, N, C, M, H, W, out_step,
     GROUP: tl.constexpr, LARGEST: tl.constexpr,
     S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
-    RUN: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+    RUN: tl.constexpr, STAGES: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = initial.dtype.element_ty
     channel = tl.program_id(1) * BC + _columns(BC, RUN if GROUP > 1 else BC)
@@ -168,7 +172,7 @@ def scan(
         out, out_mask = offsets, mask
     numbers, held = as_numbers(heads, tails, dtype), hold(tables, channel, C)
     state = _state(initial, step, offsets, mask, S, INITIAL)
-    for t in range(T):
+    for t in tl.range(T, num_stages=STAGES):
         value = load_slice(x, t, x_step, offsets, mask, dtype)
         if RECURRENT:
             state = _mixed(state, outgoing, scratch + tl.program_id(0).to(tl.int64) * (BN * BC), channel, C, BN, BC)
@@ -190,7 +194,7 @@ def scan_backward(
     M, H, W, out_step, GROUP: tl.constexpr, LARGEST: tl.constexpr,
     S: tl.constexpr, RECURRENT: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr,
     STATIC: tl.constexpr, TO_INITIAL: tl.constexpr, DETACHED: tl.constexpr, FIXED: tl.constexpr, TIMED: tl.constexpr,
-    RUN: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
+    RUN: tl.constexpr, STAGES: tl.constexpr, BN: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """Earlier states go to this program's own slots, as ``segments`` describes, so that T costs no registers."""
     dtype: tl.constexpr = initial.dtype.element_ty
@@ -223,7 +227,7 @@ def scan_backward(
             if done > 0:
                 state = _state(exchange + number * (S * BN * BC), BN * BC, own, None, S, S)
             for piece in range(number * (done > 0), number + 1):
-                for k in range(tl.minimum(segment, T - piece * segment)):
+                for k in tl.range(tl.minimum(segment, T - piece * segment), num_stages=STAGES):
                     t = piece * segment + k
                     if (piece == number) | (k == 0):
                         _keep(state, exchange + (piece + k) * (S * BN * BC), BN * BC, own, None, S)
@@ -234,7 +238,7 @@ def scan_backward(
                         state = _mixed(state, outgoing, exchange, channel, C, BN, BC)
             tl.debug_barrier()
 
-            for back in range(stop - start):
+            for back in tl.range(stop - start, num_stages=STAGES):
                 t = stop - 1 - back
                 before = _state(exchange + (number + t - start) * (S * BN * BC), BN * BC, own, None, S, S)
                 value = load_slice(x, t, x_step, offsets, mask, dtype)

@@ -34,6 +34,7 @@ class Tuning(NamedTuple):
     warps: int = 4
     backward_warps: int = 1  # with their share of the tile; one warp sums without shared memory or barriers
     run: int = 2  # channels of a thread that pools or sums, so that a warp spans the tile's width
+    stages: int = 1  # steps whose inputs are on their way at once
     registers: int | None = None  # at most; given any limit, the assembler takes more than it needs
     programs: int = 2048  # of one warp, in a kernel that sums; fixed, so that a sum's order is the same on any card
 
@@ -43,18 +44,19 @@ TUNING = Tuning()
 
 @functools.lru_cache(1024)
 def tiling(
-    shape: torch.Size, steps: int, tuning: Tuning, *pool: int, sums: bool = False, recurrent: bool = False
+    shape: torch.Size, steps: int, tuning: Tuning, *pool: int, sums: int = 0, recurrent: bool = False
 ) -> tuple[Shape, Shape, tuple[int, ...]]:
     """For a stored input: the grid, the tile, and ``x_step, step, T, N, C, M, H, W, out_step, GROUP, LARGEST``.
 
     Under recurrence a tile has all channels, and as few rows as fill its threads, since its steps take long.
+    A kernel that sums has few programs, which so many independent ``sums`` share.
     """
     (stored, rows, channels), windows = shape, Windows(*pool)
     covered, width = windows.count(rows) * windows.group, 1 << (channels - 1).bit_length()
     width = width if recurrent else min(width, tuning.channels)
     height = max(windows.group, (32 * tuning.warps if recurrent else tuning.tile) // width)
     down, across = -(-covered // height), -(-channels // width)
-    down = min(down, max(1, tuning.programs // tuning.warps // across)) if sums else down
+    down = min(down, max(1, tuning.programs // tuning.warps // across // sums)) if sums else down
     sizes = rows * channels if stored > 1 else 0, rows * channels, steps, rows, channels
     pooled = covered, windows.height, windows.width, windows.outputs(rows) * channels
     return (down, across), (height, width), (*sizes, *pooled, windows.group, bool(windows.largest))
@@ -63,7 +65,7 @@ def tiling(
 @functools.cache
 def _fitted(tuning: Tuning, recurrent: bool, backward: bool) -> Tuning:
     if recurrent:  # Few programs wait for many loads, which the assembler starts together only with registers to spare.
-        return tuning._replace(registers=tuning.registers or 255)
+        return tuning._replace(registers=tuning.registers or 255, stages=1)
     warps = tuning.backward_warps if backward else tuning.warps
     return tuning._replace(tile=tuning.tile * warps // tuning.warps, warps=warps)
 
@@ -95,8 +97,8 @@ def scan(
     tuning = _fitted(tuning or TUNING, program.recurrent, backward=False)
     grid, tile, sizes = tiling(x.shape, outputs.shape[0], tuning, *pool, recurrent=program.recurrent)
     scratch = final.new_empty(grid[0], *tile) if program.recurrent else final
-    constants = (len(program.next_state), program.recurrent, initial.shape[0], final.shape[0], tuning.run)
-    args = (*_inputs(inputs, numbers), outputs, final, scratch, *sizes, *constants)
+    constants = (len(program.next_state), program.recurrent, initial.shape[0], final.shape[0])
+    args = (*_inputs(inputs, numbers), outputs, final, scratch, *sizes, *constants, tuning.run, tuning.stages)
     launch(specialize(source(text)).scan, grid, tile, *args, tuning=tuning)
 
 
@@ -122,14 +124,14 @@ def scan_backward_in_parts(
     """
     program, (x, initial, matrix, *_), steps = parse(text), inputs, grads[0].shape[0]
     tuning, variables = _fitted(tuning or TUNING, program.recurrent, backward=True), len(program.next_state)
-    grid, tile, sizes = tiling(x.shape, steps, tuning, *pool, sums=True, recurrent=program.recurrent)
+    grid, tile, sizes = tiling(x.shape, steps, tuning, *pool, sums=1, recurrent=program.recurrent)
     (fixed, timed), (segment, slots), channels = summed(text, wanted), segments(steps), x.shape[2]
     sums = matrix.new_empty(grid[0], len(fixed), channels), matrix.new_empty(grid[0], len(timed), steps, channels)
     scratch = matrix.new_empty(*grid, slots * variables + 1, *tile)
     factors = matrix.new_empty(2, steps + 1, *x.shape[1:]).unbind() if program.recurrent else (matrix, matrix)
     flags = (program.recurrent, initial.shape[0], grads[1].shape[0], grads[2].shape[0] < steps, grads[3].shape[0])
     args = (*_inputs(inputs, numbers), *grads, matrix, *factors, *sums, scratch, slots, segment)
-    args += (*sizes, variables, *flags, program.detached, len(fixed), len(timed), tuning.run)
+    args += (*sizes, variables, *flags, program.detached, len(fixed), len(timed), tuning.run, tuning.stages)
     launch(specialize(source(text, wanted)).scan_backward, grid, tile, *args, tuning=tuning)
     return dict(zip(fixed + timed, sums[0].unbind(1) + sums[1].unbind(1), strict=True)), factors
 
@@ -167,7 +169,7 @@ class Statistics(NamedTuple):
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A centre for each step and channel, the sum of the distances from it, and that of their squares."""
-    sums = _partial_moments(x, TUNING)
+    sums = _partial_moments(x)
     distances, squares = sums[1:].unflatten(0, (-1, 2)).sum(0)
     return sums[0], distances, squares
 
@@ -187,8 +189,7 @@ def normalize(
     weight, channels, pools, so_far = norm.affine[0], x.shape[2], norm.running[0].dim() == 1, norm.span == "so far"
     rows, samples = steps if weight.dim() == 2 else 1, x.shape[1] * (steps if pools else 1)
     x = x.view(1, -1, channels) if pools else x
-    # A row that reads the sums of all earlier steps is to find no more than any other.
-    sums = _partial_moments(x, TUNING._replace(programs=TUNING.programs // x.shape[0]) if so_far else TUNING)
+    sums = _partial_moments(x)
     tables = sums.new_empty(4, *weight.shape).unbind()
     copies = [sums.new_empty(value.shape) for value in values]
     numbers = in_two_parts(x.shape[1], samples, norm.eps, norm.momentum, *bounds)
@@ -220,8 +221,9 @@ def totals(
     return grads, grad_affine, slopes
 
 
-def _partial_moments(x: Tensor, tuning: Tuning) -> Tensor:
-    (grid, tile, _), (steps, rows, channels) = tiling(x.shape, x.shape[0], tuning, sums=True), x.shape
+def _partial_moments(x: Tensor) -> Tensor:
+    steps, rows, channels = x.shape
+    grid, tile, _ = tiling(x.shape, steps, TUNING, sums=steps)
     sums = x.new_empty(1 + 2 * grid[0], steps, channels, dtype=working_dtype(x))
     launch(norm_kernels.moments, (*grid, steps), tile, x, sums, rows * channels, rows, channels)
     return sums

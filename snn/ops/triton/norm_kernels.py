@@ -25,7 +25,7 @@ def moments(x, sums, x_step, N, C, BN: tl.constexpr, BC: tl.constexpr):
     centre = tl.sum(sample, 0) / tl.minimum(N, BN)
     total = tl.zeros((BN, BC), dtype)
     square = tl.zeros((BN, BC), dtype)
-    for index in range(tl.program_id(0), tile_count(N, BN), tl.num_programs(0)):
+    for index in tl.range(tl.program_id(0), tile_count(N, BN), tl.num_programs(0), loop_unroll_factor=4):
         offsets, mask = tile(index, channel, N, C, BN)
         value = tl.where(mask, load_slice(x, t, x_step, offsets, mask, dtype) - centre[None, :], 0.0)
         total += value
@@ -148,7 +148,7 @@ def totals(
 def _total(partial, stride, parts, channel, C, BN: tl.constexpr):
     """The sum of ``parts`` rows that lie ``stride`` apart."""
     total = tl.zeros((BN, channel.shape[0]), partial.dtype.element_ty)
-    for first in range(0, parts, BN):
+    for first in tl.range(0, parts, BN, loop_unroll_factor=4):
         part = (first + tl.arange(0, BN)).to(tl.int64)[:, None]
         total += tl.load(partial + part * stride + channel[None, :], (part < parts) & (channel < C)[None, :], other=0.0)
     return tl.sum(total, 0)[None, :]
