@@ -226,6 +226,7 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
         return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].partition(",")[0].replace("Input should be", "give")
+        reason += "".join(f" or {e['ctx']['expected']}" for e in error.errors()[1:] if e["type"] == "literal_error")
         if re.search(r"'-?\d+,\d+'", repr(value)):
             reason += ", with a point for decimals and no comma"
         raise InputError(f"{key}={value!r} is refused: {reason}.") from None

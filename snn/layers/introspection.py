@@ -66,6 +66,7 @@ def pruned_names(keys: Collection[str]) -> list[str]:
     return [key[:-5] for key in keys if key.endswith("_mask") and f"{key[:-5]}_orig" in keys]
 
 
+@torch.no_grad()
 def prune_like(model: nn.Module, keys: Collection[str]) -> None:
     """Give ``model`` the masks that a saved ``state_dict`` has, so that it loads into it."""
     parameters = dict(model.named_parameters())
@@ -75,6 +76,7 @@ def prune_like(model: nn.Module, keys: Collection[str]) -> None:
         module.register_load_state_dict_post_hook(partial(_apply_mask, name))
 
 
+@torch.no_grad()  # A graph from here would tie the gradient to this CUDA stream, which cannot be captured.
 def _apply_mask(name: str, module: nn.Module, keys: object) -> None:
     """PyTorch would only do it at the next call, and an export reads the weight before that."""
     if hasattr(module, f"{name}_mask"):

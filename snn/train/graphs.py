@@ -34,6 +34,7 @@ Tensors = Mapping[str, Sequence[Tensor]]
 
 _ROUNDING = 1e-6  # for the scalars: a forward pass that rounded otherwise would flip spikes, and differ by far more
 _FEWEST_BATCHES = 10  # in an epoch: capturing and checking take as long as several plain steps
+_ROOM = 3  # times the memory in use must be free: the check copies all state twice, and a graph keeps its own
 
 
 def captures(config: Config, train: Batches, on_step: bool) -> bool:
@@ -89,13 +90,15 @@ class Replay(Generic[T]):
     def __post_init__(self) -> None:
         self._stream = torch.cuda.Stream(self.device)
         self._captured: tuple[torch.cuda.CUDAGraph, list[Tensor | None], _Result] | None = None
-        self._has_matched = self._suspended = False
+        self._has_matched = self.suspended = False
 
     def __call__(self, *inputs: Tensor | None, plain: bool) -> T:
         """In a ``plain`` call CUDA's libraries may set themselves up. An input that is ``None`` is so in every call."""
         if plain or self._captured is None:
+            if not (plain or self.suspended or self.insists or _has_room(self.device)):
+                self._suspend("too little of the card's memory is free")
             # The default stream cannot capture, and autograd and cuBLAS set themselves up for each stream.
-            main, plain = torch.cuda.current_stream(self.device), plain or self._suspended
+            main, plain = torch.cuda.current_stream(self.device), plain or self.suspended
             self._stream.wait_stream(main)
             with torch.cuda.stream(self._stream):
                 value = (_Result.of(self.function(*inputs)) if plain else self._capture_and_check(inputs)).copy()
@@ -113,7 +116,7 @@ class Replay(Generic[T]):
 
     def release(self) -> None:
         """Give up the graph and its memory. The next call captures anew, unless the very first has failed."""
-        self._captured, self._suspended = None, self._suspended and not self._has_matched
+        self._captured, self.suspended = None, self.suspended and not self._has_matched
 
     def _capture_and_check(self, inputs: Sequence[Tensor | None]) -> _Result:
         """The plain call comes first. What it advances in Python is then another value in the graph, and so shows."""
@@ -129,7 +132,7 @@ class Replay(Generic[T]):
                 plain = _Result.of(self.function(*inputs))
         except RuntimeError as error:
             self._suspend(error)
-        if self._suspended:  # Only now is the failed call's memory free.
+        if self.suspended:  # Only now is the failed call's memory free.
             rewind()
             return _Result.of(self.function(*inputs))
         for name, tensors in self.state().items():
@@ -179,12 +182,16 @@ class Replay(Generic[T]):
         span = "In this epoch" if self._has_matched else "From now on"
         level = logging.WARNING if self.insists else logging.INFO
         _log.log(level, "%s %s runs without a CUDA graph: %s.", span, self.name, cause)
-        self._suspended = True
+        self.suspended = True
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(
             f"cuda_graphs=true cannot capture {self.name}: {cause}. Leave it out, and give another run_dir."
         )
+
+
+def _has_room(device: torch.device) -> bool:
+    return torch.cuda.mem_get_info(device)[0] >= _ROOM * torch.cuda.memory_reserved(device)
 
 
 @contextmanager
@@ -285,7 +292,7 @@ class CapturedStep(TrainingStep):
 
     @property
     def repeats(self) -> bool:
-        return True
+        return not self._replay.suspended
 
     def end_epoch(self) -> None:
         self._replay.release()

@@ -52,6 +52,7 @@ def _devices(card: Card) -> dict[str, Any]:
         "mem_get_info": lambda device=None: (int(os.environ.get("STANDIN_FREE", _MEMORY)), _MEMORY),
         "reset_peak_memory_stats": lambda device=None: None,
         "memory_allocated": lambda device=None: 0,  # It keeps no account of memory.
+        "memory_reserved": lambda device=None: 0,
         "max_memory_allocated": lambda device=None: 0,
         "empty_cache": lambda: None,
         "synchronize": lambda device=None: card.sync(f"synchronize cuda:{index_of(device)}"),

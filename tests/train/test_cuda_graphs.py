@@ -122,6 +122,13 @@ def test_the_default_takes_plain_steps_where_a_graph_may_not_pay_or_be_right(tra
     assert not replays
 
 
+def test_the_default_leaves_a_card_that_is_half_full_to_plain_steps(train, replays, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: torch.cuda.mem_get_info(device)[1] // 2)
+    train(*TEN_BATCHES)
+    assert not replays
+    assert "too little of the card's memory" in "".join(capsys.readouterr())
+
+
 def runs_out_of_memory():
     def hook(layer, args, output):
         if torch.cuda.is_current_stream_capturing():
@@ -137,8 +144,7 @@ def test_the_default_goes_on_with_plain_steps_where_a_graph_fails(train, folder,
     for name, graphs in (("plain", "false"), ("run", "auto")):
         before_step(1, lambda training: training.model.fc2[0].register_forward_hook(hook()))
         train(*TEN_BATCHES, "trainer.epochs=2", f"cuda_graphs={graphs}", run_dir=name)
-    printed = capsys.readouterr()
-    assert (printed.out + printed.err).count("From now on the model's step runs without a CUDA graph") == 1
+    assert "".join(capsys.readouterr()).count("From now on the model's step runs without a CUDA graph") == 1
     torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
 
 
