@@ -34,8 +34,6 @@ LARGEST_SMALL_IMAGE = 64
 _IF = partial(IF, reset="hard", learn_threshold=False, surrogate=ArcTan())
 _LIF = partial(LIF, leak=0.25, reset="hard", learn_threshold=False, surrogate=Rectangle(2.0))
 """That of both papers with tdBN, in units of their threshold of 0.5."""
-_LIF_19 = partial(_LIF, threshold=0.5)
-"""ResNet-19's shortcuts carry spikes of 1, which could not pass a threshold of 1 by themselves."""
 
 
 @register("model", "sew_resnet18")
@@ -142,8 +140,6 @@ def _resnet18(parts: Parts, width: float, stem: Stem, *, sew: bool) -> Network:
 BLOCKS_19 = ((128, 1), (128, 1), (128, 1), (256, 2), (256, 1), (256, 1), (512, 2), (512, 1))
 """The channels and the stride of each."""
 HIDDEN_19 = 256
-_BRANCH_19 = 0.1
-"""The initial scale of a block's branch. At 1, the untrained branches would drown what the shortcuts carry."""
 
 
 @register("model", "resnet19")
@@ -155,7 +151,7 @@ def resnet19(
     width: float = 1.0,
     *,
     stem_channels: int = 128,
-    neuron: NeuronFactory | Sequence[NeuronFactory] = _LIF_19,
+    neuron: NeuronFactory | Sequence[NeuronFactory] = _LIF,
     norm: NormFactory | None = TdBN,
     encoder: nn.Module | None = None,
     init_gain: float | None = None,
@@ -165,7 +161,7 @@ def resnet19(
 
     With C a 3 x 3 convolution and its norm, and N a layer of neurons, each of the eight blocks computes
     ``N(C N(C x) + x)``. Where the shape changes, the shortcut has a 1 x 1 convolution and a norm. Two linear layers
-    follow a global average pool. Each block starts near the identity. The other arguments are those of ``vgg9_bntt``.
+    follow a global average pool. The other arguments are those of ``vgg9_bntt``.
 
     Args:
         width: A factor on the number of channels in every hidden layer.
@@ -192,18 +188,16 @@ def resnet19(
             shortcut = chain(conv=parts.conv(before, channels, 1, stride), norm=parts.norm(channels))
         layers[f"block{index}"] = Residual(branch, shortcut)
         layers[f"neuron{index}"] = parts.neuron(channels, normalized=False)
-        if isinstance(scale := getattr(branch.norm2, "weight", None), nn.Parameter):
-            scale.detach().mul_(_BRANCH_19)
     layers |= {"pool": global_pool(), "fc1": _centred(parts.linear(channels, hidden, bias=True))}
     layers[f"neuron{len(BLOCKS_19) + 1}"] = parts.neuron(hidden, normalized=False)
     layers["fc2"] = parts.linear(hidden, num_classes, bias=True)
     model = parts.network(layers, "fc2", any_image_size=True)
-    return not_for_plain_lif(model) if neuron is _LIF_19 else model
+    return not_for_plain_lif(model) if neuron is _LIF else model
 
 
 @torch.no_grad()
 def _centred(hidden: OverTime) -> OverTime:
-    """Start the neurons that follow at a current of 0.5, whatever the mean rate of the pooled spikes.
+    """Start the neurons that follow at half the usual threshold, whatever the mean rate of the pooled spikes.
 
     They have no norm, and that mean outweighs what differs between images: most would never get a gradient.
     """

@@ -24,26 +24,15 @@ def test_it_follows_its_equations():
         return F.batch_norm(y, None, None, training=True).unflatten(0, (2, -1))
 
     def fire(x):
-        first = (x[0] > 0.5).double()
-        return torch.stack([first, (0.25 * x[0] * (1 - first) + x[1] > 0.5).double()])
+        first = (x[0] > 1).double()
+        return torch.stack([first, (0.25 * x[0] * (1 - first) + x[1] > 1).double()])
 
-    x = fire(0.5 * conv(images.expand(2, *images.shape)))
+    x = fire(conv(images.expand(2, *images.shape)))
     for stride in (1, 1, 1, 2, 1, 1, 2, 1):
-        x = fire(0.1 * conv(fire(0.5 * conv(x, stride))) + (x if stride == 1 else conv(x, stride)))
+        x = fire(conv(fire(conv(x, stride))) + (x if stride == 1 else conv(x, stride)))
     hidden = fire(model.fc1[0](x.mean((3, 4))))
     assert hidden.any()
     torch.testing.assert_close(model(images, per_step=True), model.fc2[0](hidden))
-
-
-def test_an_untrained_block_passes_its_input_on():
-    torch.manual_seed(0)
-    model = snn.models.resnet19(width=1 / 16)
-    with snn.record(model) as trace:
-        model(torch.randn(4, 3, 8, 8))
-    before, after = trace.spikes["neuron1"], trace.spikes["neuron2"]
-    assert before.mean() > 0.1
-    assert after[before == 1].mean() > 0.99
-    assert after[before == 0].mean() < 0.01
 
 
 def test_its_hidden_neurons_start_where_they_can_learn():
