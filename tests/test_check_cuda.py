@@ -45,7 +45,7 @@ def test_its_training_commands_pass_the_schema(tmp_path, configs):
     stages = [stage for stage in check_cuda.stages(tmp_path / "a b", tmp_path, False) if "train" in stage.arguments]
     for stage in stages:
         main([word.replace("device=cuda", "device=auto") for word in stage.arguments[1:]])
-    assert [config.cuda_graphs for config in configs] == [False, True, False]
+    assert [config.cuda_graphs for config in configs] == [False, True, "auto"]
     assert [bool(stage.missing) for stage in stages] == [False, False, True]
 
 

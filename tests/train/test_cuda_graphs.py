@@ -114,14 +114,16 @@ class Own(snn.LIF):
     pass
 
 
-@pytest.mark.parametrize(
-    "override", ["data.train_limit=18", "trainer.measure_memory=true", f"+neuron._target_={__name__}.Own"]
-)
+PLAIN = (f"+neuron._target_={__name__}.Own", "data.train_limit=18", "trainer.measure_memory=true")
+
+
+@pytest.mark.parametrize("override", with_slow(PLAIN, *PLAIN[1:]))
 def test_the_default_takes_plain_steps_where_a_graph_may_not_pay_or_be_right(train, replays, override):
     train(*TEN_BATCHES, override)
     assert not replays
 
 
+@pytest.mark.slow
 def test_the_default_leaves_a_card_that_is_half_full_to_plain_steps(train, replays, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: torch.cuda.mem_get_info(device)[1] // 2)
     train(*TEN_BATCHES)
@@ -139,7 +141,8 @@ def runs_out_of_memory():
     return hook
 
 
-@pytest.mark.parametrize("hook", with_slow([reads_from_the_device, runs_out_of_memory], runs_out_of_memory))
+@pytest.mark.parametrize("hook", [reads_from_the_device, runs_out_of_memory])
+@pytest.mark.slow
 def test_the_default_goes_on_with_plain_steps_where_a_graph_fails(train, folder, before_step, capsys, hook):
     for name, graphs in (("plain", "false"), ("run", "auto")):
         before_step(1, lambda training: training.model.fc2[0].register_forward_hook(hook()))
