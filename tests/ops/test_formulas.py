@@ -107,16 +107,18 @@ def test_results_just_under_the_largest_float(kernels):
         torch.testing.assert_close(Uses(use, kernels.backend).to(x)(x)[1], use(*x), rtol=1e-5, atol=0)
 
 
-def assert_same_on_counts(kernels, use, dtype):
+def assert_same_on_counts(kernels, use, dtype, on="cpu"):
     x = torch.arange(1, 100).expand(2, -1).to(kernels.device, dtype)
     with torch.no_grad():
-        assert torch.equal(Uses(use, kernels.backend).to(x)(x)[1].cpu(), use(*x.cpu()))
+        assert torch.equal(Uses(use, kernels.backend).to(x)(x)[1].cpu(), use(*x.to(on)).cpu())
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_powers_of_two_and_roots_are_exact(kernels, dtype):
     """Phase codes and quantisers meet these at their jumps."""
-    assert_same_on_counts(kernels, lambda t, _: (2**-t * t.exp2()) + (2**t).log2() + ((t * t) ** 0.5 - t), dtype)
+    assert_same_on_counts(
+        kernels, lambda t, _: (2**-t * t.exp2()) + (2**t).log2() + ((t * t) ** 0.5 - t), dtype, kernels.device
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -124,6 +126,10 @@ def test_a_remainder_wraps_where_pytorchs_does(kernels, dtype):
     if kernels.interpreted:
         pytest.skip("the interpreter rounds a fused multiply-add twice")
     assert_same_on_counts(kernels, lambda t, _: t % 0.1 + t % -0.1 + -t // 0.1 + (-t).fmod(0.1) + 7 % (t / 10), dtype)
+
+
+def test_a_number_keeps_all_its_digits_in_float64(kernels):
+    assert_same_on_counts(kernels, lambda t, _: t * 0.1 + 0.7, torch.float64)
 
 
 def test_remainders_of_large_numbers_are_exact(kernels):

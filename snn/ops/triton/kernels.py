@@ -62,8 +62,9 @@ def load_slice(tensor, t, step, offsets, mask, dtype: tl.constexpr):
 @inlined
 def as_numbers(heads, tails, dtype: tl.constexpr):
     numbers = ()
-    for i in tl.static_range(len(heads)):  # Arguments are float32, so a float64 comes in two parts.
-        numbers = numbers + (tl.full((1, 1), heads[i], dtype) + tl.full((1, 1), tails[i], dtype),)
+    for i in tl.static_range(len(heads)):  # Arguments are float32, so a float64 comes in parts.
+        tail = tl.full((1, 1), tails[i], dtype) + tl.full((1, 1), tails[len(heads) + i], dtype)
+        numbers = numbers + (tl.full((1, 1), heads[i], dtype) + tail,)
     return numbers
 
 

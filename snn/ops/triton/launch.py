@@ -71,10 +71,12 @@ def _fitted(tuning: Tuning, recurrent: bool, backward: bool) -> Tuning:
 
 
 @functools.lru_cache(1024)
-def in_two_parts(*numbers: float) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The kernels' ``heads, tails``."""
+def in_parts(*numbers: float) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The kernels' ``heads, tails``. Each number has two tails, since two float32 lack the digits of a float64."""
     heads = tuple(array("f", numbers))
-    return heads, tuple(n - head if math.isfinite(head) else 0.0 for n, head in zip(numbers, heads, strict=True))
+    rests = [n - head if math.isfinite(head) else 0.0 for n, head in zip(numbers, heads, strict=True)]
+    tails = array("f", rests)
+    return heads, (*tails, *(rest - tail for rest, tail in zip(rests, tails, strict=True)))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: Shape, *args: Any, tuning: Tuning = TUNING) -> None:
@@ -152,7 +154,7 @@ def unpack(packed: Tensor, window: int, low: int, bits: int, dtype: torch.dtype)
 
 def _inputs(inputs: Tensors, numbers: list[float]) -> tuple[Any, ...]:
     x, initial, matrix, *values = inputs
-    return x, initial, matrix.T.contiguous() if matrix.numel() else matrix, tuple(values), *in_two_parts(*numbers)
+    return x, initial, matrix.T.contiguous() if matrix.numel() else matrix, tuple(values), *in_parts(*numbers)
 
 
 _TABLE_TILE = (64, 32)  # partial sums and channels: tall, since a program goes through all the sums of its channels
@@ -192,7 +194,7 @@ def normalize(
     sums = _partial_moments(x)
     tables = sums.new_empty(4, *weight.shape).unbind()
     copies = [sums.new_empty(value.shape) for value in values]
-    numbers = in_two_parts(x.shape[1], samples, norm.eps, norm.momentum, *bounds)
+    numbers = in_parts(x.shape[1], samples, norm.eps, norm.momentum, *bounds)
     args = (sums, norm.affine, norm.running, tables, tuple(values), tuple(copies), tuple(map(Tensor.numel, values)))
     sizes = sums.shape[0] // 2, x.shape[0], 1 if pools else rows, channels
     launch(norm_kernels.normalize, (rows, -(-channels // _TABLE_TILE[1])), _TABLE_TILE, *args, *numbers, *sizes, so_far)
@@ -213,7 +215,7 @@ def totals(
     slopes = mean.new_empty(2, *mean.shape)
     steps = tuple([value.tensor.shape[0] if "T" in value.axes else 1 for value in values])
     widths = tuple([channels if "C" in value.axes else 1 for value in values])
-    numbers = in_two_parts(samples, *bounds)
+    numbers = in_parts(samples, *bounds)
     strides = tuple([partial.stride(0) for partial in partials])
     args = (mean, tuple(partials), strides, stats[1:3], grad_affine, slopes.unbind(), tensors, grads, steps, widths)
     grid = (max((rows, *steps)), -(-channels // _TABLE_TILE[1]))
