@@ -128,8 +128,11 @@ def test_a_remainder_wraps_where_pytorchs_does(kernels, dtype):
     assert_same_on_counts(kernels, lambda t, _: t % 0.1 + t % -0.1 + -t // 0.1 + (-t).fmod(0.1) + 7 % (t / 10), dtype)
 
 
-def test_a_number_keeps_all_its_digits_in_float64(kernels):
-    assert_same_on_counts(kernels, lambda t, _: t * 0.1 + 0.7, torch.float64)
+def test_a_number_keeps_all_its_digits_in_a_cards_float32_arguments():
+    launch = pytest.importorskip("snn.ops.triton.launch")
+    numbers = (0.1, -1 / 3, 1e10 / 7, torch.inf)
+    heads, tails = (torch.tensor(parts, dtype=torch.float32).double() for parts in launch.in_parts(*numbers))
+    assert (heads + tails.view(-1, len(numbers)).sum(0)).tolist() == list(numbers)
 
 
 def test_remainders_of_large_numbers_are_exact(kernels):
