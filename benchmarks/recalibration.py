@@ -1,4 +1,4 @@
-"""What measuring the norms' statistics anew adds to an epoch, from some of a real run's steps."""
+"""What measuring the norms' statistics anew adds to the average epoch, from some of a real run's steps."""
 
 import argparse
 import itertools
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from statistics import fmean
 from unittest.mock import patch
 
 import torch
@@ -28,12 +29,14 @@ def measure(loop: Loop, steps: int, clock: Callable[[torch.device], float]) -> s
         for number, batch in enumerate(batches, 1):
             step.run([batch], 1, number, 0.01)
             starts.append(clock(device))
-        epoch, count = (starts[-1] - starts[0]) / (len(starts) - 1) * train.steps, batches_to_join(step, train)
-        for _ in range(2):
+        epoch, seconds = (starts[-1] - starts[0]) / (len(starts) - 1) * train.steps, {}
+        counts = [batches_to_join(step, train, number) for number in range(loop.config.trainer.epochs)]
+        for count in 2 * [*set(counts)]:
             start = clock(device)
             calibrate(step.model, train, count, step.precision, loop.config)
-            added = clock(device) - start
-    return f"{count} of {train.steps} batches: {added:.3g} s, beside an epoch of {epoch:.3g} s: {added / epoch:.1%}"
+            seconds[count] = clock(device) - start
+    added, joined = fmean(seconds[count] for count in counts), " or ".join(map(str, sorted(seconds)))
+    return f"{joined} of {train.steps} batches: {added:.3g} s, beside an epoch of {epoch:.3g} s: {added / epoch:.1%}"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

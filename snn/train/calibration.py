@@ -19,19 +19,23 @@ from snn.train.step import TrainingStep
 
 _SHARE = 10  # One batch in so many. A forward pass costs about a third of a training step.
 _FEWEST, _MOST = 128, 1024  # samples
+_LATE = 4  # One epoch in so many, at the run's end, gets the most.
 _STEPS = 8192  # of sequences: they are enough for statistics over all steps, in however few samples
 _VALUES = 1 << 26  # in the largest layer: 268 MB in float32
 _TAIL = 1 / 16  # of the samples
 
 
-def batches_to_join(step: TrainingStep, train: Batches) -> int:
-    """How many, after an epoch's last update. Every process gets the same answer."""
+def batches_to_join(step: TrainingStep, train: Batches, epoch: int) -> int:
+    """How many, after the last update of ``epoch``, counted from 0. Every process gets the same answer."""
     if (count := step.config.trainer.calibration_batches) is not None:
         return count
     size = min(train.batch_size, train.samples) // train.world_size
     share = train.steps // (2 * _SHARE if step.model.padded else _SHARE)  # All are padded to the longest.
     pooled = step.model.sequence and all(norm.running_mean.dim() == 1 for norm in tracking_norms(step.model))
     fewest = min(_FEWEST, _STEPS / step.config.timesteps) if pooled else _FEWEST
+    # The kept epoch is as a rule a late one, and few samples can shift its score on a new subject by points.
+    if step.config.trainer.epochs - epoch <= step.config.trainer.epochs // _LATE:
+        fewest = _MOST
     wanted = min(max(share, math.ceil(fewest / size)), math.ceil(_MOST / size))
     outputs = [step.steps_in_one * n for n in fetch([places for _, _, places, _ in step.readings.counts])]
     inputs = size * step.config.timesteps * math.prod(step.model.input_shape)

@@ -179,7 +179,7 @@ class Loop:
                 if step < self._steps:
                     self._pause(signals)
         self.step.end_epoch()
-        self._joined = batches_to_join(self.step, self.train)
+        self._joined = batches_to_join(self.step, self.train, epoch)
         return rates
 
     def _stops(self, on_step: Callback, count: int) -> bool:
