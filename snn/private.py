@@ -36,6 +36,9 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 foreach_norm, foreach_lerp, foreach_lerp_ = torch._foreach_norm, torch._foreach_lerp, torch._foreach_lerp_
 """On a card each takes one launch for a whole list of tensors."""
 
+scaler_stages = attrgetter("_per_optimizer_states")
+"""An enabled ``GradScaler``'s record, by optimiser, of how far the update under way has come."""
+
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps its tensors and its children."""
 member_tables, own_parameters = attrgetter(*MODULE_TABLES), attrgetter("_parameters")

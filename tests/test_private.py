@@ -37,6 +37,18 @@ def test_is_foreign_operator():
     assert [private.is_foreign_operator(function) for function in functions] == [True, True, False, False]
 
 
+def test_scaler_stages():
+    scaler, weight = torch.amp.GradScaler("cpu", init_scale=4), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([weight])
+    scaler.scale(weight).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    private.scaler_stages(scaler).clear()
+    scaler.unscale_(optimizer)
+    assert weight.grad == 1 / 4
+
+
 def test_graph_loop():
     last, outputs = private.graph_loop(lambda total, row: (total + row, total * 2), torch.ones(()), torch.arange(3.0))
     assert (last, outputs.tolist()) == (4, [2, 2, 4])

@@ -172,7 +172,7 @@ def build_rule(config: Config, model: Network) -> LearningRule:
     if not isinstance(rule, LearningRule):  # One of the user's needs only __call__.
         return rule
     try:
-        if rule.writes and (config.compile or config.cuda_graphs is True):
+        if rule.writes and (config.compile or config.demands_graphs):
             raise InputError("it changes weights itself, which a graph would miss. Drop compile and cuda_graphs.")
         if config.trainer.patience and not rule.open_ended:
             raise InputError("it needs its last epochs, which trainer.patience may skip. Leave that out.")

@@ -219,7 +219,7 @@ class Config:
             raise InputError(f"data={self.dataset.name} has no groups to choose from: leave data.group out.")
         if self.data.folds and self.dataset.options.get("test_speaker"):
             raise InputError("data.test_speaker and data.folds both choose the test split. Give one of them.")
-        if self.cuda_graphs is True and self.trainer.measure_memory:
+        if self.demands_graphs and self.trainer.measure_memory:
             raise InputError("trainer.measure_memory cannot see inside a graph's replay. Leave out cuda_graphs=true.")
         if self.compile and self.recompute:
             raise InputError("compile=true does not go with recompute=true: the compiler plans memory. Choose one.")
@@ -239,6 +239,11 @@ class Config:
     def selected(self) -> Metric:
         """Its value on the validation split picks the epoch, stops a run early, and is what a sweeper gets."""
         return selected_metric(self.bare_task.metrics, self.trainer.select)
+
+    @property
+    def demands_graphs(self) -> bool:
+        """``cuda_graphs=true``, where ``auto`` would fall back to plain steps."""
+        return self.cuda_graphs is True
 
     @property
     def own_parts(self) -> list[Part]:

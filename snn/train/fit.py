@@ -75,7 +75,7 @@ def train(config: Config, **callbacks: Callback) -> tuple[Path, dict[str, Any], 
     """
     with ExitStack() as stack:
         device = hardware.choose_device(config.device)
-        if config.cuda_graphs is True and device.type != "cuda":
+        if config.demands_graphs and device.type != "cuda":
             raise InputError(f"cuda_graphs=true needs a CUDA device, but this run is on {device}. Leave it out.")
         stack.enter_context(hardware.algorithms(device, config.deterministic))
         known = folders.known_folder(config, job := _identity(config.request))
@@ -163,7 +163,7 @@ def _train(
         device=device,
         rank=processes.rank,
         world_size=processes.count,
-        one_shape=config.compile or config.cuda_graphs is True or config.trainer.sync_norm,
+        one_shape=config.compile or config.demands_graphs or config.trainer.sync_norm,
     )
     train, val, test = batched(splits[0]), None if splits[1] is None else batched(splits[1]), batched(splits[2])
     progress = Progress()

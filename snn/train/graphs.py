@@ -23,7 +23,7 @@ from snn.errors import InputError
 from snn.models import Network
 from snn.optim.muon import Muon
 from snn.optim.schedules import TorchSchedule
-from snn.private import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from snn.private import TreeSpec, scaler_stages, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from snn.train.step import Measured, TrainingStep, Update
 
 _log = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ class CapturedUpdate(Update):
     def __init__(self, model: Network, config: Config, device: torch.device, precision: str) -> None:
         super().__init__(model, config, device, precision)
         self._device_rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in self.rates]
-        checks = _TOLERANCES["fp32"], config.cuda_graphs is True
+        checks = _TOLERANCES["fp32"], config.demands_graphs
         self.replay = Replay("the update", self._descend_at_device_rates, self._state, device, *checks)
         # Any other may count its steps, or use its rate, in Python.
         known = type(self.optimizer) in (Muon, torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
@@ -262,6 +262,8 @@ class CapturedUpdate(Update):
         with ExitStack() as undo:  # The logs and the checkpoints get the groups as they are in any run.
             for group, rate in zip(self.optimizer.param_groups, self._device_rates, strict=True):
                 undo.enter_context(patch.dict(group, lr=rate, capturable=capturing))
+            if self.scaler.is_enabled():  # After a capture that fails half-way, it would refuse the next update.
+                undo.callback(scaler_stages(self.scaler).clear)
             return super()._descend()
 
     def _state(self) -> Tensors:
@@ -287,7 +289,7 @@ class CapturedStep(TrainingStep):
             )
         super().__post_init__()
         self._divisor = torch.ones((), device=self.device)
-        checks = _TOLERANCES[self.precision], self.config.cuda_graphs is True
+        checks = _TOLERANCES[self.precision], self.config.demands_graphs
         self._replay = Replay("the model's step", super()._learn, self._state, self.device, *checks)
 
     @property

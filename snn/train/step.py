@@ -121,7 +121,7 @@ class TrainingStep:
         self._rule, self._penalty = build_rule(config, model), config.loss.shared["rate_penalty"]
         self.update = self._update_type(model, config, self.device, self.precision)
         self.readings = Readings(keeping=self._penalty > 0, listening=False)
-        self._graphs = config.compile and config.cuda_graphs is True
+        self._graphs = config.compile and config.demands_graphs
         self._parallel = self.processes.parallelize(model, config.trainer.sync_norm)
         self._wrapped = _compiled(self._parallel, config) if config.compile else self._parallel
         for parameter in model.parameters() if self._graphs else ():
@@ -386,7 +386,7 @@ def _unpadded(sequence: Tensor, lengths: Tensor | None) -> Tensor:
 
 def _compiled(model: nn.Module, config: Config) -> Any:
     torch.compiler.reset()  # Earlier cells of a sweep would use up its allowance of recompilations.
-    options: dict[str, Any] = {"triton.cudagraphs": config.cuda_graphs is True}
+    options: dict[str, Any] = {"triton.cudagraphs": config.demands_graphs}
     if config.deterministic and "deterministic" in inductor_options():
         options["deterministic"] = True  # Otherwise timings choose among kernels that sum in different orders.
     return torch.compile(model, dynamic=False, options=options)

@@ -76,6 +76,13 @@ def test_a_pruned_run_resumes_from_a_new_module(tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_loading_a_pruned_run_leaves_no_autograd_graph(tmp_path):
+    """It would tie the gradient to the default CUDA stream, which cannot be captured."""
+    layer = snn.load(fit(tmp_path, network(), {1: halve}).folder, model=network()).body[0]
+    assert layer.weight.grad_fn is None
+    assert torch.equal(layer.weight, layer.weight_orig * layer.weight_mask)
+
+
 def test_the_average_of_the_weights_keeps_a_mask_of_zeros_and_ones(tmp_path):
     fit(tmp_path, network(), {1: halve, 2: halve}, {"trainer.ema_decay": 0.9})
     assert sorted(torch.load(tmp_path / "last.pt")["state_dict"]["body.0.weight_mask"].flatten()) == [0] * 18 + [1] * 6

@@ -151,6 +151,19 @@ def test_the_default_goes_on_with_plain_steps_where_a_graph_fails(train, folder,
     torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_the_loss_scaler_goes_on_where_the_graph_of_the_update_fails(train, folder, before_step, capsys):
+    def fail(training):
+        hook, weight = runs_out_of_memory(), next(training.model.parameters())
+        training.update.optimizer.register_step_pre_hook(lambda *call: hook(None, None, weight))
+
+    for name, graphs in (("plain", "false"), ("run", "auto")):
+        before_step(1, fail)
+        train(*TEN_BATCHES, "precision=fp16", f"cuda_graphs={graphs}", run_dir=name)
+    assert "From now on the update runs without a CUDA graph" in "".join(capsys.readouterr())
+    torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
+
+
 def test_a_later_epoch_that_a_graph_cannot_repeat_takes_plain_steps(train, folder, before_step, capsys):
     def count_unless_captured(training):
         hook = counts_in_python()
