@@ -126,11 +126,11 @@ class Loop:
                     self.step.rebuild()
                     hooks.enter_context(self.step.watching())
                     self._neurons, self._factors = NeuronCheck(self.step.model, progress), self._schedule()
-                    self.changed, progress.best_epoch = True, 0  # The earlier epochs were another model's.
+                    self.changed, progress.best_epoch, progress.outdated = True, 0, len(progress.epochs)
             if progress.epochs and not progress.best_epoch:  # No epoch came after that change.
                 score = self._validate()
                 progress.epochs[-1] |= _prefixed("val_", score.means) if score else {}
-                progress.best_epoch = len(progress.epochs)
+                progress.best_epoch, progress.outdated = len(progress.epochs), len(progress.epochs) - 1
                 self._save()
 
     def _schedule(self) -> Iterator[float]:

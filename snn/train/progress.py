@@ -60,6 +60,8 @@ class Progress:
     epochs: list[dict[str, float]] = field(default_factory=list)
     """The CSV's row for each finished epoch."""
     best_epoch: int = 0
+    outdated: int = 0
+    """How many of the epochs came before a callback changed the model."""
     sums: Totals = Totals()
     """Of the epoch under way."""
     logged: Totals = Totals()
@@ -89,7 +91,7 @@ class Progress:
     def stalled(self, metric: Metric) -> int:
         """The epochs since ``metric`` last got better."""
         merits = self._merits(metric)
-        return len(merits) - 1 - merits.index(merits[self.best_epoch - 1]) if self.best_epoch else 0
+        return len(merits) - 1 - merits.index(merits[self.best_epoch - 1], self.outdated) if self.best_epoch else 0
 
     def _merits(self, metric: Metric) -> list[float]:
         values = (row.get(f"val_{metric.name}", math.nan) for row in self.epochs)

@@ -76,6 +76,12 @@ def test_a_pruned_run_resumes_from_a_new_module(tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_patience_counts_from_the_pruning_though_an_earlier_epoch_scored_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(Progress, "_merits", lambda self, metric: [90, 92, 93, 90, 90, 90, 90, 90][: len(self.epochs)])
+    run = fit(tmp_path, network(), {3: halve}, {"trainer.epochs": 8, "trainer.patience": 2, "data.val_fraction": 0.25})
+    assert run.results["epochs"] == 6
+
+
 def test_loading_a_pruned_run_leaves_no_autograd_graph(tmp_path):
     """It would tie the gradient to the default CUDA stream, which cannot be captured."""
     layer = snn.load(fit(tmp_path, network(), {1: halve}).folder, model=network()).body[0]
