@@ -33,15 +33,19 @@ def batches_to_join(step: TrainingStep, train: Batches, epoch: int) -> int:
     share = train.steps // (2 * _SHARE if step.model.padded else _SHARE)  # All are padded to the longest.
     pooled = step.model.sequence and all(norm.running_mean.dim() == 1 for norm in tracking_norms(step.model))
     fewest = min(_FEWEST, _STEPS / step.config.timesteps) if pooled else _FEWEST
-    # The kept epoch is as a rule a late one, and few samples can shift its score on a new subject by points.
-    if step.config.trainer.epochs - epoch <= step.config.trainer.epochs // _LATE:
-        fewest = _MOST
+    fewest = _MOST if _is_late(step.config, epoch) else fewest  # Few can shift a new subject's score by points.
     wanted = min(max(share, math.ceil(fewest / size)), math.ceil(_MOST / size))
     outputs = [step.steps_in_one * n for n in fetch([places for _, _, places, _ in step.readings.counts])]
     inputs = size * step.config.timesteps * math.prod(step.model.input_shape)
     (largest,) = step.processes.largest(int(max([*outputs, inputs])))
     # Two batches without a graph need no more memory than one with it. Only snn's neurons tell a layer's size.
     return min(wanted, max(2, _VALUES // largest) if outputs else 4)
+
+
+def _is_late(config: Config, epoch: int) -> bool:
+    """Whether it is likely to be the one that is kept. Any may be, in a run that can stop early or be extended."""
+    epochs = config.trainer.epochs
+    return epochs - epoch <= epochs // _LATE or bool(config.trainer.patience) or config.open_ended
 
 
 def shape_statistics(model: Network, config: Config) -> None:

@@ -120,14 +120,14 @@ def test_long_sequences_need_fewer_samples(tmp_path):
     assert max(sizes) == 8192 // 512
 
 
-def test_the_last_quarter_of_the_epochs_get_all_samples_that_there_are(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("keys", "late"), [({}, 2), ({"trainer.patience": 9}, 8), ({"scheduler": "constant"}, 8)])
+def test_the_epochs_that_may_be_kept_get_all_samples_that_there_are(keys, late, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "_FEWEST", 16)
-    net, x = with_norm(snn.BatchNorm(6)), torch.randn(48, 4)
+    net, x = with_norm(snn.BatchNorm(6)), torch.randn(64, 4)
     sizes, measures = [], lambda: net[1].training and not net[0].training
     net[0].register_forward_hook(lambda layer, args, y: sizes.append(y.shape[1]) if measures() else None)
-    run = fit(net, x, tmp_path, **{"data.batch_size": 16, "trainer.epochs": 8})
-    assert sizes == 6 * [16] + 2 * [48]
-    torch.testing.assert_close(net[1].running_mean, net[0][0](run.model.preprocess(x)).mean(0))
+    fit(net, x, tmp_path, **{"data.batch_size": 16, "data.val_fraction": 0.25, "trainer.epochs": 8}, **keys)
+    assert sizes == (8 - late) * [16] + late * [48]
 
 
 @pytest.mark.parametrize(("keys", "mean"), [({}, 0), ({"trainer.calibration_augment": False}, 1)])

@@ -131,7 +131,9 @@ def test_a_change_is_refused_by_its_keys(train, trained, refusal):
 
 
 @pytest.mark.parametrize("schedule", [["scheduler=constant"], ["scheduler=step", "scheduler.milestones=[1,3]"]])
-def test_more_epochs_extend_a_run_whose_schedule_allows_it(train, folder, schedule):
+def test_more_epochs_extend_a_run_whose_schedule_allows_it(train, folder, schedule, monkeypatch):
+    monkeypatch.setattr("snn.train.calibration._FEWEST", 16)
+    monkeypatch.setattr("snn.train.calibration._LATE", 2)  # The second epoch is then late among two, but not four.
     train(*schedule, "trainer.epochs=4", run_dir="alone")
     train(*schedule)
     assert train(*schedule, "trainer.epochs=4")["epochs"] == 4
