@@ -34,7 +34,8 @@ $(BIN)/pip:
 	@if [ -e $@ ] || [ ! -x $(BIN)/snn ]; then $(BIN)/pip install -e .; fi
 	@touch $@
 
+# Few of the tools' modules are ever imported, so each is compiled at its first import.
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install -e ".[dev]" --group peers --group docs
+	$(BIN)/pip install --no-compile -e ".[dev]" --group peers --group docs
 	@touch $@ .venv/.installed

@@ -32,6 +32,7 @@ def test_a_run_saves_its_turns_and_writes_its_tables_again(tmp_path):
     assert (tmp_path / "benchmark.md").read_text(encoding="utf-8") == text
 
 
+@pytest.mark.slow
 def test_a_peer_that_fails_or_compiles_too_long_is_reported():
     assert race(Case("small", batch=-1), [Contender("loop")], 2, None, "").rows[0].error == "failed"
     assert race(Case("small"), [Contender("compiled")], 2, 0, "").rows[0].error == "took over 0 s to start"

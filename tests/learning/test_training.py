@@ -92,7 +92,8 @@ def test_no_layer_ever_gets_more_values_for_more_steps(train, monkeypatch, capsy
     assert max(sizes) == 4 * 16
 
 
-@pytest.mark.parametrize("rule", with_slow(["rate", "ottt"], "ottt"))
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["rate", "ottt"])
 def test_a_report_shows_that_only_bptts_memory_grows(train, monkeypatch, rule):
     sweep = f"rule=bptt,{rule} timesteps=8,32 trainer.measure_memory=true sweep_dir=sweep"
     monkeypatch.setattr("snn.report.write.draw_figures", lambda *_: {})  # Only the tables are read.
@@ -141,7 +142,7 @@ def test_rates_need_a_step_that_acts_on_each_neuron_alone(train, refusal):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rule", ["ottt", "rate"])
+@pytest.mark.parametrize("rule", with_slow(["ottt", "rate"], "ottt"))
 def test_on_a_gpu_they_train_as_on_the_cpu(train, folder, rule):
     options = (
         f"rule={rule} timesteps=2 model.width=0.02 data.batch_size=4 data.test_limit=4 data.val_fraction=0".split()

@@ -20,6 +20,7 @@ from snn.models.attention import Product
 from snn.neurons.base import neuron_layers
 from snn.ops import compact
 from snn.optim.optimizers import adamw, muon
+from tests.marks import with_slow
 
 SMALL = {
     "spikformer": {"width": 1 / 24, "depth": 1, "heads": 2},
@@ -27,6 +28,7 @@ SMALL = {
     "spike_driven_transformer": {"width": 1 / 32, "depth": 1},
 }
 every_family = pytest.mark.parametrize("family", SMALL)
+one_family_quickly = pytest.mark.parametrize("family", with_slow(SMALL, *[*SMALL][1:]))
 
 
 def small(family, **options):
@@ -148,7 +150,7 @@ def test_a_stream_of_single_steps_equals_the_whole_sequence(family, images):
     torch.testing.assert_close(torch.cat(steps), model(images, per_step=True))
 
 
-@every_family
+@one_family_quickly
 def test_attention_does_not_break_the_compilers_graph(family):
     def stop(graph, inputs):
         raise SystemExit
@@ -246,7 +248,7 @@ def test_a_run_goes_on_with_images_of_another_size(tmp_path):
     assert json.loads(scores.read_text())["test_samples"] == 6
 
 
-@every_family
+@one_family_quickly
 def test_an_exported_attention_takes_any_batch(family):
     attention = small(family, timesteps=2).attention1.float().eval()
     attention.use_reference()

@@ -10,6 +10,7 @@ import torch
 import snn
 from snn.interop import onnx_file, pt2_file
 from snn.interop.agreement import compare
+from tests.marks import with_slow
 from tests.neurons.test_neurons import ARCTAN, assert_same, stepped, traced
 
 FAMILIES = {
@@ -203,7 +204,7 @@ def test_its_defaults_stay_finite_over_a_long_sequence(name):
     assert spikes[-100:].any()
 
 
-@pytest.mark.parametrize("kind", ["pt2", "onnx step"])
+@pytest.mark.parametrize("kind", with_slow(["pt2", "onnx step"], "onnx step"))
 def test_they_export(kind):
     pytest.importorskip("onnxscript")
     write, read = {

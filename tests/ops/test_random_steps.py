@@ -52,7 +52,7 @@ class Drawn(snn.StepNeuron):
         return spikes, charge, (self.discharge(charge, spikes, threshold), *others)
 
 
-@pytest.mark.parametrize("seed", with_slow(range(40), 11, *range(16, 40)))
+@pytest.mark.parametrize("seed", with_slow(range(40), *range(9, 40)))
 def test_a_drawn_step_equals_the_reference(kernels, seed):
     if kernels.interpreted and seed >= 12:
         pytest.skip("too slow in the interpreter")

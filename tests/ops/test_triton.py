@@ -105,8 +105,10 @@ CARDS = {
 }
 
 
-# Those "with fusions" compile for the same cards, "sm80 recurrent" is narrower, and the counts below cover BNTT.
-@pytest.mark.parametrize("case", with_slow(CARDS, "sm75", "sm100", "sm90 widest", "sm90 BNTT", "sizes of 1 in TAB"))
+QUICK = ("sm75 with fusions", "sm80 recurrent", "sm90", "sm100", "sizes of 1")  # one for each card
+
+
+@pytest.mark.parametrize("case", with_slow(CARDS, *CARDS.keys() - QUICK))
 def test_the_kernels_compile_without_spills(case):
     for kernel in build(*CARDS[case]):
         usage = machine_code.resources(kernel)

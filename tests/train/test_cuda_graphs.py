@@ -41,7 +41,7 @@ def replays(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("case", with_slow(CASES, "muon", "cycled momentum", "plateau"))
+@pytest.mark.parametrize("case", with_slow(CASES, "muon", "cycled momentum", "plateau", "two epochs"))
 def test_they_train_as_plain_steps_do(train, folder, replays, case):
     train(*CUDA, *CASES[case].split(), run_dir="plain")
     assert not replays
@@ -59,6 +59,7 @@ def with_spikes(steps, labels, inputs, spikes):
     return torch.nn.functional.cross_entropy(steps.mean(0), labels) + rates * inputs.abs().mean()
 
 
+@pytest.mark.slow
 def test_a_teacher_runs_outside_the_graph_and_a_loss_gets_spikes_inside(train, folder, replays):
     train(*CUDA, "device=cpu", "encoder=poisson", "image_shape=[3,8,8]", run_dir="teacher")
     options = (*CUDA, "encoder=poisson", "teacher=teacher", "loss=mse", f"+loss._target_={__name__}.with_spikes")
@@ -164,6 +165,7 @@ def test_the_loss_scaler_goes_on_where_the_graph_of_the_update_fails(train, fold
     torch.testing.assert_close(folder("run").weights(), folder("plain").weights(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_later_epoch_that_a_graph_cannot_repeat_takes_plain_steps(train, folder, before_step, capsys):
     def count_unless_captured(training):
         hook = counts_in_python()

@@ -17,7 +17,6 @@ import torch.distributed.run
 
 from snn.cli import main
 from snn.hardware import Placement, placement
-from tests.marks import with_slow
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 STEP = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
@@ -124,7 +123,8 @@ def test_two_processes_with_shared_statistics_equal_one_with_the_whole_batch(tra
     assert not torch.allclose(folder("apart").weights()[key], folder("bntt").weights()[key], atol=1e-3)
 
 
-@pytest.mark.parametrize("nodes", with_slow([1, 2], 1))
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
 def test_a_restart_goes_on_in_the_same_folder_and_so_does_another_process_count(train, tiny, folder, torchrun, nodes):
     noisy = ("encoder=poisson", "scheduler=constant", "trainer.checkpoint_minutes=0")
     output = torchrun([tiny(*noisy), tiny(*noisy, "run_dir=alone")], nodes=nodes, restarts=1, fault=(8, 9))
