@@ -1,5 +1,5 @@
 # @package _global_
-# VGG9-BNTT at half width on CIFAR-10: the figure in docs/results.md, and the weights in checkpoints/cifar10.pt.
+# VGG9-BNTT at half width on CIFAR-10: the weights in checkpoints/cifar10.pt.
 defaults:
   - override /data: cifar10
   - override /optimizer: muon

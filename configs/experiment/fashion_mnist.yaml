@@ -1,5 +1,5 @@
 # @package _global_
-# VGG9-BNTT at half width on FashionMNIST: the figure in docs/results.md.
+# VGG9-BNTT at half width on FashionMNIST, with LIF neurons.
 defaults:
   - override /data: fashion_mnist
   - override /optimizer: muon
