@@ -20,7 +20,7 @@ from snn.train.step import TrainingStep
 _SHARE = 10  # One batch in so many. A forward pass costs about a third of a training step.
 _FEWEST, _MOST = 128, 1024  # samples
 _LATE = 4  # One epoch in so many, at the run's end, gets the most.
-_STEPS = 8192  # of sequences: they are enough for statistics over all steps, in however few samples
+_STEPS = 8192  # of sequences: before the late epochs they suffice, in however few samples
 _VALUES = 1 << 26  # in the largest layer: 268 MB in float32
 _TAIL = 1 / 16  # of the samples
 
